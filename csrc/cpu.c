@@ -1,0 +1,133 @@
+#include "cpu.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "os.h"
+
+/* Longer than the gaps within a token, so that workers sleep only between generations. */
+#define SPIN_NS 2000000
+
+typedef struct {
+    pt_cpu *cpu;
+    size_t index;
+    pthread_t thread;
+} worker;
+
+struct pt_cpu {
+    const pt_kernels *kernels;
+    size_t threads, started;
+    worker *workers;
+    pthread_mutex_t caller; /* one job at a time, whatever threads share this pool */
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    atomic_size_t sleepers;
+    atomic_bool stopping;
+
+    pt_job *job;
+    void *context;
+    size_t items;
+    atomic_size_t unclaimed, unfinished;
+};
+
+/* Claims shrink as the job drains, so a slow or descheduled core delays the others little. A
+ * thread reads the job only after a claim, which keeps that job from ending under it. */
+static bool work(pt_cpu *cpu, size_t index) {
+    bool worked = false;
+    size_t left = atomic_load(&cpu->unclaimed);
+    while (left > 0) {
+        const size_t claim = (left + 2 * cpu->threads - 1) / (2 * cpu->threads);
+        if (!atomic_compare_exchange_weak(&cpu->unclaimed, &left, left - claim)) continue;
+        const size_t begin = cpu->items - left;
+        cpu->job(cpu->context, begin, begin + claim, index);
+        atomic_fetch_sub(&cpu->unfinished, claim);
+        worked = true;
+        left = atomic_load(&cpu->unclaimed);
+    }
+    return worked;
+}
+
+static void sleep_until_needed(pt_cpu *cpu) {
+    pthread_mutex_lock(&cpu->lock);
+    atomic_fetch_add(&cpu->sleepers, 1);
+    if (!atomic_load(&cpu->unclaimed) && !atomic_load(&cpu->stopping))
+        pthread_cond_wait(&cpu->wake, &cpu->lock);
+    atomic_fetch_sub(&cpu->sleepers, 1);
+    pthread_mutex_unlock(&cpu->lock);
+}
+
+static void wake_all(pt_cpu *cpu) {
+    pthread_mutex_lock(&cpu->lock);
+    pthread_cond_broadcast(&cpu->wake);
+    pthread_mutex_unlock(&cpu->lock);
+}
+
+static void *worker_main(void *argument) {
+    const worker *self = argument;
+    pt_cpu *cpu = self->cpu;
+    while (!atomic_load(&cpu->stopping)) {
+        const uint64_t idle_since = pt_os_now_ns();
+        for (unsigned spins = 0; !work(cpu, self->index); spins++) {
+            pt_os_relax(spins);
+            if (spins % 256 == 255 && pt_os_now_ns() - idle_since > SPIN_NS) {
+                sleep_until_needed(cpu);
+                break;
+            }
+        }
+    }
+    return NULL;
+}
+
+void pt_parallel(pt_cpu *cpu, size_t items, pt_job *job, void *context) {
+    if (items <= 1 || cpu->threads == 1) {
+        if (items) job(context, 0, items, 0);
+        return;
+    }
+    pthread_mutex_lock(&cpu->caller);
+    cpu->job = job;
+    cpu->context = context;
+    cpu->items = items;
+    atomic_store(&cpu->unfinished, items);
+    atomic_store(&cpu->unclaimed, items);
+    if (atomic_load(&cpu->sleepers)) wake_all(cpu);
+    work(cpu, 0);
+    for (unsigned spins = 0; atomic_load(&cpu->unfinished); spins++) pt_os_relax(spins);
+    pthread_mutex_unlock(&cpu->caller);
+}
+
+pt_cpu *pt_cpu_create(size_t threads, size_t isa_index) {
+    if (!threads || !pt_isa(isa_index)) return NULL;
+    pt_cpu *cpu = calloc(1, sizeof *cpu);
+    if (!cpu) return NULL;
+    cpu->kernels = pt_isa(isa_index);
+    cpu->threads = threads;
+    pthread_mutex_init(&cpu->caller, NULL);
+    pthread_mutex_init(&cpu->lock, NULL);
+    pthread_cond_init(&cpu->wake, NULL);
+    cpu->workers = calloc(threads, sizeof *cpu->workers);
+    for (; cpu->workers && cpu->started + 1 < threads; cpu->started++) {
+        worker *next = &cpu->workers[cpu->started];
+        *next = (worker){.cpu = cpu, .index = cpu->started + 1};
+        if (pthread_create(&next->thread, NULL, worker_main, next)) break;
+    }
+    if (cpu->started + 1 == threads) return cpu;
+    pt_cpu_destroy(cpu);
+    return NULL;
+}
+
+void pt_cpu_destroy(pt_cpu *cpu) {
+    if (!cpu) return;
+    atomic_store(&cpu->stopping, true);
+    wake_all(cpu);
+    for (size_t i = 0; i < cpu->started; i++) pthread_join(cpu->workers[i].thread, NULL);
+    pthread_cond_destroy(&cpu->wake);
+    pthread_mutex_destroy(&cpu->lock);
+    pthread_mutex_destroy(&cpu->caller);
+    free(cpu->workers);
+    free(cpu);
+}
+
+size_t pt_cpu_threads(const pt_cpu *cpu) { return cpu->threads; }
+
+const pt_kernels *pt_cpu_kernels(const pt_cpu *cpu) { return cpu->kernels; }

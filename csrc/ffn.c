@@ -1,0 +1,136 @@
+/* Cluster compute: lists a batch's records, shares them among threads, and adds up their sums. */
+#include "ffn.h"
+
+#include <string.h>
+
+#include "os.h"
+
+static size_t record_neurons(const pt_ffn_shape *shape) {
+    return shape->record == PT_TILE ? PT_BLOCK : 1;
+}
+
+static size_t record_bytes(const pt_ffn *ffn) {
+    const pt_ffn_shape *shape = &ffn->shape;
+    const size_t down = shape->record == PT_TILE
+                            ? pt_round_up(shape->hidden, PT_PANEL) / PT_PANEL * pt_block_bytes(shape->type)
+                            : ffn->part_bytes;
+    return (shape->gated ? 2 : 1) * ffn->part_bytes + down;
+}
+
+static pt_ffn *lay_out(pt_arena *arena, const pt_ffn_shape *shape, size_t max_tokens,
+                       size_t threads) {
+    pt_ffn *placed = pt_take(arena, sizeof *placed);
+    pt_ffn ffn = {.shape = *shape, .neurons = shape->experts * shape->expert_neurons};
+    ffn.part_bytes = shape->record == PT_TILE
+                         ? PT_BLOCK / PT_PANEL * pt_panel_bytes(shape->type, shape->hidden)
+                         : pt_row_bytes(shape->type, shape->hidden);
+    ffn.sum_stride = pt_row_cols(shape->type, shape->hidden) + 8; /* 8 staggers the cache sets */
+    ffn.inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
+    ffn.records = pt_take(arena, ffn.neurons / record_neurons(shape) * sizeof *ffn.records);
+    ffn.workers = pt_take(arena, threads * sizeof *ffn.workers);
+    for (size_t i = 0; i < threads; i++) {
+        double *sums = pt_take(arena, max_tokens * ffn.sum_stride * sizeof *sums);
+        if (placed) ffn.workers[i].sums = sums;
+    }
+    ffn.mapped_bytes = arena->used;
+    if (placed) *placed = ffn;
+    return placed;
+}
+
+size_t pt_ffn_bytes(const pt_ffn_shape *shape, size_t max_tokens, size_t threads) {
+    pt_arena arena = {0};
+    lay_out(&arena, shape, max_tokens, threads);
+    return arena.used;
+}
+
+pt_ffn *pt_ffn_create(pt_cpu *cpu, const pt_ffn_shape *shape, size_t max_tokens) {
+    if (max_tokens > PT_MAX_TOKENS) return NULL;
+    pt_arena arena = {.base = pt_os_map(pt_ffn_bytes(shape, max_tokens, pt_cpu_threads(cpu)))};
+    if (!arena.base) return NULL;
+    pt_ffn *ffn = lay_out(&arena, shape, max_tokens, pt_cpu_threads(cpu));
+    ffn->cpu = cpu;
+    ffn->kernels = pt_cpu_kernels(cpu);
+    return ffn;
+}
+
+void pt_ffn_destroy(pt_ffn *ffn) {
+    if (ffn) pt_os_unmap(ffn, ffn->mapped_bytes);
+}
+
+static void prepare_inputs(void *context, size_t begin, size_t end, size_t worker) {
+    (void)worker;
+    const pt_ffn *ffn = context;
+    const pt_ffn_shape *shape = &ffn->shape;
+    for (size_t t = begin; t < end; t++)
+        (shape->record == PT_TILE ? ffn->kernels->prepare : ffn->kernels->prepare_row)(
+            shape->type, ffn->task->inputs + t * shape->hidden, shape->hidden,
+            (void *)pt_ffn_input(ffn, t));
+}
+
+static bool is_sound(const pt_ffn *ffn, const pt_task *task, const pt_cluster *cluster) {
+    /* As unsigned numbers, negative ones are too large. */
+    const size_t buffer = (size_t)cluster->buffer, offset = (size_t)cluster->offset;
+    const size_t first = (size_t)cluster->first_neuron, count = (size_t)cluster->neurons;
+    const size_t step = record_neurons(&ffn->shape), width = ffn->shape.expert_neurons;
+    return buffer < task->buffer_count && first < ffn->neurons && count <= width - first % width &&
+           first % step == 0 && count % step == 0 && offset <= task->buffers[buffer].bytes &&
+           count / step * record_bytes(ffn) <= task->buffers[buffer].bytes - offset;
+}
+
+static void list_records(pt_ffn *ffn, const pt_cluster *cluster) {
+    const size_t step = record_neurons(&ffn->shape), bytes = record_bytes(ffn);
+    const uint8_t *data = ffn->task->buffers[cluster->buffer].data + cluster->offset;
+    const size_t end = (size_t)(cluster->first_neuron + cluster->neurons);
+    for (size_t neuron = (size_t)cluster->first_neuron; neuron < end; neuron += step, data += bytes) {
+        size_t t = 0;
+        while (t < ffn->tokens && !pt_ffn_kept(ffn, t, neuron, step)) t++;
+        if (t < ffn->tokens) ffn->records[ffn->record_count++] = (pt_ffn_record){data, neuron};
+    }
+}
+
+pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
+                         const pt_cluster *clusters, size_t count) {
+    size_t neurons = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!is_sound(ffn, task, &clusters[i])) return PT_BAD_CLUSTER;
+        neurons += (size_t)clusters[i].neurons;
+    }
+    if (neurons > ffn->neurons) return PT_BAD_CLUSTER;
+
+    if (!ffn->task) {
+        ffn->task = task;
+        ffn->tokens = tokens;
+        pt_parallel(ffn->cpu, tokens, prepare_inputs, ffn);
+    }
+    ffn->record_count = 0;
+    for (size_t i = 0; i < count; i++) list_records(ffn, &clusters[i]);
+    if (ffn->shape.record == PT_TILE) pt_parallel(ffn->cpu, ffn->record_count, pt_ffn_tiles, ffn);
+    else pt_parallel(ffn->cpu, (ffn->record_count + PT_ROWS - 1) / PT_ROWS, pt_ffn_neurons, ffn);
+    return PT_OK;
+}
+
+static void collect_tokens(void *context, size_t begin, size_t end, size_t worker) {
+    (void)worker;
+    const pt_ffn *ffn = context;
+    const size_t hidden = ffn->shape.hidden;
+    const bool grouped = ffn->shape.record == PT_NEURON && ffn->shape.type != PT_F16;
+    for (size_t i = 0; i < pt_cpu_threads(ffn->cpu); i++) {
+        for (size_t t = begin; t < end && ffn->workers[i].used; t++) {
+            double *sums = ffn->workers[i].sums + t * ffn->sum_stride;
+            double *outputs = ffn->task->outputs + t * hidden;
+            if (grouped)
+                for (size_t c = 0; c < hidden; c++)
+                    outputs[c] += sums[c - c % PT_GROUP + c % PT_BLOCK * 8 + c % PT_GROUP / PT_BLOCK];
+            else
+                for (size_t c = 0; c < hidden; c++) outputs[c] += sums[c];
+            memset(sums, 0, ffn->sum_stride * sizeof *sums);
+        }
+    }
+}
+
+void pt_ffn_collect(pt_ffn *ffn) {
+    if (!ffn->task) return;
+    pt_parallel(ffn->cpu, ffn->tokens, collect_tokens, ffn);
+    for (size_t i = 0; i < pt_cpu_threads(ffn->cpu); i++) ffn->workers[i].used = false;
+    ffn->task = NULL;
+}

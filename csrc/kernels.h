@@ -1,0 +1,100 @@
+/* What each instruction set provides, and the memory layouts that its kernels share.
+ *
+ * A *panel* is 8 rows, interleaved so that each SIMD lane works on one row. Along the columns it
+ * is a series of blocks of 32:
+ *
+ *   f16    [32 columns][8 rows] halves
+ *   q8_0   [8 rows] f16 scales, then [8][8 rows][4] bytes
+ *   q4_0   [8 rows] f16 scales, then [4][8 rows][4] bytes
+ *
+ * A row's bytes, in that order, are those of the GGUF block of the same type.
+ *
+ * A *row* stands alone, for neuron records. In f16 it is plain halves. Quantised, it is a series
+ * of groups of 256 columns, each laid out as a panel's block whose 8 "rows" are 8 consecutive
+ * blocks of the one row. */
+#ifndef PT_KERNELS_H
+#define PT_KERNELS_H
+
+#include "pinfer.h"
+
+#define PT_PANEL 8   /* rows in a panel */
+#define PT_BLOCK 32  /* columns in a block, and neurons in a tile */
+#define PT_GROUP 256 /* columns in a quantised row's group */
+#define PT_ROWS 16   /* the most rows that one call to a row kernel takes */
+
+/* 32 quantised inputs of a panel product. */
+typedef struct {
+    int8_t values[PT_BLOCK];
+    float scale;
+    int32_t offset; /* -8 * sum(values): q4_0 stores each weight plus 8 */
+} pt_block;
+
+/* 256 quantised inputs of a row product: 8 blocks, interleaved as the weights are. */
+typedef struct {
+    int8_t values[8][8][4];
+    float scales[8];
+    int32_t offsets[8];
+} pt_group;
+
+static inline size_t pt_block_bytes(pt_type type) {
+    return PT_PANEL * (type == PT_F16 ? 64 : type == PT_Q8_0 ? 34 : 18);
+}
+
+static inline size_t pt_panel_bytes(pt_type type, size_t cols) {
+    return (cols + PT_BLOCK - 1) / PT_BLOCK * pt_block_bytes(type);
+}
+
+static inline size_t pt_row_cols(pt_type type, size_t cols) {
+    const size_t step = type == PT_F16 ? PT_BLOCK : PT_GROUP;
+    return (cols + step - 1) / step * step;
+}
+
+static inline size_t pt_row_bytes(pt_type type, size_t cols) {
+    return pt_panel_bytes(type, pt_row_cols(type, cols)) / PT_PANEL;
+}
+
+/* Room for one prepared input of any type, for panels or rows. */
+static inline size_t pt_input_bytes(size_t cols) {
+    return pt_row_cols(PT_Q8_0, cols) * sizeof(float) + 64; /* 64 staggers the cache sets */
+}
+
+typedef struct {
+    const char *name;
+
+    /* Turns `cols` floats into the input of a panel product: blocks, or floats for f16. */
+    void (*prepare)(pt_type type, const float *x, size_t cols, void *input);
+    /* outputs[t][first_row...] = panels x inputs[t]. Each value is summed in column order,
+     * whatever the number of panels or inputs. f16 takes any number of columns. */
+    void (*product)(pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
+                    size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
+                    size_t first_row);
+    /* sums[t] += panels x inputs[t], for panels one block wide. The order of calls has no
+     * effect on the sums. */
+    void (*accumulate)(pt_type type, const uint8_t *panels, size_t panel_count,
+                       const void *const *inputs, size_t tokens, double *const *sums);
+
+    /* As prepare, for rows: groups, or floats for f16. */
+    void (*prepare_row)(pt_type type, const float *x, size_t cols, void *input);
+    /* outputs[i] = rows[i] . input, while fetching ahead[i] into the processor's cache. */
+    void (*row_dots)(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
+                     size_t count, size_t cols, const void *input, float *outputs);
+    /* sums += factors[i] * rows[i]. Quantised, each group's sums are [32 columns][8 blocks]. */
+    void (*row_sums)(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
+                     size_t count, size_t cols, const float *factors, double *sums);
+
+    /* In place, on a multiple of 8 values. */
+    void (*activate)(pt_activation activation, float *x, size_t count);
+    /* In place on the first `count` values; the rest, up to a multiple of 8, become 0. */
+    void (*softmax)(float *x, size_t count);
+    /* out = x / sqrt(mean(x * x) + eps) */
+    void (*normalise)(const float *x, size_t count, float eps, float *out);
+    /* Rounds a multiple of 8 values to f16, saturating. */
+    void (*narrow)(const float *x, size_t count, uint16_t *halves);
+} pt_kernels;
+
+/* The instruction sets that this processor runs, best first; NULL past the last. */
+const pt_kernels *pt_isa(size_t index);
+
+extern const pt_kernels pt_kernels_portable, pt_kernels_avx2;
+
+#endif

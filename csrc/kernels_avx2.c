@@ -1,0 +1,64 @@
+/* x86-64 with AVX2, FMA and F16C. */
+#include "kernels.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#include "os.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define LANES 8
+#include "simd/types.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
+
+INLINE vf widen(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
+
+INLINE void narrow_to(uint16_t *halves, vf x) {
+    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void add_to(double *sums, vf x) {
+    _mm256_storeu_pd(sums, _mm256_loadu_pd(sums) + _mm256_cvtps_pd(_mm256_castps256_ps128(x)));
+    _mm256_storeu_pd(sums + 4,
+                     _mm256_loadu_pd(sums + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)));
+}
+
+INLINE vi add_pairs(__m256i x) { return (vi)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
+
+INLINE vi dot_q4(const vi w[8], const vi x[8]) {
+    /* 16 products of at most 15 * 127 fit in an int16. */
+    __m256i sum = _mm256_maddubs_epi16((__m256i)w[0], (__m256i)x[0]);
+    UNROLL for (int j = 1; j < 8; j++)
+        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)w[j], (__m256i)x[j]));
+    return add_pairs(sum);
+}
+
+INLINE vi dot_q8(const vi w[8], const vi x[8]) {
+    /* The instruction wants one side unsigned, so the weights' signs move to the inputs. */
+    vi sum = {0};
+    UNROLL for (int j = 0; j < 8; j++)
+        sum += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w[j]),
+                                              _mm256_sign_epi8((__m256i)x[j], (__m256i)w[j])));
+    return sum;
+}
+
+#define TABLE pt_kernels_avx2
+#define NAME "avx2"
+#include "simd/table.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+#endif

@@ -1,0 +1,62 @@
+/* Any processor: no intrinsics. */
+#define LANES 4
+#include "simd/types.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return a * b + c; }
+
+INLINE vf larger(vf a, vf b) {
+    const vi take_a = a > b;
+    return (vf)(((vi)a & take_a) | ((vi)b & ~take_a));
+}
+
+/* Neither conversion meets an infinity: weights are finite, and narrow() saturates. */
+INLINE vf widen(const void *halves) {
+    uint16_t half[LANES];
+    memcpy(half, halves, sizeof half);
+    const vu bits = {half[0], half[1], half[2], half[3]};
+    const vi size = (vi)(bits & 0x7fff), tiny = size < 0x400;
+    const vi normal = (size << 13) + (112 << 23), subnormal = (vi)(to_float(size) * 0x1p-24f);
+    return (vf)((vu)((subnormal & tiny) | (normal & ~tiny)) | (bits & 0x8000) << 16);
+}
+
+INLINE void narrow_to(uint16_t *halves, vf x) {
+    for (int i = 0; i < LANES; i++) {
+        const uint32_t bits = ((vu)x)[i], size = bits & 0x7fffffff;
+        const uint32_t rounded = size < 113u << 23
+                                     ? (uint32_t)lrintf(fabsf(x[i]) * 0x1p24f)
+                                     : (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+        halves[i] = (uint16_t)((bits >> 16 & 0x8000) | rounded);
+    }
+}
+
+INLINE void add_to(double *sums, vf x) {
+    UNROLL for (int i = 0; i < LANES; i++) sums[i] += x[i];
+}
+
+typedef int16_t pairs __attribute__((vector_size(LANES * 4)));
+typedef uint16_t unsigned_pairs __attribute__((vector_size(LANES * 4)));
+
+INLINE pairs low_bytes(vi x) { return (pairs)((unsigned_pairs)x << 8) >> 8; }
+
+/* Two products of bytes fit in an int16, because no input is -128. */
+INLINE pairs multiply_bytes(vi w, vi x) {
+    return low_bytes(w) * low_bytes(x) + ((pairs)w >> 8) * ((pairs)x >> 8);
+}
+
+INLINE vi add_pairs(pairs x) { return ((vi)((vu)x << 16) >> 16) + ((vi)x >> 16); }
+
+INLINE vi dot_q4(const vi w[8], const vi x[8]) {
+    pairs sum = {0};
+    for (int j = 0; j < 8; j++) sum += multiply_bytes(w[j], x[j]);
+    return add_pairs(sum);
+}
+
+INLINE vi dot_q8(const vi w[8], const vi x[8]) {
+    vi sum = {0};
+    for (int j = 0; j < 8; j++) sum += add_pairs(multiply_bytes(w[j], x[j]));
+    return sum;
+}
+
+#define TABLE pt_kernels_portable
+#define NAME "portable"
+#include "simd/table.h"

@@ -1,0 +1,132 @@
+/* Everything that differs between Linux, Android and macOS. */
+#include "os.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+#if defined(__APPLE__)
+
+int pt_os_open(const char *path, bool *direct) {
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    *direct = fd >= 0 && fcntl(fd, F_NOCACHE, 1) == 0;
+    return fd;
+}
+
+void pt_os_drop_pages(int fd, uint64_t offset, uint64_t bytes) {
+    (void)fd, (void)offset, (void)bytes; /* macOS has no call for this */
+}
+
+#else
+
+int pt_os_open(const char *path, bool *direct) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    /* Some file systems accept the flag and then refuse the read. */
+    _Alignas(PT_PAGE) uint8_t page[PT_PAGE];
+    *direct = fd >= 0 && pread(fd, page, sizeof page, 0) >= 0;
+    if (*direct) return fd;
+    if (fd >= 0) close(fd);
+    fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM); /* no read-ahead */
+    return fd;
+}
+
+void pt_os_drop_pages(int fd, uint64_t offset, uint64_t bytes) {
+    posix_fadvise(fd, (off_t)offset, (off_t)bytes, POSIX_FADV_DONTNEED);
+}
+
+#endif
+
+int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset) {
+    while (count > 0) {
+        const ssize_t got = preadv(fd, parts, count, (off_t)offset);
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) return got < 0 ? errno : EIO;
+        offset += (uint64_t)got;
+        size_t left = (size_t)got;
+        for (; count > 0 && left >= parts->iov_len; parts++, count--) left -= parts->iov_len;
+        if (count > 0) {
+            parts->iov_base = (uint8_t *)parts->iov_base + left;
+            parts->iov_len -= left;
+        }
+    }
+    return 0;
+}
+
+static size_t mapped_bytes(size_t bytes) {
+    return pt_round_up(bytes ? bytes : 1, (size_t)sysconf(_SC_PAGESIZE));
+}
+
+void *pt_os_map(size_t bytes) {
+    /* Only aligned ranges get huge pages, so map extra and cut both ends off. The tail stays in
+     * small pages: rounding it up would spend the user's budget. */
+    bytes = mapped_bytes(bytes);
+    uint8_t *raw =
+        mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (raw == MAP_FAILED) return NULL;
+    const size_t lead = pt_round_up((uintptr_t)raw, HUGE_PAGE) - (uintptr_t)raw;
+    uint8_t *memory = raw + lead;
+    if (lead) munmap(raw, lead);
+    munmap(memory + bytes, HUGE_PAGE - lead);
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    for (size_t at = 0; at < bytes; at += PT_PAGE) ((volatile uint8_t *)memory)[at] = 0;
+    return memory;
+}
+
+void pt_os_unmap(void *memory, size_t bytes) {
+    if (memory) munmap(memory, mapped_bytes(bytes));
+}
+
+void pt_os_trim(void) {
+#if defined(__GLIBC__)
+    malloc_trim(0);
+#endif
+}
+
+uint64_t pt_os_now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+void pt_os_relax(unsigned spins) {
+    /* Reader threads share the cores with us, and must not wait behind a spinning thread. */
+    if (spins % 64 == 63) {
+        sched_yield();
+        return;
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+bool pt_os_has_neon_dot(void) {
+#if defined(__aarch64__) && defined(__APPLE__)
+    int present = 0;
+    size_t size = sizeof present;
+    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, NULL, 0) == 0 && present;
+#elif defined(__aarch64__)
+    return getauxval(AT_HWCAP) & (1ul << 20); /* HWCAP_ASIMDDP */
+#else
+    return false;
+#endif
+}

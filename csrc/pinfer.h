@@ -1,0 +1,196 @@
+/* The whole interface of the native module. cffi reads this file without its preprocessor lines,
+ * so it holds declarations only.
+ *
+ * Arrays are row-major and contiguous. The caller owns every pointer it passes, and keeps it
+ * alive as long as the object it was given to. A create function returns NULL when memory or
+ * threads run out. */
+#ifndef PINFER_H
+#define PINFER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { PT_F16, PT_Q8_0, PT_Q4_0 } pt_type;
+typedef enum { PT_SILU, PT_RELU } pt_activation;
+typedef enum { PT_TILE, PT_NEURON } pt_record;
+typedef enum { PT_LRU, PT_DECAY, PT_WINDOW } pt_policy;
+
+typedef enum {
+    PT_OK = 0,
+    PT_SLOTS_FULL = -1,  /* finish with the lent slots, release them, and ask again */
+    PT_READ_FAILED = -2, /* pt_stats.read_errno has the cause */
+    PT_BAD_CLUSTER = -3  /* a cluster lies outside its buffer or its expert */
+} pt_status;
+
+/* ---- Operating system ---- */
+
+/* Opens a file for reading past the page cache; *direct says whether that was granted.
+ * Returns a descriptor, or -1 with errno set. */
+int pt_os_open(const char *path, bool *direct);
+void pt_os_drop_pages(int fd, uint64_t offset, uint64_t bytes);
+/* Zeroed, page-aligned, already resident, and in huge pages where the system gives them. */
+void *pt_os_map(size_t bytes);
+void pt_os_unmap(void *memory, size_t bytes);
+/* Gives the allocator's free memory back to the system. */
+void pt_os_trim(void);
+
+/* ---- Processor: a thread pool and one instruction set's kernels ---- */
+
+typedef struct pt_cpu pt_cpu;
+
+/* The instruction sets that this processor runs, best first; NULL past the last. */
+const char *pt_isa_name(size_t index);
+pt_cpu *pt_cpu_create(size_t threads, size_t isa_index);
+void pt_cpu_destroy(pt_cpu *cpu);
+
+/* A matrix in panels of 8 rows by 32 columns. rows and cols do not count the padding. */
+typedef struct {
+    const uint8_t *data;
+    pt_type type;
+    size_t rows, cols;
+} pt_matrix;
+
+/* ---- Cluster compute ---- */
+
+typedef struct {
+    pt_type type;
+    pt_record record;
+    pt_activation activation;
+    bool gated;
+    size_t hidden, experts;
+    size_t expert_neurons; /* padded to whole records */
+} pt_ffn_shape;
+
+typedef struct {
+    int64_t buffer; /* an index into pt_task.buffers */
+    int64_t offset; /* bytes into that buffer */
+    int64_t first_neuron, neurons;
+} pt_cluster;
+
+typedef struct {
+    const uint8_t *data;
+    size_t bytes;
+} pt_buffer;
+
+typedef struct {
+    const float *inputs; /* [tokens, hidden] */
+    const float *scales; /* [tokens, experts]; 0 skips the expert */
+    const bool *mask;    /* [tokens, neurons], or NULL for all */
+    float threshold;     /* neurons whose |activated gate| is no larger are skipped */
+    float *activations;  /* [tokens, neurons], or NULL; skipped neurons may stay unwritten */
+    double *outputs;     /* [tokens, hidden], added to */
+    const pt_buffer *buffers;
+    size_t buffer_count;
+} pt_task;
+
+typedef struct pt_ffn pt_ffn;
+
+size_t pt_ffn_bytes(const pt_ffn_shape *shape, size_t max_tokens, size_t threads);
+pt_ffn *pt_ffn_create(pt_cpu *cpu, const pt_ffn_shape *shape, size_t max_tokens);
+void pt_ffn_destroy(pt_ffn *ffn);
+/* Computes clusters into private sums. Task and tokens stay the same until pt_ffn_collect. */
+pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
+                         const pt_cluster *clusters, size_t count);
+/* Moves the sums into the task's outputs. */
+void pt_ffn_collect(pt_ffn *ffn);
+
+/* ---- Host operations ---- */
+
+typedef struct {
+    size_t hidden, heads, kv_heads, head_dim, context, max_tokens;
+    float norm_eps, attention_scale, residual_scale;
+    const float *frequencies; /* [head_dim / 2], radians per position */
+    float *state;             /* [max_tokens, hidden], the residual stream */
+    float *normed;            /* [max_tokens, hidden], state at unit RMS, before any weights */
+    float *ffn_inputs;        /* [max_tokens, hidden] */
+    double *ffn_outputs;      /* [max_tokens, hidden] */
+} pt_decoder_config;
+
+typedef struct {
+    pt_matrix qkv; /* queries, keys and values, each padded to whole panels */
+    pt_matrix out;
+    const float *attention_norm, *ffn_norm; /* [hidden] */
+    uint16_t *kv_cache;                     /* pt_decoder_kv_bytes long */
+} pt_layer;
+
+typedef struct pt_decoder pt_decoder;
+
+size_t pt_decoder_kv_bytes(const pt_decoder_config *config);
+size_t pt_decoder_bytes(const pt_decoder_config *config, size_t threads);
+pt_decoder *pt_decoder_create(pt_cpu *cpu, const pt_decoder_config *config);
+void pt_decoder_destroy(pt_decoder *decoder);
+/* Adds attention to state, then fills normed and ffn_inputs. */
+void pt_decoder_attend(pt_decoder *decoder, const pt_layer *layer, size_t position, size_t tokens);
+/* Adds ffn_outputs to state, and zeroes them. */
+void pt_decoder_merge(pt_decoder *decoder, size_t tokens);
+/* logits: [head->rows, padded to 8] */
+void pt_decoder_logits(pt_decoder *decoder, const pt_matrix *head, const float *norm, size_t token,
+                       float *logits);
+
+/* Runs of `width` neurons in one layer: whole experts, or single neurons. */
+typedef struct {
+    int32_t *ids;
+    size_t count, width;
+} pt_units;
+
+/* Scores every unit with a matrix, and lists those that any token needs. */
+typedef struct {
+    size_t top_k;        /* keep the best k, softmaxed; 0 keeps the positive scores */
+    bool ranked;         /* list the highest score first, instead of the lowest id */
+    const float *normed; /* [tokens, hidden] */
+    float *scores;       /* out: [tokens, units], 0 where not needed */
+    bool *mask;          /* out: [tokens, units], or NULL */
+    pt_units *units;     /* out */
+    void *scratch;       /* pt_pick_bytes long */
+} pt_picker;
+
+size_t pt_pick_bytes(size_t units, size_t hidden, size_t max_tokens);
+void pt_pick(pt_cpu *cpu, const pt_picker *picker, const pt_matrix *matrix, const float *norm,
+             size_t tokens);
+
+/* ---- Residency: the hot set, the cache and the reads that fill it ---- */
+
+typedef struct {
+    size_t layers, experts, expert_neurons, cluster_neurons, record_neurons, record_bytes;
+    const int64_t *pinned_offsets; /* [clusters], bytes into the layer's buffer; -1 when cold */
+    const int64_t *pinned_buffers; /* [layers], each layer's handle */
+    int64_t slot_buffer;           /* the handle that stands for the slots */
+    uint8_t *slots;                /* [slot_count, slot_bytes], page-aligned */
+    size_t slot_count, slot_bytes;
+    pt_policy policy;
+    size_t window;      /* tokens, 1 to 64: PT_WINDOW's length and PT_DECAY's half-life */
+    size_t quota_bytes; /* of prefetches, per layer and token */
+    int fd;             /* -1 counts reads without making them */
+    bool direct;
+    size_t io_depth;
+    pt_cluster *batch; /* out: [clusters in a layer] */
+} pt_residency_config;
+
+/* All but wait_ns depend on the requests alone, never on timing. */
+typedef struct {
+    uint64_t pinned_hits, cache_hits, prefetch_hits, misses;
+    uint64_t prefetches, reads, read_bytes, wait_ns;
+    int read_errno;
+} pt_stats;
+
+typedef struct pt_residency pt_residency;
+
+/* Upper bounds on the bookkeeping, for the memory plan. */
+enum { PT_BYTES_PER_CLUSTER = 64, PT_BYTES_PER_SLOT = 96 };
+
+pt_residency *pt_residency_create(const pt_residency_config *config);
+void pt_residency_destroy(pt_residency *residency);
+/* Starts a layer and the reads it needs. Layer 0 starts a new token. */
+void pt_residency_request(pt_residency *residency, size_t layer, const pt_units *needed);
+/* Asks for a later layer's likely clusters, in the order given, as far as the quota goes. */
+void pt_residency_prefetch(pt_residency *residency, size_t layer, const pt_units *guessed);
+/* Lends the next batch, waiting for its reads. Returns its length, 0 at the end of the layer,
+ * or a negative pt_status. */
+int64_t pt_residency_next(pt_residency *residency);
+/* Takes back every slot lent so far. */
+void pt_residency_release(pt_residency *residency);
+/* Waits for all reads, so that the counts are those the kernel has. */
+pt_stats pt_residency_stats(pt_residency *residency);
+
+#endif

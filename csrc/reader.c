@@ -1,0 +1,226 @@
+#include "reader.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache.h"
+#include "os.h"
+
+/* Limits on a merged read. Past them, a longer read only delays its first cluster. */
+#define MERGE_BYTES ((size_t)256 << 10)
+#define MERGE_SLOTS 64
+
+/* Most reads end sooner than a sleeping thread wakes, so a wait spins this long first. */
+#define SPIN_NS 2000000
+
+/* A read is a chain of slots, known by its first. Only that one is ever in a queue. */
+typedef struct {
+    uint64_t start, end; /* whole pages of the file */
+    int32_t first, chained;
+    int32_t before, after;
+    bool queued, urgent;
+    atomic_bool unfilled;
+} slot_read;
+
+typedef struct {
+    int32_t head, tail;
+} queue;
+
+struct pt_reader {
+    pt_residency_config config;
+    pt_stats *stats;
+    slot_read *slots;
+    pthread_t *threads;
+    size_t started;
+
+    int32_t open_last; /* the end of the chain being built, or PT_NONE */
+    size_t open_slots;
+    uint64_t open_end; /* of its last range, unrounded */
+
+    pthread_mutex_t lock;
+    pthread_cond_t wanted, filled;
+    queue queues[2]; /* indexed by urgency */
+    size_t urgent_reads; /* queued or under way */
+    bool stopping;
+    atomic_int error;
+};
+
+static void enqueue(pt_reader *r, int32_t slot) {
+    slot_read *read = &r->slots[slot];
+    queue *q = &r->queues[read->urgent];
+    read->before = q->tail;
+    read->after = PT_NONE;
+    read->queued = true;
+    *(q->tail == PT_NONE ? &q->head : &r->slots[q->tail].after) = slot;
+    q->tail = slot;
+    r->urgent_reads += read->urgent;
+}
+
+static void dequeue(pt_reader *r, int32_t slot) {
+    slot_read *read = &r->slots[slot];
+    queue *q = &r->queues[read->urgent];
+    *(read->before == PT_NONE ? &q->head : &r->slots[read->before].after) = read->after;
+    *(read->after == PT_NONE ? &q->tail : &r->slots[read->after].before) = read->before;
+    read->queued = false;
+}
+
+/* A guess starts only while no certain read wants the disk. */
+static int32_t next_read(const pt_reader *r) { return r->queues[r->urgent_reads > 0].head; }
+
+static uint8_t *memory_of(const pt_reader *r, int32_t slot) {
+    return r->config.slots + (size_t)slot * r->config.slot_bytes;
+}
+
+/* Neighbours may share a page. It is read into the earlier slot, and copied to the later. */
+static int read_chain(const pt_reader *r, int32_t first) {
+    struct iovec parts[MERGE_SLOTS];
+    int count = 0;
+    const uint64_t start = r->slots[first].start;
+    uint64_t end = start;
+    for (int32_t s = first; s != PT_NONE; end = r->slots[s].end, s = r->slots[s].chained)
+        if (r->slots[s].end > end)
+            parts[count++] = (struct iovec){memory_of(r, s) + (end - r->slots[s].start), r->slots[s].end - end};
+
+    const int error = pt_os_read(r->config.fd, parts, count, start);
+    if (!r->config.direct) pt_os_drop_pages(r->config.fd, start, end - start);
+
+    for (int32_t s = first, next; (next = r->slots[s].chained) != PT_NONE; s = next)
+        memcpy(memory_of(r, next), memory_of(r, s) + (r->slots[next].start - r->slots[s].start),
+               r->slots[s].end - r->slots[next].start);
+    return error;
+}
+
+static void *reader_main(void *argument) {
+    pt_reader *r = argument;
+    pthread_mutex_lock(&r->lock);
+    while (!r->stopping) {
+        const int32_t first = next_read(r);
+        if (first == PT_NONE) {
+            pthread_cond_wait(&r->wanted, &r->lock);
+            continue;
+        }
+        dequeue(r, first);
+        const bool more = next_read(r) != PT_NONE;
+        pthread_mutex_unlock(&r->lock);
+        if (more) pthread_cond_signal(&r->wanted);
+        const int error = read_chain(r, first);
+        pthread_mutex_lock(&r->lock);
+
+        if (error) atomic_store(&r->error, error);
+        r->urgent_reads -= r->slots[first].urgent;
+        for (int32_t s = first, next; s != PT_NONE; s = next) {
+            next = r->slots[s].chained; /* a filled slot may be reused at once */
+            atomic_store(&r->slots[s].unfilled, false);
+        }
+        pthread_cond_signal(&r->filled);
+    }
+    pthread_mutex_unlock(&r->lock);
+    return NULL;
+}
+
+void pt_reader_flush(pt_reader *r) {
+    if (r->open_last == PT_NONE) return;
+    const int32_t first = r->slots[r->open_last].first;
+    r->stats->reads++;
+    r->stats->read_bytes += r->slots[r->open_last].end - r->slots[first].start;
+    r->open_last = PT_NONE;
+    if (r->config.fd < 0) return;
+    pthread_mutex_lock(&r->lock);
+    for (int32_t s = first; s != PT_NONE; s = r->slots[s].chained) atomic_store(&r->slots[s].unfilled, true);
+    enqueue(r, first);
+    const bool startable = next_read(r) != PT_NONE;
+    pthread_mutex_unlock(&r->lock);
+    if (startable) pthread_cond_signal(&r->wanted);
+}
+
+void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bool urgent) {
+    pt_reader_wait(r, slot); /* an evicted guess may still be arriving */
+    slot_read *read = &r->slots[slot];
+    read->start = offset - offset % PT_PAGE;
+    read->end = pt_round_up(offset + bytes, PT_PAGE);
+    read->first = slot;
+    read->chained = PT_NONE;
+    read->urgent = urgent;
+
+    slot_read *last = r->open_last == PT_NONE ? NULL : &r->slots[r->open_last];
+    if (last && r->open_end == offset && last->urgent == urgent && r->open_slots < MERGE_SLOTS &&
+        read->end - r->slots[last->first].start <= MERGE_BYTES) {
+        last->chained = slot;
+        read->first = last->first;
+        r->open_slots++;
+    } else {
+        pt_reader_flush(r);
+        r->open_slots = 1;
+    }
+    r->open_last = slot;
+    r->open_end = offset + bytes;
+}
+
+void pt_reader_promote(pt_reader *r, int32_t slot) {
+    if (!atomic_load(&r->slots[slot].unfilled)) return;
+    pthread_mutex_lock(&r->lock);
+    const int32_t first = r->slots[slot].first;
+    const bool waiting = r->slots[first].queued && !r->slots[first].urgent;
+    if (waiting) {
+        dequeue(r, first);
+        r->slots[first].urgent = true;
+        enqueue(r, first);
+    }
+    pthread_mutex_unlock(&r->lock);
+    if (waiting) pthread_cond_signal(&r->wanted);
+}
+
+bool pt_reader_wait(pt_reader *r, int32_t slot) {
+    atomic_bool *unfilled = &r->slots[slot].unfilled;
+    if (atomic_load(unfilled)) {
+        const uint64_t since = pt_os_now_ns();
+        pt_reader_promote(r, slot);
+        for (unsigned spins = 0; atomic_load(unfilled) && pt_os_now_ns() - since < SPIN_NS; spins++)
+            pt_os_relax(spins);
+        if (atomic_load(unfilled)) {
+            pthread_mutex_lock(&r->lock);
+            while (atomic_load(unfilled)) pthread_cond_wait(&r->filled, &r->lock);
+            pthread_mutex_unlock(&r->lock);
+        }
+        r->stats->wait_ns += pt_os_now_ns() - since;
+    }
+    r->stats->read_errno = atomic_load(&r->error);
+    return !r->stats->read_errno;
+}
+
+pt_reader *pt_reader_create(const pt_residency_config *config, pt_stats *stats) {
+    pt_reader *r = calloc(1, sizeof *r);
+    if (!r) return NULL;
+    r->config = *config;
+    r->stats = stats;
+    r->open_last = PT_NONE;
+    r->queues[0] = r->queues[1] = (queue){PT_NONE, PT_NONE};
+    pthread_mutex_init(&r->lock, NULL);
+    pthread_cond_init(&r->wanted, NULL);
+    pthread_cond_init(&r->filled, NULL);
+    const size_t threads = config->fd < 0 || !config->slot_count ? 0 : config->io_depth;
+    r->slots = calloc(config->slot_count + 1, sizeof *r->slots);
+    r->threads = calloc(threads + 1, sizeof *r->threads);
+    while (r->threads && r->started < threads && !pthread_create(&r->threads[r->started], NULL, reader_main, r))
+        r->started++;
+    if (r->slots && r->started == threads) return r;
+    pt_reader_destroy(r);
+    return NULL;
+}
+
+void pt_reader_destroy(pt_reader *r) {
+    if (!r) return;
+    pthread_mutex_lock(&r->lock);
+    r->stopping = true;
+    pthread_cond_broadcast(&r->wanted);
+    pthread_mutex_unlock(&r->lock);
+    for (size_t i = 0; i < r->started; i++) pthread_join(r->threads[i], NULL);
+    pthread_cond_destroy(&r->filled);
+    pthread_cond_destroy(&r->wanted);
+    pthread_mutex_destroy(&r->lock);
+    free(r->threads);
+    free(r->slots);
+    free(r);
+}

@@ -1,0 +1,22 @@
+/* Fills cache slots from the store, on a pool of threads. One thread makes all these calls. */
+#ifndef PT_READER_H
+#define PT_READER_H
+
+#include "pinfer.h"
+
+typedef struct pt_reader pt_reader;
+
+/* Adds its reads and waits to *stats. */
+pt_reader *pt_reader_create(const pt_residency_config *config, pt_stats *stats);
+void pt_reader_destroy(pt_reader *reader);
+/* Reads the whole pages around a range of the file into a slot, where the range then starts at
+ * offset % PT_PAGE. A range that follows the previous one joins its read. */
+void pt_reader_add(pt_reader *reader, int32_t slot, uint64_t offset, size_t bytes, bool urgent);
+/* Starts what has been added. */
+void pt_reader_flush(pt_reader *reader);
+/* Makes a slot's read urgent, if it has not started. */
+void pt_reader_promote(pt_reader *reader, int32_t slot);
+/* Returns once the slot is filled, or false if any read so far has failed. */
+bool pt_reader_wait(pt_reader *reader, int32_t slot);
+
+#endif

@@ -1,0 +1,272 @@
+/* Turns what a layer needs into batches of clusters in memory.
+ *
+ * Slots are reserved, and batches cut, by the order of the calls alone. When a read finishes
+ * decides only how long pt_residency_next waits. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache.h"
+#include "os.h"
+#include "reader.h"
+
+/* Arriving clusters are lent in batches this large, to spread the cost of each hand-over. */
+#define BATCH_BYTES ((size_t)512 << 10)
+
+typedef struct {
+    int32_t *ids;
+    size_t count;
+} list;
+
+struct pt_residency {
+    pt_residency_config config;
+    size_t expert_clusters, layer_clusters;
+    pt_stats stats;
+    pt_cache *cache;
+    pt_reader *reader;
+    bool *guessed; /* [slots]: filled by a prefetch, and not needed since */
+    bool *listed;  /* [layer_clusters]: false between calls */
+
+    /* The layer's clusters: those in memory, then the prefetched, then the missing. Each mark
+     * moves through them, and released <= lent <= admitted. */
+    list needed, prefetched, missing;
+    size_t ready, admitted, lent, released;
+
+    list wishes; /* guesses that wait for a slot, from `wishes_done` on */
+    size_t wishes_done;
+    list reserved;       /* guesses that are held until their layer comes */
+    size_t *quota_spent; /* [layers] */
+};
+
+static void append(list *to, int32_t id) { to->ids[to->count++] = id; }
+
+static void extend(list *to, const list *from) {
+    memcpy(to->ids + to->count, from->ids, from->count * sizeof *from->ids);
+    to->count += from->count;
+}
+
+static size_t layer_of(const pt_residency *r, int32_t cluster) { return (size_t)cluster / r->layer_clusters; }
+
+static bool is_pinned(const pt_residency *r, int32_t cluster) { return r->config.pinned_offsets[cluster] >= 0; }
+
+/* A cluster's neurons, and where the store has them. An expert's last cluster may be short. */
+typedef struct {
+    size_t first_neuron, neurons, bytes;
+    uint64_t offset;
+} extent;
+
+static extent extent_of(const pt_residency *r, int32_t cluster) {
+    const pt_residency_config *c = &r->config;
+    const size_t expert = (size_t)cluster / r->expert_clusters; /* counted over all layers */
+    const size_t within = (size_t)cluster % r->expert_clusters * c->cluster_neurons;
+    const size_t neurons = pt_min(c->cluster_neurons, c->expert_neurons - within);
+    return (extent){
+        .first_neuron = expert % c->experts * c->expert_neurons + within,
+        .neurons = neurons,
+        .bytes = neurons / c->record_neurons * c->record_bytes,
+        .offset = (uint64_t)(expert * c->expert_neurons + within) / c->record_neurons * c->record_bytes,
+    };
+}
+
+static size_t cluster_at(const pt_residency *r, size_t neuron) {
+    const size_t width = r->config.expert_neurons;
+    return neuron / width * r->expert_clusters + neuron % width / r->config.cluster_neurons;
+}
+
+/* Appends the clusters that the units touch, once each, in the units' order. */
+static void list_clusters(pt_residency *r, size_t layer, const pt_units *units, list *to) {
+    const size_t start = to->count, base = layer * r->layer_clusters;
+    for (size_t i = 0; i < units->count; i++) {
+        const size_t first = (size_t)units->ids[i] * units->width;
+        const size_t last = cluster_at(r, first + units->width - 1);
+        for (size_t c = cluster_at(r, first); c <= last; c++) {
+            if (!r->listed[c]) append(to, (int32_t)(base + c));
+            r->listed[c] = true;
+        }
+    }
+    for (size_t i = start; i < to->count; i++) r->listed[(size_t)to->ids[i] - base] = false;
+}
+
+static bool fetch(pt_residency *r, int32_t cluster, bool needed) {
+    const int32_t slot = pt_cache_admit(r->cache, cluster);
+    if (slot == PT_NONE) return false;
+    const extent where = extent_of(r, cluster);
+    pt_reader_add(r->reader, slot, where.offset, where.bytes, needed);
+    r->guessed[slot] = !needed;
+    return true;
+}
+
+/* Guesses hold at most half of the slots, so a needed cluster always gets one in the end. */
+static void grant_wishes(pt_residency *r) {
+    for (; r->wishes_done < r->wishes.count && r->reserved.count < r->config.slot_count / 2; r->wishes_done++) {
+        const int32_t cluster = r->wishes.ids[r->wishes_done];
+        if (is_pinned(r, cluster)) continue;
+        const int32_t slot = pt_cache_find(r->cache, cluster);
+        if (slot != PT_NONE) {
+            pt_cache_hold(r->cache, slot);
+        } else {
+            size_t *spent = &r->quota_spent[layer_of(r, cluster)];
+            const size_t bytes = extent_of(r, cluster).bytes;
+            if (*spent + bytes > r->config.quota_bytes) continue;
+            if (!fetch(r, cluster, false)) return;
+            *spent += bytes;
+            r->stats.prefetches++;
+        }
+        append(&r->reserved, cluster);
+    }
+}
+
+static void start_reads(pt_residency *r) {
+    while (r->admitted < r->needed.count && fetch(r, r->needed.ids[r->admitted], true)) r->admitted++;
+    if (r->admitted == r->needed.count) grant_wishes(r);
+    pt_reader_flush(r->reader);
+}
+
+static void release_up_to(pt_residency *r, size_t end) {
+    for (; r->released < end; r->released++) {
+        const int32_t cluster = r->needed.ids[r->released];
+        if (!is_pinned(r, cluster)) pt_cache_release(r->cache, pt_cache_find(r->cache, cluster));
+    }
+}
+
+/* Lets go of the guesses for layers up to this one. */
+static void release_reserved(pt_residency *r, size_t layer) {
+    size_t kept = 0;
+    for (size_t i = 0; i < r->reserved.count; i++) {
+        const int32_t cluster = r->reserved.ids[i];
+        if (layer_of(r, cluster) > layer) r->reserved.ids[kept++] = cluster;
+        else pt_cache_release(r->cache, pt_cache_find(r->cache, cluster));
+    }
+    r->reserved.count = kept;
+}
+
+static void start_token(pt_residency *r) {
+    release_reserved(r, r->config.layers);
+    memset(r->quota_spent, 0, r->config.layers * sizeof *r->quota_spent);
+    pt_cache_next_token(r->cache);
+}
+
+/* Where a needed cluster belongs: with those in memory, the prefetched or the missing. */
+static list *claim(pt_residency *r, int32_t cluster) {
+    if (is_pinned(r, cluster)) {
+        r->stats.pinned_hits++;
+        return &r->needed;
+    }
+    const int32_t slot = pt_cache_find(r->cache, cluster);
+    if (slot != PT_NONE) pt_cache_hold(r->cache, slot);
+    pt_cache_use(r->cache, cluster);
+    if (slot == PT_NONE) {
+        r->stats.misses++;
+        return &r->missing;
+    }
+    if (!r->guessed[slot]) {
+        r->stats.cache_hits++;
+        return &r->needed;
+    }
+    r->guessed[slot] = false;
+    r->stats.prefetch_hits++;
+    pt_reader_promote(r->reader, slot);
+    return &r->prefetched;
+}
+
+void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed) {
+    /* The caller may have been interrupted in the middle of a layer. */
+    for (size_t i = r->lent; i < r->admitted; i++)
+        if (!is_pinned(r, r->needed.ids[i])) pt_reader_wait(r->reader, pt_cache_find(r->cache, r->needed.ids[i]));
+    release_up_to(r, r->admitted);
+    if (layer == 0) start_token(r);
+
+    list all = {.ids = r->needed.ids}; /* sorted out in place */
+    list_clusters(r, layer, needed, &all);
+    r->needed.count = r->prefetched.count = r->missing.count = 0;
+    for (size_t i = 0; i < all.count; i++) append(claim(r, all.ids[i]), all.ids[i]);
+    r->ready = r->needed.count;
+    extend(&r->needed, &r->prefetched);
+    r->admitted = r->needed.count;
+    extend(&r->needed, &r->missing);
+    r->lent = r->released = r->wishes.count = r->wishes_done = 0;
+
+    release_reserved(r, layer);
+    start_reads(r);
+}
+
+void pt_residency_prefetch(pt_residency *r, size_t layer, const pt_units *guessed) {
+    if (r->wishes.count + r->layer_clusters > r->config.layers * r->layer_clusters) return;
+    list_clusters(r, layer, guessed, &r->wishes);
+    start_reads(r);
+}
+
+/* Adds a cluster to the batch, and returns its size in bytes. */
+static size_t lend(pt_residency *r, int32_t cluster, pt_cluster *to) {
+    const pt_residency_config *c = &r->config;
+    const extent where = extent_of(r, cluster);
+    *to = (pt_cluster){c->pinned_buffers[layer_of(r, cluster)], c->pinned_offsets[cluster],
+                       (int64_t)where.first_neuron, (int64_t)where.neurons};
+    if (!is_pinned(r, cluster)) {
+        const int32_t slot = pt_cache_find(r->cache, cluster);
+        pt_reader_wait(r->reader, slot);
+        to->buffer = c->slot_buffer;
+        to->offset = (int64_t)((size_t)slot * c->slot_bytes + where.offset % PT_PAGE);
+    }
+    return where.bytes;
+}
+
+int64_t pt_residency_next(pt_residency *r) {
+    /* While clusters wait for slots, ask for them back at the half, so that reading and
+     * computing overlap in a cache smaller than the layer. */
+    const bool waiting = r->admitted < r->needed.count;
+    const size_t half = (r->admitted - r->released + 1) / 2;
+    if (waiting && r->lent - r->released >= half) return PT_SLOTS_FULL;
+
+    const size_t first = r->lent, end = waiting ? r->released + half : r->admitted;
+    if (first < r->ready) {
+        for (; r->lent < r->ready; r->lent++) lend(r, r->needed.ids[r->lent], &r->config.batch[r->lent - first]);
+    } else {
+        for (size_t bytes = 0; r->lent < end && bytes < BATCH_BYTES; r->lent++)
+            bytes += lend(r, r->needed.ids[r->lent], &r->config.batch[r->lent - first]);
+    }
+    return r->stats.read_errno ? PT_READ_FAILED : (int64_t)(r->lent - first);
+}
+
+void pt_residency_release(pt_residency *r) {
+    release_up_to(r, r->lent);
+    start_reads(r);
+}
+
+pt_stats pt_residency_stats(pt_residency *r) {
+    for (size_t slot = 0; slot < r->config.slot_count; slot++) pt_reader_wait(r->reader, (int32_t)slot);
+    return r->stats;
+}
+
+pt_residency *pt_residency_create(const pt_residency_config *c) {
+    pt_residency *r = calloc(1, sizeof *r);
+    if (!r) return NULL;
+    r->config = *c;
+    r->expert_clusters = (c->expert_neurons + c->cluster_neurons - 1) / c->cluster_neurons;
+    r->layer_clusters = c->experts * r->expert_clusters;
+    r->cache = pt_cache_create(c->layers * r->layer_clusters, c->slot_count, c->policy, c->window);
+    r->reader = pt_reader_create(c, &r->stats);
+    r->guessed = calloc(c->slot_count + 1, sizeof *r->guessed);
+    r->listed = calloc(r->layer_clusters, sizeof *r->listed);
+    r->quota_spent = calloc(c->layers, sizeof *r->quota_spent);
+    r->needed.ids = calloc((3 + c->layers) * r->layer_clusters + c->slot_count, sizeof(int32_t));
+    if (!r->cache || !r->reader || !r->guessed || !r->listed || !r->quota_spent || !r->needed.ids) {
+        pt_residency_destroy(r);
+        return NULL;
+    }
+    r->prefetched.ids = r->needed.ids + r->layer_clusters;
+    r->missing.ids = r->prefetched.ids + r->layer_clusters;
+    r->wishes.ids = r->missing.ids + r->layer_clusters;
+    r->reserved.ids = r->wishes.ids + c->layers * r->layer_clusters;
+    return r;
+}
+
+void pt_residency_destroy(pt_residency *r) {
+    if (!r) return;
+    pt_reader_destroy(r->reader);
+    pt_cache_destroy(r->cache);
+    free(r->guessed);
+    free(r->listed);
+    free(r->quota_spent);
+    free(r->needed.ids);
+    free(r);
+}

@@ -1,0 +1,111 @@
+/* Kernels on activations alone. */
+
+/* Adding this to a float below 2^22 leaves the nearest integer in the low bits. */
+#define ROUNDER 0x1.8p23f
+
+INLINE vf smaller(vf a, vf b) { return -larger(-a, -b); }
+
+INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7fffffff); }
+
+INLINE vi nearest(vf x) { return (vi)(x + ROUNDER) - (vi)splat(ROUNDER); }
+
+/* e^x = 2^n * e^r, with |r| <= ln(2) / 2 and a Taylor series for e^r. Error below 3e-7. */
+INLINE vf exponential(vf x) {
+    x = smaller(larger(x, splat(-87)), splat(87));
+    const vi n = nearest(x * 1.44269504f);
+    const vf whole = to_float(n);
+    const vf r = fused(whole, splat(2.12194440e-4f), fused(whole, splat(-0.693359375f), x));
+    static const float terms[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    vf series = splat(1 / 720.0f);
+    UNROLL for (int i = 0; i < 6; i++) series = fused(series, r, splat(terms[i]));
+    return series * (vf)((n + 127) << 23);
+}
+
+static void activate(pt_activation activation, float *x, size_t count) {
+    for (size_t i = 0; i < count; i += LANES) {
+        const vf value = load(x + i);
+        store(x + i, activation == PT_RELU ? larger(value, splat(0))
+                                           : value / (1 + exponential(-value)));
+    }
+}
+
+static void softmax(float *x, size_t count) {
+    const size_t padded = pt_round_up(count, PT_PANEL);
+    for (size_t i = count; i < padded; i++) x[i] = -INFINITY;
+    vf most = load(x), total = {0};
+    for (size_t i = LANES; i < padded; i += LANES) most = larger(most, load(x + i));
+    most = splat(max_lanes(most));
+    for (size_t i = 0; i < padded; i += LANES) {
+        const vf shifted = load(x + i) - most;
+        /* Cut off what would become a denormal, and slow the next product down. */
+        const vf weight = (vf)((vi)exponential(shifted) & (shifted > -60));
+        store(x + i, weight);
+        total += weight;
+    }
+    const float inverse = 1 / sum_lanes(total);
+    for (size_t i = 0; i < padded; i += LANES) store(x + i, load(x + i) * inverse);
+}
+
+static void normalise(const float *x, size_t count, float eps, float *out) {
+    vf squares = {0};
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) squares = fused(load(x + i), load(x + i), squares);
+    float total = sum_lanes(squares);
+    for (; i < count; i++) total += x[i] * x[i];
+    const float inverse = 1 / sqrtf(total / (float)count + eps);
+    for (i = 0; i < count; i++) out[i] = x[i] * inverse;
+}
+
+static void narrow(const float *x, size_t count, uint16_t *halves) {
+    for (size_t i = 0; i < count; i += LANES)
+        narrow_to(halves + i, smaller(larger(load(x + i), splat(-65504)), splat(65504)));
+}
+
+/* Quantises columns [first, first + 32) of x; those past `cols` count as 0. */
+static void quantise(const float *x, size_t first, size_t cols, pt_block *block) {
+    float padded[PT_BLOCK];
+    const float *values = padded;
+    if (first + PT_BLOCK <= cols) values = x + first;
+    else
+        for (size_t i = 0; i < PT_BLOCK; i++) padded[i] = first + i < cols ? x[first + i] : 0;
+
+    vf most = {0};
+    UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) most = larger(most, magnitude(load(values + i)));
+    const float scale = max_lanes(most) / 127;
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    int32_t rounded[PT_BLOCK], sum = 0;
+    UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) {
+        const vi lanes = nearest(load(values + i) * inverse);
+        memcpy(rounded + i, &lanes, sizeof lanes);
+    }
+    for (int i = 0; i < PT_BLOCK; i++) block->values[i] = (int8_t)rounded[i];
+    for (int i = 0; i < PT_BLOCK; i++) sum += block->values[i];
+    block->scale = scale;
+    block->offset = -8 * sum;
+}
+
+static void prepare(pt_type type, const float *x, size_t cols, void *input) {
+    if (type == PT_F16) {
+        memcpy(input, x, cols * sizeof *x);
+        memset((float *)input + cols, 0, (pt_round_up(cols, PT_BLOCK) - cols) * sizeof *x);
+        return;
+    }
+    pt_block *blocks = input;
+    for (size_t first = 0; first < cols; first += PT_BLOCK) quantise(x, first, cols, blocks++);
+}
+
+static void prepare_row(pt_type type, const float *x, size_t cols, void *input) {
+    if (type == PT_F16) {
+        prepare(type, x, cols, input);
+        return;
+    }
+    for (size_t index = 0; index < pt_row_cols(type, cols) / PT_BLOCK; index++) {
+        pt_group *group = (pt_group *)input + index / 8;
+        const size_t lane = index % 8;
+        pt_block block;
+        quantise(x, index * PT_BLOCK, cols, &block);
+        for (size_t j = 0; j < 8; j++) memcpy(group->values[j][lane], block.values + 4 * j, 4);
+        group->scales[lane] = block.scale;
+        group->offsets[lane] = block.offset;
+    }
+}

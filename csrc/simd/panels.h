@@ -1,0 +1,167 @@
+/* Products of panels with one or more tokens. */
+
+/* Weights are fetched this far ahead of their use. */
+#define PREFETCH_BYTES 2048
+
+/* One strip of a quantised block, a byte per weight. */
+typedef struct {
+    vi values[8];
+    vf scales;
+} weights;
+
+INLINE const uint8_t *strip_bytes(const uint8_t *block, int strip, int vector) {
+    return block + 2 * PT_PANEL + 32 * vector + 4 * LANES * strip;
+}
+
+INLINE vf strip_scales(const uint8_t *block, int strip) { return widen(block + 2 * LANES * strip); }
+
+INLINE weights unpack(const pt_type type, const uint8_t *block, int strip) {
+    weights w;
+    w.scales = strip_scales(block, strip);
+    if (type == PT_Q8_0) {
+        UNROLL for (int j = 0; j < 8; j++) w.values[j] = load_ints(strip_bytes(block, strip, j));
+        return w;
+    }
+    UNROLL for (int j = 0; j < 4; j++) {
+        const vu packed = (vu)load_ints(strip_bytes(block, strip, j));
+        w.values[j] = (vi)(packed & 0x0f0f0f0f);
+        w.values[j + 4] = (vi)(packed >> 4 & 0x0f0f0f0f);
+    }
+    return w;
+}
+
+INLINE vf add_dot(const pt_type type, const weights *w, const vi x[8], vi offsets, vf scales,
+                  vf sum) {
+    const vi dot = type == PT_Q8_0 ? dot_q8(w->values, x) : dot_q4(w->values, x) + offsets;
+    return fused(to_float(dot), w->scales * scales, sum);
+}
+
+INLINE vf add_block(const pt_type type, const weights *w, const pt_block *input, vf sum) {
+    vi x[8];
+    UNROLL for (int j = 0; j < 8; j++) x[j] = splat_word(input->values + 4 * j);
+    return add_dot(type, w, x, splat_word(&input->offset), splat(input->scale), sum);
+}
+
+/* sums[p][s][t] += P panels by T tokens. P and T are constants, so the sums stay in registers. */
+INLINE void multiply(const pt_type type, const int P, const int T, const uint8_t *panels,
+                     size_t stride, size_t cols, const void *const *inputs, size_t ahead,
+                     vf sums[4][STRIPS][4]) {
+    if (type == PT_F16) {
+        for (size_t c = 0; c < cols; c++) {
+            UNROLL for (int p = 0; p < P; p++) {
+                const uint8_t *column = panels + p * stride + c * 2 * PT_PANEL;
+                if (c % 4 == 0) prefetch(column, ahead, 64);
+                UNROLL for (int s = 0; s < STRIPS; s++) {
+                    const vf w = widen(column + 2 * LANES * s);
+                    UNROLL for (int t = 0; t < T; t++)
+                        sums[p][s][t] = fused(w, splat(((const float *)inputs[t])[c]), sums[p][s][t]);
+                }
+            }
+        }
+        return;
+    }
+    for (size_t b = 0; b * PT_BLOCK < cols; b++) {
+        UNROLL for (int p = 0; p < P; p++) {
+            const uint8_t *block = panels + p * stride + b * pt_block_bytes(type);
+            prefetch(block, ahead, pt_block_bytes(type));
+            UNROLL for (int s = 0; s < STRIPS; s++) {
+                const weights w = unpack(type, block, s);
+                UNROLL for (int t = 0; t < T; t++)
+                    sums[p][s][t] = add_block(type, &w, (const pt_block *)inputs[t] + b, sums[p][s][t]);
+            }
+        }
+    }
+}
+
+INLINE void fill(const int P, const int T, vf value, vf sums[4][STRIPS][4]) {
+    UNROLL for (int p = 0; p < P; p++)
+        UNROLL for (int s = 0; s < STRIPS; s++)
+            UNROLL for (int t = 0; t < T; t++) sums[p][s][t] = value;
+}
+
+INLINE void product_part(const pt_type type, const int P, const int T, const uint8_t *panels,
+                         size_t stride, size_t panel_count, size_t cols, const void *const *inputs,
+                         float *const *outputs, size_t row) {
+    for (size_t done = 0; done < panel_count; done += P) {
+        vf sums[4][STRIPS][4];
+        fill(P, T, splat(0), sums);
+        multiply(type, P, T, panels + done * stride, stride, cols, inputs, P * stride, sums);
+        UNROLL for (int p = 0; p < P; p++)
+            UNROLL for (int s = 0; s < STRIPS; s++)
+                UNROLL for (int t = 0; t < T; t++)
+                    store(outputs[t] + row + (done + p) * PT_PANEL + s * LANES, sums[p][s][t]);
+    }
+}
+
+/* N panels (4 or 1) by every token, while those panels are in the processor's cache. */
+INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panels, size_t stride,
+                           size_t cols, const void *const *inputs, size_t tokens,
+                           float *const *outputs, size_t row) {
+    /* A float sum waits on the one before it, so f16 needs more of them in flight. */
+    const int P4 = type == PT_F16 && N > 1 ? 2 : 1, P2 = type == PT_F16 ? N : 1;
+    size_t t = 0;
+    for (; t + 4 <= tokens; t += 4)
+        product_part(type, P4, 4, panels, stride, N, cols, inputs + t, outputs + t, row);
+    if (t + 2 <= tokens) {
+        product_part(type, P2, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
+        t += 2;
+    }
+    if (t < tokens) product_part(type, N, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
+}
+
+INLINE void product_of(const pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
+                       size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
+                       size_t first_row) {
+    size_t p = 0;
+    for (; p + 4 <= panel_count; p += 4)
+        product_tokens(type, 4, panels + p * stride, stride, cols, inputs, tokens, outputs,
+                       first_row + p * PT_PANEL);
+    for (; p < panel_count; p++)
+        product_tokens(type, 1, panels + p * stride, stride, cols, inputs, tokens, outputs,
+                       first_row + p * PT_PANEL);
+}
+
+static void product(pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
+                    size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
+                    size_t first_row) {
+    FOR_TYPE(type, product_of, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
+}
+
+/* (x + GRID) - GRID is a multiple of 2^-33. Doubles add such terms without rounding while the sum
+ * stays below 2^20, so neither the order of clusters nor their split among threads matters. */
+#define GRID 0x1.8p-9f
+
+INLINE void accumulate_part(const pt_type type, const int T, const uint8_t *panels,
+                            size_t panel_count, const void *const *inputs, double *const *sums) {
+    /* Private copies, which the compiler knows that the stores below leave alone. */
+    union { pt_block block; float floats[PT_BLOCK]; } copies[4];
+    const void *own[4];
+    double *to[4];
+    UNROLL for (int t = 0; t < T; t++) {
+        memcpy(&copies[t], inputs[t], type == PT_F16 ? sizeof copies[t] : sizeof(pt_block));
+        own[t] = &copies[t];
+        to[t] = sums[t];
+    }
+    for (size_t p = 0; p < panel_count; p++) {
+        vf terms[4][STRIPS][4];
+        fill(1, T, splat(type == PT_F16 ? 0 : GRID), terms);
+        multiply(type, 1, T, panels + p * pt_block_bytes(type), 0, PT_BLOCK, own, PREFETCH_BYTES, terms);
+        UNROLL for (int s = 0; s < STRIPS; s++)
+            UNROLL for (int t = 0; t < T; t++) {
+                const vf term = type == PT_F16 ? terms[0][s][t] + GRID : terms[0][s][t];
+                add_to(to[t] + p * PT_PANEL + s * LANES, term - GRID);
+            }
+    }
+}
+
+INLINE void accumulate_of(const pt_type type, const uint8_t *panels, size_t panel_count,
+                          const void *const *inputs, size_t tokens, double *const *sums) {
+    size_t t = 0;
+    for (; t + 4 <= tokens; t += 4) accumulate_part(type, 4, panels, panel_count, inputs + t, sums + t);
+    for (; t < tokens; t++) accumulate_part(type, 1, panels, panel_count, inputs + t, sums + t);
+}
+
+static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count,
+                       const void *const *inputs, size_t tokens, double *const *sums) {
+    FOR_TYPE(type, accumulate_of, panels, panel_count, inputs, tokens, sums)
+}

@@ -1,0 +1,18 @@
+/* Builds one instruction set's kernels, as `const pt_kernels TABLE` named NAME. */
+#include "elementwise.h"
+#include "panels.h"
+#include "rows.h"
+
+const pt_kernels TABLE = {
+    .name = NAME,
+    .prepare = prepare,
+    .product = product,
+    .accumulate = accumulate,
+    .prepare_row = prepare_row,
+    .row_dots = row_dots,
+    .row_sums = row_sums,
+    .activate = activate,
+    .softmax = softmax,
+    .normalise = normalise,
+    .narrow = narrow,
+};

@@ -1,0 +1,77 @@
+/* Vectors of LANES 32-bit values, in the compiler's generic vector extension.
+ *
+ * An instruction set's file defines LANES (4 or 8), includes this, defines the primitives below
+ * with its own intrinsics, and then includes simd/table.h, which builds every kernel from them:
+ *
+ *   vf  fused(vf a, vf b, vf c)          a * b + c
+ *   vf  larger(vf a, vf b)
+ *   vf  widen(const void *halves)        LANES f16 values
+ *   void narrow_to(uint16_t *halves, vf x)
+ *   void add_to(double *sums, vf x)
+ *   vi  dot_q4(const vi w[8], const vi x[8])   per lane, 32 bytes of 0..15 by 32 of -127..127
+ *   vi  dot_q8(const vi w[8], const vi x[8])   the same, for weights of -128..127 */
+#include <math.h>
+#include <string.h>
+
+#include "../kernels.h"
+#include "../os.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Vectors across a panel's 8 rows. */
+#define STRIPS (PT_PANEL / LANES)
+
+typedef float vf __attribute__((vector_size(LANES * 4)));
+typedef int32_t vi __attribute__((vector_size(LANES * 4)));
+typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
+
+/* Calls function(type, ...) with the type as a constant, so that each gets its own loop. */
+#define FOR_TYPE(type, function, ...)                    \
+    switch (type) {                                      \
+    case PT_F16: function(PT_F16, __VA_ARGS__); break;   \
+    case PT_Q8_0: function(PT_Q8_0, __VA_ARGS__); break; \
+    case PT_Q4_0: function(PT_Q4_0, __VA_ARGS__); break; \
+    }
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+
+INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+
+INLINE vf load(const float *from) {
+    vf x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(float *to, vf x) { memcpy(to, &x, sizeof x); }
+
+INLINE vi load_ints(const void *from) {
+    vi x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE vi splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (vi){0};
+}
+
+INLINE float sum_lanes(vf x) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < LANES; i++) sum += x[i];
+    return sum;
+}
+
+INLINE float max_lanes(vf x) {
+    float most = x[0];
+    UNROLL for (int i = 1; i < LANES; i++) most = x[i] > most ? x[i] : most;
+    return most;
+}
+
+INLINE void prefetch(const void *from, size_t offset, size_t bytes) {
+    /* Through an integer, because the address may lie past the end of the buffer. */
+    UNROLL for (size_t at = 0; at < bytes; at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)from + offset + at), 0, 3);
+}
