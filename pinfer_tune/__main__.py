@@ -1,0 +1,3 @@
+from pinfer_tune.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Runs a stored model: the one engine behind trials, `bench` and `generate`."""

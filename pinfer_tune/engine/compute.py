@@ -1,0 +1,76 @@
+"""The cluster-compute interface: all that a backend implements."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfer_tune.model.blocks import Bytes, Floats, Quant
+from pinfer_tune.model.records import Layout, Record
+
+# A row for each cluster: (handle, byte offset, first neuron in the layer, neurons).
+Clusters = NDArray[np.int64]
+
+SLOTS = 0  # the handle that stands for Task.slots; `pin` returns others
+
+
+@dataclass(eq=False)
+class Task:
+    """One layer's work. The engine keeps the arrays, and refills them for each layer.
+
+    For each of the first `tokens` rows, and each neuron of the submitted clusters:
+
+        a = activation(gate . input), or of up . input where there is no gate
+        a = 0 if the mask drops the neuron, or if |a| <= threshold
+        a = a * (up . input) where there is a gate
+        output += scale of the neuron's expert * a * down
+    """
+
+    inputs: Floats  # [max_tokens, hidden]
+    scales: Floats  # [max_tokens, experts]
+    outputs: NDArray[np.float64]  # [max_tokens, hidden]
+    slots: Bytes  # the cache, whose submitted parts stay as they are until `wait`
+    mask: NDArray[np.bool_] | None = None  # [max_tokens, neurons]
+    activations: Floats | None = None  # [max_tokens, neurons]: receives each `a` that is not 0
+    threshold: float = 0.0
+    tokens: int = 1
+
+
+class ClusterCompute(Protocol):
+    def pin(self, records: Bytes) -> int:
+        """Takes hot clusters for good, and returns their handle. The caller lets go of its copy."""
+
+    def submit(self, task: Task, clusters: Clusters) -> None:
+        """Starts on some clusters. The task stays as it is until `wait`; `clusters` may not."""
+
+    def wait(self) -> None:
+        """Returns when all that was submitted has been added to the task's outputs."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    quants: tuple[Quant, ...] = ("f16", "q8_0", "q4_0")
+    records: tuple[Record, ...] = ("tile", "neuron")
+    masks: bool = True
+    pinned_only: bool = False
+    host: Literal["native", "numpy"] = "native"  # what runs attention, norms, router and head
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run on this device, or None."""
+
+    def describe(self) -> str:
+        """What it runs on, in a few words."""
+
+    def scratch_bytes(self, layout: Layout, max_tokens: int, threads: int) -> int:
+        """The most host memory that it uses beside the pinned clusters."""
+
+    def open(self, layout: Layout, max_tokens: int, threads: int) -> ClusterCompute: ...

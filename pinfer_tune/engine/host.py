@@ -1,0 +1,91 @@
+"""Host operations: attention, norms, the scores that selectors use, and the head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pinfer_tune import native
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.blocks import Floats, Matrix
+from pinfer_tune.model.store import Loaded
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """Activations, each [max_tokens, hidden]."""
+
+    state: Floats  # the residual stream
+    normed: Floats  # the state at unit RMS, before any layer's norm weights
+    ffn_inputs: Floats
+    ffn_outputs: NDArray[np.float64]
+
+    BYTES_PER_VALUE = 20
+
+    @classmethod
+    def allocate(cls, max_tokens: int, hidden: int) -> Self:
+        state, normed, ffn_inputs = native.allocate(np.float32, 3, max_tokens, hidden)
+        return cls(state, normed, ffn_inputs, native.allocate(np.float64, max_tokens, hidden))
+
+
+class Selection:
+    """The units of a layer that some tokens need. A unit is `width` neurons: an expert, or one."""
+
+    def __init__(self, max_tokens: int, units: int, width: int, *, masked: bool = False) -> None:
+        self.width = width
+        self.scores = native.allocate(np.float32, max_tokens, units)  # 0 where not needed
+        self.mask = native.allocate(np.bool_, max_tokens, units) if masked else None
+        self._ids = np.zeros(units, np.int32)
+        self.units = native.ffi.new("pt_units *", [native.pointer(self._ids), 0, width])
+
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        """The units that any of the tokens needs."""
+        return self._ids[: self.units.count]
+
+    def list_units(self, ids: ArrayLike) -> None:
+        ids = np.asarray(ids, np.int32)
+        if len(ids) and not 0 <= ids.min() <= ids.max() < len(self._ids):
+            raise ValueError("a unit lies outside the layer")
+        self._ids[: len(ids)] = ids
+        self.units.count = len(ids)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Scores each unit of a layer as matrix x (normed * norm)."""
+
+    matrices: Sequence[Matrix]
+    norms: Sequence[Floats]
+    top_k: int  # keep the best k, softmaxed; 0 keeps the positive scores
+
+
+class DecoderOps(Protocol):
+    """Owns the KV cache. Each call works on the first `tokens` rows of the buffers."""
+
+    def attend(self, layer: int, position: int, tokens: int) -> None:
+        """Adds attention to the state, then fills normed and ffn_inputs."""
+
+    def merge(self, tokens: int) -> None:
+        """Adds ffn_outputs to the state, and zeroes them."""
+
+    def logits(self, token: int) -> Floats:
+        """[vocab], before the model's logit scale. The next call may overwrite it."""
+
+
+class Host(Protocol):
+    def decoder(self, model: Architecture, weights: Loaded, buffers: Buffers, context: int) -> DecoderOps: ...
+
+    def picker(
+        self, scoring: Scoring, normed: Floats, selection: Selection, *, ranked: bool
+    ) -> Callable[[int, int], None]:
+        """A function of (layer, tokens) that fills the selection; `ranked` lists the best first."""
+
+    def kv_bytes(self, model: Architecture, context: int) -> int: ...
+
+    def scratch_bytes(self, model: Architecture, context: int, max_tokens: int) -> int:
+        """The most that the decoder uses beside the KV cache."""
+
+    def picker_bytes(self, units: int, hidden: int, max_tokens: int) -> int: ...

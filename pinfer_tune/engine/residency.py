@@ -1,0 +1,139 @@
+"""Sets up the hot set and the cache. csrc/residency.c runs them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from pinfer_tune import native
+from pinfer_tune.engine.clusters import Clustering, Ints
+from pinfer_tune.engine.compute import SLOTS, Clusters
+from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import RunError
+from pinfer_tune.model.blocks import Bytes
+from pinfer_tune.model.direct import DirectReader
+from pinfer_tune.native import PAGE, ffi, lib
+from pinfer_tune.units import KIB, MIB
+
+LOAD_BYTES = 2 * MIB  # the buffer that hot clusters pass through
+_MIN_READ_BYTES = 128 * KIB  # covers small neighbours, which would cost a read each
+
+SLOTS_FULL: int = lib.PT_SLOTS_FULL
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Totals since the engine opened. Hits and misses count clusters."""
+
+    pinned_hits: int
+    cache_hits: int
+    prefetch_hits: int
+    misses: int
+    prefetches: int
+    reads: int
+    read_bytes: int
+    wait_ns: int
+
+    def __sub__(self, earlier: Self) -> Self:
+        return type(self)(*(getattr(self, f.name) - getattr(earlier, f.name) for f in fields(self)))
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of needed clusters that cost no read. A prefetched one did."""
+        hits = self.pinned_hits + self.cache_hits
+        needed = hits + self.prefetch_hits + self.misses
+        return hits / needed if needed else 1.0
+
+
+def _gather(file: DirectReader, offsets: Ints, sizes: Ints, limit: int, pages: Bytes) -> Bytes:
+    """Ranges of the file, in ascending order and ending by `limit`, one after the other."""
+    gathered, filled = native.allocate(np.uint8, int(sizes.sum())), 0
+    apart = offsets[1:] != (offsets + sizes)[:-1]
+    runs = zip(offsets[np.r_[True, apart]], (offsets + sizes)[np.r_[apart, True]], strict=True)
+    window, window_start = pages[:0], 0
+    for at, end in ((int(start), int(end)) for start, end in runs):
+        while at < end:
+            if at >= window_start + len(window):
+                size = min(max(end - at, _MIN_READ_BYTES), len(pages) - 2 * PAGE, limit - at)
+                window, window_start = file.read(at, size, pages), at
+            part = window[at - window_start : end - window_start]
+            gathered[filled : filled + len(part)] = part
+            at, filled = at + len(part), filled + len(part)
+    return gathered
+
+
+def pin_clusters(
+    file: DirectReader, clustering: Clustering, hot: Ints, pin: Callable[[Bytes], int]
+) -> tuple[Ints, Ints]:
+    """Hands each layer's hot clusters to a backend. Returns Residency's `pinned`."""
+    sizes, hot = clustering.sizes, np.sort(hot)
+    in_file = np.cumsum(sizes) - sizes
+    offsets, handles = np.full(clustering.count, -1), np.full(clustering.layers, -1)
+    pages = native.allocate(np.uint8, LOAD_BYTES)
+    layer_starts = np.arange(1, clustering.layers) * clustering.per_layer
+    for layer, ids in enumerate(np.split(hot, np.searchsorted(hot, layer_starts))):
+        if len(ids):
+            limit = (layer + 1) * clustering.layout.layer_bytes
+            handles[layer] = pin(_gather(file, in_file[ids], sizes[ids], limit, pages))
+            offsets[ids] = np.cumsum(sizes[ids]) - sizes[ids]
+    return offsets, handles
+
+
+class Residency:
+    """Brings the clusters that a layer needs into memory, and lends them out in batches.
+
+    `pinned` is each cluster's offset in its layer's buffer (-1 when cold), and each layer's
+    handle. Without a file, reads are counted and not made.
+    """
+
+    def __init__(
+        self, clustering: Clustering, params: Params, pinned: tuple[Ints, Ints], file: DirectReader | None
+    ) -> None:
+        layout, (offsets, handles) = clustering.layout, pinned
+        if (offsets.shape, handles.shape) != ((clustering.count,), (clustering.layers,)):
+            raise ValueError("the hot set does not fit the clustering")
+        slots = clustering.slots(params.cache_size, hot=int((offsets >= 0).sum()))
+        self.slots = native.allocate(np.uint8, slots * clustering.slot_bytes if file else 0)
+        self.batch: Clusters = np.zeros((clustering.per_layer, 4), np.int64)
+        self._file = file
+        config = {
+            "layers": clustering.layers,
+            "experts": layout.experts,
+            "expert_neurons": layout.expert_neurons,
+            "cluster_neurons": clustering.neurons,
+            "record_neurons": layout.record_neurons,
+            "record_bytes": layout.record_bytes,
+            "pinned_offsets": native.pointer(offsets),
+            "pinned_buffers": native.pointer(handles),
+            "slot_buffer": SLOTS,
+            "slots": native.pointer(self.slots),
+            "slot_count": slots,
+            "slot_bytes": clustering.slot_bytes,
+            "policy": native.constant(params.cache_policy),
+            "window": params.cache_window_size,
+            "quota_bytes": params.prefetch_quota or layout.layer_bytes,
+            "fd": file.fd if file else -1,
+            "direct": file.direct if file else False,
+            "io_depth": params.io_depth,
+            "batch": ffi.cast("pt_cluster *", native.pointer(self.batch)),
+        }
+        created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
+        self._handle = native.own(created, lib.pt_residency_destroy, pinned, self.slots, self.batch, file)
+
+        # These run for every layer, so they go straight to C; pinfer.h describes them.
+        self.request: Callable[[int, Any], None] = partial(lib.pt_residency_request, self._handle)
+        self.prefetch: Callable[[int, Any], None] = partial(lib.pt_residency_prefetch, self._handle)
+        self.next: Callable[[], int] = partial(lib.pt_residency_next, self._handle)
+        self.release: Callable[[], None] = partial(lib.pt_residency_release, self._handle)
+
+    def counters(self) -> Counters:
+        stats = lib.pt_residency_stats(self._handle)
+        return Counters(*(getattr(stats, field.name) for field in fields(Counters)))
+
+    def failure(self) -> RunError:
+        assert self._file
+        cause = os.strerror(lib.pt_residency_stats(self._handle).read_errno)
+        return RunError(f"cannot read {self._file.path}: {cause}")

@@ -1,0 +1,20 @@
+"""The two ways in which a job ends early."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """What the user asked for cannot be done. The message names the cause."""
+
+
+class RunError(Exception):
+    """The input was sound, but the work failed."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among the known ones, with the nearest as a hint."""
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
+    return InputError(f"unknown {kind} {name!r}; {hint}")

@@ -1,0 +1,109 @@
+"""Reading the files that people save, and writing ours so that a crash leaves no half of one."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.units import MIB, format_size
+
+T = TypeVar("T")
+
+MAX_TEXT_BYTES = 64 * MIB
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, name in _MARKS:
+        if data.startswith(mark):
+            return name
+    # Without a mark, UTF-16 shows in the zero half of its spaces and Latin letters.
+    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if max(even, odd) > 4 * min(even, odd) + 1:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def read_text(path: Path) -> str:
+    """A text file in UTF-8, UTF-16 or UTF-32, without its BOM, and with \\n line ends."""
+    try:
+        with path.open("rb") as file:
+            # In pieces, since a pipe has no size to ask for.
+            data = bytearray()
+            while len(data) <= MAX_TEXT_BYTES and (piece := file.read(MIB)):
+                data += piece
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than the limit of {format_size(MAX_TEXT_BYTES)}")
+    encoding = _encoding(bytes(data[:4096]))
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not {encoding.upper()} text (see byte {error.start}); save it as UTF-8"
+        ) from error
+    if "\0" in text:
+        raise InputError(f"{path} holds binary data, not text")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content
+
+
+def validate(kind: type[T], content: object, source: object = None) -> T:
+    """Builds `kind` from plain data, or names the first field that is wrong."""
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        parts = (source, ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, "))
+        raise InputError(": ".join(str(part) for part in parts if part)) from error
+
+
+def check_version(found: object, newest: int, path: Path) -> None:
+    if type(found) is not int or found < 1:
+        raise InputError(f"{path} has no valid schema_version, so pinfer-tune did not write it")
+    if found > newest:
+        raise InputError(
+            f"{path} has schema_version {found}, and this release reads up to {newest}; "
+            "upgrade pinfer-tune"
+        )
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error

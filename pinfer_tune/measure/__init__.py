@@ -1,0 +1,1 @@
+"""Measurements of the device and the engine, and comparisons between them."""

@@ -1,0 +1,44 @@
+"""Remembers slow answers between runs. Losing them costs time, and nothing else."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import atomic_file, read_json
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("pinfer-tune")
+
+
+def digest(*parts: object) -> str:
+    """A short name for plain data."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def remembered(key: object, compute: Callable[[], str]) -> str:
+    path = cache_folder() / "memo" / f"{digest(key)}.json"
+    with suppress(InputError, KeyError):
+        return str(read_json(path)["value"])
+    value = compute()
+    with suppress(InputError), atomic_file(path) as file:
+        file.write(json.dumps({"value": value}).encode())
+    return value
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, computed once for each state of it."""
+
+    def compute() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    state = path.stat()
+    where = os.fspath(path.resolve())
+    return remembered(("sha256", where, state.st_size, state.st_mtime_ns, state.st_ctime_ns), compute)

@@ -1,0 +1,66 @@
+"""The folder of stores: listing them, and adding or removing one in a single step."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.memo import cache_folder
+from pinfer_tune.model.store import Store
+
+# Users may point --store-dir at a folder that holds other things, which are never touched.
+_STORE_NAME = re.compile(r"[0-9a-f]{16}-\w+-(tile|neuron)")
+_PARTIAL = ".pinfer-tune-partial"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    model: str | None  # None when the store cannot be opened
+    size_bytes: int
+
+
+def default_root() -> Path:
+    return cache_folder() / "stores"
+
+
+@contextmanager
+def staging(root: Path) -> Iterator[Path]:
+    """An empty folder in `root` that is gone afterwards. One process has it at a time."""
+    root.mkdir(parents=True, exist_ok=True)
+    partial, lock = root / _PARTIAL, os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
+            partial.mkdir()
+            yield partial
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    finally:
+        os.close(lock)
+
+
+def entries(root: Path) -> list[Entry]:
+    found = []
+    for folder in sorted(root.iterdir()) if root.is_dir() else ():
+        if folder.is_dir() and _STORE_NAME.fullmatch(folder.name):
+            try:
+                model = Store.open(folder).manifest.model
+            except InputError:
+                model = None
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            found.append(Entry(folder.name, model, size))
+    return found
+
+
+def delete(root: Path, entry: Entry) -> None:
+    # Renaming first leaves no half of a store, and needs no free space.
+    doomed = root / f"{_PARTIAL}-{entry.name}"
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree((root / entry.name).rename(doomed))

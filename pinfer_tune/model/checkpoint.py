@@ -1,0 +1,61 @@
+"""What a model reader provides."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfer_tune.model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """What generation needs beside the tokenizer."""
+
+    stop_tokens: tuple[int, ...] = ()
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # the template's variables
+
+
+class Weights(Protocol):
+    """Tensors by these names, with L a layer and E an expert (0 in a dense layer):
+
+    embedding, head                [vocab, hidden]; no head when it is tied
+    norm, L.attention_norm, L.ffn_norm   [1, hidden]
+    L.query, L.key, L.value, L.out       as in a Linear, [outputs, inputs]
+    L.router                       [experts, hidden]
+    L.E.gate, L.E.up               [neurons, hidden]; no gate unless the FFN is gated
+    L.E.down                       [hidden, neurons]
+    inputs                         [replay_tokens, layers * hidden], in a replay
+    """
+
+    @property
+    def identity(self) -> str:
+        """A digest that changes whenever the weights or the tokenizer do."""
+
+    def read(self, name: str, rows: range, cols: range) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that is known of a model before its weights are fetched."""
+
+    name: str  # what opens it again, from any working folder
+    architecture: Architecture
+    tokenizer: Path | None = None
+    text: TextConfig = field(default_factory=TextConfig)
+
+
+class Reader(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def accepts(self, model: str) -> bool: ...
+
+    def describe(self, model: str) -> Description:
+        """Quick: a budget is checked against this before any large download."""
+
+    def weights(self, description: Description) -> Weights:
+        """Fetches the weights if need be, and checks them against the description."""

@@ -1,0 +1,66 @@
+"""Files that are read and written without filling the page cache."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import BinaryIO
+
+from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.model.blocks import Bytes
+from pinfer_tune.native import PAGE, ffi, lib
+from pinfer_tune.units import MIB, round_up
+
+_SYNC_EVERY_BYTES = 128 * MIB
+
+
+class DirectReader:
+    """A file whose length is whole pages."""
+
+    def __init__(self, path: Path) -> None:
+        direct = ffi.new("bool *")
+        self.path = path
+        self.fd: int = lib.pt_os_open(os.fsencode(path), direct)
+        if self.fd < 0:
+            raise InputError(f"cannot read {path}: {os.strerror(ffi.errno)}")
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.direct: bool = direct[0]  # if not, pages are dropped after each read
+        self.read_bytes = 0
+
+    def read(self, offset: int, size: int, pages: Bytes) -> Bytes:
+        """Reads the pages around a range into page-aligned memory, and returns the range."""
+        start, end = offset - offset % PAGE, round_up(offset + size, PAGE)
+        at = start
+        while at < end:
+            try:
+                got = os.preadv(self.fd, [pages[at - start : end - start].data], at)
+            except OSError as error:
+                raise RunError(f"cannot read {self.path}: {error.strerror}") from error
+            if not got:
+                raise RunError(f"{self.path} ends early")
+            at += got
+        if not self.direct:
+            lib.pt_os_drop_pages(self.fd, start, end - start)
+        self.read_bytes += end - start
+        return pages[offset - start : offset - start + size]
+
+
+class DrainingWriter:
+    """Writes in order, and moves what it has written out of memory as it goes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._drained = 0
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        if self._file.tell() - self._drained >= _SYNC_EVERY_BYTES:
+            self.drain()
+
+    def end_page(self) -> None:
+        self._file.write(bytes(-self._file.tell() % PAGE))
+
+    def drain(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        lib.pt_os_drop_pages(self._file.fileno(), 0, 0)  # 0 bytes: to the end
+        self._drained = self._file.tell()

@@ -1,0 +1,88 @@
+"""Text to tokens and back, and the model's chat template."""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.store import TOKENIZER, Store
+from pinfer_tune.native import lib
+
+
+class Tokenizer:
+    def __init__(self, path: Path, config: TextConfig, vocab: int) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"cannot read the tokenizer {path}: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._vocab = vocab
+        self.config = config
+        lib.pt_os_trim()  # parsing leaves more memory free than the tokenizer keeps
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        if not store.architecture.transformer:
+            raise InputError("a replay has FFN layers only, so it cannot read or write text")
+        return cls(store.folder / TOKENIZER, store.manifest.text, store.architecture.transformer.vocab)
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """With `special`, the ids begin as the model expects a document to."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid UTF-8 (see character {error.start})") from error
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
+        if ids and max(ids) >= self._vocab:
+            raise InputError(
+                f"the tokenizer gives token {max(ids)}, but the model has only {self._vocab}"
+            )
+        return ids
+
+    def encode_chat(self, message: str) -> list[int]:
+        """One turn from the user, followed by the opening of the answer."""
+        if self.config.chat_template is None:
+            raise InputError("this model has no chat template; leave out --chat")
+        return self.encode(render_chat(self.config, message), special=False)
+
+    def streamer(self, before: Sequence[int]) -> Callable[[int], str]:
+        """Gives the text that each token adds after `before`; nothing while a character is partial."""
+        stream = DecodeStream(ids=list(before), skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def render_chat(config: TextConfig, message: str) -> str:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    # The template comes with the checkpoint, so it runs in a sandbox.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json  # Jinja's own escapes for HTML
+    try:
+        return environment.from_string(config.chat_template or "").render(
+            config.special_tokens,
+            messages=[{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            tools=None,
+            documents=None,
+            raise_exception=_refuse,
+            strftime_now=datetime.now().strftime,
+        )
+    except Exception as error:  # a template can raise anything
+        raise InputError(f"the model's chat template failed: {error}") from error

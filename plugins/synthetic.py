@@ -1,0 +1,99 @@
+"""The built-in workload: ReLU FFN layers with made-up weights, replayed on made-up inputs.
+
+Every input shares one direction, and each gate row leans against it by its own amount. That
+sets how often the neuron fires, while which neurons fire for a token comes from the real product.
+Neurons are in order of frequency. As in a real ReLU model, 3 to 6% fire, and the busiest fifth
+carry about 80% of the activations.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from pinfer_tune.memo import digest
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.blocks import BLOCK, Floats
+from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.registry import hookimpl
+
+NAME = "builtin"
+WORKLOAD = Architecture(
+    NAME, layers=12, hidden=1024, neurons=8192, activation="relu", replay_tokens=768, synthetic=True
+)
+
+_RECIPE = 1  # raise it with any change to the numbers, so that older stores are not reused
+_DENSITIES = (0.03, 0.06)  # of the first layer and the last
+_SPREAD = 1.1  # of the leanings, in standard deviations of a gate's product
+_TOKEN_CORRELATION, _LAYER_CORRELATION = 0.6, 0.95
+_PARTS = ("inputs", "direction", "gate", "up", "down")
+
+
+class SyntheticWeights:
+    def __init__(self, model: Architecture) -> None:
+        self._model = model
+        self.identity = digest(NAME, _RECIPE, model.layers, model.hidden, model.neurons, model.replay_tokens)
+        self._direction = np.sign(self._noise(("direction", 0, 0), model.hidden))
+
+    def _noise(self, seed: tuple[str, int, int], *shape: int) -> Floats:
+        """Mean 0 and variance 1."""
+        generator = np.random.default_rng([_PARTS.index(seed[0]), *seed[1:]])
+        return (generator.random(shape, np.float32) - np.float32(0.5)) * np.float32(math.sqrt(12))
+
+    @cached_property
+    def _inputs(self) -> Floats:
+        """Like a residual stream, they change little between layers, and more between tokens."""
+        model = self._model
+        x = self._noise(("inputs", 0, 0), model.replay_tokens, model.layers, model.hidden)
+        for axis, kept in enumerate((_TOKEN_CORRELATION, _LAYER_CORRELATION)):
+            steps = np.moveaxis(x, axis, 0)
+            for index in range(1, len(steps)):
+                steps[index] = kept * steps[index - 1] + math.sqrt(1 - kept**2) * steps[index]
+        x += self._direction
+        return x.reshape(model.replay_tokens, -1)
+
+    def _leanings(self, layer: int, neurons: range) -> Floats:
+        from statistics import NormalDist
+
+        quantile = NormalDist().inv_cdf
+        density = float(np.interp(layer, [0, max(self._model.layers - 1, 1)], _DENSITIES))
+        centre = quantile(density) * math.hypot(1, _SPREAD)
+        ranks = [quantile(1 - (neuron + 0.5) / self._model.neurons) for neuron in neurons]
+        return np.array([centre + _SPREAD * rank for rank in ranks], np.float32)
+
+    def _neurons(self, layer: int, part: str, neurons: range) -> Floats:
+        """[neurons, hidden]. Each block has its own seed, so any range gives the same values."""
+        hidden, first = self._model.hidden, neurons.start // BLOCK
+        blocks = range(first, math.ceil(neurons.stop / BLOCK))
+        rows = np.vstack([self._noise((part, layer, block), BLOCK, hidden) for block in blocks])
+        rows = rows[neurons.start - first * BLOCK :][: len(neurons)] / np.float32(math.sqrt(hidden))
+        if part == "gate":
+            lean = self._leanings(layer, neurons) - (rows * self._direction).sum(axis=1)
+            rows += np.outer(lean / hidden, self._direction)
+        return rows
+
+    def read(self, name: str, rows: range, cols: range) -> Floats:
+        if name == "inputs":
+            return self._inputs[rows.start : rows.stop, cols.start : cols.stop]
+        layer, _, part = name.split(".")
+        if part == "down":
+            return self._neurons(int(layer), part, cols).T[rows.start : rows.stop]
+        return self._neurons(int(layer), part, rows)[:, cols.start : cols.stop]
+
+
+class SyntheticReader:
+    name = "synthetic"
+
+    def accepts(self, model: str) -> bool:
+        return model == NAME
+
+    def describe(self, model: str) -> Description:
+        return Description(NAME, WORKLOAD)
+
+    def weights(self, description: Description) -> SyntheticWeights:
+        return SyntheticWeights(description.architecture)
+
+
+@hookimpl
+def pinfer_tune_readers() -> list[SyntheticReader]:
+    return [SyntheticReader()]
