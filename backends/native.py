@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune import native
-from pinfer_tune.engine.compute import Capabilities, Clusters, Task
 from pinfer_tune.model.blocks import Bytes
-from pinfer_tune.model.records import Layout
 from pinfer_tune.native import ffi, lib, pointer
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.plugin import Capabilities, Clusters, Layout, Task, hookimpl
 
 _CLUSTERS = ffi.typeof("pt_cluster[]")
 _INT64 = np.dtype(np.int64)
@@ -24,7 +22,9 @@ def _shape(layout: Layout) -> Any:
 class _Compute:
     def __init__(self, layout: Layout, max_tokens: int, threads: int) -> None:
         cpu = native.cpu(threads)
-        self._ffn = native.own(lib.pt_ffn_create(cpu, _shape(layout), max_tokens), lib.pt_ffn_destroy, cpu)
+        self._ffn = native.own(
+            lib.pt_ffn_create(cpu, _shape(layout), max_tokens), lib.pt_ffn_destroy, cpu
+        )
         self._layout, self._max_tokens = layout, max_tokens
         self._pinned: list[Bytes] = []
         self._task: Task | None = None
@@ -48,7 +48,10 @@ class _Compute:
             ("activations", np.float32, layout.neurons),
         ):
             array = getattr(task, name)
-            if array is not None and (array.dtype, array.shape) != (dtype, (self._max_tokens, width)):
+            if array is not None and (array.dtype, array.shape) != (
+                dtype,
+                (self._max_tokens, width),
+            ):
                 raise ValueError(f"{name} must be {dtype.__name__} [{self._max_tokens}, {width}]")
         self.wait()
         buffers = [[pointer(memory), memory.nbytes] for memory in (task.slots, *self._pinned)]

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from pinfer_tune.engine.compute import SLOTS, Capabilities, Clusters, Task
 from pinfer_tune.model.blocks import Bytes
-from pinfer_tune.model.records import Layout
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.plugin import SLOTS, Capabilities, Clusters, Layout, Task, hookimpl
 from pinfer_tune.units import MIB
 
 _STEP = 64  # neurons unpacked at once, which bounds the memory

@@ -77,7 +77,11 @@ def validate(kind: type[T], content: object, source: object = None) -> T:
         return TypeAdapter(kind).validate_python(content)
     except ValidationError as error:
         first = error.errors()[0]
-        parts = (source, ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, "))
+        parts = (
+            source,
+            ".".join(map(str, first["loc"])),
+            first["msg"].removeprefix("Value error, "),
+        )
         raise InputError(": ".join(str(part) for part in parts if part)) from error
 
 

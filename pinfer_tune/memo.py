@@ -41,4 +41,6 @@ def file_digest(path: Path) -> str:
 
     state = path.stat()
     where = os.fspath(path.resolve())
-    return remembered(("sha256", where, state.st_size, state.st_mtime_ns, state.st_ctime_ns), compute)
+    return remembered(
+        ("sha256", where, state.st_size, state.st_mtime_ns, state.st_ctime_ns), compute
+    )

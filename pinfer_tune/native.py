@@ -50,7 +50,9 @@ def cpu(threads: int) -> Any:
     key = (os.getpid(), threads, isa())  # threads do not survive a fork
     pool = _pools.get(key)
     if pool is None:
-        pool = _pools[key] = own(lib.pt_cpu_create(threads, isas().index(isa())), lib.pt_cpu_destroy)
+        pool = _pools[key] = own(
+            lib.pt_cpu_create(threads, isas().index(isa())), lib.pt_cpu_destroy
+        )
     return pool
 
 

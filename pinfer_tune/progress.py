@@ -69,6 +69,8 @@ def _bar(label: str) -> Iterator[Callable[[float, str], None]]:
         TextColumn("{task.fields[text]}", markup=False),
     )
     # No refresh thread: it would take time from the trial that is being measured.
-    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as bar:
         task = bar.add_task(printable(label), total=1, text="")
         yield lambda share, text: bar.update(task, completed=share, text=text, refresh=True)

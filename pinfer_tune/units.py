@@ -60,5 +60,8 @@ def parse_duration(text: str) -> float:
 def format_size(size_bytes: float) -> str:
     for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if size_bytes >= unit:
-            return f"{size_bytes / unit:.{2 if unit == GIB else 1}f}".rstrip("0").rstrip(".") + f" {name}"
+            return (
+                f"{size_bytes / unit:.{2 if unit == GIB else 1}f}".rstrip("0").rstrip(".")
+                + f" {name}"
+            )
     return f"{size_bytes:.0f} B"

@@ -29,7 +29,11 @@ def call(job: Callable[[], T], timeout_s: float | None = None) -> T:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
     process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
     )
     assert process.stdin
     assert process.stdout

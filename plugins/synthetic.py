@@ -32,7 +32,9 @@ _PARTS = ("inputs", "direction", "gate", "up", "down")
 class SyntheticWeights:
     def __init__(self, model: Architecture) -> None:
         self._model = model
-        self.identity = digest(NAME, _RECIPE, model.layers, model.hidden, model.neurons, model.replay_tokens)
+        self.identity = digest(
+            NAME, _RECIPE, model.layers, model.hidden, model.neurons, model.replay_tokens
+        )
         self._direction = np.sign(self._noise(("direction", 0, 0), model.hidden))
 
     def _noise(self, seed: tuple[str, int, int], *shape: int) -> Floats:

@@ -63,7 +63,9 @@ def _open_residency(spec: EngineSpec, store: Store, compute: ClusterCompute) -> 
     del ranking
     native.lib.pt_os_trim()
     file = store.file(RECORDS)
-    return Residency(clustering, spec.params, pin_clusters(file, clustering, hot, compute.pin), file)
+    return Residency(
+        clustering, spec.params, pin_clusters(file, clustering, hot, compute.pin), file
+    )
 
 
 def open_engine(spec: EngineSpec, *, keep_activations: bool = False) -> Engine:
@@ -80,7 +82,9 @@ def open_engine(spec: EngineSpec, *, keep_activations: bool = False) -> Engine:
     weights = store.load(resident(store.manifest.tensors, params.selector))
     buffers = Buffers.allocate(chunk, model.hidden)
     selector = open_selector(params.selector, model, layout, weights, host, buffers.normed)
-    task = Task(buffers.ffn_inputs, selector.scales, buffers.ffn_outputs, residency.slots, selector.mask)
+    task = Task(
+        buffers.ffn_inputs, selector.scales, buffers.ffn_outputs, residency.slots, selector.mask
+    )
     if keep_activations:
         task.activations = native.allocate(np.float32, chunk, layout.neurons)
     depth = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0

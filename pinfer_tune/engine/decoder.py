@@ -1,7 +1,7 @@
 """The loop over layers, for a whole model and for a replay."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -39,6 +39,16 @@ class Engine(ABC):
             self._forward(chunk)
             self.position += len(chunk)
             self._last_chunk = len(chunk)
+
+    def read(self, tokens: Sequence[int], step: int) -> Iterator[int]:
+        """Feeds a new text of any length, yielding each step's size. A full context starts afresh."""
+        done = 0
+        while done < len(tokens):
+            self.position = done % self.context
+            chunk = tokens[done : done + min(step, self.context - self.position)]
+            self.feed(chunk)
+            done += len(chunk)
+            yield len(chunk)
 
     def output(self, index: int = -1) -> Floats:
         """For a token of the last chunk: the logits, or a replay's [layers, hidden] FFN outputs.
@@ -81,7 +91,13 @@ class _Embedding:
 
 class Decoder(Engine):
     def __init__(
-        self, store: Store, ffn: StreamedFfn, buffers: Buffers, context: int, weights: Loaded, ops: DecoderOps
+        self,
+        store: Store,
+        ffn: StreamedFfn,
+        buffers: Buffers,
+        context: int,
+        weights: Loaded,
+        ops: DecoderOps,
     ) -> None:
         super().__init__(store, ffn, buffers, context)
         assert store.architecture.transformer
@@ -113,7 +129,9 @@ class Decoder(Engine):
 class Replay(Engine):
     """FFN layers alone. A token is the index of a recorded input for each layer."""
 
-    def __init__(self, store: Store, ffn: StreamedFfn, buffers: Buffers, context: int, weights: Loaded) -> None:
+    def __init__(
+        self, store: Store, ffn: StreamedFfn, buffers: Buffers, context: int, weights: Loaded
+    ) -> None:
         super().__init__(store, ffn, buffers, context)
         shape = (store.architecture.layers, store.architecture.hidden)
         self._inputs = weights.halves("inputs").reshape(-1, *shape)

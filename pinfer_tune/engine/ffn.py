@@ -11,7 +11,10 @@ def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
     """The layers to guess while each layer runs. The first also covers those nearer than `depth`."""
     if not depth:
         return [()] * layers
-    return [range(layer + depth if layer else 1, min(layer + depth + 1, layers)) for layer in range(layers)]
+    return [
+        range(layer + depth if layer else 1, min(layer + depth + 1, layers))
+        for layer in range(layers)
+    ]
 
 
 class StreamedFfn:

@@ -36,11 +36,17 @@ class Sampler:
         likely = likely[np.argsort(-weights[likely])]
         totals = np.cumsum(weights[likely], dtype=np.float64)
         last = min(np.searchsorted(totals, self._top_p * weights.sum()), len(likely) - 1)
-        return int(likely[np.searchsorted(totals, self._random.random() * totals[last], side="right")])
+        return int(
+            likely[np.searchsorted(totals, self._random.random() * totals[last], side="right")]
+        )
 
 
 def continuation(
-    engine: Engine, prompt: Sequence[int], sample: Sampler, max_tokens: int, stop: Container[int] = ()
+    engine: Engine,
+    prompt: Sequence[int],
+    sample: Sampler,
+    max_tokens: int,
+    stop: Container[int] = (),
 ) -> Iterator[int]:
     """New tokens after a prompt, up to and including a stop token, or until the context is full."""
     engine.position = 0

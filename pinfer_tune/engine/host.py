@@ -76,7 +76,9 @@ class DecoderOps(Protocol):
 
 
 class Host(Protocol):
-    def decoder(self, model: Architecture, weights: Loaded, buffers: Buffers, context: int) -> DecoderOps: ...
+    def decoder(
+        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+    ) -> DecoderOps: ...
 
     def picker(
         self, scoring: Scoring, normed: Floats, selection: Selection, *, ranked: bool

@@ -29,7 +29,9 @@ def _config(model: Architecture, context: int, max_tokens: int) -> Any:
 
 
 class _Decoder:
-    def __init__(self, cpu: Any, model: Architecture, weights: Loaded, buffers: Buffers, context: int) -> None:
+    def __init__(
+        self, cpu: Any, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+    ) -> None:
         assert model.transformer
         frequencies = np.array(model.transformer.frequencies, np.float32)
         config = _config(model, context, len(buffers.state))
@@ -72,7 +74,9 @@ class _Decoder:
 
 
 class _Picker:
-    def __init__(self, cpu: Any, scoring: Scoring, normed: Floats, selection: Selection, ranked: bool) -> None:
+    def __init__(
+        self, cpu: Any, scoring: Scoring, normed: Floats, selection: Selection, ranked: bool
+    ) -> None:
         max_tokens, units = selection.scores.shape
         hidden = normed.shape[1]
         if any((m.rows, m.cols) != (units, hidden) for m in scoring.matrices):
@@ -95,7 +99,9 @@ class _Picker:
 class NativeHost:
     threads: int
 
-    def decoder(self, model: Architecture, weights: Loaded, buffers: Buffers, context: int) -> _Decoder:
+    def decoder(
+        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+    ) -> _Decoder:
         return _Decoder(native.cpu(self.threads), model, weights, buffers, context)
 
     def picker(

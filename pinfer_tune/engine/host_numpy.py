@@ -28,7 +28,9 @@ def _softmax(x: Floats) -> Floats:
 
 
 class _Decoder:
-    def __init__(self, model: Architecture, weights: Loaded, buffers: Buffers, context: int) -> None:
+    def __init__(
+        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+    ) -> None:
         assert model.transformer
         self._shape = shape = model.transformer
         self._weights, self._buffers = weights, buffers
@@ -77,7 +79,9 @@ class _Decoder:
         self._buffers.ffn_inputs[:tokens] = normed * weights.vector(f"{layer}.ffn_norm")
 
     def merge(self, tokens: int) -> None:
-        self._buffers.state[:tokens] += self._shape.residual_scale * self._buffers.ffn_outputs[:tokens]
+        self._buffers.state[:tokens] += (
+            self._shape.residual_scale * self._buffers.ffn_outputs[:tokens]
+        )
         self._buffers.ffn_outputs[:tokens] = 0
 
     def logits(self, token: int) -> Floats:
@@ -86,7 +90,9 @@ class _Decoder:
 
 
 class NumpyHost:
-    def decoder(self, model: Architecture, weights: Loaded, buffers: Buffers, context: int) -> _Decoder:
+    def decoder(
+        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+    ) -> _Decoder:
         return _Decoder(model, weights, buffers, context)
 
     def picker(

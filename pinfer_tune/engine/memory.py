@@ -65,7 +65,9 @@ class MemoryModel:
         if model.transformer:
             kv_bytes = host.kv_bytes(model, self.context)
             scratch += host.scratch_bytes(model, self.context, chunk)
-            scratch += _BYTES_PER_LOGIT * model.transformer.vocab + _BYTES_PER_POSITION * self.context
+            scratch += (
+                _BYTES_PER_LOGIT * model.transformer.vocab + _BYTES_PER_POSITION * self.context
+            )
         else:
             kv_bytes = 0
             scratch += 4 * chunk * model.layers * model.hidden

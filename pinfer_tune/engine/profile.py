@@ -60,7 +60,9 @@ class Profile:
         except OSError as error:
             raise InputError(f"cannot read the profile {self.path}: {error.strerror}") from error
         except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"the profile {self.path} is damaged; delete it and tune again") from error
+            raise InputError(
+                f"the profile {self.path} is damaged; delete it and tune again"
+            ) from error
 
     def counts(self, store: Store) -> Counts:
         weights, counts = self._read("weights", "counts")

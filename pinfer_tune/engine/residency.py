@@ -90,7 +90,11 @@ class Residency:
     """
 
     def __init__(
-        self, clustering: Clustering, params: Params, pinned: tuple[Ints, Ints], file: DirectReader | None
+        self,
+        clustering: Clustering,
+        params: Params,
+        pinned: tuple[Ints, Ints],
+        file: DirectReader | None,
     ) -> None:
         layout, (offsets, handles) = clustering.layout, pinned
         if (offsets.shape, handles.shape) != ((clustering.count,), (clustering.layers,)):
@@ -121,7 +125,9 @@ class Residency:
             "batch": ffi.cast("pt_cluster *", native.pointer(self.batch)),
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
-        self._handle = native.own(created, lib.pt_residency_destroy, pinned, self.slots, self.batch, file)
+        self._handle = native.own(
+            created, lib.pt_residency_destroy, pinned, self.slots, self.batch, file
+        )
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.
         self.request: Callable[[int, Any], None] = partial(lib.pt_residency_request, self._handle)

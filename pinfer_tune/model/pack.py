@@ -52,7 +52,9 @@ def ensure_store(
                     _write(partial, manifest, _Packer(manifest, weights), update)
                 if description.tokenizer:
                     _write_small(partial / TOKENIZER, description.tokenizer.read_bytes())
-                _write_small(partial / MANIFEST, TypeAdapter(Manifest).dump_json(manifest, indent=1))
+                _write_small(
+                    partial / MANIFEST, TypeAdapter(Manifest).dump_json(manifest, indent=1)
+                )
                 partial.rename(folder)
     except OSError as error:
         raise InputError(
@@ -77,7 +79,9 @@ def _write_small(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _write(folder: Path, manifest: Manifest, packer: "_Packer", update: Callable[[float], None]) -> None:
+def _write(
+    folder: Path, manifest: Manifest, packer: "_Packer", update: Callable[[float], None]
+) -> None:
     total, written = sum(manifest.file_bytes.values()), 0
     # Records come first, because packing them yields the norms of down's columns.
     contents = {

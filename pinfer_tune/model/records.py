@@ -37,7 +37,9 @@ class Layout:
     @classmethod
     def of(cls, model: Architecture, quant: Quant, record: Record) -> Self:
         neurons = round_up(model.neurons, BLOCK if record == "tile" else 1)
-        return cls(quant, record, model.activation, model.gated, model.hidden, model.experts, neurons)
+        return cls(
+            quant, record, model.activation, model.gated, model.hidden, model.experts, neurons
+        )
 
     @property
     def neurons(self) -> int:

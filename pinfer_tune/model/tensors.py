@@ -54,7 +54,12 @@ def _shapes(model: Architecture, layout: Layout) -> Iterator[tuple[str, Kind, in
         if transformer:
             rows = qkv_rows(model)
             yield f"{layer}.attention_norm", "floats", 1, hidden
-            yield f"{layer}.qkv", layout.quant, sum(round_up(n, PANEL) for n in rows.values()), hidden
+            yield (
+                f"{layer}.qkv",
+                layout.quant,
+                sum(round_up(n, PANEL) for n in rows.values()),
+                hidden,
+            )
             yield f"{layer}.out", layout.quant, hidden, rows["query"]
             yield f"{layer}.ffn_norm", "floats", 1, hidden
         if "router" in model.selectors:

@@ -31,14 +31,18 @@ class Tokenizer:
     def of(cls, store: Store) -> Self:
         if not store.architecture.transformer:
             raise InputError("a replay has FFN layers only, so it cannot read or write text")
-        return cls(store.folder / TOKENIZER, store.manifest.text, store.architecture.transformer.vocab)
+        return cls(
+            store.folder / TOKENIZER, store.manifest.text, store.architecture.transformer.vocab
+        )
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, the ids begin as the model expects a document to."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid UTF-8 (see character {error.start})") from error
+            raise InputError(
+                f"the text is not valid UTF-8 (see character {error.start})"
+            ) from error
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
         if ids and max(ids) >= self._vocab:
             raise InputError(

@@ -4,13 +4,13 @@ import math
 from typing import Annotated, Any
 
 import numpy as np
+from pinfer_tune.plugins.huggingface.source import Source
 from pydantic import BaseModel, Field, PositiveFloat
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import read_json, read_text, validate
 from pinfer_tune.model.architecture import Activation, Architecture, Transformer
 from pinfer_tune.model.checkpoint import Description, TextConfig
-from pinfer_tune.plugins.huggingface.source import Source
 
 Size = Annotated[int, Field(gt=0, le=1 << 21)]
 Count = Annotated[int, Field(gt=0, le=4096)]
@@ -86,7 +86,9 @@ def _frequencies(config: _Config, head_dim: int) -> tuple[float, ...]:
 def _architecture(content: dict[str, Any]) -> Architecture:
     kind = str(content.get("model_type"))
     if kind not in _DEFAULTS:
-        raise InputError(f"the architecture {kind!r} is not supported; these are: {', '.join(_DEFAULTS)}")
+        raise InputError(
+            f"the architecture {kind!r} is not supported; these are: {', '.join(_DEFAULTS)}"
+        )
     for key, what in _UNSUPPORTED.items():
         if content.get(key):
             raise InputError(f"{what} ({key}) are not supported")
@@ -98,7 +100,9 @@ def _architecture(content: dict[str, Any]) -> Architecture:
     kv_heads = config.num_key_value_heads or heads
     head_dim = config.head_dim or config.hidden_size // heads
     if heads % kv_heads or head_dim % 2 or not head_dim:
-        raise InputError(f"{heads} heads of size {head_dim} cannot share {kv_heads} rotary KV heads")
+        raise InputError(
+            f"{heads} heads of size {head_dim} cannot share {kv_heads} rotary KV heads"
+        )
     if routed and config.num_experts_per_tok > config.num_local_experts:
         raise InputError("num_experts_per_tok is larger than num_local_experts")
     scales = {"attention_scale": head_dim**-0.5}
@@ -168,4 +172,6 @@ def describe(source: Source) -> Description:
         architecture = _architecture(config)
     except InputError as error:
         raise InputError(f"{source.name}: {error}") from error
-    return Description(source.name, architecture, source.file("tokenizer.json"), _text_config(source, config))
+    return Description(
+        source.name, architecture, source.file("tokenizer.json"), _text_config(source, config)
+    )

@@ -39,7 +39,9 @@ class StoredTensor:
     def check(self, shape: tuple[int, ...]) -> None:
         where = f"{self.path}: {self.name}"
         if self.shape != shape:
-            raise InputError(f"{where} has shape {list(self.shape)}, but config.json implies {list(shape)}")
+            raise InputError(
+                f"{where} has shape {list(self.shape)}, but config.json implies {list(shape)}"
+            )
         if self.dtype not in _DTYPES:
             raise InputError(f"{where} is {self.dtype}; only {', '.join(_DTYPES)} are supported")
         if self.size_bytes != math.prod(shape) * _DTYPES[self.dtype].itemsize:
@@ -54,7 +56,10 @@ class StoredTensor:
         try:
             with self.path.open("rb", buffering=0) as file:
                 for index, piece in enumerate(pieces):
-                    if os.preadv(file.fileno(), [piece.data], start + index * stride) != piece.nbytes:
+                    if (
+                        os.preadv(file.fileno(), [piece.data], start + index * stride)
+                        != piece.nbytes
+                    ):
                         raise InputError(f"{self.path} is truncated")
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from error
@@ -83,7 +88,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         if entry.data_offsets[0] < end:
             raise InputError(f"{path} is inconsistent: {name} overlaps another tensor")
         start, end = entry.data_offsets
-        tensors[name] = StoredTensor(path, name, entry.dtype, entry.shape, 8 + length + start, end - start)
+        tensors[name] = StoredTensor(
+            path, name, entry.dtype, entry.shape, 8 + length + start, end - start
+        )
     if 8 + length + end > file_bytes:
         raise InputError(f"{path} is truncated: it has {file_bytes} of {8 + length + end} bytes")
     return tensors

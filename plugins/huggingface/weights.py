@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pinfer_tune.plugins.huggingface.safetensors_file import StoredTensor, read_header
+from pinfer_tune.plugins.huggingface.source import Source
 from pydantic import BaseModel
 
 from pinfer_tune.errors import InputError
@@ -15,8 +17,6 @@ from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.blocks import Floats
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.tensors import qkv_rows
-from pinfer_tune.plugins.huggingface.safetensors_file import StoredTensor, read_header
-from pinfer_tune.plugins.huggingface.source import Source
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HARMLESS_EXTRAS = re.compile(r"lm_head\.weight|.*rotary_emb\.inv_freq")
@@ -107,7 +107,9 @@ class Checkpoint:
         # Leaving out a layer or a bias would give wrong text without any other sign.
         unused = stored.keys() - {tensor.name for tensor, _ in self._tensors.values()}
         if extra := sorted(name for name in unused if not _HARMLESS_EXTRAS.fullmatch(name)):
-            raise InputError(f"{source.name} has a tensor that its config.json does not explain: {extra[0]}")
+            raise InputError(
+                f"{source.name} has a tensor that its config.json does not explain: {extra[0]}"
+            )
 
     @cached_property
     def identity(self) -> str:
@@ -116,7 +118,9 @@ class Checkpoint:
         contents = [file_digest(path) for path in (*self._shards, described.tokenizer)]
         # The frequencies are computed, so their last bit may differ between machines.
         shape = asdict(described.architecture)
-        shape["transformer"]["frequencies"] = [f"{x:.3e}" for x in shape["transformer"]["frequencies"]]
+        shape["transformer"]["frequencies"] = [
+            f"{x:.3e}" for x in shape["transformer"]["frequencies"]
+        ]
         return digest(contents, shape, asdict(described.text))
 
     def read(self, name: str, rows: range, cols: range) -> Floats:

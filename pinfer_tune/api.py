@@ -1,0 +1,96 @@
+"""`tune` and `load`: what the `run` and `generate` commands do."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfer_tune.engine.assembly import EngineSpec, open_engine
+from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.generation import Sampler, continuation
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.store import Store
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.tuning.tuned import Tuned
+
+DEFAULT_MAX_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # empty for a special token, and while a character is incomplete
+
+
+class Model:
+    """Made by `load`. It runs one generation at a time, and takes its memory at the first."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._tokenizer = Tokenizer.of(Store.open(spec.store))
+        self._engine: Engine | None = None
+        self._generations = 0
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        chat: bool = False,
+    ) -> Iterator[Token]:
+        """New tokens, until a stop token (which is included), `max_tokens` or a full context."""
+        sampler = Sampler(temperature, top_p, seed)
+        if max_tokens < 1:
+            raise InputError(f"max_tokens must be 1 or more, not {max_tokens}")
+        ids = self._tokenizer.encode_chat(prompt) if chat else self._tokenizer.encode(prompt)
+        if not (prompt and ids):
+            raise InputError("the prompt is empty")
+        if len(ids) > self._spec.context:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, more than the context of {self._spec.context}; "
+                "shorten it, or raise --context"
+            )
+        self._engine = self._engine or open_engine(self._spec)
+        self._generations += 1
+        new = continuation(
+            self._engine, ids, sampler, max_tokens, self._tokenizer.config.stop_tokens
+        )
+        return self._stream(new, [] if chat else ids, self._generations)
+
+    def _stream(self, new: Iterator[int], before: list[int], generation: int) -> Iterator[Token]:
+        text_of = self._tokenizer.streamer(before)
+        while generation == self._generations:
+            if (token := next(new, None)) is None:
+                return
+            yield Token(token, text_of(token))
+        raise RuntimeError("a later generation has taken over this model's context")
+
+
+def load(
+    model: str | os.PathLike[str], setup: Setup | None = None, *, progress: bool = False
+) -> Model:
+    """Opens a tuned config (tuned.json or its folder), or a model with the default config."""
+    return Model(deployment(os.fspath(model), setup or Setup(), Reporter(progress)).spec)
+
+
+def tune(
+    model: str | os.PathLike[str] | None = None,
+    setup: Setup | None = None,
+    *,
+    out: str | os.PathLike[str] = "tuned",
+    time_s: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> Tuned:
+    """Searches for the fastest config inside the budget, confirms it, and writes it to `out`."""
+    from pinfer_tune.tuning.run import Effort, run  # Optuna stays out of a deployed process
+
+    name = None if model is None else os.fspath(model)
+    return run(name, setup or Setup(), Effort(time_s, trials, seed), Path(out), Reporter(progress))

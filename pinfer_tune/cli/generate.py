@@ -1,0 +1,69 @@
+"""`pinfer-tune generate`"""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+from pinfer_tune.api import DEFAULT_MAX_TOKENS, load
+from pinfer_tune.cli import output
+from pinfer_tune.cli.options import NUMBER, json_option, setup_options
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.setup import Setup
+
+# A model's text must not steer the terminal.
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
+
+
+@click.command()
+@click.argument("target", metavar="MODEL|TUNED")
+@click.argument("prompt")
+@setup_options
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(1),
+    metavar="N",
+    default=DEFAULT_MAX_TOKENS,
+    show_default=True,
+    help="The most new tokens.",
+)
+@click.option(
+    "--temperature",
+    type=NUMBER,
+    default=0,
+    show_default=True,
+    help="0 always takes the likeliest token.",
+)
+@click.option(
+    "--top-p",
+    type=NUMBER,
+    default=1,
+    show_default=True,
+    help="Sample from the likeliest tokens that add up to this.",
+)
+@click.option("--seed", type=int, metavar="N", help="Makes sampling repeat.")
+@click.option(
+    "--chat", is_flag=True, help="Send PROMPT as a user's turn, in the model's chat template."
+)
+@json_option
+def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: Any) -> None:
+    """Continue PROMPT, with a tuned config or a model's default."""
+    stream = load(target, setup, progress=True).generate(prompt, **options)
+    ids, pieces, times = [], [], [time.perf_counter()]
+    for token in stream:
+        times.append(time.perf_counter())
+        ids.append(token.id)
+        pieces.append(token.text)
+        if not as_json:
+            sys.stdout.write(token.text.translate(_CONTROLS) if sys.stdout.isatty() else token.text)
+            sys.stdout.flush()
+
+    # The first token's time is the prompt's, so it counts only where there is no other.
+    decoding = times[1:] if len(ids) > 1 else times
+    tokens_per_s = (len(decoding) - 1) / (decoding[-1] - decoding[0])
+    if as_json:
+        output.print_json({"text": "".join(pieces), "tokens": ids, "tokens_per_s": tokens_per_s})
+    else:
+        click.echo()
+        Reporter(enabled=True).note(f"{len(ids)} tokens, {tokens_per_s:.1f} tokens/s")

@@ -1,0 +1,162 @@
+"""Options that several commands share, on the command line or in a TOML file."""
+
+import functools
+import tomllib
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from pinfer_tune.errors import InputError, unknown
+from pinfer_tune.files import read_text
+from pinfer_tune.model.blocks import Quant
+from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.units import parse_duration, parse_number, parse_size
+
+Command = Callable[..., None]
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, name: str, parse: Callable[[str], float]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            return self._parse(str(value))
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE = _Parsed("size", parse_size)
+DURATION = _Parsed("time", parse_duration)
+NUMBER = _Parsed("number", parse_number)
+PATH = click.Path(path_type=Path)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+store_dir_option = click.option(
+    "--store-dir",
+    type=PATH,
+    metavar="DIR",
+    help="Where stores are kept: the disk being tuned.  [default: the user's cache folder]",
+)
+
+
+def _options_of(command: click.Command) -> dict[str, click.Option]:
+    options = (param for param in command.params if isinstance(param, click.Option))
+    return {option.opts[0].removeprefix("--"): option for option in options if option.expose_value}
+
+
+def _config_value(option: click.Option, value: Any, folder: Path) -> object:
+    if option.multiple:
+        if isinstance(value, dict):
+            return [f"{knob}={setting}" for knob, setting in value.items()]
+        return [str(item) for item in value] if isinstance(value, list) else [str(value)]
+    return folder / Path(str(value)).expanduser() if option.type is PATH else str(value)
+
+
+def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    """One file can serve every command: each takes the keys that it has options for."""
+    if path is None:
+        return
+    try:
+        content = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    group = context.find_root().command
+    assert isinstance(group, click.Group)
+    known = {name for command in group.commands.values() for name in _options_of(command)}
+    own, context.default_map = _options_of(context.command), {}
+    for key, value in content.items():
+        name = key.lower().replace("_", "-")
+        if name not in known:
+            raise InputError(f"{path}: {unknown('option', key, sorted(known))}")
+        if name in own:
+            context.default_map[str(own[name].name)] = _config_value(own[name], value, path.parent)
+
+
+def _read_knobs(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    knobs = {}
+    for setting in (*(context.default_map or {}).get(str(option.name), ()), *given):
+        name, equals, value = setting.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{setting!r} is not KNOB=VALUE")
+        knobs[name.strip().lower().replace("-", "_")] = value
+    return knobs
+
+
+_SETUP_OPTIONS = (
+    click.option(
+        "--memory",
+        "memory_bytes",
+        type=SIZE,
+        help="Peak memory of the whole process.  [default: 80% of what is available]",
+    ),
+    click.option(
+        "--context", type=int, metavar="N", help="Tokens that the KV cache holds.  [default: 2048]"
+    ),
+    click.option(
+        "--quant",
+        type=click.Choice(get_args(Quant), case_sensitive=False),
+        help="Precision of the weights.  [default: q8_0]",
+    ),
+    click.option(
+        "--max-kl",
+        type=NUMBER,
+        help="Most KL divergence that skipping may cost; 0 is lossless.  [default: 0.01]",
+    ),
+    click.option(
+        "--max-error",
+        type=NUMBER,
+        help="The same for a replay, as relative error.  [default: 0.05]",
+    ),
+    click.option(
+        "--text",
+        type=PATH,
+        metavar="FILE",
+        help="Text like yours, to profile and measure on.  [default: built in]",
+    ),
+    click.option(
+        "--backend", metavar="NAME", help="What computes the FFN.  [default: the fastest measured]"
+    ),
+    click.option(
+        "--set",
+        "knobs",
+        multiple=True,
+        callback=_read_knobs,
+        metavar="KNOB=VALUE",
+        help="Fix a knob; for `run`, also LOW..HIGH. Repeats.",
+    ),
+    store_dir_option,
+    click.option(
+        "--profile", type=PATH, metavar="DIR", help="Reuse the profile of a tuned folder."
+    ),
+    click.option(
+        "--config",
+        type=PATH,
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=_read_config,
+        help="Read options from a TOML file.",
+    ),
+)
+
+
+def setup_options(command: Command) -> Command:
+    """Gives a command the setup options, as one argument named `setup`."""
+
+    @functools.wraps(command)
+    def with_setup(**options: Any) -> None:
+        setup = Setup(**{field.name: options.pop(field.name) for field in fields(Setup)})
+        command(setup=setup, **options)
+
+    decorated: Command = with_setup
+    for option in reversed(_SETUP_OPTIONS):
+        decorated = option(decorated)
+    return decorated

@@ -1,0 +1,34 @@
+"""What the kernel says about this process."""
+
+import re
+from pathlib import Path
+
+from pinfer_tune.units import KIB
+
+
+def _field(file: str, name: str) -> int | None:
+    try:
+        text = Path("/proc/self", file).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return None
+    match = re.search(rf"^{name}:\s*(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def peak_rss_bytes() -> int:
+    # On Linux, getrusage would include the peak of the process that started this one.
+    if (peak_kib := _field("status", "VmHWM")) is not None:
+        return peak_kib * KIB
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+
+
+def rss_bytes() -> int:
+    now_kib = _field("status", "VmRSS")
+    return peak_rss_bytes() if now_kib is None else now_kib * KIB
+
+
+def storage_read_bytes() -> int | None:
+    """Bytes fetched from storage so far, where the kernel counts them."""
+    return _field("io", "read_bytes")

@@ -1,0 +1,16 @@
+"""What a plugin imports to offer a backend."""
+
+from pinfer_tune.engine.compute import SLOTS, Backend, Capabilities, ClusterCompute, Clusters, Task
+from pinfer_tune.model.records import Layout
+from pinfer_tune.registry import hookimpl
+
+__all__ = [
+    "SLOTS",
+    "Backend",
+    "Capabilities",
+    "ClusterCompute",
+    "Clusters",
+    "Layout",
+    "Task",
+    "hookimpl",
+]

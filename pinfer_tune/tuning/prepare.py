@@ -1,0 +1,177 @@
+"""The one-off work before an engine can run: checking the budget, packing and profiling."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pinfer_tune import registry, worker
+from pinfer_tune.engine.assembly import EngineSpec, check_support
+from pinfer_tune.engine.memory import MemoryModel
+from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.profile import SCHEMA_VERSION, Profile
+from pinfer_tune.errors import InputError
+from pinfer_tune.measure.device import available_memory
+from pinfer_tune.measure.probe import fastest_backend, process_footprint
+from pinfer_tune.memo import digest
+from pinfer_tune.model import catalog
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.pack import ensure_store
+from pinfer_tune.model.records import Layout
+from pinfer_tune.model.store import Store
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.fitting import Fitter, too_small
+from pinfer_tune.tuning.profiler import make_profile
+from pinfer_tune.tuning.setup import Knobs, Setup
+from pinfer_tune.tuning.texts import Texts
+from pinfer_tune.units import MIB, format_size, round_up
+
+BUILTIN = "builtin"
+_DEFAULT_CONTEXT = 2048
+_DEFAULT_MEMORY_SHARE = 0.8
+_BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A packed model, and the terms on which it runs."""
+
+    model: str
+    store: Store
+    backend: str
+    context: int
+    memory_bytes: int
+    process_bytes: int
+    profile: Path | None = None
+
+    def fitter(self) -> Fitter:
+        backend = registry.backend(self.backend)
+        memory = MemoryModel(
+            self.store.architecture, self.store.layout, backend, self.context, self.process_bytes
+        )
+        counts = Profile(self.profile).counts(self.store) if self.profile else None
+        return Fitter(memory, self.memory_bytes, counts)
+
+    def spec(self, params: Params) -> EngineSpec:
+        check_support(
+            registry.backend(self.backend), self.store.architecture, self.store.layout, params
+        )
+        return EngineSpec(self.store.folder, self.profile, self.backend, self.context, params)
+
+    def reference(self) -> EngineSpec:
+        """The same model at the same precision, with nothing skipped."""
+        return self.spec(self.fitter().default({"selector": self.store.architecture.selectors[0]}))
+
+
+def choose_context(model: Architecture, asked: int | None, reporter: Reporter) -> int:
+    if not model.transformer:
+        return asked or _DEFAULT_CONTEXT
+    trained, window = model.transformer.trained_context, model.transformer.sliding_window
+    context = asked or max(min(_DEFAULT_CONTEXT, trained, window or trained), 2)
+    if window and context > window:
+        raise InputError(f"this model has a sliding window, so --context can be at most {window}")
+    if context > trained:
+        reporter.note(f"Warning: the model was trained for {trained} tokens, less than --context.")
+    return context
+
+
+def _choose_budget(memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
+    if asked is not None:
+        if asked > (available := available_memory()):
+            reporter.note(
+                f"Warning: --memory is more than the {format_size(available)} that is free."
+            )
+        return asked
+    if not memory.model.synthetic:
+        return int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
+    whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
+    records = memory.model.layers * memory.layout.layer_bytes
+    return round_up(
+        memory.plan(next(whole)).total_bytes + int(_BUILTIN_RESIDENT_SHARE * records), MIB
+    )
+
+
+def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) -> None:
+    memory = fitter.memory
+    if fixed.get("hot_neuron_threshold", 1) < 1:  # what it pins is known only with a profile
+        fixed = {**fixed, "hot_neuron_threshold": 0}
+    smallest = Fitter(memory, 0, None)
+    needed = max(
+        startup_bytes, min(smallest.plan(p).total_bytes for p in smallest.candidates(fixed))
+    )
+    if needed > fitter.budget_bytes:
+        raise too_small(
+            fitter.budget_bytes, needed, memory.context if memory.model.transformer else None
+        )
+    check_support(memory.backend, memory.model, memory.layout, fitter.default(fixed))
+
+
+def _pack(name: str, setup: Setup, weights_wanted: str | None, reporter: Reporter) -> Prepared:
+    reader, knobs = registry.reader(name), Knobs.parse(setup.knobs)
+    description = reader.describe(name)
+    model = description.architecture
+    if setup.text and not model.transformer:
+        raise InputError("a replay has its own inputs, so --text does not apply")
+    record = knobs.record or ("neuron" if model.activation == "relu" else "tile")
+    layout = Layout.of(model, setup.quant or "q8_0", record)
+    backend = registry.backend(setup.backend or fastest_backend(layout))
+    context = choose_context(model, setup.context, reporter)
+
+    process_bytes, startup_bytes = process_footprint(description.tokenizer)
+    memory = MemoryModel(model, layout, backend, context, process_bytes)
+    budget = _choose_budget(memory, setup.memory_bytes, reporter)
+    _check_budget(Fitter(memory, budget, None), knobs.fixed, startup_bytes)
+
+    weights = reader.weights(description)
+    if weights_wanted not in (None, weights.identity):
+        raise InputError(f"{name} now has other weights than it was tuned with; tune it again")
+    store = ensure_store(
+        setup.store_dir or catalog.default_root(), description, weights, layout, reporter
+    )
+    return Prepared(description.name, store, backend.name, context, budget, process_bytes)
+
+
+def pack(name: str, setup: Setup, reporter: Reporter, weights: str | None = None) -> Prepared:
+    """Refuses what cannot work before any large download, then packs the store if it is missing.
+
+    It works in another process, so that the readers' libraries stay out of this one.
+    """
+    return worker.call(partial(_pack, name, setup, weights, reporter))
+
+
+def _profiling_spec(prepared: Prepared) -> EngineSpec:
+    """Inside the budget if it can be, with the profiler's own arrays counted."""
+    model, layout = prepared.store.architecture, prepared.store.layout
+    fixed = {"selector": model.selectors[-1], "prefetch_depth": 0}
+    fitter = prepared.fitter()
+    fitter.budget_bytes -= 16 * MIB + 4 * layout.neurons * (
+        model.layers + Params.model_fields["chunk_size"].default
+    )
+    candidates = list(fitter.candidates(fixed))
+    return prepared.spec(
+        min(candidates, key=lambda p: -math.inf if fitter.fits(p) else fitter.plan(p).total_bytes)
+    )
+
+
+def _only_profile(folder: Path) -> Path:
+    found = [folder] if folder.is_file() else sorted(folder.glob("profile-*.npz"))
+    if len(found) != 1:
+        raise InputError(
+            f"--profile needs a folder with one profile-*.npz, and {folder} has {len(found)}"
+        )
+    return found[0]
+
+
+def with_profile(
+    prepared: Prepared, texts: Texts, given: Path | None, reporter: Reporter
+) -> Prepared:
+    """Takes the given profile, or the store's own for these texts, which is made if need be."""
+    if given:
+        return replace(prepared, profile=_only_profile(given))
+    name = digest(SCHEMA_VERSION, prepared.store.folder.name, texts.calibration, texts.evaluation)
+    path = prepared.store.folder / f"profile-{name}.npz"
+    if not path.exists():
+        worker.call(partial(make_profile, _profiling_spec(prepared), texts, path, reporter))
+    return replace(prepared, profile=path)

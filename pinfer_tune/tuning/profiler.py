@@ -1,0 +1,109 @@
+"""Makes a profile by watching the engine run the calibration text."""
+
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfer_tune.engine.assembly import EngineSpec, open_engine
+from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.generation import Sampler, continuation
+from pinfer_tune.engine.profile import TRACE_DEPTH, Profile, Trace
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.blocks import Floats
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.texts import Texts
+
+_MIN_TOKENS = 256  # the model continues a text that is shorter
+_MAX_CALIBRATION_TOKENS, _MAX_EVALUATION_TOKENS = 2048, 1024
+
+
+class _Recorder:
+    """Counts in memory. The trace's ids go to a file, since they grow with model and text."""
+
+    def __init__(self, engine: Engine, tokens: int, ids: BinaryIO) -> None:
+        self._engine, self._ids = engine, ids
+        self._model = model = engine.store.architecture
+        self.counts = np.zeros((model.layers, model.experts, model.neurons), np.uint32)
+        self.spans = np.zeros((tokens, model.layers, 1 + TRACE_DEPTH, 2), np.int64)
+        self.first_token = 0
+
+    def record(self, layer: int, tokens: int) -> None:
+        self._count(layer, tokens)
+        selector = self._engine.ffn.selector
+        for token in range(tokens):
+            self._trace(token, layer, 0, np.flatnonzero(selector.needed.scores[token]))
+        for ahead in range(1, min(TRACE_DEPTH + 1, self._model.layers - layer)):
+            selector.guess(layer + ahead, tokens)
+            for token, scores in enumerate(selector.guessed.scores[:tokens]):
+                units = np.flatnonzero(scores)
+                self._trace(token, layer, ahead, units[np.argsort(-scores[units], kind="stable")])
+
+    def _trace(self, token: int, layer: int, ahead: int, units: NDArray[np.intp]) -> None:
+        self.spans[self.first_token + token, layer, ahead] = self._ids.tell() // 4, len(units)
+        self._ids.write(units.astype(np.int32).tobytes())
+
+    def _by_expert(self, values: Floats) -> Floats:
+        return values.reshape(self._model.experts, -1)[:, : self._model.neurons]
+
+    def _count(self, layer: int, tokens: int) -> None:
+        store, task, name = self._engine.store, self._engine.ffn.task, f"{layer}.down_norms"
+        down_norms = self._by_expert(store.load({name: store.manifest.tensors[name]}).vector(name))
+        assert task.activations is not None
+        for token in range(tokens):
+            experts = np.flatnonzero(task.scales[token])
+            sizes = np.abs(self._by_expert(task.activations[token])[experts])
+            if self._model.activation == "relu":
+                fired = sizes > 0
+            else:  # nothing is ever 0, so the upper half of each expert's contributions counts
+                sizes *= down_norms[experts]
+                fired = sizes > np.median(sizes, axis=1, keepdims=True)
+            self.counts[layer, experts] += fired
+        task.activations[:tokens] = 0
+
+
+def _lengthen(engine: Engine, tokens: list[int], seed: int) -> list[int]:
+    sampler = Sampler(temperature=1, top_p=0.95, seed=seed)
+    while len(tokens) < _MIN_TOKENS:
+        tokens += continuation(
+            engine, tokens[-(engine.context // 2) :], sampler, _MIN_TOKENS - len(tokens)
+        )
+    return tokens
+
+
+def _tokens(engine: Engine, texts: Texts) -> tuple[list[int], list[int]]:
+    model = engine.store.architecture
+    if not model.transformer:
+        cut = model.replay_tokens // 3
+        return list(range(cut)), list(range(cut, model.replay_tokens))
+    tokenizer = Tokenizer.of(engine.store)
+    calibration = tokenizer.encode(texts.calibration)[:_MAX_CALIBRATION_TOKENS]
+    evaluation = tokenizer.encode(texts.evaluation)[:_MAX_EVALUATION_TOKENS]
+    if not (calibration and evaluation):
+        raise InputError("the model's tokenizer finds no tokens in the text")
+    return _lengthen(engine, calibration, seed=1), _lengthen(engine, evaluation, seed=2)
+
+
+def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -> None:
+    try:
+        with reporter.task("Profiling") as update, TemporaryFile(dir=path.parent) as ids:
+            engine = open_engine(spec, keep_activations=True)
+            calibration, evaluation = _tokens(engine, texts)
+            recorder = _Recorder(engine, len(calibration), ids)
+            assert engine.ffn.task.activations is not None
+            engine.ffn.task.activations[:] = 0
+            engine.ffn.after_layer = recorder.record
+            for count in engine.read(calibration, engine.chunk_size):
+                recorder.first_token += count
+                update(recorder.first_token / len(calibration))
+            ids.write(bytes(4))  # an empty file cannot be mapped
+            ids.flush()
+            trace = Trace(
+                engine.ffn.selector.needed.width, recorder.spans, np.memmap(ids, np.int32, "r")
+            )
+            Profile(path).write(engine.store.manifest.weights, recorder.counts, trace, evaluation)
+    except OSError as error:
+        raise InputError(f"cannot write the profile in {path.parent}: {error.strerror}") from error

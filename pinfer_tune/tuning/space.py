@@ -1,0 +1,141 @@
+"""The search space, in coordinates that keep every point inside the memory budget."""
+
+from typing import Any, get_args
+
+from optuna.trial import BaseTrial
+
+from pinfer_tune.engine.params import CachePolicy, Params
+from pinfer_tune.errors import InputError
+from pinfer_tune.tuning.fitting import Fitter
+from pinfer_tune.tuning.setup import Knobs
+from pinfer_tune.units import round_up
+
+_MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
+_RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
+# The cache takes what the hot set leaves, less this share. Nearly all is nearly always best.
+_SLACK = (0.001, 0.9)
+
+
+class Space:
+    def __init__(self, fitter: Fitter, knobs: Knobs) -> None:
+        self._fitter, self._knobs = fitter, knobs
+        self._sizes = self._cluster_sizes()
+        self.default = self._bounded_default()
+        streaming_asked = "hot_neuron_threshold" in knobs.bounds
+        self.streams = self.default.hot_neuron_threshold < 1 or streaming_asked
+
+    def _cluster_sizes(self) -> list[int]:
+        memory = self._fitter.memory
+        step, largest = memory.layout.record_neurons, memory.layout.expert_neurons
+        sizes = {step << shift for shift in range((largest // step).bit_length())} | {largest}
+        if "cluster_size" not in self._knobs.bounds:
+            return sorted(
+                n for n in sizes if n == largest or memory.clustering(n).count <= _MAX_CLUSTERS
+            )
+        low, high = map(int, self._knobs.bounds["cluster_size"])
+        ends = {round_up(low, step), min(high, max(low, largest)) // step * step}
+        if allowed := sorted(n for n in sizes | ends if low <= n <= high):
+            return allowed
+        raise InputError(
+            f"cluster_size={low}..{high} holds no multiple of {step}, as tile records need"
+        )
+
+    def _bounded_default(self) -> Params:
+        """The default config, moved into the user's ranges."""
+        fixed, bounds = dict(self._knobs.fixed), dict(self._knobs.bounds)
+        if "cluster_size" in bounds:
+            bounds["cluster_size"] = self._sizes[0], self._sizes[-1]
+        while True:
+            params = self._fitter.default(fixed)
+            values = params.model_dump()
+            outside = [
+                name for name, (low, high) in bounds.items() if not low <= values[name] <= high
+            ]
+            if not outside:
+                return params
+            low, high = bounds[outside[0]]
+            fixed[outside[0]] = min(max(values[outside[0]], low), high)
+
+    def seeds(self) -> list[dict[str, Any]]:
+        """Sound places to start: the memory as cache, as hot set, and as both."""
+        nearest = min(self._sizes, key=lambda size: abs(size - self.default.cluster_size))
+        common = {"cluster_index": self._sizes.index(nearest), "cache_slack": _SLACK[0]}
+        for name in ("threads", "io_depth", "cache_window_size"):
+            common[name] = getattr(self.default, name)
+        starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1)) if self.streams else ()
+        seeds = [
+            common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
+            for share, policy, depth in starts
+        ]
+        return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
+
+    def _integer(self, trial: BaseTrial, name: str, usual: tuple[int, int] | None) -> int:
+        """Without a usual range, a knob is searched only where the user gives one."""
+        ends = self._knobs.bounds.get(name, usual)
+        if ends is None or name in self._knobs.fixed:
+            return int(getattr(self.default, name))
+        low, high = map(int, ends)
+        return trial.suggest_int(name, low, high, log=low > 0)
+
+    def suggest(self, trial: BaseTrial) -> Params | None:
+        """The trial's config, or None where the user's own limits cannot be met."""
+        fixed, cores = self._knobs.fixed, self.default.threads
+        values: dict[str, Any] = {
+            "threads": self._integer(trial, "threads", ((cores + 1) // 2, cores)),
+            "chunk_size": self._integer(trial, "chunk_size", None),
+        }
+        if "cluster_size" not in fixed and (self.streams or "cluster_size" in self._knobs.bounds):
+            values["cluster_size"] = self._sizes[
+                trial.suggest_int("cluster_index", 0, len(self._sizes) - 1)
+            ]
+        params = self.default.model_copy(update=values)
+        if self.streams:
+            params = self._suggest_memory(trial, self._suggest_reading(trial, params))
+        return params if self._fitter.fits(params) else None
+
+    def _suggest_reading(self, trial: BaseTrial, params: Params) -> Params:
+        fixed = self._knobs.fixed
+        values: dict[str, Any] = {
+            name: self._integer(trial, name, _RANGES[name])
+            for name in ("prefetch_depth", "io_depth")
+        }
+        policy = fixed.get("cache_policy") or trial.suggest_categorical(
+            "cache_policy", get_args(CachePolicy)
+        )
+        values["cache_policy"] = policy
+        if policy != "lru":
+            values["cache_window_size"] = self._integer(
+                trial, "cache_window_size", _RANGES["cache_window_size"]
+            )
+        if "prefetch_quota" in self._knobs.bounds:
+            values["prefetch_quota"] = self._integer(trial, "prefetch_quota", None)
+        elif values["prefetch_depth"] and "prefetch_quota" not in fixed:
+            model, layout = self._fitter.memory.model, self._fitter.memory.layout
+            most = layout.bytes_of(layout.expert_neurons) * (model.top_k or 1)
+            cluster = layout.bytes_of(self._fitter.memory.clustering(params.cluster_size).neurons)
+            share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
+            values["prefetch_quota"] = round_up(int(share * most), cluster)
+        return params.model_copy(update=values)
+
+    def _suggest_memory(self, trial: BaseTrial, params: Params) -> Params:
+        """The threshold up to the largest that fits, then the cache as a share of what is left."""
+        fixed, bounds = self._knobs.fixed, self._knobs.bounds
+        least, most = map(int, bounds.get("cache_size", (fixed.get("cache_size", 0), 1 << 60)))
+        if "hot_neuron_threshold" not in fixed:
+            low, high = bounds.get("hot_neuron_threshold", (0, 1))
+            high = min(
+                high,
+                self._fitter.highest_threshold(params.model_copy(update={"cache_size": least})),
+            )
+            threshold = min(
+                round(low + trial.suggest_float("hot_share", 0, 1) * (high - low), 4), high
+            )
+            params = params.model_copy(update={"hot_neuron_threshold": max(threshold, low)})
+        if "cache_size" not in fixed:
+            slot = self._fitter.memory.clustering(params.cluster_size).slot_bytes
+            most = min(most, self._fitter.largest_cache(params))
+            slots = round(most / slot * (1 - trial.suggest_float("cache_slack", *_SLACK, log=True)))
+            params = params.model_copy(
+                update={"cache_size": max(min(max(slots, 1) * slot, most), least)}
+            )
+        return params
