@@ -10,7 +10,7 @@ from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.store import Store
-from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.setup import Setup
@@ -48,14 +48,7 @@ class Model:
         sampler = Sampler(temperature, top_p, seed)
         if max_tokens < 1:
             raise InputError(f"max_tokens must be 1 or more, not {max_tokens}")
-        ids = self._tokenizer.encode_chat(prompt) if chat else self._tokenizer.encode(prompt)
-        if not (prompt and ids):
-            raise InputError("the prompt is empty")
-        if len(ids) > self._spec.context:
-            raise InputError(
-                f"the prompt has {len(ids)} tokens, more than the context of {self._spec.context}; "
-                "shorten it, or raise --context"
-            )
+        ids = self._tokenizer.encode_prompt(Prompt(prompt, chat), self._spec.context)
         self._engine = self._engine or open_engine(self._spec)
         self._generations += 1
         new = continuation(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol
 
+_QUIET_S = 1  # a shorter task leaves no line
 _LOG_EVERY_S = 10
 
 
@@ -42,11 +43,12 @@ class Reporter:
                 show(share, f"{eta}  {detail}".rstrip())
 
             yield update
-        self.note(f"{label}: done in {time.monotonic() - started:.0f} s")
+        if (elapsed_s := time.monotonic() - started) >= _QUIET_S:
+            self.note(f"{label}: done in {elapsed_s:.0f} s")
 
     @contextmanager
     def _log(self, label: str) -> Iterator[Callable[[float, str], None]]:
-        due = time.monotonic() + 1
+        due = time.monotonic() + _QUIET_S
 
         def show(share: float, text: str) -> None:
             nonlocal due

@@ -46,7 +46,7 @@ def call(job: Callable[[], T], timeout_s: float | None = None) -> T:
         answer = process.stdout.read()
     finally:
         _end(process)
-    if process.returncode:
+    if not answer or process.returncode:
         code = process.returncode
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         raise RunError(f"the worker died ({cause})")

@@ -6,10 +6,12 @@ from typing import Any
 
 import click
 
-from pinfer_tune.api import DEFAULT_MAX_TOKENS, load
+from pinfer_tune.api import DEFAULT_MAX_TOKENS, Model
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import NUMBER, json_option, setup_options
+from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.setup import Setup
 
 # A model's text must not steer the terminal.
@@ -49,7 +51,9 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
 @json_option
 def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: Any) -> None:
     """Continue PROMPT, with a tuned config or a model's default."""
-    stream = load(target, setup, progress=True).generate(prompt, **options)
+    reporter = Reporter(enabled=True)
+    deployed = deployment(target, setup, reporter, prompt=Prompt(prompt, options["chat"]))
+    stream = Model(deployed.spec).generate(prompt, **options)
     ids, pieces, times = [], [], [time.perf_counter()]
     for token in stream:
         times.append(time.perf_counter())
@@ -66,4 +70,4 @@ def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: A
         output.print_json({"text": "".join(pieces), "tokens": ids, "tokens_per_s": tokens_per_s})
     else:
         click.echo()
-        Reporter(enabled=True).note(f"{len(ids)} tokens, {tokens_per_s:.1f} tokens/s")
+        reporter.note(f"{len(ids)} tokens, {tokens_per_s:.1f} tokens/s")

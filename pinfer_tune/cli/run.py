@@ -14,15 +14,16 @@ from pinfer_tune.tuning.tuned import FILE_NAME, Tuned
 
 
 def _interval(ratio: Ratio) -> str:
-    return f"{ratio.ratio:.2f}x (95% interval {ratio.low:.2f} to {ratio.high:.2f}, {ratio.pairs} fresh pairs)"
+    interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"
+    return f"{ratio.ratio:.2f}x ({interval}, {ratio.pairs} fresh pairs)"
 
 
 def _verdict(tuned: Tuned) -> str:
     if tuned.params != tuned.default.params:
         label = f" ({tuned.label})" if tuned.label else ""
         return f"Speed-up over the default{label}: {_interval(tuned.speedup)}."
-    if tuned.search.unproven:
-        return f"No proven gain, so the default is kept. The best rival: {_interval(tuned.search.unproven)}."
+    if rival := tuned.search.unproven:
+        return f"No proven gain, so the default is kept. The best rival: {_interval(rival)}."
     return "The default is kept: no other config was left to race it."
 
 

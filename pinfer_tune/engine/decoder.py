@@ -41,7 +41,7 @@ class Engine(ABC):
             self._last_chunk = len(chunk)
 
     def read(self, tokens: Sequence[int], step: int) -> Iterator[int]:
-        """Feeds a new text of any length, yielding each step's size. A full context starts afresh."""
+        """Feeds a new text, yielding each step's size. A full context starts afresh."""
         done = 0
         while done < len(tokens):
             self.position = done % self.context

@@ -8,7 +8,7 @@ from pinfer_tune.engine.selectors import Selector
 
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
-    """The layers to guess while each layer runs. The first also covers those nearer than `depth`."""
+    """The layers to guess while each layer runs. The first also covers the nearer ones."""
     if not depth:
         return [()] * layers
     return [

@@ -24,7 +24,8 @@ def _multiply(matrix: Matrix, x: Floats) -> Floats:
 
 def _softmax(x: Floats) -> Floats:
     weights: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights
 
 
 class _Decoder:
@@ -40,8 +41,8 @@ class _Decoder:
         )
 
     def _normalise(self, x: Floats) -> Floats:
-        squares: Floats = (x * x).mean(axis=-1, keepdims=True)
-        return x / np.sqrt(squares + np.float32(self._shape.norm_eps))
+        rms: Floats = np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._shape.norm_eps)
+        return x / rms
 
     def _rotate(self, heads: Floats, positions: Floats) -> Floats:
         angles = positions[:, None, None] * np.array(self._shape.frequencies, np.float32)

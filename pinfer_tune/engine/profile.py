@@ -28,7 +28,7 @@ class Trace:
     ids: NDArray[np.int32]
 
     def units(self, token: int, layer: int, ahead: int = 0) -> NDArray[np.int32]:
-        """Those needed at `layer`, or those guessed there for `ahead` layers on, likeliest first."""
+        """Those needed at `layer`, or guessed there for `ahead` layers on, likeliest first."""
         start, length = self.spans[token, layer, ahead]
         return self.ids[start : start + length]
 

@@ -26,7 +26,8 @@ def write_reference(spec: EngineSpec, tokens: Sequence[int], path: Path) -> None
 
 
 def _log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max()
+    shifted = logits.astype(np.float64)
+    shifted -= shifted.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted
 

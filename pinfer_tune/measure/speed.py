@@ -107,7 +107,7 @@ def _measure(
 def measure(
     spec: EngineSpec, passage: Passage, *, limit_s: float = math.inf, timeout_s: float | None = None
 ) -> Measured:
-    """Speed and memory. Decoding stops early after `limit_s`; the worker is ended at `timeout_s`."""
+    """Decoding stops early after `limit_s`, and the worker is ended at `timeout_s`."""
     return worker.call(partial(_measure, spec, passage, limit_s, None), timeout_s)
 
 

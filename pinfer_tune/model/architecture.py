@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pinfer_tune.errors import InputError
+
 Activation = Literal["silu", "relu"]
 
 
@@ -24,6 +26,18 @@ class Transformer:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
 
+    def __post_init__(self) -> None:
+        sizes = (self.vocab, self.heads, self.kv_heads, self.head_dim)
+        if (
+            min(sizes) < 1
+            or self.heads % self.kv_heads
+            or self.head_dim != 2 * len(self.frequencies)
+        ):
+            raise InputError(
+                f"{self.heads} heads of size {self.head_dim} "
+                f"cannot share {self.kv_heads} rotary KV heads"
+            )
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -40,6 +54,10 @@ class Architecture:
     transformer: Transformer | None = None
     replay_tokens: int = 0
     synthetic: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.top_k <= self.experts or (self.experts > 1 and not self.top_k):
+            raise InputError(f"a token cannot use {self.top_k} of {self.experts} experts")
 
     @property
     def selectors(self) -> tuple[str, ...]:

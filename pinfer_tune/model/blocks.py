@@ -1,5 +1,6 @@
 """Matrices in the kernels' layouts, which csrc/kernels.h describes: panels, and single rows."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,7 +50,8 @@ def pack_panels(values: Floats, quant: Quant) -> Bytes:
     import gguf  # only packing needs it
 
     kind = gguf.GGMLQuantizationType[quant.upper()]
-    plain = gguf.quantize(np.ascontiguousarray(values), kind).reshape(panels, PANEL, blocks, -1)
+    wide = values.reshape(-1, math.gcd(values.size, 4096))  # gguf is slow on narrow rows
+    plain = gguf.quantize(np.ascontiguousarray(wide), kind).reshape(panels, PANEL, blocks, -1)
     scales = np.ascontiguousarray(plain[..., :2].view(np.uint16).transpose(0, 2, 3, 1))
     words = np.ascontiguousarray(plain[..., 2:].view(np.uint32).transpose(0, 2, 3, 1))
     parts = [part.reshape(panels, blocks, -1).view(np.uint8) for part in (scales, words)]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -13,6 +14,12 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.store import TOKENIZER, Store
 from pinfer_tune.native import lib
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    chat: bool = False  # a user's turn, for the model's chat template
 
 
 class Tokenizer:
@@ -50,14 +57,24 @@ class Tokenizer:
             )
         return ids
 
-    def encode_chat(self, message: str) -> list[int]:
-        """One turn from the user, followed by the opening of the answer."""
-        if self.config.chat_template is None:
+    def encode_prompt(self, prompt: Prompt, context: int) -> list[int]:
+        if not prompt.chat:
+            ids = self.encode(prompt.text)
+        elif self.config.chat_template is None:
             raise InputError("this model has no chat template; leave out --chat")
-        return self.encode(render_chat(self.config, message), special=False)
+        else:
+            ids = self.encode(render_chat(self.config, prompt.text), special=False)
+        if not (prompt.text and ids):
+            raise InputError("the prompt is empty")
+        if len(ids) > context:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, more than the context of {context}; "
+                "shorten it, or raise --context"
+            )
+        return ids
 
     def streamer(self, before: Sequence[int]) -> Callable[[int], str]:
-        """Gives the text that each token adds after `before`; nothing while a character is partial."""
+        """The text that each token adds after `before`; none while a character is partial."""
         stream = DecodeStream(ids=list(before), skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token) or ""
 

@@ -27,9 +27,13 @@ class Verdict:
 
 
 def _race(
-    label: str, runs: Sequence[Callable[[], Measured | None]], least: int, most: int, deadline: float,
+    label: str,
+    runs: Sequence[Callable[[], Measured | None]],
+    least: int,
+    most: int,
+    deadline: float,
     reporter: Reporter,
-) -> list[list[Measured | None]]:  # fmt: skip
+) -> list[list[Measured | None]]:
     """[round][contender]"""
     results, started = [], time.monotonic()
     with reporter.task(label) as update:

@@ -9,6 +9,7 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.measure.device import usable_cores
 from pinfer_tune.model import catalog
 from pinfer_tune.model.store import Store, store_name
+from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.prepare import Prepared, choose_context, pack, with_profile
 from pinfer_tune.tuning.setup import Knobs, Setup
@@ -53,7 +54,7 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         store_dir=next((root for root in roots if root.is_dir()), roots[-1]),
     )
     try:
-        packed = pack(tuned.model, again, reporter, key.weights)
+        packed = pack(tuned.model, again, reporter, weights=key.weights)
     except InputError as error:
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
     return replace(packed, process_bytes=tuned.memory.process_bytes)
@@ -75,9 +76,17 @@ def _tuned_params(tuned: Tuned, prepared: Prepared, knobs: Knobs, reporter: Repo
 
 
 def deployment(
-    target: str, setup: Setup, reporter: Reporter, *, measured: bool = False
+    target: str,
+    setup: Setup,
+    reporter: Reporter,
+    *,
+    measured: bool = False,
+    prompt: Prompt | None = None,
 ) -> Deployment:
-    """With `measured`, there is always a profile, for its evaluation text."""
+    """With `measured`, there is always a profile, for its evaluation text.
+
+    A `prompt` that cannot run is refused before the model is downloaded and packed.
+    """
     knobs, texts = Knobs.parse(setup.knobs), read_texts(setup.text)
     if knobs.bounds:
         raise InputError(f"only `run` searches a range; give {min(knobs.bounds)} one value")
@@ -94,7 +103,7 @@ def deployment(
             prepared, prepared.spec(_tuned_params(tuned, prepared, knobs, reporter)), tuned
         )
 
-    prepared = pack(target, setup, reporter)
+    prepared = pack(target, setup, reporter, prompt=prompt)
     partly_pinned = 0 < knobs.fixed.get("hot_neuron_threshold", 0) < 1
     if (
         measured

@@ -21,6 +21,7 @@ from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.pack import ensure_store
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.store import Store
+from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.profiler import make_profile
@@ -108,7 +109,9 @@ def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) 
     check_support(memory.backend, memory.model, memory.layout, fitter.default(fixed))
 
 
-def _pack(name: str, setup: Setup, weights_wanted: str | None, reporter: Reporter) -> Prepared:
+def _pack(
+    name: str, setup: Setup, reporter: Reporter, weights_wanted: str | None, prompt: Prompt | None
+) -> Prepared:
     reader, knobs = registry.reader(name), Knobs.parse(setup.knobs)
     description = reader.describe(name)
     model = description.architecture
@@ -118,6 +121,9 @@ def _pack(name: str, setup: Setup, weights_wanted: str | None, reporter: Reporte
     layout = Layout.of(model, setup.quant or "q8_0", record)
     backend = registry.backend(setup.backend or fastest_backend(layout))
     context = choose_context(model, setup.context, reporter)
+    if prompt and description.tokenizer and model.transformer:
+        tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
+        tokenizer.encode_prompt(prompt, context)
 
     process_bytes, startup_bytes = process_footprint(description.tokenizer)
     memory = MemoryModel(model, layout, backend, context, process_bytes)
@@ -133,12 +139,19 @@ def _pack(name: str, setup: Setup, weights_wanted: str | None, reporter: Reporte
     return Prepared(description.name, store, backend.name, context, budget, process_bytes)
 
 
-def pack(name: str, setup: Setup, reporter: Reporter, weights: str | None = None) -> Prepared:
+def pack(
+    name: str,
+    setup: Setup,
+    reporter: Reporter,
+    *,
+    weights: str | None = None,
+    prompt: Prompt | None = None,
+) -> Prepared:
     """Refuses what cannot work before any large download, then packs the store if it is missing.
 
     It works in another process, so that the readers' libraries stay out of this one.
     """
-    return worker.call(partial(_pack, name, setup, weights, reporter))
+    return worker.call(partial(_pack, name, setup, reporter, weights, prompt))
 
 
 def _profiling_spec(prepared: Prepared) -> EngineSpec:

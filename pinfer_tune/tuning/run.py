@@ -75,7 +75,7 @@ def _announce(prepared: Prepared, space: Space, reporter: Reporter) -> None:
     label = f" ({manifest.architecture.label})" if manifest.architecture.label else ""
     reporter.note(
         f"Tuning {prepared.model}{label}: {format_size(sum(manifest.file_bytes.values()))} at "
-        f"{manifest.quant}, in {format_size(prepared.memory_bytes)}, on the {prepared.backend} backend."
+        f"{manifest.quant}, in {format_size(prepared.memory_bytes)}, on {prepared.backend}."
     )
     if not space.streams:
         reporter.note("All of it can be pinned, so the cache and prefetch knobs are left out.")

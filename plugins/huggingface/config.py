@@ -98,13 +98,7 @@ def _architecture(content: dict[str, Any]) -> Architecture:
 
     heads, routed = config.num_attention_heads, kind != "llama"
     kv_heads = config.num_key_value_heads or heads
-    head_dim = config.head_dim or config.hidden_size // heads
-    if heads % kv_heads or head_dim % 2 or not head_dim:
-        raise InputError(
-            f"{heads} heads of size {head_dim} cannot share {kv_heads} rotary KV heads"
-        )
-    if routed and config.num_experts_per_tok > config.num_local_experts:
-        raise InputError("num_experts_per_tok is larger than num_local_experts")
+    head_dim = config.head_dim or max(config.hidden_size // heads, 1)
     scales = {"attention_scale": head_dim**-0.5}
     if kind == "granitemoe":
         scales = {

@@ -9,6 +9,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
@@ -18,7 +19,11 @@ from pinfer_tune.files import validate
 from pinfer_tune.model.blocks import Floats
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
-_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 
 
 class _Entry(BaseModel):

@@ -54,7 +54,7 @@ class Source:
         import huggingface_hub as hub
         from huggingface_hub.errors import GatedRepoError
 
-        hub.logging.set_verbosity_error()
+        hub.logging.set_verbosity(hub.logging.ERROR)
         try:
             cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
             if isinstance(cached, str):

@@ -1,0 +1,17 @@
+# Builds the C tests with the sources, and runs them. Use it from the project's root.
+OUT ?= build/c
+SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
+FLAGS = -std=c11 -D_GNU_SOURCE -O1 -g1 -ffp-contract=off -pthread -Icsrc \
+        -Wall -Wextra -Wshadow -Werror $(SANITIZE)
+OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(wildcard csrc/*.c tests/c/*.c))
+
+.PHONY: check
+check: $(OUT)/tests/run
+	$(RUNNER) $<
+
+$(OUT)/tests/run: $(OBJECTS)
+	$(CC) $(FLAGS) $(LDFLAGS) $^ -lm -o $@
+
+$(OUT)/%.o: %.c $(wildcard csrc/*.h csrc/simd/*.h tests/c/*.h)
+	@mkdir -p $(@D)
+	$(CC) $(FLAGS) -c $< -o $@

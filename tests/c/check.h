@@ -1,0 +1,39 @@
+/* What the C tests share. They run under sanitizers, so every buffer has its exact size. */
+#ifndef CHECK_H
+#define CHECK_H
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+#include "os.h"
+
+#define CHECK(condition)                                                    \
+    do {                                                                    \
+        if (!(condition)) {                                                 \
+            fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
+            exit(1);                                                        \
+        }                                                                   \
+    } while (0)
+
+size_t random_below(size_t limit);
+float *random_floats(size_t count);
+/* Whole blocks of random weights, which serve as panels, rows or records. */
+uint8_t *random_weights(pt_type type, size_t bytes);
+/* Reads one weight, following the description in kernels.h. */
+double panel_weight(pt_type type, const uint8_t *panels, size_t cols, size_t row, size_t col);
+double row_weight(pt_type type, const uint8_t *row, size_t col);
+/* Whether found is within a relative error of expected: 1e-4 at f16, and 2e-2 quantised. */
+bool is_close(pt_type type, const double *found, const double *expected, size_t count);
+
+void test_product(size_t isa);
+void test_elementwise(size_t isa);
+void test_ffn(size_t isa);
+void test_decoder(size_t isa);
+void test_picker(size_t isa);
+void test_pool(size_t isa);
+void test_residency(size_t isa);
+
+#endif

@@ -1,0 +1,52 @@
+/* Products and element-wise kernels, against plain loops in double. */
+#include "check.h"
+#include "matrix.h"
+
+static void check_product(pt_cpu *cpu, pt_type type, size_t rows, size_t cols, size_t tokens) {
+    const size_t stride = pt_round_up(rows, 8);
+    uint8_t *data = random_weights(type, stride / 8 * pt_panel_bytes(type, cols));
+    float *x = random_floats(tokens * cols), *out = malloc(tokens * stride * sizeof *out);
+    void *scratch = malloc(pt_multiply_bytes(cols, tokens));
+    pt_multiply(cpu, &(pt_matrix){data, type, rows, cols}, x, NULL, tokens, scratch, out);
+
+    double *found = calloc(2 * rows, sizeof *found), *expected = found + rows;
+    for (size_t t = 0; t < tokens; t++) {
+        for (size_t r = 0; r < rows; r++) {
+            found[r] = out[t * stride + r];
+            expected[r] = 0;
+            for (size_t c = 0; c < cols; c++) expected[r] += panel_weight(type, data, cols, r, c) * x[t * cols + c];
+        }
+        CHECK(is_close(type, found, expected, rows));
+    }
+    free(data), free(x), free(out), free(scratch), free(found);
+}
+
+void test_product(size_t isa) {
+    pt_cpu *cpu = pt_cpu_create(3, isa);
+    for (pt_type type = PT_F16; type <= PT_Q4_0; type++)
+        for (size_t tokens = 1; tokens <= 11; tokens++)
+            check_product(cpu, type, 9 + random_below(150), 1 + random_below(200), tokens);
+    pt_cpu_destroy(cpu);
+}
+
+void test_elementwise(size_t isa) {
+    const pt_kernels *kernels = pt_isa(isa);
+    const float inputs[8] = {-1000, -20, -1.5f, 0, 1e-3f, 0.7f, 30, 1000};
+    float x[8];
+    memcpy(x, inputs, sizeof x);
+    kernels->activate(PT_SILU, x, 8);
+    for (size_t i = 0; i < 8; i++) {
+        const double expected = inputs[i] / (1 + exp(-inputs[i]));
+        CHECK(fabs(x[i] - expected) <= 1e-6 * fabs(expected) + 1e-30);
+    }
+
+    float scores[8] = {1000, 1000 + logf(3), -1000, 5, 5, 5, 5, 5};
+    kernels->softmax(scores, 3);
+    CHECK(fabsf(scores[0] - 0.25f) < 1e-4f && fabsf(scores[1] - 0.75f) < 1e-4f);
+    for (size_t i = 2; i < 8; i++) CHECK(scores[i] == 0);
+
+    /* Saturation, two ties that go to the even neighbour, and a subnormal. */
+    uint16_t halves[8];
+    kernels->narrow((float[8]){1, -2, 1e9f, -1e9f, 1 + 0x1p-11f, 1 + 0x3p-11f, 0x3p-24f, 0}, 8, halves);
+    CHECK(!memcmp(halves, (uint16_t[8]){0x3c00, 0xc000, 0x7bff, 0xfbff, 0x3c00, 0x3c02, 3, 0}, sizeof halves));
+}

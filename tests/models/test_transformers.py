@@ -1,0 +1,144 @@
+"""Logits and greedy tokens at f16, against transformers in float32."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import all_outputs, engine_for, pack, relative_error, write_tokenizer
+
+import pinfer_tune
+from pinfer_tune.measure.quality import kl_divergence
+from pinfer_tune.model.tokenizer import Tokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+SMALL = {
+    "vocab_size": 259,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.12,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+CONFIGS = {
+    "llama": ("llama", {}),
+    "llama, tied, wide heads": ("llama", {"tie_word_embeddings": True, "head_dim": 20}),
+    "llama, relu": ("llama", {"hidden_act": "relu", "num_key_value_heads": 6}),
+    "llama 3 rope": ("llama", {"rope_parameters": LLAMA3}),
+    "linear rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 6, "num_experts_per_tok": 2}),
+    "granite": (
+        "granitemoe",
+        {
+            "num_local_experts": 7,
+            "num_experts_per_tok": 3,
+            "embedding_multiplier": 5.0,
+            "residual_multiplier": 0.3,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 4.0,
+        },
+    ),
+}
+
+
+def their_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def load_theirs(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_of_a_small_random_model(tmp_path, name, dtype):
+    kind, changes = CONFIGS[name]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **SMALL | changes)
+    )
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    model.to(dtype).save_pretrained(tmp_path / "model", max_shard_size="150KB")
+    write_tokenizer(tmp_path / "model")
+    tokens = np.random.default_rng(0).integers(0, 259, 40).tolist()
+    expected = their_logits(load_theirs(tmp_path / "model"), tokens)
+
+    for backend, record, step in (
+        ("native", "tile", 1),
+        ("native", "neuron", 16),
+        ("reference", "tile", 7),
+    ):
+        engine = engine_for(pack(tmp_path / "model", tmp_path, "f16", record), backend)
+        assert relative_error(all_outputs(engine, tokens, step), expected) < 3e-3
+
+
+def test_logits_of_smollm2(tmp_path):
+    store = pack(SMOL, tmp_path)
+    text = (
+        "Tides are caused by the Moon. Ein Satz auf Deutsch.\n\ndef add(a, b):\n    return a + b\n"
+        * 3
+    )
+    tokens = Tokenizer.of(store).encode(text)
+    assert tokens == transformers.AutoTokenizer.from_pretrained(SMOL).encode(text)
+    found, expected = (
+        all_outputs(engine_for(store, context=256), tokens),
+        their_logits(load_theirs(SMOL), tokens),
+    )
+    assert relative_error(found, expected) < 1e-3
+    assert max(map(kl_divergence, expected, found)) < 1e-4
+    np.testing.assert_array_equal(found.argmax(axis=1), expected.argmax(axis=1))
+
+
+@pytest.mark.parametrize(("name", "memory_mib"), [(SMOL, 300), (GRANITE, 1500)])
+def test_greedy_tokens_while_streaming(tmp_path, name, memory_mib):
+    (tmp_path / "text").write_text(
+        "A short text keeps the profile quick, and the model continues it. " * 25
+    )
+    setup = pinfer_tune.Setup(
+        quant="f16",
+        context=256,
+        memory_bytes=memory_mib << 20,
+        store_dir=tmp_path,
+        text=tmp_path / "text",
+    )
+    ours, theirs = pinfer_tune.load(name, setup), load_theirs(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for prompt, chat in (
+        ("The capital of France is", False),
+        ("def fibonacci(n):", False),
+        ("Why is ice slippery?", True),
+    ):
+        if chat:
+            inputs = tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}],
+                add_generation_prompt=True,
+                return_tensors="pt",
+                return_dict=True,
+            )
+        else:
+            inputs = tokenizer(prompt, return_tensors="pt")
+        expected = theirs.generate(**inputs, max_new_tokens=32, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        found = list(ours.generate(prompt, max_tokens=32, chat=chat))
+        assert [token.id for token in found] == expected.tolist()
+        text = tokenizer.decode(
+            expected, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        assert "".join(token.text for token in found) == text

@@ -1,0 +1,188 @@
+"""Small random checkpoints, and ways to run the product as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from pinfer_tune import registry
+from pinfer_tune.engine.assembly import EngineSpec, open_engine
+from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.quality import outputs
+from pinfer_tune.model.pack import ensure_store
+from pinfer_tune.model.records import Layout
+from pinfer_tune.progress import Reporter
+
+END = 256  # the stop token; the others are bytes
+TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}[bot]"
+COMMAND = [sys.executable, "-P", "-m", "pinfer_tune"]
+
+
+def need(condition, reason):
+    """Skips where the machine lacks something. In CI, it must not."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def write_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"chat_template": TEMPLATE, "eos_token": {"content": "<end>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def _shapes(c):
+    hidden, neurons, experts = c["hidden_size"], c["intermediate_size"], c["num_local_experts"]
+    queries, keys = (c["head_dim"] * c[f"num_{k}_heads"] for k in ("attention", "key_value"))
+    layer = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+    }
+    inward, outward = (neurons, hidden), (hidden, neurons)
+    if c["model_type"] == "llama":
+        layer |= {"mlp.gate_proj": inward, "mlp.up_proj": inward, "mlp.down_proj": outward}
+    elif c["model_type"] == "mixtral":
+        layer["block_sparse_moe.gate"] = (experts, hidden)
+        for e in range(experts):
+            for name, shape in (("w1", inward), ("w2", outward), ("w3", inward)):
+                layer[f"block_sparse_moe.experts.{e}.{name}"] = shape
+    else:
+        layer["block_sparse_moe.router.layer"] = (experts, hidden)
+        layer["block_sparse_moe.input_linear"] = (experts, 2 * neurons, hidden)
+        layer["block_sparse_moe.output_linear"] = (experts, *outward)
+    shapes = {"model.embed_tokens": (c["vocab_size"], hidden), "model.norm": (hidden,)}
+    if not c["tie_word_embeddings"]:
+        shapes["lm_head"] = (c["vocab_size"], hidden)
+    for index in range(c["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes
+
+
+def make_checkpoint(folder, kind="llama", *, seed=0, shards=1, edit=None, **overrides):
+    """By default no size is a multiple of a block or a panel. `edit` may change the tensors."""
+    config = {
+        "model_type": kind,
+        "hidden_size": 76,
+        "intermediate_size": 150,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "head_dim": 12,
+        "vocab_size": 259,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "attention_multiplier": 0.3,
+        "tie_word_embeddings": False,
+        "eos_token_id": END,
+    } | overrides
+    rng, tensors = np.random.default_rng(seed), {}
+    for name, shape in _shapes(config).items():
+        noise = rng.random(shape, np.float32) * 2 - 1
+        values = 1 + noise / 4 if len(shape) == 1 else noise * (3 / shape[-1]) ** 0.5
+        tensors[f"{name}.weight"] = values.astype(np.float16)
+    if edit:
+        edit(tensors)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def pack(model, root, quant="f16", record="tile"):
+    reader = registry.reader(str(model))
+    description = reader.describe(str(model))
+    layout = Layout.of(description.architecture, quant, record)
+    return ensure_store(root, description, reader.weights(description), layout, Reporter())
+
+
+def make_params(**knobs):
+    pinned = {"cluster_size": 32, "cache_size": 0, "hot_neuron_threshold": 1, "prefetch_depth": 0}
+    return Params(**pinned | {"threads": 2, "selector": "dense"} | knobs)
+
+
+def engine_for(store, backend="native", context=64, profile=None, **knobs):
+    params = make_params(**{"selector": store.architecture.selectors[-1]} | knobs)
+    return open_engine(EngineSpec(store.folder, profile, backend, context, params))
+
+
+def all_outputs(engine, tokens, step=1):
+    return np.array([output.copy() for output in outputs(engine, tokens, step)])
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def cli(*args, check=True, **options):
+    command = [*COMMAND, *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def cli_json(*args, **options):
+    return json.loads(cli(*args, "--json", **options).stdout)
+
+
+def refusal(*args, **options):
+    """The one line that bad input gets."""
+    result = cli(*args, check=False, **options)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
+
+
+@dataclass(frozen=True)
+class Usage:
+    output: dict
+    peak_rss_bytes: int
+    storage_read_bytes: int
+
+
+# A child's peak starts from that of its parent, so a small process stands between pytest and it.
+_WATCHER = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
+print(usage.ru_maxrss * 1024, usage.ru_inblock * 512, file=sys.stderr)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def watched(*args):
+    """Runs a command with --json, and asks the kernel what it used."""
+    need(sys.platform == "linux", "reads Linux's resource usage")
+    command = [sys.executable, "-c", _WATCHER, *COMMAND, *map(str, args), "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return Usage(json.loads(result.stdout), *map(int, result.stderr.split()[-2:]))
+
+
+def page_cache_bytes(*paths):
+    """How much of the files is in the page cache."""
+    command = ["fincore", "--bytes", "--noheadings", "--output", "RES", *map(str, paths)]
+    try:
+        return sum(map(int, subprocess.check_output(command).split()))
+    except FileNotFoundError:
+        return need(False, "needs fincore, from util-linux")

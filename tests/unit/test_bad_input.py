@@ -1,0 +1,136 @@
+"""Each gets one line and exit status 2, and leaves no part of a store."""
+
+import json
+import os
+import re
+import resource
+
+import numpy as np
+import pytest
+from support import cli_json, make_checkpoint, refusal
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def edit_config(**changes):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+
+    return edit
+
+
+def edit_tensors(edit):
+    return lambda folder: make_checkpoint(folder, edit=edit)
+
+
+def cut(name, size):
+    return lambda folder: os.truncate(folder / name, size)
+
+
+def lose_a_shard(folder):
+    (folder / "model.safetensors").unlink()
+    (make_checkpoint(folder, shards=2) / "model-1.safetensors").unlink()
+
+
+DAMAGE = {
+    "the architecture 'gpt2' is not supported": edit_config(model_type="gpt2"),
+    "the activation 'gelu'": edit_config(hidden_act="gelu"),
+    "biases in attention": edit_config(attention_bias=True),
+    "RoPE scaling of type 'yarn'": edit_config(rope_scaling={"rope_type": "yarn"}),
+    "hidden_size: Input should be greater than 0": edit_config(hidden_size=-1),
+    "6 heads of size 12 cannot share 4": edit_config(num_key_value_heads=4),
+    "has shape [150, 76], but config.json implies [160, 76]": edit_config(intermediate_size=160),
+    "does not explain: model.layers.2": edit_config(num_hidden_layers=2),
+    "config.json is not valid JSON": cut("config.json", 40),
+    "cannot read the tokenizer": cut("tokenizer.json", 40),
+    "is truncated: it has 90000 of": cut("model.safetensors", 90_000),
+    "is truncated, or not a safetensors file": cut("model.safetensors", 5),
+    "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text("version https://"),
+    "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
+    "has no model-1.safetensors": lose_a_shard,
+    f"lacks the tensor {UP}": edit_tensors(lambda t: t.pop(UP)),
+    "is I8": edit_tensors(lambda t: t.update({UP: t[UP].astype(np.int8)})),
+    "1.0.up hold NaN": edit_tensors(lambda t: t[UP].put(5, np.nan)),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_bad_checkpoint(tmp_path, cause):
+    DAMAGE[cause](make_checkpoint(tmp_path / "model"))
+    assert cause in refusal("run", "model", "--store-dir", "stores", cwd=tmp_path)
+    assert list(tmp_path.glob("stores/*")) == []
+    assert not (tmp_path / "tuned").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("nobody/nothing", "did not supply it"),
+        ("./no/such/folder", "neither a folder"),
+        ("", "neither"),
+    ],
+)
+def test_an_unknown_model(tmp_path, name, cause):
+    assert cause in refusal("run", name, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+
+def test_an_impossible_budget_names_the_minimum_before_packing(tmp_path, llama):
+    args = ("generate", llama, "Hi", "--store-dir", tmp_path, "--max-tokens", 2, "--memory")
+    minimum = int(re.search(r"minimum is (\d+) MiB", refusal(*args, "10M"))[1])
+    assert f"minimum is {minimum} MiB" in refusal(*args, f"{minimum - 1}M")
+    assert list(tmp_path.iterdir()) == []
+    assert len(cli_json(*args, f"{minimum}M")["tokens"]) == 2
+
+
+def test_a_disk_that_fills_while_packing(tmp_path, llama):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    message = refusal("generate", llama, "Hi", "--store-dir", tmp_path, preexec_fn=limit)
+    assert f"cannot write the store in {tmp_path}" in message
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("content", [b"", b" \r\n\t", b"\xef\xbb\xbf", b"\xff\xfe"])
+def test_empty_text(tmp_path, llama, content):
+    (tmp_path / "text").write_bytes(content)
+    assert "is empty" in refusal("run", llama, "--text", "text", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ([""], "the prompt is empty"),
+        (["caf\udce9"], "not valid UTF-8"),
+        (["Hi", "--temperature", -1], "temperature must be 0 or more"),
+        (["Hi", "--memory", "lots"], "'lots' is not a size"),
+        (["Hi", "--context", 0], "context must be from 2"),
+        (["Hi", "--quant", "q3"], "'q3' is not one of"),
+        (["Hi", "--backend", "nativ"], "did you mean native?"),
+        (["Hi", "--set", "cluster_sise=32"], "did you mean cluster_size?"),
+        (["Hi", "--set", "cluster_size=40"], "multiple of 32"),
+        (["Hi", "--set", "hot_neuron_threshold=2"], "less than or equal to 1"),
+        (["Hi", "--set", "prefetch_depth=0..2"], "only `run` searches a range"),
+        (["Hi", "--set", "selector=router"], "does not apply to this model"),
+        (["Hi", "--set", "threads"], "not KNOB=VALUE"),
+    ],
+)
+def test_a_bad_option(llama, args, cause):
+    assert cause in refusal("generate", llama, *args)
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_packing(tmp_path, llama):
+    message = refusal("generate", llama, "x" * 33, "--context", 32, "--store-dir", tmp_path)
+    assert "33 tokens, more than the context of 32" in message
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_output_folder_that_cannot_be_written_fails_before_the_search(tmp_path, llama):
+    (tmp_path / "file").touch()
+    assert "cannot write" in refusal("run", llama, "--out", tmp_path / "file" / "tuned")
+
+
+def test_a_context_past_a_sliding_window(tmp_path):
+    model = make_checkpoint(tmp_path, "mixtral", sliding_window=64)
+    assert "at most 64" in refusal("generate", model, "Hi", "--context", 65)

@@ -1,0 +1,96 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import END, make_checkpoint, pack
+
+import pinfer_tune
+from pinfer_tune import InputError, Setup
+from pinfer_tune.engine.generation import Sampler
+from pinfer_tune.measure.quality import kl_divergence
+from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.tokenizer import Prompt, Tokenizer, render_chat
+
+LOGITS = np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [
+        (0, 1, [0, 1, 0, 0]),
+        (1, 1, [0.1, 0.5, 0.15, 0.25]),
+        (0.5, 1, np.array([1, 25, 2.25, 6.25]) / 34.5),
+        (1, 0.7, [0, 2 / 3, 0, 1 / 3]),
+        (1, 0.01, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(temperature, top_p, expected):
+    sample = Sampler(temperature, top_p, seed=0)
+    counts = Counter(sample(LOGITS) for _ in range(5000))
+    np.testing.assert_allclose([counts[token] / 5000 for token in range(4)], expected, atol=0.02)
+
+
+def test_kl_is_from_the_reference():
+    expected = 0.5 * np.log(0.5 / 0.9) + 0.5 * np.log(0.5 / 0.1)
+    assert kl_divergence(np.float32([3, 3]), np.log(np.float32([9, 1]))) == pytest.approx(expected)
+
+
+def test_a_character_split_over_tokens_streams_whole(llama, tmp_path):
+    tokenizer = Tokenizer.of(pack(llama, tmp_path))
+    text_of = tokenizer.streamer(tokenizer.encode("é"))
+    assert [text_of(token) for token in [*tokenizer.encode("a世b"), END]] == [
+        "a",
+        "",
+        "",
+        "世",
+        "b",
+        "",
+    ]
+
+
+def test_chat_uses_the_template_and_keeps_the_users_text_as_text(llama, tmp_path):
+    tokenizer = Tokenizer.of(pack(llama, tmp_path))
+    assert tokenizer.encode_prompt(Prompt("{{ 6 * 7 }}", chat=True), 99) == tokenizer.encode(
+        "[user] {{ 6 * 7 }}<end>[bot]"
+    )
+
+
+def test_a_template_cannot_reach_python():
+    with pytest.raises(InputError, match="unsafe"):
+        render_chat(TextConfig(chat_template="{{ messages.__class__.__mro__ }}"), "hi")
+
+
+@pytest.fixture(scope="module")
+def model(llama):
+    return pinfer_tune.load(llama, Setup(context=16))
+
+
+def ids(model, prompt="Hello", **options):
+    return [token.id for token in model.generate(prompt, **options)]
+
+
+def test_generation_ends_at_max_tokens_or_a_full_context(model):
+    assert len(ids(model, max_tokens=3)) == 3
+    assert len(ids(model)) == 12  # the last token needs no place in the context
+    assert len(ids(model, "x" * 16)) == 1
+
+
+def test_generation_ends_at_a_stop_token(model, tmp_path):
+    free = ids(model)
+    folder = make_checkpoint(tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, free[2]]}))
+    assert ids(pinfer_tune.load(folder, Setup(context=16))) == free[: free.index(free[2]) + 1]
+
+
+def test_a_seed_repeats_a_sample(model):
+    first, again, other = (ids(model, temperature=1, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_an_overtaken_generation_stops_instead_of_mixing_texts(model):
+    first = model.generate("one")
+    next(first)
+    next(model.generate("two"))
+    with pytest.raises(RuntimeError, match="later generation"):
+        next(first)

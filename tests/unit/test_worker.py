@@ -1,0 +1,62 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from pinfer_tune import InputError, RunError, worker
+from pinfer_tune.measure.device import available_memory, usable_cores
+from pinfer_tune.units import MIB, parse_size
+
+
+def test_a_job_runs_in_another_process_and_may_print():
+    assert worker.call(os.getpid) != os.getpid()
+    assert worker.call(partial(print, "noise")) is None
+
+
+def test_bad_input_crosses_back_as_itself():
+    with pytest.raises(InputError, match="not a size"):
+        worker.call(partial(parse_size, "lots"))
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        (partial(signal.raise_signal, signal.SIGKILL), r"died \(Killed"),
+        (partial(os._exit, 0), "died"),
+        (partial(int, "x"), "ValueError"),
+        (partial(time.sleep, 60), "no answer in 3 s"),
+    ],
+)
+def test_any_other_end_is_a_run_error_and_leaves_no_process(job, cause):
+    with pytest.raises(RunError, match=cause):
+        worker.call(job, timeout_s=3)
+    assert psutil.Process().children() == []
+
+
+def test_a_worker_ends_when_its_caller_is_killed():
+    job = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
+    script = f"import functools, pinfer_tune.worker as w; w.call(functools.partial(exec, {job!r}))"
+    with subprocess.Popen([sys.executable, "-P", "-c", script], stderr=subprocess.PIPE) as caller:
+        assert int(caller.stderr.readline()) != caller.pid
+        caller.kill()
+        caller.communicate(timeout=30)  # the pipe stays open for as long as the worker lives
+
+
+def test_a_containers_limits_bound_cores_and_memory(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/outer/inner\n",
+        "sys/fs/cgroup/outer/inner/cpu.max": "max 100000\n",
+        "sys/fs/cgroup/outer/inner/memory.max": "max\n",
+        "sys/fs/cgroup/outer/cpu.max": "150000 100000\n",
+        "sys/fs/cgroup/outer/memory.max": f"{100 * MIB}\n",
+        "sys/fs/cgroup/outer/memory.stat": f"anon {30 * MIB}\nfile {60 * MIB}\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert (usable_cores(tmp_path), available_memory(tmp_path)) == (1, 70 * MIB)
