@@ -128,6 +128,10 @@ void pt_cpu_destroy(pt_cpu *cpu) {
     free(cpu);
 }
 
+void pt_cpu_prefer(pt_cpu *cpu, const int32_t *processors, size_t count) {
+    for (size_t i = 0; i < cpu->started; i++) pt_os_confine(cpu->workers[i].thread, processors, count);
+}
+
 size_t pt_cpu_threads(const pt_cpu *cpu) { return cpu->threads; }
 
 const pt_kernels *pt_cpu_kernels(const pt_cpu *cpu) { return cpu->kernels; }

@@ -8,6 +8,7 @@
 
 #include "matrix.h"
 #include "os.h"
+#include "timeline.h"
 
 /* Queries that share one pass over a head's keys and values. */
 #define QUERIES 8
@@ -195,6 +196,7 @@ static void finish_tokens(void *context, size_t begin, size_t end, size_t worker
 }
 
 void pt_decoder_attend(pt_decoder *d, const pt_layer *layer, size_t position, size_t tokens) {
+    const uint64_t begin = pt_span_begin();
     d->layer = layer;
     d->position = position;
     d->tokens = tokens;
@@ -205,18 +207,23 @@ void pt_decoder_attend(pt_decoder *d, const pt_layer *layer, size_t position, si
     pt_parallel(d->cpu, d->config.kv_heads * items_per_head(d), attend_queries, d);
     pt_multiply(d->cpu, &layer->out, d->attended, NULL, tokens, d->scratch, d->projected);
     pt_parallel(d->cpu, tokens, finish_tokens, d);
+    pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);
 }
 
 void pt_decoder_merge(pt_decoder *d, size_t tokens) {
+    const uint64_t begin = pt_span_begin();
     const pt_decoder_config c = d->config;
     for (size_t i = 0; i < tokens * c.hidden; i++) {
         c.state[i] += c.residual_scale * (float)c.ffn_outputs[i];
         c.ffn_outputs[i] = 0;
     }
+    pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);
 }
 
 void pt_decoder_logits(pt_decoder *d, const pt_matrix *head, const float *norm, size_t token,
                        float *logits) {
+    const uint64_t begin = pt_span_begin();
     normalise_tokens(d, token, token + 1, 0);
     pt_multiply(d->cpu, head, d->config.normed + token * d->config.hidden, norm, 1, d->scratch, logits);
+    pt_span_end(begin, PT_SPAN_HEAD, 0, 1);
 }

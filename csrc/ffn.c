@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "os.h"
+#include "timeline.h"
 
 static size_t record_neurons(const pt_ffn_shape *shape) {
     return shape->record == PT_TILE ? PT_BLOCK : 1;
@@ -90,6 +91,7 @@ static void list_records(pt_ffn *ffn, const pt_cluster *cluster) {
 
 pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
                          const pt_cluster *clusters, size_t count) {
+    const uint64_t begin = pt_span_begin();
     size_t neurons = 0;
     for (size_t i = 0; i < count; i++) {
         if (!is_sound(ffn, task, &clusters[i])) return PT_BAD_CLUSTER;
@@ -106,6 +108,7 @@ pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
     for (size_t i = 0; i < count; i++) list_records(ffn, &clusters[i]);
     if (ffn->shape.record == PT_TILE) pt_parallel(ffn->cpu, ffn->record_count, pt_ffn_tiles, ffn);
     else pt_parallel(ffn->cpu, (ffn->record_count + PT_ROWS - 1) / PT_ROWS, pt_ffn_neurons, ffn);
+    pt_span_end(begin, PT_SPAN_CLUSTERS, 0, count);
     return PT_OK;
 }
 
@@ -130,7 +133,9 @@ static void collect_tokens(void *context, size_t begin, size_t end, size_t worke
 
 void pt_ffn_collect(pt_ffn *ffn) {
     if (!ffn->task) return;
+    const uint64_t begin = pt_span_begin();
     pt_parallel(ffn->cpu, ffn->tokens, collect_tokens, ffn);
     for (size_t i = 0; i < pt_cpu_threads(ffn->cpu); i++) ffn->workers[i].used = false;
     ffn->task = NULL;
+    pt_span_end(begin, PT_SPAN_CLUSTERS, 0, 0);
 }

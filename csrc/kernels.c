@@ -1,6 +1,8 @@
 /* Chooses among the instruction sets at run time. */
 #include "kernels.h"
 
+#include "os.h"
+
 const pt_kernels *pt_isa(size_t index) {
     const pt_kernels *usable[3];
     size_t count = 0;
@@ -8,6 +10,9 @@ const pt_kernels *pt_isa(size_t index) {
     /* Every processor with these two also has F16C. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         usable[count++] = &pt_kernels_avx2;
+#elif defined(__aarch64__)
+    if (pt_os_has_neon_dot()) usable[count++] = &pt_kernels_neon_dot;
+    usable[count++] = &pt_kernels_neon;
 #endif
     usable[count++] = &pt_kernels_portable;
     return index < count ? usable[index] : NULL;

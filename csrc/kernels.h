@@ -90,11 +90,14 @@ typedef struct {
     void (*normalise)(const float *x, size_t count, float eps, float *out);
     /* Rounds a multiple of 8 values to f16, saturating. */
     void (*narrow)(const float *x, size_t count, uint16_t *halves);
+
+    /* Adds up 32-bit words, in `streams` equal parts at once, fetching `ahead` bytes early. */
+    uint32_t (*sum_words)(const uint8_t *data, size_t bytes, size_t streams, size_t ahead);
 } pt_kernels;
 
 /* The instruction sets that this processor runs, best first; NULL past the last. */
 const pt_kernels *pt_isa(size_t index);
 
-extern const pt_kernels pt_kernels_portable, pt_kernels_avx2;
+extern const pt_kernels pt_kernels_portable, pt_kernels_avx2, pt_kernels_neon, pt_kernels_neon_dot;
 
 #endif

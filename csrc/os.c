@@ -119,6 +119,21 @@ void pt_os_relax(unsigned spins) {
 #endif
 }
 
+void pt_os_confine(pthread_t thread, const int32_t *processors, size_t count) {
+#if defined(__APPLE__)
+    (void)thread, (void)processors, (void)count; /* macOS places threads by itself */
+#else
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (size_t i = 0; i < count; i++) CPU_SET((size_t)processors[i], &set);
+#if defined(__ANDROID__)
+    sched_setaffinity(pthread_gettid_np(thread), sizeof set, &set);
+#else
+    pthread_setaffinity_np(thread, sizeof set, &set);
+#endif
+#endif
+}
+
 bool pt_os_has_neon_dot(void) {
 #if defined(__aarch64__) && defined(__APPLE__)
     int present = 0;

@@ -2,6 +2,7 @@
 #ifndef PT_OS_H
 #define PT_OS_H
 
+#include <pthread.h>
 #include <sys/uio.h>
 
 #include "pinfer.h"
@@ -33,6 +34,7 @@ uint64_t pt_os_now_ns(void);
 int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset);
 /* One step of a busy wait that has taken `spins` steps so far. */
 void pt_os_relax(unsigned spins);
+void pt_os_confine(pthread_t thread, const int32_t *processors, size_t count);
 bool pt_os_has_neon_dot(void);
 
 #endif

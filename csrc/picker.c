@@ -4,6 +4,7 @@
 
 #include "matrix.h"
 #include "os.h"
+#include "timeline.h"
 
 typedef struct {
     float *raw;  /* [tokens, units padded] */
@@ -60,6 +61,7 @@ static void rank(int32_t *ids, size_t count, const float *best) {
 
 void pt_pick(pt_cpu *cpu, const pt_picker *picker, const pt_matrix *matrix, const float *norm,
              size_t tokens) {
+    const uint64_t begin = pt_span_begin();
     const size_t units = matrix->rows;
     const scratch s = lay_out(&(pt_arena){.base = picker->scratch}, units, matrix->cols, tokens);
     pt_multiply(cpu, matrix, picker->normed, norm, tokens, s.multiply, s.raw);
@@ -83,4 +85,5 @@ void pt_pick(pt_cpu *cpu, const pt_picker *picker, const pt_matrix *matrix, cons
     }
     picker->units->count = count;
     if (picker->ranked) rank(ids, count, s.best);
+    pt_span_end(begin, PT_SPAN_SELECT, 0, tokens);
 }

@@ -35,6 +35,32 @@ void pt_os_unmap(void *memory, size_t bytes);
 /* Gives the allocator's free memory back to the system. */
 void pt_os_trim(void);
 
+/* ---- Timeline: one for the whole process ---- */
+
+typedef enum {
+    PT_SPAN_ATTENTION, /* with the norms and residuals */
+    PT_SPAN_SELECT,
+    PT_SPAN_CLUSTERS,
+    PT_SPAN_HEAD,
+    PT_SPAN_CACHE, /* any call to residency; waits lie inside these */
+    PT_SPAN_WAIT,
+    PT_SPAN_READ,
+    PT_SPAN_PREFETCH,
+    PT_SPAN_KINDS
+} pt_span_kind;
+
+typedef struct {
+    uint64_t kind;
+    uint64_t thread; /* 0 is the caller's; readers count from 1 */
+    uint64_t start_ns, duration_ns;
+    uint64_t amount; /* bytes for a read, otherwise tokens or clusters */
+} pt_span;
+
+/* Both are for moments when no read is in flight. Spans past the capacity count in the totals
+ * only. Stopping fills totals_ns[PT_SPAN_KINDS], and returns the number of spans. */
+void pt_timeline_start(pt_span *spans, size_t capacity);
+size_t pt_timeline_stop(uint64_t *totals_ns);
+
 /* ---- Processor: a thread pool and one instruction set's kernels ---- */
 
 typedef struct pt_cpu pt_cpu;
@@ -43,6 +69,11 @@ typedef struct pt_cpu pt_cpu;
 const char *pt_isa_name(size_t index);
 pt_cpu *pt_cpu_create(size_t threads, size_t isa_index);
 void pt_cpu_destroy(pt_cpu *cpu);
+/* Keeps the pool's own threads on these processors, where the system allows it. */
+void pt_cpu_prefer(pt_cpu *cpu, const int32_t *processors, size_t count);
+/* Reads memory on all threads, each in `streams` places at once (a power of two, up to 64), and
+ * returns the sum of its 32-bit words. */
+uint32_t pt_sweep(pt_cpu *cpu, const uint8_t *data, size_t mebibytes, size_t streams, size_t ahead);
 
 /* A matrix in panels of 8 rows by 32 columns. rows and cols do not count the padding. */
 typedef struct {
@@ -167,10 +198,10 @@ typedef struct {
     pt_cluster *batch; /* out: [clusters in a layer] */
 } pt_residency_config;
 
-/* All but wait_ns depend on the requests alone, never on timing. */
+/* These depend on the requests alone, never on timing. */
 typedef struct {
     uint64_t pinned_hits, cache_hits, prefetch_hits, misses;
-    uint64_t prefetches, reads, read_bytes, wait_ns;
+    uint64_t prefetches, reads, read_bytes;
     int read_errno;
 } pt_stats;
 

@@ -7,6 +7,7 @@
 
 #include "cache.h"
 #include "os.h"
+#include "timeline.h"
 
 /* Limits on a merged read. Past them, a longer read only delays its first cluster. */
 #define MERGE_BYTES ((size_t)256 << 10)
@@ -43,6 +44,7 @@ struct pt_reader {
     pthread_cond_t wanted, filled;
     queue queues[2]; /* indexed by urgency */
     size_t urgent_reads; /* queued or under way */
+    size_t numbered;     /* threads that have taken their number for the timeline */
     bool stopping;
     atomic_int error;
 };
@@ -74,7 +76,8 @@ static uint8_t *memory_of(const pt_reader *r, int32_t slot) {
 }
 
 /* Neighbours may share a page. It is read into the earlier slot, and copied to the later. */
-static int read_chain(const pt_reader *r, int32_t first) {
+static int read_chain(const pt_reader *r, int32_t first, size_t thread) {
+    const uint64_t begin = pt_span_begin();
     struct iovec parts[MERGE_SLOTS];
     int count = 0;
     const uint64_t start = r->slots[first].start;
@@ -89,12 +92,14 @@ static int read_chain(const pt_reader *r, int32_t first) {
     for (int32_t s = first, next; (next = r->slots[s].chained) != PT_NONE; s = next)
         memcpy(memory_of(r, next), memory_of(r, s) + (r->slots[next].start - r->slots[s].start),
                r->slots[s].end - r->slots[next].start);
+    pt_span_end(begin, r->slots[first].urgent ? PT_SPAN_READ : PT_SPAN_PREFETCH, thread, end - start);
     return error;
 }
 
 static void *reader_main(void *argument) {
     pt_reader *r = argument;
     pthread_mutex_lock(&r->lock);
+    const size_t thread = ++r->numbered;
     while (!r->stopping) {
         const int32_t first = next_read(r);
         if (first == PT_NONE) {
@@ -105,7 +110,7 @@ static void *reader_main(void *argument) {
         const bool more = next_read(r) != PT_NONE;
         pthread_mutex_unlock(&r->lock);
         if (more) pthread_cond_signal(&r->wanted);
-        const int error = read_chain(r, first);
+        const int error = read_chain(r, first, thread);
         pthread_mutex_lock(&r->lock);
 
         if (error) atomic_store(&r->error, error);
@@ -175,7 +180,7 @@ void pt_reader_promote(pt_reader *r, int32_t slot) {
 bool pt_reader_wait(pt_reader *r, int32_t slot) {
     atomic_bool *unfilled = &r->slots[slot].unfilled;
     if (atomic_load(unfilled)) {
-        const uint64_t since = pt_os_now_ns();
+        const uint64_t since = pt_os_now_ns(), begin = pt_span_begin();
         pt_reader_promote(r, slot);
         for (unsigned spins = 0; atomic_load(unfilled) && pt_os_now_ns() - since < SPIN_NS; spins++)
             pt_os_relax(spins);
@@ -184,7 +189,7 @@ bool pt_reader_wait(pt_reader *r, int32_t slot) {
             while (atomic_load(unfilled)) pthread_cond_wait(&r->filled, &r->lock);
             pthread_mutex_unlock(&r->lock);
         }
-        r->stats->wait_ns += pt_os_now_ns() - since;
+        pt_span_end(begin, PT_SPAN_WAIT, 0, 1);
     }
     r->stats->read_errno = atomic_load(&r->error);
     return !r->stats->read_errno;

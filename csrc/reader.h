@@ -6,7 +6,7 @@
 
 typedef struct pt_reader pt_reader;
 
-/* Adds its reads and waits to *stats. */
+/* Adds its reads to *stats. */
 pt_reader *pt_reader_create(const pt_residency_config *config, pt_stats *stats);
 void pt_reader_destroy(pt_reader *reader);
 /* Reads the whole pages around a range of the file into a slot, where the range then starts at

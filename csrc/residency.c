@@ -8,6 +8,7 @@
 #include "cache.h"
 #include "os.h"
 #include "reader.h"
+#include "timeline.h"
 
 /* Arriving clusters are lent in batches this large, to spread the cost of each hand-over. */
 #define BATCH_BYTES ((size_t)512 << 10)
@@ -169,6 +170,7 @@ static list *claim(pt_residency *r, int32_t cluster) {
 }
 
 void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed) {
+    const uint64_t begin = pt_span_begin();
     /* The caller may have been interrupted in the middle of a layer. */
     for (size_t i = r->lent; i < r->admitted; i++)
         if (!is_pinned(r, r->needed.ids[i])) pt_reader_wait(r->reader, pt_cache_find(r->cache, r->needed.ids[i]));
@@ -187,12 +189,15 @@ void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed)
 
     release_reserved(r, layer);
     start_reads(r);
+    pt_span_end(begin, PT_SPAN_CACHE, 0, r->needed.count);
 }
 
 void pt_residency_prefetch(pt_residency *r, size_t layer, const pt_units *guessed) {
     if (r->wishes.count + r->layer_clusters > r->config.layers * r->layer_clusters) return;
+    const uint64_t begin = pt_span_begin();
     list_clusters(r, layer, guessed, &r->wishes);
     start_reads(r);
+    pt_span_end(begin, PT_SPAN_CACHE, 0, r->wishes.count);
 }
 
 /* Adds a cluster to the batch, and returns its size in bytes. */
@@ -217,6 +222,7 @@ int64_t pt_residency_next(pt_residency *r) {
     const size_t half = (r->admitted - r->released + 1) / 2;
     if (waiting && r->lent - r->released >= half) return PT_SLOTS_FULL;
 
+    const uint64_t begin = pt_span_begin();
     const size_t first = r->lent, end = waiting ? r->released + half : r->admitted;
     if (first < r->ready) {
         for (; r->lent < r->ready; r->lent++) lend(r, r->needed.ids[r->lent], &r->config.batch[r->lent - first]);
@@ -224,12 +230,15 @@ int64_t pt_residency_next(pt_residency *r) {
         for (size_t bytes = 0; r->lent < end && bytes < BATCH_BYTES; r->lent++)
             bytes += lend(r, r->needed.ids[r->lent], &r->config.batch[r->lent - first]);
     }
+    pt_span_end(begin, PT_SPAN_CACHE, 0, r->lent - first);
     return r->stats.read_errno ? PT_READ_FAILED : (int64_t)(r->lent - first);
 }
 
 void pt_residency_release(pt_residency *r) {
+    const uint64_t begin = pt_span_begin();
     release_up_to(r, r->lent);
     start_reads(r);
+    pt_span_end(begin, PT_SPAN_CACHE, 0, 0);
 }
 
 pt_stats pt_residency_stats(pt_residency *r) {

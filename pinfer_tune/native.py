@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfer_tune._native import ffi, lib
+from pinfer_tune.cores import preferred_processors
 from pinfer_tune.errors import unknown
 
 __all__ = ["PAGE", "allocate", "constant", "cpu", "ffi", "isa", "isas", "lib", "own", "pointer"]
@@ -50,9 +51,10 @@ def cpu(threads: int) -> Any:
     key = (os.getpid(), threads, isa())  # threads do not survive a fork
     pool = _pools.get(key)
     if pool is None:
-        pool = _pools[key] = own(
-            lib.pt_cpu_create(threads, isas().index(isa())), lib.pt_cpu_destroy
-        )
+        created = lib.pt_cpu_create(threads, isas().index(isa()))
+        pool = _pools[key] = own(created, lib.pt_cpu_destroy)
+        if big := preferred_processors(threads):
+            lib.pt_cpu_prefer(pool, big, len(big))
     return pool
 
 

@@ -2,6 +2,7 @@
 #include "elementwise.h"
 #include "panels.h"
 #include "rows.h"
+#include "sweep.h"
 
 const pt_kernels TABLE = {
     .name = NAME,
@@ -15,4 +16,5 @@ const pt_kernels TABLE = {
     .softmax = softmax,
     .normalise = normalise,
     .narrow = narrow,
+    .sum_words = sum_words,
 };

@@ -1,20 +1,38 @@
 """`pinfer-tune bench`"""
 
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
 from pinfer_tune.cli import output
-from pinfer_tune.cli.options import json_option, setup_options
+from pinfer_tune.cli.options import PATH, json_option, setup_options
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.device import this_device
-from pinfer_tune.measure.speed import DEFAULT_TOKENS, Passage, measure_with_quality
+from pinfer_tune.measure.speed import DEFAULT_TOKENS, Details, Passage, measure_fully, trace
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.setup import Setup
 
 SCHEMA_VERSION = 1
+
+
+def _detail_rows(details: Details) -> dict[str, str]:
+    def share(value: float | None) -> str:
+        return "-" if value is None else f"{value:.1%}"
+
+    split = details.time_split
+    return {
+        "prefetch precision": share(details.prefetch_precision),
+        "token latency, p50": f"{1000 * details.latency_p50_s:.1f} ms",
+        "token latency, p99": f"{1000 * details.latency_p99_s:.1f} ms",
+        "time computing": share(split.compute),
+        "time waiting for storage": share(split.storage_wait),
+        "time in overhead": share(split.overhead),
+        f"first token, after {details.prompt_tokens}": f"{details.time_to_first_token_s:.2f} s",
+        "prefill tokens/s": f"{details.prefill_tokens_per_s:.1f}",
+    }
 
 
 @click.command()
@@ -26,8 +44,13 @@ SCHEMA_VERSION = 1
     metavar="N",
     help=f"Tokens to time.  [default: as tuned, or {DEFAULT_TOKENS}]",
 )
+@click.option(
+    "--trace", "trace_path", type=PATH, metavar="FILE", help="Write a timeline that Perfetto opens."
+)
 @json_option
-def bench(target: str, setup: Setup, tokens: int | None, as_json: bool) -> None:
+def bench(
+    target: str, setup: Setup, tokens: int | None, trace_path: Path | None, as_json: bool
+) -> None:
     """Measure one config: a tuned one, or a model's default.
 
     Without an argument, the synthetic workload is measured.
@@ -39,7 +62,10 @@ def bench(target: str, setup: Setup, tokens: int | None, as_json: bool) -> None:
     tokens = tokens or (deployed.tuned.measured.tokens if deployed.tuned else DEFAULT_TOKENS)
     reporter.note(f"Measuring {prepared.model} on {tokens} tokens.")
     passage = Passage.of(Profile(prepared.profile).evaluation(), tokens)
-    measured = measure_with_quality(deployed.spec, passage, prepared.reference())
+    if trace_path:
+        trace(deployed.spec, passage, trace_path)
+        reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
+    measured, details = measure_fully(deployed.spec, passage, prepared.reference())
 
     label = prepared.store.architecture.label
     if as_json:
@@ -53,9 +79,8 @@ def bench(target: str, setup: Setup, tokens: int | None, as_json: bool) -> None:
             "budget": {"memory_bytes": prepared.memory_bytes, "context": prepared.context},
             "params": params.model_dump(),
         }
-        output.print_json(described | measured.model_dump())
+        output.print_json(described | measured.model_dump() | asdict(details))
     else:
-        output.print_table(
-            (output.knob_rows(params) | output.measured_rows(measured, label)).items()
-        )
+        rows = output.knob_rows(params) | output.measured_rows(measured, label)
+        output.print_table((rows | _detail_rows(details)).items())
         output.print_io_caveat(measured)

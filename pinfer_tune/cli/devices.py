@@ -1,32 +1,85 @@
 """`pinfer-tune devices`"""
 
 from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
 
 import click
+import numpy as np
 
-from pinfer_tune import registry
+from pinfer_tune import native, registry
 from pinfer_tune.cli import output
-from pinfer_tune.cli.options import json_option
+from pinfer_tune.cli.options import json_option, store_dir_option
+from pinfer_tune.engine.compute import Backend
+from pinfer_tune.measure.bandwidth import (
+    DEPTHS,
+    READ_SIZES,
+    MemoryProbe,
+    scratch_file,
+    storage_table,
+)
 from pinfer_tune.measure.device import available_memory, this_device
-from pinfer_tune.units import format_size
+from pinfer_tune.model import catalog
+from pinfer_tune.units import MIB, format_size
+
+_SWEEP_BYTES, _SWEEPS = 512 * MIB, 9
+
+
+def _backend(backend: Backend) -> dict[str, str | None]:
+    reason = backend.unavailable()
+    return {
+        "name": backend.name,
+        "unavailable": reason,
+        "runs_on": None if reason else backend.describe(),
+    }
+
+
+def _speeds(root: Path, threads: int) -> dict[str, Any]:
+    with scratch_file(root) as file:
+        reads = [asdict(speed) for speed in storage_table(file)]
+    probe = MemoryProbe(
+        native.allocate(np.uint8, min(_SWEEP_BYTES, available_memory() // 2)), threads
+    )
+    return {
+        "memory_bytes_per_s": median(probe.bytes_per_s() for _ in range(_SWEEPS)),
+        "storage": {"folder": str(root), "direct_io": file.direct, "random_reads": reads},
+    }
+
+
+def _print_speeds(found: dict[str, Any]) -> None:
+    storage = found["storage"]
+    speeds = {
+        (read["read_bytes"], read["depth"]): read["bytes_per_s"] for read in storage["random_reads"]
+    }
+    click.echo()
+    output.print_line(f"Memory reads: {found['memory_bytes_per_s'] / 1e9:.1f} GB/s on all cores.")
+    how = "direct" if storage["direct_io"] else "buffered, since direct ones are refused"
+    output.print_line(f"Random reads ({how}) in {storage['folder']}, in MB/s:")
+    rows = (
+        [format_size(size), *(f"{speeds[size, depth] / 1e6:.0f}" for depth in DEPTHS)]
+        for size in READ_SIZES
+    )
+    output.print_table(rows, ["read size", *(f"depth {depth}" for depth in DEPTHS)])
 
 
 @click.command()
+@store_dir_option
+@click.option("--quick", is_flag=True, help="Skip the measurements, and their 256 MiB test file.")
 @json_option
-def devices(as_json: bool) -> None:
-    """Show this device, and what each backend would run on."""
+def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
+    """Show this device and its backends, and measure its memory and storage."""
     device, available = this_device(), available_memory()
-    backends = [
-        {
-            "name": name,
-            "unavailable": (why := backend.unavailable()),
-            "runs_on": None if why else backend.describe(),
-        }
-        for name, backend in registry.backends().items()
-    ]
+    backends = [_backend(backend) for backend in registry.backends().values()]
+    speeds = (
+        {}
+        if quick
+        else _speeds(store_dir.expanduser() if store_dir else catalog.default_root(), device.cores)
+    )
     if as_json:
         output.print_json(
             {"device": asdict(device), "available_memory_bytes": available, "backends": backends}
+            | speeds
         )
         return
     output.print_table(
@@ -39,3 +92,5 @@ def devices(as_json: bool) -> None:
     click.echo()
     rows = ((b["name"], b["runs_on"] or f"unavailable: {b['unavailable']}") for b in backends)
     output.print_table(rows, ["backend", "runs on"])
+    if speeds:
+        _print_speeds(speeds)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from pinfer_tune.cli import bench, cache, devices, generate, plugins, run
+from pinfer_tune.cli import bench, cache, devices, generate, kernels, plugins, run
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.progress import printable
 
@@ -22,6 +22,7 @@ for _command in (
     bench.bench,
     generate.generate,
     devices.devices,
+    kernels.kernels,
     plugins.plugins,
     cache.cache,
 ):

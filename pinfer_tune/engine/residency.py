@@ -35,7 +35,6 @@ class Counters:
     prefetches: int
     reads: int
     read_bytes: int
-    wait_ns: int
 
     def __sub__(self, earlier: Self) -> Self:
         return type(self)(*(getattr(self, f.name) - getattr(earlier, f.name) for f in fields(self)))
@@ -46,6 +45,11 @@ class Counters:
         hits = self.pinned_hits + self.cache_hits
         needed = hits + self.prefetch_hits + self.misses
         return hits / needed if needed else 1.0
+
+    @property
+    def prefetch_precision(self) -> float | None:
+        """The share of prefetched clusters that were needed before they were evicted."""
+        return min(self.prefetch_hits / self.prefetches, 1) if self.prefetches else None
 
 
 def _gather(file: DirectReader, offsets: Ints, sizes: Ints, limit: int, pages: Bytes) -> Bytes:

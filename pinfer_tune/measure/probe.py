@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from pinfer_tune import native, registry, worker
+from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.compute import Backend, Task
 from pinfer_tune.errors import InputError
-from pinfer_tune.measure.device import this_device, usable_cores
+from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.process import peak_rss_bytes, rss_bytes
 from pinfer_tune.memo import file_digest, remembered
 from pinfer_tune.model.checkpoint import TextConfig

@@ -15,14 +15,17 @@ from pydantic import BaseModel, ConfigDict, Field
 from pinfer_tune import worker
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.residency import Counters
 from pinfer_tune.errors import RunError
 from pinfer_tune.measure import quality
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.process import peak_rss_bytes, storage_read_bytes
+from pinfer_tune.measure.timeline import Timeline, TimeSplit
 from pinfer_tune.model.store import RECORDS, TOKENIZER, Store
 
 DEFAULT_TOKENS = 192
-_QUALITY_TOKENS = 128
+PROMPT_TOKENS = 256
+_QUALITY_TOKENS, _TRACE_TOKENS = 128, 32
 
 
 class Measured(BaseModel):
@@ -39,6 +42,20 @@ class Measured(BaseModel):
     kernel_read_bytes_per_token: float | None = Field(description="The same, as the kernel counts")
     direct_io: bool = Field(description="If false, pages were dropped after each read instead")
     tokens: int = Field(ge=1, description="Timed, after a third as many to warm the cache")
+
+
+@dataclass(frozen=True)
+class Details:
+    """What `bench` reports beside Measured. The prompt is read after decoding, with a warm cache."""
+
+    prompt_tokens: int
+    time_to_first_token_s: float
+    prefill_tokens_per_s: float
+    latency_p50_s: float
+    latency_p99_s: float
+    prefetch_precision: float | None
+    missed_clusters_per_token: float  # needed and not resident, whether prefetched or not
+    time_split: TimeSplit
 
 
 @dataclass(frozen=True)
@@ -70,9 +87,40 @@ def _decode(engine: Engine, tokens: Sequence[int], limit_s: float) -> list[float
     return [float(seconds) for seconds in np.diff(times)]
 
 
+def _prefill(engine: Engine, passage: Passage) -> tuple[int, float, float]:
+    """A prompt's length, the seconds to read it, and those until the first new token."""
+    prompt = list(islice(cycle(passage.tokens), min(PROMPT_TOKENS, engine.context)))
+    engine.position, started = 0, time.perf_counter()
+    engine.feed(prompt)
+    read = time.perf_counter()
+    engine.output().argmax()
+    return len(prompt), read - started, time.perf_counter() - started
+
+
+def _details(
+    engine: Engine, passage: Passage, times: list[float], counters: Counters, timeline: Timeline
+) -> Details:
+    prompt_tokens, prefill_s, first_token_s = _prefill(engine, passage)
+    needed = counters.misses + counters.prefetch_hits
+    return Details(
+        prompt_tokens=prompt_tokens,
+        time_to_first_token_s=first_token_s,
+        prefill_tokens_per_s=prompt_tokens / prefill_s,
+        latency_p50_s=float(np.quantile(times, 0.5)),
+        latency_p99_s=float(np.quantile(times, 0.99)),
+        prefetch_precision=counters.prefetch_precision,
+        missed_clusters_per_token=needed / len(times),
+        time_split=timeline.split(sum(times)),
+    )
+
+
 def _measure(
-    spec: EngineSpec, passage: Passage, limit_s: float, reference: Path | None
-) -> Measured:
+    spec: EngineSpec,
+    passage: Passage,
+    limit_s: float = math.inf,
+    reference: Path | None = None,
+    detailed: bool = False,
+) -> tuple[Measured, Details | None]:
     store = Store.open(spec.store)
     is_text = store.architecture.transformer is not None
     held = load_as_deployed(store.folder / TOKENIZER if is_text else None)
@@ -80,8 +128,10 @@ def _measure(
 
     _decode(engine, passage.tokens[: passage.warm_up], limit_s / 3)
     before, kernel_before = engine.counters(), storage_read_bytes()
-    times = _decode(engine, passage.tokens[passage.warm_up :], limit_s)
+    with Timeline(engine, spec.backend) as timeline:
+        times = _decode(engine, passage.tokens[passage.warm_up :], limit_s)
     counters, kernel_after = engine.counters() - before, storage_read_bytes()
+    details = _details(engine, passage, times, counters, timeline) if detailed else None
     peak = peak_rss_bytes()
     del held
 
@@ -91,7 +141,7 @@ def _measure(
     distance = (
         quality.distance(engine, passage.tokens[:_QUALITY_TOKENS], reference) if reference else None
     )
-    return Measured(
+    measured = Measured(
         tokens_per_s=len(times) / sum(times),
         peak_rss_bytes=peak,
         kl=distance if is_text else None,
@@ -102,20 +152,43 @@ def _measure(
         direct_io=store.file(RECORDS).direct,
         tokens=len(times),
     )
+    return measured, details
 
 
 def measure(
     spec: EngineSpec, passage: Passage, *, limit_s: float = math.inf, timeout_s: float | None = None
 ) -> Measured:
     """Decoding stops early after `limit_s`, and the worker is ended at `timeout_s`."""
-    return worker.call(partial(_measure, spec, passage, limit_s, None), timeout_s)
+    return worker.call(partial(_measure, spec, passage, limit_s), timeout_s)[0]
 
 
-def measure_with_quality(spec: EngineSpec, passage: Passage, reference: EngineSpec) -> Measured:
-    """As `measure`, and then, untimed, the distance from a config that skips nothing."""
+def measure_fully(
+    spec: EngineSpec, passage: Passage, reference: EngineSpec | None
+) -> tuple[Measured, Details]:
+    """Also times a prompt. With a config that skips nothing, finds the distance from it, untimed."""
     with TemporaryDirectory(prefix="pinfer-tune-") as folder:
-        path = Path(folder, "outputs")
-        worker.call(
-            partial(quality.write_reference, reference, passage.tokens[:_QUALITY_TOKENS], path)
+        path = Path(folder, "outputs") if reference else None
+        if reference and path:
+            worker.call(
+                partial(quality.write_reference, reference, passage.tokens[:_QUALITY_TOKENS], path)
+            )
+        measured, details = worker.call(
+            partial(_measure, spec, passage, reference=path, detailed=True)
         )
-        return worker.call(partial(_measure, spec, passage, math.inf, path))
+    assert details
+    return measured, details
+
+
+def _trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
+    engine = open_engine(spec)
+    _decode(engine, passage.tokens[: passage.warm_up], math.inf)
+    with Timeline(engine, spec.backend, keep_spans=True) as timeline:
+        for token in passage.tokens[passage.warm_up :][:_TRACE_TOKENS]:
+            with timeline.token():
+                _decode(engine, [token], math.inf)
+    timeline.write(path)
+
+
+def trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
+    """Writes a timeline, from a run of its own, since the spans take memory outside the budget."""
+    worker.call(partial(_trace, spec, passage, path))

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.measure.device import usable_cores
 from pinfer_tune.model import catalog
 from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt

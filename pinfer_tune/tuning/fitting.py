@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.clusters import Counts, Ranking
 from pinfer_tune.engine.memory import MemoryModel, MemoryPlan
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.measure.device import usable_cores
 from pinfer_tune.units import MIB, format_size
 
 _DEFAULT_CLUSTER, _DEFAULT_THRESHOLD, _DEFAULT_DEPTH = 64, 0.85, 2

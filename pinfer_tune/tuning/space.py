@@ -81,7 +81,7 @@ class Space:
         """The trial's config, or None where the user's own limits cannot be met."""
         fixed, cores = self._knobs.fixed, self.default.threads
         values: dict[str, Any] = {
-            "threads": self._integer(trial, "threads", ((cores + 1) // 2, cores)),
+            "threads": self._integer(trial, "threads", (max(cores // 4, 1), cores)),
             "chunk_size": self._integer(trial, "chunk_size", None),
         }
         if "cluster_size" not in fixed and (self.streams or "cluster_size" in self._knobs.bounds):

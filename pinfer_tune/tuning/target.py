@@ -13,7 +13,7 @@ from pinfer_tune.measure.speed import (
     Measured,
     Passage,
     measure,
-    measure_with_quality,
+    measure_fully,
 )
 from pinfer_tune.tuning.prepare import Prepared
 from pinfer_tune.tuning.space import Space
@@ -80,4 +80,4 @@ class EngineTarget:
 
     def quality(self, params: Params) -> Measured:
         spec = self._prepared.spec(params)
-        return measure_with_quality(spec, self._confirmation, self._prepared.reference())
+        return measure_fully(spec, self._confirmation, self._prepared.reference())[0]

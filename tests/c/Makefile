@@ -1,13 +1,14 @@
 # Builds the C tests with the sources, and runs them. Use it from the project's root.
 OUT ?= build/c
+OPTIMISE ?= -O1
 SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
-FLAGS = -std=c11 -D_GNU_SOURCE -O1 -g1 -ffp-contract=off -pthread -Icsrc \
+FLAGS = -std=c11 -D_GNU_SOURCE $(OPTIMISE) -g1 -ffp-contract=off -pthread -Icsrc \
         -Wall -Wextra -Wshadow -Werror $(SANITIZE)
 OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(wildcard csrc/*.c tests/c/*.c))
 
 .PHONY: check
 check: $(OUT)/tests/run
-	$(RUNNER) $<
+	$(RUNNER) $< $(EXPECT)
 
 $(OUT)/tests/run: $(OBJECTS)
 	$(CC) $(FLAGS) $(LDFLAGS) $^ -lm -o $@

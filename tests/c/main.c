@@ -51,7 +51,9 @@ bool is_close(pt_type type, const double *found, const double *expected, size_t 
     return size > 0 && sqrt(error / size) < (type == PT_F16 ? 1e-4 : 2e-2);
 }
 
-int main(void) {
+/* An argument names the instruction set that this processor should choose. */
+int main(int count, char **arguments) {
+    CHECK(count < 2 || !strcmp(pt_isa_name(0), arguments[1]));
     void (*const tests[])(size_t) = {test_product, test_elementwise, test_ffn,      test_decoder,
                                      test_picker,  test_pool,        test_residency};
     size_t passed = 0;

@@ -18,6 +18,11 @@ void test_pool(size_t isa) {
         for (size_t i = 0; i < 40; i++) CHECK(counts[i] == (i < items));
         if (round % 1000 == 0) usleep(20000); /* long enough for the workers to fall asleep */
     }
+
+    uint32_t *words = malloc(3 << 20), sum = 0;
+    for (size_t i = 0; i < (3 << 20) / sizeof *words; i++) sum += words[i] = (uint32_t)random_below(1 << 30);
+    for (size_t streams = 1; streams <= 8; streams *= 2) CHECK(pt_sweep(cpu, (uint8_t *)words, 3, streams, 512) == sum);
+    free(words);
     pt_cpu_destroy(cpu);
 }
 

@@ -120,8 +120,7 @@ def test_a_run_repeats_exactly_however_its_reads_are_timed(stores):
         for depth, threads in ((1, 1), (16, 3))
     ]
     np.testing.assert_array_equal(*(all_outputs(engine, TOKENS) for engine in engines))
-    first, second = (vars(engine.counters()) | {"wait_ns": 0} for engine in engines)
-    assert first == second
+    assert engines[0].counters() == engines[1].counters()
 
 
 def test_each_knob_changes_what_happens(stores):

@@ -62,7 +62,7 @@ def test_another_packages_backend_runs_a_model(env, llama):
 
 
 def test_devices_says_what_each_backend_runs_on_or_why_not(env):
-    found = cli_json("devices", env=env)
+    found = cli_json("devices", "--quick", env=env)
     backends = {backend["name"]: backend for backend in found["backends"]}
     assert found["device"]["isa"] == native.isas()[0]
     assert backends["native"]["runs_on"] == f"CPU, {native.isas()[0]} kernels"

@@ -204,7 +204,7 @@ def test_the_cache_agrees_with_a_naive_model_and_lends_the_right_bytes(
     found = vars(rig.residency.counters())
     for name in ("pinned_hits", "cache_hits", "prefetch_hits", "misses", "prefetches"):
         assert found[name] == naive.counts[name], name
-    assert found | {"wait_ns": 0} == vars(dry.counters())
+    assert found == vars(dry.counters())
 
 
 def test_neighbours_are_read_together_and_their_shared_pages_once(records):

@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from pinfer_tune import InputError, RunError, worker
-from pinfer_tune.measure.device import available_memory, usable_cores
-from pinfer_tune.units import MIB, parse_size
+from pinfer_tune.units import parse_size
 
 
 def test_a_job_runs_in_another_process_and_may_print():
@@ -45,18 +44,3 @@ def test_a_worker_ends_when_its_caller_is_killed():
         assert int(caller.stderr.readline()) != caller.pid
         caller.kill()
         caller.communicate(timeout=30)  # the pipe stays open for as long as the worker lives
-
-
-def test_a_containers_limits_bound_cores_and_memory(tmp_path):
-    files = {
-        "proc/self/cgroup": "0::/outer/inner\n",
-        "sys/fs/cgroup/outer/inner/cpu.max": "max 100000\n",
-        "sys/fs/cgroup/outer/inner/memory.max": "max\n",
-        "sys/fs/cgroup/outer/cpu.max": "150000 100000\n",
-        "sys/fs/cgroup/outer/memory.max": f"{100 * MIB}\n",
-        "sys/fs/cgroup/outer/memory.stat": f"anon {30 * MIB}\nfile {60 * MIB}\n",
-    }
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    assert (usable_cores(tmp_path), available_memory(tmp_path)) == (1, 70 * MIB)

@@ -1,0 +1,18 @@
+/* The primitives that both NEON builds share: all but the two dot products. */
+#define LANES 4
+#include "types.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+
+INLINE vf larger(vf a, vf b) { return vmaxq_f32(a, b); }
+
+INLINE vf widen(const void *halves) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(halves))); }
+
+INLINE void narrow_to(uint16_t *halves, vf x) {
+    vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+INLINE void add_to(double *sums, vf x) {
+    vst1q_f64(sums, vld1q_f64(sums) + vcvt_f64_f32(vget_low_f32(x)));
+    vst1q_f64(sums + 2, vld1q_f64(sums + 2) + vcvt_high_f64_f32(x));
+}

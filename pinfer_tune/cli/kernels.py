@@ -1,0 +1,151 @@
+"""`pinfer-tune kernels`"""
+
+from dataclasses import asdict
+from typing import get_args
+
+import click
+
+from pinfer_tune import registry
+from pinfer_tune.cli import output
+from pinfer_tune.cli.options import DURATION, SIZE, json_option
+from pinfer_tune.errors import InputError
+from pinfer_tune.measure.device import available_memory, this_device
+from pinfer_tune.measure.kernels import KernelResult, Shape, ffn_layout, measure_kernels
+from pinfer_tune.model.blocks import BLOCK, Quant
+from pinfer_tune.model.records import Record
+from pinfer_tune.progress import Reporter
+from pinfer_tune.units import GIB, MIB, format_size, round_up
+
+SCHEMA_VERSION = 1
+_HEADERS = (
+    "backend",
+    "quant",
+    "kernel",
+    "cluster",
+    "density",
+    "GB/s",
+    "of bandwidth",
+    "over dense",
+)
+
+
+def _row(result: KernelResult) -> tuple[object, ...]:
+    share, gain = result.share, result.over_dense
+    return (
+        result.backend,
+        result.quant,
+        result.kernel,
+        result.cluster_size or "-",
+        f"{result.density:.0%}",
+        f"{result.bytes_per_s / 1e9:.1f}",
+        f"{share.ratio:.0%} ({100 * share.low:.0f} to {100 * share.high:.0f})",
+        f"{gain.ratio:.1f}x ({gain.low:.1f} to {gain.high:.1f})" if gain else "-",
+    )
+
+
+def _check_memory(memory_bytes: int, quants: tuple[Quant, ...], shape: Shape) -> None:
+    layouts = (ffn_layout(quant, record, shape) for quant in quants for record in get_args(Record))
+    least = round_up(max(layout.layer_bytes for layout in layouts), MIB)
+    if memory_bytes < least:
+        raise InputError(
+            f"one layer needs --memory {least // MIB}MiB; or lower --hidden or --neurons"
+        )
+    if memory_bytes > (available := available_memory()):
+        raise InputError(f"--memory is more than the {format_size(available)} that is free")
+
+
+@click.command()
+@click.option(
+    "--backend", "backends", multiple=True, metavar="NAME", help="Repeats.  [default: all]"
+)
+@click.option(
+    "--quant",
+    "quants",
+    multiple=True,
+    type=click.Choice(get_args(Quant), case_sensitive=False),
+    help="Repeats.  [default: all]",
+)
+@click.option(
+    "--hidden",
+    type=click.IntRange(1, 1 << 16),
+    metavar="N",
+    default=4096,
+    help="The layers' width.  [default: 4096]",
+)
+@click.option(
+    "--neurons",
+    type=click.IntRange(1, 1 << 18),
+    metavar="N",
+    default=11008,
+    help="Neurons in a layer.  [default: 11008]",
+)
+@click.option(
+    "--memory",
+    "memory_bytes",
+    type=SIZE,
+    help="Weights to rotate through.  [default: 1 GiB, or half of what is free]",
+)
+@click.option(
+    "--time",
+    "time_s",
+    type=DURATION,
+    default="0.5s",
+    show_default=True,
+    help="For each row of the table.",
+)
+@json_option
+def kernels(
+    backends: tuple[str, ...],
+    quants: tuple[Quant, ...],
+    hidden: int,
+    neurons: int,
+    memory_bytes: int | None,
+    time_s: float,
+    as_json: bool,
+) -> None:
+    """Time the kernels on synthetic weights, against this device's memory bandwidth."""
+    usable = [name for name, backend in registry.backends().items() if not backend.unavailable()]
+    chosen, quants = (
+        [registry.backend(name) for name in backends or usable],
+        quants or get_args(Quant),
+    )
+    shape, device = Shape(hidden, round_up(neurons, BLOCK)), this_device()
+    if memory_bytes is None:
+        memory_bytes = min(GIB, available_memory() // 2)
+    _check_memory(memory_bytes, quants, shape)
+
+    targets = [
+        (backend, quant)
+        for backend in chosen
+        for quant in quants
+        if quant in backend.capabilities.quants
+    ]
+    results: list[KernelResult] = []
+    with Reporter(enabled=True).task("Timing kernels") as update:
+        for done, found in enumerate(
+            measure_kernels(targets, shape, memory_bytes, device.cores, time_s), 1
+        ):
+            results += found
+            update(done / len(targets))
+
+    if as_json:
+        setup = {
+            "label": "synthetic",
+            "device": asdict(device),
+            **asdict(shape),
+            "memory_bytes": memory_bytes,
+        }
+        output.print_json(
+            {
+                "schema_version": SCHEMA_VERSION,
+                **setup,
+                "kernels": [asdict(result) for result in results],
+            }
+        )
+        return
+    output.print_table(map(_row, results), _HEADERS)
+    click.echo()
+    output.print_line(
+        f"Synthetic layers of {shape.hidden} x {shape.neurons}, rotating through "
+        f"{format_size(memory_bytes)}, on {device.cores} threads, with 95% intervals."
+    )

@@ -1,0 +1,189 @@
+"""Kernels on synthetic weights that are too large for the processor's cache."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+
+from pinfer_tune import native
+from pinfer_tune.engine.assembly import host_for
+from pinfer_tune.engine.compute import Backend, Task
+from pinfer_tune.engine.host import Scoring, Selection
+from pinfer_tune.measure.bandwidth import MemoryProbe
+from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
+from pinfer_tune.model.blocks import BLOCK, Bytes, Floats, Matrix, Quant, matrix_bytes, pack_panels
+from pinfer_tune.model.records import Layout, Neurons, Record
+
+Step = Callable[[], int]  # does one call on the next layer, and returns the bytes that it used
+
+# Record, then the cluster size and density of each mask. The first mask is the dense one.
+_FFN_CASES: dict[Record, tuple[tuple[int, float], ...]] = {
+    "tile": ((BLOCK, 1), (BLOCK, 0.5), (BLOCK, 0.1), (512, 0.25)),
+    "neuron": ((1, 1), (1, 0.5), (1, 0.1), (8, 0.1)),
+}
+_MASKS = 61  # a prime, so that a layer meets every mask before any again
+_PASS_S = 0.04
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    neurons: int  # a multiple of 32
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    backend: str
+    quant: Quant
+    kernel: str
+    cluster_size: int | None
+    density: float
+    bytes_per_s: float  # of the weights that the mask keeps
+    bandwidth_bytes_per_s: float
+    share: Ratio  # of that bandwidth
+    over_dense: Ratio | None  # calls per second, against the dense case of the same records
+
+
+def _noise(*shape: int) -> Floats:
+    return np.random.default_rng(0).standard_normal(shape, np.float32) / np.float32(
+        shape[-1] ** 0.5
+    )
+
+
+def _layers(memory: Bytes, pattern: Bytes, layer_bytes: int) -> Bytes:
+    """Fills the memory with copies of the pattern, and cuts it into layers."""
+    layers = memory[: len(memory) // layer_bytes * layer_bytes].reshape(-1, layer_bytes)
+    layers.reshape(-1, pattern.size)[:] = pattern.ravel()
+    return layers
+
+
+def row_products(backend: Backend, quant: Quant, shape: Shape, memory: Bytes, threads: int) -> Step:
+    size = matrix_bytes(quant, shape.neurons, shape.hidden)
+    layers = _layers(memory, pack_panels(_noise(BLOCK, shape.hidden), quant), size)
+    matrices = [Matrix(data, quant, shape.neurons, shape.hidden) for data in layers]
+    scoring = Scoring(matrices, [np.ones(shape.hidden, np.float32)] * len(layers), top_k=0)
+    selection = Selection(1, shape.neurons, width=1)
+    pick = host_for(backend, threads).picker(
+        scoring, _noise(1, shape.hidden), selection, ranked=False
+    )
+    turns = cycle(range(len(layers)))
+
+    def step() -> int:
+        pick(next(turns), 1)
+        return size
+
+    return step
+
+
+def ffn_layout(quant: Quant, record: Record, shape: Shape) -> Layout:
+    return Layout(quant, record, "silu", True, shape.hidden, 1, shape.neurons)
+
+
+class FfnLayers:
+    def __init__(self, backend: Backend, layout: Layout, memory: Bytes, threads: int) -> None:
+        self._layout, self._compute = layout, backend.open(layout, 1, threads)
+        layers = _layers(
+            memory, layout.pack(Neurons(*_noise(3, BLOCK, layout.hidden))), layout.layer_bytes
+        )
+        self._handles = cycle([self._compute.pin(records) for records in layers])
+        inputs = _noise(1, layout.hidden) * np.float32(layout.hidden**0.5)
+        self._mask = np.ones((1, layout.neurons), np.bool_)
+        mask = self._mask if backend.capabilities.masks else None
+        self._task = Task(
+            inputs, np.ones((1, 1), np.float32), np.zeros(inputs.shape), memory[:0], mask
+        )
+
+    def masked(self, cluster_size: int, density: float) -> Step:
+        """Each call keeps a fresh, scattered share of the clusters."""
+        layout, generator, masks = self._layout, np.random.default_rng(0), []
+        starts = np.arange(0, layout.neurons, cluster_size if density < 1 else layout.neurons)
+        sizes = np.diff(starts, append=layout.neurons)
+        for _ in range(_MASKS):
+            kept = generator.permutation(len(starts)) < max(round(density * len(starts)), 1)
+            offsets = starts // layout.record_neurons * layout.record_bytes
+            clusters = np.stack([starts, offsets, starts, sizes], axis=1)[kept]
+            masks.append((kept.repeat(sizes), clusters, layout.bytes_of(int(sizes[kept].sum()))))
+        turns = cycle(masks)
+
+        def step() -> int:
+            self._mask[0], clusters, size = next(turns)
+            clusters[:, 0] = next(self._handles)
+            self._task.outputs.fill(0)
+            self._compute.submit(self._task, clusters)
+            self._compute.wait()
+            return size
+
+        return step
+
+
+def _speed(step: Step) -> tuple[float, float]:
+    """Bytes per second, and calls per second."""
+    started, size, calls = time.perf_counter(), 0, 0
+    while (elapsed_s := time.perf_counter() - started) < _PASS_S or not calls:
+        size, calls = size + step(), calls + 1
+    return size / elapsed_s, calls / elapsed_s
+
+
+def _race(
+    steps: Sequence[Step], probe: MemoryProbe, seconds: float
+) -> Iterator[tuple[float, float, Ratio, Ratio]]:
+    """For each step: its speed, the bandwidth, their ratio, and its rate over the first step's."""
+    runs = [lambda: (probe.bytes_per_s(), 0.0), *(partial(_speed, step) for step in steps)]
+    results = np.array(
+        list(rounds(runs, least=2, most=200, deadline=time.monotonic() + seconds * len(steps)))
+    )
+    (bandwidth, *speeds), (_, *rates) = results.T.tolist()
+    for speed, rate in zip(speeds, rates, strict=True):
+        yield (
+            geometric_mean(speed),
+            geometric_mean(bandwidth),
+            paired_ratio(speed, bandwidth),
+            paired_ratio(rate, rates[0]),
+        )
+
+
+def measure_kernels(
+    targets: Sequence[tuple[Backend, Quant]],
+    shape: Shape,
+    memory_bytes: int,
+    threads: int,
+    seconds: float,
+) -> Iterator[list[KernelResult]]:
+    """The results of each backend and precision. Every case takes about `seconds`."""
+    memory = native.allocate(np.uint8, memory_bytes)
+    probe = MemoryProbe(memory, threads)
+    for backend, quant in targets:
+        step = row_products(backend, quant, shape, memory, threads)
+        speed, bandwidth, share, _ = next(_race([step], probe, seconds))
+        results = [
+            KernelResult(
+                backend.name, quant, "row products", None, 1, speed, bandwidth, share, None
+            )
+        ]
+        for record in backend.capabilities.records:
+            layers, cases = (
+                FfnLayers(backend, ffn_layout(quant, record, shape), memory, threads),
+                _FFN_CASES[record],
+            )
+            raced = _race([layers.masked(*case) for case in cases], probe, seconds)
+            for (size, density), (speed, bandwidth, share, over_dense) in zip(
+                cases, raced, strict=True
+            ):
+                masked = density < 1
+                results.append(
+                    KernelResult(
+                        backend.name,
+                        quant,
+                        f"FFN, {record}",
+                        size if masked else None,
+                        density,
+                        speed,
+                        bandwidth,
+                        share,
+                        over_dense if masked else None,
+                    )
+                )
+        yield results

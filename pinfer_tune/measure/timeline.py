@@ -1,0 +1,98 @@
+"""Where a token's time goes, from the spans that the native module records."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.files import atomic_file
+from pinfer_tune.native import ffi, lib
+
+# In the order of pt_span_kind, each with the name of its amount.
+_KINDS = {
+    "attention": "tokens",
+    "select": "tokens",
+    "clusters": "clusters",
+    "head": "tokens",
+    "cache": "clusters",
+    "wait for storage": "clusters",
+    "read": "bytes",
+    "prefetch": "bytes",
+}
+_COMPUTE = ("attention", "select", "clusters", "head")
+_MAX_SPANS = 500_000
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    """Shares of the time. The first three add up to 1; only the native backend reports all."""
+
+    compute: float | None
+    storage_wait: float
+    overhead: float | None  # the cache's bookkeeping, starting reads, and Python
+    python: float | None  # the part of the overhead that is outside C
+
+
+class Timeline:
+    """Records for the length of a `with` block."""
+
+    def __init__(self, engine: Engine, backend: str, *, keep_spans: bool = False) -> None:
+        self._engine, self._all_in_c = engine, backend == "native"
+        self._spans = np.zeros((_MAX_SPANS if keep_spans else 0, 5), np.uint64)
+        self._tokens: list[tuple[int, int]] = []
+        self._seconds: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        self._engine.counters()  # waits for the reads in flight
+        lib.pt_timeline_start(ffi.cast("pt_span *", self._spans.ctypes.data), len(self._spans))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.counters()
+        totals = ffi.new("uint64_t[]", lib.PT_SPAN_KINDS)
+        self._spans = self._spans[: lib.pt_timeline_stop(totals)]
+        self._seconds = {kind: ns / 1e9 for kind, ns in zip(_KINDS, totals, strict=True)}
+
+    @contextmanager
+    def token(self) -> Iterator[None]:
+        start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        yield
+        self._tokens.append((start, time.clock_gettime_ns(time.CLOCK_MONOTONIC) - start))
+
+    def split(self, elapsed_s: float) -> TimeSplit:
+        shares = {kind: seconds / elapsed_s for kind, seconds in self._seconds.items()}
+        compute, wait = sum(shares[kind] for kind in _COMPUTE), shares["wait for storage"]
+        if not self._all_in_c:
+            return TimeSplit(None, wait, None, None)
+        return TimeSplit(compute, wait, 1 - compute - wait, 1 - compute - shares["cache"])
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        origin, kinds = self._tokens[0][0], list(_KINDS.items())
+
+        def span(name: str, thread: int, start_ns: int, duration_ns: int) -> dict[str, Any]:
+            times = {"ts": (start_ns - origin) / 1000, "dur": duration_ns / 1000}
+            return {"name": name, "ph": "X", "pid": 1, "tid": thread + 1, **times}
+
+        for thread in {0, *self._spans[:, 1].tolist()}:
+            name = {"name": f"reader {thread}" if thread else "engine"}
+            yield {"name": "thread_name", "ph": "M", "pid": 1, "tid": thread + 1, "args": name}
+        for index, times in enumerate(self._tokens):
+            yield span("token", 0, *times) | {"args": {"index": index}}
+        for kind, thread, start, duration, amount in self._spans.tolist():
+            yield span(kinds[kind][0], thread, start, duration) | {"args": {kinds[kind][1]: amount}}
+
+    def write(self, path: Path) -> None:
+        """In the Trace Event format, which Perfetto and Chrome open."""
+        with atomic_file(path) as file:
+            for index, event in enumerate(self._events()):
+                file.write(
+                    (",\n" if index else '{"traceEvents": [\n').encode()
+                    + json.dumps(event).encode()
+                )
+            file.write(b"\n]}\n")
