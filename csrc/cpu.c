@@ -6,8 +6,9 @@
 
 #include "os.h"
 
-/* Longer than the gaps within a token, so that workers sleep only between generations. */
-#define SPIN_NS 2000000
+/* Longer than the gaps between jobs, and shorter than a read. Spinning through waits for storage
+ * spends battery and CPU quota, and a process that has spent its quota is stopped altogether. */
+#define SPIN_NS 60000
 
 typedef struct {
     pt_cpu *cpu;
@@ -70,7 +71,7 @@ static void *worker_main(void *argument) {
         const uint64_t idle_since = pt_os_now_ns();
         for (unsigned spins = 0; !work(cpu, self->index); spins++) {
             pt_os_relax(spins);
-            if (spins % 256 == 255 && pt_os_now_ns() - idle_since > SPIN_NS) {
+            if (spins % 64 == 63 && pt_os_now_ns() - idle_since > SPIN_NS) {
                 sleep_until_needed(cpu);
                 break;
             }

@@ -13,9 +13,6 @@
 #define MERGE_BYTES ((size_t)256 << 10)
 #define MERGE_SLOTS 64
 
-/* Most reads end sooner than a sleeping thread wakes, so a wait spins this long first. */
-#define SPIN_NS 2000000
-
 /* A read is a chain of slots, known by its first. Only that one is ever in a queue. */
 typedef struct {
     uint64_t start, end; /* whole pages of the file */
@@ -180,15 +177,11 @@ void pt_reader_promote(pt_reader *r, int32_t slot) {
 bool pt_reader_wait(pt_reader *r, int32_t slot) {
     atomic_bool *unfilled = &r->slots[slot].unfilled;
     if (atomic_load(unfilled)) {
-        const uint64_t since = pt_os_now_ns(), begin = pt_span_begin();
+        const uint64_t begin = pt_span_begin();
         pt_reader_promote(r, slot);
-        for (unsigned spins = 0; atomic_load(unfilled) && pt_os_now_ns() - since < SPIN_NS; spins++)
-            pt_os_relax(spins);
-        if (atomic_load(unfilled)) {
-            pthread_mutex_lock(&r->lock);
-            while (atomic_load(unfilled)) pthread_cond_wait(&r->filled, &r->lock);
-            pthread_mutex_unlock(&r->lock);
-        }
+        pthread_mutex_lock(&r->lock);
+        while (atomic_load(unfilled)) pthread_cond_wait(&r->filled, &r->lock);
+        pthread_mutex_unlock(&r->lock);
         pt_span_end(begin, PT_SPAN_WAIT, 0, 1);
     }
     r->stats->read_errno = atomic_load(&r->error);

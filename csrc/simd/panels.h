@@ -1,7 +1,7 @@
 /* Products of panels with one or more tokens. */
 
 /* Weights are fetched this far ahead of their use. */
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 1536
 
 /* One strip of a quantised block, a byte per weight. */
 typedef struct {
@@ -85,7 +85,8 @@ INLINE void product_part(const pt_type type, const int P, const int T, const uin
     for (size_t done = 0; done < panel_count; done += P) {
         vf sums[4][STRIPS][4];
         fill(P, T, splat(0), sums);
-        multiply(type, P, T, panels + done * stride, stride, cols, inputs, P * stride, sums);
+        const size_t ahead = P == 1 ? PREFETCH_BYTES : P * stride;
+        multiply(type, P, T, panels + done * stride, stride, cols, inputs, ahead, sums);
         UNROLL for (int p = 0; p < P; p++)
             UNROLL for (int s = 0; s < STRIPS; s++)
                 UNROLL for (int t = 0; t < T; t++)
@@ -97,16 +98,17 @@ INLINE void product_part(const pt_type type, const int P, const int T, const uin
 INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panels, size_t stride,
                            size_t cols, const void *const *inputs, size_t tokens,
                            float *const *outputs, size_t row) {
-    /* A float sum waits on the one before it, so f16 needs more of them in flight. */
-    const int P4 = type == PT_F16 && N > 1 ? 2 : 1, P2 = type == PT_F16 ? N : 1;
+    /* A float sum waits on the one before it, so f16 needs several panels in flight. Quantised
+     * panels go one by one: in runs as short as an expert, one stream reads faster than four. */
+    const int P = type == PT_F16 ? N : 1, P4 = P > 1 ? 2 : 1;
     size_t t = 0;
     for (; t + 4 <= tokens; t += 4)
         product_part(type, P4, 4, panels, stride, N, cols, inputs + t, outputs + t, row);
     if (t + 2 <= tokens) {
-        product_part(type, P2, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
+        product_part(type, P, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
         t += 2;
     }
-    if (t < tokens) product_part(type, N, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
+    if (t < tokens) product_part(type, P, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
 }
 
 INLINE void product_of(const pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
