@@ -3,9 +3,20 @@
 The names here are the public Python API. The plugin interface is in `pinfer_tune.plugin`.
 """
 
-from pinfer_tune.api import Model, Token, load, tune
-from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.tuning.tuned import Tuned
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = ["InputError", "Model", "RunError", "Setup", "Token", "Tuned", "load", "tune"]
+
+if TYPE_CHECKING:
+    from pinfer_tune.api import Model, Token, load, tune
+    from pinfer_tune.errors import InputError, RunError
+    from pinfer_tune.tuning.setup import Setup
+    from pinfer_tune.tuning.tuned import Tuned
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that the command can catch a Ctrl-C while it starts."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("pinfer_tune.api"), name)

@@ -8,13 +8,15 @@ from pathlib import Path
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
-from pinfer_tune.errors import InputError
+from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.model.store import Store
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.tuned import Tuned
+
+__all__ = ["InputError", "Model", "RunError", "Setup", "Token", "Tuned", "load", "tune"]
 
 DEFAULT_MAX_TOKENS = 128
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.units import MIB, format_size
+from pinfer_tune.units import KIB, MIB, format_size
 
 T = TypeVar("T")
 
@@ -37,21 +37,26 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def read_text(path: Path) -> str:
+def user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def read_text(path: Path, *, first_bytes: int | None = None) -> str:
     """A text file in UTF-8, UTF-16 or UTF-32, without its BOM, and with \\n line ends."""
+    limit, data = first_bytes or MAX_TEXT_BYTES, bytearray()
     try:
         with path.open("rb") as file:
-            # In pieces, since a pipe has no size to ask for.
-            data = bytearray()
-            while len(data) <= MAX_TEXT_BYTES and (piece := file.read(MIB)):
+            while len(data) <= limit and (piece := file.read(64 * KIB)):  # a pipe has no size
                 data += piece
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is larger than the limit of {format_size(MAX_TEXT_BYTES)}")
+    if len(data) > limit and not first_bytes:
+        raise InputError(f"{path} is larger than the limit of {format_size(limit)}")
     encoding = _encoding(bytes(data[:4096]))
     try:
-        text = data.decode(encoding)
+        text = codecs.getincrementaldecoder(encoding)().decode(
+            bytes(data[:limit]), final=len(data) <= limit
+        )
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not {encoding.upper()} text (see byte {error.start}); save it as UTF-8"

@@ -65,7 +65,7 @@ def bench(
     if trace_path:
         trace(deployed.spec, passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
-    measured, details = measure_fully(deployed.spec, passage, prepared.reference())
+    measured, details = measure_fully(deployed.spec, passage, prepared.reference(params))
 
     label = prepared.store.architecture.label
     if as_json:

@@ -37,7 +37,7 @@ def cache(doomed: tuple[str, ...], store_dir: Path | None, as_json: bool) -> Non
 
     A deleted store is packed again when it is next needed.
     """
-    root = store_dir.expanduser() if store_dir else catalog.default_root()
+    root = catalog.root_of(store_dir)
     entries = catalog.entries(root)
     deleted = list(
         dict.fromkeys(entry for name in doomed for entry in _matching(entries, name, root))

@@ -71,11 +71,7 @@ def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
     """Show this device and its backends, and measure its memory and storage."""
     device, available = this_device(), available_memory()
     backends = [_backend(backend) for backend in registry.backends().values()]
-    speeds = (
-        {}
-        if quick
-        else _speeds(store_dir.expanduser() if store_dir else catalog.default_root(), device.cores)
-    )
+    speeds = {} if quick else _speeds(catalog.root_of(store_dir), device.cores)
     if as_json:
         output.print_json(
             {"device": asdict(device), "available_memory_bytes": available, "backends": backends}

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.files import read_text
+from pinfer_tune.files import read_text, user_path
 from pinfer_tune.model.blocks import Quant
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.units import parse_duration, parse_number, parse_size
@@ -55,7 +56,7 @@ def _config_value(option: click.Option, value: Any, folder: Path) -> object:
         if isinstance(value, dict):
             return [f"{knob}={setting}" for knob, setting in value.items()]
         return [str(item) for item in value] if isinstance(value, list) else [str(value)]
-    return folder / Path(str(value)).expanduser() if option.type is PATH else str(value)
+    return folder / user_path(str(value)) if option.type is PATH else str(value)
 
 
 def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -81,8 +82,14 @@ def _read_config(context: click.Context, _: click.Parameter, path: Path | None) 
 def _read_knobs(
     context: click.Context, option: click.Parameter, given: tuple[str, ...]
 ) -> dict[str, str]:
-    knobs = {}
-    for setting in (*(context.default_map or {}).get(str(option.name), ()), *given):
+    knobs, from_file = {}, (context.default_map or {}).get(str(option.name), ())
+    if context.get_parameter_source(str(option.name)) is not ParameterSource.COMMANDLINE:
+        given = ()
+    # A file's ranges are for `run`, and must not stop the other commands that share it.
+    for setting in (
+        *(s for s in from_file if ".." not in s or context.command.name == "run"),
+        *given,
+    ):
         name, equals, value = setting.partition("=")
         if not equals:
             raise click.BadParameter(f"{setting!r} is not KNOB=VALUE")

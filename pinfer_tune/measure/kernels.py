@@ -131,7 +131,8 @@ def _race(
     steps: Sequence[Step], probe: MemoryProbe, seconds: float
 ) -> Iterator[tuple[float, float, Ratio, Ratio]]:
     """For each step: its speed, the bandwidth, their ratio, and its rate over the first step's."""
-    runs = [lambda: (probe.bytes_per_s(), 0.0), *(partial(_speed, step) for step in steps)]
+    runs: list[Callable[[], tuple[float, float]]] = [lambda: (probe.bytes_per_s(), 0)]
+    runs += [partial(_speed, step) for step in steps]
     results = np.array(
         list(rounds(runs, least=2, most=200, deadline=time.monotonic() + seconds * len(steps)))
     )

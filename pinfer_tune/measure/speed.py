@@ -21,7 +21,7 @@ from pinfer_tune.measure import quality
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.process import peak_rss_bytes, storage_read_bytes
 from pinfer_tune.measure.timeline import Timeline, TimeSplit
-from pinfer_tune.model.store import RECORDS, TOKENIZER, Store
+from pinfer_tune.model.store import RECORDS, Store
 
 DEFAULT_TOKENS = 192
 PROMPT_TOKENS = 256
@@ -46,7 +46,7 @@ class Measured(BaseModel):
 
 @dataclass(frozen=True)
 class Details:
-    """What `bench` reports beside Measured. The prompt is read after decoding, with a warm cache."""
+    """What `bench` reports beside Measured. The prompt is read last, with a warm cache."""
 
     prompt_tokens: int
     time_to_first_token_s: float
@@ -66,9 +66,9 @@ class Passage:
     warm_up: int
 
     @classmethod
-    def of(cls, text: Sequence[int], timed: int, start: int = 0) -> "Passage":
+    def of(cls, text: Sequence[int], timed: int) -> "Passage":
         warm_up = math.ceil(timed / 3)
-        return cls(tuple(islice(cycle(text), start, start + warm_up + timed)), warm_up)
+        return cls(tuple(islice(cycle(text), warm_up + timed)), warm_up)
 
 
 def _decode(engine: Engine, tokens: Sequence[int], limit_s: float) -> list[float]:
@@ -123,7 +123,7 @@ def _measure(
 ) -> tuple[Measured, Details | None]:
     store = Store.open(spec.store)
     is_text = store.architecture.transformer is not None
-    held = load_as_deployed(store.folder / TOKENIZER if is_text else None)
+    held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)
 
     _decode(engine, passage.tokens[: passage.warm_up], limit_s / 3)
@@ -165,7 +165,7 @@ def measure(
 def measure_fully(
     spec: EngineSpec, passage: Passage, reference: EngineSpec | None
 ) -> tuple[Measured, Details]:
-    """Also times a prompt. With a config that skips nothing, finds the distance from it, untimed."""
+    """Also times a prompt, and finds, untimed, the distance from a config that skips nothing."""
     with TemporaryDirectory(prefix="pinfer-tune-") as folder:
         path = Path(folder, "outputs") if reference else None
         if reference and path:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfer_tune.errors import InputError
+from pinfer_tune.files import user_path
 from pinfer_tune.memo import cache_folder
 from pinfer_tune.model.store import Store
 
@@ -25,8 +26,8 @@ class Entry:
     size_bytes: int
 
 
-def default_root() -> Path:
-    return cache_folder() / "stores"
+def root_of(store_dir: Path | None) -> Path:
+    return user_path(store_dir) if store_dir else cache_folder() / "stores"
 
 
 @contextmanager

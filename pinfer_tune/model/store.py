@@ -1,5 +1,6 @@
 """A model packed on disk for reading by cluster."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -85,9 +86,17 @@ class Store:
         check_version(content.get("schema_version"), SCHEMA_VERSION, path)
         store = cls(folder, validate(Manifest, content, path))
         if damage := store._damage():
+            command = [
+                "pinfer-tune",
+                "cache",
+                "--store-dir",
+                str(folder.parent),
+                "--delete",
+                folder.name,
+            ]
             raise InputError(
                 f"the store {folder} is damaged ({damage}); remove it with "
-                f"`pinfer-tune cache --delete {folder.name}`, and it will be packed again"
+                f"`{shlex.join(command)}`, and it will be packed again"
             )
         return store
 
@@ -108,6 +117,10 @@ class Store:
     @property
     def layout(self) -> Layout:
         return self.manifest.layout
+
+    @property
+    def tokenizer(self) -> Path | None:
+        return self.folder / TOKENIZER if self.architecture.transformer else None
 
     def file(self, name: str) -> DirectReader:
         return DirectReader(self.folder / name)

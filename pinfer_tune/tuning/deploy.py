@@ -7,15 +7,17 @@ from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
+from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.fitting import too_small
 from pinfer_tune.tuning.prepare import Prepared, choose_context, pack, with_profile
 from pinfer_tune.tuning.setup import Knobs, Setup
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import Tuned, find_tuned
-from pinfer_tune.units import format_size
+from pinfer_tune.units import MIB, format_size
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,15 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     context = setup.context or tuned.budget.context
     budget = tuned.budget.memory_bytes if setup.memory_bytes is None else setup.memory_bytes
 
-    roots = [setup.store_dir] if setup.store_dir else [Path(key.folder), catalog.default_root()]
+    roots = [setup.store_dir] if setup.store_dir else [Path(key.folder), catalog.root_of(None)]
     for folder in (root / store_name(key.weights, key.quant, key.record) for root in roots):
         if folder.is_dir():
             store = Store.open(folder)
             context = choose_context(store.architecture, context, reporter)
-            return Prepared(
-                tuned.model, store, backend, context, budget, tuned.memory.process_bytes
-            )
+            process_bytes, startup_bytes = process_footprint(store.tokenizer)
+            if startup_bytes > budget:
+                raise too_small(budget, startup_bytes, None)
+            return Prepared(tuned.model, store, backend, context, budget, process_bytes)
     again = Setup(
         memory_bytes=budget,
         context=context,
@@ -54,17 +57,22 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         store_dir=next((root for root in roots if root.is_dir()), roots[-1]),
     )
     try:
-        packed = pack(tuned.model, again, reporter, weights=key.weights)
+        return pack(tuned.model, again, reporter, weights=key.weights)
     except InputError as error:
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
-    return replace(packed, process_bytes=tuned.memory.process_bytes)
 
 
 def _tuned_params(tuned: Tuned, prepared: Prepared, knobs: Knobs, reporter: Reporter) -> Params:
+    if abs(prepared.process_bytes - tuned.memory.process_bytes) <= MIB:  # the probe's own noise
+        prepared = replace(prepared, process_bytes=tuned.memory.process_bytes)
     cores = {"threads": min(tuned.params.threads, usable_cores())}
     params, fitter = tuned.params.model_copy(update=cores | knobs.fixed), prepared.fitter()
     prepared.spec(params)
-    if prepared.memory_bytes == tuned.budget.memory_bytes and fitter.fits(params):
+    same_budget = (prepared.memory_bytes, prepared.context) == (
+        tuned.budget.memory_bytes,
+        tuned.budget.context,
+    )
+    if same_budget and fitter.fits(params):
         return params
     kept = params.model_dump(exclude={"cache_size", "hot_neuron_threshold"})
     params = fitter.default(kept | knobs.fixed, tuned.params.hot_neuron_threshold)
@@ -104,11 +112,10 @@ def deployment(
         )
 
     prepared = pack(target, setup, reporter, prompt=prompt)
-    partly_pinned = 0 < knobs.fixed.get("hot_neuron_threshold", 0) < 1
-    if (
-        measured
-        or partly_pinned
-        or 0 < prepared.fitter().default(knobs.fixed).hot_neuron_threshold < 1
-    ):
+    threshold = (
+        knobs.fixed.get("hot_neuron_threshold")
+        or prepared.fitter().default(knobs.fixed).hot_neuron_threshold
+    )
+    if measured or setup.profile or 0 < threshold < 1:
         prepared = with_profile(prepared, texts, setup.profile, reporter)
     return Deployment(prepared, prepared.spec(prepared.fitter().default(knobs.fixed)), None)

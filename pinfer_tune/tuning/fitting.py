@@ -79,6 +79,12 @@ class Fitter:
         context = self.memory.context if self.memory.model.transformer else None
         raise too_small(self.budget_bytes, min(needs), context)
 
+    def nearest(self, fixed: Mapping[str, Any]) -> Params:
+        """The default if one fits, and otherwise the config that passes the budget by least."""
+        return min(
+            self.candidates(fixed), key=lambda p: max(self.plan(p).total_bytes, self.budget_bytes)
+        )
+
     def candidates(
         self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD
     ) -> Iterator[Params]:

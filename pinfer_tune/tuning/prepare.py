@@ -1,6 +1,5 @@
 """The one-off work before an engine can run: checking the budget, packing and profiling."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -61,9 +60,12 @@ class Prepared:
         )
         return EngineSpec(self.store.folder, self.profile, self.backend, self.context, params)
 
-    def reference(self) -> EngineSpec:
+    def reference(self, params: Params) -> EngineSpec:
         """The same model at the same precision, with nothing skipped."""
-        return self.spec(self.fitter().default({"selector": self.store.architecture.selectors[0]}))
+        kept = params.model_dump(include={"threads", "chunk_size", "io_depth"})
+        return self.spec(
+            self.fitter().nearest(kept | {"selector": self.store.architecture.selectors[0]})
+        )
 
 
 def choose_context(model: Architecture, asked: int | None, reporter: Reporter) -> int:
@@ -99,9 +101,7 @@ def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) 
     if fixed.get("hot_neuron_threshold", 1) < 1:  # what it pins is known only with a profile
         fixed = {**fixed, "hot_neuron_threshold": 0}
     smallest = Fitter(memory, 0, None)
-    needed = max(
-        startup_bytes, min(smallest.plan(p).total_bytes for p in smallest.candidates(fixed))
-    )
+    needed = max(startup_bytes, smallest.plan(smallest.nearest(fixed)).total_bytes)
     if needed > fitter.budget_bytes:
         raise too_small(
             fitter.budget_bytes, needed, memory.context if memory.model.transformer else None
@@ -133,9 +133,7 @@ def _pack(
     weights = reader.weights(description)
     if weights_wanted not in (None, weights.identity):
         raise InputError(f"{name} now has other weights than it was tuned with; tune it again")
-    store = ensure_store(
-        setup.store_dir or catalog.default_root(), description, weights, layout, reporter
-    )
+    store = ensure_store(catalog.root_of(setup.store_dir), description, weights, layout, reporter)
     return Prepared(description.name, store, backend.name, context, budget, process_bytes)
 
 
@@ -162,10 +160,7 @@ def _profiling_spec(prepared: Prepared) -> EngineSpec:
     fitter.budget_bytes -= 16 * MIB + 4 * layout.neurons * (
         model.layers + Params.model_fields["chunk_size"].default
     )
-    candidates = list(fitter.candidates(fixed))
-    return prepared.spec(
-        min(candidates, key=lambda p: -math.inf if fitter.fits(p) else fitter.plan(p).total_bytes)
-    )
+    return prepared.spec(fitter.nearest(fixed))
 
 
 def _only_profile(folder: Path) -> Path:

@@ -17,7 +17,8 @@ from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.texts import Texts
 
-_MIN_TOKENS = 256  # the model continues a text that is shorter
+# The model continues a shorter text. Search and confirmation each need half of the evaluation.
+_MIN_TOKENS = 512
 _MAX_CALIBRATION_TOKENS, _MAX_EVALUATION_TOKENS = 2048, 1024
 
 

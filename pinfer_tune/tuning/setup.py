@@ -8,7 +8,7 @@ from typing import Any, cast, get_args
 
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.files import validate
+from pinfer_tune.files import user_path, validate
 from pinfer_tune.model.blocks import Quant
 from pinfer_tune.model.records import Record
 from pinfer_tune.units import parse_number, parse_size
@@ -49,7 +49,7 @@ class Setup:
             raise InputError("give --text to make a profile, or --profile to reuse one, not both")
         for name in ("text", "store_dir", "profile"):
             if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, Path(path).expanduser().absolute())
+                object.__setattr__(self, name, user_path(path).absolute())
         Knobs.parse(self.knobs)
 
 

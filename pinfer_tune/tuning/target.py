@@ -53,13 +53,15 @@ class EngineTarget:
         text, run_s = Profile(prepared.profile).evaluation(), time_s / _RUNS_IN_THE_TIME
         started = time.monotonic()
         pilot = measure(
-            prepared.spec(self.default), Passage.of(text, DEFAULT_TOKENS // 4), limit_s=run_s
+            prepared.spec(self.default),
+            Passage.of(text[len(text) // 2 :], DEFAULT_TOKENS // 4),
+            limit_s=run_s,
         )
         tokens = min(max(round(pilot.tokens_per_s * run_s), _MIN_TOKENS), DEFAULT_TOKENS)
         self._limit_s = _HOPELESS * tokens / pilot.tokens_per_s
         self._timeout_s = _HUNG * (time.monotonic() - started + self._limit_s) + _HUNG_EXTRA_S
-        self._confirmation = Passage.of(text, tokens)
-        self._search = Passage.of(text, tokens, start=len(text) // 2)
+        self._confirmation = Passage.of(text[: len(text) // 2], tokens)
+        self._search = Passage.of(text[len(text) // 2 :], tokens)
 
     def _within_budget(self, measured: Measured) -> Measured:
         if measured.peak_rss_bytes > self._prepared.memory_bytes:
@@ -80,4 +82,4 @@ class EngineTarget:
 
     def quality(self, params: Params) -> Measured:
         spec = self._prepared.spec(params)
-        return measure_fully(spec, self._confirmation, self._prepared.reference())[0]
+        return measure_fully(spec, self._confirmation, self._prepared.reference(params))[0]

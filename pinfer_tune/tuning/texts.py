@@ -6,7 +6,9 @@ from pathlib import Path
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import read_text
+from pinfer_tune.units import MIB
 
+_READ_BYTES = 1 * MIB  # reading more could pass the memory budget
 _EXCERPT_CHARS = 1000
 _CALIBRATION_EXCERPTS, _EVALUATION_EXCERPTS = 8, 4
 _REPEAT_CHARS = 40  # this much text in common is a repeat, not a common phrase
@@ -42,7 +44,7 @@ def read_texts(path: Path | None) -> Texts:
     """A file's first two thirds calibrate. The rest evaluates, less any lines that it repeats."""
     if path is None:
         return builtin_texts()
-    text = read_text(path).strip()
+    text = read_text(path, first_bytes=_READ_BYTES).strip()
     if not text:
         raise InputError(f"the text file {path} is empty")
     cut = max(2 * len(text) // 3, 1)

@@ -95,6 +95,8 @@ def find_tuned(target: str) -> tuple[Tuned, Path] | None:
 
 def check_writable(folder: Path) -> None:
     """Fails now, not after the search."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"cannot write to {folder}: it is a file, and --out needs a folder")
     probe = folder / ".pinfer-tune-probe"
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     with atomic_file(probe) as file:

@@ -1,11 +1,13 @@
 """A checkpoint's files, in a folder or on the hub."""
 
+import logging
 import os
 import re
 from functools import cached_property
 from pathlib import Path
 
 from pinfer_tune.errors import InputError
+from pinfer_tune.files import user_path
 from pinfer_tune.memo import remembered
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -15,7 +17,7 @@ class Source:
     """What is already downloaded is used as it is, without the network."""
 
     def __init__(self, model: str) -> None:
-        folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for unknown users)
+        folder = user_path(model)
         self._revision: str | None = None
         if model and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for long names)
             self.name, self._folder = str(folder.resolve()), folder.resolve()
@@ -54,7 +56,7 @@ class Source:
         import huggingface_hub as hub
         from huggingface_hub.errors import GatedRepoError
 
-        hub.logging.set_verbosity(hub.logging.ERROR)
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
             cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
             if isinstance(cached, str):

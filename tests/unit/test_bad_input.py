@@ -83,6 +83,13 @@ def test_an_impossible_budget_names_the_minimum_before_packing(tmp_path, llama):
     assert len(cli_json(*args, f"{minimum}M")["tokens"]) == 2
 
 
+def test_a_run_at_the_minimum_for_its_own_knobs_finishes(tmp_path):
+    model = make_checkpoint(tmp_path / "model", hidden_size=1024, num_hidden_layers=1)
+    args = ("run", model, "--set", "chunk_size=1", "--time", 1, "--out", tmp_path, "--memory")
+    minimum = int(re.search(r"minimum is (\d+) MiB", refusal(*args, "10M"))[1])
+    assert cli_json(*args, f"{minimum}M")["measured"]["peak_rss_bytes"] <= minimum << 20
+
+
 def test_a_disk_that_fills_while_packing(tmp_path, llama):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
@@ -113,6 +120,7 @@ def test_empty_text(tmp_path, llama, content):
         (["Hi", "--set", "hot_neuron_threshold=2"], "less than or equal to 1"),
         (["Hi", "--set", "prefetch_depth=0..2"], "only `run` searches a range"),
         (["Hi", "--set", "selector=router"], "does not apply to this model"),
+        (["Hi", "--profile", "~nobody-at-all/tuned"], "needs a folder with one profile"),
         (["Hi", "--set", "threads"], "not KNOB=VALUE"),
     ],
 )

@@ -133,13 +133,31 @@ def test_a_smaller_budget_refits_a_tuned_config(run):
     assert bench["params"]["cluster_size"] == run.config["params"]["cluster_size"]
 
 
+def test_a_config_from_a_lighter_installation_is_refitted_to_its_budget(run, tmp_path):
+    moved, config = (
+        shutil.copytree(run.tuned, tmp_path / "tuned"),
+        json.loads(json.dumps(run.config)),
+    )
+    config["memory"]["process_bytes"] -= 25 * MIB
+    config["budget"]["memory_bytes"] -= 25 * MIB
+    (moved / "tuned.json").write_text(json.dumps(config))
+    assert watched("generate", moved, "Hi").peak_rss_bytes <= config["budget"]["memory_bytes"]
+
+
+def test_a_huge_text_does_not_break_the_budget(run, tmp_path):
+    (tmp_path / "text").write_text("".join(f"{n} \N{GRINNING FACE} " for n in range(2_000_000)))
+    usage = watched("generate", run.tuned, "Hi", "--text", tmp_path / "text")
+    assert usage.peak_rss_bytes <= run.config["budget"]["memory_bytes"]
+
+
 def test_other_text_gives_a_new_profile_on_the_same_store(run, tmp_path):
     text = "".join(f"Row {n} holds {n**3} apples.\n" for n in range(99))
     (tmp_path / "plain").write_text(text)
     (tmp_path / "windows").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    before = len(list(run.root.glob("stores/*/profile-*")))
     for name in ("plain", "windows"):
         cli("bench", run.model, *run.setup, "--text", tmp_path / name, "--tokens", 3)
-        assert len(list(run.root.glob("stores/*/profile-*"))) == 2
+        assert len(list(run.root.glob("stores/*/profile-*"))) == before + 1
     assert len(list(run.root.glob("stores/*"))) == 1
 
 
@@ -173,7 +191,7 @@ def test_a_bare_run_tunes_the_built_in_workload_offline(tmp_path):
 
 def test_options_come_from_a_toml_file_and_the_command_line_wins(tmp_path, llama):
     config = 'memory = "1 GiB"\nstore_dir = "stores"\ntime = "5m"\ntokens = 9\n'
-    config += "[set]\nthreads = 1\nchunk_size = 5\n"
+    config += "[set]\nio_depth = '2..4'\nthreads = 1\nchunk_size = 5\n"
     (tmp_path / "options.toml").write_bytes(config.replace("\n", "\r\n").encode("utf-8-sig"))
     bench = cli_json(
         "bench",

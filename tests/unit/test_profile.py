@@ -13,7 +13,7 @@ from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.profiler import make_profile
 from pinfer_tune.tuning.texts import Texts
 
-TEXTS = Texts("All work and no play makes a dull day. " * 8, "Something else entirely.")
+TEXTS = Texts("All work and no play makes a dull day. " * 14, "Something else entirely.")
 
 
 def profile_of(store, path, texts=TEXTS, **knobs):
@@ -86,7 +86,7 @@ def test_the_model_continues_a_short_text(moe):
     store, profile = moe
     given, evaluation = Tokenizer.of(store).encode(TEXTS.evaluation), profile.evaluation()
     assert evaluation[: len(given)] == given
-    assert len(evaluation) == 256
+    assert len(evaluation) == 512
     assert len(set(evaluation[len(given) :])) > 50
 
 

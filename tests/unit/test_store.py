@@ -67,7 +67,9 @@ def test_a_store_follows_the_weights_and_not_their_path(tmp_path):
 def test_a_cut_store_is_refused(tmp_path, llama):
     folder = pack(llama, tmp_path).folder
     (folder / "records.bin").write_bytes(bytes(4096))
-    with pytest.raises(InputError, match=r"damaged \(records.bin"):
+    with pytest.raises(
+        InputError, match=rf"damaged \(records.bin.* --store-dir {tmp_path} --delete"
+    ):
         Store.open(folder)
 
 
