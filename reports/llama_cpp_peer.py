@@ -1,0 +1,176 @@
+"""One timed run of llama.cpp. It reads a job as JSON, and prints the result as JSON.
+
+It runs under a Python that has llama-cpp-python, and imports nothing from pinfer-tune.
+
+A memory budget is emulated, since a real cap needs privileges: the model is mapped without
+repacking, and between tokens, untimed, its resident pages are trimmed to what the budget leaves.
+That favours llama.cpp. Eviction is free, memory is unlimited within a token, and the Python
+interpreter around it is not counted.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = mmap.PAGESIZE
+CHUNK = 16  # pages that are kept or dropped together: what one fault maps
+DECAY = 0.5 ** (1 / 16)
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+
+
+def kernel_count(file: str, name: str) -> int:
+    match = re.search(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())
+    assert match
+    return int(match[1])
+
+
+def runs(chosen: NDArray[np.bool_]) -> list[list[int]]:
+    """The [start, end) of each run of true values."""
+    return np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+class Trimmer:
+    """Keeps the pages with the highest score. Each rule is better informed than a kernel is.
+
+    fixed    everything but the FFN, and then the FFN in file order
+    decay    the decayed number of tokens that touched the page
+    """
+
+    def __init__(self, path: Path, rule: str, ffn_ranges: list[list[int]]) -> None:
+        self._rule, self._file = rule, path.open("rb")
+        self._view = np.memmap(path, np.uint8, "r")  # never read: it only serves mincore
+        self._pages = -(-len(self._view) // (PAGE * CHUNK)) * CHUNK
+        self._maps = []  # llama.cpp's own: address, length and first page
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            addresses, _, where = line.split()[:3]
+            start, end, offset = (int(number, 16) for number in (*addresses.split("-"), where))
+            if line.endswith(str(path)) and start != self._view.ctypes.data:
+                self._maps.append((start, end - start, offset // PAGE))
+        self._scores = -np.arange(self._pages // CHUNK) * 1e-9
+        for start, end in ffn_ranges:
+            self._scores[start // (PAGE * CHUNK) + 1 : end // (PAGE * CHUNK)] -= 1
+
+    def _resident(self) -> NDArray[np.uint8]:
+        """Pages in memory, for each chunk."""
+        flags = np.zeros(self._pages, np.uint8)
+        if libc.mincore(self._view.ctypes.data, len(self._view), flags.ctypes.data):
+            raise OSError(ctypes.get_errno(), "mincore")
+        return (flags & 1).reshape(-1, CHUNK).sum(axis=1)
+
+    def _touched(self) -> NDArray[np.bool_]:
+        touched = np.zeros(self._pages, np.bool_)
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as file:
+            for address, length, first in self._maps:
+                entries = os.pread(file.fileno(), length // PAGE * 8, address // PAGE * 8)
+                touched[first : first + length // PAGE] = np.frombuffer(entries, np.int64) < 0
+        return touched.reshape(-1, CHUNK).all(axis=1)
+
+    def _unmap(self, start: int, end: int) -> None:
+        for address, length, first in self._maps:
+            low, high = max(start, first), min(end, first + length // PAGE)
+            if low < high:
+                libc.madvise(
+                    address + (low - first) * PAGE, (high - low) * PAGE, mmap.MADV_DONTNEED
+                )
+
+    def trim(self, budget_bytes: int) -> int:
+        """Returns the bytes still resident."""
+        if self._rule == "decay":
+            self._scores = self._scores * DECAY + self._touched()
+            self._unmap(0, self._pages)  # so that the next token's touches show
+        order, allowed = np.argsort(-self._scores, kind="stable"), budget_bytes
+        # The kernel drops only whole folios, which may be larger than a chunk.
+        while (
+            held := int((resident := self._resident()).sum()) * PAGE
+        ) > budget_bytes and allowed > 0:
+            dropped = np.ones(len(order), np.bool_)
+            dropped[order[np.cumsum(resident[order]) * PAGE <= allowed]] = False
+            for start, end in runs(dropped):
+                self._unmap(start * CHUNK, end * CHUNK)
+                size = (end - start) * CHUNK * PAGE
+                os.posix_fadvise(
+                    self._file.fileno(), start * CHUNK * PAGE, size, os.POSIX_FADV_DONTNEED
+                )
+            allowed -= max(int(self._resident().sum()) * PAGE - budget_bytes, 1 << 20)
+        return held
+
+
+class Peer:
+    def __init__(self, job: dict[str, Any]) -> None:
+        llama.llama_backend_init()
+        options = llama.llama_model_default_params()
+        options.n_gpu_layers = 0
+        options.use_extra_bufts = job["repack"]
+        options.load_mode = (
+            llama.LLAMA_LOAD_MODE_MMAP if job["rule"] else llama.LLAMA_LOAD_MODE_NONE
+        )
+        model = llama.llama_model_load_from_file(os.fsencode(job["gguf"]), options)
+        settings = llama.llama_context_default_params()
+        settings.n_ctx = job["context"]
+        settings.n_batch = settings.n_ubatch = job["batch"]
+        settings.n_threads = settings.n_threads_batch = job["threads"]
+        settings.flash_attn_type = int(job["flash_attention"])
+        self._context = llama.llama_init_from_model(model, settings)
+        self._vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+    def step(self, tokens: list[int]) -> float:
+        """The seconds to take tokens, and choose the next."""
+        ids, started = (llama.llama_token * len(tokens))(*tokens), time.perf_counter()
+        if llama.llama_decode(self._context, llama.llama_batch_get_one(ids, len(tokens))):
+            raise RuntimeError("llama_decode failed")
+        np.ctypeslib.as_array(
+            llama.llama_get_logits_ith(self._context, -1), (self._vocab,)
+        ).argmax()
+        return time.perf_counter() - started
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    interpreter_kib = kernel_count("status", "RssAnon")
+    path = Path(job["gguf"]).resolve()
+    peer = Peer(job)
+    trimmer = Trimmer(path, job["rule"], job["ffn_ranges"]) if job["rule"] else None
+    private_bytes = 0
+    times, held, read_before = [], [], 0
+    for index, token in enumerate(job["tokens"]):
+        if index == job["warm_up"]:
+            read_before = kernel_count("io", "read_bytes")
+        times.append(peer.step([token]))
+        if index == 0 or not trimmer:  # before the trimmer's own arrays are made
+            private_bytes = 1024 * (kernel_count("status", "RssAnon") - interpreter_kib)
+        held.append(
+            private_bytes + (trimmer.trim(job["memory_bytes"] - private_bytes) if trimmer else 0)
+        )
+
+    timed = times[job["warm_up"] :]
+    result = {
+        "tokens_per_s": len(timed) / sum(timed),
+        "memory_bytes": max(held[job["warm_up"] :]),
+        "read_bytes_per_token": (kernel_count("io", "read_bytes") - read_before) / len(timed),
+        "build": f"llama-cpp-python {llama.__version__}, "
+        + llama.llama_print_system_info().decode(),
+    }
+    if job["prompt"]:
+        peer.clear()
+        result["prefill_tokens_per_s"] = len(job["prompt"]) / peer.step(job["prompt"])
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
