@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune import native
+from pinfer_tune.engine.residency import Residency
 from pinfer_tune.model.blocks import Bytes
 from pinfer_tune.native import ffi, lib, pointer
 from pinfer_tune.plugin import Capabilities, Clusters, Layout, Task, hookimpl
 
 _CLUSTERS = ffi.typeof("pt_cluster[]")
-_INT64 = np.dtype(np.int64)
+_BAD_CLUSTER = "a cluster lies outside its buffer or its expert"
 
 
 def _shape(layout: Layout) -> Any:
@@ -61,15 +62,26 @@ class _Compute:
         self._c_task.buffers, self._c_task.buffer_count = self._c_buffers, len(buffers)
         self._task = task
 
-    def submit(self, task: Task, clusters: Clusters) -> None:
+    def _ready(self, task: Task) -> None:
         if task is not self._task:
             self._bind(task)
-        if not 0 < task.tokens <= self._max_tokens or clusters.dtype != _INT64:
-            raise ValueError(f"a task has 1 to {self._max_tokens} tokens, and int64 clusters")
+        if not 0 < task.tokens <= self._max_tokens:
+            raise ValueError(f"a task has 1 to {self._max_tokens} tokens")
         self._c_task.threshold = task.threshold
-        rows = ffi.from_buffer(_CLUSTERS, clusters)
+
+    def submit(self, task: Task, clusters: Clusters) -> None:
+        self._ready(task)
+        rows = ffi.from_buffer(_CLUSTERS, np.ascontiguousarray(clusters, np.int64))
         if lib.pt_ffn_compute(self._ffn, self._c_task, task.tokens, rows, len(rows)):
-            raise ValueError("a cluster lies outside its buffer or its expert")
+            raise ValueError(_BAD_CLUSTER)
+
+    def drain_natively(self, task: Task, residency: Residency) -> None:
+        """Submits and waits for a whole layer. This is no part of the plugin interface."""
+        self._ready(task)
+        if status := lib.pt_ffn_drain(
+            self._ffn, self._c_task, task.tokens, residency.handle, residency.batch_pointer
+        ):
+            raise residency.failure() if status == lib.PT_READ_FAILED else ValueError(_BAD_CLUSTER)
 
     def wait(self) -> None:
         lib.pt_ffn_collect(self._ffn)

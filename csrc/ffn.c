@@ -139,3 +139,16 @@ void pt_ffn_collect(pt_ffn *ffn) {
     ffn->task = NULL;
     pt_span_end(begin, PT_SPAN_CLUSTERS, 0, 0);
 }
+
+pt_status pt_ffn_drain(pt_ffn *ffn, const pt_task *task, size_t tokens, pt_residency *residency,
+                       const pt_cluster *batch) {
+    pt_status status = PT_OK;
+    for (int64_t count; status == PT_OK && (count = pt_residency_next(residency));) {
+        if (count > 0) status = pt_ffn_compute(ffn, task, tokens, batch, (size_t)count);
+        else if (count == PT_SLOTS_FULL) pt_residency_release(residency);
+        else status = (pt_status)count;
+    }
+    pt_residency_release(residency);
+    pt_ffn_collect(ffn);
+    return status;
+}

@@ -224,4 +224,8 @@ void pt_residency_release(pt_residency *residency);
 /* Waits for all reads, so that the counts are those the kernel has. */
 pt_stats pt_residency_stats(pt_residency *residency);
 
+/* Computes and collects all the batches of the requested layer, which arrive in `batch`. */
+pt_status pt_ffn_drain(pt_ffn *ffn, const pt_task *task, size_t tokens, pt_residency *residency,
+                       const pt_cluster *batch);
+
 #endif

@@ -116,10 +116,7 @@ class Decoder(Engine):
             ops.merge(count)
 
     def _output(self, index: int) -> Floats:
-        logits = self.ops.logits(index)
-        if self._shape.logit_scale != 1:
-            logits *= self._shape.logit_scale
-        return logits
+        return self.ops.logits(index)
 
     def counters(self) -> Counters:
         counters = super().counters()

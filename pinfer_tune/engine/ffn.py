@@ -1,6 +1,7 @@
 """The FFN layers: select, request, and compute clusters as they arrive."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from pinfer_tune.engine.compute import ClusterCompute, Task
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
@@ -17,6 +18,22 @@ def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
     ]
 
 
+def _drain(compute: ClusterCompute, task: Task, residency: Residency) -> None:
+    """Computes each batch of the requested layer as it arrives."""
+    try:
+        while count := residency.next():
+            if count > 0:
+                compute.submit(task, residency.batch[:count])
+            elif count == SLOTS_FULL:
+                compute.wait()
+                residency.release()
+            else:
+                raise residency.failure()
+    finally:
+        compute.wait()
+    residency.release()
+
+
 class StreamedFfn:
     def __init__(
         self,
@@ -28,14 +45,15 @@ class StreamedFfn:
     ) -> None:
         self.selector = selector
         self.residency = residency
-        self.compute = compute
         self.task = task
         self._ahead = ahead
+        # The native backend has this same loop in C, which spares Python a call for each read.
+        self._drain = getattr(compute, "drain_natively", partial(_drain, compute))
         self.after_layer: Callable[[int, int], None] | None = None  # of (layer, tokens)
 
     def run(self, layer: int, tokens: int) -> None:
         """Adds one layer's output to the task's."""
-        selector, residency, compute, task = self.selector, self.residency, self.compute, self.task
+        selector, residency, task = self.selector, self.residency, self.task
         task.tokens = tokens
         selector.select(layer, tokens)
         residency.request(layer, selector.needed.units)
@@ -43,17 +61,6 @@ class StreamedFfn:
             for later in self._ahead[layer]:
                 selector.guess(later, 1)
                 residency.prefetch(later, selector.guessed.units)
-        try:
-            while count := residency.next():
-                if count > 0:
-                    compute.submit(task, residency.batch[:count])
-                elif count == SLOTS_FULL:
-                    compute.wait()
-                    residency.release()
-                else:
-                    raise residency.failure()
-        finally:
-            compute.wait()
-        residency.release()
+        self._drain(task, residency)
         if self.after_layer:
             self.after_layer(layer, tokens)

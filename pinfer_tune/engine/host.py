@@ -72,7 +72,7 @@ class DecoderOps(Protocol):
         """Adds ffn_outputs to the state, and zeroes them."""
 
     def logits(self, token: int) -> Floats:
-        """[vocab], before the model's logit scale. The next call may overwrite it."""
+        """[vocab]. The next call may overwrite it."""
 
 
 class Host(Protocol):

@@ -57,7 +57,8 @@ class _Decoder:
             for layer in range(model.layers)
         ]
         self._head = ffi.new("pt_matrix *", _matrix(weights.matrix("head")))
-        self._norm = pointer(weights.vector("norm"))
+        self._scaled_norm = weights.vector("norm") * np.float32(model.transformer.logit_scale)
+        self._norm = pointer(self._scaled_norm)
         vocab = model.transformer.vocab
         self._logits = native.allocate(np.float32, round_up(vocab, PANEL))[:vocab]
         self._logits_pointer = pointer(self._logits)

@@ -87,7 +87,9 @@ class _Decoder:
 
     def logits(self, token: int) -> Floats:
         x = self._normalise(self._buffers.state[token : token + 1]) * self._weights.vector("norm")
-        return _multiply(self._weights.matrix("head"), x).ravel()
+        return _multiply(self._weights.matrix("head"), x).ravel() * np.float32(
+            self._shape.logit_scale
+        )
 
 
 class NumpyHost:

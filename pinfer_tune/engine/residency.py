@@ -106,6 +106,7 @@ class Residency:
         slots = clustering.slots(params.cache_size, hot=int((offsets >= 0).sum()))
         self.slots = native.allocate(np.uint8, slots * clustering.slot_bytes if file else 0)
         self.batch: Clusters = np.zeros((clustering.per_layer, 4), np.int64)
+        self.batch_pointer = ffi.cast("pt_cluster *", native.pointer(self.batch))
         self._file = file
         config = {
             "layers": clustering.layers,
@@ -126,24 +127,24 @@ class Residency:
             "fd": file.fd if file else -1,
             "direct": file.direct if file else False,
             "io_depth": params.io_depth,
-            "batch": ffi.cast("pt_cluster *", native.pointer(self.batch)),
+            "batch": self.batch_pointer,
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
-        self._handle = native.own(
+        self.handle = native.own(
             created, lib.pt_residency_destroy, pinned, self.slots, self.batch, file
         )
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.
-        self.request: Callable[[int, Any], None] = partial(lib.pt_residency_request, self._handle)
-        self.prefetch: Callable[[int, Any], None] = partial(lib.pt_residency_prefetch, self._handle)
-        self.next: Callable[[], int] = partial(lib.pt_residency_next, self._handle)
-        self.release: Callable[[], None] = partial(lib.pt_residency_release, self._handle)
+        self.request: Callable[[int, Any], None] = partial(lib.pt_residency_request, self.handle)
+        self.prefetch: Callable[[int, Any], None] = partial(lib.pt_residency_prefetch, self.handle)
+        self.next: Callable[[], int] = partial(lib.pt_residency_next, self.handle)
+        self.release: Callable[[], None] = partial(lib.pt_residency_release, self.handle)
 
     def counters(self) -> Counters:
-        stats = lib.pt_residency_stats(self._handle)
+        stats = lib.pt_residency_stats(self.handle)
         return Counters(*(getattr(stats, field.name) for field in fields(Counters)))
 
     def failure(self) -> RunError:
         assert self._file
-        cause = os.strerror(lib.pt_residency_stats(self._handle).read_errno)
+        cause = os.strerror(lib.pt_residency_stats(self.handle).read_errno)
         return RunError(f"cannot read {self._file.path}: {cause}")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import all_outputs, engine_for, make_checkpoint, pack, relative_error
 
-from pinfer_tune import InputError
+from pinfer_tune import InputError, RunError
 
 TOKENS = np.random.default_rng(0).integers(0, 259, 21).tolist()
 MODELS = {
@@ -95,7 +95,7 @@ def test_with_any_knobs_each_layer_is_within_tolerance_of_the_reference(
 @pytest.mark.parametrize("record", ["tile", "neuron"])
 def test_native_and_numpy_give_the_same_logits(stores, isa, model, record):
     store = stores(model, "f16", record)
-    streamed = {"hot_neuron_threshold": 0.3, "prefetch_depth": 1, "cache_size": 100_000}
+    streamed = {"hot_neuron_threshold": 0.3, "prefetch_depth": 1, "cache_size": 40_000}
     expected = all_outputs(engine_for(store, "reference", **streamed), TOKENS, step=8)
     assert relative_error(all_outputs(engine_for(store), TOKENS), expected) < 1e-3
 
@@ -165,6 +165,15 @@ def test_prefill_reads_each_cluster_once_a_chunk_even_through_one_slot(stores):
     engine = engine_for(stores("llama"), hot_neuron_threshold=0, chunk_size=8)
     engine.feed(TOKENS[:16])
     assert engine.counters().misses == 2 * 3 * 5
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_store_that_is_cut_while_running_stops_the_engine(tmp_path, llama, backend):
+    store = pack(llama, tmp_path)
+    engine = engine_for(store, backend, hot_neuron_threshold=0)
+    (store.folder / "records.bin").write_bytes(b"")
+    with pytest.raises(RunError, match=r"cannot read .*records\.bin"):
+        engine.feed(TOKENS)
 
 
 def test_tokens_past_the_context_or_the_vocabulary_are_refused(stores):
