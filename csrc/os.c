@@ -72,6 +72,27 @@ static size_t mapped_bytes(size_t bytes) {
     return pt_round_up(bytes ? bytes : 1, (size_t)sysconf(_SC_PAGESIZE));
 }
 
+static void *touch(void *argument) {
+    const struct iovec *part = argument;
+    for (size_t at = 0; at < part->iov_len; at += PT_PAGE) ((volatile uint8_t *)part->iov_base)[at] = 0;
+    return NULL;
+}
+
+/* Faulting the cache in is a third of start-up, so a large block is shared among threads. */
+static void touch_in_parts(uint8_t *memory, size_t bytes) {
+    enum { HELPERS = 3 };
+    const size_t share = bytes / (HELPERS + 1) / HUGE_PAGE * HUGE_PAGE;
+    struct iovec parts[HELPERS];
+    pthread_t helpers[HELPERS];
+    size_t started = 0;
+    for (; started < HELPERS && share; started++) {
+        parts[started] = (struct iovec){memory + started * share, share};
+        if (pthread_create(&helpers[started], NULL, touch, &parts[started])) break;
+    }
+    touch(&(struct iovec){memory + started * share, bytes - started * share});
+    while (started) pthread_join(helpers[--started], NULL);
+}
+
 void *pt_os_map(size_t bytes) {
     /* Only aligned ranges get huge pages, so map extra and cut both ends off. The tail stays in
      * small pages: rounding it up would spend the user's budget. */
@@ -86,7 +107,7 @@ void *pt_os_map(size_t bytes) {
 #ifdef MADV_HUGEPAGE
     madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
-    for (size_t at = 0; at < bytes; at += PT_PAGE) ((volatile uint8_t *)memory)[at] = 0;
+    touch_in_parts(memory, bytes);
     return memory;
 }
 

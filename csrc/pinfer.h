@@ -195,6 +195,7 @@ typedef struct {
     int fd;             /* -1 counts reads without making them */
     bool direct;
     size_t io_depth;
+    size_t merge_bytes; /* neighbours join one read up to this size */
     pt_cluster *batch; /* out: [clusters in a layer] */
 } pt_residency_config;
 

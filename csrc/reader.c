@@ -9,8 +9,7 @@
 #include "os.h"
 #include "timeline.h"
 
-/* Limits on a merged read. Past them, a longer read only delays its first cluster. */
-#define MERGE_BYTES ((size_t)256 << 10)
+/* The most slots that one read fills. */
 #define MERGE_SLOTS 64
 
 /* A read is a chain of slots, known by its first. Only that one is ever in a queue. */
@@ -148,7 +147,7 @@ void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bo
 
     slot_read *last = r->open_last == PT_NONE ? NULL : &r->slots[r->open_last];
     if (last && r->open_end == offset && last->urgent == urgent && r->open_slots < MERGE_SLOTS &&
-        read->end - r->slots[last->first].start <= MERGE_BYTES) {
+        read->end - r->slots[last->first].start <= r->config.merge_bytes) {
         last->chained = slot;
         read->first = last->first;
         r->open_slots++;

@@ -33,12 +33,14 @@ def knob_rows(params: Params) -> dict[str, str]:
     rows["prefetch_quota"] = (
         format_size(params.prefetch_quota) if params.prefetch_quota else "no limit"
     )
+    rows["merge_size"] = format_size(params.merge_size)
     pinned = params.hot_neuron_threshold == 1
     for name, idle in (
         ("prefetch_quota", pinned or not params.prefetch_depth),
         ("cache_policy", pinned),
         ("cache_window_size", pinned or params.cache_policy == "lru"),
         ("io_depth", pinned),
+        ("merge_size", pinned),
     ):
         if idle:
             rows[name] = "-"

@@ -31,6 +31,12 @@ class Params(BaseModel):
         default=16, ge=1, le=64, description="Tokens: the window's length, or decay's half-life"
     )
     io_depth: int = Field(default=8, ge=1, le=128, description="Reads in flight")
+    merge_size: int = Field(
+        default=256 << 10,
+        ge=0,
+        lt=1 << 60,
+        description="Neighbouring clusters join one read up to these bytes",
+    )
     threads: int = Field(ge=1, le=1024, description="Compute threads")
     chunk_size: int = Field(
         default=64, ge=1, le=MAX_CHUNK_SIZE, description="Prompt tokens computed together"

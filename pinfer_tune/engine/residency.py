@@ -127,6 +127,7 @@ class Residency:
             "fd": file.fd if file else -1,
             "direct": file.direct if file else False,
             "io_depth": params.io_depth,
+            "merge_bytes": params.merge_size,
             "batch": self.batch_pointer,
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))

@@ -29,7 +29,7 @@ _QUALITY_TOKENS, _TRACE_TOKENS = 128, 32
 
 
 class Measured(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     tokens_per_s: float
     peak_rss_bytes: int = Field(description="Of the whole process, with its KV cache resident")

@@ -15,11 +15,27 @@ from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.store import TOKENIZER, Store
 from pinfer_tune.native import lib
 
+_ADDED_TOKENS = 4  # such as the one that begins a document
+
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     chat: bool = False  # a user's turn, for the model's chat template
+
+    def __post_init__(self) -> None:
+        if not self.text:
+            raise InputError("the prompt is empty")
+        try:
+            self.text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the prompt is not valid UTF-8 (see character {error.start})"
+            ) from error
+
+    def surely_fits(self, context: int) -> bool:
+        """Known without a tokenizer, since no token is shorter than a byte."""
+        return not self.chat and len(self.text.encode()) + _ADDED_TOKENS <= context
 
 
 class Tokenizer:
@@ -44,12 +60,6 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, the ids begin as the model expects a document to."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the text is not valid UTF-8 (see character {error.start})"
-            ) from error
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
         if ids and max(ids) >= self._vocab:
             raise InputError(
@@ -64,8 +74,8 @@ class Tokenizer:
             raise InputError("this model has no chat template; leave out --chat")
         else:
             ids = self.encode(render_chat(self.config, prompt.text), special=False)
-        if not (prompt.text and ids):
-            raise InputError("the prompt is empty")
+        if not ids:
+            raise InputError("the model's tokenizer finds no tokens in the prompt")
         if len(ids) > context:
             raise InputError(
                 f"the prompt has {len(ids)} tokens, more than the context of {context}; "

@@ -121,7 +121,7 @@ def _pack(
     layout = Layout.of(model, setup.quant or "q8_0", record)
     backend = registry.backend(setup.backend or fastest_backend(layout))
     context = choose_context(model, setup.context, reporter)
-    if prompt and description.tokenizer and model.transformer:
+    if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
         tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
         tokenizer.encode_prompt(prompt, context)
 

@@ -15,7 +15,7 @@ from pinfer_tune.units import parse_number, parse_size
 
 MAX_CONTEXT = 1 << 20
 
-_SIZE_KNOBS = ("cache_size", "prefetch_quota")
+_SIZE_KNOBS = ("cache_size", "prefetch_quota", "merge_size")
 _ANY_PARAMS = {"cluster_size": 1, "cache_size": 0, "hot_neuron_threshold": 0, "prefetch_depth": 0,
                "threads": 1, "selector": "dense"}  # fmt: skip
 

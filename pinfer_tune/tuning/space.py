@@ -8,10 +8,11 @@ from pinfer_tune.engine.params import CachePolicy, Params
 from pinfer_tune.errors import InputError
 from pinfer_tune.tuning.fitting import Fitter
 from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.units import round_up
+from pinfer_tune.units import KIB, MIB, round_up
 
 _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
 _RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
+_MERGE_SIZES = (16 * KIB, 1 * MIB)
 # The cache takes what the hot set leaves, less this share. Nearly all is nearly always best.
 _SLACK = (0.001, 0.9)
 
@@ -59,8 +60,12 @@ class Space:
     def seeds(self) -> list[dict[str, Any]]:
         """Sound places to start: the memory as cache, as hot set, and as both."""
         nearest = min(self._sizes, key=lambda size: abs(size - self.default.cluster_size))
-        common = {"cluster_index": self._sizes.index(nearest), "cache_slack": _SLACK[0]}
-        for name in ("threads", "io_depth", "cache_window_size"):
+        common = {
+            "cluster_index": self._sizes.index(nearest),
+            "cache_slack": _SLACK[0],
+            "prefetch_share": 0.2,
+        }
+        for name in ("threads", "io_depth", "merge_size", "cache_window_size"):
             common[name] = getattr(self.default, name)
         starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1)) if self.streams else ()
         seeds = [
@@ -107,12 +112,17 @@ class Space:
             values["cache_window_size"] = self._integer(
                 trial, "cache_window_size", _RANGES["cache_window_size"]
             )
+
+        model, layout = self._fitter.memory.model, self._fitter.memory.layout
+        cluster = layout.bytes_of(self._fitter.memory.clustering(params.cluster_size).neurons)
+        mergeable = 2 * cluster <= _MERGE_SIZES[1]
+        values["merge_size"] = self._integer(
+            trial, "merge_size", _MERGE_SIZES if mergeable else None
+        )
         if "prefetch_quota" in self._knobs.bounds:
             values["prefetch_quota"] = self._integer(trial, "prefetch_quota", None)
         elif values["prefetch_depth"] and "prefetch_quota" not in fixed:
-            model, layout = self._fitter.memory.model, self._fitter.memory.layout
             most = layout.bytes_of(layout.expert_neurons) * (model.top_k or 1)
-            cluster = layout.bytes_of(self._fitter.memory.clustering(params.cluster_size).neurons)
             share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
             values["prefetch_quota"] = round_up(int(share * most), cluster)
         return params.model_copy(update=values)

@@ -23,7 +23,7 @@ FILE_NAME = "tuned.json"
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class StoreKey(_Section):

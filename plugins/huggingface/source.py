@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +24,7 @@ class Source:
             self.name, self._folder = str(folder.resolve()), folder.resolve()
         elif _HUB_NAME.fullmatch(model):
             self.name = model
-            self._folder = self._download("config.json").parent
+            self._folder = _snapshot(model) or self._download("config.json").parent
             self._revision = self._folder.name  # so that all files come from one commit
         else:
             raise InputError(f"the model {model!r} is neither a folder nor a Hugging Face name")
@@ -58,9 +59,6 @@ class Source:
 
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
-            cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
-            if isinstance(cached, str):
-                return Path(cached)
             return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
         except GatedRepoError as error:
             raise InputError(
@@ -73,6 +71,18 @@ class Source:
                     f"({_cause(error)}); check the name and the connection"
                 ) from error
             raise InputError(f"cannot download {name} of {self.name}: {_cause(error)}") from error
+
+
+def _snapshot(name: str) -> Path | None:
+    """The downloaded main branch, found without the hub's client, which is slow to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    with suppress(OSError):
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        if (folder / "config.json").is_file():
+            return folder
+    return None
 
 
 def _cause(error: BaseException) -> str:

@@ -70,7 +70,7 @@ void test_residency(size_t isa) {
             .record_neurons = 1, .record_bytes = RECORD, .pinned_offsets = cold, .pinned_buffers = cold,
             .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT,
             .policy = (pt_policy)(slots % 3), .window = 1 + slots % 4, .quota_bytes = 20000,
-            .fd = fileno(file), .direct = true, .io_depth = 1 + slots % 5, .batch = batch};
+            .fd = fileno(file), .direct = true, .io_depth = 1 + slots % 5, .merge_bytes = 40000, .batch = batch};
         pt_residency *r = pt_residency_create(&config);
         for (size_t step = 0; step < 100 * LAYERS; step++) check_layer(r, &config, content, step % LAYERS);
         pt_residency_destroy(r); /* with guesses still in flight */

@@ -172,6 +172,7 @@ def run_layer(residency, layer, needed, guessed=None, check=lambda layer, lent: 
         cache_policy=st.sampled_from(["lru", "decay", "window"]),
         cache_window_size=st.integers(1, 6),
         io_depth=st.integers(1, 5),
+        merge_size=st.sampled_from([0, 10_000, 1 << 20]),
     ),
     st.sampled_from([0, 0.3, 0.9]),
     st.booleans(),
@@ -207,11 +208,14 @@ def test_the_cache_agrees_with_a_naive_model_and_lends_the_right_bytes(
     assert found == vars(dry.counters())
 
 
-def test_neighbours_are_read_together_and_their_shared_pages_once(records):
-    rig = Rig(records, make_params(cluster_size=2, cache_size=1 << 20))
+@pytest.mark.parametrize(("merge_size", "reads", "pages"), [(1 << 20, 1, 4), (0, 10, 13)])
+def test_neighbours_are_read_together_and_their_shared_pages_once(
+    records, merge_size, reads, pages
+):
+    rig = Rig(records, make_params(cluster_size=2, cache_size=1 << 20, merge_size=merge_size))
     run_layer(rig.residency, 0, range(20), check=rig.check)
     counters = rig.residency.counters()
-    assert (counters.misses, counters.reads, counters.read_bytes) == (10, 1, 4 * 4096)
+    assert (counters.misses, counters.reads, counters.read_bytes) == (10, reads, pages * 4096)
 
 
 def test_a_layer_that_was_abandoned_does_not_spoil_the_next(records):

@@ -68,6 +68,8 @@ def test_every_point_fits_and_the_four_knobs_all_vary():
     assert all(fit.plan(point).total_bytes <= 400 * MIB for point in points)
     assert {point.cluster_size for point in points} == {32, 64, 128, 256, 512}
     assert {point.prefetch_depth for point in points} == {0, 1, 2, 3}
+    for name in ("cache_policy", "cache_window_size", "prefetch_quota", "merge_size", "io_depth"):
+        assert len({getattr(point, name) for point in points}) >= 3
     for part in ("hot_bytes", "cache_bytes"):
         shares = [getattr(fit.plan(point), part) / fit.free_bytes(point) for point in points]
         assert min(shares) < 0.1
