@@ -98,17 +98,17 @@ INLINE void product_part(const pt_type type, const int P, const int T, const uin
 INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panels, size_t stride,
                            size_t cols, const void *const *inputs, size_t tokens,
                            float *const *outputs, size_t row) {
-    /* A float sum waits on the one before it, so f16 needs several panels in flight. Quantised
-     * panels go one by one: in runs as short as an expert, one stream reads faster than four. */
-    const int P = type == PT_F16 ? N : 1, P4 = P > 1 ? 2 : 1;
+    /* A float sum waits on the one before it, so f16 needs several panels in flight. For one
+     * token, q8_0 reads faster as four streams, and q4_0, whose runs are shorter, as one. */
+    const int P1 = type == PT_Q4_0 ? 1 : N, P2 = type == PT_F16 ? N : 1, P4 = P2 > 1 ? 2 : 1;
     size_t t = 0;
     for (; t + 4 <= tokens; t += 4)
         product_part(type, P4, 4, panels, stride, N, cols, inputs + t, outputs + t, row);
     if (t + 2 <= tokens) {
-        product_part(type, P, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
+        product_part(type, P2, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
         t += 2;
     }
-    if (t < tokens) product_part(type, P, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
+    if (t < tokens) product_part(type, P1, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
 }
 
 INLINE void product_of(const pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
