@@ -35,7 +35,7 @@ from pinfer_tune.units import GIB, MIB, round_up
 
 HERE = Path(__file__).parent
 COMMAND = [sys.executable, "-P", "-m", "pinfer_tune"]
-CONTEXT, HEADLINE_MIB = 512, 512
+CONTEXT, HEADLINE_MIB, HEADLINE_TUNING_S = 512, 512, 180
 LOG = Reporter(enabled=True)
 
 Run = dict[str, Any]
@@ -156,7 +156,7 @@ class Comparison:
         }
         out, result = str(self._folder / str(budget_mib)), dict[str, Any](budget_mib=budget_mib)
         try:
-            time_s = None if headline else self._options.curve_tuning_s
+            time_s = HEADLINE_TUNING_S if headline else self._options.curve_tuning_s
             tuned = tune(
                 self._subject.name,
                 replace(self._setup, memory_bytes=budget_mib * MIB),
@@ -211,6 +211,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--curve-rounds", type=int, default=3)
     parser.add_argument("--curve-tuning-s", type=float, default=40)
+    parser.add_argument("--only", help="a model to run again, keeping the other's results")
     options = parser.parse_args()
     subjects = {
         "granite": Subject(
@@ -234,9 +235,10 @@ def main() -> None:
         "text": options.text.name,
         "kernels": kernels(),
         "expert_kernels": kernels("--quant", "q4_0", "--hidden", "1024", "--neurons", "16384"),
-        "models": {},
+        "models": json.loads((HERE / "results.json").read_text())["models"] if options.only else {},
     }
-    for name, subject in subjects.items():
+    for name in [options.only] if options.only else subjects:
+        subject = subjects[name]
         with TemporaryDirectory() as folder:
             comparison = Comparison(subject, options, Path(folder))
             in_memory = comparison.in_memory()

@@ -118,7 +118,6 @@ def measure(folder: Path, layers: int, neurons: int) -> dict[str, str]:
         "Peak while packing": format_size(packing),
         "Peak while tuning, above the budget": format_size(max(tuning - budget, 0)),
         "Peak of `generate`, context full": format_size(generating),
-        "tokens/s (synthetic)": f"{tuned['measured']['tokens_per_s']:.1f}",
         "Read per token": format_size(tuned["measured"]["read_bytes_per_token"]),
     }
 
@@ -140,7 +139,7 @@ def main() -> None:
         f"Written by `reports/scale.py`. A synthetic model of {layers} layers with Mixtral-8x7B's "
         "shapes, at Q4_0, and the same with an eighth of its FFN. Memory is that of all the "
         "command's processes together, sampled from outside ten times a second. The routing is "
-        "random, so the speed says nothing about the real model."
+        "random, so the reads say nothing about the real model."
     )
     table = tabulate(rows, ["", "An eighth", "Full size"], "github", disable_numparse=True)
     with atomic_file(Path(__file__).with_name("scale.md")) as file:

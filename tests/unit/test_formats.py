@@ -1,0 +1,60 @@
+"""Files of every released format version must open whole. Add to tests/formats; never change it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import all_outputs, refusal, relative_error
+
+from pinfer_tune import Setup, Tuned
+from pinfer_tune.engine.assembly import open_engine
+from pinfer_tune.engine.profile import Profile
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.deploy import deployment
+
+TESTS = Path(__file__).parents[1]
+SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/tuned.json"))
+
+
+def test_there_is_a_sample_of_each_record():
+    assert {sample.name for sample in SAMPLES} == {"tile", "neuron"}
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample):
+    deployed = deployment(str(sample), Setup(store_dir=sample), Reporter())
+    assert deployed.tuned.model_dump(mode="json") == json.loads((sample / "tuned.json").read_text())
+    profile = Profile(deployed.spec.profile)
+    assert profile.counts(deployed.prepared.store).any()
+    assert len(profile.trace().units(token=5, layer=0, ahead=1)) > 0
+    logits = all_outputs(open_engine(deployed.spec), profile.evaluation()[:4])
+    assert relative_error(logits, np.load(sample / "logits.npy")) < 2e-2
+
+
+def test_the_published_schema_is_the_current_one():
+    assert (
+        json.loads((TESTS.parent / "docs" / "tuned.schema.json").read_text())
+        == Tuned.model_json_schema()
+    )
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (
+            lambda text: text.replace('"schema_version": 1', '"schema_version": 2'),
+            "upgrade pinfer-tune",
+        ),
+        (lambda text: text.replace('"threads"', '"treads"'), "params.threads: Field required"),
+        (lambda text: text.replace('"profile-', '"../profile-'), "profile: String should match"),
+        (lambda text: text.replace('"profile-', '"profile-lost'), "cannot read the profile"),
+        (lambda text: text[:200], "not valid JSON"),
+        (lambda text: "{}", "did not write it"),
+    ],
+)
+def test_a_config_that_cannot_be_used_says_why(tmp_path, edit, cause):
+    folder = shutil.copytree(SAMPLES[0], tmp_path / "tuned")
+    (folder / "tuned.json").write_text(edit((folder / "tuned.json").read_text()))
+    assert cause in refusal("generate", folder, "Hi", "--store-dir", folder)
