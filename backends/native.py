@@ -1,23 +1,27 @@
 """Cluster compute in C, on the CPU's threads and vector units."""
 
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pinfer_tune import native
+from pinfer_tune.engine.compute import EVERYTHING
 from pinfer_tune.engine.residency import Residency
-from pinfer_tune.model.blocks import Bytes
+from pinfer_tune.model.pruned import Pruned
+from pinfer_tune.model.quants import Bytes, Floats
 from pinfer_tune.native import ffi, lib, pointer
-from pinfer_tune.plugin import Capabilities, Clusters, Layout, Task, hookimpl
+from pinfer_tune.plugin import Clusters, Layout, Task, hookimpl
 
 _CLUSTERS = ffi.typeof("pt_cluster[]")
 _BAD_CLUSTER = "a cluster lies outside its buffer or its expert"
 
 
 def _shape(layout: Layout) -> Any:
-    kinds = [native.constant(name) for name in (layout.quant, layout.record, layout.activation)]
-    sizes = [layout.hidden, layout.experts, layout.expert_neurons]
-    return ffi.new("pt_ffn_shape *", [*kinds, layout.gated, *sizes])
+    kinds = (layout.quant, layout.down_quant, layout.record, layout.activation)
+    sizes = [layout.hidden, layout.experts, layout.expert_neurons, layout.record_neurons]
+    return ffi.new("pt_ffn_shape *", [*map(native.constant, kinds), layout.gated, *sizes])
 
 
 class _Compute:
@@ -28,58 +32,58 @@ class _Compute:
         )
         self._layout, self._max_tokens = layout, max_tokens
         self._pinned: list[Bytes] = []
-        self._task: Task | None = None
-        self._c_task: Any = None
-        self._c_buffers: Any = None
+        self._bound: WeakKeyDictionary[Task, tuple[Any, Any]] = WeakKeyDictionary()
+        self._running: tuple[Task, Any, Any] | None = None
 
     def pin(self, records: Bytes) -> int:
         self.wait()
         self._pinned.append(records)
-        self._task = None
+        self._bound.clear()
+        self._running = None
         return len(self._pinned)
 
-    def _bind(self, task: Task) -> None:
-        """Checks a task's arrays once, since the engine submits the same task for every layer."""
-        layout = self._layout
-        for name, dtype, width in (
-            ("inputs", np.float32, layout.hidden),
-            ("scales", np.float32, layout.experts),
-            ("outputs", np.float64, layout.hidden),
-            ("mask", np.bool_, layout.neurons),
-            ("activations", np.float32, layout.neurons),
-        ):
+    def _bind(self, task: Task) -> tuple[Any, Any]:
+        """Checks a task's arrays once, since the engine submits the same task for every token."""
+        layout, rows = self._layout, self._max_tokens
+        arrays = {
+            "inputs": (np.float32, (rows, layout.hidden)),
+            "scales": (np.float32, (rows, layout.experts)),
+            "outputs": (np.float64, (rows, layout.hidden)),
+            "mask": (np.bool_, (rows, layout.neurons)),
+            "activations": (np.float32, (rows, layout.neurons)),
+            "biases": (np.float32, (layout.neurons,)),
+            "floors": (np.float32, (2, layout.neurons)),
+        }
+        for name, (dtype, shape) in arrays.items():
             array = getattr(task, name)
-            if array is not None and (array.dtype, array.shape) != (
-                dtype,
-                (self._max_tokens, width),
-            ):
-                raise ValueError(f"{name} must be {dtype.__name__} [{self._max_tokens}, {width}]")
-        self.wait()
-        buffers = [[pointer(memory), memory.nbytes] for memory in (task.slots, *self._pinned)]
-        self._c_buffers = ffi.new("pt_buffer[]", buffers)
-        arrays = ("inputs", "scales", "mask", "activations", "outputs")
-        self._c_task = ffi.new("pt_task *", {name: pointer(getattr(task, name)) for name in arrays})
-        self._c_task.buffers, self._c_task.buffer_count = self._c_buffers, len(buffers)
-        self._task = task
+            if array is not None and (array.dtype, array.shape) != (dtype, shape):
+                raise ValueError(f"{name} must be {dtype.__name__} {list(shape)}")
+        memories = (task.slots, *self._pinned)
+        buffers = ffi.new("pt_buffer[]", [[pointer(memory), memory.nbytes] for memory in memories])
+        c_task = ffi.new("pt_task *", {name: pointer(getattr(task, name)) for name in arrays})
+        c_task.buffers, c_task.buffer_count = buffers, len(buffers)
+        self._bound[task] = c_task, buffers
+        return c_task, buffers
 
-    def _ready(self, task: Task) -> None:
-        if task is not self._task:
-            self._bind(task)
+    def _ready(self, task: Task) -> Any:
+        if not self._running or task is not self._running[0]:
+            self.wait()
+            self._running = task, *(self._bound.get(task) or self._bind(task))
         if not 0 < task.tokens <= self._max_tokens:
             raise ValueError(f"a task has 1 to {self._max_tokens} tokens")
-        self._c_task.threshold = task.threshold
+        c_task = self._running[1]
+        c_task.threshold = task.threshold
+        return c_task
 
     def submit(self, task: Task, clusters: Clusters) -> None:
-        self._ready(task)
         rows = ffi.from_buffer(_CLUSTERS, np.ascontiguousarray(clusters, np.int64))
-        if lib.pt_ffn_compute(self._ffn, self._c_task, task.tokens, rows, len(rows)):
+        if lib.pt_ffn_compute(self._ffn, self._ready(task), task.tokens, rows, len(rows)):
             raise ValueError(_BAD_CLUSTER)
 
     def drain_natively(self, task: Task, residency: Residency) -> None:
         """Submits and waits for a whole layer. This is no part of the plugin interface."""
-        self._ready(task)
         if status := lib.pt_ffn_drain(
-            self._ffn, self._c_task, task.tokens, residency.handle, residency.batch_pointer
+            self._ffn, self._ready(task), task.tokens, residency.handle, residency.batch_pointer
         ):
             raise residency.failure() if status == lib.PT_READ_FAILED else ValueError(_BAD_CLUSTER)
 
@@ -89,7 +93,7 @@ class _Compute:
 
 class NativeBackend:
     name = "native"
-    capabilities = Capabilities()
+    capabilities = EVERYTHING
 
     def unavailable(self) -> None:
         return None
@@ -102,6 +106,21 @@ class NativeBackend:
 
     def open(self, layout: Layout, max_tokens: int, threads: int) -> _Compute:
         return _Compute(layout, max_tokens, threads)
+
+    def pruned_product(self, matrix: Pruned, threads: int) -> Callable[[Floats], Floats]:
+        cpu, out = native.cpu(threads), np.zeros(matrix.rows, np.float32)
+        arrays = [
+            pointer(a) for a in (matrix.starts, matrix.columns, matrix.values.view(np.uint16))
+        ]
+        pruned = ffi.new("pt_pruned *", [matrix.side, matrix.rows // matrix.side, *arrays])
+
+        def multiply(x: Floats) -> Floats:
+            if x.dtype != np.float32 or x.shape != (matrix.cols,):
+                raise ValueError(f"the input must be float32 [{matrix.cols}]")
+            lib.pt_pruned_multiply(cpu, pruned, pointer(x), pointer(out))
+            return out
+
+        return multiply
 
 
 @hookimpl

@@ -1,9 +1,15 @@
 """Cluster compute in NumPy: the answer that every other backend is checked against."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
-from pinfer_tune.model.blocks import Bytes
-from pinfer_tune.plugin import SLOTS, Capabilities, Clusters, Layout, Task, hookimpl
+from pinfer_tune.engine.compute import EVERYTHING
+from pinfer_tune.model.activations import activate
+from pinfer_tune.model.pruned import Pruned
+from pinfer_tune.model.quants import Bytes, Floats
+from pinfer_tune.plugin import SLOTS, Clusters, Layout, Task, hookimpl
 from pinfer_tune.units import MIB
 
 _STEP = 64  # neurons unpacked at once, which bounds the memory
@@ -20,29 +26,32 @@ class _Compute:
         return handle
 
     def submit(self, task: Task, clusters: Clusters) -> None:
-        bytes_of = self._layout.bytes_of
+        bytes_of, step = self._layout.bytes_of, max(_STEP, self._layout.record_neurons)
         for handle, offset, first, neurons in clusters.tolist():
             memory = task.slots if handle == SLOTS else self._pinned[handle]
             records = memory[offset : offset + bytes_of(neurons)]
-            for done in range(0, neurons, _STEP):
-                self._add(task, records[bytes_of(done) : bytes_of(done + _STEP)], first + done)
+            for done in range(0, neurons, step):
+                self._add(task, records[bytes_of(done) : bytes_of(done + step)], first + done)
 
     def _add(self, task: Task, records: Bytes, first: int) -> None:
         weights = self._layout.unpack(records)
         scales = task.scales[: task.tokens, first // self._layout.expert_neurons]
         tokens, neurons = np.flatnonzero(scales), slice(first, first + len(weights.up))
-        x = task.inputs[tokens]
+        x, scale, activation = task.inputs[tokens], scales[tokens, None], self._layout.activation
+        floors = (-1, -1) if task.floors is None else task.floors[:, neurons]
 
         a = x @ (weights.up if weights.gate is None else weights.gate).T
-        a = np.maximum(a, 0) if self._layout.activation == "relu" else a * (1 + np.tanh(a / 2)) / 2
-        a[np.abs(a) <= task.threshold] = 0
+        a = activate(activation, a if task.biases is None else a + task.biases[neurons])
+        a[(np.abs(a) <= task.threshold) | (np.abs(scale * a) <= floors[0])] = 0
         if task.mask is not None:
             a *= task.mask[tokens, neurons]
         if weights.gate is not None:
-            a *= x @ weights.up.T
+            up = x @ weights.up.T
+            a *= np.maximum(up, 0) if activation == "drelu" else up
+        a[np.abs(scale * a) <= floors[1]] = 0
         if task.activations is not None:
             task.activations[tokens, neurons] = a
-        task.outputs[tokens] += scales[tokens, None] * a @ weights.down
+        task.outputs[tokens] += scale * a @ weights.down
 
     def wait(self) -> None:
         pass  # submit has done the work
@@ -50,7 +59,7 @@ class _Compute:
 
 class ReferenceBackend:
     name = "reference"
-    capabilities = Capabilities(host="numpy")
+    capabilities = replace(EVERYTHING, host="numpy")
 
     def unavailable(self) -> None:
         return None
@@ -59,10 +68,19 @@ class ReferenceBackend:
         return f"CPU, NumPy {np.__version__}"
 
     def scratch_bytes(self, layout: Layout, max_tokens: int, threads: int) -> int:
-        return 16 * MIB + 32 * layout.hidden * (_STEP + max_tokens)
+        return 16 * MIB + 32 * layout.hidden * (max(_STEP, layout.record_neurons) + max_tokens)
 
     def open(self, layout: Layout, max_tokens: int, threads: int) -> _Compute:
         return _Compute(layout)
+
+    def pruned_product(self, matrix: Pruned, threads: int) -> Callable[[Floats], Floats]:
+        def multiply(x: Floats) -> Floats:
+            picked = x.reshape(-1, matrix.side)[matrix.columns]
+            terms = np.einsum("erc,ec->er", matrix.values.astype(np.float32), picked)
+            totals = np.cumsum(np.vstack([np.zeros(matrix.side), terms]), axis=0)
+            return np.diff(totals[matrix.starts], axis=0).ravel().astype(np.float32)
+
+        return multiply
 
 
 @hookimpl

@@ -178,9 +178,42 @@ static void attend_queries(void *context, size_t begin, size_t end, size_t worke
 static void normalise_tokens(void *context, size_t begin, size_t end, size_t worker) {
     (void)worker;
     const pt_decoder *d = context;
+    const pt_decoder_config c = d->config;
+    for (size_t at = begin * c.hidden; at < end * c.hidden; at += c.hidden) {
+        const float *x = c.state + at;
+        if (c.centred) {
+            float total = 0;
+            for (size_t i = 0; i < c.hidden; i++) total += x[i];
+            for (size_t i = 0; i < c.hidden; i++) c.normed[at + i] = x[i] - total / (float)c.hidden;
+            x = c.normed + at;
+        }
+        d->kernels->normalise(x, c.hidden, c.norm_eps, c.normed + at);
+    }
+}
+
+/* Applies a projection's bias and norm to its result. */
+static void adjust(const pt_decoder *d, const pt_projection *projection, size_t count, float *x) {
+    if (projection->bias)
+        for (size_t i = 0; i < count; i++) x[i] += projection->bias[i];
+    const size_t span = d->config.head_norms ? d->config.head_dim : count;
+    for (size_t at = 0; projection->norm && at < count; at += span) {
+        d->kernels->normalise(x + at, span, d->config.norm_eps, x + at);
+        pt_apply_norm(&(pt_norm){projection->norm, NULL}, x + at, span, x + at);
+    }
+}
+
+static void project(pt_decoder *d) {
     const pt_decoder_config *c = &d->config;
-    for (size_t at = begin * c->hidden; at < end * c->hidden; at += c->hidden)
-        d->kernels->normalise(c->state + at, c->hidden, c->norm_eps, c->normed + at);
+    const size_t starts[3] = {0, d->keys_at, d->values_at};
+    for (size_t part = 0; part < 3; part++) {
+        const pt_projection *projection = &d->layer->qkv[part];
+        if (projection->matrix.data)
+            pt_multiply(d->cpu, &projection->matrix, c->normed, &d->layer->attention_norm, d->tokens,
+                        d->scratch, d->qkv + starts[part], d->qkv_stride);
+        for (size_t t = 0; t < d->tokens; t++)
+            adjust(d, projection, (part ? c->kv_heads : c->heads) * c->head_dim,
+                   d->qkv + t * d->qkv_stride + starts[part]);
+    }
 }
 
 static void finish_tokens(void *context, size_t begin, size_t end, size_t worker) {
@@ -188,10 +221,11 @@ static void finish_tokens(void *context, size_t begin, size_t end, size_t worker
     const pt_decoder_config c = d->config;
     for (size_t t = begin; t < end; t++) {
         const size_t at = t * c.hidden;
-        const float *projected = d->projected + t * padded(c.hidden), *norm = d->layer->ffn_norm;
+        float *projected = d->projected + t * padded(c.hidden);
+        adjust(d, &d->layer->out, c.hidden, projected);
         for (size_t i = 0; i < c.hidden; i++) c.state[at + i] += c.residual_scale * projected[i];
         normalise_tokens(context, t, t + 1, worker);
-        for (size_t i = 0; i < c.hidden; i++) c.ffn_inputs[at + i] = c.normed[at + i] * norm[i];
+        pt_apply_norm(&d->layer->ffn_norm, c.normed + at, c.hidden, c.ffn_inputs + at);
     }
 }
 
@@ -202,10 +236,11 @@ void pt_decoder_attend(pt_decoder *d, const pt_layer *layer, size_t position, si
     d->tokens = tokens;
     find_turns(d);
     pt_parallel(d->cpu, tokens, normalise_tokens, d);
-    pt_multiply(d->cpu, &layer->qkv, d->config.normed, layer->attention_norm, tokens, d->scratch, d->qkv);
+    project(d);
     pt_parallel(d->cpu, d->config.kv_heads, cache_heads, d);
     pt_parallel(d->cpu, d->config.kv_heads * items_per_head(d), attend_queries, d);
-    pt_multiply(d->cpu, &layer->out, d->attended, NULL, tokens, d->scratch, d->projected);
+    pt_multiply(d->cpu, &layer->out.matrix, d->attended, NULL, tokens, d->scratch, d->projected,
+                padded(d->config.hidden));
     pt_parallel(d->cpu, tokens, finish_tokens, d);
     pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);
 }
@@ -220,10 +255,10 @@ void pt_decoder_merge(pt_decoder *d, size_t tokens) {
     pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);
 }
 
-void pt_decoder_logits(pt_decoder *d, const pt_matrix *head, const float *norm, size_t token,
+void pt_decoder_logits(pt_decoder *d, const pt_matrix *head, const pt_norm *norm, size_t token,
                        float *logits) {
     const uint64_t begin = pt_span_begin();
     normalise_tokens(d, token, token + 1, 0);
-    pt_multiply(d->cpu, head, d->config.normed + token * d->config.hidden, norm, 1, d->scratch, logits);
+    pt_multiply(d->cpu, head, d->config.normed + token * d->config.hidden, norm, 1, d->scratch, logits, 0);
     pt_span_end(begin, PT_SPAN_HEAD, 0, 1);
 }

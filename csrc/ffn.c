@@ -6,14 +6,11 @@
 #include "os.h"
 #include "timeline.h"
 
-static size_t record_neurons(const pt_ffn_shape *shape) {
-    return shape->record == PT_TILE ? PT_BLOCK : 1;
-}
-
 static size_t record_bytes(const pt_ffn *ffn) {
     const pt_ffn_shape *shape = &ffn->shape;
     const size_t down = shape->record == PT_TILE
-                            ? pt_round_up(shape->hidden, PT_PANEL) / PT_PANEL * pt_block_bytes(shape->type)
+                            ? pt_round_up(shape->hidden, PT_PANEL) / PT_PANEL *
+                                  pt_panel_bytes(shape->down_type, shape->record_neurons)
                             : ffn->part_bytes;
     return (shape->gated ? 2 : 1) * ffn->part_bytes + down;
 }
@@ -23,11 +20,11 @@ static pt_ffn *lay_out(pt_arena *arena, const pt_ffn_shape *shape, size_t max_to
     pt_ffn *placed = pt_take(arena, sizeof *placed);
     pt_ffn ffn = {.shape = *shape, .neurons = shape->experts * shape->expert_neurons};
     ffn.part_bytes = shape->record == PT_TILE
-                         ? PT_BLOCK / PT_PANEL * pt_panel_bytes(shape->type, shape->hidden)
+                         ? shape->record_neurons / PT_PANEL * pt_panel_bytes(shape->type, shape->hidden)
                          : pt_row_bytes(shape->type, shape->hidden);
     ffn.sum_stride = pt_row_cols(shape->type, shape->hidden) + 8; /* 8 staggers the cache sets */
     ffn.inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
-    ffn.records = pt_take(arena, ffn.neurons / record_neurons(shape) * sizeof *ffn.records);
+    ffn.records = pt_take(arena, ffn.neurons / shape->record_neurons * sizeof *ffn.records);
     ffn.workers = pt_take(arena, threads * sizeof *ffn.workers);
     for (size_t i = 0; i < threads; i++) {
         double *sums = pt_take(arena, max_tokens * ffn.sum_stride * sizeof *sums);
@@ -72,14 +69,14 @@ static bool is_sound(const pt_ffn *ffn, const pt_task *task, const pt_cluster *c
     /* As unsigned numbers, negative ones are too large. */
     const size_t buffer = (size_t)cluster->buffer, offset = (size_t)cluster->offset;
     const size_t first = (size_t)cluster->first_neuron, count = (size_t)cluster->neurons;
-    const size_t step = record_neurons(&ffn->shape), width = ffn->shape.expert_neurons;
+    const size_t step = ffn->shape.record_neurons, width = ffn->shape.expert_neurons;
     return buffer < task->buffer_count && first < ffn->neurons && count <= width - first % width &&
            first % step == 0 && count % step == 0 && offset <= task->buffers[buffer].bytes &&
            count / step * record_bytes(ffn) <= task->buffers[buffer].bytes - offset;
 }
 
 static void list_records(pt_ffn *ffn, const pt_cluster *cluster) {
-    const size_t step = record_neurons(&ffn->shape), bytes = record_bytes(ffn);
+    const size_t step = ffn->shape.record_neurons, bytes = record_bytes(ffn);
     const uint8_t *data = ffn->task->buffers[cluster->buffer].data + cluster->offset;
     const size_t end = (size_t)(cluster->first_neuron + cluster->neurons);
     for (size_t neuron = (size_t)cluster->first_neuron; neuron < end; neuron += step, data += bytes) {
@@ -107,7 +104,7 @@ pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
     ffn->record_count = 0;
     for (size_t i = 0; i < count; i++) list_records(ffn, &clusters[i]);
     if (ffn->shape.record == PT_TILE) pt_parallel(ffn->cpu, ffn->record_count, pt_ffn_tiles, ffn);
-    else pt_parallel(ffn->cpu, (ffn->record_count + PT_ROWS - 1) / PT_ROWS, pt_ffn_neurons, ffn);
+    else pt_parallel(ffn->cpu, pt_ffn_neuron_items(ffn), pt_ffn_neurons, ffn);
     pt_span_end(begin, PT_SPAN_CLUSTERS, 0, count);
     return PT_OK;
 }

@@ -48,7 +48,8 @@ static inline bool pt_ffn_kept(const pt_ffn *ffn, size_t token, size_t neuron, s
     return false;
 }
 
-/* Jobs over ffn->records: an item is one tile, or PT_ROWS neurons. */
+/* Jobs over ffn->records: an item is one tile, or a run of neurons. */
 pt_job pt_ffn_tiles, pt_ffn_neurons;
+size_t pt_ffn_neuron_items(const pt_ffn *ffn);
 
 #endif

@@ -1,79 +1,114 @@
-/* Neuron records: one neuron's gate row, its up row, then its column of down as a row. */
+/* Neuron records: one neuron's gate row, its up row, then its column of down as a row.
+ *
+ * A run of neurons goes through one part at a time, and fewer are left after each. The rows are
+ * scattered, so the processor cannot guess them: each group of rows fetches the next group's. */
 #include <math.h>
 
 #include "ffn.h"
 #include "os.h"
 
+#define LONGEST_RUN 128
+
 /* Neurons that one token is still computing. */
 typedef struct {
-    size_t count;
-    const pt_ffn_record *records[PT_ROWS];
-    float values[PT_ROWS];
+    size_t count, part; /* the part that they need next */
+    const pt_ffn_record *records[LONGEST_RUN];
+    float values[LONGEST_RUN], scales[LONGEST_RUN];
 } live;
 
-static void find_rows(const pt_ffn *ffn, const live *neurons, size_t part, const uint8_t **rows) {
-    for (size_t i = 0; i < neurons->count; i++)
-        rows[i] = neurons->records[i]->data + part * ffn->part_bytes;
+/* It depends on the batch alone, so the sums do not depend on the threads. Several tokens share a
+ * run, so then it is short enough to stay in the processor's cache. */
+static size_t run_length(const pt_ffn *ffn) {
+    const size_t share = pt_round_up(ffn->record_count / 16 + 1, PT_ROWS);
+    return pt_min(share, ffn->tokens > 1 ? 2 * PT_ROWS : LONGEST_RUN);
 }
 
-/* The rows are scattered, so the processor cannot guess them: each step fetches those of the next
- * step, and the last fetches `following`, the first rows of the next item. */
-static void compute_token(const pt_ffn *ffn, live *neurons, size_t token,
-                          const uint8_t *const *following, double *sums) {
-    const pt_ffn_shape *shape = &ffn->shape;
-    const pt_kernels *kernels = ffn->kernels;
-    const void *input = pt_ffn_input(ffn, token);
-    const uint8_t *rows[PT_ROWS], *ahead[PT_ROWS];
+size_t pt_ffn_neuron_items(const pt_ffn *ffn) {
+    return (ffn->record_count + run_length(ffn) - 1) / run_length(ffn);
+}
 
-    /* Without a mask most neurons may stop at the gate, and their other rows stay unread. */
-    const bool most_stop = !ffn->task->mask && (shape->activation == PT_RELU || ffn->task->threshold > 0);
-    find_rows(ffn, neurons, 0, rows);
-    find_rows(ffn, neurons, 1, ahead);
-    kernels->row_dots(shape->type, rows, most_stop ? following : ahead, neurons->count,
-                      shape->hidden, input, neurons->values);
-    kernels->activate(shape->activation, neurons->values, PT_ROWS);
+static const uint8_t *row_of(const pt_ffn *ffn, const live *neurons, size_t index) {
+    return neurons->records[index]->data + neurons->part * ffn->part_bytes;
+}
 
-    size_t kept = 0;
-    for (size_t i = 0; i < neurons->count; i++) {
-        if (fabsf(neurons->values[i]) <= ffn->task->threshold) continue;
-        neurons->records[kept] = neurons->records[i];
-        neurons->values[kept++] = neurons->values[i];
+/* Finds a group of rows, and those to fetch meanwhile: the next of `now`, and then those of `next`. */
+static size_t find_rows(const pt_ffn *ffn, const live *now, size_t first, const live *next,
+                        const uint8_t **rows, const uint8_t **ahead) {
+    const size_t count = pt_min(PT_ROWS, now->count - first);
+    for (size_t i = 0; i < count; i++) {
+        const size_t later = first + count + i;
+        rows[i] = row_of(ffn, now, first + i);
+        ahead[i] = later < now->count                 ? row_of(ffn, now, later)
+                   : later - now->count < next->count ? row_of(ffn, next, later - now->count)
+                                                      : rows[i];
     }
-    neurons->count = kept;
-    if (!kept) return;
+    return count;
+}
 
-    find_rows(ffn, neurons, shape->gated ? 2 : 1, ahead);
-    if (shape->gated) {
-        float ups[PT_ROWS];
-        find_rows(ffn, neurons, 1, rows);
-        kernels->row_dots(shape->type, rows, ahead, kept, shape->hidden, input, ups);
-        for (size_t i = 0; i < kept; i++) neurons->values[i] *= ups[i];
+/* Multiplies by the gate or by up, and moves the neurons that still matter from `now` to `next`. */
+static void project(const pt_ffn *ffn, size_t token, const live *now, live *next) {
+    const pt_task *task = ffn->task;
+    const bool is_gate = now->part == 0, is_last = !is_gate || !ffn->shape.gated;
+    next->count = 0;
+    next->part = now->part + 1;
+    for (size_t first = 0; first < now->count; first += PT_ROWS) {
+        const uint8_t *rows[PT_ROWS], *ahead[PT_ROWS];
+        float dots[PT_ROWS] = {0};
+        const size_t count = find_rows(ffn, now, first, next, rows, ahead);
+        ffn->kernels->row_dots(ffn->shape.type, rows, ahead, count, ffn->shape.hidden, pt_ffn_input(ffn, token), dots);
+        for (size_t i = 0; is_gate && task->biases && i < count; i++)
+            dots[i] += task->biases[now->records[first + i]->neuron];
+        if (is_gate || ffn->shape.activation == PT_DRELU) ffn->kernels->activate(ffn->shape.activation, dots, PT_ROWS);
+
+        for (size_t i = 0; i < count; i++) {
+            const pt_ffn_record *record = now->records[first + i];
+            const float value = is_gate ? dots[i] : dots[i] * now->values[first + i];
+            const float scale = now->scales[first + i], size = fabsf(value * scale);
+            bool kept = !(fabsf(value) <= (is_gate ? task->threshold : 0)); /* a NaN is kept, to be seen */
+            if (task->floors && is_gate) kept &= size > task->floors[record->neuron];
+            if (task->floors && is_last) kept &= size > task->floors[ffn->neurons + record->neuron];
+            next->records[next->count] = record;
+            next->values[next->count] = value;
+            next->scales[next->count] = scale;
+            next->count += kept; /* without a branch, which would be a coin toss */
+        }
     }
-    for (size_t i = 0; i < kept; i++) {
-        const size_t neuron = neurons->records[i]->neuron;
+}
+
+static void add_downs(const pt_ffn *ffn, size_t token, live *now, const live *next, double *sums) {
+    for (size_t i = 0; i < now->count; i++) {
         if (ffn->task->activations)
-            ffn->task->activations[token * ffn->neurons + neuron] = neurons->values[i];
-        neurons->values[i] *= pt_ffn_scale(ffn, token, neuron);
+            ffn->task->activations[token * ffn->neurons + now->records[i]->neuron] = now->values[i];
+        now->values[i] *= now->scales[i];
     }
-    kernels->row_sums(shape->type, ahead, following, kept, shape->hidden, neurons->values,
-                      sums + token * ffn->sum_stride);
+    for (size_t first = 0; first < now->count; first += PT_ROWS) {
+        const uint8_t *rows[PT_ROWS], *ahead[PT_ROWS];
+        const size_t count = find_rows(ffn, now, first, next, rows, ahead);
+        ffn->kernels->row_sums(ffn->shape.type, rows, ahead, count, ffn->shape.hidden, now->values + first, sums);
+    }
+}
+
+static void list_run(const pt_ffn *ffn, size_t item, size_t token, live *run) {
+    const size_t length = run_length(ffn), last = pt_min((item + 1) * length, ffn->record_count);
+    run->count = run->part = 0;
+    for (const pt_ffn_record *r = ffn->records + item * length; r < ffn->records + last; r++) {
+        run->records[run->count] = r;
+        run->scales[run->count] = pt_ffn_scale(ffn, token, r->neuron);
+        run->count += run->scales[run->count] != 0 && pt_ffn_kept(ffn, token, r->neuron, 1);
+    }
 }
 
 void pt_ffn_neurons(void *context, size_t begin, size_t end, size_t worker) {
     const pt_ffn *ffn = context;
     ffn->workers[worker].used = true;
-    for (size_t item = begin; item < end; item++) {
-        const size_t first = item * PT_ROWS, last = pt_min(first + PT_ROWS, ffn->record_count);
-        const uint8_t *following[PT_ROWS];
-        for (size_t i = 0; i < PT_ROWS; i++)
-            following[i] = ffn->records[pt_min(last + i, pt_min(end * PT_ROWS, ffn->record_count) - 1)].data;
-
-        for (size_t t = 0; t < ffn->tokens; t++) {
-            live neurons = {0};
-            for (const pt_ffn_record *r = ffn->records + first; r < ffn->records + last; r++)
-                if (pt_ffn_kept(ffn, t, r->neuron, 1) && pt_ffn_scale(ffn, t, r->neuron) != 0)
-                    neurons.records[neurons.count++] = r;
-            if (neurons.count) compute_token(ffn, &neurons, t, following, ffn->workers[worker].sums);
-        }
+    live gates, ups, downs;
+    list_run(ffn, begin, 0, &gates);
+    for (size_t step = begin * ffn->tokens; step < end * ffn->tokens; step++) {
+        const size_t token = step % ffn->tokens;
+        project(ffn, token, &gates, ffn->shape.gated ? &ups : &downs);
+        if (ffn->shape.gated) project(ffn, token, &ups, &downs);
+        gates.count = 0;
+        if (step + 1 < end * ffn->tokens) list_run(ffn, (step + 1) / ffn->tokens, (step + 1) % ffn->tokens, &gates);
+        add_downs(ffn, token, &downs, &gates, ffn->workers[worker].sums + token * ffn->sum_stride);
     }
 }

@@ -1,4 +1,4 @@
-/* Tile records: 32 neurons' gate panels, their up panels, then their 32 columns of down. */
+/* Tile records: some neurons' gate panels, their up panels, then their columns of down. */
 #include <math.h>
 #include <string.h>
 
@@ -6,6 +6,7 @@
 
 /* Tokens taken through a tile at once. */
 #define BATCH 32
+#define VALUES (BATCH * PT_GROUP)
 
 typedef struct {
     size_t count;
@@ -13,50 +14,67 @@ typedef struct {
     float scales[BATCH];
 } users;
 
-/* values[i] = one part of the tile (0 or 1) by each user's input. */
+/* values[user] = one part of the tile (0 or 1) by that user's input. */
 static void project(const pt_ffn *ffn, const pt_ffn_record *tile, size_t part, const users *who,
-                    float values[][PT_BLOCK]) {
-    const size_t panels = PT_BLOCK / PT_PANEL;
+                    float *values) {
+    const size_t panels = ffn->shape.record_neurons / PT_PANEL;
     const void *inputs[BATCH];
     float *outputs[BATCH];
     for (size_t i = 0; i < who->count; i++) {
         inputs[i] = pt_ffn_input(ffn, who->tokens[i]);
-        outputs[i] = values[i];
+        outputs[i] = values + i * ffn->shape.record_neurons;
     }
     ffn->kernels->product(ffn->shape.type, tile->data + part * ffn->part_bytes,
                           ffn->part_bytes / panels, panels, ffn->shape.hidden, inputs, who->count,
                           outputs, 0);
 }
 
+static void drop_below(const float *floors, float scale, size_t count, float *values) {
+    for (size_t n = 0; n < count; n++) values[n] = fabsf(values[n] * scale) > floors[n] ? values[n] : 0;
+}
+
+/* Turns one token's gates into the factors of down's columns. */
+static void combine(const pt_ffn *ffn, size_t neuron, size_t token, float scale, float *values, float *ups) {
+    const pt_task *task = ffn->task;
+    const size_t width = ffn->shape.record_neurons, at = token * ffn->neurons + neuron;
+    if (task->biases)
+        for (size_t n = 0; n < width; n++) values[n] += task->biases[neuron + n];
+    ffn->kernels->activate(ffn->shape.activation, values, width);
+    if (task->mask || task->threshold > 0)
+        for (size_t n = 0; n < width; n++)
+            if (fabsf(values[n]) <= task->threshold || (task->mask && !task->mask[at + n])) values[n] = 0;
+    if (task->floors) drop_below(task->floors + neuron, scale, width, values);
+    if (ffn->shape.gated) {
+        if (ffn->shape.activation == PT_DRELU) ffn->kernels->activate(PT_RELU, ups, width);
+        for (size_t n = 0; n < width; n++) values[n] *= ups[n];
+    }
+    if (task->floors) drop_below(task->floors + ffn->neurons + neuron, scale, width, values);
+    if (task->activations) memcpy(task->activations + at, values, width * sizeof *values);
+    for (size_t n = 0; n < width; n++) values[n] *= scale;
+}
+
 static void compute_tile(const pt_ffn *ffn, const pt_ffn_record *tile, const users *who,
                          double *sums) {
     const pt_ffn_shape *shape = &ffn->shape;
-    const pt_task *task = ffn->task;
-    float values[BATCH][PT_BLOCK], ups[BATCH][PT_BLOCK];
+    const size_t width = shape->record_neurons;
+    float values[VALUES];
+    union { float floats[VALUES]; pt_block blocks[VALUES / PT_BLOCK]; } second; /* ups, then down's inputs */
     project(ffn, tile, 0, who, values);
-    if (shape->gated) project(ffn, tile, 1, who, ups);
+    if (shape->gated) project(ffn, tile, 1, who, second.floats);
+    for (size_t i = 0; i < who->count; i++)
+        combine(ffn, tile->neuron, who->tokens[i], who->scales[i], values + i * width, second.floats + i * width);
 
-    union { pt_block block; float floats[PT_BLOCK]; } prepared[BATCH];
     const void *inputs[BATCH];
     double *outputs[BATCH];
     for (size_t i = 0; i < who->count; i++) {
-        float *value = values[i];
-        const size_t at = who->tokens[i] * ffn->neurons + tile->neuron;
-        ffn->kernels->activate(shape->activation, value, PT_BLOCK);
-        if (task->mask || task->threshold > 0)
-            for (size_t n = 0; n < PT_BLOCK; n++)
-                if (fabsf(value[n]) <= task->threshold || (task->mask && !task->mask[at + n]))
-                    value[n] = 0;
-        if (shape->gated)
-            for (size_t n = 0; n < PT_BLOCK; n++) value[n] *= ups[i][n];
-        if (task->activations) memcpy(task->activations + at, value, sizeof values[i]);
-        for (size_t n = 0; n < PT_BLOCK; n++) value[n] *= who->scales[i];
-        ffn->kernels->prepare(shape->type, value, PT_BLOCK, &prepared[i]);
-        inputs[i] = &prepared[i];
+        void *input = shape->down_type == PT_F16 ? (void *)(second.floats + i * width)
+                                                 : (void *)(second.blocks + i * width / PT_BLOCK);
+        ffn->kernels->prepare(shape->down_type, values + i * width, width, input);
+        inputs[i] = input;
         outputs[i] = sums + who->tokens[i] * ffn->sum_stride;
     }
-    ffn->kernels->accumulate(shape->type, tile->data + (shape->gated ? 2 : 1) * ffn->part_bytes,
-                             (shape->hidden + PT_PANEL - 1) / PT_PANEL, inputs, who->count, outputs);
+    ffn->kernels->accumulate(shape->down_type, tile->data + (shape->gated ? 2 : 1) * ffn->part_bytes,
+                             (shape->hidden + PT_PANEL - 1) / PT_PANEL, width, inputs, who->count, outputs);
 }
 
 void pt_ffn_tiles(void *context, size_t begin, size_t end, size_t worker) {
@@ -68,7 +86,7 @@ void pt_ffn_tiles(void *context, size_t begin, size_t end, size_t worker) {
             for (who.count = 0; t < ffn->tokens && who.count < BATCH; t++) {
                 who.tokens[who.count] = t;
                 who.scales[who.count] = pt_ffn_scale(ffn, t, tile->neuron);
-                if (who.scales[who.count] != 0 && pt_ffn_kept(ffn, t, tile->neuron, PT_BLOCK))
+                if (who.scales[who.count] != 0 && pt_ffn_kept(ffn, t, tile->neuron, ffn->shape.record_neurons))
                     who.count++;
             }
             if (who.count) compute_tile(ffn, tile, &who, ffn->workers[worker].sums);

@@ -6,11 +6,20 @@
  *   f16    [32 columns][8 rows] halves
  *   q8_0   [8 rows] f16 scales, then [8][8 rows][4] bytes
  *   q4_0   [8 rows] f16 scales, then [4][8 rows][4] bytes
+ *   q2     [8 rows] f16 scales, then [2][8 rows][4] bytes
  *
- * A row's bytes, in that order, are those of the GGUF block of the same type.
+ * or, for the K-quants, whose columns are never padded, a series of blocks of 256:
  *
- * A *row* stands alone, for neuron records. In f16 it is plain halves. Quantised, it is a series
- * of groups of 256 columns, each laid out as a panel's block whose 8 "rows" are 8 consecutive
+ *   q4_k   [8 rows] f16 scales, [8 rows] f16 scales of the minima, then [35][8 rows][4] bytes
+ *   q5_k   the same, then [43][8 rows][4] bytes
+ *   q6_k   [8 rows] f16 scales, then [52][8 rows][4] bytes
+ *
+ * A row's bytes, in that order, are those of the GGUF block of the same type, except that GGUF puts
+ * q6_k's scale last. q2 is our own, for predictors: bits 2k and 2k + 1 of a row's byte i are the
+ * level of column 8k + i, whose weight is scale * (level - 1.5).
+ *
+ * A *row* stands alone, for neuron records. In f16 it is plain halves. In q8_0 and q4_0, it is a
+ * series of groups of 256 columns, each laid out as a panel's block whose 8 "rows" are 8 consecutive
  * blocks of the one row. */
 #ifndef PT_KERNELS_H
 #define PT_KERNELS_H
@@ -18,8 +27,8 @@
 #include "pinfer.h"
 
 #define PT_PANEL 8   /* rows in a panel */
-#define PT_BLOCK 32  /* columns in a block, and neurons in a tile */
-#define PT_GROUP 256 /* columns in a quantised row's group */
+#define PT_BLOCK 32  /* columns in a block */
+#define PT_GROUP 256 /* columns in a quantised row's group, and in a K-quant's block */
 #define PT_ROWS 16   /* the most rows that one call to a row kernel takes */
 
 /* 32 quantised inputs of a panel product. */
@@ -27,6 +36,7 @@ typedef struct {
     int8_t values[PT_BLOCK];
     float scale;
     int32_t offset; /* -8 * sum(values): q4_0 stores each weight plus 8 */
+    float sums[2];  /* scale * sum(values), of each half: for the K-quants */
 } pt_block;
 
 /* 256 quantised inputs of a row product: 8 blocks, interleaved as the weights are. */
@@ -36,12 +46,18 @@ typedef struct {
     int32_t offsets[8];
 } pt_group;
 
+static inline bool pt_is_k(pt_type type) { return type >= PT_Q4_K && type <= PT_Q6_K; }
+
+static inline size_t pt_block_cols(pt_type type) { return pt_is_k(type) ? PT_GROUP : PT_BLOCK; }
+
 static inline size_t pt_block_bytes(pt_type type) {
-    return PT_PANEL * (type == PT_F16 ? 64 : type == PT_Q8_0 ? 34 : 18);
+    static const uint8_t of_a_row[] = {[PT_F16] = 64,   [PT_Q8_0] = 34,  [PT_Q4_0] = 18, [PT_Q2] = 10,
+                                       [PT_Q4_K] = 144, [PT_Q5_K] = 176, [PT_Q6_K] = 210};
+    return PT_PANEL * (size_t)of_a_row[type];
 }
 
 static inline size_t pt_panel_bytes(pt_type type, size_t cols) {
-    return (cols + PT_BLOCK - 1) / PT_BLOCK * pt_block_bytes(type);
+    return (cols + pt_block_cols(type) - 1) / pt_block_cols(type) * pt_block_bytes(type);
 }
 
 static inline size_t pt_row_cols(pt_type type, size_t cols) {
@@ -68,9 +84,9 @@ typedef struct {
     void (*product)(pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
                     size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
                     size_t first_row);
-    /* sums[t] += panels x inputs[t], for panels one block wide. The order of calls has no
+    /* sums[t] += panels x inputs[t], for panels of 32 or 256 columns. The order of calls has no
      * effect on the sums. */
-    void (*accumulate)(pt_type type, const uint8_t *panels, size_t panel_count,
+    void (*accumulate)(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                        const void *const *inputs, size_t tokens, double *const *sums);
 
     /* As prepare, for rows: groups, or floats for f16. */
@@ -81,6 +97,9 @@ typedef struct {
     /* sums += factors[i] * rows[i]. Quantised, each group's sums are [32 columns][8 blocks]. */
     void (*row_sums)(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const float *factors, double *sums);
+
+    /* Rows [begin, end) of out = matrix x x. */
+    void (*pruned_product)(const pt_pruned *matrix, size_t begin, size_t end, const float *x, float *out);
 
     /* In place, on a multiple of 8 values. */
     void (*activate)(pt_activation activation, float *x, size_t count);

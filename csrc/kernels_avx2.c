@@ -36,10 +36,10 @@ INLINE void add_to(double *sums, vf x) {
 
 INLINE vi add_pairs(__m256i x) { return (vi)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
-INLINE vi dot_q4(const vi w[8], const vi x[8]) {
-    /* 16 products of at most 15 * 127 fit in an int16. */
+INLINE vi dot_small(const vi *w, const vi *x, const int count) {
+    /* 2 * count products, each below 128 / count * 127, fit in an int16. */
     __m256i sum = _mm256_maddubs_epi16((__m256i)w[0], (__m256i)x[0]);
-    UNROLL for (int j = 1; j < 8; j++)
+    UNROLL for (int j = 1; j < count; j++)
         sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)w[j], (__m256i)x[j]));
     return add_pairs(sum);
 }

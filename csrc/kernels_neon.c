@@ -9,7 +9,7 @@
 
 /* Sums the products of `count` vectors in int16, a byte to an element, and then each lane's four
  * elements in int32. */
-INLINE vi dot_in_halves(const vi *w, const vi *x, const int count) {
+INLINE vi dot_small(const vi *w, const vi *x, const int count) {
     int16x8_t low = {0}, high = {0};
     UNROLL for (int j = 0; j < count; j++) {
         low = vmlal_s8(low, vget_low_s8((int8x16_t)w[j]), vget_low_s8((int8x16_t)x[j]));
@@ -18,12 +18,10 @@ INLINE vi dot_in_halves(const vi *w, const vi *x, const int count) {
     return vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
 }
 
-INLINE vi dot_q4(const vi w[8], const vi x[8]) { return dot_in_halves(w, x, 8); }
-
 INLINE vi dot_q8(const vi w[8], const vi x[8]) {
     /* Only two products of at most 128 * 127 fit in an int16. */
     vi sum = {0};
-    UNROLL for (int j = 0; j < 8; j += 2) sum += dot_in_halves(w + j, x + j, 2);
+    UNROLL for (int j = 0; j < 8; j += 2) sum += dot_small(w + j, x + j, 2);
     return sum;
 }
 

@@ -17,13 +17,13 @@
 
 #include "simd/neon.h"
 
-INLINE vi dot_q8(const vi w[8], const vi x[8]) {
+INLINE vi dot_small(const vi *w, const vi *x, const int count) {
     int32x4_t sum = {0};
-    UNROLL for (int j = 0; j < 8; j++) sum = vdotq_s32(sum, (int8x16_t)w[j], (int8x16_t)x[j]);
+    UNROLL for (int j = 0; j < count; j++) sum = vdotq_s32(sum, (int8x16_t)w[j], (int8x16_t)x[j]);
     return sum;
 }
 
-INLINE vi dot_q4(const vi w[8], const vi x[8]) { return dot_q8(w, x); }
+INLINE vi dot_q8(const vi w[8], const vi x[8]) { return dot_small(w, x, 8); }
 
 #define TABLE pt_kernels_neon_dot
 #define NAME "neon_dot"

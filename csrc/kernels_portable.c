@@ -45,9 +45,9 @@ INLINE pairs multiply_bytes(vi w, vi x) {
 
 INLINE vi add_pairs(pairs x) { return ((vi)((vu)x << 16) >> 16) + ((vi)x >> 16); }
 
-INLINE vi dot_q4(const vi w[8], const vi x[8]) {
+INLINE vi dot_small(const vi *w, const vi *x, const int count) {
     pairs sum = {0};
-    for (int j = 0; j < 8; j++) sum += multiply_bytes(w[j], x[j]);
+    for (int j = 0; j < count; j++) sum += multiply_bytes(w[j], x[j]);
     return add_pairs(sum);
 }
 

@@ -8,7 +8,8 @@
 typedef struct {
     const pt_kernels *kernels;
     const pt_matrix *matrix;
-    const float *x, *weights;
+    const float *x;
+    const pt_norm *norm;
     size_t tokens;
     void *inputs[PT_MAX_TOKENS];
     float *outputs[PT_MAX_TOKENS];
@@ -17,15 +18,21 @@ typedef struct {
 /* Each token has room for its prepared input, then for its weighted floats. */
 size_t pt_multiply_bytes(size_t cols, size_t tokens) { return tokens * 2 * pt_input_bytes(cols); }
 
+void pt_apply_norm(const pt_norm *norm, const float *x, size_t count, float *out) {
+    for (size_t i = 0; i < count; i++) out[i] = x[i] * norm->weights[i];
+    if (norm->bias)
+        for (size_t i = 0; i < count; i++) out[i] += norm->bias[i];
+}
+
 static void prepare_tokens(void *context, size_t begin, size_t end, size_t worker) {
     (void)worker;
     const multiplication *m = context;
     const size_t cols = m->matrix->cols;
     for (size_t t = begin; t < end; t++) {
         const float *x = m->x + t * cols;
-        if (m->weights) {
+        if (m->norm && m->norm->weights) {
             float *weighted = (void *)((uint8_t *)m->inputs[t] + pt_input_bytes(cols));
-            for (size_t c = 0; c < cols; c++) weighted[c] = x[c] * m->weights[c];
+            pt_apply_norm(m->norm, x, cols, weighted);
             x = weighted;
         }
         m->kernels->prepare(m->matrix->type, x, cols, m->inputs[t]);
@@ -43,19 +50,36 @@ static void multiply_panels(void *context, size_t begin, size_t end, size_t work
                         first * PT_PANEL);
 }
 
-void pt_multiply(pt_cpu *cpu, const pt_matrix *matrix, const float *x, const float *weights,
-                 size_t tokens, void *scratch, float *out) {
+void pt_multiply(pt_cpu *cpu, const pt_matrix *matrix, const float *x, const pt_norm *norm,
+                 size_t tokens, void *scratch, float *out, size_t stride) {
     multiplication m; /* no initialiser: it would clear both arrays for every token */
     m.kernels = pt_cpu_kernels(cpu);
     m.matrix = matrix;
     m.x = x;
-    m.weights = weights;
+    m.norm = norm;
     m.tokens = tokens;
     for (size_t t = 0; t < tokens; t++) {
         m.inputs[t] = (uint8_t *)scratch + pt_multiply_bytes(matrix->cols, t);
-        m.outputs[t] = out + t * pt_round_up(matrix->rows, PT_PANEL);
+        m.outputs[t] = out + t * stride;
     }
     const size_t item_rows = ITEM_PANELS * PT_PANEL;
     pt_parallel(cpu, tokens, prepare_tokens, &m);
     pt_parallel(cpu, (matrix->rows + item_rows - 1) / item_rows, multiply_panels, &m);
+}
+
+typedef struct {
+    const pt_kernels *kernels;
+    const pt_pruned *matrix;
+    const float *x;
+    float *out;
+} pruned_multiplication;
+
+static void multiply_pruned(void *context, size_t begin, size_t end, size_t worker) {
+    (void)worker;
+    const pruned_multiplication *m = context;
+    m->kernels->pruned_product(m->matrix, begin, end, m->x, m->out);
+}
+
+void pt_pruned_multiply(pt_cpu *cpu, const pt_pruned *matrix, const float *x, float *out) {
+    pt_parallel(cpu, matrix->rows, multiply_pruned, &(pruned_multiplication){pt_cpu_kernels(cpu), matrix, x, out});
 }

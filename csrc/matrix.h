@@ -10,9 +10,12 @@
 /* Bytes of scratch for `tokens` inputs of `cols` columns. */
 size_t pt_multiply_bytes(size_t cols, size_t tokens);
 
-/* out[t] = matrix x (x[t] * weights). x is [tokens, cols]; weights is [cols] or NULL; out is
- * [tokens, rows padded to 8]. */
-void pt_multiply(pt_cpu *cpu, const pt_matrix *matrix, const float *x, const float *weights,
-                 size_t tokens, void *scratch, float *out);
+/* out[t] = matrix x norm(x[t]). x is [tokens, cols], and norm may be NULL. Each token's part of out
+ * starts `stride` after the last, and has room for the rows padded to 8. */
+void pt_multiply(pt_cpu *cpu, const pt_matrix *matrix, const float *x, const pt_norm *norm,
+                 size_t tokens, void *scratch, float *out, size_t stride);
+
+/* out = x * weights + bias */
+void pt_apply_norm(const pt_norm *norm, const float *x, size_t count, float *out);
 
 #endif

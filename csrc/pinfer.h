@@ -11,8 +11,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { PT_F16, PT_Q8_0, PT_Q4_0 } pt_type;
-typedef enum { PT_SILU, PT_RELU } pt_activation;
+typedef enum { PT_F16, PT_Q8_0, PT_Q4_0, PT_Q4_K, PT_Q5_K, PT_Q6_K, PT_Q2 } pt_type;
+typedef enum { PT_SILU, PT_RELU, PT_GELU, PT_DRELU /* a ReLU on up as well */ } pt_activation;
 typedef enum { PT_TILE, PT_NEURON } pt_record;
 typedef enum { PT_LRU, PT_DECAY, PT_WINDOW } pt_policy;
 
@@ -75,22 +75,39 @@ void pt_cpu_prefer(pt_cpu *cpu, const int32_t *processors, size_t count);
  * returns the sum of its 32-bit words. */
 uint32_t pt_sweep(pt_cpu *cpu, const uint8_t *data, size_t mebibytes, size_t streams, size_t ahead);
 
-/* A matrix in panels of 8 rows by 32 columns. rows and cols do not count the padding. */
+/* A matrix in panels of 8 rows. rows and cols do not count the padding. */
 typedef struct {
     const uint8_t *data;
     pt_type type;
     size_t rows, cols;
 } pt_matrix;
 
+/* What follows a normalisation: x * weights + bias. Each is [cols], or NULL. */
+typedef struct {
+    const float *weights, *bias;
+} pt_norm;
+
+/* A pruned f16 matrix in compressed rows, whose entries are single weights (side 1) or row-major
+ * blocks of 4 x 4 (side 4). With side 1, each row is padded with zeros to a multiple of 8 entries. */
+typedef struct {
+    size_t side, rows;       /* rows counts in entries, as columns does */
+    const uint32_t *starts;  /* [rows + 1] */
+    const uint16_t *columns; /* [entries] */
+    const uint16_t *values;  /* [entries, side * side] */
+} pt_pruned;
+
+void pt_pruned_multiply(pt_cpu *cpu, const pt_pruned *matrix, const float *x, float *out);
+
 /* ---- Cluster compute ---- */
 
 typedef struct {
-    pt_type type;
+    pt_type type, down_type; /* they differ in tiles only */
     pt_record record;
     pt_activation activation;
     bool gated;
     size_t hidden, experts;
     size_t expert_neurons; /* padded to whole records */
+    size_t record_neurons; /* 1; in a tile, 32 or 256 */
 } pt_ffn_shape;
 
 typedef struct {
@@ -113,6 +130,9 @@ typedef struct {
     double *outputs;     /* [tokens, hidden], added to */
     const pt_buffer *buffers;
     size_t buffer_count;
+    const float *biases; /* [neurons], added before the activation, or NULL */
+    const float *floors; /* [2, neurons], or NULL: a neuron is skipped where |scale * a| is no
+                          * larger, first for the activated gate and then for its product with up */
 } pt_task;
 
 typedef struct pt_ffn pt_ffn;
@@ -131,6 +151,8 @@ void pt_ffn_collect(pt_ffn *ffn);
 typedef struct {
     size_t hidden, heads, kv_heads, head_dim, context, max_tokens;
     float norm_eps, attention_scale, residual_scale;
+    bool centred;             /* norms take out the mean first, as LayerNorm does */
+    bool head_norms;          /* queries and keys are normalised by head, not as a whole */
     const float *frequencies; /* [head_dim / 2], radians per position */
     float *state;             /* [max_tokens, hidden], the residual stream */
     float *normed;            /* [max_tokens, hidden], state at unit RMS, before any weights */
@@ -139,10 +161,18 @@ typedef struct {
 } pt_decoder_config;
 
 typedef struct {
-    pt_matrix qkv; /* queries, keys and values, each padded to whole panels */
-    pt_matrix out;
-    const float *attention_norm, *ffn_norm; /* [hidden] */
-    uint16_t *kv_cache;                     /* pt_decoder_kv_bytes long */
+    pt_matrix matrix;
+    const float *bias; /* or NULL */
+    const float *norm; /* the weights of an RMS norm of the result, or NULL */
+} pt_projection;
+
+typedef struct {
+    /* Queries, keys and values. Where the last two have no data, the first matrix holds all three,
+     * each padded to whole panels. */
+    pt_projection qkv[3];
+    pt_projection out;
+    pt_norm attention_norm, ffn_norm;
+    uint16_t *kv_cache; /* pt_decoder_kv_bytes long */
 } pt_layer;
 
 typedef struct pt_decoder pt_decoder;
@@ -156,8 +186,10 @@ void pt_decoder_attend(pt_decoder *decoder, const pt_layer *layer, size_t positi
 /* Adds ffn_outputs to state, and zeroes them. */
 void pt_decoder_merge(pt_decoder *decoder, size_t tokens);
 /* logits: [head->rows, padded to 8] */
-void pt_decoder_logits(pt_decoder *decoder, const pt_matrix *head, const float *norm, size_t token,
+void pt_decoder_logits(pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, size_t token,
                        float *logits);
+
+/* ---- Selectors ---- */
 
 /* Runs of `width` neurons in one layer: whole experts, or single neurons. */
 typedef struct {
@@ -165,25 +197,54 @@ typedef struct {
     size_t count, width;
 } pt_units;
 
-/* Scores every unit with a matrix, and lists those that any token needs. */
+/* Where a selector reads its inputs, and lists the units that any token needs. */
 typedef struct {
-    size_t top_k;        /* keep the best k, softmaxed; 0 keeps the positive scores */
+    size_t hidden, unit_count;
     bool ranked;         /* list the highest score first, instead of the lowest id */
     const float *normed; /* [tokens, hidden] */
-    float *scores;       /* out: [tokens, units], 0 where not needed */
-    bool *mask;          /* out: [tokens, units], or NULL */
+    float *scores;       /* out: [tokens, unit_count], 0 where not needed */
+    bool *mask;          /* out: [tokens, unit_count], or NULL */
     pt_units *units;     /* out */
-    void *scratch;       /* pt_pick_bytes long */
-} pt_picker;
+    void *scratch;       /* pt_select_bytes long */
+} pt_selection;
 
-size_t pt_pick_bytes(size_t units, size_t hidden, size_t max_tokens);
-void pt_pick(pt_cpu *cpu, const pt_picker *picker, const pt_matrix *matrix, const float *norm,
-             size_t tokens);
+size_t pt_select_bytes(size_t unit_count, size_t hidden, size_t max_tokens);
+
+/* Scores are the mixing weights of the best top_k experts. */
+typedef struct {
+    pt_matrix matrix;
+    pt_norm norm;
+    size_t top_k;
+    bool renormalise; /* the softmax is over the chosen experts, not over all */
+    /* For a single token, all but the best `assured` experts are chosen with
+     * bonus * resident[expert] * (highest logit - lowest) added to their logits. */
+    size_t assured;
+    float bonus;
+    const float *resident; /* [experts] */
+} pt_router;
+
+void pt_route(pt_cpu *cpu, const pt_selection *selection, const pt_router *router, size_t tokens);
+
+/* Estimates each neuron's gate as z = second x first x input + bias. Its score is z, or with floors,
+ * |scale * activation(z)| - floor. Each matrix is that of expert 0, and the others' follow it. */
+typedef struct {
+    pt_matrix first; /* [rank, hidden], where rank <= hidden; left out if it has no data */
+    pt_matrix second;
+    pt_norm norm;
+    pt_activation activation;
+    const float *scales;          /* [tokens, experts]; 0 skips the expert */
+    const float *biases, *floors; /* [neurons]; floors may be NULL */
+    const int32_t *order; /* [neurons]: the row, in its expert, of each stored neuron; or NULL */
+} pt_predictor;
+
+void pt_predict(pt_cpu *cpu, const pt_selection *selection, const pt_predictor *predictor,
+                size_t tokens);
 
 /* ---- Residency: the hot set, the cache and the reads that fill it ---- */
 
 typedef struct {
-    size_t layers, experts, expert_neurons, cluster_neurons, record_neurons, record_bytes;
+    size_t layers, experts, expert_neurons, cluster_neurons, record_neurons;
+    const int64_t *layer_offsets;  /* [layers + 1], bytes into the file */
     const int64_t *pinned_offsets; /* [clusters], bytes into the layer's buffer; -1 when cold */
     const int64_t *pinned_buffers; /* [layers], each layer's handle */
     int64_t slot_buffer;           /* the handle that stands for the slots */
@@ -217,6 +278,8 @@ void pt_residency_destroy(pt_residency *residency);
 void pt_residency_request(pt_residency *residency, size_t layer, const pt_units *needed);
 /* Asks for a later layer's likely clusters, in the order given, as far as the quota goes. */
 void pt_residency_prefetch(pt_residency *residency, size_t layer, const pt_units *guessed);
+/* shares[expert] = how much of it has a place in memory, whether or not its read has finished. */
+void pt_residency_shares(const pt_residency *residency, size_t layer, float *shares);
 /* Lends the next batch, waiting for its reads. Returns its length, 0 at the end of the layer,
  * or a negative pt_status. */
 int64_t pt_residency_next(pt_residency *residency);

@@ -57,14 +57,17 @@ typedef struct {
 
 static extent extent_of(const pt_residency *r, int32_t cluster) {
     const pt_residency_config *c = &r->config;
-    const size_t expert = (size_t)cluster / r->expert_clusters; /* counted over all layers */
+    const size_t layer = layer_of(r, cluster), expert = (size_t)cluster / r->expert_clusters % c->experts;
     const size_t within = (size_t)cluster % r->expert_clusters * c->cluster_neurons;
+    const size_t first = expert * c->expert_neurons + within;
     const size_t neurons = pt_min(c->cluster_neurons, c->expert_neurons - within);
+    const uint64_t start = (uint64_t)c->layer_offsets[layer], end = (uint64_t)c->layer_offsets[layer + 1];
+    const size_t record_bytes = (size_t)((end - start) / (c->experts * c->expert_neurons / c->record_neurons));
     return (extent){
-        .first_neuron = expert % c->experts * c->expert_neurons + within,
+        .first_neuron = first,
         .neurons = neurons,
-        .bytes = neurons / c->record_neurons * c->record_bytes,
-        .offset = (uint64_t)(expert * c->expert_neurons + within) / c->record_neurons * c->record_bytes,
+        .bytes = neurons / c->record_neurons * record_bytes,
+        .offset = start + (uint64_t)(first / c->record_neurons) * record_bytes,
     };
 }
 
@@ -198,6 +201,16 @@ void pt_residency_prefetch(pt_residency *r, size_t layer, const pt_units *guesse
     list_clusters(r, layer, guessed, &r->wishes);
     start_reads(r);
     pt_span_end(begin, PT_SPAN_CACHE, 0, r->wishes.count);
+}
+
+void pt_residency_shares(const pt_residency *r, size_t layer, float *shares) {
+    int32_t cluster = (int32_t)(layer * r->layer_clusters);
+    for (size_t expert = 0; expert < r->config.experts; expert++) {
+        size_t placed = 0;
+        for (size_t i = 0; i < r->expert_clusters; i++, cluster++)
+            placed += is_pinned(r, cluster) || pt_cache_find(r->cache, cluster) != PT_NONE;
+        shares[expert] = (float)placed / (float)r->expert_clusters;
+    }
 }
 
 /* Adds a cluster to the batch, and returns its size in bytes. */

@@ -1,9 +1,10 @@
-"""`tune` and `load`: what the `run` and `generate` commands do."""
+"""`tune` and `load`, which do what `run` and `generate` do, and `capture`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
@@ -16,7 +17,7 @@ from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.tuned import Tuned
 
-__all__ = ["InputError", "Model", "RunError", "Setup", "Token", "Tuned", "load", "tune"]
+__all__ = ["InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture", "load", "tune"]
 
 DEFAULT_MAX_TOKENS = 128
 
@@ -89,3 +90,21 @@ def tune(
 
     name = None if model is None else os.fspath(model)
     return run(name, setup or Setup(), Effort(time_s, trials, seed), Path(out), Reporter(progress))
+
+
+def capture(
+    model: Any,
+    batches: Iterable[Mapping[str, Any]],
+    out: str | os.PathLike[str],
+    *,
+    max_tokens: int = 3072,
+) -> None:
+    """Writes a transformers model's FFN layers and their inputs to a folder that `tune` takes.
+
+    Each batch is the arguments of one call, such as `tokenizer(text, return_tensors="pt")`.
+    """
+    try:
+        from pinfer_tune.model.capture import capture
+    except ImportError as error:
+        raise InputError(f"capture needs pinfer-tune's capture extra ({error})") from error
+    capture(model, batches, Path(out), max_tokens)

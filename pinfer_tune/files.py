@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -116,3 +117,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with source.open("rb") as original, atomic_file(path) as copy:
+        shutil.copyfileobj(original, copy)

@@ -19,7 +19,7 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 PAGE = 4096  # the alignment of direct reads
 
 _C_TYPES = {"f4": "float", "f8": "double", "b1": "bool", "u1": "uint8_t", "u2": "uint16_t",
-            "i4": "int32_t", "i8": "int64_t"}  # fmt: skip
+            "u4": "uint32_t", "i4": "int32_t", "i8": "int64_t"}  # fmt: skip
 _pools: weakref.WeakValueDictionary[tuple[int, int, str], Any] = weakref.WeakValueDictionary()
 
 

@@ -1,4 +1,4 @@
-"""Finds backends and model readers through the `pinfer_tune` entry-point group."""
+"""Finds backends, selectors and model readers through the `pinfer_tune` entry-point group."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,10 +9,12 @@ from typing import Any
 import pluggy
 
 from pinfer_tune.engine.compute import Backend
+from pinfer_tune.engine.lossy import LossySelector
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.model.checkpoint import Reader
 
 GROUP = "pinfer_tune"
+KINDS = ("backends", "selectors", "readers")
 
 hookimpl = pluggy.HookimplMarker(GROUP)
 _hookspec = pluggy.HookspecMarker(GROUP)
@@ -22,6 +24,11 @@ class _Hooks:
     @_hookspec
     def pinfer_tune_backends(self) -> Sequence[Backend]:
         """The backends that this plugin offers."""
+        return ()
+
+    @_hookspec
+    def pinfer_tune_selectors(self) -> Sequence[LossySelector]:
+        """The lossy selectors that this plugin offers."""
         return ()
 
     @_hookspec
@@ -35,6 +42,7 @@ class Plugin:
     name: str
     package: str
     backends: dict[str, Backend] = field(default_factory=dict)
+    selectors: dict[str, LossySelector] = field(default_factory=dict)
     readers: dict[str, Reader] = field(default_factory=dict)
     error: str | None = None
 
@@ -56,7 +64,9 @@ def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
     try:
         manager.register(entry.load(), entry.name)
         manager.check_pending()
-        return Plugin(entry.name, package, offered("backends"), offered("readers"))
+        return Plugin(
+            entry.name, package, offered("backends"), offered("selectors"), offered("readers")
+        )
     except Exception as error:
         return Plugin(entry.name, package, error=f"{type(error).__name__}: {error}")
 
@@ -75,6 +85,10 @@ def backends() -> dict[str, Backend]:
     return {name: found for plugin in plugins() for name, found in plugin.backends.items()}
 
 
+def selectors() -> dict[str, LossySelector]:
+    return {name: found for plugin in plugins() for name, found in plugin.selectors.items()}
+
+
 def backend(name: str) -> Backend:
     if name not in backends():
         raise unknown("backend", name, backends())
@@ -89,4 +103,6 @@ def reader(model: str) -> Reader:
         for candidate in plugin.readers.values():
             if candidate.accepts(model):
                 return candidate
-    raise InputError(f"{model} is a file; give a Hugging Face name, or a folder with config.json")
+    raise InputError(
+        f"{model} is a file; give a Hugging Face name, a folder with config.json, or a GGUF"
+    )

@@ -13,8 +13,8 @@ import numpy as np
 
 from pinfer_tune.memo import digest
 from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.blocks import BLOCK, Floats
 from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.model.quants import BLOCK, Floats
 from pinfer_tune.registry import hookimpl
 
 NAME = "builtin"

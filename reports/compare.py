@@ -83,7 +83,7 @@ def ffn_ranges(path: Path) -> list[list[int]]:
 
 
 def ours(deployed: Deployment, passage: Passage) -> Run:
-    measured, details = measure_fully(deployed.spec, passage, reference=None)
+    measured, details = measure_fully(deployed.spec, passage)
     return measured.model_dump() | asdict(details)
 
 

@@ -16,7 +16,7 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.params import Params
 from pinfer_tune.measure.quality import outputs
 from pinfer_tune.model.pack import ensure_store
-from pinfer_tune.model.records import Layout
+from pinfer_tune.model.packing import Packing
 from pinfer_tune.progress import Reporter
 
 END = 256  # the stop token; the others are bytes
@@ -113,8 +113,9 @@ def make_checkpoint(folder, kind="llama", *, seed=0, shards=1, edit=None, **over
 def pack(model, root, quant="f16", record="tile"):
     reader = registry.reader(str(model))
     description = reader.describe(str(model))
-    layout = Layout.of(description.architecture, quant, record)
-    return ensure_store(root, description, reader.weights(description), layout, Reporter())
+    own = description.own_quants if quant == "own" else {}
+    packing = Packing(description.architecture, quant, record, own_quants=own)
+    return ensure_store(root, description, reader.weights(description), packing, Reporter())
 
 
 def make_params(**knobs):

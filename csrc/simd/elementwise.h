@@ -24,8 +24,10 @@ INLINE vf exponential(vf x) {
 static void activate(pt_activation activation, float *x, size_t count) {
     for (size_t i = 0; i < count; i += LANES) {
         const vf value = load(x + i);
-        store(x + i, activation == PT_RELU ? larger(value, splat(0))
-                                           : value / (1 + exponential(-value)));
+        /* GELU, in its tanh form, is SiLU with another argument to the sigmoid. */
+        const vf argument = activation == PT_GELU ? value * (1.59576912f + 0.07135482f * value * value) : value;
+        store(x + i, activation == PT_RELU || activation == PT_DRELU ? larger(value, splat(0))
+                                                                     : value / (1 + exponential(-argument)));
     }
 }
 
@@ -73,15 +75,18 @@ static void quantise(const float *x, size_t first, size_t cols, pt_block *block)
     UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) most = larger(most, magnitude(load(values + i)));
     const float scale = max_lanes(most) / 127;
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
-    int32_t rounded[PT_BLOCK], sum = 0;
+    int32_t rounded[PT_BLOCK], sums[2] = {0};
     UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) {
         const vi lanes = nearest(load(values + i) * inverse);
         memcpy(rounded + i, &lanes, sizeof lanes);
     }
     for (int i = 0; i < PT_BLOCK; i++) block->values[i] = (int8_t)rounded[i];
-    for (int i = 0; i < PT_BLOCK; i++) sum += block->values[i];
+    UNROLL for (int half = 0; half < 2; half++) {
+        for (int i = 0; i < PT_BLOCK / 2; i++) sums[half] += block->values[PT_BLOCK / 2 * half + i];
+        block->sums[half] = scale * (float)sums[half];
+    }
     block->scale = scale;
-    block->offset = -8 * sum;
+    block->offset = -8 * (sums[0] + sums[1]);
 }
 
 static void prepare(pt_type type, const float *x, size_t cols, void *input) {

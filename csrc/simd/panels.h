@@ -1,8 +1,5 @@
 /* Products of panels with one or more tokens. */
 
-/* Weights are fetched this far ahead of their use. */
-#define PREFETCH_BYTES 1536
-
 /* One strip of a quantised block, a byte per weight. */
 typedef struct {
     vi values[8];
@@ -22,6 +19,11 @@ INLINE weights unpack(const pt_type type, const uint8_t *block, int strip) {
         UNROLL for (int j = 0; j < 8; j++) w.values[j] = load_ints(strip_bytes(block, strip, j));
         return w;
     }
+    if (type == PT_Q2) {
+        UNROLL for (int j = 0; j < 8; j++)
+            w.values[j] = (vi)((vu)load_ints(strip_bytes(block, strip, j % 2)) >> 2 * (j / 2) & 0x03030303);
+        return w;
+    }
     UNROLL for (int j = 0; j < 4; j++) {
         const vu packed = (vu)load_ints(strip_bytes(block, strip, j));
         w.values[j] = (vi)(packed & 0x0f0f0f0f);
@@ -32,13 +34,17 @@ INLINE weights unpack(const pt_type type, const uint8_t *block, int strip) {
 
 INLINE vf add_dot(const pt_type type, const weights *w, const vi x[8], vi offsets, vf scales,
                   vf sum) {
-    const vi dot = type == PT_Q8_0 ? dot_q8(w->values, x) : dot_q4(w->values, x) + offsets;
+    const vi dot = type == PT_Q8_0 ? dot_q8(w->values, x) : dot_small(w->values, x, 8) + offsets;
     return fused(to_float(dot), w->scales * scales, sum);
 }
 
 INLINE vf add_block(const pt_type type, const weights *w, const pt_block *input, vf sum) {
     vi x[8];
     UNROLL for (int j = 0; j < 8; j++) x[j] = splat_word(input->values + 4 * j);
+    if (type == PT_Q2) {
+        const vf offset = splat(-1.5f * (input->sums[0] + input->sums[1]));
+        return fused(w->scales, fused(to_float(dot_small(w->values, x, 8)), splat(input->scale), offset), sum);
+    }
     return add_dot(type, w, x, splat_word(&input->offset), splat(input->scale), sum);
 }
 
@@ -46,6 +52,10 @@ INLINE vf add_block(const pt_type type, const weights *w, const pt_block *input,
 INLINE void multiply(const pt_type type, const int P, const int T, const uint8_t *panels,
                      size_t stride, size_t cols, const void *const *inputs, size_t ahead,
                      vf sums[4][STRIPS][4]) {
+    if (pt_is_k(type)) {
+        k_multiply(type, T, panels, cols, inputs, sums[0]); /* P is 1 */
+        return;
+    }
     if (type == PT_F16) {
         for (size_t c = 0; c < cols; c++) {
             UNROLL for (int p = 0; p < P; p++) {
@@ -99,23 +109,23 @@ INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panel
                            size_t cols, const void *const *inputs, size_t tokens,
                            float *const *outputs, size_t row) {
     /* A float sum waits on the one before it, so f16 needs several panels in flight. For one
-     * token, q8_0 reads faster as four streams, and q4_0, whose runs are shorter, as one. */
-    const int P1 = type == PT_Q4_0 ? 1 : N, P2 = type == PT_F16 ? N : 1, P4 = P2 > 1 ? 2 : 1;
+     * token, q8_0 reads faster as four streams, and the others, whose runs are shorter, as one. */
+    const int P1 = type == PT_F16 || type == PT_Q8_0 ? N : 1, P2 = type == PT_F16 ? N : 1, P4 = P2 > 1 ? 2 : 1;
     size_t t = 0;
     for (; t + 4 <= tokens; t += 4)
         product_part(type, P4, 4, panels, stride, N, cols, inputs + t, outputs + t, row);
-    if (t + 2 <= tokens) {
+    if (t + 2 <= tokens && !pt_is_k(type)) { /* not worth its code for a K-quant */
         product_part(type, P2, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
         t += 2;
     }
-    if (t < tokens) product_part(type, P1, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
+    for (; t < tokens; t++) product_part(type, P1, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
 }
 
 INLINE void product_of(const pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
                        size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
                        size_t first_row) {
     size_t p = 0;
-    for (; p + 4 <= panel_count; p += 4)
+    for (; p + 4 <= panel_count && !pt_is_k(type); p += 4)
         product_tokens(type, 4, panels + p * stride, stride, cols, inputs, tokens, outputs,
                        first_row + p * PT_PANEL);
     for (; p < panel_count; p++)
@@ -133,37 +143,44 @@ static void product(pt_type type, const uint8_t *panels, size_t stride, size_t p
  * stays below 2^20, so neither the order of clusters nor their split among threads matters. */
 #define GRID 0x1.8p-9f
 
-INLINE void accumulate_part(const pt_type type, const int T, const uint8_t *panels,
+INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, const uint8_t *panels,
                             size_t panel_count, const void *const *inputs, double *const *sums) {
     /* Private copies, which the compiler knows that the stores below leave alone. */
-    union { pt_block block; float floats[PT_BLOCK]; } copies[4];
+    union { pt_block blocks[PT_GROUP / PT_BLOCK]; float floats[PT_GROUP]; } copies[4];
     const void *own[4];
     double *to[4];
     UNROLL for (int t = 0; t < T; t++) {
-        memcpy(&copies[t], inputs[t], type == PT_F16 ? sizeof copies[t] : sizeof(pt_block));
+        memcpy(&copies[t], inputs[t], type == PT_F16 ? cols * sizeof(float) : cols / PT_BLOCK * sizeof(pt_block));
         own[t] = &copies[t];
         to[t] = sums[t];
     }
+    const bool one_step = type != PT_F16 && cols == PT_BLOCK; /* then GRID can be its addend */
     for (size_t p = 0; p < panel_count; p++) {
         vf terms[4][STRIPS][4];
-        fill(1, T, splat(type == PT_F16 ? 0 : GRID), terms);
-        multiply(type, 1, T, panels + p * pt_block_bytes(type), 0, PT_BLOCK, own, PREFETCH_BYTES, terms);
+        fill(1, T, splat(one_step ? GRID : 0), terms);
+        multiply(type, 1, T, panels + p * pt_panel_bytes(type, cols), 0, cols, own, PREFETCH_BYTES, terms);
         UNROLL for (int s = 0; s < STRIPS; s++)
             UNROLL for (int t = 0; t < T; t++) {
-                const vf term = type == PT_F16 ? terms[0][s][t] + GRID : terms[0][s][t];
+                const vf term = one_step ? terms[0][s][t] : terms[0][s][t] + GRID;
                 add_to(to[t] + p * PT_PANEL + s * LANES, term - GRID);
             }
     }
 }
 
-INLINE void accumulate_of(const pt_type type, const uint8_t *panels, size_t panel_count,
-                          const void *const *inputs, size_t tokens, double *const *sums) {
+INLINE void accumulate_tokens(const pt_type type, const size_t cols, const uint8_t *panels, size_t panel_count,
+                              const void *const *inputs, size_t tokens, double *const *sums) {
     size_t t = 0;
-    for (; t + 4 <= tokens; t += 4) accumulate_part(type, 4, panels, panel_count, inputs + t, sums + t);
-    for (; t < tokens; t++) accumulate_part(type, 1, panels, panel_count, inputs + t, sums + t);
+    for (; t + 4 <= tokens; t += 4) accumulate_part(type, 4, cols, panels, panel_count, inputs + t, sums + t);
+    for (; t < tokens; t++) accumulate_part(type, 1, cols, panels, panel_count, inputs + t, sums + t);
 }
 
-static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count,
+INLINE void accumulate_of(const pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
+                          const void *const *inputs, size_t tokens, double *const *sums) {
+    if (pt_is_k(type) || cols == PT_GROUP) accumulate_tokens(type, PT_GROUP, panels, panel_count, inputs, tokens, sums);
+    else accumulate_tokens(type, PT_BLOCK, panels, panel_count, inputs, tokens, sums);
+}
+
+static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                        const void *const *inputs, size_t tokens, double *const *sums) {
-    FOR_TYPE(type, accumulate_of, panels, panel_count, inputs, tokens, sums)
+    FOR_TILE_TYPE(type, accumulate_of, panels, panel_count, cols, inputs, tokens, sums)
 }

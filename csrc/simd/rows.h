@@ -34,7 +34,7 @@ INLINE void row_dots_of(const pt_type type, const uint8_t *const *rows, const ui
 
 static void row_dots(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const void *input, float *outputs) {
-    FOR_TYPE(type, row_dots_of, rows, ahead, count, cols, input, outputs)
+    FOR_ROW_TYPE(type, row_dots_of, rows, ahead, count, cols, input, outputs)
 }
 
 INLINE void add_term(double *sums, vf term) { add_to(sums, term + GRID - GRID); }
@@ -97,5 +97,5 @@ INLINE void row_sums_of(const pt_type type, const uint8_t *const *rows, const ui
 
 static void row_sums(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const float *factors, double *sums) {
-    FOR_TYPE(type, row_sums_of, rows, ahead, count, cols, factors, sums)
+    FOR_ROW_TYPE(type, row_sums_of, rows, ahead, count, cols, factors, sums)
 }

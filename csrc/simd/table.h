@@ -1,6 +1,8 @@
 /* Builds one instruction set's kernels, as `const pt_kernels TABLE` named NAME. */
 #include "elementwise.h"
+#include "kquants.h"
 #include "panels.h"
+#include "pruned.h"
 #include "rows.h"
 #include "sweep.h"
 
@@ -12,6 +14,7 @@ const pt_kernels TABLE = {
     .prepare_row = prepare_row,
     .row_dots = row_dots,
     .row_sums = row_sums,
+    .pruned_product = pruned_product,
     .activate = activate,
     .softmax = softmax,
     .normalise = normalise,

@@ -8,8 +8,9 @@
  *   vf  widen(const void *halves)        LANES f16 values
  *   void narrow_to(uint16_t *halves, vf x)
  *   void add_to(double *sums, vf x)
- *   vi  dot_q4(const vi w[8], const vi x[8])   per lane, 32 bytes of 0..15 by 32 of -127..127
- *   vi  dot_q8(const vi w[8], const vi x[8])   the same, for weights of -128..127 */
+ *   vi  dot_q8(const vi w[8], const vi x[8])   per lane, 32 bytes of -128..127 by 32 of -127..127
+ *   vi  dot_small(const vi *w, const vi *x, int count)
+ *                                        the same for `count` vectors of weights below 128 / count */
 #include <math.h>
 #include <string.h>
 
@@ -26,13 +27,19 @@ typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
 
-/* Calls function(type, ...) with the type as a constant, so that each gets its own loop. */
-#define FOR_TYPE(type, function, ...)                    \
-    switch (type) {                                      \
-    case PT_F16: function(PT_F16, __VA_ARGS__); break;   \
-    case PT_Q8_0: function(PT_Q8_0, __VA_ARGS__); break; \
-    case PT_Q4_0: function(PT_Q4_0, __VA_ARGS__); break; \
-    }
+/* These call function(type, ...) with the type as a constant, so that each gets its own loop. */
+#define TYPE_CASE(type, function, ...) case type: function(type, __VA_ARGS__); break;
+#define ROW_CASES(...) \
+    TYPE_CASE(PT_F16, __VA_ARGS__) TYPE_CASE(PT_Q8_0, __VA_ARGS__) TYPE_CASE(PT_Q4_0, __VA_ARGS__)
+#define K_CASES(...) \
+    TYPE_CASE(PT_Q4_K, __VA_ARGS__) TYPE_CASE(PT_Q5_K, __VA_ARGS__) TYPE_CASE(PT_Q6_K, __VA_ARGS__)
+#define FOR_ROW_TYPE(type, ...) switch (type) { ROW_CASES(__VA_ARGS__) default: break; }
+#define FOR_TILE_TYPE(type, ...) switch (type) { ROW_CASES(__VA_ARGS__) K_CASES(__VA_ARGS__) default: break; }
+#define FOR_TYPE(type, ...) \
+    switch (type) { ROW_CASES(__VA_ARGS__) K_CASES(__VA_ARGS__) TYPE_CASE(PT_Q2, __VA_ARGS__) }
+
+/* Weights are fetched this far ahead of their use. */
+#define PREFETCH_BYTES 1536
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 

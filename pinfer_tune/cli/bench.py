@@ -7,10 +7,11 @@ import click
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, json_option, setup_options
-from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.device import this_device
+from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, Details, Passage, measure_fully, trace
 from pinfer_tune.progress import Reporter
+from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.setup import Setup
@@ -58,14 +59,18 @@ def bench(
     reporter = Reporter(enabled=True)
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
-    assert prepared.profile
     tokens = tokens or (deployed.tuned.measured.tokens if deployed.tuned else DEFAULT_TOKENS)
     reporter.note(f"Measuring {prepared.model} on {tokens} tokens.")
-    passage = Passage.of(Profile(prepared.profile).evaluation(), tokens)
+    confirming, choosing = prepared.evaluation()
+    passage = Passage.of(confirming + choosing, tokens)
     if trace_path:
         trace(deployed.spec, passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
-    measured, details = measure_fully(deployed.spec, passage, prepared.reference(params))
+    measured, details = measure_fully(deployed.spec, passage)
+    text = confirming + choosing if len(passage.tokens) > len(confirming) else confirming
+    quality = measure_quality(deployed.spec, prepared.reference(params), text, len(passage.tokens))
+    measured, layers = measured.model_copy(update=asdict(quality)), selector_layers(deployed.spec)
+    conversion = prepared.store.manifest.conversion
 
     label = prepared.store.architecture.label
     if as_json:
@@ -78,9 +83,13 @@ def bench(
             "backend": prepared.backend,
             "budget": {"memory_bytes": prepared.memory_bytes, "context": prepared.context},
             "params": params.model_dump(),
+            "conversion": conversion and asdict(conversion),
+            "selector_layers": [asdict(layer) for layer in layers],
         }
         output.print_json(described | measured.model_dump() | asdict(details))
     else:
         rows = output.knob_rows(params) | output.measured_rows(measured, label)
         output.print_table((rows | _detail_rows(details)).items())
+        output.print_selector(params, layers)
+        output.print_conversion(conversion)
         output.print_io_caveat(measured)

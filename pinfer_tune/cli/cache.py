@@ -43,7 +43,7 @@ def cache(doomed: tuple[str, ...], store_dir: Path | None, as_json: bool) -> Non
         dict.fromkeys(entry for name in doomed for entry in _matching(entries, name, root))
     )
     for entry in deleted:
-        catalog.delete(root, entry)
+        catalog.delete(root, entry.name)
     kept = [entry for entry in entries if entry not in deleted]
 
     if as_json:

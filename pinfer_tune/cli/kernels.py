@@ -11,7 +11,8 @@ from pinfer_tune.cli.options import DURATION, SIZE, json_option
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.device import available_memory, this_device
 from pinfer_tune.measure.kernels import KernelResult, Shape, ffn_layout, measure_kernels
-from pinfer_tune.model.blocks import BLOCK, Quant
+from pinfer_tune.measure.pruning import SPARSITIES, PruningResult, measure_pruning
+from pinfer_tune.model.quants import BLOCK, Precision, Quant
 from pinfer_tune.model.records import Record
 from pinfer_tune.progress import Reporter
 from pinfer_tune.units import GIB, MIB, format_size, round_up
@@ -43,6 +44,19 @@ def _row(result: KernelResult) -> tuple[object, ...]:
     )
 
 
+def _print_pruning(results: list[PruningResult]) -> None:
+    def row(result: PruningResult) -> list[str]:
+        found = "never" if result.break_even is None else f"{result.break_even:.0%}"
+        found += " or less" * (result.break_even == SPARSITIES[0])
+        gains = (f"{gain.ratio:.2f}x" for gain in result.over_dense)
+        return [result.backend, result.format, *gains, found]
+
+    click.echo()
+    output.print_line("Pruned f16 matrices over dense ones, by the share that is pruned:")
+    shares = (f"{sparsity:.0%}" for sparsity in SPARSITIES)
+    output.print_table(map(row, results), ["backend", "format", *shares, "beats dense from"])
+
+
 def _check_memory(memory_bytes: int, quants: tuple[Quant, ...], shape: Shape) -> None:
     layouts = (ffn_layout(quant, record, shape) for quant in quants for record in get_args(Record))
     least = round_up(max(layout.layer_bytes for layout in layouts), MIB)
@@ -62,7 +76,7 @@ def _check_memory(memory_bytes: int, quants: tuple[Quant, ...], shape: Shape) ->
     "--quant",
     "quants",
     multiple=True,
-    type=click.Choice(get_args(Quant), case_sensitive=False),
+    type=click.Choice(get_args(Precision), case_sensitive=False),
     help="Repeats.  [default: all]",
 )
 @click.option(
@@ -107,7 +121,7 @@ def kernels(
     usable = [name for name, backend in registry.backends().items() if not backend.unavailable()]
     chosen, quants = (
         [registry.backend(name) for name in backends or usable],
-        quants or get_args(Quant),
+        quants or get_args(Precision),
     )
     shape, device = Shape(hidden, round_up(neurons, BLOCK)), this_device()
     if memory_bytes is None:
@@ -127,6 +141,11 @@ def kernels(
         ):
             results += found
             update(done / len(targets))
+    pruning: list[PruningResult] = []
+    with Reporter(enabled=True).task("Timing pruned matrices") as update:
+        for done, backend in enumerate(chosen if "f16" in quants else (), 1):
+            pruning += measure_pruning(backend, shape, memory_bytes, device.cores, time_s)
+            update(done / len(chosen))
 
     if as_json:
         setup = {
@@ -140,10 +159,13 @@ def kernels(
                 "schema_version": SCHEMA_VERSION,
                 **setup,
                 "kernels": [asdict(result) for result in results],
+                "pruned": [asdict(result) for result in pruning],
             }
         )
         return
     output.print_table(map(_row, results), _HEADERS)
+    if pruning:
+        _print_pruning(pruning)
     click.echo()
     output.print_line(
         f"Synthetic layers of {shape.hidden} x {shape.neurons}, rotating through "

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.files import read_text, user_path
-from pinfer_tune.model.blocks import Quant
+from pinfer_tune.model.quants import Precision
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.units import parse_duration, parse_number, parse_size
 
@@ -109,8 +109,8 @@ _SETUP_OPTIONS = (
     ),
     click.option(
         "--quant",
-        type=click.Choice(get_args(Quant), case_sensitive=False),
-        help="Precision of the weights.  [default: q8_0]",
+        type=click.Choice(get_args(Precision), case_sensitive=False),
+        help="Precision of the weights.  [default: a GGUF's own types; otherwise q8_0]",
     ),
     click.option(
         "--max-kl",

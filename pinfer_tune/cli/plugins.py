@@ -10,8 +10,8 @@ from pinfer_tune.cli.options import json_option
 def _offers(plugin: registry.Plugin) -> str:
     if plugin.error:
         return f"failed to load: {plugin.error}"
-    kinds = (("backend", plugin.backends), ("reader", plugin.readers))
-    return ", ".join(f"{kind} {name}" for kind, names in kinds for name in names)
+    offered = ((kind, name) for kind in registry.KINDS for name in getattr(plugin, kind))
+    return ", ".join(f"{kind.removesuffix('s')} {name}" for kind, name in offered)
 
 
 @click.command()
@@ -21,7 +21,7 @@ def plugins(as_json: bool) -> None:
     found = registry.plugins()
     if as_json:
         described = [
-            vars(p) | {"backends": list(p.backends), "readers": list(p.readers)} for p in found
+            vars(p) | {kind: list(getattr(p, kind)) for kind in registry.KINDS} for p in found
         ]
         output.print_json({"plugins": described})
     else:

@@ -37,8 +37,11 @@ def _print_result(tuned: Tuned, out: Path) -> None:
     )
     rows = ([name, default.get(name, "-"), value] for name, value in best.items())
     output.print_table(rows, ["", "default", "tuned"])
+    output.print_selector(tuned.params, tuned.selector_layers)
     click.echo()
-    output.print_line(_verdict(tuned))
+    for line in (_verdict(tuned), *tuned.notes):
+        output.print_line(line)
+    output.print_conversion(tuned.store.conversion)
     output.print_io_caveat(tuned.measured)
     folder = shlex.quote(str(out))
     is_text = tuned.measured.kl is not None
@@ -77,7 +80,8 @@ def run(
 ) -> None:
     """Find the fastest config inside a memory budget.
 
-    MODEL is a Hugging Face name or a folder. Without one, a synthetic workload is tuned.
+    MODEL is a Hugging Face name, a folder, a GGUF file or a captured replay. Without one, a
+    synthetic workload is tuned.
     """
     tuned = tune(model, setup, out=out, time_s=time_s, trials=trials, seed=seed, progress=True)
     if as_json:

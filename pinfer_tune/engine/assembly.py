@@ -1,27 +1,27 @@
 """Builds an engine from a store and the knobs. engine/memory.py accounts for all it allocates."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from pinfer_tune import native, registry
+from pinfer_tune.engine.calibration import Calibration, Skipping
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.compute import Backend, ClusterCompute, Task
 from pinfer_tune.engine.decoder import Decoder, Engine, Replay
-from pinfer_tune.engine.ffn import StreamedFfn, look_ahead
-from pinfer_tune.engine.host import Buffers, Host
+from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn, look_ahead
+from pinfer_tune.engine.host import Buffers, Host, Norm, Prediction
 from pinfer_tune.engine.host_native import NativeHost
 from pinfer_tune.engine.host_numpy import NumpyHost
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.residency import Residency, pin_clusters
-from pinfer_tune.engine.selectors import open_selector
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.records import Layout
+from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selector
+from pinfer_tune.engine.support import check_support, lossy_selector
+from pinfer_tune.model.quants import Floats, pad
 from pinfer_tune.model.store import RECORDS, Store
-from pinfer_tune.model.tensors import resident
 
 
 @dataclass(frozen=True)
@@ -33,62 +33,121 @@ class EngineSpec:
     backend: str
     context: int
     params: Params
+    calibration: Path | None = None  # of a lossy selector
 
 
 def host_for(backend: Backend, threads: int) -> Host:
     return NativeHost(threads) if backend.capabilities.host == "native" else NumpyHost()
 
 
-def check_support(backend: Backend, model: Architecture, layout: Layout, params: Params) -> None:
-    if params.selector not in model.selectors:
-        raise InputError(
-            f"the selector {params.selector} does not apply to this model; "
-            f"use {' or '.join(model.selectors)}"
-        )
-    able = backend.capabilities
-    for lacking, what in (
-        (layout.quant not in able.quants, layout.quant),
-        (layout.record not in able.records, f"{layout.record} records"),
-        (params.selector == "gate_first" and not able.masks, "neuron masks"),
-        (params.hot_neuron_threshold < 1 and able.pinned_only, "clusters that are not pinned"),
-    ):
-        if lacking:
-            raise InputError(f"the backend {backend.name} does not support {what}")
-
-
-def _open_residency(spec: EngineSpec, store: Store, compute: ClusterCompute) -> Residency:
-    clustering = Clustering(store.layout, store.architecture.layers, spec.params.cluster_size)
+def _open_residency(
+    spec: EngineSpec, store: Store, computes: Sequence[ClusterCompute]
+) -> Residency:
+    clustering = Clustering(store.packing.layouts, spec.params.cluster_size)
     ranking = Ranking(clustering, Profile(spec.profile).counts(store) if spec.profile else None)
     hot = ranking.order[: ranking.hot(spec.params.hot_neuron_threshold)].copy()
     del ranking
     native.lib.pt_os_trim()
     file = store.file(RECORDS)
-    return Residency(
-        clustering, spec.params, pin_clusters(file, clustering, hot, compute.pin), file
-    )
+    pinned = pin_clusters(file, clustering, hot, [compute.pin for compute in computes])
+    return Residency(clustering, spec.params, pinned, file)
+
+
+def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:
+    sparsity = spec.params.by_layer("sparsity", store.architecture.layers)
+    selector = lossy_selector(spec.params.selector)
+    if not (selector and any(sparsity)):
+        return [None] * len(sparsity)
+    assert spec.calibration
+    return Calibration(spec.calibration).skippings(selector, store, sparsity)
+
+
+class _Parts:
+    """The resident weights, and what is built on them for each layer."""
+
+    def __init__(self, spec: EngineSpec, store: Store, chunk: int) -> None:
+        self._params, self._model, self._layout = spec.params, store.architecture, store.layout
+        self._skippings, self._order = _skippings(spec, store), store.neuron_order()
+        resident = store.packing.resident(spec.params.selector)
+        self.weights = store.load({name: t for name, t in resident.items() if name != "order"})
+        self.buffers = Buffers.allocate(chunk, self._model.hidden)
+
+    def _biases(self, layer: int) -> Floats | None:
+        biases = self.weights.optional(f"{layer}.gate_bias")
+        return None if biases is None else pad(biases, self._layout.neurons)
+
+    def _prediction(self, layer: int) -> Prediction | None:
+        norm, activation = Norm.of(self.weights, f"{layer}.ffn_norm"), self._model.activation
+        order = None if self._order.ids is None else self._order.ids[layer]
+        if self._params.selector == "gate_first":
+            biases = np.full(self._layout.neurons, -self._model.relu_threshold, np.float32)
+            if (own := self._biases(layer)) is not None:
+                biases += own
+            gate = self.weights.matrix(f"{layer}.gate_first")
+            return Prediction([gate], norm, activation, biases, None, order)
+        skipping = self._skippings[layer]
+        if not skipping or skipping.biases is None:
+            return None
+        return Prediction(
+            skipping.stages, norm, activation, skipping.biases, skipping.floors, order
+        )
+
+    def selector(self, host: Host, residency: Residency) -> Selector:
+        model, layout, normed = self._model, self._layout, self.buffers.normed
+        experts: Selector = Dense(layout, len(normed))
+        if model.top_k:
+            bonuses = self._params.by_layer("routing_bonus", model.layers)
+            experts = Routed(host, model, layout, self.weights, normed, bonuses, residency.shares)
+        predictions = [self._prediction(layer) for layer in range(model.layers)]
+        return (
+            Predicted(host, experts, layout, normed, predictions) if any(predictions) else experts
+        )
+
+    def task(self, layer: int, selector: Selector, residency: Residency) -> Task:
+        buffers, skipping = self.buffers, self._skippings[layer]
+        task = Task(buffers.ffn_inputs, selector.scales, buffers.ffn_outputs, residency.slots)
+        task.mask, task.threshold = selector.mask(layer), self._model.relu_threshold
+        if (biases := self._biases(layer)) is not None:
+            task.biases = self._order.arrange(layer, biases)
+        if skipping and not skipping.stages and skipping.floors is not None:
+            task.floors = self._order.arrange(layer, skipping.floors)
+        return task
+
+    def constant(self, layer: int) -> Floats | None:
+        bias, skipping = self.weights.optional(f"{layer}.down_bias"), self._skippings[layer]
+        if not (skipping and self._params.mean_stand_in):
+            return bias
+        return skipping.mean if bias is None else skipping.mean + bias
 
 
 def open_engine(spec: EngineSpec, *, keep_activations: bool = False) -> Engine:
     store, backend, params = Store.open(spec.store), registry.backend(spec.backend), spec.params
-    model, layout, chunk = store.architecture, store.layout, min(params.chunk_size, spec.context)
-    check_support(backend, model, layout, params)
+    model, layouts = store.architecture, store.packing.layouts
+    check_support(backend, store.packing, params)
 
     # Residency comes first: its temporaries are gone before the rest is allocated.
-    compute = backend.open(layout, chunk, params.threads)
-    residency = _open_residency(spec, store, compute)
+    chunk = min(params.chunk_size, spec.context)
+    opened = {layout: backend.open(layout, chunk, params.threads) for layout in set(layouts)}
+    residency = _open_residency(spec, store, [opened[layout] for layout in layouts])
     native.lib.pt_os_trim()
 
-    host = host_for(backend, params.threads)
-    weights = store.load(resident(store.manifest.tensors, params.selector))
-    buffers = Buffers.allocate(chunk, model.hidden)
-    selector = open_selector(params.selector, model, layout, weights, host, buffers.normed)
-    task = Task(
-        buffers.ffn_inputs, selector.scales, buffers.ffn_outputs, residency.slots, selector.mask
-    )
-    if keep_activations:
-        task.activations = native.allocate(np.float32, chunk, layout.neurons)
+    host, parts = host_for(backend, params.threads), _Parts(spec, store, chunk)
+    selector = parts.selector(host, residency)
     depth = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0
-    ffn = StreamedFfn(selector, residency, compute, task, look_ahead(model.layers, depth))
+    layers = [
+        FfnLayer(
+            opened[layouts[layer]],
+            parts.task(layer, selector, residency),
+            ahead,
+            parts.constant(layer),
+        )
+        for layer, ahead in enumerate(look_ahead(model.layers, depth))
+    ]
+    if keep_activations:
+        activations = native.allocate(np.float32, chunk, store.layout.neurons)
+        for layer in layers:
+            layer.task.activations = activations
+    ffn, weights, buffers = StreamedFfn(selector, residency, layers), parts.weights, parts.buffers
     if not model.transformer:
         return Replay(store, ffn, buffers, spec.context, weights)
     ops = host.decoder(model, weights, buffers, spec.context)

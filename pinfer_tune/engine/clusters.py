@@ -20,8 +20,7 @@ Ints = NDArray[np.int64]
 class Clustering:
     """Clusters are numbered through the store. None spans two experts, so the last may be short."""
 
-    layout: Layout
-    layers: int
+    layouts: tuple[Layout, ...]  # each layer's; they differ in their types alone
     cluster_size: int
 
     def __post_init__(self) -> None:
@@ -31,6 +30,19 @@ class Clustering:
                 f"cluster_size must be a multiple of {step} with tile records, not "
                 f"{self.cluster_size}; for any size, add --set record=neuron"
             )
+
+    @property
+    def layout(self) -> Layout:
+        return self.layouts[0]
+
+    @property
+    def layers(self) -> int:
+        return len(self.layouts)
+
+    @cached_property
+    def layer_offsets(self) -> Ints:
+        """[layers + 1], in the file."""
+        return np.cumsum([0, *(layout.layer_bytes for layout in self.layouts)], dtype=np.int64)
 
     @property
     def neurons(self) -> int:
@@ -53,15 +65,16 @@ class Clustering:
     def sizes(self) -> Ints:
         """[count], in bytes."""
         neurons = np.diff(self.starts, append=self.layout.expert_neurons)
-        sizes = neurons // self.layout.record_neurons * self.layout.record_bytes
-        return np.tile(sizes, self.layers * self.layout.experts)
+        records = np.tile(neurons // self.layout.record_neurons, self.layout.experts)
+        return np.outer([layout.record_bytes for layout in self.layouts], records).ravel()
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         """Room for the whole pages around any cluster."""
-        size = self.layout.bytes_of(self.neurons)
-        alignment = math.gcd(size, self.layout.bytes_of(self.layout.expert_neurons), PAGE)
-        return round_up(size + PAGE - alignment, PAGE)
+        layouts = set(self.layouts)
+        sizes = [layout.bytes_of(self.neurons) for layout in layouts]
+        experts = [layout.bytes_of(layout.expert_neurons) for layout in layouts]
+        return round_up(max(sizes) + PAGE - math.gcd(*sizes, *experts, PAGE), PAGE)
 
     def slots(self, cache_size: int, hot: int) -> int:
         """Cold clusters need one slot to pass through, however small the cache."""

@@ -1,12 +1,13 @@
 """The cluster-compute interface: all that a backend implements."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.blocks import Bytes, Floats, Quant
+from pinfer_tune.model.architecture import Activation
+from pinfer_tune.model.quants import Bytes, Floats, Quant
 from pinfer_tune.model.records import Layout, Record
 
 # A row for each cluster: (handle, byte offset, first neuron in the layer, neurons).
@@ -17,14 +18,16 @@ SLOTS = 0  # the handle that stands for Task.slots; `pin` returns others
 
 @dataclass(eq=False)
 class Task:
-    """One layer's work. The engine keeps the arrays, and refills them for each layer.
+    """One layer's work. The engine keeps the task and its arrays, and refills them for each call.
 
-    For each of the first `tokens` rows, and each neuron of the submitted clusters:
+    For each of the first `tokens` rows, and each neuron of the submitted clusters, with `scale`
+    that of its expert:
 
-        a = activation(gate . input), or of up . input where there is no gate
-        a = 0 if the mask drops the neuron, or if |a| <= threshold
-        a = a * (up . input) where there is a gate
-        output += scale of the neuron's expert * a * down
+        a = activation(gate . input + bias), with up in place of the gate where there is none
+        a = 0 if the mask drops the neuron, if |a| <= threshold, or if |scale * a| <= floors[0]
+        a = a * (up . input) where there is a gate; under drelu, a * max(up . input, 0)
+        a = 0 if |scale * a| <= floors[1]
+        output += scale * a * down
     """
 
     inputs: Floats  # [max_tokens, hidden]
@@ -35,6 +38,8 @@ class Task:
     activations: Floats | None = None  # [max_tokens, neurons]: receives each `a` that is not 0
     threshold: float = 0.0
     tokens: int = 1
+    biases: Floats | None = None  # [neurons]
+    floors: Floats | None = None  # [2, neurons]
 
 
 class ClusterCompute(Protocol):
@@ -55,6 +60,17 @@ class Capabilities:
     masks: bool = True
     pinned_only: bool = False
     host: Literal["native", "numpy"] = "native"  # what runs attention, norms, router and head
+    activations: tuple[Activation, ...] = ("silu", "relu")
+    biases: bool = False
+    floors: bool = False
+
+
+EVERYTHING = Capabilities(
+    quants=("f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k"),
+    activations=get_args(Activation),
+    biases=True,
+    floors=True,
+)
 
 
 class Backend(Protocol):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from pinfer_tune.engine.ffn import StreamedFfn
 from pinfer_tune.engine.host import Buffers, DecoderOps
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.errors import InputError
-from pinfer_tune.model.blocks import PANEL, Floats, panel_bytes, unpack_panels
+from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
+from pinfer_tune.model.quants import Floats, Quant
 from pinfer_tune.model.store import TENSORS, Loaded, Store
 
 
@@ -73,7 +75,8 @@ class _Embedding:
     def __init__(self, store: Store, weights: Loaded) -> None:
         self._head = weights.matrix("head")
         self._stored = store.manifest.tensors.get("embedding")
-        self._panel_bytes = panel_bytes(self._head.quant, self._head.cols)
+        self._quant = cast(Quant, self._stored.kind) if self._stored else self._head.quant
+        self._panel_bytes = panel_bytes(self._quant, self._head.cols)
         self._pages = native.allocate(np.uint8, self._panel_bytes + 2 * native.PAGE)
         self.file = store.file(TENSORS)
 
@@ -85,7 +88,7 @@ class _Embedding:
             panel = self.file.read(self._stored.offset + offset, self._panel_bytes, self._pages)
         else:
             panel = self._head.data[offset : offset + self._panel_bytes]
-        row: Floats = unpack_panels(panel, self._head.quant, self._head.cols)[token % PANEL]
+        row: Floats = unpack_panels(panel, self._quant, self._head.cols)[token % PANEL]
         return row
 
 
@@ -103,12 +106,15 @@ class Decoder(Engine):
         assert store.architecture.transformer
         self._shape = store.architecture.transformer
         self._embedding = _Embedding(store, weights)
+        self._positions = weights.array("positions") if "positions" in weights else None
         self.ops = ops
 
     def _forward(self, tokens: Sequence[int]) -> None:
         ops, ffn, position, count = self.ops, self.ffn, self.position, len(tokens)
         for index, token in enumerate(tokens):
             self.buffers.state[index] = self._embedding.row(token) * self._shape.embedding_scale
+        if self._positions is not None:
+            self.buffers.state[:count] += self._positions[position : position + count]
         self.buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
         for layer in self._layers:
             ops.attend(layer, position, count)
@@ -131,7 +137,7 @@ class Replay(Engine):
     ) -> None:
         super().__init__(store, ffn, buffers, context)
         shape = (store.architecture.layers, store.architecture.hidden)
-        self._inputs = weights.halves("inputs").reshape(-1, *shape)
+        self._inputs = weights.array("inputs").reshape(-1, *shape)
         self._outputs = native.allocate(np.float32, self.chunk_size, *shape)
 
     def _forward(self, tokens: Sequence[int]) -> None:

@@ -1,11 +1,14 @@
 """The FFN layers: select, request, and compute clusters as they arrive."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from pinfer_tune.engine.compute import ClusterCompute, Task
+from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
 from pinfer_tune.engine.selectors import Selector
+from pinfer_tune.model.quants import Floats
 
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
@@ -34,33 +37,38 @@ def _drain(compute: ClusterCompute, task: Task, residency: Residency) -> None:
     residency.release()
 
 
+@dataclass(frozen=True)
+class FfnLayer:
+    compute: ClusterCompute
+    task: Task
+    ahead: Sequence[int]
+    constant: Floats | None  # [hidden]: down's bias, and any stand-in for skipped neurons
+
+
 class StreamedFfn:
-    def __init__(
-        self,
-        selector: Selector,
-        residency: Residency,
-        compute: ClusterCompute,
-        task: Task,
-        ahead: list[Sequence[int]],
-    ) -> None:
+    def __init__(self, selector: Selector, residency: Residency, layers: list[FfnLayer]) -> None:
         self.selector = selector
         self.residency = residency
-        self.task = task
-        self._ahead = ahead
+        self.layers = layers
         # The native backend has this same loop in C, which spares Python a call for each read.
-        self._drain = getattr(compute, "drain_natively", partial(_drain, compute))
+        self._drains = [
+            getattr(layer.compute, "drain_natively", partial(_drain, layer.compute))
+            for layer in layers
+        ]
+        self.needed: Selection | None = None  # by the layer that ran last
         self.after_layer: Callable[[int, int], None] | None = None  # of (layer, tokens)
 
-    def run(self, layer: int, tokens: int) -> None:
-        """Adds one layer's output to the task's."""
-        selector, residency, task = self.selector, self.residency, self.task
-        task.tokens = tokens
-        selector.select(layer, tokens)
-        residency.request(layer, selector.needed.units)
+    def run(self, index: int, tokens: int) -> None:
+        """Adds one layer's output to its task's."""
+        selector, residency, layer = self.selector, self.residency, self.layers[index]
+        layer.task.tokens = tokens
+        self.needed = selector.select(index, tokens)
+        residency.request(index, self.needed.units)
         if tokens == 1:  # a chunk's compute is long enough to hide its own reads
-            for later in self._ahead[layer]:
-                selector.guess(later, 1)
-                residency.prefetch(later, selector.guessed.units)
-        self._drain(task, residency)
+            for later in layer.ahead:
+                residency.prefetch(later, selector.guess(later, 1).units)
+        self._drains[index](layer.task, residency)
+        if layer.constant is not None:
+            layer.task.outputs[:tokens] += layer.constant
         if self.after_layer:
-            self.after_layer(layer, tokens)
+            self.after_layer(index, tokens)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.model.blocks import Floats
+from pinfer_tune.model.quants import Floats
 
 
 class Sampler:

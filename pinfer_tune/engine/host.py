@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pinfer_tune import native
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.blocks import Floats, Matrix
+from pinfer_tune.model.architecture import Activation, Architecture
+from pinfer_tune.model.blocks import Matrix
+from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.store import Loaded
 
 
@@ -18,7 +19,7 @@ class Buffers:
     """Activations, each [max_tokens, hidden]."""
 
     state: Floats  # the residual stream
-    normed: Floats  # the state at unit RMS, before any layer's norm weights
+    normed: Floats  # the state, normalised, before any layer's norm weights
     ffn_inputs: Floats
     ffn_outputs: NDArray[np.float64]
 
@@ -54,12 +55,56 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """Scores each unit of a layer as matrix x (normed * norm)."""
+class Norm:
+    """What follows a normalisation: x * weights + bias. A replay has neither."""
 
-    matrices: Sequence[Matrix]
-    norms: Sequence[Floats]
-    top_k: int  # keep the best k, softmaxed; 0 keeps the positive scores
+    weights: Floats | None = None
+    bias: Floats | None = None
+
+    @classmethod
+    def of(cls, weights: Loaded, name: str) -> Self:
+        return cls(weights.optional(name), weights.optional(f"{name}_bias"))
+
+
+@dataclass(frozen=True)
+class Routing:
+    """One layer's router. pt_router, in csrc/pinfer.h, gives the rule."""
+
+    matrix: Matrix
+    norm: Norm
+    top_k: int
+    renormalise: bool
+    bonus: float
+    resident: Floats  # [experts]
+
+    @property
+    def assured(self) -> int:
+        """The best experts carry most of the output, so no bonus displaces them."""
+        return max(self.top_k // 4, 1)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One layer's predictor. pt_predictor, in csrc/pinfer.h, gives the rule."""
+
+    stages: Sequence[Matrix]  # one or two; in each, every expert starts a new panel
+    norm: Norm
+    activation: Activation
+    biases: Floats  # [neurons], by original id, as the floors are
+    floors: Floats | None = None
+    order: NDArray[np.int32] | None = None
+
+    def stage_rows(self, experts: int) -> list[int]:
+        """The rows that one expert has in each stage."""
+        return [*(stage.cols for stage in self.stages[1:]), len(self.biases) // experts]
+
+
+class Picker(Protocol):
+    """Makes functions that fill one selection from the normed state, given the number of tokens."""
+
+    def route(self, routing: Routing) -> Callable[[int], None]: ...
+
+    def predict(self, prediction: Prediction, scales: Floats) -> Callable[[int], None]: ...
 
 
 class DecoderOps(Protocol):
@@ -80,10 +125,8 @@ class Host(Protocol):
         self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
     ) -> DecoderOps: ...
 
-    def picker(
-        self, scoring: Scoring, normed: Floats, selection: Selection, *, ranked: bool
-    ) -> Callable[[int, int], None]:
-        """A function of (layer, tokens) that fills the selection; `ranked` lists the best first."""
+    def picker(self, normed: Floats, selection: Selection, *, ranked: bool) -> Picker:
+        """`ranked` lists the best units first."""
 
     def kv_bytes(self, model: Architecture, context: int) -> int: ...
 

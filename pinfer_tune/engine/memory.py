@@ -2,16 +2,20 @@
 
 from dataclasses import astuple, dataclass
 
+import numpy as np
+
 from pinfer_tune.engine.assembly import host_for
 from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.compute import Backend
-from pinfer_tune.engine.host import Buffers
+from pinfer_tune.engine.host import Buffers, Host
+from pinfer_tune.engine.lossy import predictor_bytes
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.residency import LOAD_BYTES
-from pinfer_tune.engine.selectors import selector_bytes
+from pinfer_tune.engine.selectors import selection_bytes
+from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.records import Layout
-from pinfer_tune.model.tensors import resident, tensor_table
 from pinfer_tune.native import PAGE, lib
 from pinfer_tune.units import KIB, MIB
 
@@ -39,25 +43,47 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class MemoryModel:
-    model: Architecture
-    layout: Layout
+    packing: Packing
     backend: Backend
     context: int
     process_bytes: int
 
+    @property
+    def model(self) -> Architecture:
+        return self.packing.model
+
+    @property
+    def layout(self) -> Layout:
+        return self.packing.layout
+
     def clustering(self, cluster_size: int) -> Clustering:
-        return Clustering(self.layout, self.model.layers, cluster_size)
+        return Clustering(self.packing.layouts, cluster_size)
+
+    def _selector_bytes(self, params: Params, host: Host, chunk: int) -> tuple[int, int]:
+        """The weights that a selector has outside the store, and its scratch."""
+        model, layout, lossy = self.model, self.layout, lossy_selector(params.selector)
+        predictor = predictor_bytes(lossy, layout) if lossy else 0
+        scratch = selection_bytes(host, model.experts, model.hidden, chunk) if model.top_k else 0
+        if predictor or params.selector == "gate_first":
+            scratch += selection_bytes(host, layout.neurons, model.hidden, chunk)
+        vectors = 4 * layout.neurons * (model.biased + (params.selector == "gate_first"))
+        # Before its levels are chosen, a lossy selector has room for every layer.
+        sparsity = params.by_layer("sparsity", model.layers) if params.sparsity else None
+        skipping = np.count_nonzero(sparsity) if sparsity else model.layers * bool(lossy)
+        each = predictor + 2 * PAGE + 4 * (2 * layout.neurons + model.hidden)
+        return int(model.layers * vectors + skipping * each), scratch
 
     def plan(self, params: Params, hot_bytes: int = 0, slots: int = 0) -> MemoryPlan:
-        model, layout, clustering = self.model, self.layout, self.clustering(params.cluster_size)
+        model, layouts = self.model, set(self.packing.layouts)
+        clustering = self.clustering(params.cluster_size)
         host, chunk = host_for(self.backend, params.threads), min(params.chunk_size, self.context)
-        scratch = (
+        weights, scratch = self._selector_bytes(params, host, chunk)
+        scratch += (
             _HEAP_BYTES
             + LOAD_BYTES
             + _STACK_BYTES * (params.threads + params.io_depth)
             + Buffers.BYTES_PER_VALUE * chunk * model.hidden
-            + self.backend.scratch_bytes(layout, chunk, params.threads)
-            + selector_bytes(params.selector, layout, host, chunk)
+            + sum(self.backend.scratch_bytes(one, chunk, params.threads) for one in layouts)
             + lib.PT_BYTES_PER_CLUSTER * (clustering.count + clustering.per_layer)
             + lib.PT_BYTES_PER_SLOT * slots
             + 4 * PAGE * model.layers  # each layer's hot clusters end in a part of a page
@@ -71,8 +97,8 @@ class MemoryModel:
         else:
             kv_bytes = 0
             scratch += 4 * chunk * model.layers * model.hidden
-        tensors = resident(tensor_table(model, layout), params.selector)
-        weights = sum(tensor.paged_bytes for tensor in tensors.values())
+        tensors = self.packing.resident(params.selector)
+        weights += sum(tensor.paged_bytes for tensor in tensors.values())
         cache_bytes = slots * clustering.slot_bytes
         return MemoryPlan(self.process_bytes, weights, kv_bytes, scratch, hot_bytes, cache_bytes)
 

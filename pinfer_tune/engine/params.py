@@ -1,13 +1,17 @@
 """The knobs."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pinfer_tune.errors import InputError
+
+MAX_SPARSITY = 0.99
 MAX_PREFETCH_DEPTH = 8
 MAX_CHUNK_SIZE = 256  # PT_MAX_TOKENS
 
 CachePolicy = Literal["lru", "decay", "window"]
+LossyKnob = Literal["sparsity", "routing_bonus"]
 
 
 class Params(BaseModel):
@@ -41,6 +45,37 @@ class Params(BaseModel):
     chunk_size: int = Field(
         default=64, ge=1, le=MAX_CHUNK_SIZE, description="Prompt tokens computed together"
     )
-    selector: Literal["dense", "router", "gate_first"] = Field(
-        description="What decides which neurons a token needs"
+    selector: str = Field(description="What decides which neurons a token needs")
+    sparsity: tuple[Annotated[float, Field(ge=0, le=MAX_SPARSITY)], ...] = Field(
+        default=(), description="Share of the neurons that a lossy selector skips, by layer"
     )
+    mean_stand_in: bool = Field(
+        default=False, description="Adds the mean contribution of the skipped neurons"
+    )
+    routing_bonus: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(
+        default=(), description="Favours experts in memory by this share of the logits' range"
+    )
+    force_full_precision_layers: tuple[int, ...] = Field(
+        default=(), description="Layers that no lossy knob touches; -1 is the last"
+    )
+
+    @property
+    def lossy(self) -> bool:
+        return any(self.sparsity) or any(self.routing_bonus)
+
+    def exempt(self, layers: int) -> set[int]:
+        """The layers that are forced to full precision."""
+        forced = self.force_full_precision_layers
+        if outside := [layer for layer in forced if not -layers <= layer < layers]:
+            raise InputError(
+                f"force_full_precision_layers names layer {outside[0]}, "
+                f"but the model has layers 0 to {layers - 1}"
+            )
+        return {layer % layers for layer in forced}
+
+    def by_layer(self, knob: LossyKnob, layers: int) -> list[float]:
+        """One value stands for every layer."""
+        values, exempt = getattr(self, knob) or (0.0,), self.exempt(layers)
+        if len(values) not in (1, layers):
+            raise InputError(f"{knob} takes 1 value or {layers}, one a layer, not {len(values)}")
+        return [0.0 if layer in exempt else values[layer % len(values)] for layer in range(layers)]

@@ -1,7 +1,5 @@
 """A profile: how often each neuron fired, which units each token needed, and held-out text."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune.archive import read_archive
 from pinfer_tune.engine.clusters import Counts
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file, check_version
+from pinfer_tune.files import atomic_file
 from pinfer_tune.model.store import Store
 
 SCHEMA_VERSION = 1
@@ -53,24 +52,19 @@ class Profile:
             )
 
     def _read(self, *names: str) -> Iterator[NDArray[Any]]:
-        try:
-            with self.path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                check_version(archive["schema_version"].item(), SCHEMA_VERSION, self.path)
-                return iter([archive[name] for name in names])
-        except OSError as error:
-            raise InputError(f"cannot read the profile {self.path}: {error.strerror}") from error
-        except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(
-                f"the profile {self.path} is damaged; delete it and tune again"
-            ) from error
+        with read_archive(self.path, SCHEMA_VERSION, "profile") as archive:
+            return iter([archive[name] for name in names])
 
     def counts(self, store: Store) -> Counts:
+        """In the order of the store's records."""
         weights, counts = self._read("weights", "counts")
         model = store.architecture
         shape = (model.layers, model.experts, model.neurons)
         if weights.item() != store.manifest.weights or counts.shape != shape:
             raise InputError(f"the profile {self.path} was made for other weights")
-        return counts
+        if (ids := store.neuron_order().ids) is None:
+            return counts
+        return np.take_along_axis(counts, ids.reshape(shape), axis=2)
 
     def trace(self) -> Trace:
         width, spans, ids = self._read("trace_width", "trace_spans", "trace_ids")

@@ -1,7 +1,7 @@
 """Sets up the hot set and the cache. csrc/residency.c runs them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self
@@ -13,8 +13,8 @@ from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.compute import SLOTS, Clusters
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import RunError
-from pinfer_tune.model.blocks import Bytes
 from pinfer_tune.model.direct import DirectReader
+from pinfer_tune.model.quants import Bytes
 from pinfer_tune.native import PAGE, ffi, lib
 from pinfer_tune.units import KIB, MIB
 
@@ -70,9 +70,9 @@ def _gather(file: DirectReader, offsets: Ints, sizes: Ints, limit: int, pages: B
 
 
 def pin_clusters(
-    file: DirectReader, clustering: Clustering, hot: Ints, pin: Callable[[Bytes], int]
+    file: DirectReader, clustering: Clustering, hot: Ints, pins: Sequence[Callable[[Bytes], int]]
 ) -> tuple[Ints, Ints]:
-    """Hands each layer's hot clusters to a backend. Returns Residency's `pinned`."""
+    """Hands each layer's hot clusters to its backend. Returns Residency's `pinned`."""
     sizes, hot = clustering.sizes, np.sort(hot)
     in_file = np.cumsum(sizes) - sizes
     offsets, handles = np.full(clustering.count, -1), np.full(clustering.layers, -1)
@@ -80,8 +80,8 @@ def pin_clusters(
     layer_starts = np.arange(1, clustering.layers) * clustering.per_layer
     for layer, ids in enumerate(np.split(hot, np.searchsorted(hot, layer_starts))):
         if len(ids):
-            limit = (layer + 1) * clustering.layout.layer_bytes
-            handles[layer] = pin(_gather(file, in_file[ids], sizes[ids], limit, pages))
+            limit = int(clustering.layer_offsets[layer + 1])
+            handles[layer] = pins[layer](_gather(file, in_file[ids], sizes[ids], limit, pages))
             offsets[ids] = np.cumsum(sizes[ids]) - sizes[ids]
     return offsets, handles
 
@@ -114,7 +114,7 @@ class Residency:
             "expert_neurons": layout.expert_neurons,
             "cluster_neurons": clustering.neurons,
             "record_neurons": layout.record_neurons,
-            "record_bytes": layout.record_bytes,
+            "layer_offsets": native.pointer(clustering.layer_offsets),
             "pinned_offsets": native.pointer(offsets),
             "pinned_buffers": native.pointer(handles),
             "slot_buffer": SLOTS,
@@ -123,7 +123,7 @@ class Residency:
             "slot_bytes": clustering.slot_bytes,
             "policy": native.constant(params.cache_policy),
             "window": params.cache_window_size,
-            "quota_bytes": params.prefetch_quota or layout.layer_bytes,
+            "quota_bytes": params.prefetch_quota or int(clustering.layer_offsets[-1]),
             "fd": file.fd if file else -1,
             "direct": file.direct if file else False,
             "io_depth": params.io_depth,
@@ -132,12 +132,19 @@ class Residency:
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
         self.handle = native.own(
-            created, lib.pt_residency_destroy, pinned, self.slots, self.batch, file
+            created,
+            lib.pt_residency_destroy,
+            clustering.layer_offsets,
+            pinned,
+            self.slots,
+            self.batch,
+            file,
         )
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.
         self.request: Callable[[int, Any], None] = partial(lib.pt_residency_request, self.handle)
         self.prefetch: Callable[[int, Any], None] = partial(lib.pt_residency_prefetch, self.handle)
+        self.shares: Callable[[int, Any], None] = partial(lib.pt_residency_shares, self.handle)
         self.next: Callable[[], int] = partial(lib.pt_residency_next, self.handle)
         self.release: Callable[[], None] = partial(lib.pt_residency_release, self.handle)
 

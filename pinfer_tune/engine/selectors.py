@@ -1,82 +1,137 @@
-"""Selectors decide which neurons a token needs. All of these are lossless."""
+"""Selectors at run time: they list the experts or neurons that a token needs."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.engine.host import Host, Scoring, Selection
+from pinfer_tune import native
+from pinfer_tune.engine.host import Host, Norm, Prediction, Routing, Selection
 from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.blocks import Floats
+from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.store import Loaded
 
 
 class Selector(Protocol):
-    needed: Selection
-    guessed: Selection
+    """It guesses by giving the present state to a later layer's weights: the residual stream
+    changes little from one layer to the next."""
+
     scales: Floats  # as in Task
-    mask: NDArray[np.bool_] | None
+    guessed_scales: Floats
 
-    def select(self, layer: int, tokens: int, /) -> None:
-        """Fills `needed`, `scales` and `mask` for the layer that is about to run."""
+    def mask(self, layer: int) -> NDArray[np.bool_] | None:
+        """The array that `select` fills for this layer's task."""
 
-    def guess(self, layer: int, tokens: int, /) -> None:
-        """Fills `guessed` for a later layer, from the present state, the likeliest first."""
+    def select(self, layer: int, tokens: int, /) -> Selection:
+        """For the layer that is about to run. It also fills the scales and the mask."""
+
+    def guess(self, layer: int, tokens: int, /) -> Selection:
+        """For a later layer, the likeliest first."""
 
 
 class Dense:
     """Every neuron, always."""
 
     def __init__(self, layout: Layout, max_tokens: int) -> None:
-        self.needed = self.guessed = Selection(max_tokens, layout.experts, layout.expert_neurons)
-        self.needed.list_units(range(layout.experts))
-        self.needed.scores[:] = 1
-        self.scales = self.needed.scores
-        self.mask: NDArray[np.bool_] | None = None
+        self._all = Selection(max_tokens, 1, layout.expert_neurons)
+        self._all.list_units([0])
+        self._all.scores[:] = 1
+        self.scales = self.guessed_scales = self._all.scores
 
-    def select(self, layer: int, tokens: int, /) -> None:
-        pass
+    def mask(self, layer: int) -> None:
+        return None
 
-    def guess(self, layer: int, tokens: int, /) -> None:
-        pass
+    def select(self, layer: int, tokens: int, /) -> Selection:
+        return self._all
 
-
-class Scored:
-    """A router picks experts. A resident copy of a ReLU's gate picks the neurons that fire.
-
-    Both guess by giving the present state to a later layer's weights: the residual stream
-    changes little from one layer to the next.
-    """
-
-    def __init__(self, host: Host, scoring: Scoring, layout: Layout, normed: Floats) -> None:
-        max_tokens, routed = len(normed), scoring.top_k > 0
-        units, width = (layout.experts, layout.expert_neurons) if routed else (layout.neurons, 1)
-        self.needed = Selection(max_tokens, units, width, masked=not routed)
-        self.guessed = Selection(max_tokens, units, width)
-        self.scales = self.needed.scores if routed else np.ones((max_tokens, 1), np.float32)
-        self.mask = self.needed.mask
-        self.select = host.picker(scoring, normed, self.needed, ranked=False)
-        self.guess = host.picker(scoring, normed, self.guessed, ranked=True)
+    guess = select
 
 
-def open_selector(
-    name: str, model: Architecture, layout: Layout, weights: Loaded, host: Host, normed: Floats
-) -> Selector:
-    if name == "dense":
-        return Dense(layout, len(normed))
-    layers = range(model.layers)
-    if model.transformer:
-        norms = [weights.vector(f"{layer}.ffn_norm") for layer in layers]
-    else:
-        norms = [np.ones(model.hidden, np.float32)] * model.layers
-    matrices = [weights.matrix(f"{layer}.{name}") for layer in layers]
-    return Scored(host, Scoring(matrices, norms, model.top_k), layout, normed)
+class Routed:
+    """The model's router. With a bonus, it favours the experts that `shares` finds in memory."""
+
+    def __init__(
+        self,
+        host: Host,
+        model: Architecture,
+        layout: Layout,
+        weights: Loaded,
+        normed: Floats,
+        bonuses: Sequence[float],
+        shares: Callable[[int, object], None],
+    ) -> None:
+        self._needed, self._guessed = (
+            Selection(len(normed), layout.experts, layout.expert_neurons) for _ in range(2)
+        )
+        self.scales, self.guessed_scales = self._needed.scores, self._guessed.scores
+        resident = np.zeros(layout.experts, np.float32)
+        self._bonuses, self._shares, self._resident = bonuses, shares, native.pointer(resident)
+        routings = [
+            Routing(
+                weights.matrix(f"{layer}.router"), Norm.of(weights, f"{layer}.ffn_norm"),
+                model.top_k, model.renormalise, bonus, resident,
+            )
+            for layer, bonus in enumerate(bonuses)
+        ]  # fmt: skip
+        self._select = [*map(host.picker(normed, self._needed, ranked=False).route, routings)]
+        self._guess = [*map(host.picker(normed, self._guessed, ranked=True).route, routings)]
+
+    def mask(self, layer: int) -> None:
+        return None
+
+    def select(self, layer: int, tokens: int, /) -> Selection:
+        if self._bonuses[layer]:
+            self._shares(layer, self._resident)
+        self._select[layer](tokens)
+        return self._needed
+
+    def guess(self, layer: int, tokens: int, /) -> Selection:
+        if self._bonuses[layer]:
+            self._shares(layer, self._resident)
+        self._guess[layer](tokens)
+        return self._guessed
 
 
-def selector_bytes(name: str, layout: Layout, host: Host, max_tokens: int) -> int:
-    """The memory that a selector uses beside its weights."""
-    if name == "dense":
-        return 0
-    units = layout.experts if name == "router" else layout.neurons
-    return 2 * (host.picker_bytes(units, layout.hidden, max_tokens) + units * (5 * max_tokens + 4))
+class Predicted:
+    """Narrows another selector's experts to single neurons, in the layers that have a predictor."""
+
+    def __init__(
+        self,
+        host: Host,
+        experts: Selector,
+        layout: Layout,
+        normed: Floats,
+        predictions: Sequence[Prediction | None],
+    ) -> None:
+        self._experts = experts
+        self.scales, self.guessed_scales = experts.scales, experts.guessed_scales
+        self._needed = Selection(len(normed), layout.neurons, 1, masked=True)
+        self._guessed = Selection(len(normed), layout.neurons, 1)
+        now = host.picker(normed, self._needed, ranked=False)
+        ahead = host.picker(normed, self._guessed, ranked=True)
+        self._select = [p and now.predict(p, self.scales) for p in predictions]
+        self._guess = [p and ahead.predict(p, self.guessed_scales) for p in predictions]
+
+    def mask(self, layer: int) -> NDArray[np.bool_] | None:
+        return self._needed.mask if self._select[layer] else None
+
+    def select(self, layer: int, tokens: int, /) -> Selection:
+        experts = self._experts.select(layer, tokens)
+        if not (predict := self._select[layer]):
+            return experts
+        predict(tokens)
+        return self._needed
+
+    def guess(self, layer: int, tokens: int, /) -> Selection:
+        experts = self._experts.guess(layer, tokens)
+        if not (predict := self._guess[layer]):
+            return experts
+        predict(tokens)
+        return self._guessed
+
+
+def selection_bytes(host: Host, units: int, hidden: int, max_tokens: int) -> int:
+    """The memory that a router or a predictor uses beside its weights."""
+    return 2 * (host.picker_bytes(units, hidden, max_tokens) + units * (5 * max_tokens + 4))

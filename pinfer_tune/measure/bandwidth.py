@@ -19,8 +19,8 @@ from pinfer_tune.engine.residency import SLOTS_FULL, Residency
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.model import catalog
-from pinfer_tune.model.blocks import Bytes
 from pinfer_tune.model.direct import DirectReader, DrainingWriter
+from pinfer_tune.model.quants import Bytes
 from pinfer_tune.model.records import Layout
 from pinfer_tune.native import PAGE, lib
 from pinfer_tune.units import KIB, MIB
@@ -62,7 +62,7 @@ def storage_bytes_per_s(
         prefetch_depth=0, io_depth=depth, threads=1, selector="dense",
     )  # fmt: skip
     residency = Residency(
-        Clustering(layout, 1, pages), params, (np.full(places, -1), np.full(1, -1)), file
+        Clustering((layout,), pages), params, (np.full(places, -1), np.full(1, -1)), file
     )
     wanted, picker, elapsed_s = Selection(1, places, pages), random.Random(0), 0.0
     while elapsed_s < seconds:

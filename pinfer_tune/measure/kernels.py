@@ -11,10 +11,11 @@ import numpy as np
 from pinfer_tune import native
 from pinfer_tune.engine.assembly import host_for
 from pinfer_tune.engine.compute import Backend, Task
-from pinfer_tune.engine.host import Scoring, Selection
+from pinfer_tune.engine.host import Norm, Prediction, Selection
 from pinfer_tune.measure.bandwidth import MemoryProbe
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
-from pinfer_tune.model.blocks import BLOCK, Bytes, Floats, Matrix, Quant, matrix_bytes, pack_panels
+from pinfer_tune.model.blocks import Matrix, matrix_bytes, pack_panels
+from pinfer_tune.model.quants import BLOCK, Bytes, Floats, Quant
 from pinfer_tune.model.records import Layout, Neurons, Record
 
 Step = Callable[[], int]  # does one call on the next layer, and returns the bytes that it used
@@ -47,7 +48,7 @@ class KernelResult:
     over_dense: Ratio | None  # calls per second, against the dense case of the same records
 
 
-def _noise(*shape: int) -> Floats:
+def noise(*shape: int) -> Floats:
     return np.random.default_rng(0).standard_normal(shape, np.float32) / np.float32(
         shape[-1] ** 0.5
     )
@@ -62,17 +63,17 @@ def _layers(memory: Bytes, pattern: Bytes, layer_bytes: int) -> Bytes:
 
 def row_products(backend: Backend, quant: Quant, shape: Shape, memory: Bytes, threads: int) -> Step:
     size = matrix_bytes(quant, shape.neurons, shape.hidden)
-    layers = _layers(memory, pack_panels(_noise(BLOCK, shape.hidden), quant), size)
-    matrices = [Matrix(data, quant, shape.neurons, shape.hidden) for data in layers]
-    scoring = Scoring(matrices, [np.ones(shape.hidden, np.float32)] * len(layers), top_k=0)
-    selection = Selection(1, shape.neurons, width=1)
-    pick = host_for(backend, threads).picker(
-        scoring, _noise(1, shape.hidden), selection, ranked=False
+    layers = _layers(memory, pack_panels(noise(BLOCK, shape.hidden), quant), size)
+    selection, x = Selection(1, shape.neurons, width=1), noise(1, shape.hidden)
+    picker = host_for(backend, threads).picker(x, selection, ranked=False)
+    biases, scales = np.zeros(shape.neurons, np.float32), np.ones((1, 1), np.float32)
+    matrices = (Matrix(data, quant, shape.neurons, shape.hidden) for data in layers)
+    turns = cycle(
+        [picker.predict(Prediction([m], Norm(), "relu", biases), scales) for m in matrices]
     )
-    turns = cycle(range(len(layers)))
 
     def step() -> int:
-        pick(next(turns), 1)
+        next(turns)(1)
         return size
 
     return step
@@ -86,10 +87,10 @@ class FfnLayers:
     def __init__(self, backend: Backend, layout: Layout, memory: Bytes, threads: int) -> None:
         self._layout, self._compute = layout, backend.open(layout, 1, threads)
         layers = _layers(
-            memory, layout.pack(Neurons(*_noise(3, BLOCK, layout.hidden))), layout.layer_bytes
+            memory, layout.pack(Neurons(*noise(3, BLOCK, layout.hidden))), layout.layer_bytes
         )
         self._handles = cycle([self._compute.pin(records) for records in layers])
-        inputs = _noise(1, layout.hidden) * np.float32(layout.hidden**0.5)
+        inputs = noise(1, layout.hidden) * np.float32(layout.hidden**0.5)
         self._mask = np.ones((1, layout.neurons), np.bool_)
         mask = self._mask if backend.capabilities.masks else None
         self._task = Task(
@@ -119,7 +120,7 @@ class FfnLayers:
         return step
 
 
-def _speed(step: Step) -> tuple[float, float]:
+def speed_of(step: Step) -> tuple[float, float]:
     """Bytes per second, and calls per second."""
     started, size, calls = time.perf_counter(), 0, 0
     while (elapsed_s := time.perf_counter() - started) < _PASS_S or not calls:
@@ -132,7 +133,7 @@ def _race(
 ) -> Iterator[tuple[float, float, Ratio, Ratio]]:
     """For each step: its speed, the bandwidth, their ratio, and its rate over the first step's."""
     runs: list[Callable[[], tuple[float, float]]] = [lambda: (probe.bytes_per_s(), 0)]
-    runs += [partial(_speed, step) for step in steps]
+    runs += [partial(speed_of, step) for step in steps]
     results = np.array(
         list(rounds(runs, least=2, most=200, deadline=time.monotonic() + seconds * len(steps)))
     )

@@ -13,11 +13,13 @@ import numpy as np
 from pinfer_tune import native, registry, worker
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.compute import Backend, Task
+from pinfer_tune.engine.support import lacking
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.process import peak_rss_bytes, rss_bytes
 from pinfer_tune.memo import file_digest, remembered
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.tokenizer import Tokenizer, render_chat
 from pinfer_tune.units import MIB, round_up
@@ -42,13 +44,13 @@ def _seconds_per_call(backend: Backend, layout: Layout) -> float:
     return min(times)
 
 
-def fastest_backend(layout: Layout) -> str:
-    """Races the backends that could run this layout whole."""
+def fastest_backend(packing: Packing) -> str:
+    """Races the backends that could run this store whole."""
+    layout = packing.layout
     able = {
         name: backend
         for name, backend in registry.backends().items()
-        if layout.quant in backend.capabilities.quants
-        and layout.record in backend.capabilities.records
+        if not lacking(backend, packing)
         and backend.capabilities.masks
         and not backend.capabilities.pinned_only
         and not backend.unavailable()

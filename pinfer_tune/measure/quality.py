@@ -1,28 +1,45 @@
 """How far an engine's outputs are from those of a reference run, which wait in a file."""
 
+import gc
+import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryFile
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune import worker
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.files import atomic_file
-from pinfer_tune.model.blocks import Floats
+from pinfer_tune.model.quants import Floats
+
+QUALITY_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The fields of the same names in Measured."""
+
+    kl: float | None = None
+    top1_agreement: float | None = None
+    perplexity_change: float | None = None
+    error: float | None = None
+
+    @property
+    def loss(self) -> float:
+        """What the quality budget bounds."""
+        loss = self.error if self.kl is None else self.kl
+        return math.inf if loss is None or math.isnan(loss) else loss
 
 
 def outputs(engine: Engine, tokens: Sequence[int], step: int) -> Iterator[Floats]:
     """Each token's output, feeding `step` at a time."""
     for count in engine.read(tokens, step):
         yield from map(engine.output, range(count))
-
-
-def write_reference(spec: EngineSpec, tokens: Sequence[int], path: Path) -> None:
-    engine = open_engine(spec)
-    with atomic_file(path) as file:
-        for output in outputs(engine, tokens, engine.chunk_size):
-            file.write(output.tobytes())
 
 
 def _log_softmax(logits: Floats) -> NDArray[np.float64]:
@@ -32,9 +49,12 @@ def _log_softmax(logits: Floats) -> NDArray[np.float64]:
     return shifted
 
 
+def _divergence(expected: NDArray[np.float64], found: NDArray[np.float64]) -> float:
+    return float(np.maximum((np.exp(expected) * (expected - found)).sum(), 0))
+
+
 def kl_divergence(reference: Floats, logits: Floats) -> float:
-    expected = _log_softmax(reference)
-    return float(np.maximum((np.exp(expected) * (expected - _log_softmax(logits))).sum(), 0))
+    return _divergence(_log_softmax(reference), _log_softmax(logits))
 
 
 def relative_error(reference: Floats, found: Floats) -> float:
@@ -43,13 +63,60 @@ def relative_error(reference: Floats, found: Floats) -> float:
     return float((np.linalg.norm(found - reference, axis=1) / sizes).mean())
 
 
-def distance(engine: Engine, tokens: Sequence[int], reference: Path) -> float:
-    """Decodes the tokens: their mean KL divergence, or for a replay their mean relative error."""
-    compare = kl_divergence if engine.store.architecture.transformer else relative_error
-    total = 0.0
-    with reference.open("rb") as file:
-        for output in outputs(engine, tokens, step=1):
-            total += compare(
-                np.fromfile(file, np.float32, output.size).reshape(output.shape), output
-            )
-    return total / len(tokens)
+def _of_logits(pairs: Iterator[tuple[Floats, Floats]], tokens: Sequence[int]) -> Quality:
+    divergences, agreed, surprises = [], [], []
+    for following, pair in enumerate(pairs, 1):
+        expected, found = map(_log_softmax, pair)
+        divergences.append(_divergence(expected, found))
+        agreed.append(expected.argmax() == found.argmax())
+        if following < len(tokens):
+            surprises.append(expected[tokens[following]] - found[tokens[following]])
+    change = math.expm1(sum(surprises) / max(len(surprises), 1))
+    return Quality(float(np.mean(divergences)), float(np.mean(agreed)), change)
+
+
+def _reopened(spec: EngineSpec) -> Engine:
+    gc.collect()  # two engines at once would pass the memory budget
+    return open_engine(spec)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Compares configs with one reference, each in a new engine in this process."""
+
+    tokens: Sequence[int]
+    _expected: BinaryIO
+
+    def quality(self, spec: EngineSpec, *, decode: bool, limit: int | None = None) -> Quality:
+        """Without `decode`, the text is read in chunks, which is faster."""
+        engine, tokens, file = _reopened(spec), self.tokens[:limit], self._expected
+        file.seek(0)
+        pairs = (
+            (np.frombuffer(file.read(found.nbytes), np.float32).reshape(found.shape), found)
+            for found in outputs(engine, tokens, 1 if decode else engine.chunk_size)
+        )
+        if engine.store.architecture.transformer:
+            return _of_logits(pairs, tokens)
+        return Quality(error=float(np.mean([relative_error(*pair) for pair in pairs])))
+
+
+@contextmanager
+def judging(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[Judge]:
+    with TemporaryFile() as file:
+        engine = _reopened(reference)
+        file.writelines(output.tobytes() for output in outputs(engine, tokens, engine.chunk_size))
+        del engine
+        yield Judge(tokens, file)
+
+
+def _decoded(spec: EngineSpec, reference: EngineSpec, tokens: Sequence[int]) -> Quality:
+    with judging(reference, tokens) as judge:
+        return judge.quality(spec, decode=True)
+
+
+def measure_quality(
+    spec: EngineSpec, reference: EngineSpec, text: Sequence[int], decoded: int
+) -> Quality:
+    """On the tokens that a timed run `decoded`; a lossy config needs more, and a lossless fewer."""
+    count = max(decoded, QUALITY_TOKENS) if spec.params.lossy else min(decoded, QUALITY_TOKENS // 2)
+    return worker.call(partial(_decoded, spec, reference, text[:count]))

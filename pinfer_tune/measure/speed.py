@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -17,7 +16,6 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.errors import RunError
-from pinfer_tune.measure import quality
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.process import peak_rss_bytes, storage_read_bytes
 from pinfer_tune.measure.timeline import Timeline, TimeSplit
@@ -25,7 +23,7 @@ from pinfer_tune.model.store import RECORDS, Store
 
 DEFAULT_TOKENS = 192
 PROMPT_TOKENS = 256
-_QUALITY_TOKENS, _TRACE_TOKENS = 128, 32
+_TRACE_TOKENS = 32
 
 
 class Measured(BaseModel):
@@ -34,6 +32,10 @@ class Measured(BaseModel):
     tokens_per_s: float
     peak_rss_bytes: int = Field(description="Of the whole process, with its KV cache resident")
     kl: float | None = Field(default=None, description="From the model with nothing skipped")
+    top1_agreement: float | None = Field(
+        default=None, description="Share of the positions whose likeliest token is the same"
+    )
+    perplexity_change: float | None = Field(default=None, description="0.01 is 1% higher")
     error: float | None = Field(
         default=None, description="A replay's relative error, in place of KL"
     )
@@ -118,11 +120,9 @@ def _measure(
     spec: EngineSpec,
     passage: Passage,
     limit_s: float = math.inf,
-    reference: Path | None = None,
     detailed: bool = False,
 ) -> tuple[Measured, Details | None]:
     store = Store.open(spec.store)
-    is_text = store.architecture.transformer is not None
     held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)
 
@@ -138,14 +138,9 @@ def _measure(
     kernel_bytes = None
     if kernel_before is not None and kernel_after is not None:
         kernel_bytes = (kernel_after - kernel_before) / len(times)
-    distance = (
-        quality.distance(engine, passage.tokens[:_QUALITY_TOKENS], reference) if reference else None
-    )
     measured = Measured(
         tokens_per_s=len(times) / sum(times),
         peak_rss_bytes=peak,
-        kl=distance if is_text else None,
-        error=None if is_text else distance,
         hit_rate=counters.hit_rate,
         read_bytes_per_token=counters.read_bytes / len(times),
         kernel_read_bytes_per_token=kernel_bytes,
@@ -162,19 +157,9 @@ def measure(
     return worker.call(partial(_measure, spec, passage, limit_s), timeout_s)[0]
 
 
-def measure_fully(
-    spec: EngineSpec, passage: Passage, reference: EngineSpec | None
-) -> tuple[Measured, Details]:
-    """Also times a prompt, and finds, untimed, the distance from a config that skips nothing."""
-    with TemporaryDirectory(prefix="pinfer-tune-") as folder:
-        path = Path(folder, "outputs") if reference else None
-        if reference and path:
-            worker.call(
-                partial(quality.write_reference, reference, passage.tokens[:_QUALITY_TOKENS], path)
-            )
-        measured, details = worker.call(
-            partial(_measure, spec, passage, reference=path, detailed=True)
-        )
+def measure_fully(spec: EngineSpec, passage: Passage) -> tuple[Measured, Details]:
+    """Also times a prompt."""
+    measured, details = worker.call(partial(_measure, spec, passage, detailed=True))
     assert details
     return measured, details
 

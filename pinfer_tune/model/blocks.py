@@ -1,89 +1,81 @@
 """Matrices in the kernels' layouts, which csrc/kernels.h describes: panels, and single rows."""
 
-import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune.model.quants import (
+    BLOCK,
+    BLOCK_BYTES,
+    Blocks,
+    Bytes,
+    Floats,
+    Quant,
+    block_cols,
+    dequantise,
+    pad,
+    quantise,
+)
 from pinfer_tune.units import round_up
 
-Quant = Literal["f16", "q8_0", "q4_0"]
-Floats = NDArray[np.float32]
-Bytes = NDArray[np.uint8]
-
 PANEL = 8  # rows
-BLOCK = 32  # columns
-_BLOCK_BYTES: dict[Quant, int] = {"f16": 64, "q8_0": 34, "q4_0": 18}  # of one row
+_HALVES_BYTES: dict[Quant, int] = {"f16": 64, "q4_k": 4, "q5_k": 4}  # that open a block; or 2
 
 
 def panel_bytes(quant: Quant, cols: int) -> int:
-    return PANEL * round_up(cols, BLOCK) // BLOCK * _BLOCK_BYTES[quant]
+    return PANEL * round_up(cols, block_cols(quant)) // block_cols(quant) * BLOCK_BYTES[quant]
 
 
 def matrix_bytes(quant: Quant, rows: int, cols: int) -> int:
     return round_up(rows, PANEL) // PANEL * panel_bytes(quant, cols)
 
 
-def _row_step(quant: Quant) -> int:
-    return BLOCK if quant == "f16" else PANEL * BLOCK
-
-
 def row_bytes(quant: Quant, cols: int) -> int:
-    return panel_bytes(quant, round_up(cols, _row_step(quant))) // PANEL
+    return panel_bytes(quant, cols if quant == "f16" else round_up(cols, PANEL * BLOCK)) // PANEL
 
 
-def pad(values: Floats, row_step: int, col_step: int) -> Floats:
-    extra = (-values.shape[0] % row_step, -values.shape[1] % col_step)
-    return np.pad(values, ((0, extra[0]), (0, extra[1]))) if any(extra) else values
+def to_panels(blocks: Blocks, quant: Quant) -> Bytes:
+    """[panels, panel_bytes], padded with rows of zeros."""
+    rows = pad(np.roll(blocks, 2, axis=2) if quant == "q6_k" else blocks, PANEL)
+    rows = np.ascontiguousarray(rows).reshape(-1, PANEL, *rows.shape[1:])
+    cut, shape = _HALVES_BYTES.get(quant, 2), (len(rows), rows.shape[2], -1)
+    parts: list[NDArray[Any]] = [rows[..., :cut].view(np.uint16), rows[..., cut:].view(np.uint32)]
+    turned = [np.ascontiguousarray(part.transpose(0, 2, 3, 1)) for part in parts if part.size]
+    joined = np.concatenate([part.reshape(shape).view(np.uint8) for part in turned], axis=2)
+    return joined.reshape(len(rows), -1)
+
+
+def _from_panels(data: Bytes, quant: Quant, cols: int) -> Blocks:
+    size, cut = PANEL * BLOCK_BYTES[quant], PANEL * _HALVES_BYTES.get(quant, 2)
+    panels = np.ascontiguousarray(data).reshape(-1, panel_bytes(quant, cols) // size, size)
+    parts: list[NDArray[Any]] = [
+        panels[..., :cut].view(np.uint16),
+        panels[..., cut:].view(np.uint32),
+    ]
+    split = [part.reshape(*panels.shape[:2], -1, PANEL) for part in parts if part.size]
+    turned = [np.ascontiguousarray(part.transpose(0, 3, 1, 2)).view(np.uint8) for part in split]
+    blocks = np.concatenate(turned, axis=3).reshape(-1, panels.shape[1], BLOCK_BYTES[quant])
+    return np.roll(blocks, -2, axis=2) if quant == "q6_k" else blocks
 
 
 def pack_panels(values: Floats, quant: Quant) -> Bytes:
     """[rows, cols] to [panels, panel_bytes], padded with zeros."""
-    values = pad(values, PANEL, BLOCK)
-    panels, blocks = values.shape[0] // PANEL, values.shape[1] // BLOCK
-    if quant == "f16":
-        halves = values.astype(np.float16).reshape(panels, PANEL, -1).transpose(0, 2, 1)
-        return np.ascontiguousarray(halves).reshape(panels, -1).view(np.uint8)
-
-    import gguf  # only packing needs it
-
-    kind = gguf.GGMLQuantizationType[quant.upper()]
-    wide = values.reshape(-1, math.gcd(values.size, 4096))  # gguf is slow on narrow rows
-    plain = gguf.quantize(np.ascontiguousarray(wide), kind).reshape(panels, PANEL, blocks, -1)
-    scales = np.ascontiguousarray(plain[..., :2].view(np.uint16).transpose(0, 2, 3, 1))
-    words = np.ascontiguousarray(plain[..., 2:].view(np.uint32).transpose(0, 2, 3, 1))
-    parts = [part.reshape(panels, blocks, -1).view(np.uint8) for part in (scales, words)]
-    return np.concatenate(parts, axis=2).reshape(panels, -1)
+    return to_panels(quantise(values, quant), quant)
 
 
 def unpack_panels(data: Bytes, quant: Quant, cols: int) -> Floats:
     """Whole panels to [8 * panels, cols]."""
-    padded = round_up(cols, BLOCK)
-    data = np.ascontiguousarray(data)
+    return dequantise(_from_panels(data, quant, cols), quant)[:, :cols]
+
+
+def to_rows(blocks: Blocks, quant: Quant) -> Bytes:
+    """[rows, row_bytes]"""
     if quant == "f16":
-        halves = data.view(np.float16).reshape(-1, padded, PANEL).transpose(0, 2, 1)
-        return halves.reshape(-1, padded)[:, :cols].astype(np.float32)
-
-    blocks = data.reshape(-1, padded // BLOCK, PANEL * _BLOCK_BYTES[quant])
-    scales = blocks[..., : 2 * PANEL].view(np.float16).astype(np.float32).transpose(0, 2, 1)
-    words = blocks[..., 2 * PANEL :].view(np.uint32).reshape(*blocks.shape[:2], -1, PANEL)
-    plain = np.ascontiguousarray(words.transpose(0, 3, 1, 2)).view(np.uint8)
-    if quant == "q8_0":
-        levels = plain.view(np.int8)
-    else:
-        levels = np.concatenate([plain & 15, plain >> 4], axis=3).view(np.int8) - np.int8(8)
-    values: Floats = levels * scales[..., None]
-    return values.reshape(-1, padded)[:, :cols]
-
-
-def pack_rows(values: Floats, quant: Quant) -> Bytes:
-    """[rows, cols] to [rows, row_bytes]."""
-    values = pad(values, 1, _row_step(quant))
-    if quant == "f16":
-        return values.astype(np.float16, order="C").view(np.uint8)
-    return pack_panels(values.reshape(-1, BLOCK), quant).reshape(len(values), -1)
+        return blocks.reshape(len(blocks), -1)
+    as_rows = pad(blocks, 1, PANEL).reshape(-1, 1, BLOCK_BYTES[quant])
+    return to_panels(as_rows, quant).reshape(len(blocks), -1)
 
 
 def unpack_rows(data: Bytes, quant: Quant, cols: int) -> Floats:

@@ -15,7 +15,7 @@ from pinfer_tune.memo import cache_folder
 from pinfer_tune.model.store import Store
 
 # Users may point --store-dir at a folder that holds other things, which are never touched.
-_STORE_NAME = re.compile(r"[0-9a-f]{16}-\w+-(tile|neuron)")
+_STORE_NAME = re.compile(r"[0-9a-f]{16}-\w+-(tile|neuron)(-frequency)?")
 _PARTIAL = ".pinfer-tune-partial"
 
 
@@ -60,8 +60,8 @@ def entries(root: Path) -> list[Entry]:
     return found
 
 
-def delete(root: Path, entry: Entry) -> None:
+def delete(root: Path, name: str) -> None:
     # Renaming first leaves no half of a store, and needs no free space.
-    doomed = root / f"{_PARTIAL}-{entry.name}"
+    doomed = root / f"{_PARTIAL}-{name}"
     shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree((root / entry.name).rename(doomed))
+    shutil.rmtree((root / name).rename(doomed))

@@ -2,12 +2,20 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.quants import Blocks, Quant
+
+REPLAY_FILE = "replay.json"  # marks a folder that `capture` wrote
+
+# For a file's own claims: no real model passes these.
+Size = Annotated[int, Field(gt=0, le=1 << 21)]
+Count = Annotated[int, Field(gt=0, le=4096)]
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,9 @@ class Weights(Protocol):
     """Tensors by these names, with L a layer and E an expert (0 in a dense layer):
 
     embedding, head                [vocab, hidden]; no head when it is tied
-    norm, L.attention_norm, L.ffn_norm   [1, hidden]
+    norm, norm_bias                [1, hidden]; no bias without LayerNorm
+    positions                      [trained_context, hidden], where they are learnt
+    L.attention_norm, ...          [1, length], for each of packing.layer_vectors
     L.query, L.key, L.value, L.out       as in a Linear, [outputs, inputs]
     L.router                       [experts, hidden]
     L.E.gate, L.E.up               [neurons, hidden]; no gate unless the FFN is gated
@@ -38,6 +48,14 @@ class Weights(Protocol):
     def read(self, name: str, rows: range, cols: range) -> NDArray[np.float32]: ...
 
 
+@runtime_checkable
+class QuantisedWeights(Protocol):
+    """Weights whose file may hold the very blocks that the store needs."""
+
+    def blocks(self, name: str, rows: range, cols: range, quant: Quant) -> Blocks | None:
+        """None unless the tensor is stored as `quant`. The columns are whole blocks."""
+
+
 @dataclass(frozen=True)
 class Description:
     """All that is known of a model before its weights are fetched."""
@@ -46,6 +64,9 @@ class Description:
     architecture: Architecture
     tokenizer: Path | None = None
     text: TextConfig = field(default_factory=TextConfig)
+    # The type that keeps the file's values best, for embedding, head, L.query, L.key, L.value,
+    # L.out, L.up (with the gate) and L.down. Without any, a model is packed at q8_0.
+    own_quants: dict[str, Quant] = field(default_factory=dict)
 
 
 class Reader(Protocol):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.model.blocks import Bytes
+from pinfer_tune.model.quants import Bytes
 from pinfer_tune.native import PAGE, ffi, lib
 from pinfer_tune.units import MIB, round_up
 

@@ -1,117 +1,67 @@
-"""Writes a store from a checkpoint, a slab at a time, so that memory stays flat."""
+"""Turns a checkpoint into a store's bytes, a slab at a time, so that memory stays flat."""
 
-import os
-import shutil
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.model import catalog
-from pinfer_tune.model.blocks import BLOCK, PANEL, Floats, pack_panels, pad
-from pinfer_tune.model.checkpoint import Description, Weights
-from pinfer_tune.model.direct import DrainingWriter
-from pinfer_tune.model.records import Layout, Neurons
-from pinfer_tune.model.store import (
-    MANIFEST,
-    RECORDS,
-    SCHEMA_VERSION,
-    TENSORS,
-    TOKENIZER,
-    Manifest,
-    Store,
-    store_name,
-)
-from pinfer_tune.model.tensors import Tensor, qkv_rows, tensor_table
+from pinfer_tune.model.blocks import PANEL, to_panels
+from pinfer_tune.model.checkpoint import Description, QuantisedWeights, Weights
+from pinfer_tune.model.packing import PLAIN_TYPES, Packing, Tensor, qkv_rows
+from pinfer_tune.model.quants import BLOCK, Blocks, Floats, Quant, dequantise, pad, quantise
+from pinfer_tune.model.store import RECORDS, SCHEMA_VERSION, TENSORS, Conversion, Manifest, Store
+from pinfer_tune.model.writing import write_store
 from pinfer_tune.progress import Reporter
-from pinfer_tune.units import format_size
 
 _SLAB_VALUES = 1 << 19
+_SAMPLE_ROWS = 4  # of each slab, for the conversion's error
 _F16_MAX = 65504
 
 
 def ensure_store(
-    root: Path, description: Description, weights: Weights, layout: Layout, reporter: Reporter
+    root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
 ) -> Store:
     """Opens the store for these weights under `root`, packing it first if it is not there."""
-    folder = root / store_name(weights.identity, layout.quant, layout.record)
-    if folder.exists():
-        return Store.open(folder)
-    model = description.architecture
     manifest = Manifest(
-        SCHEMA_VERSION, description.name, weights.identity, layout.quant, layout.record,
-        model, description.text, tensor_table(model, layout),
+        SCHEMA_VERSION, description.name, weights.identity, packing.quant, packing.record,
+        packing.model, description.text, packing.tensors, own_quants=packing.own_quants,
     )  # fmt: skip
-    try:
-        with catalog.staging(root) as partial:
-            if not folder.exists():  # another process may have packed it while we waited
-                _check_space(root, manifest)
-                with reporter.task(f"Packing at {layout.quant}") as update:
-                    _write(partial, manifest, _Packer(manifest, weights), update)
-                if description.tokenizer:
-                    _write_small(partial / TOKENIZER, description.tokenizer.read_bytes())
-                _write_small(
-                    partial / MANIFEST, TypeAdapter(Manifest).dump_json(manifest, indent=1)
-                )
-                partial.rename(folder)
-    except OSError as error:
-        raise InputError(
-            f"cannot write the store in {root}: {error.strerror}; choose another with --store-dir"
-        ) from error
-    return Store.open(folder)
-
-
-def _check_space(root: Path, manifest: Manifest) -> None:
-    needed, free = sum(manifest.file_bytes.values()), shutil.disk_usage(root).free
-    if needed > free:
-        raise InputError(
-            f"not enough disk space in {root}: the store needs {format_size(needed)}, and "
-            f"{format_size(free)} is free; make room, or choose another disk with --store-dir"
-        )
-
-
-def _write_small(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _write(
-    folder: Path, manifest: Manifest, packer: "_Packer", update: Callable[[float], None]
-) -> None:
-    total, written = sum(manifest.file_bytes.values()), 0
+    packer = _Packer(packing, weights)
     # Records come first, because packing them yields the norms of down's columns.
     contents = {
         RECORDS: [packer.records()],
-        TENSORS: [packer.tensor(name, tensor) for name, tensor in manifest.tensors.items()],
+        TENSORS: [packer.tensor(name, tensor) for name, tensor in packing.tensors.items()],
     }
-    for name, sections in contents.items():
-        with (folder / name).open("wb") as file:
-            writer = DrainingWriter(file)
-            for section in sections:
-                for slab in section:
-                    writer.write(slab)
-                    written += len(slab)
-                    update(written / total)
-                writer.end_page()
-            writer.drain()
+
+    def finished() -> Manifest:
+        conversion = packer.conversion()
+        if conversion.notable:
+            reporter.note(conversion.sentence)
+        return replace(manifest, conversion=conversion)
+
+    label = "Packing" if packing.quant == "own" else f"Packing at {packing.quant}"
+    return write_store(root, manifest, contents, description.tokenizer, label, reporter, finished)
 
 
-def _slabs(rows: int, cols: int) -> Iterator[range]:
-    step = max(1, _SLAB_VALUES // cols // BLOCK) * BLOCK
+def _slabs(rows: int, cols: int, multiple: int = BLOCK) -> Iterator[range]:
+    step = max(1, _SLAB_VALUES // cols // multiple) * multiple
     return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 class _Packer:
-    def __init__(self, manifest: Manifest, weights: Weights) -> None:
-        self._model = manifest.architecture
-        self._layout = manifest.layout
-        self._weights = weights
-        shape = (self._model.layers, self._model.experts, self._layout.expert_neurons)
+    def __init__(self, packing: Packing, weights: Weights) -> None:
+        self._packing, self._model, self._weights = packing, packing.model, weights
+        shape = (self._model.layers, self._model.experts, packing.layout.expert_neurons)
         self._down_norms = np.zeros(shape, np.float32)
+        self._kept = self._converted = 0  # weights
+        self._squared_error = self._squared_size = 0.0
+
+    def conversion(self) -> Conversion:
+        error = math.sqrt(self._squared_error / self._squared_size) if self._squared_size else 0
+        return Conversion(self._converted / (self._converted + self._kept), error)
 
     def _read(self, name: str, rows: range, cols: range) -> Floats:
         values = self._weights.read(name, rows, cols)
@@ -119,38 +69,58 @@ class _Packer:
             raise InputError(f"the weights {name} hold NaN, or values too large for f16")
         return values
 
+    def _convert(self, values: Floats, quant: Quant) -> Blocks:
+        blocks, sample = quantise(values, quant), values[:_SAMPLE_ROWS].astype(np.float64)
+        change = dequantise(blocks[:_SAMPLE_ROWS], quant)[:, : sample.shape[1]] - sample
+        self._converted += values.size
+        self._squared_error += float((change**2).mean()) * values.size
+        self._squared_size += float((sample**2).mean()) * values.size
+        return blocks
+
+    def _blocks(self, name: str, rows: range, cols: range, quant: Quant) -> tuple[Blocks, Floats]:
+        """The file's own blocks where it has them at this type; and their values."""
+        values = self._read(name, rows, cols)
+        if isinstance(self._weights, QuantisedWeights):
+            blocks = self._weights.blocks(name, rows, cols, quant)
+            if blocks is not None:
+                self._kept += values.size
+                return blocks, values
+        return self._convert(values, quant), values
+
     def records(self) -> Iterator[bytes]:
         model, across = self._model, range(self._model.hidden)
         for layer, expert in np.ndindex(model.layers, model.experts):
-            for slab in _slabs(model.neurons, model.hidden):
-                prefix = f"{layer}.{expert}"
-                gate = self._read(f"{prefix}.gate", slab, across) if model.gated else None
-                up = self._read(f"{prefix}.up", slab, across)
-                down = self._read(f"{prefix}.down", across, slab).T
-                self._down_norms[layer, expert, slab] = np.linalg.norm(down, axis=1)
-                yield self._layout.pack(Neurons(gate, up, down)).tobytes()
+            layout, prefix = self._packing.layouts[layer], f"{layer}.{expert}"
+            for slab in _slabs(model.neurons, model.hidden, layout.tile_neurons):
+                inward = [
+                    self._blocks(f"{prefix}.{part}", slab, across, layout.quant)[0]
+                    for part in ("gate", "up")[not model.gated :]
+                ]
+                if layout.record == "tile":
+                    down, values = self._blocks(f"{prefix}.down", across, slab, layout.down_quant)
+                else:
+                    values = self._read(f"{prefix}.down", across, slab)
+                    down = self._convert(values.T, layout.quant)
+                self._down_norms[layer, expert, slab] = np.linalg.norm(values, axis=0)
+                yield layout.join(inward, down).tobytes()
 
     def tensor(self, name: str, tensor: Tensor) -> Iterator[bytes]:
-        for values in self._rows(name, tensor):
-            if tensor.kind == "floats" or tensor.kind == "halves":
-                yield values.astype("<f4" if tensor.kind == "floats" else "<f2").tobytes()
-            else:
-                yield pack_panels(values, tensor.kind).tobytes()
-
-    def _rows(self, name: str, tensor: Tensor) -> Iterator[Floats]:
         layer, _, part = name.rpartition(".")
         if part == "down_norms":
-            yield self._down_norms[int(layer)]
+            yield self._down_norms[int(layer)].tobytes()
             return
-        sources, row_step = {name: tensor.rows}, 1
+        sources, row_step, cols = {name: tensor.rows}, PANEL, range(tensor.cols)
         if part == "qkv":
             sources = {f"{layer}.{kind}": rows for kind, rows in qkv_rows(self._model).items()}
-            row_step = PANEL
         elif part == "gate_first":
             sources = {f"{layer}.0.{'gate' if self._model.gated else 'up'}": self._model.neurons}
-            row_step = self._layout.record_neurons
+            row_step = self._packing.layout.record_neurons
         elif part == "head" and self._model.transformer and self._model.transformer.tied_head:
             sources = {"embedding": tensor.rows}
         for source, rows in sources.items():
-            for slab in _slabs(rows, tensor.cols):
-                yield pad(self._read(source, slab, range(tensor.cols)), row_step, 1)
+            for slab in _slabs(rows, tensor.cols, self._packing.layout.tile_neurons):
+                if tensor.kind == "floats" or tensor.kind == "halves" or tensor.kind == "ints":
+                    yield self._read(source, slab, cols).astype(PLAIN_TYPES[tensor.kind]).tobytes()
+                else:
+                    blocks = pad(self._blocks(source, slab, cols, tensor.kind)[0], row_step)
+                    yield to_panels(blocks, tensor.kind).tobytes()

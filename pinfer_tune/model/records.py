@@ -1,14 +1,14 @@
 """The store's fixed-size records, each holding a few neurons' gate, up and down weights."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 
 from pinfer_tune.model import blocks
-from pinfer_tune.model.architecture import Activation, Architecture
-from pinfer_tune.model.blocks import BLOCK, PANEL, Bytes, Floats, Quant
-from pinfer_tune.units import round_up
+from pinfer_tune.model.architecture import Activation
+from pinfer_tune.model.blocks import PANEL
+from pinfer_tune.model.quants import BLOCK, Blocks, Bytes, Floats, Quant, block_cols, pad, quantise
 
 Record = Literal["tile", "neuron"]
 
@@ -33,13 +33,12 @@ class Layout:
     hidden: int
     experts: int
     expert_neurons: int  # padded with zero neurons to whole records
+    other_down: Quant | None = None  # in tiles, down may have a type of its own
+    tile_neurons: int = BLOCK  # 256 where any layer's down is a K-quant
 
-    @classmethod
-    def of(cls, model: Architecture, quant: Quant, record: Record) -> Self:
-        neurons = round_up(model.neurons, BLOCK if record == "tile" else 1)
-        return cls(
-            quant, record, model.activation, model.gated, model.hidden, model.experts, neurons
-        )
+    @property
+    def down_quant(self) -> Quant:
+        return self.other_down or self.quant
 
     @property
     def neurons(self) -> int:
@@ -47,12 +46,12 @@ class Layout:
 
     @property
     def record_neurons(self) -> int:
-        return BLOCK if self.record == "tile" else 1
+        return self.tile_neurons if self.record == "tile" else 1
 
     @property
     def record_bytes(self) -> int:
         if self.record == "tile":
-            down = blocks.matrix_bytes(self.quant, self.hidden, BLOCK)
+            down = blocks.matrix_bytes(self.down_quant, self.hidden, self.tile_neurons)
         else:
             down = self._up_bytes
         return (1 + self.gated) * self._up_bytes + down
@@ -64,23 +63,33 @@ class Layout:
     @property
     def _up_bytes(self) -> int:
         if self.record == "tile":
-            return blocks.matrix_bytes(self.quant, BLOCK, self.hidden)
+            return blocks.matrix_bytes(self.quant, self.tile_neurons, self.hidden)
         return blocks.row_bytes(self.quant, self.hidden)
 
     def bytes_of(self, neurons: int) -> int:
         return neurons // self.record_neurons * self.record_bytes
 
+    def join(self, inward: list[Blocks], down: Blocks) -> Bytes:
+        """[records, record_bytes], from the rows of any gate and of up, and those of down.
+
+        Down has a row for each neuron in neuron records, and for each output in tiles.
+        """
+        if self.record == "neuron":
+            return np.hstack([blocks.to_rows(part, self.quant) for part in (*inward, down)])
+        across = self.tile_neurons // block_cols(self.down_quant)
+        down = pad(down, PANEL, across)
+        tiles = down.reshape(len(down), -1, across, down.shape[2]).transpose(1, 0, 2, 3)
+        parts = [blocks.to_panels(pad(part, self.tile_neurons), self.quant) for part in inward]
+        parts.append(blocks.to_panels(tiles.reshape(-1, *tiles.shape[2:]), self.down_quant))
+        return np.hstack([part.reshape(len(tiles), -1) for part in parts])
+
     def pack(self, neurons: Neurons) -> Bytes:
         """[records, record_bytes]"""
-        rows = [part for part in (neurons.gate, neurons.up) if part is not None]
-        if self.record == "neuron":
-            parts = [blocks.pack_rows(part, self.quant) for part in (*rows, neurons.down)]
-            return np.concatenate(parts, axis=1)
-        down = blocks.pad(neurons.down, BLOCK, PANEL)
-        tiles = down.reshape(-1, BLOCK, down.shape[1]).transpose(0, 2, 1)
-        matrices = [*(blocks.pad(part, BLOCK, 1) for part in rows), tiles.reshape(-1, BLOCK)]
-        parts = [blocks.pack_panels(part, self.quant).reshape(len(tiles), -1) for part in matrices]
-        return np.concatenate(parts, axis=1)
+        inward = [part for part in (neurons.gate, neurons.up) if part is not None]
+        down = neurons.down if self.record == "neuron" else neurons.down.T
+        return self.join(
+            [quantise(part, self.quant) for part in inward], quantise(down, self.down_quant)
+        )
 
     def unpack(self, data: Bytes) -> Neurons:
         records = data.reshape(-1, self.record_bytes)
@@ -91,6 +100,7 @@ class Layout:
         if self.record == "neuron":
             down = unpack(down_bytes, self.quant, self.hidden)
         else:
-            tiles = unpack(down_bytes, self.quant, BLOCK).reshape(len(records), -1, BLOCK)
+            tiles = unpack(down_bytes, self.down_quant, self.tile_neurons)
+            tiles = tiles.reshape(len(records), -1, self.tile_neurons)
             down = tiles.transpose(0, 2, 1).reshape(len(up), -1)[:, : self.hidden]
         return Neurons(gate[0] if gate else None, up, down)

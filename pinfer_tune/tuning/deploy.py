@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
+from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
@@ -18,6 +21,8 @@ from pinfer_tune.tuning.setup import Knobs, Setup
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import Tuned, find_tuned
 from pinfer_tune.units import MIB, format_size
+
+Fixed = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,11 @@ class Deployment:
 def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Prepared:
     """Finds the tuned config's store, or packs it again."""
     key = tuned.store
-    for asked, stored in ((setup.quant, key.quant), (knobs.record, key.record)):
+    for asked, stored in (
+        (setup.quant, key.quant),
+        (knobs.record, key.record),
+        (knobs.order, key.order),
+    ):
         if asked not in (None, stored):
             raise InputError(
                 f"this config was tuned for {stored}; to use {asked}, tune the model again"
@@ -40,7 +49,9 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     budget = tuned.budget.memory_bytes if setup.memory_bytes is None else setup.memory_bytes
 
     roots = [setup.store_dir] if setup.store_dir else [Path(key.folder), catalog.root_of(None)]
-    for folder in (root / store_name(key.weights, key.quant, key.record) for root in roots):
+    for folder in (
+        root / store_name(key.weights, key.quant, key.record, key.order) for root in roots
+    ):
         if folder.is_dir():
             store = Store.open(folder)
             context = choose_context(store.architecture, context, reporter)
@@ -51,9 +62,9 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     again = Setup(
         memory_bytes=budget,
         context=context,
-        quant=key.quant,
+        quant=None if key.quant == "own" else key.quant,
         backend=backend,
-        knobs={"record": key.record},
+        knobs={"record": key.record, "order": key.order},
         store_dir=next((root for root in roots if root.is_dir()), roots[-1]),
     )
     try:
@@ -62,11 +73,38 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
 
 
-def _tuned_params(tuned: Tuned, prepared: Prepared, knobs: Knobs, reporter: Reporter) -> Params:
+def _overrides(tuned: Tuned, setup: Setup, fixed: Fixed, model: Architecture) -> Fixed:
+    """The user's knobs, with what they imply for the tuned lossy ones."""
+    asked = setup.max_kl if model.transformer else setup.max_error
+    loss = tuned.measured.kl if model.transformer else tuned.measured.error
+    if asked == 0 and tuned.params.lossy:
+        lossless = model.selectors[0 if tuned.params.hot_neuron_threshold == 1 else -1]
+        return {"selector": lossless, "sparsity": (), "routing_bonus": (), **fixed}
+    if asked is not None and tuned.params.lossy and asked < (loss or 0):
+        raise InputError(
+            f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "
+            "give 0 to run it lossless, or tune the model again"
+        )
+    if "selector" in fixed and not lossy_selector(fixed["selector"]):
+        return {"sparsity": (), **fixed}
+    return fixed
+
+
+def _with_selector(
+    prepared: Prepared, fixed: Fixed, setup: Setup, reporter: Reporter
+) -> tuple[Prepared, Fixed]:
+    if not lossy_selector(fixed.get("selector", "dense")):
+        return prepared, fixed
+    from pinfer_tune.tuning.lossy import with_selector  # a tuned config runs without it
+
+    return with_selector(prepared, fixed, setup, read_texts(setup.text), reporter)
+
+
+def _tuned_params(tuned: Tuned, prepared: Prepared, fixed: Fixed, reporter: Reporter) -> Params:
     if abs(prepared.process_bytes - tuned.memory.process_bytes) <= MIB:  # the probe's own noise
         prepared = replace(prepared, process_bytes=tuned.memory.process_bytes)
     cores = {"threads": min(tuned.params.threads, usable_cores())}
-    params, fitter = tuned.params.model_copy(update=cores | knobs.fixed), prepared.fitter()
+    params, fitter = tuned.params.model_copy(update=cores | fixed), prepared.fitter()
     prepared.spec(params)
     same_budget = (prepared.memory_bytes, prepared.context) == (
         tuned.budget.memory_bytes,
@@ -75,11 +113,13 @@ def _tuned_params(tuned: Tuned, prepared: Prepared, knobs: Knobs, reporter: Repo
     if same_budget and fitter.fits(params):
         return params
     kept = params.model_dump(exclude={"cache_size", "hot_neuron_threshold"})
-    params = fitter.default(kept | knobs.fixed, tuned.params.hot_neuron_threshold)
+    params = fitter.default(kept | fixed, tuned.params.hot_neuron_threshold)
     reporter.note(
         f"The setup is not the tuned one, so the cache is now {format_size(params.cache_size)} "
         f"and the threshold {params.hot_neuron_threshold:g}."
     )
+    if any(params.routing_bonus):
+        reporter.note("The routing bonus was set for another cache; `bench` measures its KL now.")
     return params
 
 
@@ -101,21 +141,32 @@ def deployment(
     own_profile = setup.text or setup.profile
 
     if found := find_tuned(target):
-        tuned, profile = found
+        tuned, folder = found
         prepared = _reopen(tuned, setup, knobs, reporter)
         if own_profile:
             prepared = with_profile(prepared, texts, setup.profile, reporter)
         else:
-            prepared = replace(prepared, profile=profile)
-        return Deployment(
-            prepared, prepared.spec(_tuned_params(tuned, prepared, knobs, reporter)), tuned
-        )
+            prepared = replace(prepared, profile=folder / tuned.profile)
+        fixed = _overrides(tuned, setup, knobs.fixed, prepared.store.architecture)
+        selector = fixed.get("selector", tuned.params.selector)
+        if tuned.calibration and selector == tuned.params.selector:
+            prepared = replace(prepared, calibration=folder / tuned.calibration)
+        else:
+            budget: Fixed = {"max_kl": tuned.budget.max_kl, "max_error": tuned.budget.max_error}
+            unset = {name: value for name, value in budget.items() if getattr(setup, name) is None}
+            kept = {} if selector != tuned.params.selector else {"sparsity": tuned.params.sparsity}
+            fixed = {"selector": selector, **kept, **fixed}
+            prepared, fixed = _with_selector(prepared, fixed, replace(setup, **unset), reporter)
+        params = _tuned_params(tuned, prepared, fixed, reporter)
+        return Deployment(prepared, prepared.spec(params), tuned)
 
     prepared = pack(target, setup, reporter, prompt=prompt)
     threshold = (
         knobs.fixed.get("hot_neuron_threshold")
         or prepared.fitter().default(knobs.fixed).hot_neuron_threshold
     )
-    if measured or setup.profile or 0 < threshold < 1:
+    lossy = lossy_selector(knobs.fixed.get("selector", "dense"))
+    if measured or setup.profile or lossy or 0 < threshold < 1:
         prepared = with_profile(prepared, texts, setup.profile, reporter)
-    return Deployment(prepared, prepared.spec(prepared.fitter().default(knobs.fixed)), None)
+    prepared, fixed = _with_selector(prepared, knobs.fixed, setup, reporter)
+    return Deployment(prepared, prepared.spec(prepared.fitter().default(fixed)), None)

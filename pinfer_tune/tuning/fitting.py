@@ -71,28 +71,28 @@ class Fitter:
 
     def default(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
         """What a careful person would pick, around the knobs that are fixed."""
-        needs = []
+        params = self.nearest(fixed, threshold)
+        if not self.fits(params):
+            context = self.memory.context if self.memory.model.transformer else None
+            raise too_small(self.budget_bytes, self.plan(params).total_bytes, context)
+        return params
+
+    def nearest(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
+        """The default if one fits, and otherwise the config that passes the budget by least."""
+        tried = []
         for params in self.candidates(fixed, threshold):
             if self.fits(params):
                 return params
-            needs.append(self.plan(params).total_bytes)
-        context = self.memory.context if self.memory.model.transformer else None
-        raise too_small(self.budget_bytes, min(needs), context)
-
-    def nearest(self, fixed: Mapping[str, Any]) -> Params:
-        """The default if one fits, and otherwise the config that passes the budget by least."""
-        return min(
-            self.candidates(fixed), key=lambda p: max(self.plan(p).total_bytes, self.budget_bytes)
-        )
+            tried.append(params)
+        return min(tried, key=lambda params: self.plan(params).total_bytes)
 
     def candidates(
         self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD
     ) -> Iterator[Params]:
         """The best first, then ever smaller ones."""
         model, layout = self.memory.model, self.memory.layout
-        size = (
-            layout.expert_neurons if model.top_k else min(_DEFAULT_CLUSTER, layout.expert_neurons)
-        )
+        usual = layout.expert_neurons if model.top_k else _DEFAULT_CLUSTER
+        size = min(max(usual, layout.record_neurons), layout.expert_neurons)
         common = {"cache_size": 0, "hot_neuron_threshold": 1, "threads": usable_cores()}
         if fixed.get("hot_neuron_threshold", 1) == 1:
             # With nothing to read, a ReLU's kernel skips neurons without a copy of the gate.

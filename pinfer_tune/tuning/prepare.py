@@ -7,25 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from pinfer_tune import registry, worker
-from pinfer_tune.engine.assembly import EngineSpec, check_support
+from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.profile import SCHEMA_VERSION, Profile
+from pinfer_tune.engine.support import check_support, lossy_selector
 from pinfer_tune.errors import InputError
+from pinfer_tune.files import copy_file
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import fastest_backend, process_footprint
 from pinfer_tune.memo import digest
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.pack import ensure_store
-from pinfer_tune.model.records import Layout
-from pinfer_tune.model.store import Store
+from pinfer_tune.model.packing import Packing
+from pinfer_tune.model.reorder import by_frequency
+from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.profiler import make_profile
 from pinfer_tune.tuning.setup import Knobs, Setup
-from pinfer_tune.tuning.texts import Texts
+from pinfer_tune.tuning.texts import Texts, builtin_texts
 from pinfer_tune.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
@@ -45,20 +49,25 @@ class Prepared:
     memory_bytes: int
     process_bytes: int
     profile: Path | None = None
+    calibration: Path | None = None
 
     def fitter(self) -> Fitter:
         backend = registry.backend(self.backend)
-        memory = MemoryModel(
-            self.store.architecture, self.store.layout, backend, self.context, self.process_bytes
-        )
+        memory = MemoryModel(self.store.packing, backend, self.context, self.process_bytes)
         counts = Profile(self.profile).counts(self.store) if self.profile else None
         return Fitter(memory, self.memory_bytes, counts)
 
     def spec(self, params: Params) -> EngineSpec:
-        check_support(
-            registry.backend(self.backend), self.store.architecture, self.store.layout, params
+        check_support(registry.backend(self.backend), self.store.packing, params)
+        return EngineSpec(
+            self.store.folder, self.profile, self.backend, self.context, params, self.calibration
         )
-        return EngineSpec(self.store.folder, self.profile, self.backend, self.context, params)
+
+    def evaluation(self) -> tuple[list[int], list[int]]:
+        """Held-out tokens: those that confirm a choice, and those that help to make it."""
+        assert self.profile
+        text = Profile(self.profile).evaluation()
+        return text[: len(text) // 2], text[len(text) // 2 :]
 
     def reference(self, params: Params) -> EngineSpec:
         """The same model at the same precision, with nothing skipped."""
@@ -75,6 +84,8 @@ def choose_context(model: Architecture, asked: int | None, reporter: Reporter) -
     context = asked or max(min(_DEFAULT_CONTEXT, trained, window or trained), 2)
     if window and context > window:
         raise InputError(f"this model has a sliding window, so --context can be at most {window}")
+    if context > trained and model.transformer.learned_positions:
+        raise InputError(f"this model has {trained} positions, so --context can be no more")
     if context > trained:
         reporter.note(f"Warning: the model was trained for {trained} tokens, less than --context.")
     return context
@@ -90,7 +101,7 @@ def _choose_budget(memory: MemoryModel, asked: int | None, reporter: Reporter) -
     if not memory.model.synthetic:
         return int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
     whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
-    records = memory.model.layers * memory.layout.layer_bytes
+    records = memory.packing.record_bytes
     return round_up(
         memory.plan(next(whole)).total_bytes + int(_BUILTIN_RESIDENT_SHARE * records), MIB
     )
@@ -106,7 +117,28 @@ def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) 
         raise too_small(
             fitter.budget_bytes, needed, memory.context if memory.model.transformer else None
         )
-    check_support(memory.backend, memory.model, memory.layout, fitter.default(fixed))
+    check_support(memory.backend, memory.packing, fitter.default(fixed))
+
+
+def _choose_packing(description: Description, setup: Setup, knobs: Knobs) -> Packing:
+    model = description.architecture
+    skips = model.rectified or lossy_selector(knobs.fixed.get("selector", "dense"))
+    record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
+    # Only a ReLU's neurons differ much in how often they fire. The built-in ones are in order.
+    skewed = record == "neuron" and model.rectified and description.name != BUILTIN
+    order = knobs.order or ("frequency" if skewed else "original")
+    if setup.quant or not description.own_quants:
+        return Packing(model, setup.quant or "q8_0", record, order)
+    return Packing(model, "own", record, order, description.own_quants)
+
+
+def _ordered(unordered: Prepared, reporter: Reporter) -> Store:
+    """The order is always that of the built-in text, so that one store serves every text."""
+    profile = with_profile(unordered, builtin_texts(), None, reporter).profile
+    assert profile
+    store = by_frequency(unordered.store, Profile(profile).counts(unordered.store), reporter)
+    copy_file(profile, store.folder / profile.name)
+    return store
 
 
 def _pack(
@@ -114,27 +146,38 @@ def _pack(
 ) -> Prepared:
     reader, knobs = registry.reader(name), Knobs.parse(setup.knobs)
     description = reader.describe(name)
-    model = description.architecture
+    model, packing = description.architecture, _choose_packing(description, setup, knobs)
     if setup.text and not model.transformer:
         raise InputError("a replay has its own inputs, so --text does not apply")
-    record = knobs.record or ("neuron" if model.activation == "relu" else "tile")
-    layout = Layout.of(model, setup.quant or "q8_0", record)
-    backend = registry.backend(setup.backend or fastest_backend(layout))
+    backend = registry.backend(setup.backend or fastest_backend(packing))
     context = choose_context(model, setup.context, reporter)
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
         tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
         tokenizer.encode_prompt(prompt, context)
 
     process_bytes, startup_bytes = process_footprint(description.tokenizer)
-    memory = MemoryModel(model, layout, backend, context, process_bytes)
+    memory = MemoryModel(packing, backend, context, process_bytes)
     budget = _choose_budget(memory, setup.memory_bytes, reporter)
     _check_budget(Fitter(memory, budget, None), knobs.fixed, startup_bytes)
 
-    weights = reader.weights(description)
+    weights, root = reader.weights(description), catalog.root_of(setup.store_dir)
     if weights_wanted not in (None, weights.identity):
         raise InputError(f"{name} now has other weights than it was tuned with; tune it again")
-    store = ensure_store(catalog.root_of(setup.store_dir), description, weights, layout, reporter)
-    return Prepared(description.name, store, backend.name, context, budget, process_bytes)
+
+    def prepared(store: Store) -> Prepared:
+        return Prepared(description.name, store, backend.name, context, budget, process_bytes)
+
+    key = (weights.identity, packing.quant, packing.record)
+    if (wanted := root / store_name(*key, packing.order)).exists():
+        return prepared(Store.open(wanted))
+    had_unordered = (root / store_name(*key)).exists()
+    store = ensure_store(root, description, weights, replace(packing, order="original"), reporter)
+    if packing.order == "original":
+        return prepared(store)
+    ordered = _ordered(prepared(store), reporter)
+    if not had_unordered:
+        catalog.delete(root, store.folder.name)
+    return prepared(ordered)
 
 
 def pack(
@@ -152,7 +195,7 @@ def pack(
     return worker.call(partial(_pack, name, setup, reporter, weights, prompt))
 
 
-def _profiling_spec(prepared: Prepared) -> EngineSpec:
+def profiling_spec(prepared: Prepared) -> EngineSpec:
     """Inside the budget if it can be, with the profiler's own arrays counted."""
     model, layout = prepared.store.architecture, prepared.store.layout
     fixed = {"selector": model.selectors[-1], "prefetch_depth": 0}
@@ -178,8 +221,10 @@ def with_profile(
     """Takes the given profile, or the store's own for these texts, which is made if need be."""
     if given:
         return replace(prepared, profile=_only_profile(given))
-    name = digest(SCHEMA_VERSION, prepared.store.folder.name, texts.calibration, texts.evaluation)
+    manifest = prepared.store.manifest
+    any_order = store_name(manifest.weights, manifest.quant, manifest.record)
+    name = digest(SCHEMA_VERSION, any_order, texts.calibration, texts.evaluation)
     path = prepared.store.folder / f"profile-{name}.npz"
     if not path.exists():
-        worker.call(partial(make_profile, _profiling_spec(prepared), texts, path, reporter))
+        worker.call(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
     return replace(prepared, profile=path)

@@ -1,20 +1,28 @@
 """What the user asks for: the budgets, the precision, and any knobs that they fix or bound."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.params import LossyKnob, Params
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.files import user_path, validate
-from pinfer_tune.model.blocks import Quant
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.packing import Order
+from pinfer_tune.model.quants import Precision
 from pinfer_tune.model.records import Record
 from pinfer_tune.units import parse_number, parse_size
 
 MAX_CONTEXT = 1 << 20
+DEFAULT_MAX_KL, DEFAULT_MAX_ERROR = 0.01, 0.05
 
+Setting = str | float | Sequence[float]  # text is as --set takes it
+
+_STORE_KNOBS = {"record": get_args(Record), "order": get_args(Order)}
+_LIST_KNOBS = ("sparsity", "routing_bonus", "force_full_precision_layers")
 _SIZE_KNOBS = ("cache_size", "prefetch_quota", "merge_size")
 _ANY_PARAMS = {"cluster_size": 1, "cache_size": 0, "hot_neuron_threshold": 0, "prefetch_depth": 0,
                "threads": 1, "selector": "dense"}  # fmt: skip
@@ -26,12 +34,12 @@ class Setup:
 
     memory_bytes: int | None = None
     context: int | None = None
-    quant: Quant | None = None
+    quant: Precision | None = None
     max_kl: float | None = None
     max_error: float | None = None
     text: Path | None = None
     backend: str | None = None
-    knobs: Mapping[str, str | float] = field(default_factory=dict)  # as --set takes them
+    knobs: Mapping[str, Setting] = field(default_factory=dict)
     store_dir: Path | None = None
     profile: Path | None = None
 
@@ -40,8 +48,8 @@ class Setup:
             raise InputError(
                 f"the context must be from 2 to {MAX_CONTEXT} tokens, not {self.context}"
             )
-        if self.quant is not None and self.quant not in get_args(Quant):
-            raise unknown("precision", self.quant, get_args(Quant))
+        if self.quant is not None and self.quant not in get_args(Precision):
+            raise unknown("precision", self.quant, get_args(Precision))
         for name, value in (("max_kl", self.max_kl), ("max_error", self.max_error)):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{name} must be 0 or more, not {value}")
@@ -53,33 +61,52 @@ class Setup:
         Knobs.parse(self.knobs)
 
 
+def max_loss(setup: Setup, model: Architecture) -> float:
+    """The quality budget that applies to this model."""
+    if model.transformer:
+        return DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl
+    return DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error
+
+
 @dataclass(frozen=True)
 class Knobs:
     """`Setup.knobs`, understood."""
 
     fixed: dict[str, Any] = field(default_factory=dict)
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
-    record: Record | None = None  # it chooses the store, so it is never searched
+    # These two choose the store, so they are never searched.
+    record: Record | None = None
+    order: Order | None = None
 
     @classmethod
-    def parse(cls, settings: Mapping[str, str | float]) -> "Knobs":
-        fixed, bounds, record = {}, {}, None
+    def parse(cls, settings: Mapping[str, Setting]) -> "Knobs":
+        fixed, bounds, store = {}, {}, dict[str, Any]()
         for given, value in settings.items():
             name, text = given.strip().lower().replace("-", "_"), str(value).strip().lower()
-            if name == "record":
-                if text not in get_args(Record):
-                    raise unknown("record", text, get_args(Record))
-                record = cast(Record, text)
+            if name in _STORE_KNOBS:
+                if text not in _STORE_KNOBS[name]:
+                    raise unknown(name, text, _STORE_KNOBS[name])
+                store[name] = text
             elif name not in Params.model_fields:
-                raise unknown("knob", given, [*Params.model_fields, "record"])
-            elif ".." in text:
+                raise unknown("knob", given, [*Params.model_fields, *_STORE_KNOBS])
+            elif ".." not in text:
+                fixed[name] = _value(name, text)
+            elif name in _LIST_KNOBS:
+                raise InputError(f"{name} takes values with commas between them, not a range")
+            else:
                 low, high = (_value(name, end) for end in text.split("..", 1))
-                if isinstance(low, str) or low > high:
+                if isinstance(low, str | bool) or low > high:
                     raise InputError(f"{name}={text} is not a range of numbers from low to high")
                 bounds[name] = (low, high)
-            else:
-                fixed[name] = _value(name, text)
-        return cls(fixed, bounds, record)
+        if store == {"record": "tile", "order": "frequency"}:
+            raise InputError("order=frequency needs record=neuron, since a tile is never split")
+        return cls(fixed, bounds, **store)
+
+
+def _numbers(text: str, *, shares: bool) -> list[float]:
+    """A comma separates them, unless a semicolon does, or it is the point of a single share."""
+    separator = ";" if ";" in text or (shares and re.fullmatch(r"0,\d+", text)) else r"[,\s]"
+    return [parse_number(part) for part in re.split(separator, text.strip("[]()")) if part.strip()]
 
 
 def _value(name: str, text: str) -> Any:
@@ -87,6 +114,8 @@ def _value(name: str, text: str) -> Any:
     try:
         if name in _SIZE_KNOBS:
             value = parse_size(text)
+        elif name in _LIST_KNOBS:
+            value = _numbers(text, shares=name in get_args(LossyKnob))
         elif Params.model_fields[name].annotation in (int, float):
             value = parse_number(text)
     except InputError as error:

@@ -1,5 +1,7 @@
 """The search space, in coordinates that keep every point inside the memory budget."""
 
+from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any, get_args
 
 from optuna.trial import BaseTrial
@@ -10,6 +12,7 @@ from pinfer_tune.tuning.fitting import Fitter
 from pinfer_tune.tuning.setup import Knobs
 from pinfer_tune.units import KIB, MIB, round_up
 
+_LOSSLESS = ""  # no selector has this name
 _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
 _RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
 _MERGE_SIZES = (16 * KIB, 1 * MIB)
@@ -67,10 +70,10 @@ class Space:
         }
         for name in ("threads", "io_depth", "merge_size", "cache_window_size"):
             common[name] = getattr(self.default, name)
-        starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1)) if self.streams else ()
+        starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1))
         seeds = [
             common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
-            for share, policy, depth in starts
+            for share, policy, depth in starts[: None if self.streams else 1]
         ]
         return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
 
@@ -149,3 +152,25 @@ class Space:
                 update={"cache_size": max(min(max(slots, 1) * slot, most), least)}
             )
         return params
+
+
+class Spaces:
+    """The lossless space, and one more for each lossy option."""
+
+    def __init__(self, lossless: Space, lossy: Mapping[str, Space]) -> None:
+        self.default = lossless.default
+        self._spaces = {**lossy, _LOSSLESS: lossless}
+
+    def seeds(self) -> list[dict[str, Any]]:
+        if len(self._spaces) == 1:
+            return self._spaces[_LOSSLESS].seeds()
+        each = (
+            [seed | {"option": name} for seed in space.seeds()]
+            for name, space in self._spaces.items()
+        )
+        return [seed for seeds in zip_longest(*each) for seed in seeds if seed]
+
+    def suggest(self, trial: BaseTrial) -> Params | None:
+        names = list(self._spaces)
+        name = trial.suggest_categorical("option", names) if len(names) > 1 else _LOSSLESS
+        return self._spaces[name].suggest(trial)

@@ -1,6 +1,6 @@
-"""The tuned config: tuned.json, and the profile that lies beside it."""
+"""The tuned config: tuned.json, and the profile and any calibration that lie beside it."""
 
-import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -10,12 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file, check_version, read_json, validate
+from pinfer_tune.files import atomic_file, check_version, copy_file, read_json, validate
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured
-from pinfer_tune.model.blocks import Quant
+from pinfer_tune.model.packing import Order, StoreQuant
 from pinfer_tune.model.records import Record
+from pinfer_tune.model.store import Conversion
+from pinfer_tune.sparsity.layers import SelectorLayer
 from pinfer_tune.tuning.setup import MAX_CONTEXT
 
 SCHEMA_VERSION: Literal[1] = 1
@@ -28,9 +30,11 @@ class _Section(BaseModel):
 
 class StoreKey(_Section):
     weights: str = Field(pattern=r"^[0-9a-f]{16}$", description="A digest of the checkpoint")
-    quant: Quant
+    quant: StoreQuant = Field(description="With own, each tensor has the type that its file had")
     record: Record
     folder: str = Field(description="The folder of stores that was tuned on")
+    order: Order = "original"
+    conversion: Conversion | None = None
 
 
 class Budget(_Section):
@@ -73,6 +77,11 @@ class Tuned(_Section):
     default: Default
     speedup: Ratio = Field(description="Over the default, from fresh paired runs; 1 if it was kept")
     search: Search
+    calibration: str | None = Field(
+        default=None, pattern=r"^calibration-[\w.-]+\.npz$", description="A file beside this one"
+    )
+    selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
+    notes: list[str] = Field(default=[], description="Why each lossy knob that is off, is off")
 
     @classmethod
     def _read(cls, path: Path) -> Self:
@@ -82,7 +91,7 @@ class Tuned(_Section):
 
 
 def find_tuned(target: str) -> tuple[Tuned, Path] | None:
-    """The config that `target` names, with its profile; None if it names a model instead."""
+    """The config that `target` names, with its folder; None if it names a model instead."""
     path = Path(target)
     with suppress(OSError):  # a name too long for a path is no tuned config
         if target and (path / FILE_NAME).is_file():
@@ -90,7 +99,7 @@ def find_tuned(target: str) -> tuple[Tuned, Path] | None:
     if path.suffix.lower() != ".json":
         return None
     tuned = Tuned._read(path)
-    return tuned, (path.parent / tuned.profile).absolute()
+    return tuned, path.parent.absolute()
 
 
 def check_writable(folder: Path) -> None:
@@ -107,14 +116,16 @@ def check_writable(folder: Path) -> None:
             path.rmdir()
 
 
-def save_tuned(tuned: Tuned, profile: Path, folder: Path) -> None:
-    """The profile comes first and the old one goes last, so the folder is always deployable."""
-    earlier = None
+def save_tuned(tuned: Tuned, files: Mapping[str, Path], folder: Path) -> None:
+    """Its files come first and the old ones go last, so the folder is always deployable."""
+    earlier: list[str | None] = []
     with suppress(InputError):
-        earlier = Tuned._read(folder / FILE_NAME).profile
-    with atomic_file(folder / tuned.profile) as copy, profile.open("rb") as original:
-        shutil.copyfileobj(original, copy)
+        old = Tuned._read(folder / FILE_NAME)
+        earlier = [old.profile, old.calibration]
+    for name, path in files.items():
+        copy_file(path, folder / name)
     with atomic_file(folder / FILE_NAME) as file:
         file.write(tuned.model_dump_json(indent=2).encode() + b"\n")
-    if earlier and earlier != tuned.profile:
-        (folder / earlier).unlink(missing_ok=True)
+    for stale in earlier:
+        if stale and stale not in files:
+            (folder / stale).unlink(missing_ok=True)

@@ -1,8 +1,10 @@
-"""Reads Hugging Face checkpoints in safetensors, by name or from a folder."""
+"""Reads Hugging Face checkpoints, by name or from a folder."""
 
 import os
 
-from pinfer_tune.model.checkpoint import Description, Weights
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import read_json, user_path
+from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, Weights
 from pinfer_tune.registry import hookimpl
 
 
@@ -12,13 +14,24 @@ class HuggingFaceReader:
     name = "huggingface"
 
     def accepts(self, model: str) -> bool:
-        return not os.path.isfile(model)  # noqa: PTH113 (Path's raises for long names)
+        path = user_path(model)
+        if os.path.isdir(path):  # noqa: PTH112 (Path's raises for long names)
+            return not (path / REPLAY_FILE).exists()
+        return not os.path.exists(path) and not model.lower().endswith(".gguf")  # noqa: PTH110
 
     def describe(self, model: str) -> Description:
-        from pinfer_tune.plugins.huggingface.config import describe
+        from pinfer_tune.plugins.huggingface.config import architecture
         from pinfer_tune.plugins.huggingface.source import Source
+        from pinfer_tune.plugins.huggingface.text import text_config, tokenizer_json
 
-        return describe(Source(model))
+        source = Source(model)
+        config = read_json(source.config())
+        try:
+            shape = architecture(config)
+        except InputError as error:
+            raise InputError(f"{source.name}: {error}") from error
+        text = text_config(source, config)
+        return Description(source.name, shape, tokenizer_json(source, shape.name, text), text)
 
     def weights(self, description: Description) -> Weights:
         from pinfer_tune.plugins.huggingface.source import Source

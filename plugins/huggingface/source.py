@@ -12,6 +12,7 @@ from pinfer_tune.files import user_path
 from pinfer_tune.memo import remembered
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_ADAPTER = "adapter_config.json"
 
 
 class Source:
@@ -24,10 +25,34 @@ class Source:
             self.name, self._folder = str(folder.resolve()), folder.resolve()
         elif _HUB_NAME.fullmatch(model):
             self.name = model
-            self._folder = _snapshot(model) or self._download("config.json").parent
+            self._folder = _snapshot(model) or self._first_download().parent
             self._revision = self._folder.name  # so that all files come from one commit
         else:
             raise InputError(f"the model {model!r} is neither a folder nor a Hugging Face name")
+
+    def _first_download(self) -> Path:
+        try:
+            return self._download("config.json")
+        except InputError as error:
+            if _cause(error) == "HTTP 404":
+                with suppress(InputError):
+                    return self._download(_ADAPTER)
+            raise
+
+    def refuse_adapter(self) -> None:
+        if self.find(_ADAPTER):
+            raise InputError(
+                f"{self.name} is a LoRA adapter, not a whole model; merge it first, with peft's "
+                "AutoPeftModelForCausalLM.from_pretrained(...).merge_and_unload(), then "
+                "save_pretrained() the result and its tokenizer"
+            )
+
+    def config(self) -> Path:
+        if not self.find("config.json"):
+            self.refuse_adapter()
+            if gguf := min(self._folder.glob("*.gguf"), default=None):
+                raise InputError(f"{self.name} has no config.json; name a file, such as {gguf}")
+        return self.file("config.json")
 
     def file(self, name: str) -> Path:
         if path := self.find(name):

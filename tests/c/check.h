@@ -22,6 +22,8 @@ size_t random_below(size_t limit);
 float *random_floats(size_t count);
 /* Whole blocks of random weights, which serve as panels, rows or records. */
 uint8_t *random_weights(pt_type type, size_t bytes);
+pt_matrix random_matrix(pt_type type, size_t rows, size_t cols);
+double half_at(const uint8_t *at);
 /* Reads one weight, following the description in kernels.h. */
 double panel_weight(pt_type type, const uint8_t *panels, size_t cols, size_t row, size_t col);
 double row_weight(pt_type type, const uint8_t *row, size_t col);
@@ -29,10 +31,12 @@ double row_weight(pt_type type, const uint8_t *row, size_t col);
 bool is_close(pt_type type, const double *found, const double *expected, size_t count);
 
 void test_product(size_t isa);
+void test_pruned(size_t isa);
 void test_elementwise(size_t isa);
 void test_ffn(size_t isa);
 void test_decoder(size_t isa);
-void test_picker(size_t isa);
+void test_router(size_t isa);
+void test_predictor(size_t isa);
 void test_pool(size_t isa);
 void test_residency(size_t isa);
 

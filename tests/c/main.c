@@ -14,8 +14,9 @@ float *random_floats(size_t count) {
 
 uint8_t *random_weights(pt_type type, size_t bytes) {
     uint8_t *data = malloc(bytes);
-    const size_t block = pt_block_bytes(type), halves = type == PT_F16 ? block : 2 * PT_PANEL;
-    const uint8_t exponent = type == PT_F16 ? 0x2c : type == PT_Q8_0 ? 0x10 : 0x20;
+    const size_t block = pt_block_bytes(type), scales = type == PT_Q4_K || type == PT_Q5_K ? 2 : 1;
+    const size_t halves = type == PT_F16 ? block : 2 * PT_PANEL * scales;
+    const uint8_t exponent = type == PT_F16 ? 0x2c : pt_is_k(type) ? 0x04 : type == PT_Q8_0 ? 0x10 : 0x20;
     for (size_t i = 0; i < bytes; i++) {
         data[i] = (uint8_t)random_below(256);
         if (i % block < halves && i % 2) data[i] = (data[i] & 0x83) | exponent;
@@ -23,19 +24,49 @@ uint8_t *random_weights(pt_type type, size_t bytes) {
     return data;
 }
 
-static double half_at(const uint8_t *at) {
+double half_at(const uint8_t *at) {
     const int exponent = at[1] >> 2 & 31, fraction = (at[1] & 3) << 8 | at[0];
     const double size = exponent ? ldexp(1024 + fraction, exponent - 25) : ldexp(fraction, -24);
     return at[1] & 0x80 ? -size : size;
 }
 
+/* One of a row's bytes, from those that follow the scales of a block. */
+static int byte_at(const uint8_t *bytes, size_t row, size_t index) { return bytes[index / 4 * 32 + row * 4 + index % 4]; }
+
+static double q6_k_weight(const uint8_t *block, size_t row, size_t col) {
+    const size_t half = col / 128, quarter = col % 128 / 32;
+    const int low = byte_at(block + 16, row, 64 * half + col % 64) >> 4 * (quarter / 2) & 15;
+    const int high = byte_at(block + 16, row, 128 + 32 * half + col % 32) >> 2 * quarter & 3;
+    return half_at(block + 2 * row) * (int8_t)byte_at(block + 16, row, 192 + col / 16) * (low + 16 * high - 32);
+}
+
+static double k_weight(pt_type type, const uint8_t *block, size_t row, size_t col) {
+    const uint8_t *bytes = block + 32;
+    const size_t part = col / 32;
+    double factors[2];
+    for (size_t kind = 0; kind < 2; kind++) {
+        const int own = byte_at(bytes, row, 4 * kind + part % 4), shared = byte_at(bytes, row, 8 + part % 4);
+        const int small = part < 4 ? own & 63 : (shared >> 4 * kind & 15) + 16 * (own >> 6);
+        factors[kind] = half_at(block + 16 * kind + 2 * row) * small;
+    }
+    int level = byte_at(bytes, row, (type == PT_Q5_K ? 44 : 12) + part / 2 * 32 + col % 32) >> 4 * (part % 2) & 15;
+    if (type == PT_Q5_K) level += 16 * (byte_at(bytes, row, 12 + col % 32) >> part & 1);
+    return factors[0] * level - factors[1];
+}
+
 double panel_weight(pt_type type, const uint8_t *panels, size_t cols, size_t row, size_t col) {
-    const uint8_t *block = panels + row / 8 * pt_panel_bytes(type, cols) + col / 32 * pt_block_bytes(type);
-    row %= 8, col %= 32;
+    const uint8_t *block = panels + row / 8 * pt_panel_bytes(type, cols) + col / pt_block_cols(type) * pt_block_bytes(type);
+    row %= 8, col %= pt_block_cols(type);
     if (type == PT_F16) return half_at(block + 2 * (8 * col + row));
-    const size_t index = type == PT_Q8_0 ? col : col % 16;
-    const uint8_t byte = block[16 + index / 4 * 32 + row * 4 + index % 4];
-    return half_at(block + 2 * row) * (type == PT_Q8_0 ? (int8_t)byte : (col < 16 ? byte & 15 : byte >> 4) - 8);
+    if (pt_is_k(type)) return type == PT_Q6_K ? q6_k_weight(block, row, col) : k_weight(type, block, row, col);
+    const double scale = half_at(block + 2 * row);
+    if (type == PT_Q8_0) return scale * (int8_t)byte_at(block + 16, row, col);
+    if (type == PT_Q2) return scale * ((byte_at(block + 16, row, col % 8) >> col / 8 * 2 & 3) - 1.5);
+    return scale * ((byte_at(block + 16, row, col % 16) >> col / 16 * 4 & 15) - 8);
+}
+
+pt_matrix random_matrix(pt_type type, size_t rows, size_t cols) {
+    return (pt_matrix){random_weights(type, (rows + 7) / 8 * pt_panel_bytes(type, cols)), type, rows, cols};
 }
 
 double row_weight(pt_type type, const uint8_t *row, size_t col) {
@@ -54,8 +85,8 @@ bool is_close(pt_type type, const double *found, const double *expected, size_t 
 /* An argument names the instruction set that this processor should choose. */
 int main(int count, char **arguments) {
     CHECK(count < 2 || !strcmp(pt_isa_name(0), arguments[1]));
-    void (*const tests[])(size_t) = {test_product, test_elementwise, test_ffn,      test_decoder,
-                                     test_picker,  test_pool,        test_residency};
+    void (*const tests[])(size_t) = {test_product, test_pruned,    test_elementwise, test_ffn,      test_decoder,
+                                     test_router,  test_predictor, test_pool,        test_residency};
     size_t passed = 0;
     for (size_t isa = 0; pt_isa_name(isa); isa++) {
         for (size_t i = 0; i < sizeof tests / sizeof *tests; i++, passed++) tests[i](isa);

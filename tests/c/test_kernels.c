@@ -7,7 +7,7 @@ static void check_product(pt_cpu *cpu, pt_type type, size_t rows, size_t cols, s
     uint8_t *data = random_weights(type, stride / 8 * pt_panel_bytes(type, cols));
     float *x = random_floats(tokens * cols), *out = malloc(tokens * stride * sizeof *out);
     void *scratch = malloc(pt_multiply_bytes(cols, tokens));
-    pt_multiply(cpu, &(pt_matrix){data, type, rows, cols}, x, NULL, tokens, scratch, out);
+    pt_multiply(cpu, &(pt_matrix){data, type, rows, cols}, x, NULL, tokens, scratch, out, stride);
 
     double *found = calloc(2 * rows, sizeof *found), *expected = found + rows;
     for (size_t t = 0; t < tokens; t++) {
@@ -23,9 +23,37 @@ static void check_product(pt_cpu *cpu, pt_type type, size_t rows, size_t cols, s
 
 void test_product(size_t isa) {
     pt_cpu *cpu = pt_cpu_create(3, isa);
-    for (pt_type type = PT_F16; type <= PT_Q4_0; type++)
+    for (pt_type type = PT_F16; type <= PT_Q2; type++)
         for (size_t tokens = 1; tokens <= 11; tokens++)
-            check_product(cpu, type, 9 + random_below(150), 1 + random_below(200), tokens);
+            check_product(cpu, type, 9 + random_below(150), pt_is_k(type) ? 256 << random_below(2) : 1 + random_below(200), tokens);
+    pt_cpu_destroy(cpu);
+}
+
+static void check_pruned(pt_cpu *cpu, size_t side) {
+    enum { ROWS = 41, COLS = 52 };
+    uint32_t starts[ROWS + 1] = {0};
+    for (size_t r = 0; r < ROWS; r++) starts[r + 1] = starts[r] + (uint32_t)random_below(4) * (side == 1 ? 8 : 1);
+    uint16_t *columns = malloc(starts[ROWS] * sizeof *columns);
+    uint8_t *values = random_weights(PT_F16, starts[ROWS] * side * side * 2);
+    float *x = random_floats(COLS), *out = random_floats(ROWS * side);
+    double found[4 * ROWS], expected[4 * ROWS] = {0};
+    for (size_t r = 0; r < ROWS; r++) {
+        for (size_t at = starts[r]; at < starts[r + 1]; at++) {
+            columns[at] = (uint16_t)random_below(COLS / side);
+            for (size_t i = 0; i < side * side; i++)
+                expected[r * side + i / side] += half_at(values + 2 * (at * side * side + i)) * x[columns[at] * side + i % side];
+        }
+    }
+    pt_pruned_multiply(cpu, &(pt_pruned){side, ROWS, starts, columns, (uint16_t *)values}, x, out);
+    for (size_t r = 0; r < ROWS * side; r++) found[r] = out[r];
+    CHECK(is_close(PT_F16, found, expected, ROWS * side));
+    free(columns), free(values), free(x), free(out);
+}
+
+void test_pruned(size_t isa) {
+    pt_cpu *cpu = pt_cpu_create(3, isa);
+    check_pruned(cpu, 1);
+    check_pruned(cpu, 4);
     pt_cpu_destroy(cpu);
 }
 
@@ -39,6 +67,10 @@ void test_elementwise(size_t isa) {
         const double expected = inputs[i] / (1 + exp(-inputs[i]));
         CHECK(fabs(x[i] - expected) <= 1e-6 * fabs(expected) + 1e-30);
     }
+
+    memcpy(x, inputs, sizeof x);
+    kernels->activate(PT_GELU, x, 8);
+    for (size_t i = 0; i < 8; i++) CHECK(fabs(x[i] - inputs[i] * (1 + erf(inputs[i] / sqrt(2))) / 2) < 1e-3);
 
     float scores[8] = {1000, 1000 + logf(3), -1000, 5, 5, 5, 5, 5};
     kernels->softmax(scores, 3);

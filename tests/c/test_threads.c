@@ -60,6 +60,7 @@ void test_residency(size_t isa) {
     uint8_t *content = random_weights(PT_Q8_0, bytes);
     FILE *file = tmpfile();
     CHECK(file && fwrite(content, 1, bytes, file) == bytes && !fflush(file));
+    const int64_t offsets[LAYERS + 1] = {0, NEURONS * RECORD, 2 * NEURONS * RECORD, 3 * NEURONS * RECORD};
     int64_t cold[LAYERS * PER_LAYER];
     for (size_t i = 0; i < LAYERS * PER_LAYER; i++) cold[i] = -1;
 
@@ -67,7 +68,7 @@ void test_residency(size_t isa) {
         pt_cluster batch[PER_LAYER];
         const pt_residency_config config = {
             .layers = LAYERS, .experts = 1, .expert_neurons = NEURONS, .cluster_neurons = CLUSTER,
-            .record_neurons = 1, .record_bytes = RECORD, .pinned_offsets = cold, .pinned_buffers = cold,
+            .record_neurons = 1, .layer_offsets = offsets, .pinned_offsets = cold, .pinned_buffers = cold,
             .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT,
             .policy = (pt_policy)(slots % 3), .window = 1 + slots % 4, .quota_bytes = 20000,
             .fd = fileno(file), .direct = true, .io_depth = 1 + slots % 5, .merge_bytes = 40000, .batch = batch};

@@ -36,8 +36,8 @@ def lose_a_shard(folder):
 DAMAGE = {
     "the architecture 'gpt2' is not supported": edit_config(model_type="gpt2"),
     "the activation 'gelu'": edit_config(hidden_act="gelu"),
-    "biases in attention": edit_config(attention_bias=True),
-    "RoPE scaling of type 'yarn'": edit_config(rope_scaling={"rope_type": "yarn"}),
+    "biases in a gated FFN": edit_config(mlp_bias=True),
+    "RoPE scaling of type 'longrope'": edit_config(rope_scaling={"type": "longrope"}),
     "hidden_size: Input should be greater than 0": edit_config(hidden_size=-1),
     "6 heads of size 12 cannot share 4": edit_config(num_key_value_heads=4),
     "has shape [150, 76], but config.json implies [160, 76]": edit_config(intermediate_size=160),
@@ -49,7 +49,7 @@ DAMAGE = {
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text("version https://"),
     "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
     "has no model-1.safetensors": lose_a_shard,
-    f"lacks the tensor {UP}": edit_tensors(lambda t: t.pop(UP)),
+    "lacks the tensor layers.1.mlp.up_proj.weight": edit_tensors(lambda t: t.pop(UP)),
     "is I8": edit_tensors(lambda t: t.update({UP: t[UP].astype(np.int8)})),
     "1.0.up hold NaN": edit_tensors(lambda t: t[UP].put(5, np.nan)),
 }

@@ -25,7 +25,8 @@ def test_there_is_a_sample_of_each_record():
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample):
     deployed = deployment(str(sample), Setup(store_dir=sample), Reporter())
-    assert deployed.tuned.model_dump(mode="json") == json.loads((sample / "tuned.json").read_text())
+    stored = json.loads((sample / "tuned.json").read_text())
+    assert deployed.tuned.model_dump(mode="json", exclude_unset=True) == stored
     profile = Profile(deployed.spec.profile)
     assert profile.counts(deployed.prepared.store).any()
     assert len(profile.trace().units(token=5, layer=0, ahead=1)) > 0

@@ -37,10 +37,10 @@ def test_the_trace_is_what_decoding_selects_and_guesses(moe):
     def compare(layer, _):
         token = len(seen) // 3
         seen.append(layer)
-        assert trace.units(token, layer).tolist() == selector.needed.ids.tolist()
+        assert trace.units(token, layer).tolist() == engine.ffn.needed.ids.tolist()
         for ahead in range(1, 3 - layer):
-            selector.guess(layer + ahead, 1)
-            assert trace.units(token, layer, ahead).tolist() == selector.guessed.ids.tolist()
+            guessed = selector.guess(layer + ahead, 1)
+            assert trace.units(token, layer, ahead).tolist() == guessed.ids.tolist()
 
     engine.ffn.after_layer = compare
     list(engine.read(tokens, step=1))
@@ -97,9 +97,7 @@ def test_a_profile_of_other_weights_is_refused(moe, tmp_path):
 
 
 def test_the_hot_set_is_the_fewest_clusters_that_cover_the_threshold():
-    clustering = Clustering(
-        Layout("f16", "neuron", "relu", True, 32, 1, 5), layers=2, cluster_size=2
-    )
+    clustering = Clustering((Layout("f16", "neuron", "relu", True, 32, 1, 5),) * 2, cluster_size=2)
     ranking = Ranking(clustering, np.array([[[1, 1, 5, 5, 0]], [[0, 0, 2, 1, 5]]], np.uint32))
     hot = {t: sorted(ranking.order[: ranking.hot(t)]) for t in (0, 0.5, 0.51, 0.9999, 1)}
     assert hot == {0: [], 0.5: [1], 0.51: [1, 5], 0.9999: [0, 1, 4, 5], 1: [0, 1, 2, 3, 4, 5]}

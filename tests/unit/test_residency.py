@@ -118,10 +118,12 @@ def records(tmp_path_factory):
 class Rig:
     def __init__(self, path, params, hot=(), direct=True):
         self.content = np.fromfile(path, np.uint8)
-        self.clustering = Clustering(LAYOUT, LAYERS, params.cluster_size)
+        self.clustering = Clustering((LAYOUT,) * LAYERS, params.cluster_size)
         self.buffers, file = [None], DirectReader(path)
         file.direct &= direct
-        self.pinned = pin_clusters(file, self.clustering, np.array(hot, np.int64), self.pin)
+        self.pinned = pin_clusters(
+            file, self.clustering, np.array(hot, np.int64), [self.pin] * LAYERS
+        )
         self.residency = Residency(self.clustering, params, self.pinned, file)
         self.buffers[SLOTS] = self.residency.slots
 
@@ -182,7 +184,7 @@ def test_the_cache_agrees_with_a_naive_model_and_lends_the_right_bytes(
     records, params, pinned, direct, seed
 ):
     rng = np.random.default_rng(seed)
-    count = Clustering(LAYOUT, LAYERS, params.cluster_size).count
+    count = Clustering((LAYOUT,) * LAYERS, params.cluster_size).count
     hot = np.flatnonzero(rng.random(count) < pinned).tolist()
     rig = Rig(records, params, hot, direct)
     dry, naive = (

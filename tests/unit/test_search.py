@@ -13,7 +13,7 @@ from pinfer_tune import InputError, RunError, registry
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.model.architecture import Architecture, Transformer
-from pinfer_tune.plugin import Layout
+from pinfer_tune.model.packing import Packing
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.confirm import choose_rival, confirm
 from pinfer_tune.tuning.fitting import Fitter
@@ -27,9 +27,7 @@ MODEL = Architecture("granitemoe", 24, 1024, 512, "silu", experts=32, top_k=8, t
 
 
 def fitter(budget_mib):
-    memory = MemoryModel(
-        MODEL, Layout.of(MODEL, "q4_0", "tile"), registry.backend("native"), 512, 70 * MIB
-    )
+    memory = MemoryModel(Packing(MODEL, "q4_0", "tile"), registry.backend("native"), 512, 70 * MIB)
     counts = np.random.default_rng(0).integers(0, 100, (24, 32, 1), np.uint32).repeat(512, axis=2)
     return Fitter(memory, budget_mib * MIB, counts)
 

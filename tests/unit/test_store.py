@@ -9,6 +9,7 @@ from support import make_checkpoint, pack
 
 from pinfer_tune import InputError
 from pinfer_tune.model import blocks
+from pinfer_tune.model.quants import quantise
 from pinfer_tune.model.store import Store
 
 
@@ -20,7 +21,7 @@ def test_both_layouts_hold_exactly_ggufs_values(quant):
     panels = blocks.unpack_panels(blocks.pack_panels(values, quant), quant, 288)
     np.testing.assert_array_equal(panels[:13], expected)
     np.testing.assert_array_equal(
-        blocks.unpack_rows(blocks.pack_rows(values, quant), quant, 288), expected
+        blocks.unpack_rows(blocks.to_rows(quantise(values, quant), quant), quant, 288), expected
     )
 
 

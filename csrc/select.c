@@ -1,0 +1,164 @@
+/* What selectors compute: a router's experts, and a predictor's neurons. */
+#include <math.h>
+#include <string.h>
+
+#include "matrix.h"
+#include "os.h"
+#include "timeline.h"
+
+typedef struct {
+    float *raw;     /* [tokens, units padded] */
+    float *reduced; /* [tokens, hidden padded]: the result of a predictor's first matrix */
+    float *best;    /* [units], the highest score over the tokens */
+    void *multiply;
+} scratch;
+
+static size_t padded(size_t rows) { return pt_round_up(rows, PT_PANEL); }
+
+static scratch lay_out(pt_arena *arena, size_t units, size_t hidden, size_t tokens) {
+    scratch s;
+    s.raw = pt_take(arena, tokens * padded(units) * sizeof(float));
+    s.reduced = pt_take(arena, tokens * padded(hidden) * sizeof(float));
+    s.best = pt_take(arena, units * sizeof(float));
+    s.multiply = pt_take(arena, pt_multiply_bytes(hidden, tokens));
+    return s;
+}
+
+static scratch scratch_of(const pt_selection *selection, size_t tokens) {
+    return lay_out(&(pt_arena){.base = selection->scratch}, selection->unit_count, selection->hidden, tokens);
+}
+
+size_t pt_select_bytes(size_t unit_count, size_t hidden, size_t max_tokens) {
+    pt_arena arena = {0};
+    lay_out(&arena, unit_count, hidden, max_tokens);
+    return arena.used;
+}
+
+static bool ranks_before(const float *best, int32_t a, int32_t b) {
+    return best[a] > best[b] || (best[a] == best[b] && a < b);
+}
+
+/* A Shell sort, since qsort may allocate. */
+static void rank(int32_t *ids, size_t count, const float *best) {
+    size_t gap = 1;
+    while (gap < count / 3) gap = 3 * gap + 1;
+    for (; gap > 0; gap /= 3) {
+        for (size_t i = gap; i < count; i++) {
+            const int32_t id = ids[i];
+            size_t at = i;
+            for (; at >= gap && ranks_before(best, id, ids[at - gap]); at -= gap) ids[at] = ids[at - gap];
+            ids[at] = id;
+        }
+    }
+}
+
+/* Fills the mask and the list from the scores. */
+static void list_units(const pt_selection *selection, size_t tokens, float *restrict best) {
+    const size_t units = selection->unit_count;
+    memset(best, 0, units * sizeof *best);
+    for (size_t t = 0; t < tokens; t++) {
+        const float *scores = selection->scores + t * units;
+        bool *restrict mask = selection->mask ? selection->mask + t * units : NULL;
+        for (size_t u = 0; u < units; u++) best[u] = scores[u] > best[u] ? scores[u] : best[u];
+        if (mask)
+            for (size_t u = 0; u < units; u++) mask[u] = scores[u] > 0;
+    }
+    int32_t *ids = selection->units->ids;
+    size_t count = 0;
+    for (size_t u = 0; u < units; u++) {
+        ids[count] = (int32_t)u;
+        count += best[u] > 0;
+    }
+    selection->units->count = count;
+    if (selection->ranked) rank(ids, count, best);
+}
+
+/* Ties go to the lowest id. `keys` is room for a float for each expert. */
+static void keep_top(const pt_router *router, float bonus, const float *logits, float *keys, float *scores) {
+    const size_t experts = router->matrix.rows;
+    float highest = logits[0], lowest = logits[0], total = 0;
+    for (size_t e = 0; e < experts; e++) {
+        highest = logits[e] > highest ? logits[e] : highest;
+        lowest = logits[e] < lowest ? logits[e] : lowest;
+        keys[e] = logits[e];
+        scores[e] = 0;
+    }
+    for (size_t taken = 0; taken < router->top_k; taken++) {
+        if (taken == router->assured && bonus > 0)
+            for (size_t e = 0; e < experts; e++) keys[e] += bonus * (highest - lowest) * router->resident[e];
+        size_t top = 0;
+        for (size_t e = 1; e < experts; e++)
+            if (keys[e] > keys[top]) top = e;
+        total += scores[top] = expf(logits[top] - highest);
+        keys[top] = -INFINITY;
+    }
+    for (size_t e = 0; e < experts && !router->renormalise; e++)
+        if (keys[e] > -INFINITY) total += expf(logits[e] - highest);
+    for (size_t e = 0; e < experts; e++) scores[e] /= total;
+}
+
+void pt_route(pt_cpu *cpu, const pt_selection *selection, const pt_router *router, size_t tokens) {
+    const uint64_t begin = pt_span_begin();
+    const size_t experts = selection->unit_count;
+    const scratch s = scratch_of(selection, tokens);
+    pt_multiply(cpu, &router->matrix, selection->normed, &router->norm, tokens, s.multiply, s.raw, padded(experts));
+    for (size_t t = 0; t < tokens; t++)
+        keep_top(router, tokens == 1 ? router->bonus : 0, s.raw + t * padded(experts), s.best,
+                 selection->scores + t * experts);
+    list_units(selection, tokens, s.best);
+    pt_span_end(begin, PT_SPAN_SELECT, 0, tokens);
+}
+
+static pt_matrix of_expert(pt_matrix matrix, size_t expert) {
+    matrix.data += expert * padded(matrix.rows) / PT_PANEL * pt_panel_bytes(matrix.type, matrix.cols);
+    return matrix;
+}
+
+/* s->raw = one expert's estimates, without their biases. */
+static void estimate(pt_cpu *cpu, const pt_predictor *p, size_t expert, const float *x, size_t tokens,
+                     const scratch *s) {
+    const pt_norm *norm = &p->norm;
+    if (p->first.data) {
+        const pt_matrix first = of_expert(p->first, expert);
+        pt_multiply(cpu, &first, x, norm, tokens, s->multiply, s->reduced, padded(first.rows));
+        for (size_t t = 1; t < tokens; t++)
+            memmove(s->reduced + t * first.rows, s->reduced + t * padded(first.rows), first.rows * sizeof(float));
+        x = s->reduced;
+        norm = NULL;
+    }
+    const pt_matrix second = of_expert(p->second, expert);
+    pt_multiply(cpu, &second, x, norm, tokens, s->multiply, s->raw, padded(second.rows));
+}
+
+static void score(pt_cpu *cpu, const pt_predictor *p, size_t expert, float scale, float *restrict z,
+                  float *restrict scores) {
+    const size_t width = p->second.rows, first = expert * width;
+    for (size_t n = 0; n < width; n++) z[n] += p->biases[first + n];
+    if (p->floors) {
+        pt_cpu_kernels(cpu)->activate(p->activation, z, padded(width));
+        for (size_t n = 0; n < width; n++) z[n] = fabsf(scale * z[n]) - p->floors[first + n];
+    }
+    pt_cpu_kernels(cpu)->activate(PT_RELU, z, padded(width));
+    if (p->order)
+        for (size_t n = 0; n < width; n++) scores[first + n] = z[p->order[first + n]];
+    else memcpy(scores + first, z, width * sizeof *z);
+}
+
+void pt_predict(pt_cpu *cpu, const pt_selection *selection, const pt_predictor *p, size_t tokens) {
+    const uint64_t begin = pt_span_begin();
+    const size_t units = selection->unit_count, width = p->second.rows, experts = units / width;
+    const size_t step = experts == 1 ? tokens : 1; /* routed tokens have few experts in common */
+    const scratch s = scratch_of(selection, tokens);
+    if (experts > 1) memset(selection->scores, 0, tokens * units * sizeof(float));
+    for (size_t expert = 0; expert < experts; expert++) {
+        for (size_t first = 0; first < tokens; first += step) {
+            if (experts > 1 && p->scales[first * experts + expert] == 0) continue;
+            estimate(cpu, p, expert, selection->normed + first * selection->hidden, step, &s);
+            for (size_t t = first; t < first + step; t++)
+                score(cpu, p, expert, p->scales[t * experts + expert], s.raw + (t - first) * padded(width),
+                      selection->scores + t * units);
+        }
+    }
+    list_units(selection, tokens, s.best);
+    pt_span_end(begin, PT_SPAN_SELECT, 0, tokens);
+}

@@ -1,0 +1,64 @@
+"""Refuses a config that the model or the backend cannot run, by name."""
+
+from pinfer_tune import registry
+from pinfer_tune.engine.compute import Backend
+from pinfer_tune.engine.lossy import LossySelector, Threshold
+from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import InputError, unknown
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.packing import Packing
+
+_LOSSLESS = ("dense", "router", "gate_first")
+
+
+def lossy_selector(name: str) -> LossySelector | None:
+    """None for a lossless one."""
+    if name in _LOSSLESS:
+        return None
+    if name not in registry.selectors():
+        raise unknown("selector", name, [*_LOSSLESS, *registry.selectors()])
+    return registry.selectors()[name]
+
+
+def lacking(backend: Backend, packing: Packing) -> str | None:
+    """Something that this store needs, and that the backend does not have."""
+    able, model = backend.capabilities, packing.model
+    quants = {quant for layout in packing.layouts for quant in (layout.quant, layout.down_quant)}
+    needs = (
+        *((quant not in able.quants, quant) for quant in sorted(quants)),
+        (packing.record not in able.records, f"{packing.record} records"),
+        (model.activation not in able.activations, f"the activation {model.activation}"),
+        (model.biased and not able.biases, "biases"),
+    )
+    return next((what for lacks, what in needs if lacks), None)
+
+
+def _check_knobs(model: Architecture, params: Params) -> None:
+    lossy = lossy_selector(params.selector)
+    if not lossy and params.selector not in model.selectors:
+        raise InputError(
+            f"the selector {params.selector} does not apply to this model; "
+            f"use {' or '.join(model.selectors)}"
+        )
+    if any(params.by_layer("sparsity", model.layers)) and not lossy:
+        raise InputError(
+            f"sparsity needs a lossy selector: add --set selector= one of "
+            f"{', '.join(registry.selectors())}"
+        )
+    if any(params.by_layer("routing_bonus", model.layers)) and model.top_k < 2:
+        raise InputError("routing_bonus needs a model that routes a token to 2 experts or more")
+
+
+def check_support(backend: Backend, packing: Packing, params: Params) -> None:
+    _check_knobs(packing.model, params)
+    able, lossy = backend.capabilities, lossy_selector(params.selector)
+    in_kernel = isinstance(lossy, Threshold)
+    masked = params.selector == "gate_first" or (lossy and not in_kernel)
+    for lacks, what in (
+        (True, lacking(backend, packing)),
+        (masked and not able.masks, "neuron masks"),
+        (in_kernel and not able.floors, "thresholds for each neuron"),
+        (params.hot_neuron_threshold < 1 and able.pinned_only, "clusters that are not pinned"),
+    ):
+        if lacks and what:
+            raise InputError(f"the backend {backend.name} does not support {what}")

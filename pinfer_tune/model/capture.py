@@ -1,0 +1,195 @@
+"""Records a torch model's FFN weights and inputs as a replay.
+
+FFNs are found by what they compute, since their names differ in every architecture: a linear
+layer is an FFN's last if its input is an activation of the one or two before it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.activations import activate
+from pinfer_tune.model.architecture import Activation
+from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.replay import (
+    INPUTS_FILE,
+    MIN_TOKENS,
+    ReplayInfo,
+    check_unused,
+    layer_file,
+    new_replay,
+)
+
+Batch = Mapping[str, Any]
+
+_SAMPLE_ROWS = 8
+_TOLERANCE = 0.02  # bfloat16 rounds by a quarter of this, and two activations differ by far more
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A linear layer, with the first rows that it took and gave."""
+
+    name: str
+    weight: Any  # [outputs, inputs]
+    bias: Any
+    taken: Floats
+    given: Floats
+
+    def halves(self) -> list["_Call"]:
+        """Some models hold gate and up in one matrix."""
+        middle = len(self.weight) // 2
+        return [
+            replace(self, weight=self.weight[part], given=self.given[:, part])
+            for part in (slice(middle), slice(middle, None))
+        ]
+
+
+@dataclass(frozen=True)
+class _Ffn:
+    activation: Activation
+    first: _Call  # the gate, or without one, up
+    second: _Call | None
+    down: _Call
+
+    def mismatch(self) -> float:
+        values = activate(self.activation, self.first.given)
+        if self.second:
+            up = self.second.given
+            values = values * (np.maximum(up, 0) if self.activation == "drelu" else up)
+        return float(np.linalg.norm(values - self.down.taken) / (np.linalg.norm(values) + 1e-30))
+
+    @property
+    def kind(self) -> dict[str, Any]:
+        neurons, hidden = self.first.weight.shape
+        biased = self.first.bias is not None or self.down.bias is not None
+        shape = {"hidden": hidden, "neurons": neurons, "gated": bool(self.second)}
+        return shape | {"activation": self.activation, "biased": biased}
+
+    def tensors(self) -> dict[str, Any]:
+        tensors = {"up": (self.second or self.first).weight, "down": self.down.weight}
+        if self.second:
+            tensors["gate"] = self.first.weight
+        for name, call in (("gate_bias", self.first), ("down_bias", self.down)):
+            if self.kind["biased"]:
+                tensors[name] = torch.zeros(len(call.weight)) if call.bias is None else call.bias
+        return {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+
+
+def _candidates(before: list[_Call], down: _Call) -> Iterator[_Ffn]:
+    def feeds(call: _Call) -> bool:
+        return call.given.shape == down.taken.shape and call.weight.shape[1] == len(down.weight)
+
+    if feeds(before[-1]):
+        yield from (_Ffn(kind, before[-1], None, down) for kind in ("relu", "silu", "gelu"))
+    for pair in (before[-2:], before[-1].halves()):
+        if (
+            len(pair) == 2
+            and all(map(feeds, pair))
+            and np.array_equal(pair[0].taken, pair[1].taken)
+        ):
+            for gate, up in (pair, pair[::-1]) if pair[1].bias is None else ():
+                yield from (
+                    _Ffn(kind, gate, up, down) for kind in ("relu", "silu", "gelu", "drelu")
+                )
+
+
+@contextmanager
+def _watching(model: Any, hooks: Mapping[str, Callable[..., None]]) -> Iterator[None]:
+    modules = dict(model.named_modules())
+    modes = {module: module.training for module in modules.values()}
+    handles = [modules[name].register_forward_hook(hook) for name, hook in hooks.items()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for handle in handles:
+            handle.remove()
+        for module, training in modes.items():
+            module.training = training
+
+
+def _find(model: Any, batch: Batch) -> list[_Ffn]:
+    calls: list[_Call] = []
+
+    def note(name: str, module: Any, taken: tuple[Any, ...], given: Any) -> None:
+        weight = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
+        rows = (t.reshape(-1, t.shape[-1])[:_SAMPLE_ROWS] for t in (taken[0], given))
+        calls.append(
+            _Call(name, weight, module.bias, *(t.float().cpu().numpy().copy() for t in rows))
+        )
+
+    linear = (
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2's
+    )
+    with _watching(model, {name: partial(note, name) for name in linear}):
+        model(**batch)
+    kinds: dict[str, dict[str, _Ffn]] = {}
+    for index in range(1, len(calls)):
+        best = min(_candidates(calls[:index], calls[index]), key=_Ffn.mismatch, default=None)
+        if best and best.mismatch() < _TOLERANCE:
+            kinds.setdefault(str(best.kind), {})[best.first.name] = best
+    if not kinds:
+        raise InputError(
+            "found no FFN to record: it must be linear layers around a ReLU, SiLU or GELU, "
+            "with no bias on the up of a gated one"
+        )
+    return list(max(kinds.values(), key=len).values())
+
+
+def _record(model: Any, ffns: list[_Ffn], batches: Iterable[Batch], max_tokens: int) -> Any:
+    """[tokens, layers * hidden]"""
+    seen: dict[str, list[Any]] = {ffn.first.name: [] for ffn in ffns}
+    tokens, mask = 0, None
+
+    def keep(name: str, _: Any, taken: tuple[Any, ...], __: Any) -> None:
+        x = taken[0]
+        x = x[mask.bool()] if mask is not None and mask.shape == x.shape[:-1] else x
+        seen[name].append(x.reshape(-1, x.shape[-1]).to("cpu", torch.float16, copy=True))
+
+    with _watching(model, {name: partial(keep, name) for name in seen}):
+        for batch in batches:
+            mask = batch.get("attention_mask")
+            model(**batch)
+            tokens = min(max_tokens, *(sum(map(len, parts)) for parts in seen.values()))
+            if tokens == max_tokens:
+                break
+    if tokens < MIN_TOKENS:
+        raise InputError(f"a replay needs {MIN_TOKENS} tokens or more, and this has {tokens}")
+    return torch.cat([torch.cat(parts)[:tokens] for parts in seen.values()], dim=1)
+
+
+def capture(model: Any, batches: Iterable[Batch], out: Path, max_tokens: int) -> None:
+    check_unused(out)
+    rest = iter(batches)
+    if not isinstance(first := next(rest, None), Mapping):
+        raise InputError("give a list of batches, each a mapping of the model's arguments")
+    config = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False) and not {"decoder_input_ids", "labels"} & {
+        *first
+    }:
+        model = model.get_encoder()
+    ffns = _find(model, first)
+    inputs = _record(model, ffns, chain([first], rest), max_tokens)
+    info = ReplayInfo(
+        model=getattr(config, "name_or_path", None) or type(model).__name__,
+        layers=[ffn.down.name for ffn in ffns],
+        tokens=len(inputs),
+        **ffns[0].kind,
+    )
+    with new_replay(out, info) as folder:
+        save_file({"inputs": inputs}, folder / INPUTS_FILE)
+        for layer, ffn in enumerate(ffns):
+            save_file(ffn.tensors(), folder / layer_file(layer))

@@ -1,0 +1,66 @@
+"""Matches the tensors that an architecture needs with those that a file has."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.packing import layer_vectors, qkv_rows
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one of the engine's tensors is: experts may be stacked in a single stored one."""
+
+    name: str
+    stored: str
+    shape: Shape
+    first_row: int = 0
+
+
+class _Stored(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def check(self, shape: Shape, implied_by: str) -> None: ...
+
+
+T = TypeVar("T", bound=_Stored)
+
+
+def layer_shapes(model: Architecture) -> dict[str, Shape]:
+    """Of all that a layer has beside its experts."""
+    shapes: dict[str, Shape] = {name: (size,) for name, size in layer_vectors(model).items()}
+    if model.transformer:
+        rows = qkv_rows(model)
+        shapes |= {part: (count, model.hidden) for part, count in rows.items()}
+        shapes["out"] = (model.hidden, rows["query"])
+    if model.top_k:
+        shapes["router"] = (model.experts, model.hidden)
+    return shapes
+
+
+def expert_shapes(model: Architecture) -> dict[str, Shape]:
+    inward = dict.fromkeys(("gate", "up")[not model.gated :], (model.neurons, model.hidden))
+    return {**inward, "down": (model.hidden, model.neurons)}
+
+
+def match(
+    source: str, implied_by: str, places: Iterable[Place], stored: Mapping[str, T], harmless: str
+) -> dict[str, tuple[T, int]]:
+    """Each tensor with its first row. `harmless` is a pattern for those that may go unused."""
+    found, unused = {}, dict(stored)
+    for place in places:
+        if place.stored not in stored:
+            raise InputError(f"{source} lacks the tensor {place.stored}")
+        stored[place.stored].check(place.shape, implied_by)
+        found[place.name] = stored[place.stored], place.first_row
+        unused.pop(place.stored, None)
+    # Leaving out a layer or a bias would give wrong text without any other sign.
+    if extra := sorted(t.name for key, t in unused.items() if not re.fullmatch(harmless, key)):
+        raise InputError(f"{source} has a tensor that {implied_by} does not explain: {extra[0]}")
+    return found

@@ -1,0 +1,66 @@
+"""Reads parts of the tensors in a checkpoint's files, which are never mapped or loaded whole."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.quants import Bytes, Floats
+
+_FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+def read_window(path: Path, offset: int, row_bytes: int, rows: range, part: range) -> Bytes:
+    """The same part, in bytes, of each of a matrix's rows."""
+    data = np.empty((len(rows), len(part)), np.uint8)
+    start = offset + rows.start * row_bytes + part.start
+    pieces = data.reshape(1, -1) if len(part) == row_bytes else data
+    try:
+        with path.open("rb", buffering=0) as file:
+            for index, piece in enumerate(pieces):
+                if os.preadv(file.fileno(), [piece.data], start + index * row_bytes) != len(piece):
+                    raise InputError(f"{path} is truncated")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    return data
+
+
+def refuse_pointer(path: Path, opening: bytes) -> None:
+    if opening.startswith(b"version "[: max(len(opening), 4)]):
+        raise InputError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Floats in row-major order."""
+
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size_bytes: int
+
+    def check(self, shape: tuple[int, ...], implied_by: str) -> None:
+        where = f"{self.path}: {self.name}"
+        if self.shape != shape:
+            raise InputError(
+                f"{where} has shape {list(self.shape)}, but {implied_by} implies {list(shape)}"
+            )
+        if self.dtype not in _FLOATS:
+            raise InputError(f"{where} is {self.dtype}; only {', '.join(_FLOATS)} are supported")
+        if self.size_bytes != math.prod(shape) * np.dtype(_FLOATS[self.dtype]).itemsize:
+            raise InputError(f"{where} has {self.size_bytes} bytes, which does not fit its shape")
+
+    def read(self, rows: range, cols: range) -> Floats:
+        """Part of the tensor, seen as a matrix whose columns are its last dimension."""
+        size = np.dtype(_FLOATS[self.dtype]).itemsize
+        part = range(cols.start * size, cols.stop * size)
+        data = read_window(self.path, self.offset, self.shape[-1] * size, rows, part)
+        values = data.view(_FLOATS[self.dtype])
+        if self.dtype == "BF16":  # the upper half of a float32
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)

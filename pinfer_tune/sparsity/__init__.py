@@ -1,0 +1,1 @@
+"""Calibrates lossy selectors, and spends a quality budget on the layers."""

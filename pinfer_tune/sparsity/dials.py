@@ -1,0 +1,63 @@
+"""A dial turns an amount of quality to spend into a lossy knob's value for each layer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from pinfer_tune.engine.calibration import Curves, Doubles
+
+# A routing bonus costs about KL = (bonus / _UNIT_BONUS) ** _BONUS_POWER. Measurements correct it.
+_UNIT_BONUS, _BONUS_POWER = 1.8, 1.5
+
+
+class Dial(Protocol):
+    def knobs(self, spend: float) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class SparsityDial:
+    """The loss is modelled as the sum, over the layers, of sensitivity times damage."""
+
+    selector: str
+    curves: Curves
+    sensitivities: Doubles
+    exempt: Collection[int]
+    least_recall: float
+
+    def _levels(self, spend: float) -> Any:
+        """Always takes the step, in any layer, that saves most for what it costs."""
+        losses = self.sensitivities[:, None] * self.curves.damage
+        losses[self.curves.recall < self.least_recall] = np.inf
+        losses[list(self.exempt), 1:] = np.inf
+        layers = np.arange(len(losses))
+        chosen = np.zeros_like(layers)
+        while True:
+            now = losses[layers, chosen, None]
+            savings = self.curves.touched[layers, chosen, None] - self.curves.touched
+            worth = savings / np.maximum(losses - now, 1e-9 * spend + 1e-300)
+            worth[now.sum() + losses - now > spend] = 0
+            layer, level = np.unravel_index(worth.argmax(), worth.shape)
+            if worth[layer, level] <= 0:
+                return chosen
+            chosen[layer] = level
+
+    def touched(self, spend: float) -> float:
+        """The share of the FFN's bytes that a token still needs."""
+        return float(
+            np.take_along_axis(self.curves.touched, self._levels(spend)[:, None], 1).mean()
+        )
+
+    def knobs(self, spend: float) -> dict[str, Any]:
+        levels = self.curves.levels[self._levels(spend)]
+        return {"selector": self.selector, "sparsity": tuple(levels.tolist())}
+
+
+@dataclass(frozen=True)
+class RoutingDial:
+    shares: tuple[float, ...]  # of the bonus, for each layer
+
+    def knobs(self, spend: float) -> dict[str, Any]:
+        bonus = _UNIT_BONUS * spend ** (1 / _BONUS_POWER)
+        return {"routing_bonus": tuple(round(min(s * bonus, 1), 3) for s in self.shares)}

@@ -1,0 +1,147 @@
+"""What one layer's neurons did on recorded inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfer_tune import native
+from pinfer_tune.model.activations import activate
+from pinfer_tune.model.quants import Floats, pad
+from pinfer_tune.model.records import Neurons
+from pinfer_tune.model.store import RECORDS, Store
+from pinfer_tune.units import round_up
+
+_HELD_OUT, _RUN = 256, 16  # tokens; neighbours are alike, so they are held out together
+_FEWEST_TO_FIT, _MOST_FOR_SIZES = 64, 256
+_SKETCH = 64  # outputs are projected on this many random directions, which keeps their lengths
+_SLAB_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A layer's inputs."""
+
+    inputs: Floats  # [tokens, hidden]
+    scales: Floats  # [tokens, experts]
+
+    @property
+    def held_out(self) -> NDArray[np.bool_]:
+        """Spread through the text, and never its opening, whose activations are unlike others."""
+        period = max(len(self.inputs) // _HELD_OUT, 2)
+        chosen: NDArray[np.bool_] = np.arange(len(self.inputs)) // _RUN % period == 1
+        return chosen
+
+    def to_fit(self, expert: int) -> Floats:
+        """The expert's other inputs; where it has few, the whole layer's."""
+        own = ~self.held_out & (self.scales[:, expert] != 0)
+        inputs: Floats = self.inputs[own if own.sum() >= _FEWEST_TO_FIT else ~self.held_out]
+        return inputs
+
+
+def spread(rows: Floats, most: int = _MOST_FOR_SIZES) -> Floats:
+    return rows[:: -(-len(rows) // most)]
+
+
+class LayerWeights:
+    """Neurons are by their original ids, as they are in all of this package."""
+
+    def __init__(self, store: Store, layer: int) -> None:
+        self.model, self.layout = store.architecture, store.packing.layouts[layer]
+        self._start = sum(layout.layer_bytes for layout in store.packing.layouts[:layer])
+        self._originals = store.neuron_order().originals(layer) % self.layout.expert_neurons
+        self.gate_bias = np.zeros(self.layout.expert_neurons, np.float32)
+        self.down_bias = np.zeros(self.layout.hidden, np.float32)
+        if self.model.biased:
+            self.gate_bias = pad(store.read(f"{layer}.gate_bias")[0], self.layout.neurons)
+            self.down_bias = store.read(f"{layer}.down_bias")[0]
+        self._file = store.file(RECORDS)
+
+    def slabs(self, expert: int) -> Iterator[tuple[NDArray[np.intp], Neurons]]:
+        layout, end = self.layout, (expert + 1) * self.layout.expert_neurons
+        step = round_up(_SLAB_VALUES // layout.hidden + 1, layout.record_neurons)
+        pages = native.allocate(np.uint8, layout.bytes_of(step) + 2 * native.PAGE)
+        for first in range(end - layout.expert_neurons, end, step):
+            ids, offset = self._originals[first : min(first + step, end)], layout.bytes_of(first)
+            data = self._file.read(self._start + offset, layout.bytes_of(len(ids)), pages)
+            yield ids, layout.unpack(data)
+
+    def gate(self, expert: int) -> Floats:
+        gate = np.empty((self.layout.expert_neurons, self.layout.hidden), np.float32)
+        for ids, part in self.slabs(expert):
+            gate[ids] = part.up if part.gate is None else part.gate
+        return gate
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row for each held-out token and each expert that it used, expert after expert."""
+
+    rows: list[slice]  # of each expert
+    tokens: NDArray[np.intp]  # [rows], among the held-out ones
+    inputs: Floats  # [rows, hidden]
+    scales: Floats  # [rows, 1]
+    gates: Floats  # [rows, width]: scale * activation(gate)
+    values: Floats  # [rows, width]: the factors of down's columns
+    down_norms: Floats  # [experts, width]
+    up_sizes: Floats  # [experts, width]: the RMS of up's result; 1 without a gate
+    sketches: Floats  # [experts, width, sketch]: down, projected
+    bias_sketch: Floats
+
+    @classmethod
+    def of(cls, weights: LayerWeights, recorded: Recorded) -> Self:
+        layout, held_out = weights.layout, recorded.held_out
+        experts, tokens = np.nonzero(recorded.scales[held_out].T)
+        starts = np.searchsorted(experts, range(layout.experts + 1)).tolist()
+        directions = np.random.default_rng(0).standard_normal((layout.hidden, _SKETCH), np.float32)
+        directions /= np.float32(_SKETCH**0.5)
+        by_row, by_expert = (
+            (len(tokens), layout.expert_neurons),
+            (layout.experts, layout.expert_neurons),
+        )
+        sample = cls(
+            rows=[slice(*ends) for ends in pairwise(starts)],
+            tokens=tokens,
+            inputs=recorded.inputs[held_out][tokens],
+            scales=recorded.scales[held_out][tokens, experts, None],
+            gates=np.empty(by_row, np.float32),
+            values=np.empty(by_row, np.float32),
+            down_norms=np.empty(by_expert, np.float32),
+            up_sizes=np.ones(by_expert, np.float32),
+            sketches=np.empty((*by_expert, _SKETCH), np.float32),
+            bias_sketch=weights.down_bias @ directions,
+        )
+        for expert in range(layout.experts):
+            sample._fill(weights, expert, spread(recorded.to_fit(expert)), directions)
+        return sample
+
+    def _fill(self, weights: LayerWeights, expert: int, others: Floats, directions: Floats) -> None:
+        model, rows = weights.model, self.rows[expert]
+
+        def up_of(x: Floats, up: Floats) -> Floats:
+            return np.maximum(x @ up.T, 0) if model.activation == "drelu" else x @ up.T
+
+        for ids, part in weights.slabs(expert):
+            first = part.up if part.gate is None else part.gate
+            a = activate(model.activation, self.inputs[rows] @ first.T + weights.gate_bias[ids])
+            a *= self.scales[rows] * (np.abs(a) > model.relu_threshold)
+            self.gates[rows, ids] = a
+            if part.gate is not None:
+                a *= up_of(self.inputs[rows], part.up)
+                self.up_sizes[expert, ids] = np.sqrt((up_of(others, part.up) ** 2).mean(axis=0))
+            self.values[rows, ids] = a
+            self.down_norms[expert, ids] = np.linalg.norm(part.down, axis=1)
+            self.sketches[expert, ids] = part.down @ directions
+
+    def by_row(self, of_experts: Floats) -> Floats:
+        return of_experts.repeat([rows.stop - rows.start for rows in self.rows], axis=0)
+
+    def output(self, values: Floats) -> Floats:
+        """[tokens, sketch]: what down makes of these factors."""
+        total = np.zeros((self.tokens.max() + 1, _SKETCH), np.float32)
+        for rows, sketch in zip(self.rows, self.sketches, strict=True):
+            total[self.tokens[rows]] += values[rows] @ sketch
+        return total

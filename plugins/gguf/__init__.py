@@ -1,0 +1,37 @@
+"""Reads GGUF files, whole or split."""
+
+import os
+
+from pinfer_tune.files import user_path
+from pinfer_tune.model.checkpoint import Description, Weights
+from pinfer_tune.registry import hookimpl
+
+
+class GgufReader:
+    """Imports its parts when they are used, since every process loads every plugin."""
+
+    name = "gguf"
+
+    def accepts(self, model: str) -> bool:
+        """By its content too, since Ollama and the hub's cache name their files by a digest."""
+        path = user_path(model)
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for long names)
+            return model.lower().endswith(".gguf") and not os.path.isdir(path)  # noqa: PTH112
+        with path.open("rb") as file:
+            return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+
+    def describe(self, model: str) -> Description:
+        from pinfer_tune.plugins.gguf.describe import describe
+
+        return describe(user_path(model).absolute())
+
+    def weights(self, description: Description) -> Weights:
+        from pinfer_tune.plugins.gguf.header import read_parts
+        from pinfer_tune.plugins.gguf.weights import GgufWeights
+
+        return GgufWeights(read_parts(user_path(description.name)), description.architecture)
+
+
+@hookimpl
+def pinfer_tune_readers() -> list[GgufReader]:
+    return [GgufReader()]

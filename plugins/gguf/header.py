@@ -1,0 +1,149 @@
+"""Parses a GGUF's header, and checks each size that it claims before anything is allocated.
+
+The format's own reader maps the file, believes its sizes, and takes seconds over a vocabulary.
+"""
+
+import math
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from pinfer_tune.plugins.gguf.tensor import GgufTensor
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.stored import refuse_pointer
+from pinfer_tune.units import MIB
+
+_SCALARS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_MAX_HEADER_BYTES, _MAX_ITEMS, _MAX_ENTRIES, _MAX_DIMENSIONS = 128 * MIB, 1 << 22, 1 << 17, 4
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class Gguf:
+    paths: list[Path]
+    values: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+
+class _Parser:
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self.file_bytes = os.fstat(file.fileno()).st_size
+        self.at = file.tell()
+
+    def damaged(self, cause: str) -> InputError:
+        return InputError(f"{self._path} has a damaged header: {cause}")
+
+    def _take(self, size: int) -> bytes:
+        self.at += size
+        if self.at > _MAX_HEADER_BYTES:
+            raise self.damaged(f"it claims a value of {size} bytes")
+        if self.at > self.file_bytes:
+            raise InputError(f"{self._path} is truncated: it ends inside its header")
+        return self._file.read(size)
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(code)))
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        found: int = self.numbers(code)[0]
+        if found > limit:
+            raise self.damaged(f"it claims {found} {what}")
+        return found
+
+    def string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self.string() for _ in range(count)]
+        if kind not in _SCALARS:
+            raise self.damaged(f"a value has the type {kind}")
+        return list(self.numbers(_SCALARS[kind], count))
+
+    def value(self) -> Any:
+        if (kind := self.numbers("I")[0]) != _ARRAY:
+            return self._values(kind, 1)[0]
+        return self._values(self.numbers("I")[0], self.count("items in a list", _MAX_ITEMS))
+
+    def entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        """A tensor's name, its shape with the columns last, its type and its offset."""
+        name, dimensions = self.string(), self.count("dimensions", _MAX_DIMENSIONS, "I")
+        return name, self.numbers("Q", dimensions)[::-1], self.numbers("I")[0], self.numbers("Q")[0]
+
+
+def _check_opening(path: Path, opening: bytes) -> None:
+    refuse_pointer(path, opening)
+    if opening.startswith(b"PWRI"):
+        raise InputError(f"{path} is in PowerInfer's own format; give the model it was made from")
+    if len(opening) < 8 or not opening.startswith(b"GGUF"):
+        raise InputError(f"{path} is truncated, or not a GGUF file")
+    if (version := int.from_bytes(opening[4:], "little")) not in (2, 3):
+        found = "is big-endian" if version > 0xFFFF else f"has GGUF version {version}"
+        raise InputError(f"{path} {found}; versions 2 and 3 are read, in little-endian")
+
+
+def _read(path: Path) -> Gguf:
+    with path.open("rb") as file:
+        _check_opening(path, file.read(8))
+        parser = _Parser(file, path)
+        entry_count, value_count = (
+            parser.count(what, _MAX_ENTRIES) for what in ("tensors", "keys")
+        )
+        values = {parser.string(): parser.value() for _ in range(value_count)}
+        entries = [parser.entry() for _ in range(entry_count)]
+    alignment = values.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise parser.damaged(f"its alignment is {alignment!r}")
+
+    tensors, end = {}, parser.at + -parser.at % alignment
+    first = end
+    for name, shape, number, offset in sorted(entries, key=lambda entry: entry[3]):
+        if number not in GGML_QUANT_SIZES:
+            raise InputError(f"{path}: {name} has the type {number}, which is not supported")
+        tensor = GgufTensor(path, name, GGMLQuantizationType(number), shape, first + offset)
+        if not shape or shape[-1] % tensor.block_cols or tensor.offset < end or name in tensors:
+            raise parser.damaged(f"{name} is not whole blocks, or overlaps another tensor")
+        if math.prod(shape) > 1 << 40:
+            raise parser.damaged(f"it claims the shape {list(shape)} for {name}")
+        tensors[name], end = tensor, tensor.offset + tensor.size_bytes
+    if tensors and end > parser.file_bytes:
+        raise InputError(f"{path} is truncated: it has {parser.file_bytes} of {end} bytes")
+    return Gguf([path], values, tensors)
+
+
+def read_parts(path: Path) -> Gguf:
+    """The whole model, given any one of its parts."""
+    try:
+        given = _read(path)
+        if (count := given.values.get("split.count", 1)) in (0, 1):
+            return given
+        named = _PART.fullmatch(path.name)
+        if not named or int(named[2]) != count:
+            raise InputError(
+                f"{path} is one of {count} parts, whose names must end as in -00001-of-00002.gguf"
+            )
+        names = (f"{named[1]}-{n:05}-of-{named[2]}.gguf" for n in range(1, count + 1))
+        parts = [given if name == path.name else _read(path.with_name(name)) for name in names]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    return Gguf([part.paths[0] for part in parts], parts[0].values, tensors)
