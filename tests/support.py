@@ -110,6 +110,11 @@ def make_checkpoint(folder, kind="llama", *, seed=0, shards=1, edit=None, **over
     return folder
 
 
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
 def pack(model, root, quant="f16", record="tile"):
     reader = registry.reader(str(model))
     description = reader.describe(str(model))
@@ -123,9 +128,9 @@ def make_params(**knobs):
     return Params(**pinned | {"threads": 2, "selector": "dense"} | knobs)
 
 
-def engine_for(store, backend="native", context=64, profile=None, **knobs):
+def engine_for(store, backend="native", context=64, profile=None, calibration=None, **knobs):
     params = make_params(**{"selector": store.architecture.selectors[-1]} | knobs)
-    return open_engine(EngineSpec(store.folder, profile, backend, context, params))
+    return open_engine(EngineSpec(store.folder, profile, backend, context, params, calibration))
 
 
 def all_outputs(engine, tokens, step=1):

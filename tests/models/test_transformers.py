@@ -1,10 +1,22 @@
 """Logits and greedy tokens at f16, against transformers in float32."""
 
+import json
+import os
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 import torch
 import transformers
-from support import all_outputs, engine_for, pack, relative_error, write_tokenizer
+from support import (
+    all_outputs,
+    edit_config,
+    engine_for,
+    pack,
+    refusal,
+    relative_error,
+    write_tokenizer,
+)
 
 import pinfer_tune
 from pinfer_tune.measure.quality import kl_divergence
@@ -30,28 +42,40 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+GRANITE_SCALES = {
+    "embedding_multiplier": 5.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 4.0,
+}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3}
 CONFIGS = {
     "llama": ("llama", {}),
     "llama, tied, wide heads": ("llama", {"tie_word_embeddings": True, "head_dim": 20}),
-    "llama, relu": ("llama", {"hidden_act": "relu", "num_key_value_heads": 6}),
+    "llama, biases": ("llama", {"attention_bias": True}),
+    "ReluLLaMA": ("llama", {"hidden_act": "relu", "num_key_value_heads": 6}),
     "llama 3 rope": ("llama", {"rope_parameters": LLAMA3}),
     "linear rope": (
         "llama",
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     ),
+    "mistral": ("mistral", {"sliding_window": 64}),
     "mixtral": ("mixtral", {"num_local_experts": 6, "num_experts_per_tok": 2}),
-    "granite": (
+    "granite": ("granite", GRANITE_SCALES),
+    "granite moe": (
         "granitemoe",
-        {
-            "num_local_experts": 7,
-            "num_experts_per_tok": 3,
-            "embedding_multiplier": 5.0,
-            "residual_multiplier": 0.3,
-            "attention_multiplier": 0.2,
-            "logits_scaling": 4.0,
-        },
+        {"num_local_experts": 7, "num_experts_per_tok": 3} | GRANITE_SCALES,
     ),
+    "qwen2": ("qwen2", {}),
+    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 64}}),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+    "qwen3 moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 40, "norm_topk_prob": True}),
+    "qwen3 moe, plain softmax": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 40}),
+    "olmoe": ("olmoe", EXPERTS | {"eos_token_id": 256}),
+    "opt": ("opt", {"ffn_dim": 100, "init_std": 0.12, "num_key_value_heads": None}),
 }
+TOKENS = np.random.default_rng(0).integers(0, 259, 40).tolist()
 
 
 def their_logits(model, tokens):
@@ -63,29 +87,71 @@ def load_theirs(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", CONFIGS)
-def test_logits_of_a_small_random_model(tmp_path, name, dtype):
-    kind, changes = CONFIGS[name]
+def save_random(folder, kind, changes, dtype=torch.float32):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **SMALL | changes)
     )
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if weight.ndim == 1:
-            torch.nn.init.uniform_(weight, 0.5, 1.5)
-    model.to(dtype).save_pretrained(tmp_path / "model", max_shard_size="150KB")
-    write_tokenizer(tmp_path / "model")
-    tokens = np.random.default_rng(0).integers(0, 259, 40).tolist()
-    expected = their_logits(load_theirs(tmp_path / "model"), tokens)
+            torch.nn.init.uniform_(weight, *(-0.5, 0.5) if name.endswith("bias") else (0.5, 1.5))
+    model.to(dtype).save_pretrained(folder, max_shard_size="150KB")
+    write_tokenizer(folder)
+    return load_theirs(folder)
 
+
+def assert_matches(folder, theirs, root):
+    expected = their_logits(theirs, TOKENS)
     for backend, record, step in (
         ("native", "tile", 1),
         ("native", "neuron", 16),
         ("reference", "tile", 7),
     ):
-        engine = engine_for(pack(tmp_path / "model", tmp_path, "f16", record), backend)
-        assert relative_error(all_outputs(engine, tokens, step), expected) < 3e-3
+        engine = engine_for(pack(folder, root, "f16", record), backend)
+        assert relative_error(all_outputs(engine, TOKENS, step), expected) < 3e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_of_a_small_random_model(tmp_path, name, dtype):
+    theirs = save_random(tmp_path / "model", *CONFIGS[name], dtype)
+    assert_matches(tmp_path / "model", theirs, tmp_path)
+
+
+# These two come with code of their own, which differs from a known model in the FFN alone.
+def test_prosparse_is_llama_with_a_raised_relu(tmp_path):
+    theirs = save_random(tmp_path / "model", "llama", {}, torch.float16)
+    for layer in theirs.model.layers:
+        layer.mlp.act_fn = torch.nn.Threshold(0.1, 0)
+    own = {"model_type": "sparsellama", "hidden_act": "fatrelu", "hidden_act_param": 0.1}
+    edit_config(tmp_path / "model", **own)
+    assert_matches(tmp_path / "model", theirs, tmp_path)
+
+
+def test_bamboo_is_mistral_with_a_relu_on_up_too(tmp_path):
+    theirs = save_random(tmp_path / "model", "mistral", {"hidden_act": "relu"})
+    for layer in theirs.model.layers:
+        layer.mlp.up_proj = torch.nn.Sequential(layer.mlp.up_proj, torch.nn.ReLU())
+    edit_config(tmp_path / "model", model_type="bamboo")
+    assert_matches(tmp_path / "model", theirs, tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("name", ["llama, tied, wide heads", "opt"])
+def test_shards_from_torch_save(tmp_path, name, zipped):
+    theirs = save_random(folder := tmp_path / "model", *CONFIGS[name], torch.bfloat16)
+    for path in folder.glob("model*"):
+        path.unlink()
+    state = {name: tensor.bfloat16() for name, tensor in theirs.state_dict().items()}
+    files = {name: f"part-{index % 2}.bin" for index, name in enumerate(state)}
+    for file in set(files.values()):
+        shard = OrderedDict((name, t) for name, t in state.items() if files[name] == file)
+        torch.save(shard, folder / file, _use_new_zipfile_serialization=zipped)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_matches(folder, theirs, tmp_path)
+
+    os.truncate(folder / "part-1.bin", (folder / "part-1.bin").stat().st_size - 2000)
+    assert "part-1.bin is truncated" in refusal("generate", folder, "Hi")
 
 
 def test_logits_of_smollm2(tmp_path):

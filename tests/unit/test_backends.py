@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from support import relative_error
 
 from pinfer_tune import registry
+from pinfer_tune.measure.pruning import break_even
+from pinfer_tune.model.pruned import Pruned
 from pinfer_tune.model.records import Neurons
 from pinfer_tune.plugin import SLOTS, Layout, Task
 
@@ -53,7 +55,7 @@ def layouts(draw, records=("tile", "neuron")):
     return Layout(
         quant=draw(st.sampled_from(list(TOLERANCE))),
         record=record,
-        activation=draw(st.sampled_from(["silu", "relu"])),
+        activation=draw(st.sampled_from(["silu", "relu", "gelu", "drelu"])),
         gated=draw(st.booleans()),
         hidden=draw(st.integers(24, 600)),
         experts=draw(st.integers(1, 3)),
@@ -124,3 +126,20 @@ def test_native_refuses_a_cluster_that_would_lead_it_out_of_bounds(cluster):
     task = Task(case.inputs, case.scales, np.zeros((1, 64)), case.records)
     with pytest.raises(ValueError, match="outside"):
         registry.backend("native").open(case.layout, 1, 1).submit(task, np.array([cluster]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+@pytest.mark.parametrize("side", [1, 4])
+@given(st.integers(1, 30), st.integers(1, 60), st.sampled_from([0, 0.05, 0.5, 1]))
+def test_a_pruned_product_is_the_dense_one(isa, backend, side, rows, cols, density):
+    rng = np.random.default_rng(0)
+    kept = (rng.random((rows, cols)) < density).repeat(side, 0).repeat(side, 1)
+    dense = rng.standard_normal(kept.shape).astype(np.float16).astype(np.float32) * kept
+    x = rng.standard_normal(cols * side, np.float32)
+    found = registry.backend(backend).pruned_product(Pruned.of(dense, side), 2)(x)
+    np.testing.assert_allclose(found, dense @ x, atol=1e-4)
+
+
+def test_the_break_even_is_where_the_time_falls_below_denses_for_good():
+    assert break_even([0.1, 0.3, 0.5, 0.9], [1.01, 0.5, 1 / 1.5, 2]) == pytest.approx(0.7)
+    assert break_even([0.1, 0.9], [0.2, 0.9]) is None

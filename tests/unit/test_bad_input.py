@@ -1,23 +1,20 @@
 """Each gets one line and exit status 2, and leaves no part of a store."""
 
-import json
 import os
+import pickle
 import re
 import resource
+from functools import partial
 
 import numpy as np
 import pytest
-from support import cli_json, make_checkpoint, refusal
+from support import cli_json, edit_config, make_checkpoint, refusal
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-def edit_config(**changes):
-    def edit(folder):
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | changes))
-
-    return edit
+def configured(**changes):
+    return partial(edit_config, **changes)
 
 
 def edit_tensors(edit):
@@ -33,15 +30,34 @@ def lose_a_shard(folder):
     (make_checkpoint(folder, shards=2) / "model-1.safetensors").unlink()
 
 
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("tuned",)
+
+
+def pickled_code(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(MakesAFolder()))
+
+
+def adapter(folder):
+    (folder / "config.json").rename(folder / "adapter_config.json")
+
+
 DAMAGE = {
-    "the architecture 'gpt2' is not supported": edit_config(model_type="gpt2"),
-    "the activation 'gelu'": edit_config(hidden_act="gelu"),
-    "biases in a gated FFN": edit_config(mlp_bias=True),
-    "RoPE scaling of type 'longrope'": edit_config(rope_scaling={"type": "longrope"}),
-    "hidden_size: Input should be greater than 0": edit_config(hidden_size=-1),
-    "6 heads of size 12 cannot share 4": edit_config(num_key_value_heads=4),
-    "has shape [150, 76], but config.json implies [160, 76]": edit_config(intermediate_size=160),
-    "does not explain: model.layers.2": edit_config(num_hidden_layers=2),
+    "asks to run posix.mkdir": pickled_code,
+    "is a LoRA adapter, not a whole model; merge it": adapter,
+    "(partial_rotary_factor) is not supported": configured(partial_rotary_factor=0.5),
+    "do_layer_norm_before = False": configured(model_type="opt", do_layer_norm_before=False),
+    "clip_qkv = 8 is not supported": configured(model_type="olmoe", clip_qkv=8),
+    "the architecture 'gpt2' is not supported": configured(model_type="gpt2"),
+    "the activation 'gelu'": configured(hidden_act="gelu"),
+    "biases in a gated FFN": configured(mlp_bias=True),
+    "RoPE scaling of type 'longrope'": configured(rope_scaling={"type": "longrope"}),
+    "hidden_size: Input should be greater than 0": configured(hidden_size=-1),
+    "6 heads of size 12 cannot share 4": configured(num_key_value_heads=4),
+    "has shape [150, 76], but config.json implies [160, 76]": configured(intermediate_size=160),
+    "does not explain: model.layers.2": configured(num_hidden_layers=2),
     "config.json is not valid JSON": cut("config.json", 40),
     "cannot read the tokenizer": cut("tokenizer.json", 40),
     "is truncated: it has 90000 of": cut("model.safetensors", 90_000),

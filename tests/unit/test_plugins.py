@@ -8,7 +8,7 @@ from pinfer_tune import native
 EXTRA = """
 import sys
 from pinfer_tune.backends.reference import ReferenceBackend
-from pinfer_tune.plugin import hookimpl
+from pinfer_tune.plugin import Stage, hookimpl
 
 class Loud(ReferenceBackend):
     name = "loud"
@@ -25,12 +25,24 @@ class Absent(ReferenceBackend):
 def pinfer_tune_backends():
     return [Loud(), Absent()]
 """
+SELECTOR = """
+class Copy:
+    name = "copy"
+    def stages(self, neurons, hidden):
+        return [Stage("f16", neurons)]
+    def fit(self, gate, inputs):
+        return [gate]
+
+@hookimpl
+def pinfer_tune_selectors():
+    return [Copy()]
+"""
 
 
 @pytest.fixture
 def env(tmp_path):
     """An installed package with a sound plugin, a broken one and one that takes a used name."""
-    (tmp_path / "extra.py").write_text(EXTRA)
+    (tmp_path / "extra.py").write_text(EXTRA + SELECTOR)
     (tmp_path / "broken.py").write_text("raise ImportError('no driver')")
     (tmp_path / "twin.py").write_text(
         EXTRA.replace('"loud"', '"native"').replace('"absent"', '"x"')
@@ -59,6 +71,15 @@ def test_another_packages_backend_runs_a_model(env, llama):
     result = cli(*args, "--backend", "loud", env=env)
     assert "loud opened" in result.stderr
     assert str(cli_json(*args[:-1])["tokens"]).replace(" ", "") in "".join(result.stdout.split())
+
+
+def test_another_packages_selector_is_calibrated_and_run(env, llama):
+    def divergence(selector):
+        knobs = ("--set", f"selector={selector}", "--set", "sparsity=0.5")
+        return cli_json("bench", llama, "--quant", "f16", "--tokens", 3, *knobs, env=env)["kl"]
+
+    # A whole copy of the gate knows what the gate knows.
+    assert divergence("copy") == pytest.approx(divergence("gate"), rel=0.1)
 
 
 def test_devices_says_what_each_backend_runs_on_or_why_not(env):

@@ -1,0 +1,208 @@
+"""GGUF files from the format's own writer, against the checkpoints that they were made from."""
+
+import json
+import os
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from safetensors.numpy import load_file, save_file
+from support import (
+    END,
+    TEMPLATE,
+    all_outputs,
+    cli_json,
+    engine_for,
+    make_checkpoint,
+    pack,
+    refusal,
+    relative_error,
+)
+
+TOKENS = list(range(40, 60))
+BLOCKY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
+BLOCKY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
+# Where a block has its f16 scales. The library cannot make these types, and any other bytes do.
+K_SCALES = {Type.Q3_K: [108], Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208]}
+
+
+def stored_blocks(values, kind):
+    if kind not in K_SCALES:
+        return gguf.quantize(values.astype(np.float32), kind)
+    shape = (*values.shape[:-1], values.shape[-1] // 256, gguf.GGML_QUANT_SIZES[kind][1])
+    blocks = np.random.default_rng(abs(hash(float(values.flat[0])))).integers(
+        0, 256, shape, np.uint8
+    )
+    for at, scale in zip(
+        K_SCALES[kind], (2**-12 if kind == Type.Q4_K else 2**-14, 2**-9), strict=False
+    ):
+        blocks[..., at : at + 2] = np.float16([scale]).view(np.uint8)
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+def paired(rows, head_dim):
+    """The row order of a Llama's queries and keys in a GGUF."""
+    return np.arange(rows).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1).ravel()
+
+
+def add_header(writer, folder, config):
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(2048)
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    routed = config["model_type"] == "mixtral"
+    writer.add_layer_norm_rms_eps(1e-5 if routed else 1e-6)
+    if routed:
+        writer.add_rope_freq_base(1e6)
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*vocabulary, "<end>", "[PAD257]", "[PAD258]"])
+    writer.add_token_types([1] * END + [3, 5, 5])
+    writer.add_eos_token_id(END)
+    writer.add_chat_template(TEMPLATE)
+
+
+def convert(folder, kind_of=lambda name: Type.F16, edit=None, **options):
+    """Writes model.gguf beside a checkpoint, which is then given the values that the file has."""
+    config, tensors = json.loads((folder / "config.json").read_text()), {}
+    writer = gguf.GGUFWriter(folder / "model.gguf", "llama", **options)
+    add_header(writer, folder, config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    checkpoint, stacks = load_file(folder / "model.safetensors"), {}
+    for source in checkpoint:
+        name = names.get_name(source, [".weight"])
+        if "experts" in source:
+            _, _, layer, *_, part, _ = source.split(".")
+            name = f"blk.{layer}.ffn_{EXPERT_PARTS[part]}_exps.weight"
+        stacks.setdefault(name, []).append(source)
+    for name, sources in stacks.items():
+        values = np.stack([checkpoint[source] for source in sorted(sources)])
+        kind = kind_of(name) if values.ndim > 2 and "gate_inp" not in name else Type.F32
+        blocks = stored_blocks(values, kind)
+        tensors |= zip(sorted(sources), gguf.dequantize(blocks, kind), strict=True)
+        if "attn_q" in name or "attn_k" in name:
+            blocks = blocks[:, paired(blocks.shape[1], config["head_dim"])]
+        writer.add_tensor(name, blocks if "exps" in name else blocks[0], raw_dtype=kind)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    save_file(tensors, folder / "model.safetensors")
+    return max(folder.glob("*.gguf"))
+
+
+def logits(store, backend="native", **knobs):
+    return all_outputs(engine_for(store, backend, cluster_size=256, **knobs), TOKENS, step=7)
+
+
+@pytest.mark.parametrize("parts", [0, 9])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_at_f16_a_file_gives_the_logits_of_its_source_whole_or_split(tmp_path, kind, parts):
+    model = make_checkpoint(tmp_path / "model", kind)
+    file = convert(model, split_max_tensors=parts)
+    assert (len(list(model.glob("*.gguf"))) > 1) == bool(parts)
+    np.testing.assert_array_equal(
+        logits(pack(file, tmp_path, "own")), logits(pack(model, tmp_path))
+    )
+
+
+def test_a_file_brings_its_tokenizer_and_chat_template_under_any_name(tmp_path):
+    model = make_checkpoint(tmp_path / "model")
+    blob = convert(model).rename(tmp_path / "sha256-0123")
+    args = ("Grüße, 世界", "--chat", "--max-tokens", 9)
+    found, expected = (
+        cli_json("generate", blob, *args),
+        cli_json("generate", model, *args, "--quant", "f16"),
+    )
+    assert (found["tokens"], found["text"]) == (expected["tokens"], expected["text"])
+
+
+def as_q4_k_m(name):
+    return Type.Q6_K if name.startswith(("blk.1.ffn_down", "blk.1.attn_v", "output")) else Type.Q4_K
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q4_K_M"])
+def test_the_common_types_run_with_their_values_unchanged(tmp_path, isa, kind):
+    model = make_checkpoint(tmp_path / "model", "mixtral", num_local_experts=2, **BLOCKY)
+    file = convert(model, as_q4_k_m if kind == "Q4_K_M" else lambda name: Type[kind])
+    store, expected = pack(file, tmp_path, "own"), logits(pack(model, tmp_path), "reference")
+    assert not store.manifest.conversion.notable
+    assert relative_error(logits(store, "reference"), expected) < 3e-3
+    assert relative_error(found := logits(store), expected) < 0.05
+    np.testing.assert_array_equal(logits(store, hot_neuron_threshold=0, cache_size=1 << 20), found)
+
+
+@pytest.mark.parametrize("kind", [Type.Q5_1, Type.Q3_K])
+def test_another_type_is_converted_and_the_loss_is_reported(tmp_path, kind):
+    model = make_checkpoint(tmp_path / "model", **BLOCKY)
+    file = convert(model, lambda name: kind if "ffn" in name else Type.Q4_K)
+    share, error = cli_json("bench", file, "--tokens", 3, "--context", 64)["conversion"].values()
+    assert 0.5 < share < 0.7
+    assert 1e-3 < error < 1e-2
+    found, expected = (
+        logits(pack(file, tmp_path, "own"), "reference"),
+        logits(pack(model, tmp_path)),
+    )
+    assert relative_error(found, expected) < 0.03
+
+
+def patched(marker, skip, data):
+    """Overwrites bytes that lie a little after some others."""
+
+    def damage(file):
+        content = bytearray(file.read_bytes())
+        at = content.index(marker) + len(marker) + skip
+        content[at : at + len(data)] = data
+        file.write_bytes(content)
+
+    return damage
+
+
+def nan_scale(file):
+    tensor = next(t for t in gguf.GGUFReader(file, "r+").tensors if t.name == UP.decode())
+    tensor.data[3, :2] = np.float16([np.nan]).view(np.uint8)
+
+
+def lose_a_part(file):
+    file.unlink()
+    convert(file.parent, split_max_tensors=20).unlink()
+
+
+UP, HUGE = b"blk.1.ffn_up.weight", struct.pack("<Q", 1 << 60)
+DAMAGE = {
+    "is truncated, or not a GGUF file": lambda file: os.truncate(file, 3),
+    "is truncated: it ends inside its header": lambda file: os.truncate(file, 2000),
+    "is truncated: it has 90000 of": lambda file: os.truncate(file, 90_000),
+    "has GGUF version 1": patched(b"GGUF", 0, b"\1"),
+    f"claims {1 << 60} tensors": patched(b"GGUF", 4, HUGE),
+    f"claims a value of {1 << 60} bytes": patched(b"GGUF", 20, HUGE),
+    f"claims {1 << 60} items in a list": patched(b"tokenizer.ggml.tokens", 8, HUGE),
+    f"claims the shape [{1 << 60}, 256]": patched(UP, 12, HUGE),
+    "block_count: Input should be less": patched(b"block_count", 4, b"\xff" * 4),
+    "has the type 99, which is not supported": patched(UP, 20, b"\x63"),
+    "has the type I8, which is not supported": patched(UP, 20, bytes([Type.I8])),
+    "the architecture 'mamba' is not supported": patched(b"general.architecture", 12, b"mamba"),
+    "the pre-tokenizer 'other' is not supported": patched(b"ggml.pre", 12, b"other"),
+    "1.0.up hold NaN": nan_scale,
+    "00002-of-00002.gguf: No such file": lose_a_part,
+    "is a LoRA adapter": lambda file: convert(file.parent, edit=lambda w: w.add_type("adapter")),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_bad_file_is_refused_by_its_cause_and_leaves_no_store(tmp_path, cause):
+    model = make_checkpoint(tmp_path / "model", **BLOCKY)
+    DAMAGE[cause](convert(model, lambda name: Type.Q8_0))
+    assert cause in refusal("run", *model.glob("*.gguf"), "--store-dir", "stores", cwd=tmp_path)
+    assert list(tmp_path.glob("stores/*")) == []
