@@ -9,6 +9,7 @@ import click
 from pinfer_tune.api import DEFAULT_MAX_TOKENS, Model
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import NUMBER, json_option, setup_options
+from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import deployment
@@ -51,6 +52,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
 @json_option
 def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: Any) -> None:
     """Continue PROMPT, with a tuned config or a model's default."""
+    Sampler(options["temperature"], options["top_p"], options["seed"])  # refused before packing
     reporter = Reporter(enabled=True)
     deployed = deployment(target, setup, reporter, prompt=Prompt(prompt, options["chat"]))
     stream = Model(deployed.spec).generate(prompt, **options)

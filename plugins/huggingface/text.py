@@ -99,6 +99,7 @@ def _from_sentence_piece(source: Source, text: TextConfig, path: Path) -> Path:
         raise InputError(f"{path} is not a SentencePiece model") from error
     trainer, normaliser = model.trainer_spec, model.normalizer_spec
     for found, what in (
+        (not model.pieces, "is not a SentencePiece model"),
         (trainer.model_type != trainer.BPE, "is not a BPE model"),
         (normaliser.precompiled_charsmap, f"normalises text by {normaliser.name}"),
         (normaliser.remove_extra_whitespaces, "removes extra spaces"),

@@ -25,7 +25,7 @@ void test_product(size_t isa) {
     pt_cpu *cpu = pt_cpu_create(3, isa);
     for (pt_type type = PT_F16; type <= PT_Q2; type++)
         for (size_t tokens = 1; tokens <= 11; tokens++)
-            check_product(cpu, type, 9 + random_below(150), pt_is_k(type) ? 256 << random_below(2) : 1 + random_below(200), tokens);
+            check_product(cpu, type, 9 + random_below(150), pt_is_k(type) ? (size_t)256 << random_below(2) : 1 + random_below(200), tokens);
     pt_cpu_destroy(cpu);
 }
 

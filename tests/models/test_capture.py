@@ -48,7 +48,11 @@ def test_capture_refuses_what_it_cannot_record_and_leaves_nothing(tmp_path):
     with pytest.raises(pinfer_tune.InputError, match="96 tokens or more, and this has 40"):
         pinfer_tune.capture(model, BATCHES[:1], tmp_path / "replay")
     with pytest.raises(pinfer_tune.InputError, match="found no FFN"):
-        pinfer_tune.capture(torch.nn.Linear(4, 4), [{"input": torch.ones(4)}], tmp_path / "replay")
+        pinfer_tune.capture(
+            torch.nn.Sequential(torch.nn.Linear(4, 4)),
+            [{"input": torch.ones(4)}],
+            tmp_path / "replay",
+        )
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "photo").touch()
     with pytest.raises(pinfer_tune.InputError, match="already exists"):

@@ -152,11 +152,11 @@ def test_frequency_order_keeps_the_logits_and_touches_fewer_clusters(ready):
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_a_routing_bonus_swaps_only_the_lesser_experts_for_ones_in_memory(tmp_path, backend):
-    model = make_checkpoint(tmp_path, "mixtral", num_local_experts=12, num_experts_per_tok=4)
+    model = make_checkpoint(tmp_path, "mixtral", num_local_experts=24, num_experts_per_tok=8)
     store, tokens = pack(model, tmp_path), range(60)
 
     def routed(bonus, **knobs):
-        cache = {"cluster_size": 160, "hot_neuron_threshold": 0, "cache_size": 1_500_000}
+        cache = {"cluster_size": 160, "hot_neuron_threshold": 0, "cache_size": 3_000_000}
         engine, seen = engine_for(store, backend, routing_bonus=(bonus,), **cache | knobs), []
         engine.ffn.after_layer = lambda *_: seen.append(engine.ffn.selector.scales[0].copy())
         all_outputs(engine, tokens)
@@ -164,7 +164,7 @@ def test_a_routing_bonus_swaps_only_the_lesser_experts_for_ones_in_memory(tmp_pa
 
     (true, true_misses), (swapped, misses) = routed(0), routed(0.5)
     assert misses < 0.8 * true_misses
-    assert (np.count_nonzero(swapped, axis=1) == 4).all()
+    assert (np.count_nonzero(swapped, axis=1) == 8).all()
     best, chosen = (np.sort(scales)[:, -2:] for scales in (true, swapped))
     np.testing.assert_array_equal(true.argsort()[:, -2:], swapped.argsort()[:, -2:])
     np.testing.assert_allclose(chosen[:, 0] / chosen[:, 1], best[:, 0] / best[:, 1], rtol=1e-4)
