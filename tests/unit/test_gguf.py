@@ -139,7 +139,8 @@ def test_the_common_types_run_with_their_values_unchanged(tmp_path, isa, kind):
     store, expected = pack(file, tmp_path, "own"), logits(pack(model, tmp_path), "reference")
     assert not store.manifest.conversion.notable
     assert relative_error(logits(store, "reference"), expected) < 3e-3
-    assert relative_error(found := logits(store), expected) < 0.05
+    found = logits(store)
+    assert relative_error(found, expected) < 0.05
     np.testing.assert_array_equal(logits(store, hot_neuron_threshold=0, cache_size=1 << 20), found)
 
 
