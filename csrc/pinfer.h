@@ -216,10 +216,11 @@ typedef struct {
     pt_norm norm;
     size_t top_k;
     bool renormalise; /* the softmax is over the chosen experts, not over all */
-    /* For a single token, all but the best `assured` experts are chosen with
-     * bonus * resident[expert] * (highest logit - lowest) added to their logits. */
+    /* For a single token, a chosen expert after the best `assured` is left out if
+     * top_k * (its share of the chosen weight) * (its logit - the best unchosen logit)
+     * is below slack * (1 - resident[expert]). The others keep their weights. */
     size_t assured;
-    float bonus;
+    float slack;
     const float *resident; /* [experts] */
 } pt_router;
 

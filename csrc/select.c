@@ -73,28 +73,34 @@ static void list_units(const pt_selection *selection, size_t tokens, float *rest
     if (selection->ranked) rank(ids, count, best);
 }
 
+static size_t highest_of(const float *keys, size_t count) {
+    size_t top = 0;
+    for (size_t i = 1; i < count; i++)
+        if (keys[i] > keys[top]) top = i;
+    return top;
+}
+
 /* Ties go to the lowest id. `keys` is room for a float for each expert. */
-static void keep_top(const pt_router *router, float bonus, const float *logits, float *keys, float *scores) {
+static void keep_top(const pt_router *router, float slack, const float *logits, float *keys, float *scores) {
     const size_t experts = router->matrix.rows;
-    float highest = logits[0], lowest = logits[0], total = 0;
-    for (size_t e = 0; e < experts; e++) {
-        highest = logits[e] > highest ? logits[e] : highest;
-        lowest = logits[e] < lowest ? logits[e] : lowest;
-        keys[e] = logits[e];
-        scores[e] = 0;
-    }
+    const float highest = logits[highest_of(logits, experts)];
+    float chosen = 0, least_assured = INFINITY;
+    memcpy(keys, logits, experts * sizeof *keys);
+    memset(scores, 0, experts * sizeof *scores);
     for (size_t taken = 0; taken < router->top_k; taken++) {
-        if (taken == router->assured && bonus > 0)
-            for (size_t e = 0; e < experts; e++) keys[e] += bonus * (highest - lowest) * router->resident[e];
-        size_t top = 0;
-        for (size_t e = 1; e < experts; e++)
-            if (keys[e] > keys[top]) top = e;
-        total += scores[top] = expf(logits[top] - highest);
+        const size_t top = highest_of(keys, experts);
+        if (taken < router->assured) least_assured = logits[top];
+        chosen += scores[top] = expf(logits[top] - highest);
         keys[top] = -INFINITY;
     }
-    for (size_t e = 0; e < experts && !router->renormalise; e++)
-        if (keys[e] > -INFINITY) total += expf(logits[e] - highest);
-    for (size_t e = 0; e < experts; e++) scores[e] /= total;
+    float total = chosen;
+    for (size_t e = 0; e < experts && !router->renormalise; e++) total += expf(keys[e] - highest);
+    const float runner_up = keys[highest_of(keys, experts)];
+    for (size_t e = 0; e < experts; e++) {
+        const float worth = (float)router->top_k * scores[e] / chosen * (logits[e] - runner_up);
+        const bool left_out = logits[e] < least_assured && worth < slack * (1 - router->resident[e]);
+        scores[e] = left_out ? 0 : scores[e] / total;
+    }
 }
 
 void pt_route(pt_cpu *cpu, const pt_selection *selection, const pt_router *router, size_t tokens) {
@@ -103,7 +109,7 @@ void pt_route(pt_cpu *cpu, const pt_selection *selection, const pt_router *route
     const scratch s = scratch_of(selection, tokens);
     pt_multiply(cpu, &router->matrix, selection->normed, &router->norm, tokens, s.multiply, s.raw, padded(experts));
     for (size_t t = 0; t < tokens; t++)
-        keep_top(router, tokens == 1 ? router->bonus : 0, s.raw + t * padded(experts), s.best,
+        keep_top(router, tokens == 1 ? router->slack : 0, s.raw + t * padded(experts), s.best,
                  selection->scores + t * experts);
     list_units(selection, tokens, s.best);
     pt_span_end(begin, PT_SPAN_SELECT, 0, tokens);

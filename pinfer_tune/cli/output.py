@@ -36,7 +36,7 @@ def knob_rows(params: Params) -> dict[str, str]:
         format_size(params.prefetch_quota) if params.prefetch_quota else "no limit"
     )
     rows["merge_size"] = format_size(params.merge_size)
-    for name in ("sparsity", "routing_bonus"):
+    for name in ("sparsity", "routing_slack"):
         values = getattr(params, name)
         varied = len(set(values)) > 1
         rows[name] = f"{min(values):g} to {max(values):g}" if varied else f"{sum(values[:1]):g}"
@@ -50,7 +50,7 @@ def knob_rows(params: Params) -> dict[str, str]:
         ("merge_size", pinned),
         ("sparsity", not any(params.sparsity)),
         ("mean_stand_in", not any(params.sparsity)),
-        ("routing_bonus", not any(params.routing_bonus)),
+        ("routing_slack", not any(params.routing_slack)),
         ("force_full_precision_layers", not params.force_full_precision_layers),
     ):
         if idle:

@@ -96,8 +96,8 @@ class _Parts:
         model, layout, normed = self._model, self._layout, self.buffers.normed
         experts: Selector = Dense(layout, len(normed))
         if model.top_k:
-            bonuses = self._params.by_layer("routing_bonus", model.layers)
-            experts = Routed(host, model, layout, self.weights, normed, bonuses, residency.shares)
+            slacks = self._params.by_layer("routing_slack", model.layers)
+            experts = Routed(host, model, layout, self.weights, normed, slacks, residency.shares)
         predictions = [self._prediction(layer) for layer in range(model.layers)]
         return (
             Predicted(host, experts, layout, normed, predictions) if any(predictions) else experts

@@ -38,6 +38,7 @@ class Engine(ABC):
             )
         for start in range(0, len(tokens), self.chunk_size):
             chunk = tokens[start : start + self.chunk_size]
+            self.ffn.selector.begin(self.position)
             self._forward(chunk)
             self.position += len(chunk)
             self._last_chunk = len(chunk)

@@ -74,12 +74,12 @@ class Routing:
     norm: Norm
     top_k: int
     renormalise: bool
-    bonus: float
+    slack: float
     resident: Floats  # [experts]
 
     @property
     def assured(self) -> int:
-        """The best experts carry most of the output, so no bonus displaces them."""
+        """The best experts carry most of the output, so they are never left out."""
         return max(self.top_k // 4, 1)
 
 

@@ -108,7 +108,7 @@ class _Picker:
         shape = (routing.matrix.rows, len(routing.resident), routing.matrix.cols)
         if shape != (self._units, self._units, self._hidden):
             raise ValueError("a router does not fit its selection")
-        rule = [routing.top_k, routing.renormalise, routing.assured, routing.bonus]
+        rule = [routing.top_k, routing.renormalise, routing.assured, routing.slack]
         router = ffi.new(
             "pt_router *",
             [_matrix(routing.matrix), _norm(routing.norm), *rule, pointer(routing.resident)],

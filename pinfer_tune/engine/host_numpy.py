@@ -133,13 +133,15 @@ class _Picker:
 
     def _route(self, routing: Routing, tokens: int) -> None:
         logits = _multiply(routing.matrix, _apply(routing.norm, self.normed[:tokens]))
-        keys = logits + (tokens == 1) * routing.bonus * np.ptp(logits) * routing.resident
-        assured = np.argsort(-logits, axis=1, kind="stable")[:, : routing.assured]
-        np.put_along_axis(keys, assured, np.inf, axis=1)
-        scores = _softmax(logits)
-        losers = np.argsort(-keys, axis=1, kind="stable")[:, routing.top_k :]
-        np.put_along_axis(scores, losers, 0, axis=1)
-        self._list(scores / scores.sum(axis=1, keepdims=True) if routing.renormalise else scores)
+        losers = np.argsort(-logits, axis=1, kind="stable")[:, routing.top_k :]
+        np.put_along_axis(scores := _softmax(logits), losers, 0, axis=1)
+        shares = scores / scores.sum(axis=1, keepdims=True)
+        scores = shares if routing.renormalise else scores
+        if tokens == 1 and losers.size:
+            worth = routing.top_k * shares * (logits - logits[0, losers[0, 0]])
+            lesser = logits < np.sort(logits)[0, -routing.assured]
+            scores[lesser & (worth < routing.slack * (1 - routing.resident))] = 0
+        self._list(scores)
 
     def _predict(self, rule: Prediction, scales: Floats, tokens: int) -> None:
         experts, parts = scales.shape[1], []

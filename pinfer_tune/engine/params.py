@@ -6,12 +6,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pinfer_tune.errors import InputError
 
-MAX_SPARSITY = 0.99
+MAX_SPARSITY, MAX_SLACK = 0.99, 10
 MAX_PREFETCH_DEPTH = 8
 MAX_CHUNK_SIZE = 256  # PT_MAX_TOKENS
 
 CachePolicy = Literal["lru", "decay", "window"]
-LossyKnob = Literal["sparsity", "routing_bonus"]
+LossyKnob = Literal["sparsity", "routing_slack"]
 
 
 class Params(BaseModel):
@@ -52,8 +52,9 @@ class Params(BaseModel):
     mean_stand_in: bool = Field(
         default=False, description="Adds the mean contribution of the skipped neurons"
     )
-    routing_bonus: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(
-        default=(), description="Favours experts in memory by this share of the logits' range"
+    routing_slack: tuple[Annotated[float, Field(ge=0, le=MAX_SLACK)], ...] = Field(
+        default=(),
+        description="Leaves out an uncached expert that only just won its place, by layer",
     )
     force_full_precision_layers: tuple[int, ...] = Field(
         default=(), description="Layers that no lossy knob touches; -1 is the last"
@@ -61,7 +62,7 @@ class Params(BaseModel):
 
     @property
     def lossy(self) -> bool:
-        return any(self.sparsity) or any(self.routing_bonus)
+        return any(self.sparsity) or any(self.routing_slack)
 
     def exempt(self, layers: int) -> set[int]:
         """The layers that are forced to full precision."""

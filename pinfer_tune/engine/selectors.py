@@ -13,6 +13,9 @@ from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.store import Loaded
 
+# Every later token attends to a text's first few, so an error in them lasts.
+_OPENING_TOKENS = 4
+
 
 class Selector(Protocol):
     """It guesses by giving the present state to a later layer's weights: the residual stream
@@ -20,6 +23,9 @@ class Selector(Protocol):
 
     scales: Floats  # as in Task
     guessed_scales: Floats
+
+    def begin(self, position: int) -> None:
+        """Before the first layer of each chunk."""
 
     def mask(self, layer: int) -> NDArray[np.bool_] | None:
         """The array that `select` fills for this layer's task."""
@@ -40,6 +46,9 @@ class Dense:
         self._all.scores[:] = 1
         self.scales = self.guessed_scales = self._all.scores
 
+    def begin(self, position: int) -> None:
+        pass
+
     def mask(self, layer: int) -> None:
         return None
 
@@ -50,7 +59,7 @@ class Dense:
 
 
 class Routed:
-    """The model's router. With a bonus, it favours the experts that `shares` finds in memory."""
+    """The model's router. With slack, it may leave out experts that `shares` does not find."""
 
     def __init__(
         self,
@@ -59,37 +68,43 @@ class Routed:
         layout: Layout,
         weights: Loaded,
         normed: Floats,
-        bonuses: Sequence[float],
+        slacks: Sequence[float],
         shares: Callable[[int, object], None],
     ) -> None:
         self._needed, self._guessed = (
             Selection(len(normed), layout.experts, layout.expert_neurons) for _ in range(2)
         )
         self.scales, self.guessed_scales = self._needed.scores, self._guessed.scores
-        resident = np.zeros(layout.experts, np.float32)
-        self._bonuses, self._shares, self._resident = bonuses, shares, native.pointer(resident)
+        self._resident = resident = np.ones(layout.experts, np.float32)
+        self._slacks, self._shares, self._pointer = slacks, shares, native.pointer(resident)
+        self._opening = True
         routings = [
             Routing(
                 weights.matrix(f"{layer}.router"), Norm.of(weights, f"{layer}.ffn_norm"),
-                model.top_k, model.renormalise, bonus, resident,
+                model.top_k, model.renormalise, slack, resident,
             )
-            for layer, bonus in enumerate(bonuses)
+            for layer, slack in enumerate(slacks)
         ]  # fmt: skip
         self._select = [*map(host.picker(normed, self._needed, ranked=False).route, routings)]
         self._guess = [*map(host.picker(normed, self._guessed, ranked=True).route, routings)]
+
+    def begin(self, position: int) -> None:
+        self._opening = position < _OPENING_TOKENS
+        if self._opening:
+            self._resident[:] = 1
 
     def mask(self, layer: int) -> None:
         return None
 
     def select(self, layer: int, tokens: int, /) -> Selection:
-        if self._bonuses[layer]:
-            self._shares(layer, self._resident)
+        if self._slacks[layer] and not self._opening:
+            self._shares(layer, self._pointer)
         self._select[layer](tokens)
         return self._needed
 
     def guess(self, layer: int, tokens: int, /) -> Selection:
-        if self._bonuses[layer]:
-            self._shares(layer, self._resident)
+        if self._slacks[layer] and not self._opening:
+            self._shares(layer, self._pointer)
         self._guess[layer](tokens)
         return self._guessed
 
@@ -113,6 +128,9 @@ class Predicted:
         ahead = host.picker(normed, self._guessed, ranked=True)
         self._select = [p and now.predict(p, self.scales) for p in predictions]
         self._guess = [p and ahead.predict(p, self.guessed_scales) for p in predictions]
+
+    def begin(self, position: int) -> None:
+        self._experts.begin(position)
 
     def mask(self, layer: int) -> NDArray[np.bool_] | None:
         return self._needed.mask if self._select[layer] else None

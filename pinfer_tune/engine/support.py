@@ -45,8 +45,8 @@ def _check_knobs(model: Architecture, params: Params) -> None:
             f"sparsity needs a lossy selector: add --set selector= one of "
             f"{', '.join(registry.selectors())}"
         )
-    if any(params.by_layer("routing_bonus", model.layers)) and model.top_k < 2:
-        raise InputError("routing_bonus needs a model that routes a token to 2 experts or more")
+    if any(params.by_layer("routing_slack", model.layers)) and model.top_k < 2:
+        raise InputError("routing_slack needs a model that routes a token to 2 experts or more")
 
 
 def check_support(backend: Backend, packing: Packing, params: Params) -> None:

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from pinfer_tune.engine.calibration import Curves, Doubles
+from pinfer_tune.engine.params import MAX_SLACK
 
-# A routing bonus costs about KL = (bonus / _UNIT_BONUS) ** _BONUS_POWER. Measurements correct it.
-_UNIT_BONUS, _BONUS_POWER = 1.8, 1.5
+# Slack costs about KL = (slack / _UNIT_SLACK) ** _SLACK_POWER. Measurements correct it.
+_UNIT_SLACK, _SLACK_POWER = 3.0, 1.3
 
 
 class Dial(Protocol):
@@ -56,8 +57,8 @@ class SparsityDial:
 
 @dataclass(frozen=True)
 class RoutingDial:
-    shares: tuple[float, ...]  # of the bonus, for each layer
+    shares: tuple[float, ...]  # of the slack, for each layer
 
     def knobs(self, spend: float) -> dict[str, Any]:
-        bonus = _UNIT_BONUS * spend ** (1 / _BONUS_POWER)
-        return {"routing_bonus": tuple(round(min(s * bonus, 1), 3) for s in self.shares)}
+        slack = _UNIT_SLACK * spend ** (1 / _SLACK_POWER)
+        return {"routing_slack": tuple(round(min(s * slack, MAX_SLACK), 3) for s in self.shares)}

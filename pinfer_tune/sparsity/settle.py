@@ -15,13 +15,14 @@ Loss = Callable[[Knobs], float]
 
 _MAX_BANDS = 12
 _PROBE_RECALL = 0.6  # so much damage that one band's effect stands clear of rounding
+_PROBE_SLACK, _LARGEST_SHARE = 0.6, 1.2
 _AIM, _NEAR_ENOUGH = 0.92, 0.85  # of the budget, which other text may come closer to
 _MAX_STEPS, _LONGEST_STEP = 5, 4
 _WORTH_A_STAND_IN = 0.97
 
 
-def bands(layers: int, most: int = _MAX_BANDS) -> list[Any]:
-    return np.array_split(np.arange(layers), min(layers, most))
+def bands(layers: int) -> list[Any]:
+    return np.array_split(np.arange(layers), min(layers, _MAX_BANDS))
 
 
 def sensitivities(selector: str, curves: Curves, loss: Loss, update: Update) -> Doubles:
@@ -36,6 +37,17 @@ def sensitivities(selector: str, curves: Curves, loss: Loss, update: Update) -> 
         found[band] = min(measured, 1e3) / max(curves.damage[band, probes[band]].sum(), 1e-30)
         update((band[-1] + 1) / layers)
     return found
+
+
+def slack_shares(layers: int, loss: Loss, update: Update) -> Doubles:
+    """Less for the layers where slack does more harm; by a root, since the probes are noisy."""
+    found = np.zeros(layers)
+    for band in bands(layers):
+        slack = np.zeros(layers)
+        slack[band] = _PROBE_SLACK
+        found[band] = np.clip(loss({"routing_slack": tuple(slack.tolist())}), 1e-9, 1e3) / len(band)
+        update((band[-1] + 1) / layers)
+    return np.minimum(np.sqrt(np.median(found) / found), _LARGEST_SHARE)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, judging, measur
 from pinfer_tune.memo import digest, remembered
 from pinfer_tune.progress import Reporter
 from pinfer_tune.sparsity.calibrate import Recording, write_calibrations
-from pinfer_tune.sparsity.dials import Dial, SparsityDial
-from pinfer_tune.sparsity.settle import Loss, Setting, sensitivities, settle
+from pinfer_tune.sparsity.dials import Dial, RoutingDial, SparsityDial
+from pinfer_tune.sparsity.settle import Loss, Setting, sensitivities, settle, slack_shares
 from pinfer_tune.tuning.prepare import Prepared, profiling_spec
 from pinfer_tune.tuning.profiler import calibration_tokens
 from pinfer_tune.tuning.texts import Texts
@@ -82,8 +82,8 @@ class Bench:
 
             def loss(knobs: Mapping[str, Any]) -> float:
                 spec = self.prepared.spec(self.params(knobs))
-                # A bonus follows the cache from token to token. A selector sees one at a time.
-                return judge.quality(spec, decode=any(spec.params.routing_bonus)).loss
+                # Slack follows the cache from token to token. A selector sees one at a time.
+                return judge.quality(spec, decode=any(spec.params.routing_slack)).loss
 
             yield loss
 
@@ -121,6 +121,18 @@ def sparsity_dials(
     }
 
 
+def _slack_shares(bench: Bench) -> list[float]:
+    layers = bench.prepared.store.architecture.layers
+    with bench.reporter.task("Weighing the layers") as update, bench.losses(_PROBE_TOKENS) as loss:
+        return [float(one) for one in slack_shares(layers, loss, update)]
+
+
+def routing_dial(bench: Bench) -> RoutingDial:
+    shares = bench.once(partial(_slack_shares, bench), "slack shares", bench.fixed)
+    exempt = bench.params({}).exempt(len(shares))
+    return RoutingDial(tuple(share * (layer not in exempt) for layer, share in enumerate(shares)))
+
+
 def _settle(bench: Bench, dial: Dial, budget: float) -> tuple[float, bool] | None:
     free = isinstance(dial, SparsityDial) and "mean_stand_in" not in bench.fixed
     with bench.reporter.task("Spending the quality budget") as update:
@@ -156,8 +168,8 @@ class Option:
 def settled(name: str, bench: Bench, dial: Dial, budget: float) -> Option | None:
     """None if the budget buys nothing."""
     start = bench.params(dial.knobs(budget))
-    # Only a routing bonus depends on the memory, whose default changes with what is free.
-    terms = start.model_dump() if any(start.routing_bonus) else dial.knobs(budget)
+    # Only routing slack depends on the memory, whose default changes with what is free.
+    terms = start.model_dump() if any(start.routing_slack) else dial.knobs(budget)
     found = bench.once(partial(_settle, bench, dial, budget), "settle", budget, bench.fixed, terms)
     if not found or not bench.params((setting := Setting(dial, *found)).knobs).lossy:
         return None

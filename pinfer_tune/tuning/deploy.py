@@ -79,7 +79,7 @@ def _overrides(tuned: Tuned, setup: Setup, fixed: Fixed, model: Architecture) ->
     loss = tuned.measured.kl if model.transformer else tuned.measured.error
     if asked == 0 and tuned.params.lossy:
         lossless = model.selectors[0 if tuned.params.hot_neuron_threshold == 1 else -1]
-        return {"selector": lossless, "sparsity": (), "routing_bonus": (), **fixed}
+        return {"selector": lossless, "sparsity": (), "routing_slack": (), **fixed}
     if asked is not None and tuned.params.lossy and asked < (loss or 0):
         raise InputError(
             f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "
@@ -118,8 +118,8 @@ def _tuned_params(tuned: Tuned, prepared: Prepared, fixed: Fixed, reporter: Repo
         f"The setup is not the tuned one, so the cache is now {format_size(params.cache_size)} "
         f"and the threshold {params.hot_neuron_threshold:g}."
     )
-    if any(params.routing_bonus):
-        reporter.note("The routing bonus was set for another cache; `bench` measures its KL now.")
+    if any(params.routing_slack):
+        reporter.note("The routing slack was set for another cache; `bench` measures its KL now.")
     return params
 
 

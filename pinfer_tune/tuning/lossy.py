@@ -12,8 +12,14 @@ from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.progress import Reporter
-from pinfer_tune.sparsity.dials import RoutingDial
-from pinfer_tune.tuning.calibrating import Bench, Option, calibrated, settled, sparsity_dials
+from pinfer_tune.tuning.calibrating import (
+    Bench,
+    Option,
+    calibrated,
+    routing_dial,
+    settled,
+    sparsity_dials,
+)
 from pinfer_tune.tuning.prepare import Prepared, pack
 from pinfer_tune.tuning.setup import Knobs, Setup, max_loss
 from pinfer_tune.tuning.texts import Texts
@@ -21,7 +27,7 @@ from pinfer_tune.tuning.texts import Texts
 ROUTING = "cache-aware routing"
 
 _LEAST_SAVING = 0.04  # of a token's bytes; a smaller gain could not be told from noise
-# A bonus is first set on the cache that usually wins. The winner's is checked at the end.
+# Slack is first set on the cache that usually wins. The winner's is checked at the end.
 _USUAL_CACHE = {"hot_neuron_threshold": 0, "cache_policy": "decay", "prefetch_depth": 0}
 
 
@@ -57,7 +63,7 @@ class Offers:
         if not self._budget or default.lossy:
             return
         streams = default.hot_neuron_threshold < 1
-        if model.top_k > 1 and streams and "routing_bonus" not in fixed:
+        if model.top_k > 1 and streams and "routing_slack" not in fixed:
             self._try(ROUTING, self._routing)
         if "selector" not in fixed and "sparsity" not in fixed:
             self._try("neuron sparsity", lambda: self._sparsity(streams))
@@ -77,10 +83,7 @@ class Offers:
 
     def _routing(self) -> None:
         bench = Bench(self.prepared, _USUAL_CACHE | self._fixed, self.reporter)
-        layers = self.prepared.store.architecture.layers
-        exempt = bench.params({}).exempt(layers)
-        dial = RoutingDial(tuple(float(layer not in exempt) for layer in range(layers)))
-        self._add(settled(ROUTING, bench, dial, self._budget))
+        self._add(settled(ROUTING, bench, routing_dial(bench), self._budget))
 
     def _check_store(self, streams: bool) -> None:
         packing = self.prepared.store.packing

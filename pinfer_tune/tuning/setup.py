@@ -22,7 +22,7 @@ DEFAULT_MAX_KL, DEFAULT_MAX_ERROR = 0.01, 0.05
 Setting = str | float | Sequence[float]  # text is as --set takes it
 
 _STORE_KNOBS = {"record": get_args(Record), "order": get_args(Order)}
-_LIST_KNOBS = ("sparsity", "routing_bonus", "force_full_precision_layers")
+_LIST_KNOBS = ("sparsity", "routing_slack", "force_full_precision_layers")
 _SIZE_KNOBS = ("cache_size", "prefetch_quota", "merge_size")
 _ANY_PARAMS = {"cluster_size": 1, "cache_size": 0, "hot_neuron_threshold": 0, "prefetch_depth": 0,
                "threads": 1, "selector": "dense"}  # fmt: skip

@@ -18,18 +18,18 @@ void test_router(size_t isa) {
     for (size_t u = 0; u < UNITS; u++) total += exp(exact[u] = row_by(&router.matrix, u, x));
     for (size_t u = 0; u < UNITS; u++) {
         for (size_t other = 0; other < UNITS; other++) places[u] += exact[other] > exact[u];
-        resident[u] = places[u] >= 20;
+        resident[u] = places[u] == 3;
     }
 
     int32_t ids[UNITS];
     pt_units units = {ids, 0, 1};
     const pt_selection selection = {HIDDEN, UNITS, true, x, scores, NULL, &units, malloc(pt_select_bytes(UNITS, HIDDEN, 1))};
-    for (int favoured = 0; favoured < 2; favoured++) {
-        router.bonus = (float)favoured;
+    for (int lossy = 0; lossy < 2; lossy++) {
+        router.slack = lossy ? 1e6f : 0; /* which leaves the assured two, and the one in memory */
         pt_route(cpu, &selection, &router, 1);
-        CHECK(units.count == TOP_K);
-        for (size_t i = 0; i < TOP_K; i++) {
-            CHECK(places[ids[i]] == (favoured && i >= 2 ? 18 + i : i));
+        CHECK(units.count == (lossy ? 3 : TOP_K));
+        for (size_t i = 0; i < units.count; i++) {
+            CHECK(places[ids[i]] == (lossy && i == 2 ? 3 : i));
             CHECK(fabs(scores[ids[i]] - exp(exact[ids[i]]) / total) < 1e-6);
         }
     }

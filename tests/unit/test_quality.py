@@ -88,7 +88,7 @@ def test_where_sparsity_does_not_pay_the_tuner_stays_dense_and_says_why(tmp_path
         (["selector=low_rnk"], "did you mean low_rank?"),
         (["selector=gate", "sparsity=0.1,0.2"], "takes 1 value or 3"),
         (["selector=gate", "sparsity=50"], "less than or equal to 0.99"),
-        (["routing_bonus=0.1"], "routes a token to 2 experts"),
+        (["routing_slack=0.1"], "routes a token to 2 experts"),
         (["force_full_precision_layers=3"], "has layers 0 to 2"),
         (["record=tile", "order=frequency"], "needs record=neuron"),
     ],

@@ -151,25 +151,28 @@ def test_frequency_order_keeps_the_logits_and_touches_fewer_clusters(ready):
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_a_routing_bonus_swaps_only_the_lesser_experts_for_ones_in_memory(tmp_path, backend):
+def test_routing_slack_leaves_out_uncached_experts_that_only_just_won(tmp_path, backend):
     model = make_checkpoint(tmp_path, "mixtral", num_local_experts=24, num_experts_per_tok=8)
-    store, tokens = pack(model, tmp_path), range(60)
+    store = pack(model, tmp_path)
 
-    def routed(bonus, **knobs):
+    def routed(slack, **knobs):
+        """The first layer's weights for each token, and the misses."""
         cache = {"cluster_size": 160, "hot_neuron_threshold": 0, "cache_size": 3_000_000}
-        engine, seen = engine_for(store, backend, routing_bonus=(bonus,), **cache | knobs), []
+        engine, seen = engine_for(store, backend, routing_slack=(slack,), **cache | knobs), []
         engine.ffn.after_layer = lambda *_: seen.append(engine.ffn.selector.scales[0].copy())
-        all_outputs(engine, tokens)
+        all_outputs(engine, range(60))
         return np.array(seen[::3]), engine.counters().misses
 
-    (true, true_misses), (swapped, misses) = routed(0), routed(0.5)
+    (true, true_misses), (found, misses) = routed(0), routed(0.3)
     assert misses < 0.8 * true_misses
-    assert (np.count_nonzero(swapped, axis=1) == 8).all()
-    best, chosen = (np.sort(scales)[:, -2:] for scales in (true, swapped))
-    np.testing.assert_array_equal(true.argsort()[:, -2:], swapped.argsort()[:, -2:])
-    np.testing.assert_allclose(chosen[:, 0] / chosen[:, 1], best[:, 0] / best[:, 1], rtol=1e-4)
-    np.testing.assert_array_equal(routed(0.5, force_full_precision_layers=(0,))[0], true)
-    np.testing.assert_array_equal(routed(0.5, hot_neuron_threshold=1)[0], true)
+    np.testing.assert_array_equal(found[found > 0], true[found > 0])
+    np.testing.assert_array_equal(found[:4], true[:4])
+    # The lead over the eighth expert is less than that over the ninth, which the rule takes.
+    leads = np.log(np.maximum(true, 1e-30) / np.sort(true)[:, -8:-7])
+    assert 0.15 < (8 * true * leads)[found != true].max() < 0.3
+    np.testing.assert_array_equal(np.sort(routed(10)[0])[:, -2:], np.sort(true)[:, -2:])
+    np.testing.assert_array_equal(routed(0.3, force_full_precision_layers=(0,))[0], true)
+    np.testing.assert_array_equal(routed(0.3, hot_neuron_threshold=1)[0], true)
 
 
 def dial_of(sensitivities, exempt=()):
