@@ -1,17 +1,18 @@
 /* Neuron records: one neuron's gate row, its up row, then its column of down as a row.
  *
  * A run of neurons goes through one part at a time, and fewer are left after each. The rows are
- * scattered, so the processor cannot guess them: each group of rows fetches the next group's. */
+ * scattered, so the processor cannot guess them: each group of rows fetches later ones. */
 #include <math.h>
 
 #include "ffn.h"
 #include "os.h"
 
-#define LONGEST_RUN 128
+#define LONGEST_RUN 64
 
 /* Neurons that one token is still computing. */
 typedef struct {
     size_t count, part; /* the part that they need next */
+    size_t fetched;     /* how many have had that part requested */
     const pt_ffn_record *records[LONGEST_RUN];
     float values[LONGEST_RUN], scales[LONGEST_RUN];
 } live;
@@ -31,31 +32,41 @@ static const uint8_t *row_of(const pt_ffn *ffn, const live *neurons, size_t inde
     return neurons->records[index]->data + neurons->part * ffn->part_bytes;
 }
 
-/* Finds a group of rows, and those to fetch meanwhile: the next of `now`, and then those of `next`. */
-static size_t find_rows(const pt_ffn *ffn, const live *now, size_t first, const live *next,
-                        const uint8_t **rows, const uint8_t **ahead) {
-    const size_t count = pt_min(PT_ROWS, now->count - first);
-    for (size_t i = 0; i < count; i++) {
-        const size_t later = first + count + i;
-        rows[i] = row_of(ffn, now, first + i);
-        ahead[i] = later < now->count                 ? row_of(ffn, now, later)
-                   : later - now->count < next->count ? row_of(ffn, next, later - now->count)
-                                                      : rows[i];
+/* An f16 row is often whole pages long, so the rows of a group share one set of the cache. */
+static size_t group_rows(const pt_ffn *ffn) { return ffn->shape.type == PT_F16 ? PT_ROWS / 2 : PT_ROWS; }
+
+/* Rows that are computed together, and `lists` times as many to fetch meanwhile. */
+typedef struct {
+    size_t count;
+    const uint8_t *rows[PT_ROWS], *ahead[2 * PT_ROWS];
+} group;
+
+/* Fetching goes on through `now`, and then through `next`. */
+static void find_group(const pt_ffn *ffn, live *now, size_t first, live *next, size_t lists, group *g) {
+    g->count = pt_min(group_rows(ffn), now->count - first);
+    if (now->fetched < first + g->count) now->fetched = first + g->count;
+    for (size_t i = 0; i < g->count; i++) {
+        g->rows[i] = row_of(ffn, now, first + i);
+        for (size_t list = 0; list < lists; list++) {
+            live *from = now->fetched < now->count ? now : next;
+            const bool more = from->fetched < from->count;
+            g->ahead[list * PT_ROWS + i] = more ? row_of(ffn, from, from->fetched++) : g->rows[i];
+        }
     }
-    return count;
 }
 
 /* Multiplies by the gate or by up, and moves the neurons that still matter from `now` to `next`. */
-static void project(const pt_ffn *ffn, size_t token, const live *now, live *next) {
+static void project(const pt_ffn *ffn, size_t token, live *now, live *next) {
     const pt_task *task = ffn->task;
     const bool is_gate = now->part == 0, is_last = !is_gate || !ffn->shape.gated;
-    next->count = 0;
+    next->count = next->fetched = 0;
     next->part = now->part + 1;
-    for (size_t first = 0; first < now->count; first += PT_ROWS) {
-        const uint8_t *rows[PT_ROWS], *ahead[PT_ROWS];
+    for (size_t first = 0; first < now->count; first += group_rows(ffn)) {
+        group g;
+        find_group(ffn, now, first, next, 1, &g);
+        const size_t count = g.count;
         float dots[PT_ROWS] = {0};
-        const size_t count = find_rows(ffn, now, first, next, rows, ahead);
-        ffn->kernels->row_dots(ffn->shape.type, rows, ahead, count, ffn->shape.hidden, pt_ffn_input(ffn, token), dots);
+        ffn->kernels->row_dots(ffn->shape.type, g.rows, g.ahead, count, ffn->shape.hidden, pt_ffn_input(ffn, token), dots);
         for (size_t i = 0; is_gate && task->biases && i < count; i++)
             dots[i] += task->biases[now->records[first + i]->neuron];
         if (is_gate || ffn->shape.activation == PT_DRELU) ffn->kernels->activate(ffn->shape.activation, dots, PT_ROWS);
@@ -75,22 +86,22 @@ static void project(const pt_ffn *ffn, size_t token, const live *now, live *next
     }
 }
 
-static void add_downs(const pt_ffn *ffn, size_t token, live *now, const live *next, double *sums) {
+static void add_downs(const pt_ffn *ffn, size_t token, live *now, live *next, double *sums) {
     for (size_t i = 0; i < now->count; i++) {
         if (ffn->task->activations)
             ffn->task->activations[token * ffn->neurons + now->records[i]->neuron] = now->values[i];
         now->values[i] *= now->scales[i];
     }
-    for (size_t first = 0; first < now->count; first += PT_ROWS) {
-        const uint8_t *rows[PT_ROWS], *ahead[PT_ROWS];
-        const size_t count = find_rows(ffn, now, first, next, rows, ahead);
-        ffn->kernels->row_sums(ffn->shape.type, rows, ahead, count, ffn->shape.hidden, now->values + first, sums);
+    for (size_t first = 0; first < now->count; first += group_rows(ffn)) {
+        group g;
+        find_group(ffn, now, first, next, 2, &g); /* sums take longer, so they fetch more */
+        ffn->kernels->row_sums(ffn->shape.type, g.rows, g.ahead, g.count, ffn->shape.hidden, now->values + first, sums);
     }
 }
 
 static void list_run(const pt_ffn *ffn, size_t item, size_t token, live *run) {
     const size_t length = run_length(ffn), last = pt_min((item + 1) * length, ffn->record_count);
-    run->count = run->part = 0;
+    run->count = run->fetched = run->part = 0;
     for (const pt_ffn_record *r = ffn->records + item * length; r < ffn->records + last; r++) {
         run->records[run->count] = r;
         run->scales[run->count] = pt_ffn_scale(ffn, token, r->neuron);

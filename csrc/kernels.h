@@ -94,7 +94,8 @@ typedef struct {
     /* outputs[i] = rows[i] . input, while fetching ahead[i] into the processor's cache. */
     void (*row_dots)(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const void *input, float *outputs);
-    /* sums += factors[i] * rows[i]. Quantised, each group's sums are [32 columns][8 blocks]. */
+    /* sums += factors[i] * rows[i], while fetching ahead[i] and ahead[PT_ROWS + i]. Quantised, each
+     * group's sums are [32 columns][8 blocks]. */
     void (*row_sums)(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const float *factors, double *sums);
 
