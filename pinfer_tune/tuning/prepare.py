@@ -91,14 +91,14 @@ def choose_context(model: Architecture, asked: int | None, reporter: Reporter) -
     return context
 
 
-def _choose_budget(memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
+def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
     if asked is not None:
         if asked > (available := available_memory()):
             reporter.note(
                 f"Warning: --memory is more than the {format_size(available)} that is free."
             )
         return asked
-    if not memory.model.synthetic:
+    if name != BUILTIN:
         return int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
     whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
     records = memory.packing.record_bytes
@@ -157,7 +157,7 @@ def _pack(
 
     process_bytes, startup_bytes = process_footprint(description.tokenizer)
     memory = MemoryModel(packing, backend, context, process_bytes)
-    budget = _choose_budget(memory, setup.memory_bytes, reporter)
+    budget = _choose_budget(name, memory, setup.memory_bytes, reporter)
     _check_budget(Fitter(memory, budget, None), knobs.fixed, startup_bytes)
 
     weights, root = reader.weights(description), catalog.root_of(setup.store_dir)

@@ -16,6 +16,7 @@ _LOSSLESS = ""  # no selector has this name
 _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
 _RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
 _MERGE_SIZES = (16 * KIB, 1 * MIB)
+_SMALL_READ = 16 * KIB  # few of a ReLU's cold neurons fire, so a larger read is mostly waste
 # The cache takes what the hot set leaves, less this share. Nearly all is nearly always best.
 _SLACK = (0.001, 0.9)
 
@@ -75,6 +76,11 @@ class Space:
             common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
             for share, policy, depth in starts[: None if self.streams else 1]
         ]
+        layout = self._fitter.memory.layout
+        if self.streams and self._fitter.memory.model.rectified and layout.record == "neuron":
+            small = sum(layout.bytes_of(size) < _SMALL_READ for size in self._sizes[:-1])
+            scattered = {"cluster_index": small, "io_depth": _RANGES["io_depth"][1]}
+            seeds.insert(0, seeds[0] | scattered | {"hot_share": 0.9})
         return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
 
     def _integer(self, trial: BaseTrial, name: str, usual: tuple[int, int] | None) -> int:

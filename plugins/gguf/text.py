@@ -22,8 +22,9 @@ _TEKKEN = Splitting(rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", who
 _SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA_3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), Splitting(single_digits=True)),
+    **dict.fromkeys(("smollm", "starcoder"), Splitting(single_digits=True)),
     "gpt-2": Splitting(),
+    "refact": Splitting(),  # as Granite 3.1's own tokenizer; llama.cpp would split digits first
     "olmo": Splitting(composed=True),
     "tekken": _TEKKEN,
 }
