@@ -1,6 +1,7 @@
 """Reads GGUF files, whole or split."""
 
 import os
+from contextlib import suppress
 
 from pinfer_tune.files import user_path
 from pinfer_tune.model.checkpoint import Description, Weights
@@ -17,8 +18,9 @@ class GgufReader:
         path = user_path(model)
         if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for long names)
             return model.lower().endswith(".gguf") and not os.path.isdir(path)  # noqa: PTH112
-        with path.open("rb") as file:
+        with suppress(OSError), path.open("rb") as file:
             return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+        return True  # describing it says why it cannot be read
 
     def describe(self, model: str) -> Description:
         from pinfer_tune.plugins.gguf.describe import describe

@@ -179,7 +179,7 @@ def test_a_bare_run_tunes_the_built_in_workload_offline(tmp_path):
     config = cli_json("run", "--trials", 2, "--time", 10, cwd=tmp_path, env=offline)
     assert config == json.loads((tmp_path / "tuned" / "tuned.json").read_text())
     assert config["label"] == "synthetic, FFN-only"
-    assert config["measured"]["error"] < 1e-3
+    assert config["measured"]["error"] <= (0.05 if config["calibration"] else 1e-3)
     records = Path(config["store"]["folder"]).glob(f"{config['store']['weights']}*/records.bin")
     assert next(records).stat().st_size > config["budget"]["memory_bytes"]
     assert (

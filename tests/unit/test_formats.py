@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import all_outputs, refusal, relative_error
+from safetensors.numpy import load_file
+from support import all_outputs, engine_for, pack, refusal, relative_error
 
 from pinfer_tune import Setup, Tuned
 from pinfer_tune.engine.assembly import open_engine
@@ -18,8 +19,9 @@ TESTS = Path(__file__).parents[1]
 SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/tuned.json"))
 
 
-def test_there_is_a_sample_of_each_record():
-    assert {sample.name for sample in SAMPLES} == {"tile", "neuron"}
+def test_there_is_a_sample_of_each_kind():
+    kinds = {"tile", "neuron", "gguf", "predictor", "threshold"}
+    assert {sample.name for sample in SAMPLES} == kinds
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -29,9 +31,19 @@ def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample):
     assert deployed.tuned.model_dump(mode="json", exclude_unset=True) == stored
     profile = Profile(deployed.spec.profile)
     assert profile.counts(deployed.prepared.store).any()
-    assert len(profile.trace().units(token=5, layer=0, ahead=1)) > 0
+    ahead = min(deployed.prepared.store.architecture.layers - 1, 1)
+    assert len(profile.trace().units(token=5, layer=0, ahead=ahead)) > 0
     logits = all_outputs(open_engine(deployed.spec), profile.evaluation()[:4])
     assert relative_error(logits, np.load(sample / "logits.npy")) < 2e-2
+
+
+def test_a_stored_replay_gives_its_layers_outputs(tmp_path):
+    folder = TESTS / "formats" / "1" / "replay"
+    stored = load_file(folder / "inputs.safetensors") | load_file(folder / "layer-0.safetensors")
+    x, up, down = (stored[name].astype(float) for name in ("inputs", "up", "down"))
+    expected = np.maximum(x @ up.T + stored["gate_bias"], 0) @ down.T + stored["down_bias"]
+    found = all_outputs(engine_for(pack(folder, tmp_path)), range(96))
+    assert relative_error(found[:, 0], expected) < 1e-3
 
 
 def test_the_published_schema_is_the_current_one():
@@ -56,6 +68,6 @@ def test_the_published_schema_is_the_current_one():
     ],
 )
 def test_a_config_that_cannot_be_used_says_why(tmp_path, edit, cause):
-    folder = shutil.copytree(SAMPLES[0], tmp_path / "tuned")
+    folder = shutil.copytree(TESTS / "formats" / "1" / "neuron", tmp_path / "tuned")
     (folder / "tuned.json").write_text(edit((folder / "tuned.json").read_text()))
     assert cause in refusal("generate", folder, "Hi", "--store-dir", folder)
