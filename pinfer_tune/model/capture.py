@@ -133,6 +133,7 @@ def _find(model: Any, batch: Batch) -> list[_Ffn]:
         name
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2's
+        if "experts" not in name.split(".")  # each sees only some of the tokens
     )
     with _watching(model, {name: partial(note, name) for name in linear}):
         model(**batch)
@@ -144,7 +145,7 @@ def _find(model: Any, batch: Batch) -> list[_Ffn]:
     if not kinds:
         raise InputError(
             "found no FFN to record: it must be linear layers around a ReLU, SiLU or GELU, "
-            "with no bias on the up of a gated one"
+            "with no bias on the up of a gated one, and not a routed expert"
         )
     return list(max(kinds.values(), key=len).values())
 
@@ -155,9 +156,9 @@ def _record(model: Any, ffns: list[_Ffn], batches: Iterable[Batch], max_tokens: 
     tokens, mask = 0, None
 
     def keep(name: str, _: Any, taken: tuple[Any, ...], __: Any) -> None:
-        x = taken[0]
-        x = x[mask.bool()] if mask is not None and mask.shape == x.shape[:-1] else x
-        seen[name].append(x.reshape(-1, x.shape[-1]).to("cpu", torch.float16, copy=True))
+        x = taken[0].reshape(-1, taken[0].shape[-1])
+        x = x[mask.bool().ravel()] if mask is not None and mask.numel() == len(x) else x
+        seen[name].append(x.to("cpu", torch.float16, copy=True))
 
     with _watching(model, {name: partial(keep, name) for name in seen}):
         for batch in batches:

@@ -95,6 +95,17 @@ class Bench:
         return json.loads(remembered(key, lambda: json.dumps(worker.call(job))))
 
 
+def _decoded_loss(prepared: Prepared, params: Params, reporter: Reporter) -> float:
+    text = prepared.evaluation()[0][:QUALITY_TOKENS]
+    with reporter.task("Verifying quality"), judging(prepared.reference(params), text) as judge:
+        return judge.quality(prepared.spec(params), decode=True).loss
+
+
+def decoded_loss(prepared: Prepared, params: Params, reporter: Reporter) -> float:
+    job = partial(_decoded_loss, prepared, params, reporter)
+    return float(Bench(prepared, {}, reporter).once(job, "loss", params.model_dump()))
+
+
 def _sensitivities(bench: Bench, selector: str) -> list[float]:
     assert bench.prepared.calibration
     curves = Calibration(bench.prepared.calibration).curves()

@@ -16,7 +16,7 @@ from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import too_small
-from pinfer_tune.tuning.prepare import Prepared, choose_context, pack, with_profile
+from pinfer_tune.tuning.prepare import Prepared, check_applies, choose_context, pack, with_profile
 from pinfer_tune.tuning.setup import Knobs, Setup
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import Tuned, find_tuned
@@ -54,6 +54,7 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     ):
         if folder.is_dir():
             store = Store.open(folder)
+            check_applies(setup, store.architecture, reporter)
             context = choose_context(store.architecture, context, reporter)
             process_bytes, startup_bytes = process_footprint(store.tokenizer)
             if startup_bytes > budget:
@@ -73,18 +74,15 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
 
 
+def _asked_loss(setup: Setup, model: Architecture) -> float | None:
+    return setup.max_kl if model.transformer else setup.max_error
+
+
 def _overrides(tuned: Tuned, setup: Setup, fixed: Fixed, model: Architecture) -> Fixed:
     """The user's knobs, with what they imply for the tuned lossy ones."""
-    asked = setup.max_kl if model.transformer else setup.max_error
-    loss = tuned.measured.kl if model.transformer else tuned.measured.error
-    if asked == 0 and tuned.params.lossy:
+    if _asked_loss(setup, model) == 0 and tuned.params.lossy:
         lossless = model.selectors[0 if tuned.params.hot_neuron_threshold == 1 else -1]
         return {"selector": lossless, "sparsity": (), "routing_slack": (), **fixed}
-    if asked is not None and tuned.params.lossy and asked < (loss or 0):
-        raise InputError(
-            f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "
-            "give 0 to run it lossless, or tune the model again"
-        )
     if "selector" in fixed and not lossy_selector(fixed["selector"]):
         return {"sparsity": (), **fixed}
     return fixed
@@ -118,9 +116,43 @@ def _tuned_params(tuned: Tuned, prepared: Prepared, fixed: Fixed, reporter: Repo
         f"The setup is not the tuned one, so the cache is now {format_size(params.cache_size)} "
         f"and the threshold {params.hot_neuron_threshold:g}."
     )
-    if any(params.routing_slack):
-        reporter.note("The routing slack was set for another cache; `bench` measures its KL now.")
     return params
+
+
+def _loss_terms(params: Params) -> Fixed:
+    """The knobs that the loss depends on."""
+    if any(params.routing_slack):
+        return params.model_dump(exclude={"threads", "io_depth", "merge_size", "chunk_size"})
+    lossy = {"selector", "sparsity", "mean_stand_in", "force_full_precision_layers"}
+    return params.model_dump(include=lossy)
+
+
+def _check_loss(deployed: Deployment, setup: Setup, settled: bool, reporter: Reporter) -> None:
+    """Holds lossy knobs to a budget that the user gave, unless they were just `settled` on it."""
+    tuned, params = deployed.tuned, deployed.spec.params
+    asked = _asked_loss(setup, deployed.prepared.store.architecture)
+    if not params.lossy or (settled and not any(params.routing_slack)):
+        return
+    as_tuned = tuned and _loss_terms(params) == _loss_terms(tuned.params)
+    if asked is None:
+        if tuned and not as_tuned:
+            reporter.note(
+                "The tuned config's loss no longer applies; `bench` measures the new one."
+            )
+        return
+    if not asked:
+        raise InputError("a quality budget of 0 allows no sparsity and no routing_slack")
+    if tuned and as_tuned and not (setup.text or setup.profile):
+        loss = tuned.measured.kl or tuned.measured.error or 0
+    else:
+        from pinfer_tune.tuning.calibrating import decoded_loss  # a tuned config runs without it
+
+        loss = decoded_loss(deployed.prepared, params, reporter)
+    if loss > asked:
+        raise InputError(
+            f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "
+            "lower the lossy knobs, tune the model again, or give 0 to run it lossless"
+        )
 
 
 def deployment(
@@ -149,6 +181,7 @@ def deployment(
             prepared = replace(prepared, profile=folder / tuned.profile)
         fixed = _overrides(tuned, setup, knobs.fixed, prepared.store.architecture)
         selector = fixed.get("selector", tuned.params.selector)
+        settled = selector != tuned.params.selector and "sparsity" not in fixed
         if tuned.calibration and selector == tuned.params.selector:
             prepared = replace(prepared, calibration=folder / tuned.calibration)
         else:
@@ -158,15 +191,19 @@ def deployment(
             fixed = {"selector": selector, **kept, **fixed}
             prepared, fixed = _with_selector(prepared, fixed, replace(setup, **unset), reporter)
         params = _tuned_params(tuned, prepared, fixed, reporter)
-        return Deployment(prepared, prepared.spec(params), tuned)
+        deployed = Deployment(prepared, prepared.spec(params), tuned)
+        _check_loss(deployed, setup, settled, reporter)
+        return deployed
 
     prepared = pack(target, setup, reporter, prompt=prompt)
     threshold = (
         knobs.fixed.get("hot_neuron_threshold")
         or prepared.fitter().default(knobs.fixed).hot_neuron_threshold
     )
-    lossy = lossy_selector(knobs.fixed.get("selector", "dense"))
+    lossy = lossy_selector(knobs.fixed.get("selector", "dense")) or knobs.fixed.get("routing_slack")
     if measured or setup.profile or lossy or 0 < threshold < 1:
         prepared = with_profile(prepared, texts, setup.profile, reporter)
     prepared, fixed = _with_selector(prepared, knobs.fixed, setup, reporter)
-    return Deployment(prepared, prepared.spec(prepared.fitter().default(fixed)), None)
+    deployed = Deployment(prepared, prepared.spec(prepared.fitter().default(fixed)), None)
+    _check_loss(deployed, setup, "sparsity" not in knobs.fixed, reporter)
+    return deployed

@@ -91,6 +91,17 @@ def choose_context(model: Architecture, asked: int | None, reporter: Reporter) -
     return context
 
 
+def check_applies(setup: Setup, model: Architecture, reporter: Reporter) -> None:
+    if setup.text and not model.transformer:
+        raise InputError("a replay has its own inputs, so --text does not apply")
+    if model.transformer and setup.max_error and setup.max_kl is None:
+        reporter.note("Warning: --max-error is for replays; this model's budget is --max-kl.")
+    if not model.transformer and setup.max_kl and setup.max_error is None:
+        reporter.note(
+            "Warning: a replay has no logits, so its budget is --max-error, not --max-kl."
+        )
+
+
 def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
     if asked is not None:
         if asked > (available := available_memory()):
@@ -147,8 +158,9 @@ def _pack(
     reader, knobs = registry.reader(name), Knobs.parse(setup.knobs)
     description = reader.describe(name)
     model, packing = description.architecture, _choose_packing(description, setup, knobs)
-    if setup.text and not model.transformer:
-        raise InputError("a replay has its own inputs, so --text does not apply")
+    check_applies(setup, model, reporter)
+    if setup.profile:
+        _only_profile(setup.profile)
     backend = registry.backend(setup.backend or fastest_backend(packing))
     context = choose_context(model, setup.context, reporter)
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:

@@ -53,6 +53,9 @@ class Setup:
         for name, value in (("max_kl", self.max_kl), ("max_error", self.max_error)):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{name} must be 0 or more, not {value}")
+        for name, other in (("max_kl", self.max_error), ("max_error", self.max_kl)):
+            if other == 0 and getattr(self, name) is None:  # lossless, for either kind of model
+                object.__setattr__(self, name, 0.0)
         if self.text and self.profile:
             raise InputError("give --text to make a profile, or --profile to reuse one, not both")
         for name in ("text", "store_dir", "profile"):

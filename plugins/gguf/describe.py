@@ -94,6 +94,8 @@ def _architecture(file: Gguf, vocab: int) -> Architecture:
     keys = validate(_Keys, own)
     if own.get("attention.clamp_kqv"):
         raise InputError("attention.clamp_kqv is not supported")
+    if (activation := own.get("hidden_activation", "silu")) not in ("silu", "swish", "swiglu"):
+        raise InputError(f"the activation {activation!r} is not supported in a GGUF")
     head_dim = keys.head_dim or max(keys.embedding_length // keys.heads, 1)
     rope = _rope(own, keys, head_dim)
     transformer = Transformer(

@@ -1,5 +1,7 @@
 """A replay must compute what the captured model's own FFN layers did."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -41,6 +43,13 @@ def test_a_replay_gives_the_models_own_ffn_outputs(tmp_path, kind):
     model(**BATCHES[1])
     engine = engine_for(pack(tmp_path / "replay", tmp_path, "f16", "neuron"))
     assert relative_error(all_outputs(engine, range(40, 80)), np.stack(seen, axis=1)) < 3e-3
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt"])
+def test_padding_is_not_recorded(tmp_path, kind):
+    mask = (torch.arange(100) < 30).long().repeat(4, 1)
+    pinfer_tune.capture(random_model(kind), [{"input_ids": mask, "attention_mask": mask}], tmp_path)
+    assert json.loads((tmp_path / "replay.json").read_text())["tokens"] == 120
 
 
 def test_capture_refuses_what_it_cannot_record_and_leaves_nothing(tmp_path):

@@ -66,6 +66,16 @@ def test_a_tighter_budget_than_the_tuned_loss_is_refused(tuned):
     assert "over the budget of 0.001" in refusal("generate", tuned[0], "Hi", "--max-kl", 0.001)
 
 
+def test_changed_knobs_are_measured_again_and_held_to_the_budget(tuned, llama):
+    harsher = ("Hi", "--set", "sparsity=0.99", "--max-tokens", 1)
+    assert "no longer applies" in cli("generate", tuned[0], *harsher).stderr
+    refused = cli("generate", tuned[0], *harsher, "--max-kl", 0.02, check=False)
+    assert (refused.returncode, "over the budget of 0.02" in refused.stderr) == (2, True)
+    cli("generate", tuned[0], "Hi", "--set", "sparsity=0.1", "--max-kl", 0.001)
+    named = ("--set", "selector=two_step", *QUICK[:4], "--max-error", 0)
+    assert "budget of 0 allows no sparsity" in refusal("generate", llama, *harsher, *named)
+
+
 def test_knobs_that_pass_the_budget_are_not_saved(llama, tmp_path):
     lossy = ("--set", "selector=two_step", "--set", "sparsity=0.9")
     result = cli("run", llama, *QUICK, *lossy, "--out", tmp_path / "tuned", check=False)
