@@ -9,6 +9,19 @@ typedef struct {
     uint8_t *records;
 } layer;
 
+/* Real weights lie around 0. With random minima, a few means would decide the rounding error. */
+static uint8_t *centred_weights(pt_type type, size_t bytes) {
+    uint8_t *data = random_weights(type, bytes);
+    for (size_t at = 0; at < bytes && (type == PT_Q4_K || type == PT_Q5_K); at += pt_block_bytes(type)) {
+        uint8_t *halves = data + at, *small = halves + 32;
+        const int doublings = type == PT_Q4_K ? 3 : 4; /* from the scale to the middle level */
+        for (size_t i = 0; i < 16; i++) halves[16 + i] = (uint8_t)(halves[i] + (i % 2 ? doublings << 2 : 0));
+        memcpy(small + 32, small, 32);
+        for (size_t i = 64; i < 96; i++) small[i] = (uint8_t)((small[i] & 15) * 17);
+    }
+    return data;
+}
+
 static layer random_layer(pt_ffn_shape shape) {
     const bool tile = shape.record == PT_TILE;
     const size_t hidden = shape.hidden;
@@ -19,7 +32,7 @@ static layer random_layer(pt_ffn_shape shape) {
     l.record_bytes = inward + down;
     l.records = malloc(NEURONS / l.step * l.record_bytes);
     for (size_t r = 0; r < NEURONS / l.step; r++) {
-        uint8_t *parts[] = {random_weights(shape.type, inward), random_weights(shape.down_type, down)};
+        uint8_t *parts[] = {centred_weights(shape.type, inward), centred_weights(shape.down_type, down)};
         memcpy(l.records + r * l.record_bytes, parts[0], inward);
         memcpy(l.records + r * l.record_bytes + inward, parts[1], down);
         free(parts[0]), free(parts[1]);
