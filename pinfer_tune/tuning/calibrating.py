@@ -89,21 +89,26 @@ class Bench:
 
     def once(self, job: Callable[[], Any], *key: object) -> Any:
         """Runs a job that gives plain data in a worker, unless its answer is remembered."""
-        prepared = self.prepared
-        terms = (prepared.store.folder.name, prepared.calibration and prepared.calibration.name)
-        key = (*key, *terms, prepared.backend, prepared.context, prepared.evaluation())
-        return json.loads(remembered(key, lambda: json.dumps(worker.call(job))))
+        return _remembered(self.prepared, partial(worker.call, job), *key)
 
 
-def _decoded_loss(prepared: Prepared, params: Params, reporter: Reporter) -> float:
-    text = prepared.evaluation()[0][:QUALITY_TOKENS]
-    with reporter.task("Verifying quality"), judging(prepared.reference(params), text) as judge:
-        return judge.quality(prepared.spec(params), decode=True).loss
+def _remembered(prepared: Prepared, measure: Callable[[], Any], *key: object) -> Any:
+    terms = (prepared.store.folder.name, prepared.calibration and prepared.calibration.name)
+    key = (*key, *terms, prepared.backend, prepared.context, prepared.evaluation())
+    return json.loads(remembered(key, lambda: json.dumps(measure())))
+
+
+def _confirmed_quality(prepared: Prepared, params: Params) -> Quality:
+    spec, reference = prepared.spec(params), prepared.reference(params)
+    return measure_quality(spec, reference, prepared.evaluation()[0], 0)
 
 
 def decoded_loss(prepared: Prepared, params: Params, reporter: Reporter) -> float:
-    job = partial(_decoded_loss, prepared, params, reporter)
-    return float(Bench(prepared, {}, reporter).once(job, "loss", params.model_dump()))
+    def measure() -> float:
+        with reporter.task("Verifying quality"):
+            return _confirmed_quality(prepared, params).loss
+
+    return float(_remembered(prepared, measure, "loss", params.model_dump()))
 
 
 def _sensitivities(bench: Bench, selector: str) -> list[float]:
@@ -163,10 +168,9 @@ class Option:
 
     def verified(self, params: Params) -> tuple[Params, Quality] | None:
         """Decodes the text that confirms, and turns the knob back until that is in budget too."""
-        setting, text = self.setting, self.prepared.evaluation()[0]
+        setting = self.setting
         for _ in range(1 + _MAX_BACK_OFFS):
-            spec, reference = self.prepared.spec(params), self.prepared.reference(params)
-            quality = measure_quality(spec, reference, text, 0)
+            quality = _confirmed_quality(self.prepared, params)
             if quality.loss <= self.budget:
                 return params, quality
             setting = setting.corrected(quality.loss, self.budget)
