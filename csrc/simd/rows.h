@@ -1,6 +1,6 @@
 /* Products with single rows scattered through memory: the kernels of neuron records. */
 
-/* Into the second-level cache: for scattered rows, that is a third faster than into the first. */
+/* Into the second-level cache: for scattered rows, that is faster than into the first. */
 INLINE void fetch(const uint8_t *row, size_t offset, size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += 64)
         __builtin_prefetch((const void *)((uintptr_t)row + offset + at), 0, 2);
