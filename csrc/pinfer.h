@@ -265,6 +265,7 @@ typedef struct {
 typedef struct {
     uint64_t pinned_hits, cache_hits, prefetch_hits, misses;
     uint64_t prefetches, reads, read_bytes;
+    uint64_t prefetch_reads, prefetch_bytes; /* the part of the reads that began as guesses */
     int read_errno;
 } pt_stats;
 
@@ -288,6 +289,19 @@ int64_t pt_residency_next(pt_residency *residency);
 void pt_residency_release(pt_residency *residency);
 /* Waits for all reads, so that the counts are those the kernel has. */
 pt_stats pt_residency_stats(pt_residency *residency);
+
+/* Which units each layer needed for some tokens, and which it guessed for the layers after it. */
+typedef struct {
+    size_t tokens, width;
+    size_t guesses;       /* how many layers ahead they go */
+    const int64_t *spans; /* [tokens, layers, 1 + guesses, (start, length)] into ids */
+    int32_t *ids;
+} pt_trace;
+
+/* Makes the engine's calls for a trace, looking `depth` layers ahead, and computes nothing.
+ * totals: [tokens, layers], the counts at the end of each layer; batches: the same, for each alone. */
+void pt_residency_replay(pt_residency *residency, const pt_trace *trace, size_t depth,
+                         pt_stats *totals, int64_t *batches);
 
 /* Computes and collects all the batches of the requested layer, which arrive in `batch`. */
 pt_status pt_ffn_drain(pt_ffn *ffn, const pt_task *task, size_t tokens, pt_residency *residency,

@@ -124,8 +124,13 @@ static void *reader_main(void *argument) {
 void pt_reader_flush(pt_reader *r) {
     if (r->open_last == PT_NONE) return;
     const int32_t first = r->slots[r->open_last].first;
+    const uint64_t bytes = r->slots[r->open_last].end - r->slots[first].start;
     r->stats->reads++;
-    r->stats->read_bytes += r->slots[r->open_last].end - r->slots[first].start;
+    r->stats->read_bytes += bytes;
+    if (!r->slots[first].urgent) {
+        r->stats->prefetch_reads++;
+        r->stats->prefetch_bytes += bytes;
+    }
     r->open_last = PT_NONE;
     if (r->config.fd < 0) return;
     pthread_mutex_lock(&r->lock);

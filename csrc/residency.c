@@ -259,6 +259,33 @@ pt_stats pt_residency_stats(pt_residency *r) {
     return r->stats;
 }
 
+static pt_units traced(const pt_residency *r, const pt_trace *trace, size_t token, size_t layer, size_t ahead) {
+    const int64_t *span = trace->spans + 2 * ((token * r->config.layers + layer) * (1 + trace->guesses) + ahead);
+    return (pt_units){trace->ids + span[0], (size_t)span[1], trace->width};
+}
+
+void pt_residency_replay(pt_residency *r, const pt_trace *trace, size_t depth, pt_stats *totals, int64_t *batches) {
+    const size_t layers = r->config.layers;
+    for (size_t step = 0; step < trace->tokens * layers; step++) {
+        const size_t token = step / layers, layer = step % layers;
+        const pt_units needed = traced(r, trace, token, layer, 0);
+        pt_residency_request(r, layer, &needed);
+        /* As look_ahead in engine/ffn.py. The trace's furthest guess stands in for a further one. */
+        for (size_t later = layer ? layer + depth : 1; depth && later <= layer + depth && later < layers; later++) {
+            const size_t ahead = pt_min(later - layer, trace->guesses);
+            const pt_units guessed = traced(r, trace, token, later - ahead, ahead);
+            pt_residency_prefetch(r, later, &guessed);
+        }
+        batches[step] = 0;
+        for (int64_t count; (count = pt_residency_next(r)) > 0 || count == PT_SLOTS_FULL;) {
+            if (count > 0) batches[step]++;
+            else pt_residency_release(r);
+        }
+        pt_residency_release(r);
+        totals[step] = r->stats;
+    }
+}
+
 pt_residency *pt_residency_create(const pt_residency_config *c) {
     pt_residency *r = calloc(1, sizeof *r);
     if (!r) return NULL;

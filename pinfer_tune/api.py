@@ -1,6 +1,7 @@
 """`tune` and `load`, which do what `run` and `generate` do, and `capture`."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,10 @@ from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.model.store import Store
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
+from pinfer_tune.search.objective import Objective, ObjectiveName
 from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.prepare import BUILTIN
+from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.tuned import Tuned
 
@@ -83,13 +87,22 @@ def tune(
     time_s: float | None = None,
     trials: int | None = None,
     seed: int = 0,
+    objective: ObjectiveName = "speed",
+    min_speed: float | None = None,
+    storage: str | None = None,
     progress: bool = False,
 ) -> Tuned:
-    """Searches for the fastest config inside the budget, confirms it, and writes it to `out`."""
-    from pinfer_tune.tuning.run import Effort, run  # Optuna stays out of a deployed process
+    """Searches for the best config inside the budget, confirms it, and writes it to `out`.
 
-    name = None if model is None else os.fspath(model)
-    return run(name, setup or Setup(), Effort(time_s, trials, seed), Path(out), Reporter(progress))
+    The same call resumes a search that was cut off. `storage` is the URL of a shared database.
+    """
+    started, name = time.monotonic(), BUILTIN if model is None else os.fspath(model)
+    request = Request(
+        name, Path(out), Objective(objective, min_speed), time_s, trials, seed, storage
+    )
+    from pinfer_tune.tuning.run import run  # Optuna stays out of a deployed process
+
+    return run(request, setup or Setup(), Reporter(progress), started)
 
 
 def capture(

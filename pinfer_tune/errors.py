@@ -1,4 +1,4 @@
-"""The two ways in which a job ends early."""
+"""The two ways in which a job ends early, and the kinds of failure that a search tells apart."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,18 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The input was sound, but the work failed."""
+
+
+class HangError(RunError):
+    """No answer came in time."""
+
+
+class OutOfMemoryError(RunError):
+    """The system refused memory, or the budget was passed."""
+
+
+class WrongAnswerError(RunError):
+    """The work ended, with outputs that cannot be right."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -22,14 +22,20 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def remembered(key: object, compute: Callable[[], str]) -> str:
-    path = cache_folder() / "memo" / f"{digest(key)}.json"
-    with suppress(InputError, KeyError):
-        return str(read_json(path)["value"])
-    value = compute()
-    with suppress(InputError), atomic_file(path) as file:
+def _path(key: object) -> Path:
+    return cache_folder() / "memo" / f"{digest(key)}.json"
+
+
+def remember(key: object, value: str) -> str:
+    with suppress(InputError), atomic_file(_path(key)) as file:
         file.write(json.dumps({"value": value}).encode())
     return value
+
+
+def remembered(key: object, compute: Callable[[], str]) -> str:
+    with suppress(InputError, KeyError):
+        return str(read_json(_path(key))["value"])
+    return remember(key, compute())
 
 
 def file_digest(path: Path) -> str:

@@ -65,3 +65,9 @@ def format_size(size_bytes: float) -> str:
                 + f" {name}"
             )
     return f"{size_bytes:.0f} B"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -4,6 +4,7 @@
 all counted against the budget that a trial is measuring.
 """
 
+import math
 import os
 import pickle
 import select
@@ -11,20 +12,27 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, cast
 
-from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError
+from pinfer_tune.measure.process import resident_bytes_of
+from pinfer_tune.units import format_size
 
 T = TypeVar("T")
 
 _CLEAN_UP_S = 5
+_WATCH_EVERY_S = 0.1
 
 
-def call(job: Callable[[], T], timeout_s: float | None = None) -> T:
-    """Runs a picklable job. Its InputError is raised here; any other end is a RunError."""
+def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float = math.inf) -> T:
+    """Runs a picklable job. Its InputError is raised here; any other end is a RunError.
+
+    A job with a time-out must write no files, since it gets no time to clean up.
+    """
     command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
@@ -41,13 +49,16 @@ def call(job: Callable[[], T], timeout_s: float | None = None) -> T:
         with suppress(BrokenPipeError):
             pickle.dump(job, process.stdin)
             process.stdin.flush()
-        if not select.select([process.stdout], [], [], timeout_s)[0]:
-            raise RunError(f"the worker gave no answer in {timeout_s:.0f} s")
+        _await_answer(process, timeout_s, max_rss_bytes)
         answer = process.stdout.read()
-    finally:
-        _end(process)
+    except BaseException:
+        _end(process, _CLEAN_UP_S if timeout_s == math.inf else 0)
+        raise
+    _end(process, _CLEAN_UP_S)
     if not answer or process.returncode:
         code = process.returncode
+        if code == -signal.SIGKILL:
+            raise OutOfMemoryError("the worker was killed, most likely for lack of memory")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         raise RunError(f"the worker died ({cause})")
     outcome = pickle.loads(answer)
@@ -56,21 +67,35 @@ def call(job: Callable[[], T], timeout_s: float | None = None) -> T:
     return cast(T, outcome)
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    for pipe in (process.stdin, process.stdout):
-        with suppress(BrokenPipeError):
-            assert pipe
-            pipe.close()
+def _await_answer(process: subprocess.Popen[bytes], timeout_s: float, max_rss_bytes: float) -> None:
+    started = time.monotonic()
+    assert process.stdout
+    while not select.select([process.stdout], [], [], _WATCH_EVERY_S)[0]:
+        if time.monotonic() - started > timeout_s:
+            raise HangError(f"the worker gave no answer in {timeout_s:.0f} s")
+        if max_rss_bytes < math.inf and (used := resident_bytes_of(process.pid)) > max_rss_bytes:
+            raise OutOfMemoryError(f"the worker took {format_size(used)}, and was stopped")
+
+
+def _end(process: subprocess.Popen[bytes], patience_s: float) -> None:
     try:
-        process.wait(_CLEAN_UP_S)
-    except subprocess.TimeoutExpired:
-        process.kill()
+        for pipe in (process.stdin, process.stdout):
+            with suppress(BrokenPipeError):
+                assert pipe
+                pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(patience_s)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # with anything that a plugin started
         process.wait()
 
 
 def _stop_with_caller() -> None:
     os.read(0, 1)  # returns when the caller closes the pipe, or dies
     signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGTERM)
+    time.sleep(_CLEAN_UP_S)  # the main thread may be stuck in C
+    os.killpg(0, signal.SIGKILL)
 
 
 def serve() -> None:
@@ -86,7 +111,7 @@ def serve() -> None:
     except (InputError, RunError) as error:
         outcome = error
     except MemoryError:
-        outcome = RunError("out of memory")
+        outcome = OutOfMemoryError("out of memory")
     except Exception as error:
         traceback.print_exc()
         outcome = RunError(f"{type(error).__name__}: {error}")

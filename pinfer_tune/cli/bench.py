@@ -9,8 +9,17 @@ from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, json_option, setup_options
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.quality import measure_quality
-from pinfer_tune.measure.speed import DEFAULT_TOKENS, Details, Passage, measure_fully, trace
+from pinfer_tune.measure.speed import (
+    DEFAULT_TOKENS,
+    Details,
+    Measured,
+    Passage,
+    measure_fully,
+    trace,
+)
+from pinfer_tune.measure.turns import Turns
 from pinfer_tune.progress import Reporter
+from pinfer_tune.report.wording import knob_rows, measured_rows
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.prepare import BUILTIN
@@ -19,20 +28,19 @@ from pinfer_tune.tuning.setup import Setup
 SCHEMA_VERSION = 1
 
 
-def _detail_rows(details: Details) -> dict[str, str]:
+def _detail_rows(measured: Measured, details: Details) -> dict[str, str]:
     def share(value: float | None) -> str:
         return "-" if value is None else f"{value:.1%}"
 
-    split = details.time_split
+    split = measured.time_split
+    assert split
     return {
         "prefetch precision": share(details.prefetch_precision),
-        "token latency, p50": f"{1000 * details.latency_p50_s:.1f} ms",
-        "token latency, p99": f"{1000 * details.latency_p99_s:.1f} ms",
+        "token latency, p50 (s)": f"{details.latency_p50_s:.3g}",
         "time computing": share(split.compute),
         "time waiting for storage": share(split.storage_wait),
         "time in overhead": share(split.overhead),
-        f"first token, after {details.prompt_tokens}": f"{details.time_to_first_token_s:.2f} s",
-        "prefill tokens/s": f"{details.prefill_tokens_per_s:.1f}",
+        f"prefill tokens/s, over {details.prompt_tokens}": f"{details.prefill_tokens_per_s:.1f}",
     }
 
 
@@ -57,6 +65,7 @@ def bench(
     Without an argument, the synthetic workload is measured.
     """
     reporter = Reporter(enabled=True)
+    click.get_current_context().with_resource(Turns(reporter.note).take())
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
     tokens = tokens or (deployed.tuned.measured.tokens if deployed.tuned else DEFAULT_TOKENS)
@@ -88,8 +97,8 @@ def bench(
         }
         output.print_json(described | measured.model_dump() | asdict(details))
     else:
-        rows = output.knob_rows(params) | output.measured_rows(measured, label)
-        output.print_table((rows | _detail_rows(details)).items())
+        rows = knob_rows(params) | measured_rows(measured, label)
+        output.print_table((rows | _detail_rows(measured, details)).items())
         output.print_selector(params, layers)
         output.print_conversion(conversion)
         output.print_io_caveat(measured)

@@ -20,7 +20,9 @@ from pinfer_tune.measure.bandwidth import (
     storage_table,
 )
 from pinfer_tune.measure.device import available_memory, this_device
+from pinfer_tune.measure.turns import Turns
 from pinfer_tune.model import catalog
+from pinfer_tune.progress import Reporter
 from pinfer_tune.units import MIB, format_size
 
 _SWEEP_BYTES, _SWEEPS = 512 * MIB, 9
@@ -36,6 +38,7 @@ def _backend(backend: Backend) -> dict[str, str | None]:
 
 
 def _speeds(root: Path, threads: int) -> dict[str, Any]:
+    click.get_current_context().with_resource(Turns(Reporter(enabled=True).note).take())
     with scratch_file(root) as file:
         reads = [asdict(speed) for speed in storage_table(file)]
     probe = MemoryProbe(

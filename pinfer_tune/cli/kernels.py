@@ -12,6 +12,7 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.measure.device import available_memory, this_device
 from pinfer_tune.measure.kernels import KernelResult, Shape, ffn_layout, measure_kernels
 from pinfer_tune.measure.pruning import SPARSITIES, PruningResult, measure_pruning
+from pinfer_tune.measure.turns import Turns
 from pinfer_tune.model.quants import BLOCK, Precision, Quant
 from pinfer_tune.model.records import Record
 from pinfer_tune.progress import Reporter
@@ -134,6 +135,7 @@ def kernels(
         for quant in quants
         if quant in backend.capabilities.quants
     ]
+    click.get_current_context().with_resource(Turns(Reporter(enabled=True).note).take())
     results: list[KernelResult] = []
     with Reporter(enabled=True).task("Timing kernels") as update:
         for done, found in enumerate(

@@ -6,8 +6,9 @@ from typing import NoReturn
 
 import click
 
-from pinfer_tune.cli import bench, cache, devices, generate, kernels, plugins, run
+from pinfer_tune.cli import bench, cache, devices, generate, kernels, plugins, report, run
 from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.passwords import without_passwords
 from pinfer_tune.progress import printable
 
 
@@ -21,6 +22,7 @@ for _command in (
     run.run,
     bench.bench,
     generate.generate,
+    report.report,
     devices.devices,
     kernels.kernels,
     plugins.plugins,
@@ -30,7 +32,7 @@ for _command in (
 
 
 def _fail(message: object, code: int) -> NoReturn:
-    print(f"pinfer-tune: error: {printable(str(message))}", file=sys.stderr)
+    print(f"pinfer-tune: error: {printable(without_passwords(str(message)))}", file=sys.stderr)
     sys.exit(code)
 
 

@@ -38,6 +38,11 @@ NUMBER = _Parsed("number", parse_number)
 PATH = click.Path(path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+storage_option = click.option(
+    "--storage",
+    metavar="URL",
+    help="A PostgreSQL database that devices share.  [default: SQLite, in the output folder]",
+)
 store_dir_option = click.option(
     "--store-dir",
     type=PATH,
@@ -97,6 +102,16 @@ def _read_knobs(
     return knobs
 
 
+config_option = click.option(
+    "--config",
+    type=PATH,
+    metavar="FILE",
+    is_eager=True,
+    expose_value=False,
+    callback=_read_config,
+    help="Read options from a TOML file.",
+)
+
 _SETUP_OPTIONS = (
     click.option(
         "--memory",
@@ -143,15 +158,7 @@ _SETUP_OPTIONS = (
     click.option(
         "--profile", type=PATH, metavar="DIR", help="Reuse the profile of a tuned folder."
     ),
-    click.option(
-        "--config",
-        type=PATH,
-        metavar="FILE",
-        is_eager=True,
-        expose_value=False,
-        callback=_read_config,
-        help="Read options from a TOML file.",
-    ),
+    config_option,
 )
 
 

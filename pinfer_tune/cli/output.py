@@ -28,54 +28,6 @@ def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -
     click.echo(tabulate(cells, headers, "simple" if headers else "plain", disable_numparse=True))
 
 
-def knob_rows(params: Params) -> dict[str, str]:
-    """A knob that has no effect beside the others shows as a dash."""
-    rows = {name: str(value) for name, value in params.model_dump().items()}
-    rows["cache_size"] = format_size(params.cache_size)
-    rows["prefetch_quota"] = (
-        format_size(params.prefetch_quota) if params.prefetch_quota else "no limit"
-    )
-    rows["merge_size"] = format_size(params.merge_size)
-    for name in ("sparsity", "routing_slack"):
-        values = getattr(params, name)
-        varied = len(set(values)) > 1
-        rows[name] = f"{min(values):g} to {max(values):g}" if varied else f"{sum(values[:1]):g}"
-    rows["force_full_precision_layers"] = ", ".join(map(str, params.force_full_precision_layers))
-    pinned = params.hot_neuron_threshold == 1
-    for name, idle in (
-        ("prefetch_quota", pinned or not params.prefetch_depth),
-        ("cache_policy", pinned),
-        ("cache_window_size", pinned or params.cache_policy == "lru"),
-        ("io_depth", pinned),
-        ("merge_size", pinned),
-        ("sparsity", not any(params.sparsity)),
-        ("mean_stand_in", not any(params.sparsity)),
-        ("routing_slack", not any(params.routing_slack)),
-        ("force_full_precision_layers", not params.force_full_precision_layers),
-    ):
-        if idle:
-            rows[name] = "-"
-    return rows
-
-
-def measured_rows(measured: Measured, label: str | None) -> dict[str, str]:
-    rows = {
-        f"tokens/s ({label})" if label else "tokens/s": f"{measured.tokens_per_s:.2f}",
-        "peak memory": format_size(measured.peak_rss_bytes),
-        "hit rate": f"{measured.hit_rate:.1%}",
-        "read per token": format_size(measured.read_bytes_per_token),
-    }
-    for name, value, form in (
-        ("KL divergence", measured.kl, ".2g"),
-        ("top-1 agreement", measured.top1_agreement, ".1%"),
-        ("perplexity change", measured.perplexity_change, "+.2%"),
-        ("relative error", measured.error, ".2g"),
-    ):
-        if value is not None:
-            rows[name] = format(value, form)
-    return rows
-
-
 def print_selector(params: Params, layers: Sequence[SelectorLayer]) -> None:
     if not any(layer.sparsity for layer in layers):
         return

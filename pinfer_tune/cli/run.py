@@ -1,56 +1,82 @@
 """`pinfer-tune run`"""
 
-import shlex
+import signal
 from pathlib import Path
+from typing import Any, get_args
 
 import click
+from pydantic_core import to_jsonable_python
 
 from pinfer_tune.api import tune
 from pinfer_tune.cli import output
-from pinfer_tune.cli.options import DURATION, PATH, json_option, setup_options
-from pinfer_tune.measure.paired import Ratio
+from pinfer_tune.cli.options import (
+    DURATION,
+    NUMBER,
+    PATH,
+    json_option,
+    setup_options,
+    storage_option,
+)
+from pinfer_tune.measure.turns import Turns
+from pinfer_tune.progress import Reporter
+from pinfer_tune.report.wording import comparison_rows, deploy_command, memory_parts, verdict
+from pinfer_tune.search.objective import Objective, ObjectiveName
+from pinfer_tune.tuning.prepare import BUILTIN
+from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.tuned import FILE_NAME, Tuned
+from pinfer_tune.units import format_duration, format_size
 
-
-def _interval(ratio: Ratio) -> str:
-    interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"
-    return f"{ratio.ratio:.2f}x ({interval}, {ratio.pairs} fresh pairs)"
-
-
-def _verdict(tuned: Tuned) -> str:
-    if tuned.params != tuned.default.params:
-        label = f" ({tuned.label})" if tuned.label else ""
-        return f"Speed-up over the default{label}: {_interval(tuned.speedup)}."
-    if rival := tuned.search.unproven:
-        return f"No proven gain, so the default is kept. The best rival: {_interval(rival)}."
-    return "The default is kept: no other config was left to race it."
+SCHEMA_VERSION = 1  # of a dry run's JSON
 
 
 def _print_result(tuned: Tuned, out: Path) -> None:
-    default, best = (
-        output.knob_rows(params) | output.measured_rows(measured, tuned.label)
-        for params, measured in (
-            (tuned.default.params, tuned.default),
-            (tuned.params, tuned.measured),
-        )
-    )
-    rows = ([name, default.get(name, "-"), value] for name, value in best.items())
-    output.print_table(rows, ["", "default", "tuned"])
+    output.print_table(comparison_rows(tuned), ["", "default", "tuned"])
     output.print_selector(tuned.params, tuned.selector_layers)
     click.echo()
-    for line in (_verdict(tuned), *tuned.notes):
+    for line in (verdict(tuned), *tuned.notes):
         output.print_line(line)
     output.print_conversion(tuned.store.conversion)
     output.print_io_caveat(tuned.measured)
-    folder = shlex.quote(str(out))
-    is_text = tuned.measured.kl is not None
-    command = f'generate {folder} "Once upon a time"' if is_text else f"bench {folder}"
-    output.print_line(f"Wrote {out / FILE_NAME}. Run it with: pinfer-tune {command}")
+    output.print_line(f"Wrote {out / FILE_NAME} and {out / 'report.html'}.")
+    output.print_line(f"Run it with: {deploy_command(tuned, out)}")
+
+
+def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
+    from pinfer_tune.tuning.forecast import forecast  # it stays out of a deployed process
+
+    reporter = Reporter(enabled=True)
+    with Turns(reporter.note).take():
+        found = forecast(request, setup, reporter)
+    if as_json:
+        described = {"schema_version": SCHEMA_VERSION, "modelled": True, "search_s": request.time_s}
+        output.print_json(described | to_jsonable_python(found))
+        return
+    modelled = ", ".join(filter(None, ["modelled", found.label]))
+    plan, free = found.memory, format_size(found.disk_free_bytes)
+    output.print_table(
+        [
+            ("model", f"{found.model} at {found.quant}, on {found.backend}"),
+            ("memory", f"{format_size(plan.total_bytes)} of {format_size(found.memory_bytes)}"),
+            *((f"- {name}", format_size(size)) for name, size in memory_parts(plan).items()),
+            (
+                "disk needed",
+                f"{format_size(found.disk_needed_bytes)} of {free} free in {found.store_folder}",
+            ),
+            ("packing (modelled)", format_duration(found.packing_s)),
+            ("profiling (modelled)", format_duration(found.profiling_s)),
+            ("search", format_duration(request.time_s)),
+            (f"tokens/s ({modelled})", f"{found.tokens_per_s:.3g}"),
+        ]
+    )
+    click.echo()
+    caveat = "For the default config, if routes and activations are typical. A download is extra."
+    for line in (caveat, *found.notes):
+        output.print_line(line)
 
 
 @click.command()
-@click.argument("model", required=False)
+@click.argument("model", default=BUILTIN, metavar="[MODEL]")
 @setup_options
 @click.option(
     "--time",
@@ -58,7 +84,17 @@ def _print_result(tuned: Tuned, out: Path) -> None:
     type=DURATION,
     help="For search and confirmation.  [default: 5m; 1m without a MODEL]",
 )
-@click.option("--trials", type=int, metavar="N", help="End the search after this many configs.")
+@click.option(
+    "--trials", type=int, metavar="N", help="End the search when the study has this many."
+)
+@click.option(
+    "--objective",
+    type=click.Choice(get_args(ObjectiveName), case_sensitive=False),
+    default="speed",
+    show_default=True,
+    help="Decode speed, p99 token latency, time to first token, or the least memory.",
+)
+@click.option("--min-speed", type=NUMBER, help="The tokens/s that the least memory must reach.")
 @click.option("--seed", type=int, metavar="N", default=0, help="Seed of the search.")
 @click.option(
     "--out",
@@ -68,22 +104,23 @@ def _print_result(tuned: Tuned, out: Path) -> None:
     show_default=True,
     help="Where to write the result.",
 )
+@storage_option
+@click.option(
+    "--dry-run", is_flag=True, help="Predict memory, disk, time and speed from the headers."
+)
 @json_option
-def run(
-    model: str | None,
-    setup: Setup,
-    time_s: float | None,
-    trials: int | None,
-    seed: int,
-    out: Path,
-    as_json: bool,
-) -> None:
-    """Find the fastest config inside a memory budget.
+def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **options: Any) -> None:
+    """Find the fastest config inside a memory budget. The same command resumes.
 
     MODEL is a Hugging Face name, a folder, a GGUF file or a captured replay. Without one, a
     synthetic workload is tuned.
     """
-    tuned = tune(model, setup, out=out, time_s=time_s, trials=trials, seed=seed, progress=True)
+    if dry_run:
+        objective = Objective(options["objective"], options["min_speed"])
+        _dry_run(Request(model, out, objective, options["time_s"]), setup, as_json)
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
+    tuned = tune(model, setup, out=out, progress=True, **options)
     if as_json:
         output.print_json(tuned.model_dump(mode="json"))
     else:

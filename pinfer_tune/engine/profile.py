@@ -1,4 +1,4 @@
-"""A profile: how often each neuron fired, which units each token needed, and held-out text."""
+"""A profile: how often each neuron fired, held-out text, and the units that its tokens need."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,26 +10,18 @@ from numpy.typing import NDArray
 
 from pinfer_tune.archive import read_archive
 from pinfer_tune.engine.clusters import Counts
+from pinfer_tune.engine.trace import Trace
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import atomic_file
 from pinfer_tune.model.store import Store
 
 SCHEMA_VERSION = 1
-TRACE_DEPTH = 3  # the trace has guesses for this many layers ahead
+TRACE_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Trace:
-    """What the selector chose for each calibration token."""
-
-    width: int  # neurons in a unit
-    spans: NDArray[np.int64]  # [tokens, layers, 1 + TRACE_DEPTH, (start, length)] into ids
-    ids: NDArray[np.int32]
-
-    def units(self, token: int, layer: int, ahead: int = 0) -> NDArray[np.int32]:
-        """Those needed at `layer`, or guessed there for `ahead` layers on, likeliest first."""
-        start, length = self.spans[token, layer, ahead]
-        return self.ids[start : start + length]
+def halves(evaluation: list[int]) -> tuple[list[int], list[int]]:
+    """The held-out tokens that confirm a choice, and those that help to make it."""
+    return evaluation[: len(evaluation) // 2], evaluation[len(evaluation) // 2 :]
 
 
 @dataclass(frozen=True)
@@ -66,9 +58,13 @@ class Profile:
             return counts
         return np.take_along_axis(counts, ids.reshape(shape), axis=2)
 
-    def trace(self) -> Trace:
+    def trace(self, store: Store) -> Trace:
+        """With neurons in the order of the store's records."""
         width, spans, ids = self._read("trace_width", "trace_spans", "trace_ids")
-        return Trace(int(width), spans, ids)
+        trace = Trace(int(width), np.ascontiguousarray(spans), ids)
+        if not trace.fits(store.architecture.layers, store.layout.neurons):
+            raise InputError(f"the profile {self.path} is damaged; delete it and tune again")
+        return trace.first(TRACE_TOKENS).arranged(store.neuron_order())
 
     def evaluation(self) -> list[int]:
         """Tokens that had no part in the counts, for measuring speed and quality."""

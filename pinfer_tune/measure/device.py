@@ -51,3 +51,23 @@ def this_device() -> Device:
     return Device(
         _cpu_name(), platform.machine(), platform.system(), native.isa(), usable_cores(), memory
     )
+
+
+def existing(folder: Path) -> Path:
+    """The folder, or else the nearest one above it."""
+    return next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
+
+
+def disk_of(folder: Path) -> str:
+    """The kind of disk that a folder is on, in words that are the same on an identical device."""
+    number = existing(folder).stat().st_dev
+    name = f"{os.major(number)}:{os.minor(number)}"
+    mounts = read_system_file(Path("/proc/self/mountinfo"))
+    mount = re.search(rf"^\d+ \d+ {name} .* - (\S+)", mounts, re.MULTILINE)
+    block = Path("/sys/dev/block", name)
+    models = (  # a partition's disk is the folder above it
+        read_system_file(disk / "device" / file).strip()
+        for disk in (block, block / "..")
+        for file in ("model", "name")
+    )
+    return ", ".join(filter(None, [next(filter(None, models), ""), mount[1] if mount else "disk"]))

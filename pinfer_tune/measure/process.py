@@ -1,4 +1,4 @@
-"""What the kernel says about this process."""
+"""What the kernel says about a process."""
 
 import re
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 from pinfer_tune.units import KIB
 
 
-def _field(file: str, name: str) -> int | None:
+def _field(file: str, name: str, process: int | str = "self") -> int | None:
     try:
-        text = Path("/proc/self", file).read_text(encoding="utf-8", errors="replace")
+        text = Path("/proc", str(process), file).read_text(encoding="utf-8", errors="replace")
     except OSError:
         return None
     match = re.search(rf"^{name}:\s*(\d+)", text, re.MULTILINE)
@@ -27,6 +27,11 @@ def peak_rss_bytes() -> int:
 def rss_bytes() -> int:
     now_kib = _field("status", "VmRSS")
     return peak_rss_bytes() if now_kib is None else now_kib * KIB
+
+
+def resident_bytes_of(process: int) -> int:
+    """0 where the kernel does not say."""
+    return (_field("status", "VmRSS", process) or 0) * KIB
 
 
 def storage_read_bytes() -> int | None:

@@ -115,8 +115,12 @@ def _decoded(spec: EngineSpec, reference: EngineSpec, tokens: Sequence[int]) -> 
 
 
 def measure_quality(
-    spec: EngineSpec, reference: EngineSpec, text: Sequence[int], decoded: int
+    spec: EngineSpec,
+    reference: EngineSpec,
+    text: Sequence[int],
+    decoded: int,
+    timeout_s: float = math.inf,
 ) -> Quality:
     """On the tokens that a timed run `decoded`; a lossy config needs more, and a lossless fewer."""
     count = max(decoded, QUALITY_TOKENS) if spec.params.lossy else min(decoded, QUALITY_TOKENS // 2)
-    return worker.call(partial(_decoded, spec, reference, text[:count]))
+    return worker.call(partial(_decoded, spec, reference, text[:count]), timeout_s)

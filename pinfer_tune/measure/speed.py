@@ -14,16 +14,17 @@ from pydantic import BaseModel, ConfigDict, Field
 from pinfer_tune import worker
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.residency import Counters
-from pinfer_tune.errors import RunError
+from pinfer_tune.errors import WrongAnswerError
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.process import peak_rss_bytes, storage_read_bytes
 from pinfer_tune.measure.timeline import Timeline, TimeSplit
+from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.store import RECORDS, Store
 
 DEFAULT_TOKENS = 192
 PROMPT_TOKENS = 256
 _TRACE_TOKENS = 32
+_ANSWER_TOKENS, _ANSWER_VALUES = 256, 64
 
 
 class Measured(BaseModel):
@@ -44,6 +45,11 @@ class Measured(BaseModel):
     kernel_read_bytes_per_token: float | None = Field(description="The same, as the kernel counts")
     direct_io: bool = Field(description="If false, pages were dropped after each read instead")
     tokens: int = Field(ge=1, description="Timed, after a third as many to warm the cache")
+    latency_p99_s: float | None = Field(default=None, description="Of the timed tokens")
+    time_to_first_token_s: float | None = Field(
+        default=None, description="For a prompt of up to 256 tokens, where one was timed"
+    )
+    time_split: TimeSplit | None = None
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,17 @@ class Details:
     """What `bench` reports beside Measured. The prompt is read last, with a warm cache."""
 
     prompt_tokens: int
-    time_to_first_token_s: float
-    prefill_tokens_per_s: float
+    prefill_tokens_per_s: float | None
     latency_p50_s: float
-    latency_p99_s: float
     prefetch_precision: float | None
     missed_clusters_per_token: float  # needed and not resident, whether prefetched or not
-    time_split: TimeSplit
+
+
+@dataclass(frozen=True)
+class Timed:
+    measured: Measured
+    details: Details
+    answer: Floats  # [tokens, a few]: the same places in each token's output, any prompt's last
 
 
 @dataclass(frozen=True)
@@ -66,72 +76,73 @@ class Passage:
 
     tokens: tuple[int, ...]
     warm_up: int
+    text: tuple[int, ...]  # what they begin, and a prompt too
 
     @classmethod
     def of(cls, text: Sequence[int], timed: int) -> "Passage":
         warm_up = math.ceil(timed / 3)
-        return cls(tuple(islice(cycle(text), warm_up + timed)), warm_up)
+        return cls(tuple(islice(cycle(text), warm_up + timed)), warm_up, tuple(text))
+
+    @property
+    def timed(self) -> int:
+        return len(self.tokens) - self.warm_up
 
 
-def _decode(engine: Engine, tokens: Sequence[int], limit_s: float) -> list[float]:
-    """The seconds that each token took, for as many as fit in the limit."""
+@dataclass(frozen=True)
+class Patience:
+    """Decoding stops when it has taken this long, plus so much for each token that is done."""
+
+    seconds: float = math.inf
+    per_token_s: float = 0
+
+
+def _sample(output: Floats) -> Floats:
+    if not np.isfinite(output.flat[output.argmax()]):  # what greedy sampling does, too
+        raise WrongAnswerError("the model's output is not finite")
+    return output.ravel()[:: output.size // _ANSWER_VALUES | 1].copy()
+
+
+def _decode(
+    engine: Engine, tokens: Sequence[int], patience: Patience, answer: list[Floats]
+) -> list[float]:
+    """The seconds that each token took."""
     times = [time.perf_counter()]
-    for token in tokens:
+    for done, token in enumerate(tokens, 1):
         if engine.position == engine.context:
             engine.position = 0
         engine.feed([token])
-        output = engine.output()
-        if not np.isfinite(output.flat[output.argmax()]):  # what greedy sampling does, too
-            raise RunError("the model's output is not finite")
+        answer.append(_sample(engine.output()))
+        del answer[_ANSWER_TOKENS:]
         times.append(time.perf_counter())
-        if times[-1] - times[0] > limit_s:
+        if times[-1] - times[0] > patience.seconds + done * patience.per_token_s:
             break
     return [float(seconds) for seconds in np.diff(times)]
 
 
-def _prefill(engine: Engine, passage: Passage) -> tuple[int, float, float]:
-    """A prompt's length, the seconds to read it, and those until the first new token."""
-    prompt = list(islice(cycle(passage.tokens), min(PROMPT_TOKENS, engine.context)))
+def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tuple[float, float]:
+    """The prompt's tokens a second, and the seconds until the first new token."""
     engine.position, started = 0, time.perf_counter()
     engine.feed(prompt)
     read = time.perf_counter()
-    engine.output().argmax()
-    return len(prompt), read - started, time.perf_counter() - started
+    answer.append(_sample(engine.output()))
+    return len(prompt) / (read - started), time.perf_counter() - started
 
 
-def _details(
-    engine: Engine, passage: Passage, times: list[float], counters: Counters, timeline: Timeline
-) -> Details:
-    prompt_tokens, prefill_s, first_token_s = _prefill(engine, passage)
-    needed = counters.misses + counters.prefetch_hits
-    return Details(
-        prompt_tokens=prompt_tokens,
-        time_to_first_token_s=first_token_s,
-        prefill_tokens_per_s=prompt_tokens / prefill_s,
-        latency_p50_s=float(np.quantile(times, 0.5)),
-        latency_p99_s=float(np.quantile(times, 0.99)),
-        prefetch_precision=counters.prefetch_precision,
-        missed_clusters_per_token=needed / len(times),
-        time_split=timeline.split(sum(times)),
-    )
-
-
-def _measure(
-    spec: EngineSpec,
-    passage: Passage,
-    limit_s: float = math.inf,
-    detailed: bool = False,
-) -> tuple[Measured, Details | None]:
-    store = Store.open(spec.store)
+def time_here(
+    spec: EngineSpec, passage: Passage, patience: Patience, with_prompt: bool = False
+) -> Timed:
+    """For a worker, whose peak memory is then that of a deployed process."""
+    store, answer = Store.open(spec.store), list[Floats]()
     held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)
 
-    _decode(engine, passage.tokens[: passage.warm_up], limit_s / 3)
+    warmed = _decode(engine, passage.tokens[: passage.warm_up], patience, answer)
     before, kernel_before = engine.counters(), storage_read_bytes()
     with Timeline(engine, spec.backend) as timeline:
-        times = _decode(engine, passage.tokens[passage.warm_up :], limit_s)
+        times = _decode(engine, passage.tokens[len(warmed) :][: passage.timed], patience, answer)
     counters, kernel_after = engine.counters() - before, storage_read_bytes()
-    details = _details(engine, passage, times, counters, timeline) if detailed else None
+    prompt = list(islice(cycle(passage.text), min(PROMPT_TOKENS, engine.context) * with_prompt))
+    prefill_speed, first_token_s = _prefill(engine, prompt, answer) if prompt else (None, None)
     peak = peak_rss_bytes()
     del held
 
@@ -146,31 +157,37 @@ def _measure(
         kernel_read_bytes_per_token=kernel_bytes,
         direct_io=store.file(RECORDS).direct,
         tokens=len(times),
+        latency_p99_s=float(np.quantile(times, 0.99)),
+        time_to_first_token_s=first_token_s,
+        time_split=timeline.split(sum(times)),
     )
-    return measured, details
+    details = Details(
+        prompt_tokens=len(prompt),
+        prefill_tokens_per_s=prefill_speed,
+        latency_p50_s=float(np.quantile(times, 0.5)),
+        prefetch_precision=counters.prefetch_precision,
+        missed_clusters_per_token=(counters.misses + counters.prefetch_hits) / len(times),
+    )
+    return Timed(measured, details, np.array(answer))
 
 
-def measure(
-    spec: EngineSpec, passage: Passage, *, limit_s: float = math.inf, timeout_s: float | None = None
-) -> Measured:
-    """Decoding stops early after `limit_s`, and the worker is ended at `timeout_s`."""
-    return worker.call(partial(_measure, spec, passage, limit_s), timeout_s)[0]
+def measure(spec: EngineSpec, passage: Passage) -> Measured:
+    return worker.call(partial(time_here, spec, passage, Patience())).measured
 
 
 def measure_fully(spec: EngineSpec, passage: Passage) -> tuple[Measured, Details]:
     """Also times a prompt."""
-    measured, details = worker.call(partial(_measure, spec, passage, detailed=True))
-    assert details
-    return measured, details
+    timed = worker.call(partial(time_here, spec, passage, Patience(), with_prompt=True))
+    return timed.measured, timed.details
 
 
 def _trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
     engine = open_engine(spec)
-    _decode(engine, passage.tokens[: passage.warm_up], math.inf)
+    _decode(engine, passage.tokens[: passage.warm_up], Patience(), [])
     with Timeline(engine, spec.backend, keep_spans=True) as timeline:
         for token in passage.tokens[passage.warm_up :][:_TRACE_TOKENS]:
             with timeline.token():
-                _decode(engine, [token], math.inf)
+                _decode(engine, [token], Patience(), [])
     timeline.write(path)
 
 

@@ -166,13 +166,14 @@ class Option:
     setting: Setting
     budget: float
 
-    def verified(self, params: Params) -> tuple[Params, Quality] | None:
+    def verified(
+        self, params: Params, judge: Callable[[Params], Quality] | None = None
+    ) -> Params | None:
         """Decodes the text that confirms, and turns the knob back until that is in budget too."""
-        setting = self.setting
+        setting, judge = self.setting, judge or partial(_confirmed_quality, self.prepared)
         for _ in range(1 + _MAX_BACK_OFFS):
-            quality = _confirmed_quality(self.prepared, params)
-            if quality.loss <= self.budget:
-                return params, quality
+            if (quality := judge(params)).loss <= self.budget:
+                return params
             setting = setting.corrected(quality.loss, self.budget)
             params = params.model_copy(update=setting.knobs)
             if not params.lossy:

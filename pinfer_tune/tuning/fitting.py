@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.units import MIB, format_size
 
 _DEFAULT_CLUSTER, _DEFAULT_THRESHOLD, _DEFAULT_DEPTH = 64, 0.85, 2
+_RANKED_CLUSTERS = 1 << 18  # rankings are kept for reuse until they hold this many
 
 
 def too_small(budget_bytes: int, needed_bytes: int, context: int | None) -> InputError:
@@ -29,15 +31,24 @@ class Fitter:
         self.memory = memory
         self.budget_bytes = budget_bytes
         self._counts = counts
-        self._ranked: tuple[int, Ranking] | None = None
+        self._rankings: dict[int, Ranking] = {}
 
-    def _ranking(self, cluster_size: int) -> Ranking:
-        if not self._ranked or self._ranked[0] != cluster_size:
-            self._ranked = cluster_size, Ranking(self.memory.clustering(cluster_size), self._counts)
-        return self._ranked[1]
+    def within(self, budget_bytes: int) -> "Fitter":
+        other = copy(self)
+        other.budget_bytes = budget_bytes
+        return other
+
+    def ranking(self, cluster_size: int) -> Ranking:
+        if cluster_size not in self._rankings:
+            if sum(len(ranking.order) for ranking in self._rankings.values()) > _RANKED_CLUSTERS:
+                self._rankings.clear()
+            self._rankings[cluster_size] = Ranking(
+                self.memory.clustering(cluster_size), self._counts
+            )
+        return self._rankings[cluster_size]
 
     def plan(self, params: Params) -> MemoryPlan:
-        ranking = self._ranking(params.cluster_size)
+        ranking = self.ranking(params.cluster_size)
         hot = ranking.hot(params.hot_neuron_threshold)
         slots = self.memory.clustering(params.cluster_size).slots(params.cache_size, hot)
         return self.memory.plan(params, int(ranking.hot_bytes[hot]), slots)
@@ -53,7 +64,7 @@ class Fitter:
         """The highest that leaves room for `params.cache_size`."""
         if self.fits(params.model_copy(update={"hot_neuron_threshold": 1})):
             return 1.0
-        ranking = self._ranking(params.cluster_size)
+        ranking = self.ranking(params.cluster_size)
         slots = self.memory.clustering(params.cluster_size).slots(params.cache_size, hot=0)
         room = self.free_bytes(params) - slots * self.memory.slot_cost(params.cluster_size)
         return ranking.threshold(max(int(np.searchsorted(ranking.hot_bytes, room, "right")) - 1, 0))
@@ -61,7 +72,7 @@ class Fitter:
     def largest_cache(self, params: Params) -> int:
         """The largest that is of use beside `params.hot_neuron_threshold`."""
         ranking, clustering = (
-            self._ranking(params.cluster_size),
+            self.ranking(params.cluster_size),
             self.memory.clustering(params.cluster_size),
         )
         hot = ranking.hot(params.hot_neuron_threshold)

@@ -20,7 +20,7 @@ from pinfer_tune.tuning.calibrating import (
     settled,
     sparsity_dials,
 )
-from pinfer_tune.tuning.prepare import Prepared, pack
+from pinfer_tune.tuning.prepare import Prepared, pack, with_trace
 from pinfer_tune.tuning.setup import Knobs, Setup, max_loss
 from pinfer_tune.tuning.texts import Texts
 
@@ -58,12 +58,12 @@ class Offers:
     def _budget(self) -> float:
         return max_loss(self.setup, self.prepared.store.architecture)
 
-    def collect(self, default: Params) -> None:
+    def collect(self, default: Params, *, decoding: bool) -> None:
         model, fixed = self.prepared.store.architecture, self._fixed
         if not self._budget or default.lossy:
             return
         streams = default.hot_neuron_threshold < 1
-        if model.top_k > 1 and streams and "routing_slack" not in fixed:
+        if model.top_k > 1 and streams and decoding and "routing_slack" not in fixed:
             self._try(ROUTING, self._routing)
         if "selector" not in fixed and "sparsity" not in fixed:
             self._try("neuron sparsity", lambda: self._sparsity(streams))
@@ -78,8 +78,8 @@ class Offers:
     def _add(self, option: Option | None) -> None:
         if not option:
             raise InputError(f"no level of it stays within the budget of {self._budget:g}")
-        option.prepared.fitter().default(self._fixed | option.setting.knobs)  # it must fit
-        self.options.append(option)
+        params = option.prepared.fitter().default(self._fixed | option.setting.knobs)  # it must fit
+        self.options.append(replace(option, prepared=with_trace(option.prepared, params)))
 
     def _routing(self) -> None:
         bench = Bench(self.prepared, _USUAL_CACHE | self._fixed, self.reporter)
@@ -160,4 +160,4 @@ def with_selector(
 
 def _verified(bench: Bench, option: Option) -> dict[str, Any] | None:
     found = option.verified(bench.params(option.setting.knobs))
-    return found and found[0].model_dump(include={"sparsity", "mean_stand_in"})
+    return found.model_dump(include={"sparsity", "mean_stand_in"}) if found else None

@@ -8,15 +8,16 @@ from typing import Any
 
 from pinfer_tune import registry, worker
 from pinfer_tune.engine.assembly import EngineSpec
+from pinfer_tune.engine.lossy import stage_shapes
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.params import Params
-from pinfer_tune.engine.profile import SCHEMA_VERSION, Profile
+from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile, halves
 from pinfer_tune.engine.support import check_support, lossy_selector
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import copy_file
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import fastest_backend, process_footprint
-from pinfer_tune.memo import digest
+from pinfer_tune.memo import digest, remember, remembered
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import Description
@@ -27,14 +28,14 @@ from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
-from pinfer_tune.tuning.profiler import make_profile
+from pinfer_tune.tuning.profiler import make_profile, retrace
 from pinfer_tune.tuning.setup import Knobs, Setup
 from pinfer_tune.tuning.texts import Texts, builtin_texts
 from pinfer_tune.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
 _DEFAULT_CONTEXT = 2048
-_DEFAULT_MEMORY_SHARE = 0.8
+_DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
 
 
@@ -50,6 +51,7 @@ class Prepared:
     process_bytes: int
     profile: Path | None = None
     calibration: Path | None = None
+    trace: Path | None = None  # a predictor's, in place of the profile's
 
     def fitter(self) -> Fitter:
         backend = registry.backend(self.backend)
@@ -64,10 +66,8 @@ class Prepared:
         )
 
     def evaluation(self) -> tuple[list[int], list[int]]:
-        """Held-out tokens: those that confirm a choice, and those that help to make it."""
         assert self.profile
-        text = Profile(self.profile).evaluation()
-        return text[: len(text) // 2], text[len(text) // 2 :]
+        return halves(Profile(self.profile).evaluation())
 
     def reference(self, params: Params) -> EngineSpec:
         """The same model at the same precision, with nothing skipped."""
@@ -102,6 +102,15 @@ def check_applies(setup: Setup, model: Architecture, reporter: Reporter) -> None
         )
 
 
+def _default_budget() -> int:
+    """It stays put while the free memory only wavers, since another budget is another study."""
+    fresh = int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
+    last = int(remembered("default budget", lambda: str(fresh)))
+    return (
+        last if abs(last / fresh - 1) <= _WAVERING else int(remember("default budget", str(fresh)))
+    )
+
+
 def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
     if asked is not None:
         if asked > (available := available_memory()):
@@ -110,7 +119,7 @@ def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: 
             )
         return asked
     if name != BUILTIN:
-        return int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
+        return _default_budget()
     whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
     records = memory.packing.record_bytes
     return round_up(
@@ -152,15 +161,21 @@ def _ordered(unordered: Prepared, reporter: Reporter) -> Store:
     return store
 
 
-def _pack(
-    name: str, setup: Setup, reporter: Reporter, weights_wanted: str | None, prompt: Prompt | None
-) -> Prepared:
-    reader, knobs = registry.reader(name), Knobs.parse(setup.knobs)
-    description = reader.describe(name)
+@dataclass(frozen=True)
+class Sized:
+    """What a model's headers decide."""
+
+    description: Description
+    fitter: Fitter  # without a profile
+
+
+def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None) -> Sized:
+    """Refuses what cannot work, and downloads no weights."""
+    description, knobs = registry.reader(name).describe(name), Knobs.parse(setup.knobs)
     model, packing = description.architecture, _choose_packing(description, setup, knobs)
     check_applies(setup, model, reporter)
     if setup.profile:
-        _only_profile(setup.profile)
+        only_profile(setup.profile)
     backend = registry.backend(setup.backend or fastest_backend(packing))
     context = choose_context(model, setup.context, reporter)
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
@@ -169,15 +184,24 @@ def _pack(
 
     process_bytes, startup_bytes = process_footprint(description.tokenizer)
     memory = MemoryModel(packing, backend, context, process_bytes)
-    budget = _choose_budget(name, memory, setup.memory_bytes, reporter)
-    _check_budget(Fitter(memory, budget, None), knobs.fixed, startup_bytes)
+    fitter = Fitter(memory, _choose_budget(name, memory, setup.memory_bytes, reporter), None)
+    _check_budget(fitter, knobs.fixed, startup_bytes)
+    return Sized(description, fitter)
 
+
+def _pack(
+    name: str, setup: Setup, reporter: Reporter, weights_wanted: str | None, prompt: Prompt | None
+) -> Prepared:
+    sized = size_up(name, setup, reporter, prompt)
+    description, memory, reader = sized.description, sized.fitter.memory, registry.reader(name)
+    packing = memory.packing
     weights, root = reader.weights(description), catalog.root_of(setup.store_dir)
     if weights_wanted not in (None, weights.identity):
         raise InputError(f"{name} now has other weights than it was tuned with; tune it again")
 
     def prepared(store: Store) -> Prepared:
-        return Prepared(description.name, store, backend.name, context, budget, process_bytes)
+        terms = (memory.context, sized.fitter.budget_bytes, memory.process_bytes)
+        return Prepared(description.name, store, memory.backend.name, *terms)
 
     key = (weights.identity, packing.quant, packing.record)
     if (wanted := root / store_name(*key, packing.order)).exists():
@@ -218,7 +242,7 @@ def profiling_spec(prepared: Prepared) -> EngineSpec:
     return prepared.spec(fitter.nearest(fixed))
 
 
-def _only_profile(folder: Path) -> Path:
+def only_profile(folder: Path) -> Path:
     found = [folder] if folder.is_file() else sorted(folder.glob("profile-*.npz"))
     if len(found) != 1:
         raise InputError(
@@ -232,11 +256,24 @@ def with_profile(
 ) -> Prepared:
     """Takes the given profile, or the store's own for these texts, which is made if need be."""
     if given:
-        return replace(prepared, profile=_only_profile(given))
+        return replace(prepared, profile=only_profile(given))
     manifest = prepared.store.manifest
     any_order = store_name(manifest.weights, manifest.quant, manifest.record)
-    name = digest(SCHEMA_VERSION, any_order, texts.calibration, texts.evaluation)
+    name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
     path = prepared.store.folder / f"profile-{name}.npz"
     if not path.exists():
         worker.call(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
     return replace(prepared, profile=path)
+
+
+def with_trace(prepared: Prepared, params: Params) -> Prepared:
+    """A predictor asks for other neurons than the profile's selector, so it has its own trace."""
+    selector = lossy_selector(params.selector)
+    if not (selector and stage_shapes(selector, prepared.store.layout) and prepared.calibration):
+        return prepared
+    sparsity = params.by_layer("sparsity", prepared.store.architecture.layers)
+    name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
+    path = prepared.store.folder / f"trace-{name}.npz"
+    if not path.exists():
+        worker.call(partial(retrace, prepared.spec(params), path))
+    return replace(prepared, trace=path)

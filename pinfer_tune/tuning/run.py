@@ -1,79 +1,56 @@
 """A whole tuning run: prepare, search, confirm, and write the result."""
 
-import math
+import socket
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.metadata import version
 
-from pinfer_tune.engine.params import Params
+from pinfer_tune import worker
+from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.measure.device import this_device
+from pinfer_tune.files import validate
 from pinfer_tune.measure.quality import Quality
-from pinfer_tune.memo import file_digest
+from pinfer_tune.measure.turns import Turns
+from pinfer_tune.memo import digest
 from pinfer_tune.progress import Reporter
-from pinfer_tune.sparsity.layers import selector_layers
-from pinfer_tune.tuning.confirm import choose_rival, confirm
+from pinfer_tune.report.findings import Findings
+from pinfer_tune.report.writing import write_reports
+from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.control import Control
+from pinfer_tune.search.runner import Runner
+from pinfer_tune.search.stages import Stages
+from pinfer_tune.search.storage import Database
+from pinfer_tune.search.study import Study
+from pinfer_tune.search.verdict import Verdict
+from pinfer_tune.tuning.identity import device_kind, identity
 from pinfer_tune.tuning.lossy import Offers, with_selector
-from pinfer_tune.tuning.prepare import BUILTIN, Prepared, pack, with_profile
+from pinfer_tune.tuning.prepare import Prepared, pack, with_profile, with_trace
+from pinfer_tune.tuning.problem import Problem
+from pinfer_tune.tuning.request import Request
+from pinfer_tune.tuning.result import tuned_config, unpaid
+from pinfer_tune.tuning.screening import Screening, screen
 from pinfer_tune.tuning.setup import DEFAULT_MAX_ERROR, DEFAULT_MAX_KL, Knobs, Setup
-from pinfer_tune.tuning.space import Space
-from pinfer_tune.tuning.study import Trial, search
-from pinfer_tune.tuning.target import EngineTarget
-from pinfer_tune.tuning.texts import read_texts
+from pinfer_tune.tuning.target import EngineTarget, excess
+from pinfer_tune.tuning.texts import Texts, read_texts
 from pinfer_tune.tuning.tuned import (
-    SCHEMA_VERSION,
+    FILE_NAME,
     Budget,
-    Default,
     Search,
-    StoreKey,
     Tuned,
     check_writable,
+    holds_confirmed,
     save_tuned,
 )
 from pinfer_tune.units import format_size
 
-_DEFAULT_TIME_S, _BUILTIN_TIME_S = 300, 60
-# Where each stage ends, as a share of the time. The rest is for measuring quality.
-_SEARCH_ENDS, _FINAL_ENDS, _CONFIRMATION_ENDS = 0.55, 0.7, 0.95
-# Summing in another order can move a quantised activation by one step. That is not a loss.
-_ROUNDING_KL, _ROUNDING_ERROR = 5e-3, 2e-2
+_UNMODELLED = "The search has no cost model"
+_SCREENING, _MOST_SCREENING_S = 0.03, 20  # a share of the time
+_STARTING, _MOST_STARTING_S = 0.1, 3  # what finding the one-off work already done may take of it
 
 
-@dataclass(frozen=True)
-class Effort:
-    time_s: float | None
-    trials: int | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        if self.time_s is not None and not 0 < self.time_s < math.inf:
-            raise InputError(f"the time must be more than 0 s, not {self.time_s:g} s")
-        if self.trials is not None and self.trials < 1:
-            raise InputError(f"there must be at least 1 trial, not {self.trials}")
-        if not 0 <= self.seed < 1 << 32:
-            raise InputError(f"the seed must be from 0 to {(1 << 32) - 1}, not {self.seed}")
-
-
-def _budget(prepared: Prepared, setup: Setup) -> Budget:
-    return Budget(
-        memory_bytes=prepared.memory_bytes,
-        max_kl=DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl,
-        max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
-        context=prepared.context,
-    )
-
-
-def _excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
-    name, allowed, rounding = "a KL divergence", budget.max_kl, _ROUNDING_KL
-    if quality.kl is None:
-        name, allowed, rounding = "a relative error", budget.max_error, _ROUNDING_ERROR
-    if quality.loss <= (allowed if lossy else max(allowed, rounding)):
-        return None
-    return f"{name} of {quality.loss:.3g}, over the budget of {allowed:g}"
-
-
-def _announce(prepared: Prepared, space: Space, reporter: Reporter) -> None:
+def _announce(prepared: Prepared, reporter: Reporter) -> None:
     manifest = prepared.store.manifest
     label = f" ({manifest.architecture.label})" if manifest.architecture.label else ""
     precision = "its own types" if manifest.quant == "own" else manifest.quant
@@ -81,111 +58,189 @@ def _announce(prepared: Prepared, space: Space, reporter: Reporter) -> None:
         f"Tuning {prepared.model}{label}: {format_size(sum(manifest.file_bytes.values()))} at "
         f"{precision}, in {format_size(prepared.memory_bytes)}, on {prepared.backend}."
     )
-    if not space.streams:
-        reporter.note("All of it can be pinned, so the cache and prefetch knobs are left out.")
 
 
-def _rival(
-    target: EngineTarget,
-    trials: Sequence[Trial],
-    deadline: float,
-    notes: list[str],
-    reporter: Reporter,
-) -> tuple[Params | None, Quality | None]:
-    """The best config that keeps the quality budget while decoding, with any quality measured."""
-    while rival := choose_rival(target, trials, deadline, reporter):
-        if not (option := target.option(rival)):
-            return rival, None
-        with reporter.task("Verifying quality"):
-            if verified := option.verified(rival):
-                return verified
-        notes.append(f"With {option.name}, the quality budget did not hold on other text.")
-        trials = [trial for trial in trials if target.option(trial.params) is not option]
-    return None, None
-
-
-def _unpaid(target: EngineTarget, trials: Sequence[Trial]) -> Iterator[str]:
-    """Why a lossless config was chosen over each lossy option that ran."""
-    best: dict[str | None, float] = {}
-    for trial in trials:
-        name = option.name if (option := target.option(trial.params)) else None
-        best[name] = max(best.get(name, 0), trial.tokens_per_s or 0)
-    lossless = best.pop(None, 0)
-    for name, speed in best.items():
-        against = f", against {lossless:.1f} without it" if lossless else ""
-        yield (
-            f"Nothing is skipped, since {name} gave no proven gain: "
-            f"its best single run made {speed:.1f} tokens/s{against}."
-        )
-
-
-def _store_key(prepared: Prepared) -> StoreKey:
-    manifest = prepared.store.manifest
-    return StoreKey(
-        weights=manifest.weights,
-        quant=manifest.quant,
-        record=manifest.record,
-        folder=str(prepared.store.folder.parent),
-        order=manifest.order,
-        conversion=manifest.conversion,
-    )
-
-
-def run(model: str | None, setup: Setup, effort: Effort, out: Path, reporter: Reporter) -> Tuned:
-    texts, knobs = read_texts(setup.text), Knobs.parse(setup.knobs)
-    check_writable(out)
-    prepared = pack(BUILTIN if model is None else model, setup, reporter)
-    prepared = with_profile(prepared, texts, setup.profile, reporter)
+def prepare(
+    request: Request, setup: Setup, texts: Texts, reporter: Reporter
+) -> tuple[Problem, list[str]]:
+    """The one-off work. Also gives a sentence for each thing that the search leaves out."""
+    knobs = Knobs.parse(setup.knobs)
+    prepared = with_profile(pack(request.model, setup, reporter), texts, setup.profile, reporter)
     prepared, fixed = with_selector(prepared, knobs.fixed, setup, texts, reporter)
-    knobs, budget = replace(knobs, fixed=fixed), _budget(prepared, setup)
-    space = Space(prepared.fitter(), knobs)
-    _announce(prepared, space, reporter)
-    offers = Offers(prepared, setup, texts, reporter)
-    offers.collect(space.default)
-
-    time_s = effort.time_s or (_BUILTIN_TIME_S if prepared.model == BUILTIN else _DEFAULT_TIME_S)
-    started = time.monotonic()
-    target = EngineTarget(prepared, knobs, offers.options, time_s)
-    if space.default.lossy and (
-        excess := _excess(target.quality(space.default), budget, lossy=True)
-    ):
-        raise InputError(f"the knobs that are set give {excess}; lower them, or raise the budget")
-    trials = search(target, started + _SEARCH_ENDS * time_s, effort.trials, effort.seed, reporter)
-    rival, quality = _rival(target, trials, started + _FINAL_ENDS * time_s, offers.notes, reporter)
-    verdict = confirm(target, rival, started + _CONFIRMATION_ENDS * time_s, reporter)
-    params, prepared = verdict.params, target.prepared(verdict.params)
-    if not quality or params != rival:
-        quality = target.quality(params)
-    if excess := _excess(quality, budget, lossy=params.lossy):
-        raise RunError(f"the fastest config has {excess}, so it was not saved")
-
-    assert prepared.profile
-    kept = {"profile": prepared.profile, "calibration": prepared.calibration}
-    names = {kind: f"{kind}-{file_digest(path)[:16]}.npz" for kind, path in kept.items() if path}
-    tuned = Tuned(
-        schema_version=SCHEMA_VERSION,
-        model=prepared.model,
-        label=prepared.store.architecture.label,
-        device=this_device(),
-        backend=prepared.backend,
-        store=_store_key(prepared),
-        profile=names["profile"],
-        calibration=names.get("calibration"),
-        budget=budget,
-        params=params,
-        memory=prepared.fitter().plan(params),
-        measured=verdict.measured.model_copy(update=asdict(quality)),
-        default=Default(params=space.default, **verdict.default.model_dump()),
-        speedup=verdict.speedup,
-        search=Search(
-            trials=len(trials),
-            failed_trials=sum(trial.tokens_per_s is None for trial in trials),
-            elapsed_s=round(time.monotonic() - started, 1),
-            seed=effort.seed,
-            unproven=verdict.unproven,
-        ),
-        selector_layers=selector_layers(prepared.spec(params)),
-        notes=[*offers.notes, *(() if params.lossy else _unpaid(target, trials))],
+    budget = Budget(
+        memory_bytes=prepared.memory_bytes,
+        max_kl=DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl,
+        max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
+        context=prepared.context,
     )
-    save_tuned(tuned, {names[kind]: path for kind, path in kept.items() if path}, out)
-    return tuned
+    problem = Problem(prepared, replace(knobs, fixed=fixed), budget, request.objective)
+    space = problem.space()
+    _announce(prepared, reporter)
+    left_out = [] if request.objective.name == "memory" else space.left_out()
+    for sentence in left_out:
+        reporter.note(sentence)
+    offers = Offers(prepared, setup, texts, reporter)
+    offers.collect(space.default, decoding=request.objective.name != "ttft")
+    problem = replace(
+        problem, prepared=with_trace(prepared, space.default), options=tuple(offers.options)
+    )
+    with reporter.task("Measuring the device"):
+        for one in (prepared, *(option.prepared for option in offers.options)):
+            try:
+                device_rates(one.backend, one.store.layout, one.store.folder.parent)
+            except (InputError, RunError) as error:
+                return problem, [*left_out, *offers.notes, f"{_UNMODELLED}: {error}."]
+    return problem, left_out + offers.notes
+
+
+class _Tuning:
+    """One worker's part in a study."""
+
+    def __init__(
+        self, request: Request, problem: Problem, study: Study, clock: Clock, reporter: Reporter
+    ) -> None:
+        self._request, self._problem, self._study = request, problem, study
+        self._clock, self._reporter = clock, reporter
+        with clock.turn():
+            study.bury_the_lost()
+            self._target = target = EngineTarget(problem, clock.time_s, reporter)
+        runner = Runner(target, problem.objective, clock, target.run_s, reporter)
+        self.stages = Stages(runner, study, Control(runner, target.pilot))
+        self._screening: Screening | None = None
+        self._spent = "spent " + digest(socket.gethostname(), str(request.out.absolute()))
+        self._earlier_s = 0.0
+
+    def _check_default(self) -> None:
+        default = self._target.default
+        with self._clock.turn():
+            quality = self._target.quality(default)
+        if over := excess(quality, self._problem.budget, lossy=default.lossy):
+            if default.lossy:
+                raise InputError(
+                    f"the knobs that are set give {over}; lower them, or raise the budget"
+                )
+            raise RunError(f"the default config has {over}, so nothing can be compared with it")
+
+    def _screen(self) -> Screening | None:
+        clock, rate = self._clock, self.stages.control.level
+        seconds = min(_SCREENING * clock.time_s, _MOST_SCREENING_S)
+        job = partial(screen, self._problem, rate, seconds, self._request.seed)
+        with clock.turn():
+            if kept := self._study.recall("screening"):
+                return validate(Screening, kept)
+            try:
+                found = worker.call(job, clock.left_s / 3)
+            except RunError as error:
+                self._reporter.note(f"{_UNMODELLED}: {error}.")
+                return None
+            self._study.keep("screening", asdict(found))
+        self._reporter.note(
+            f"The cost model screened {found.configs} configs in {found.elapsed_s:.1f} s."
+        )
+        return found
+
+    def _resume(self) -> None:
+        """A run that was cut off has spent part of its time, but still needs its later stages."""
+        if done := sum(trial.finished for trial in self._study.trials()):
+            self._reporter.note(f"Resuming a study that has {done} finished trials.")
+        unused_s = max(self.stages.exploring_ends_s() - self._clock.elapsed_s, 0)
+        self._earlier_s = min(self._study.recall(self._spent) or 0, unused_s)
+        self._clock.charge(self._earlier_s)
+
+    def search(self) -> Verdict:
+        request, study = self._request, self._study
+        self._check_default()
+        self._resume()
+        self.stages.warm_up()
+        self._screening = self._screen()
+        seeds = self._screening.seeds if self._screening else self._target.starts()
+        self.stages.explore(
+            seeds,
+            request.seed,
+            request.trials,
+            lambda: study.keep(self._spent, self._clock.elapsed_s),
+        )
+        return self.stages.conclude()
+
+    def write(self, verdict: Verdict, notes: list[str], *, interrupted: bool = False) -> Tuned:
+        problem, trials, target = self._problem, self._study.trials(), self._target
+        search = Search(
+            trials=sum(trial.finished for trial in trials),
+            failed_trials=sum(trial.failed for trial in trials),
+            elapsed_s=round(self._clock.elapsed_s - self._earlier_s, 1),
+            seed=self._request.seed,
+            unproven=verdict.unproven,
+            objective=problem.objective.name,
+            min_tokens_per_s=problem.objective.min_tokens_per_s,
+            over_min_speed=verdict.over_min_speed,
+            interrupted=interrupted,
+            study=self._study.name,
+        )
+        notes = [*notes, *target.notes, *verdict.notes]
+        notes += () if verdict.params.lossy or interrupted else unpaid(problem, trials)
+        quality = target.qualities.get(verdict.params, Quality())
+        tuned, files = tuned_config(problem, target.default, verdict, quality, search, notes)
+        save_tuned(tuned, files, self._request.out)
+        fitter = problem.prepared_for(verdict.params).fitter()
+        findings = Findings(
+            tuned, self._request.out, trials, problem.prepared.fitter().plan(target.default),
+            fitter.ranking(verdict.params.cluster_size), self.stages.predicted,
+            self.stages.control.rates, self._screening,
+        )  # fmt: skip
+        write_reports(findings)
+        if not interrupted:
+            self._study.keep("result", tuned.model_dump(mode="json"))
+            self._study.keep(self._spent, 0)
+        return tuned
+
+
+def _about(problem: Problem) -> dict[str, object]:
+    prepared = problem.prepared
+    return {
+        "model": prepared.model,
+        "label": prepared.store.architecture.label,
+        "quant": prepared.store.manifest.quant,
+        "device": device_kind(prepared.store.folder),
+        "budget": problem.budget.model_dump(),
+        "objective": asdict(problem.objective),
+        "version": version("pinfer-tune"),
+    }
+
+
+def _keep_best(tuning: _Tuning, request: Request, notes: list[str], reporter: Reporter) -> None:
+    path = request.out / FILE_NAME
+    if holds_confirmed(request.out):
+        reporter.note(f"{path} is confirmed, so it stays. The new trials are in the study.")
+    else:
+        tuning.write(tuning.stages.best_so_far(), notes, interrupted=True)
+        reporter.note(f"Wrote the best config so far, unconfirmed, to {path}.")
+    reporter.note("The same command resumes the search.")
+
+
+def run(request: Request, setup: Setup, reporter: Reporter, started: float) -> Tuned:
+    """`started` is when the user asked, by time.monotonic."""
+    texts, turns = read_texts(setup.text), Turns(reporter.note)
+    database = Database.of(request.storage, request.out)
+    check_writable(request.out)
+    if not database.file or database.file.exists():
+        with turns.take(), database.open():  # fails now, and not after a long download
+            pass
+    with turns.take():
+        problem, notes = prepare(request, setup, texts, reporter)
+
+    clock = Clock(request.time_s, turns)
+    starting_s = time.monotonic() - started - turns.waited_s
+    clock.charge(min(starting_s, _STARTING * clock.time_s, _MOST_STARTING_S))
+    with ExitStack() as stack:
+        with clock.turn():
+            storage = stack.enter_context(database.open())
+            study = Study.open(storage, identity(problem, setup), _about(problem))
+        tuning = _Tuning(request, problem, study, clock, reporter)
+        try:
+            verdict = tuning.search()
+        except KeyboardInterrupt:
+            storage.remove_session()  # it may have been stopped in a transaction
+            _keep_best(tuning, request, notes, reporter)
+            raise
+        with clock.turn():
+            return tuning.write(verdict, notes)

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any, get_args
 
-from optuna.trial import BaseTrial
-
-from pinfer_tune.engine.params import CachePolicy, Params
+from pinfer_tune.engine.params import MAX_CHUNK_SIZE, CachePolicy, Params
 from pinfer_tune.errors import InputError
+from pinfer_tune.search.coordinates import MEMORY_SHARE, Chooser, Coordinates
 from pinfer_tune.tuning.fitting import Fitter
 from pinfer_tune.tuning.setup import Knobs
 from pinfer_tune.units import KIB, MIB, round_up
 
-_LOSSLESS = ""  # no selector has this name
+_LOSSLESS = "lossless"
 _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
 _RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
+_CHUNK_SIZES = (16, MAX_CHUNK_SIZE)
 _MERGE_SIZES = (16 * KIB, 1 * MIB)
 _SMALL_READ = 16 * KIB  # few of a ReLU's cold neurons fire, so a larger read is mostly waste
 # The cache takes what the hot set leaves, less this share. Nearly all is nearly always best.
@@ -22,12 +22,32 @@ _SLACK = (0.001, 0.9)
 
 
 class Space:
-    def __init__(self, fitter: Fitter, knobs: Knobs) -> None:
-        self._fitter, self._knobs = fitter, knobs
+    def __init__(self, fitter: Fitter, knobs: Knobs, *, prompts: bool = False) -> None:
+        """With `prompts`, it is for reading a prompt, and not for decoding."""
+        self._fitter, self._knobs, self._prompts = fitter, knobs, prompts
         self._sizes = self._cluster_sizes()
         self.default = self._bounded_default()
         streaming_asked = "hot_neuron_threshold" in knobs.bounds
         self.streams = self.default.hot_neuron_threshold < 1 or streaming_asked
+
+    def within(self, budget_bytes: int) -> "Space":
+        return Space(self._fitter.within(budget_bytes), self._knobs, prompts=self._prompts)
+
+    def budgets(self) -> tuple[int, int]:
+        """The least that works, and the most that is of use, up to its own."""
+        fitter, fixed = self._fitter, self._knobs.fixed
+        plans = [fitter.within(size).nearest(fixed) for size in (0, 1 << 60)]
+        least, whole = (round_up(fitter.plan(params).total_bytes, MIB) for params in plans)
+        most = min(whole, fitter.budget_bytes)
+        return min(least, most), most
+
+    def left_out(self) -> list[str]:
+        """A sentence for each group of knobs that cannot matter."""
+        if not self.streams:
+            return ["All of it can be pinned, so the cache and prefetch knobs are left out."]
+        if self._prompts:
+            return ["A prompt is read without guesses, so the prefetch knobs are left out."]
+        return []
 
     def _cluster_sizes(self) -> list[int]:
         memory = self._fitter.memory
@@ -61,13 +81,14 @@ class Space:
             low, high = bounds[outside[0]]
             fixed[outside[0]] = min(max(values[outside[0]], low), high)
 
-    def seeds(self) -> list[dict[str, Any]]:
+    def starts(self) -> list[Coordinates]:
         """Sound places to start: the memory as cache, as hot set, and as both."""
         nearest = min(self._sizes, key=lambda size: abs(size - self.default.cluster_size))
         common = {
             "cluster_index": self._sizes.index(nearest),
             "cache_slack": _SLACK[0],
             "prefetch_share": 0.2,
+            "chunk_size": _CHUNK_SIZES[1],
         }
         for name in ("threads", "io_depth", "merge_size", "cache_window_size"):
             common[name] = getattr(self.default, name)
@@ -83,20 +104,24 @@ class Space:
             seeds.insert(0, seeds[0] | scattered | {"hot_share": 0.9})
         return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
 
-    def _integer(self, trial: BaseTrial, name: str, usual: tuple[int, int] | None) -> int:
+    def _integer(self, trial: Chooser, name: str, usual: tuple[int, int] | None) -> int:
         """Without a usual range, a knob is searched only where the user gives one."""
         ends = self._knobs.bounds.get(name, usual)
         if ends is None or name in self._knobs.fixed:
             return int(getattr(self.default, name))
         low, high = map(int, ends)
+        if low == high:
+            return low
         return trial.suggest_int(name, low, high, log=low > 0)
 
-    def suggest(self, trial: BaseTrial) -> Params | None:
+    def suggest(self, trial: Chooser) -> Params | None:
         """The trial's config, or None where the user's own limits cannot be met."""
         fixed, cores = self._knobs.fixed, self.default.threads
         values: dict[str, Any] = {
             "threads": self._integer(trial, "threads", (max(cores // 4, 1), cores)),
-            "chunk_size": self._integer(trial, "chunk_size", None),
+            "chunk_size": self._integer(
+                trial, "chunk_size", _CHUNK_SIZES if self._prompts else None
+            ),
         }
         if "cluster_size" not in fixed and (self.streams or "cluster_size" in self._knobs.bounds):
             values["cluster_size"] = self._sizes[
@@ -107,11 +132,13 @@ class Space:
             params = self._suggest_memory(trial, self._suggest_reading(trial, params))
         return params if self._fitter.fits(params) else None
 
-    def _suggest_reading(self, trial: BaseTrial, params: Params) -> Params:
+    def _suggest_reading(self, trial: Chooser, params: Params) -> Params:
         fixed = self._knobs.fixed
         values: dict[str, Any] = {
-            name: self._integer(trial, name, _RANGES[name])
-            for name in ("prefetch_depth", "io_depth")
+            "prefetch_depth": self._integer(
+                trial, "prefetch_depth", None if self._prompts else _RANGES["prefetch_depth"]
+            ),
+            "io_depth": self._integer(trial, "io_depth", _RANGES["io_depth"]),
         }
         policy = fixed.get("cache_policy") or trial.suggest_categorical(
             "cache_policy", get_args(CachePolicy)
@@ -130,13 +157,13 @@ class Space:
         )
         if "prefetch_quota" in self._knobs.bounds:
             values["prefetch_quota"] = self._integer(trial, "prefetch_quota", None)
-        elif values["prefetch_depth"] and "prefetch_quota" not in fixed:
+        elif values["prefetch_depth"] and "prefetch_quota" not in fixed and not self._prompts:
             most = layout.bytes_of(layout.expert_neurons) * (model.top_k or 1)
             share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
             values["prefetch_quota"] = round_up(int(share * most), cluster)
         return params.model_copy(update=values)
 
-    def _suggest_memory(self, trial: BaseTrial, params: Params) -> Params:
+    def _suggest_memory(self, trial: Chooser, params: Params) -> Params:
         """The threshold up to the largest that fits, then the cache as a share of what is left."""
         fixed, bounds = self._knobs.fixed, self._knobs.bounds
         least, most = map(int, bounds.get("cache_size", (fixed.get("cache_size", 0), 1 << 60)))
@@ -161,22 +188,39 @@ class Space:
 
 
 class Spaces:
-    """The lossless space, and one more for each lossy option."""
+    """The lossless space, and one more for each lossy option.
 
-    def __init__(self, lossless: Space, lossy: Mapping[str, Space]) -> None:
-        self.default = lossless.default
-        self._spaces = {**lossy, _LOSSLESS: lossless}
+    With `shrinks`, the budget is a coordinate too.
+    """
 
-    def seeds(self) -> list[dict[str, Any]]:
-        if len(self._spaces) == 1:
-            return self._spaces[_LOSSLESS].seeds()
+    def __init__(
+        self, lossless: Space, lossy: Mapping[str, Space], *, shrinks: bool = False
+    ) -> None:
+        self.default, self.budgets = lossless.default, lossless.budgets()
+        self._spaces, self._shrinks = {**lossy, _LOSSLESS: lossless}, shrinks
+
+    def starts(self) -> list[Coordinates]:
+        spaces = self._spaces
+        if self._shrinks:  # their starts must name the knobs of streaming too
+            spaces = {name: one.within(sum(one.budgets()) // 2) for name, one in spaces.items()}
         each = (
-            [seed | {"option": name} for seed in space.seeds()]
-            for name, space in self._spaces.items()
+            [start | {"option": name, MEMORY_SHARE: 0.5} for start in space.starts()]
+            for name, space in spaces.items()
         )
-        return [seed for seeds in zip_longest(*each) for seed in seeds if seed]
+        return [start for starts in zip_longest(*each) for start in starts if start]
 
-    def suggest(self, trial: BaseTrial) -> Params | None:
+    def suggest(self, trial: Chooser, budget_bytes: int | None = None) -> Params | None:
         names = list(self._spaces)
-        name = trial.suggest_categorical("option", names) if len(names) > 1 else _LOSSLESS
-        return self._spaces[name].suggest(trial)
+        space = self._spaces[
+            trial.suggest_categorical("option", names) if len(names) > 1 else _LOSSLESS
+        ]
+        if self._shrinks and not budget_bytes:
+            budget_bytes = self.budget_at(trial.suggest_float(MEMORY_SHARE, 0, 1))
+        try:
+            return (space.within(budget_bytes) if budget_bytes else space).suggest(trial)
+        except InputError:  # the option, or a knob that the user set, needs more
+            return None
+
+    def budget_at(self, share: float) -> int:
+        least, most = self.budgets
+        return min(round_up(int(least * (most / least) ** share), MIB), most)

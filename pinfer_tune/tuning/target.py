@@ -1,101 +1,162 @@
-"""What is being tuned: it offers a search space, and measures one point of it."""
+"""A whole model or a replay, on our own engine, as the target of a search."""
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Protocol
+from functools import partial
 
-from optuna.trial import BaseTrial
+import numpy as np
 
+from pinfer_tune import worker
 from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import RunError
-from pinfer_tune.measure.quality import Quality, measure_quality
-from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage, measure
-from pinfer_tune.tuning.calibrating import Option
-from pinfer_tune.tuning.prepare import Prepared
-from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.tuning.space import Space, Spaces
+from pinfer_tune.errors import OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, measure_quality
+from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage, Patience, Timed, time_here
+from pinfer_tune.model.quants import Floats
+from pinfer_tune.progress import Reporter
+from pinfer_tune.search.coordinates import Point
+from pinfer_tune.search.runner import Fault
+from pinfer_tune.search.target import Run
+from pinfer_tune.tuning.problem import Problem
+from pinfer_tune.tuning.screening import predict
+from pinfer_tune.tuning.tuned import Budget
 from pinfer_tune.units import format_size
 
-_RUNS_IN_THE_TIME = 120  # a run's timed part takes about this share of --time
+_RUNS_IN_THE_TIME = 150  # a run's timed part takes about this share of --time
+_TAIL_LENGTH = 3  # p99 needs so many times the tokens
 _MIN_TOKENS = 6
-_HOPELESS = 2.5  # a trial this much slower than the default is cut short
-_HUNG, _HUNG_EXTRA_S = 10, 60
+_DOUBT = 0.3  # a trial may fall behind by this share of its length before it is cut short
+_RUNAWAY = 1.25  # a worker is stopped at this many budgets; its true peak is checked at its end
+# Until the default has run, only a disk this slow could tell how long that may take.
+_SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
+# Far above rounding, and above what a quality budget allows; a wrong output is about 1 off.
+_LOSSLESS_DEVIATION, _LOSSY_DEVIATION = 0.15, 0.5
+# Summing in another order can move a quantised activation by one step. That is not a loss.
+_ROUNDING_KL, _ROUNDING_ERROR = 5e-3, 2e-2
 
 
-class Target(Protocol):
-    @property
-    def default(self) -> Params: ...
+def excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
+    name, allowed, rounding = "a KL divergence", budget.max_kl, _ROUNDING_KL
+    if quality.kl is None:
+        name, allowed, rounding = "a relative error", budget.max_error, _ROUNDING_ERROR
+    if quality.loss <= (allowed if lossy else max(allowed, rounding)):
+        return None
+    return f"{name} of {quality.loss:.3g}, over the budget of {allowed:g}"
 
-    def seeds(self) -> list[dict[str, Any]]:
-        """Coordinates to try first."""
 
-    def suggest(self, trial: BaseTrial) -> Params | None:
-        """None for a point that cannot run."""
-
-    def trial(self, params: Params) -> Measured:
-        """A run that helps to choose. Raises RunError if it fails, or passes the budget."""
-
-    def confirm(self, params: Params) -> Measured:
-        """A run on text that had no part in choosing."""
+def _deviation(expected: Floats, found: Floats) -> float:
+    """Over the tokens that both have. Adding a constant to all logits changes nothing."""
+    count = min(len(expected), len(found))
+    expected, found = (x[:count] - x[:count].mean(axis=1, keepdims=True) for x in (expected, found))
+    return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
 
 
 class EngineTarget:
-    """A whole model or a replay, on our own engine. Making one runs the default config once."""
+    """Making one runs the default config, to learn how many tokens a run can afford."""
 
-    def __init__(
-        self, prepared: Prepared, knobs: Knobs, options: Sequence[Option], time_s: float
-    ) -> None:
-        self._prepared, self._options = prepared, options
-        lossy = {
-            one.name: Space(
-                one.prepared.fitter(), replace(knobs, fixed=knobs.fixed | one.setting.knobs)
-            )
-            for one in options
-        }
-        space = Spaces(Space(prepared.fitter(), knobs), lossy)
-        self.default, self.seeds, self.suggest = space.default, space.seeds, space.suggest
-
-        (confirming, choosing), run_s = prepared.evaluation(), time_s / _RUNS_IN_THE_TIME
-        started = time.monotonic()
-        pilot = measure(
-            prepared.spec(self.default), Passage.of(choosing, DEFAULT_TOKENS // 4), limit_s=run_s
+    def __init__(self, problem: Problem, time_s: float, reporter: Reporter) -> None:
+        self._problem, self._spaces = problem, problem.spaces()
+        self.default, self.suggest, self.starts = (
+            self._spaces.default,
+            self._spaces.suggest,
+            self._spaces.starts,
         )
-        tokens = min(max(round(pilot.tokens_per_s * run_s), _MIN_TOKENS), DEFAULT_TOKENS)
-        self._limit_s = _HOPELESS * tokens / pilot.tokens_per_s
-        self._timeout_s = _HUNG * (time.monotonic() - started + self._limit_s) + _HUNG_EXTRA_S
-        self._confirmation = Passage.of(confirming, tokens)
-        self._search = Passage.of(choosing, tokens)
+        self.qualities: dict[Params, Quality] = {}
+        self.notes: list[str] = []
+        self._expected: Floats | None = None
 
-    def option(self, params: Params) -> Option | None:
-        """The one that these params turn on."""
-        for option in self._options if params.lossy else ():
-            if option.setting.knobs.get("selector", "router") == params.selector:
-                return option
-        return None
-
-    def prepared(self, params: Params) -> Prepared:
-        option = self.option(params)
-        return option.prepared if option else self._prepared
-
-    def _within_budget(self, measured: Measured) -> Measured:
-        if measured.peak_rss_bytes > self._prepared.memory_bytes:
-            raise RunError(
-                f"a run used {format_size(measured.peak_rss_bytes)}, more than the budget"
-            )
-        return measured
-
-    def trial(self, params: Params) -> Measured:
-        spec = self.prepared(params).spec(params)
-        return self._within_budget(
-            measure(spec, self._search, limit_s=self._limit_s, timeout_s=self._timeout_s)
+        confirming, choosing = problem.prepared.evaluation()
+        name, share_s = problem.objective.name, time_s / _RUNS_IN_THE_TIME
+        passage = Passage.of(choosing, _MIN_TOKENS if name == "ttft" else DEFAULT_TOKENS // 4)
+        self.pilot, elapsed_s = self._first_run(passage, Patience(share_s), reporter)
+        speed, length = self.pilot.tokens_per_s, {"ttft": 0, "p99": _TAIL_LENGTH}.get(name, 1)
+        tokens = min(max(round(length * speed * share_s), _MIN_TOKENS), DEFAULT_TOKENS)
+        self._confirmation, self._search = (
+            Passage.of(confirming, tokens),
+            Passage.of(choosing, tokens),
         )
+        self.run_s = elapsed_s + max(len(self._search.tokens) - self.pilot.tokens, 0) / speed
+        self._token_s = 1 / speed
 
-    def confirm(self, params: Params) -> Measured:
-        spec = self.prepared(params).spec(params)
-        return self._within_budget(measure(spec, self._confirmation, timeout_s=self._timeout_s))
+    def _first_run(
+        self, passage: Passage, patience: Patience, reporter: Reporter
+    ) -> tuple[Measured, float]:
+        """A default that fails twice gives way to the first sound start that runs."""
+        prepared, faults = self._problem.prepared, list[Fault]()
+        starts = (self.suggest(Point(start)) for start in self.starts())
+        read_bytes = 3 * sum(prepared.store.manifest.file_bytes.values())
+        for params in (self.default, self.default, *(p for p in starts if p and not p.lossy)):
+            started = time.monotonic()
+            try:
+                timed = self._timed(
+                    params, passage, patience, _START_S + read_bytes / _SLOWEST_BYTES_PER_S
+                )
+            except RunError as error:
+                faults.append(Fault.of(error))
+                reporter.note(f"A first run failed ({faults[-1]}).")
+                continue
+            if params != self.default:
+                self.notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
+            self.default = params
+            return timed.measured, time.monotonic() - started
+        raise RunError(f"no config runs; the default's fault was {faults[0]}")
 
-    def quality(self, params: Params) -> Quality:
-        prepared, decoded = self.prepared(params), len(self._confirmation.tokens)
-        spec, reference = prepared.spec(params), prepared.reference(params)
-        return measure_quality(spec, reference, prepared.evaluation()[0], decoded)
+    def _timed(
+        self, params: Params, passage: Passage, patience: Patience, timeout_s: float
+    ) -> Timed:
+        spec, budget = self._problem.prepared_for(params).spec(params), self._problem.budget
+        job = partial(time_here, spec, passage, patience, self._problem.objective.name == "ttft")
+        timed = worker.call(job, timeout_s, _RUNAWAY * budget.memory_bytes)
+        if (peak := timed.measured.peak_rss_bytes) > budget.memory_bytes:
+            raise OutOfMemoryError(f"a run used {format_size(peak)}, more than the budget")
+        return timed
+
+    def trial(self, params: Params, timeout_s: float, least_tokens_per_s: float) -> Run:
+        patience, passage = Patience(), self._search
+        if least_tokens_per_s:
+            patience = Patience(_DOUBT * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s)
+        timed = self._timed(params, passage, patience, timeout_s)
+        if self._expected is None:
+            if params != self.default:
+                return Run(timed.measured, timed.measured.tokens < passage.timed)
+            self._expected = timed.answer
+        deviation, budget = _deviation(self._expected, timed.answer), self._problem.budget
+        lossy = _LOSSY_DEVIATION + math.sqrt(max(budget.max_kl, budget.max_error))
+        if not deviation <= (lossy if params.lossy else _LOSSLESS_DEVIATION):
+            raise WrongAnswerError(f"its outputs are {deviation:.0%} off the default's")
+        return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
+
+    def confirm(self, params: Params, timeout_s: float) -> Run:
+        return Run(self._timed(params, self._confirmation, Patience(), timeout_s).measured)
+
+    def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
+        return worker.call(partial(predict, self._problem, configs), timeout_s)
+
+    def quality(self, params: Params, timeout_s: float = math.inf) -> Quality:
+        if params not in self.qualities:
+            prepared, decoded = self._problem.prepared_for(params), len(self._confirmation.tokens)
+            spec, reference, text = (
+                prepared.spec(params),
+                prepared.reference(params),
+                prepared.evaluation()[0],
+            )
+            self.qualities[params] = measure_quality(spec, reference, text, decoded, timeout_s)
+        return self.qualities[params]
+
+    def verifying_runs(self, params: Params) -> float:
+        return 1.5 + params.lossy * 2 * QUALITY_TOKENS * self._token_s / self.run_s
+
+    def verify(self, params: Params, timeout_s: float) -> Params:
+        deadline = time.monotonic() + timeout_s
+        if option := self._problem.option(params):
+            found = option.verified(
+                params, lambda one: self.quality(one, deadline - time.monotonic())
+            )
+            if not found:
+                raise RunError(f"with {option.name}, the quality budget did not hold on other text")
+            return found
+        if over := excess(
+            self.quality(params, timeout_s), self._problem.budget, lossy=params.lossy
+        ):
+            raise WrongAnswerError(f"it has {over}")
+        return params

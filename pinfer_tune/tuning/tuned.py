@@ -17,6 +17,7 @@ from pinfer_tune.measure.speed import Measured
 from pinfer_tune.model.packing import Order, StoreQuant
 from pinfer_tune.model.records import Record
 from pinfer_tune.model.store import Conversion
+from pinfer_tune.search.objective import ObjectiveName
 from pinfer_tune.sparsity.layers import SelectorLayer
 from pinfer_tune.tuning.setup import MAX_CONTEXT
 
@@ -56,6 +57,13 @@ class Search(_Section):
     unproven: Ratio | None = Field(
         description="Where the default was kept: the best rival's speed over the default's"
     )
+    objective: ObjectiveName = Field(default="speed", description="What `speedup` is a ratio of")
+    min_tokens_per_s: float | None = Field(default=None, description="For the objective memory")
+    over_min_speed: Ratio | None = Field(default=None, description="The config's speed over that")
+    interrupted: bool = Field(
+        default=False, description="If true, the config is the best single run, and unconfirmed"
+    )
+    study: str | None = Field(default=None, description="The name of its Optuna study")
 
 
 class Tuned(_Section):
@@ -81,7 +89,7 @@ class Tuned(_Section):
         default=None, pattern=r"^calibration-[\w.-]+\.npz$", description="A file beside this one"
     )
     selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
-    notes: list[str] = Field(default=[], description="Why each lossy knob that is off, is off")
+    notes: list[str] = Field(default=[], description="What was left out of the search, and why")
 
     @classmethod
     def _read(cls, path: Path) -> Self:
@@ -100,6 +108,12 @@ def find_tuned(target: str) -> tuple[Tuned, Path] | None:
         return None
     tuned = Tuned._read(path)
     return tuned, path.parent.absolute()
+
+
+def holds_confirmed(folder: Path) -> bool:
+    with suppress(InputError):
+        return not Tuned._read(folder / FILE_NAME).search.interrupted
+    return False
 
 
 def check_writable(folder: Path) -> None:

@@ -1,0 +1,68 @@
+"""`pinfer-tune report`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from pydantic_core import to_jsonable_python
+
+from pinfer_tune.cli import output
+from pinfer_tune.cli.options import PATH, config_option, json_option, storage_option
+from pinfer_tune.errors import InputError
+from pinfer_tune.report.wording import knob_rows
+from pinfer_tune.units import format_size
+
+if TYPE_CHECKING:
+    from pinfer_tune.report.devices import Best
+
+SCHEMA_VERSION = 1
+_KNOBS = ("cluster_size", "cache_size", "hot_neuron_threshold", "prefetch_depth")
+_HEADERS = ("device", "model", "budget", "objective", "trials", *_KNOBS, "tokens/s", "speed-up")
+
+
+def _row(best: "Best") -> list[object]:
+    device, knobs, gain = best.device, knob_rows(best.params), best.speedup
+    proof = "unconfirmed" if not gain else "default kept"
+    if gain and gain.pairs:
+        proof = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
+    goal = best.objective.min_tokens_per_s
+    return [
+        ", ".join(filter(None, [device["cpu"], f"{device['cores']} cores", device.get("disk")])),
+        f"{best.model}, {best.quant}",
+        format_size(best.budget["memory_bytes"]),
+        f"{format_size(best.measured.peak_rss_bytes)} for {goal:g} tokens/s"
+        if goal
+        else best.objective.name,
+        best.trials,
+        *(knobs[name] for name in _KNOBS),
+        f"{best.measured.tokens_per_s:.1f}" + (f" ({best.label})" if best.label else ""),
+        proof,
+    ]
+
+
+@click.command()
+@click.argument("folders", metavar="[DIR]...", nargs=-1, type=PATH)
+@storage_option
+@config_option
+@json_option
+def report(folders: tuple[Path, ...], storage: str | None, as_json: bool) -> None:
+    """List the best config for each device.
+
+    DIR is a folder that `run` wrote.  [default: tuned]
+    """
+    from pinfer_tune.report.devices import best_by_device  # it imports Optuna
+
+    if any(folder.parts[:1] and folder.parts[0].endswith(":") for folder in folders):
+        raise InputError("DIR is a folder; a database's URL goes after --storage")
+    folders = folders or (() if storage else (Path("tuned"),))
+    found = best_by_device(folders, storage)
+    if as_json:
+        output.print_json({"schema_version": SCHEMA_VERSION, "best": to_jsonable_python(found)})
+        return
+    if found:
+        output.print_table(map(_row, found), _HEADERS)
+    else:
+        output.print_line("No study has a finished trial yet.")
+    for page in (folder / "report.html" for folder in folders):
+        if page.is_file():
+            output.print_line(f"The last run's report: {page}")

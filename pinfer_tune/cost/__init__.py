@@ -1,0 +1,1 @@
+"""Predicts a config's speed on this device. Only real measurements decide."""

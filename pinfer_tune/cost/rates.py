@@ -1,0 +1,194 @@
+"""What compute and reads cost on this device. A few seconds of probes, remembered for a day."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from functools import partial
+from itertools import cycle, product
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from pinfer_tune import native, registry, worker
+from pinfer_tune.cores import usable_cores
+from pinfer_tune.engine.compute import Backend, Task
+from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_bytes_per_s
+from pinfer_tune.measure.device import disk_of, existing, this_device
+from pinfer_tune.measure.paired import rounds
+from pinfer_tune.memo import remembered
+from pinfer_tune.model.direct import DirectReader
+from pinfer_tune.model.records import Layout
+from pinfer_tune.units import KIB, MIB
+
+T = TypeVar("T")
+Doubles = NDArray[np.float64]
+
+DEPTHS = (1, 4, 32)
+
+_WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
+_CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
+_PASS_S, _ROUNDS = 0.02, 3
+_CONTENDING_READS, _CONTENDING_DEPTH = (16 * KIB, 1 * MIB), 8
+
+
+@dataclass(frozen=True)
+class Compute:
+    """A call takes call_s + operation_s x multiply-adds + byte_s x bytes of weights."""
+
+    call_s: float
+    operation_s: float
+    byte_s: float
+    scattered_byte_s: float  # where a mask keeps single neurons
+
+
+@dataclass(frozen=True)
+class Storage:
+    bytes_per_s: list[list[float]]  # [READ_SIZES, DEPTHS]
+    # The time that compute loses to the reads beside it: for each, and for each of their bytes.
+    read_drag_s: float
+    byte_drag_s: float
+
+    def seconds(self, reads: Doubles, size_bytes: Doubles, io_depth: int) -> Doubles:
+        """For bursts of so many reads, and bytes in all. Between probes, it interpolates logs."""
+        count = np.maximum(reads, 1)
+        size = np.log(np.maximum(size_bytes / count, 1))
+        at_depths = [
+            np.interp(size, np.log(READ_SIZES), column) for column in np.log(self.bytes_per_s).T
+        ]
+        place = np.interp(np.log(np.minimum(count, io_depth)), np.log(DEPTHS), range(len(DEPTHS)))
+        speed = sum(
+            at * np.maximum(1 - abs(place - index), 0) for index, at in enumerate(at_depths)
+        )
+        seconds: Doubles = size_bytes / np.exp(speed)
+        return seconds
+
+
+@dataclass(frozen=True)
+class Rates:
+    compute: dict[int, Compute]  # by threads
+    storage: Storage
+
+    def on(self, threads: int) -> Compute:
+        counts = sorted(self.compute)
+        columns = zip(*(asdict(self.compute[count]).values() for count in counts), strict=True)
+        inverse = [-1 / count for count in counts]
+        return Compute(*(float(np.interp(-1 / threads, inverse, column)) for column in columns))
+
+
+class _Kernel:
+    """A backend on made-up weights of the model's own layout, with new ones for every call."""
+
+    def __init__(self, backend: Backend, layout: Layout, threads: int) -> None:
+        records = max(_CALL_BYTES // layout.record_bytes, 2)
+        self.layout = replace(layout, experts=1, expert_neurons=records * layout.record_neurons)
+        self._compute, size = backend.open(self.layout, _CHUNK, threads), self.layout.layer_bytes
+        weights = native.allocate(np.uint8, max(_WEIGHTS_BYTES // size, 1), size)
+        weights[:] = 0x20  # a small positive number, read as any of the types
+        self._handles = cycle([self._compute.pin(layer) for layer in weights])
+        inputs, scales = np.ones((_CHUNK, layout.hidden), np.float32), np.ones((_CHUNK, 1), "f4")
+        self._task = Task(inputs, scales, np.zeros(inputs.shape), weights[0, :0])
+
+    def seconds(self, neurons: Sequence[int], width: int, tokens: int = 1) -> float:
+        """For one call, on the clusters of `width` neurons that start at `neurons`."""
+        clusters = np.array([[0, self.layout.bytes_of(first), first, width] for first in neurons])
+        self._task.tokens, started, calls = tokens, time.perf_counter(), 0
+        while (elapsed_s := time.perf_counter() - started) < _PASS_S or not calls:
+            clusters[:, 0] = next(self._handles)
+            self._compute.submit(self._task, clusters)
+            self._compute.wait()
+            calls += 1
+        return elapsed_s / calls
+
+    def whole(self, tokens: int = 1) -> float:
+        return self.seconds([0], self.layout.neurons, tokens)
+
+
+def operations(layout: Layout, neurons: Any) -> Any:
+    """The multiply-adds for one token."""
+    return neurons * layout.hidden * (2 + layout.gated)
+
+
+def _medians(probes: Sequence[Callable[[], float]]) -> list[float]:
+    results = list(rounds(probes, least=_ROUNDS, most=_ROUNDS))
+    return [float(median) for median in np.median(results, axis=0)]
+
+
+def _compute(backend: Backend, layout: Layout, threads: int) -> Compute:
+    kernel = _Kernel(backend, layout, threads)
+    layout, step = kernel.layout, layout.record_neurons
+    kept = range(0, layout.neurons, _KEPT_ONE_IN * step)
+    least_s, whole_s, chunk_s, scattered_s = _medians(
+        [
+            partial(kernel.seconds, [0], step),
+            kernel.whole,
+            partial(kernel.whole, _CHUNK),
+            partial(kernel.seconds, kept, step),
+        ]
+    )
+    work_s = max(whole_s - least_s, whole_s / 10) / (1 - step / layout.neurons)
+    # More tokens repeat the operations, and not the bytes.
+    operations_s = float(np.clip((chunk_s - whole_s) / (_CHUNK - 1), work_s / 100, work_s))
+    call_s, share = max(whole_s - work_s, 0), len(kept) * step / layout.neurons
+    return Compute(
+        call_s,
+        operations_s / operations(layout, layout.neurons),
+        (work_s - operations_s) / layout.layer_bytes,
+        (max((scattered_s - call_s) / share, work_s) - operations_s) / layout.layer_bytes,
+    )
+
+
+def _by_threads(backend: str, layout: Layout) -> dict[int, Compute]:
+    cores = usable_cores()
+    counts = sorted({max(cores // share, 1) for share in (1, 2, 4)})
+    return {threads: _compute(registry.backend(backend), layout, threads) for threads in counts}
+
+
+def _drag_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
+    """What compute loses to each read of this size."""
+    speed, beside = list[float](), list[float]()
+    reader = threading.Thread(
+        target=lambda: speed.append(
+            storage_bytes_per_s(file, read_bytes, _CONTENDING_DEPTH, 3 * _PASS_S)
+        )
+    )
+    alone_s = kernel.whole()
+    reader.start()
+    while reader.is_alive():
+        beside.append(kernel.whole())
+    reader.join()
+    lost = 1 - alone_s / max(beside, default=alone_s)
+    return max(lost, 0) * read_bytes / speed[0] if speed else 0
+
+
+def _storage(root: Path) -> Storage:
+    layout = Layout("q8_0", "tile", "silu", True, 1024, 1, 32)
+    kernel = _Kernel(registry.backend("native"), layout, usable_cores())
+    with scratch_file(existing(root)) as file:
+        points = product(READ_SIZES, DEPTHS)
+        speeds = _medians([partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points])
+        small_s, large_s = _medians([partial(_drag_s, kernel, file, n) for n in _CONTENDING_READS])
+    small, large = _CONTENDING_READS
+    byte_s = max(large_s - small_s, 0) / (large - small)
+    table = np.reshape(speeds, (len(READ_SIZES), -1)).tolist()
+    return Storage(table, max(small_s - small * byte_s, 0), byte_s)
+
+
+def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
+    adapter, key = TypeAdapter(kind), (*key, asdict(this_device()), str(date.today()))
+    return adapter.validate_json(
+        remembered(key, lambda: adapter.dump_json(worker.call(probe)).decode())
+    )
+
+
+def device_rates(backend: str, layout: Layout, root: Path) -> Rates:
+    """For a store under `root`."""
+    shape = asdict(replace(layout, experts=1, expert_neurons=0))
+    return Rates(
+        _probed(dict[int, Compute], partial(_by_threads, backend, layout), backend, shape),
+        _probed(Storage, partial(_storage, root), "storage rates", disk_of(root)),
+    )

@@ -1,0 +1,103 @@
+"""The best config for each device, from the studies in a database or from tuned folders."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import check_version, validate
+from pinfer_tune.measure.paired import Ratio
+from pinfer_tune.measure.speed import Measured
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.storage import Database
+from pinfer_tune.search.study import Study
+from pinfer_tune.tuning.tuned import FILE_NAME, SCHEMA_VERSION, Tuned, find_tuned
+
+
+@dataclass(frozen=True)
+class Best:
+    device: dict[str, Any]
+    model: str
+    label: str | None
+    quant: str
+    budget: dict[str, Any]
+    objective: Objective
+    study: str | None
+    trials: int
+    params: Params
+    measured: Measured
+    speedup: Ratio | None  # None for a single run that is not yet confirmed
+
+    @property
+    def task(self) -> str:
+        """Configs compete only where all of this is the same."""
+        return json.dumps(
+            [self.device, self.model, self.quant, self.budget, asdict(self.objective)],
+            sort_keys=True,
+        )
+
+    @property
+    def standing(self) -> tuple[bool, float]:
+        least = self.objective.name == "memory"
+        return bool(self.speedup), -self.measured.peak_rss_bytes if least else self.objective.rate(
+            self.measured
+        )
+
+
+def _of_study(study: Study) -> Best | None:
+    about, trials = study.about, study.trials()
+    found: tuple[Params, Measured, Ratio | None]
+    if result := study.recall("result"):
+        check_version(result.get("schema_version"), SCHEMA_VERSION, Path(study.name))
+        tuned = validate(Tuned, result, study.name)
+        found = tuned.params, tuned.measured, tuned.speedup
+    else:
+        leader = max(
+            (t for t in trials if t.outcome == "ok"), key=lambda t: t.value or 0, default=None
+        )
+        if not leader or not leader.measured:
+            return None
+        found = leader.params, leader.measured, None
+    return Best(
+        about["device"], about["model"], about["label"], about["quant"], about["budget"],
+        Objective(**about["objective"]), study.name, sum(t.finished for t in trials), *found,
+    )  # fmt: skip
+
+
+def _in_database(database: Database) -> list[Best]:
+    if database.file and not database.file.is_file():
+        raise InputError(f"there is no study in {database}")
+    with database.open() as storage:
+        return list(filter(None, map(_of_study, Study.every(storage))))
+
+
+def _in_folder(folder: Path) -> Iterator[Best]:
+    database, studied = Database.of(None, folder), list[Best]()
+    if database.file and database.file.is_file():
+        studied = _in_database(database)
+    elif not (folder / FILE_NAME).is_file():
+        raise InputError(
+            f"{folder} is no folder that `run` wrote: it has no study and no {FILE_NAME}"
+        )
+    yield from studied
+    tuned, _ = find_tuned(str(folder)) or (None, None)
+    if tuned and tuned.search.study not in {best.study for best in studied}:
+        search = tuned.search
+        yield Best(
+            asdict(tuned.device), tuned.model, tuned.label, tuned.store.quant,
+            tuned.budget.model_dump(), Objective(search.objective, search.min_tokens_per_s),
+            search.study, search.trials, tuned.params, tuned.measured,
+            None if search.interrupted else tuned.speedup,
+        )  # fmt: skip
+
+
+def best_by_device(folders: Iterable[Path], storage: str | None) -> list[Best]:
+    """One for each device, model, budget and objective. A confirmed one comes before any other."""
+    found = _in_database(Database.of(storage, Path())) if storage else []
+    shared = {best.study for best in found}
+    found += [best for folder in folders for best in _in_folder(folder) if best.study not in shared]
+    by_task = {best.task: best for best in sorted(found, key=lambda best: best.standing)}
+    return [by_task[task] for task in sorted(by_task)]

@@ -1,0 +1,64 @@
+"""All that a report is made from, and the parts that it is made of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from pinfer_tune.engine.clusters import Ranking
+from pinfer_tune.engine.memory import MemoryPlan
+from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.speed import Measured
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.study import Trial
+from pinfer_tune.tuning.screening import Screening
+from pinfer_tune.tuning.tuned import Tuned
+
+_LATENCIES = {"p99": "p99 latency, ms", "ttft": "first token, ms"}
+
+
+@dataclass(frozen=True)
+class Findings:
+    tuned: Tuned
+    out: Path
+    trials: Sequence[Trial]
+    default_memory: MemoryPlan
+    ranking: Ranking  # of the tuned config's clusters
+    predicted: Mapping[Params, float]  # modelled rates
+    controls: Sequence[float]  # the default's rates, through the search
+    screening: Screening | None
+
+    @property
+    def metric(self) -> str:
+        """The name of what `figure` gives."""
+        name = _LATENCIES.get(self.tuned.search.objective, "tokens/s")
+        return f"{name} ({self.tuned.label})" if self.tuned.label else name
+
+    def of_rate(self, rate: float) -> float:
+        return 1000 / rate if self.tuned.search.objective in _LATENCIES else rate
+
+    def rate(self, measured: Measured) -> float:
+        search = self.tuned.search
+        return Objective(search.objective, search.min_tokens_per_s).rate(measured)
+
+    def figure(self, measured: Measured) -> float:
+        return self.of_rate(self.rate(measured))
+
+    @property
+    def runs(self) -> list[tuple[Trial, Measured]]:
+        return [(trial, trial.measured) for trial in self.trials if trial.measured]
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    table: Table
+    charts: Sequence[Element] = ()
+    wide: bool = False

@@ -1,0 +1,133 @@
+"""The report's sections on what the configs spend: memory, time and quality."""
+
+import numpy as np
+
+from pinfer_tune.measure.speed import Measured
+from pinfer_tune.report.charts import Series, bars, plot
+from pinfer_tune.report.findings import Findings, Section, Table
+from pinfer_tune.report.wording import memory_parts
+from pinfer_tune.units import MIB, format_size
+
+_CURVE_POINTS = 120
+_SHARES = (1, 5, 10, 20, 50)
+
+
+def _side_by_side(default: dict[str, float], tuned: dict[str, float], unit: str) -> Table:
+    rows = [[name, f"{default[name]:.1f}", f"{value:.1f}"] for name, value in tuned.items()]
+    return Table([unit, "default", "tuned"], rows)
+
+
+def memory(found: Findings) -> Section:
+    tuned = found.tuned
+    default, best = (
+        {name: size / MIB for name, size in memory_parts(plan).items()}
+        for plan in (found.default_memory, tuned.memory)
+    )
+    text = (
+        f"The plan, for a budget of {format_size(tuned.budget.memory_bytes)}. "
+        f"The tuned process peaked at {format_size(tuned.measured.peak_rss_bytes)}."
+    )
+    chart = bars({"default": default, "tuned": best}, "MiB")
+    return Section("Where memory goes", text, _side_by_side(default, best, "MiB"), [chart])
+
+
+def _milliseconds(measured: Measured) -> dict[str, float]:
+    split, total = measured.time_split, 1000 / measured.tokens_per_s
+    wait = split.storage_wait if split else 0
+    if not split or split.compute is None:
+        return {"computing, with overhead": total * (1 - wait), "waiting for storage": total * wait}
+    shares = {"computing": split.compute, "waiting for storage": wait, "overhead": split.overhead}
+    return {name: total * max(share or 0, 0) for name, share in shares.items()}
+
+
+def token_time(found: Findings) -> Section:
+    tuned = found.tuned
+    default, best = _milliseconds(tuned.default), _milliseconds(tuned.measured)
+    text = (
+        f"The tuned config reads {format_size(tuned.measured.read_bytes_per_token)} a token, and "
+        f"the default {format_size(tuned.default.read_bytes_per_token)}. Overhead is the cache's "
+        "bookkeeping, starting reads, and Python."
+    )
+    unit = f"ms ({tuned.label})" if tuned.label else "ms"
+    chart = bars({"default": default, "tuned": best}, "ms")
+    return Section("Where a token's time goes", text, _side_by_side(default, best, unit), [chart])
+
+
+def speed_by_memory(found: Findings) -> Section:
+    def point(measured: Measured) -> tuple[float, float]:
+        return measured.peak_rss_bytes / MIB, found.figure(measured)
+
+    curve = found.screening.curve if found.screening else []
+    modelled = [(size / MIB, found.of_rate(rate)) for size, rate in curve]
+    series = [
+        Series("modelled", "modelled", modelled),
+        Series("trials", "runs", [point(measured) for _, measured in found.runs]),
+        Series("default", "default", [point(found.tuned.default)]),
+        Series("tuned", "tuned", [point(found.tuned.measured)]),
+    ]
+    rows = [
+        [f"{x:.0f}", f"{y:.1f}", one.name]
+        for one in series
+        if one.kind != "runs"
+        for x, y in one.points
+    ]
+    text = "The points are measured." + bool(curve) * (
+        " The line is modelled: the cost model's best knobs in other budgets, scaled to the "
+        "default's measured speed."
+    )
+    table = Table(["MiB", found.metric, "source"], sorted(rows, key=lambda row: int(row[0])))
+    return Section("Speed against memory", text, table, [plot(series, "memory, MiB", found.metric)])
+
+
+def speed_by_quality(found: Findings) -> Section:
+    tuned, kinds = found.tuned, dict[str, list[tuple[float, float]]]()
+    for trial, measured in found.runs:
+        params = trial.params
+        kind = "routing slack" if any(params.routing_slack) else params.selector
+        if trial.deviation is not None and trial.outcome == "ok":
+            point = 100 * trial.deviation, found.figure(measured)
+            kinds.setdefault(kind if params.lossy else "lossless", []).append(point)
+    rows = [
+        [kind, str(len(points)), *(f"{median:.1f}" for median in np.median(points, axis=0))]
+        for kind, points in kinds.items()
+    ]
+    text = "Each trial's outputs are compared with the default's."
+    if kinds.keys() == {"lossless"}:
+        text += " Every config that was tried is lossless."
+    for name, loss, most in (
+        ("KL divergence", tuned.measured.kl, tuned.budget.max_kl),
+        ("relative error", tuned.measured.error, tuned.budget.max_error),
+    ):
+        if loss is not None:
+            text += f" The tuned config's {name} is {loss:.2g}, with a budget of {most:g}."
+    series = [
+        Series("lossless", "runs", kinds.pop("lossless", [])),
+        Series("lossy", "tuned", [point for points in kinds.values() for point in points]),
+    ]
+    table = Table(["kind", "trials", "median % off", f"median {found.metric}"], rows)
+    chart = plot(series, "outputs, % off the default's", found.metric)
+    return Section("Speed against quality", text, table, [chart])
+
+
+def hot_and_cold(found: Findings) -> Section:
+    ranking, params = found.ranking, found.tuned.params
+    shares, covered = 100 * ranking.hot_bytes / ranking.hot_bytes[-1], 100 * ranking.coverage
+    along, hot = (
+        np.linspace(0, 1, _CURVE_POINTS) ** 2 * 100,
+        ranking.hot(params.hot_neuron_threshold),
+    )
+    series = [
+        Series(
+            "busiest first",
+            "line",
+            list(zip(along, np.interp(along, shares, covered), strict=True)),
+        ),
+        Series("the tuned hot set", "tuned", [(shares[hot], covered[hot])]),
+    ]
+    text = (
+        f"In clusters of {params.cluster_size} neurons, the hot set is {shares[hot]:.0f}% of the "
+        f"FFN weights, and covers {covered[hot]:.0f}% of the profile's activations."
+    )
+    rows = [[f"{share}%", f"{np.interp(share, shares, covered):.0f}%"] for share in _SHARES]
+    chart = plot(series, "% of the FFN weights", "% of the activations")
+    return Section("Hot and cold", text, Table(["busiest weights", "activations"], rows), [chart])

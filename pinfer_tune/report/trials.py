@@ -1,0 +1,131 @@
+"""The report's sections on the search: each knob's effect, and the trials."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.paired import rank_correlation
+from pinfer_tune.report.charts import Series, plot
+from pinfer_tune.report.findings import Findings, Section, Table
+from pinfer_tune.report.wording import knob_rows
+from pinfer_tune.search.study import Trial
+from pinfer_tune.units import KIB, MIB
+
+_UNITS = {"cache_size": (MIB, "MiB"), "prefetch_quota": (KIB, "KiB"), "merge_size": (KIB, "KiB")}
+_MOST_LEVELS, _BINS = 6, 3
+_LEAST_FOR_CORRELATION = 8
+_MOST_ROWS = 300
+
+
+def _varied(trials: Sequence[Trial]) -> list[str]:
+    rows = [knob_rows(trial.params) for trial in trials]
+    return [name for name in Params.model_fields if len({row[name] for row in rows}) > 1]
+
+
+def _levels(name: str, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    """The trials in which the knob had an effect, by its value or by a range of values."""
+
+    def raw(trial: Trial) -> Any:
+        return getattr(trial.params, name)
+
+    def text(trial: Trial) -> str:
+        return knob_rows(trial.params)[name]
+
+    active, levels = (
+        sorted((t for t in trials if text(t) != "-"), key=raw),
+        dict[str, list[Trial]](),
+    )
+    many = len(set(map(text, active))) > _MOST_LEVELS
+    first = {raw(trial): index for index, trial in reversed(list(enumerate(active)))}
+    for trial in active:
+        key = str(first[raw(trial)] * _BINS // len(active)) if many else text(trial)
+        levels.setdefault(key, []).append(trial)
+    return {
+        " to ".join(dict.fromkeys([text(some[0]), text(some[-1])])): some
+        for some in levels.values()
+    }
+
+
+def knob_effects(found: Findings) -> Section:
+    trials, rows, charts = [trial for trial in found.trials if trial.value], [], []
+    for name in _varied(trials):
+        levels = _levels(name, trials)
+        if len(levels) < 2:
+            continue
+        for level, some in levels.items():
+            values = [trial.value or 0 for trial in some]
+            rows.append(
+                [
+                    name,
+                    level,
+                    str(len(some)),
+                    f"{statistics.median(values):.2f}",
+                    f"{max(values):.2f}",
+                ]
+            )
+        ranged, (scale, unit) = any(" to " in level for level in levels), _UNITS.get(name, (1, ""))
+        numeric = isinstance(getattr(trials[0].params, name), int | float) and (ranged or unit)
+        points = {
+            trial.params: (
+                getattr(trial.params, name) / scale if numeric else place,
+                trial.value or 0,
+            )
+            for place, some in enumerate(levels.values())
+            for trial in some
+        }
+        chosen = [point for params, point in points.items() if params == found.tuned.params]
+        series = [Series("trials", "runs", list(points.values())), Series("tuned", "tuned", chosen)]
+        label = f"{name}, {unit}" if unit else name
+        charts.append(
+            plot(series, label, "x the default", () if numeric else list(levels), small=True)
+        )
+    text = (
+        "Each point is one noisy run, over the default's at that moment; the large one was chosen. "
+        "The knobs vary together, so this shows where good configs lie, and proves no cause."
+    )
+    table = Table(["knob", "value", "trials", "median, x the default", "best"], rows)
+    return Section(
+        "Each knob's effect", text if rows else "No knob varied.", table, charts, wide=True
+    )
+
+
+def _summary(found: Findings) -> Iterator[str]:
+    counts = Counter(trial.outcome.replace("_", " ") for trial in found.trials)
+    yield f"Outcomes: {', '.join(f'{n} {outcome}' for outcome, n in counts.items()) or 'none yet'}."
+    if len(found.controls) > 1:
+        figures = [found.of_rate(rate) for rate in found.controls]
+        yield (
+            f"In {len(figures)} control runs, the default's {found.metric} went from "
+            f"{min(figures):.1f} at the lowest to {max(figures):.1f} at the highest."
+        )
+    if found.screening:
+        yield f"The cost model screened {found.screening.configs} configs to seed the search."
+    pairs = [
+        (found.predicted[t.params], found.rate(m))
+        for t, m in found.runs
+        if t.params in found.predicted
+    ]
+    if len(pairs) >= _LEAST_FOR_CORRELATION:
+        correlation = rank_correlation(*zip(*pairs, strict=True))
+        yield f"Over these trials, its rank correlation with the single runs is {correlation:.2f}."
+    if len(found.trials) > _MOST_ROWS:
+        yield f"These are the best {_MOST_ROWS}; trials.csv has all."
+
+
+def trial_list(found: Findings) -> Section:
+    knobs, rows = _varied(found.trials), []
+    for trial in sorted(found.trials, key=lambda trial: -(trial.value or 0))[:_MOST_ROWS]:
+        cells, outcome = knob_rows(trial.params), trial.outcome.replace("_", " ")
+        rows.append(
+            [
+                str(trial.number),
+                f"{outcome}: {trial.detail}" if trial.detail else outcome,
+                f"{trial.value:.2f}" if trial.value else "-",
+                f"{found.figure(trial.measured):.1f}" if trial.measured else "-",
+                *(cells[name] for name in knobs),
+            ]
+        )
+    headers = ["trial", "outcome", "x the default", found.metric, *knobs]
+    return Section("The trials", " ".join(_summary(found)), Table(headers, rows), wide=True)

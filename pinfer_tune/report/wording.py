@@ -1,0 +1,118 @@
+"""A result in words and table cells, the same in the terminal and in the report."""
+
+import shlex
+from pathlib import Path
+
+from pinfer_tune.engine.memory import MemoryPlan
+from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.paired import Ratio
+from pinfer_tune.measure.speed import Measured
+from pinfer_tune.tuning.tuned import Tuned
+from pinfer_tune.units import format_size
+
+_SPEED_UPS = {"p99": "Speed-up of the p99 latency", "ttft": "Speed-up of the first token"}
+
+
+def knob_rows(params: Params) -> dict[str, str]:
+    """A knob that has no effect beside the others shows as a dash."""
+    rows = {name: str(value) for name, value in params.model_dump().items()}
+    rows["cache_size"] = format_size(params.cache_size)
+    rows["prefetch_quota"] = (
+        format_size(params.prefetch_quota) if params.prefetch_quota else "no limit"
+    )
+    rows["merge_size"] = format_size(params.merge_size)
+    for name in ("sparsity", "routing_slack"):
+        values = getattr(params, name)
+        varied = len(set(values)) > 1
+        rows[name] = f"{min(values):g} to {max(values):g}" if varied else f"{sum(values[:1]):g}"
+    rows["force_full_precision_layers"] = ", ".join(map(str, params.force_full_precision_layers))
+    pinned = params.hot_neuron_threshold == 1
+    for name, idle in (
+        ("prefetch_quota", pinned or not params.prefetch_depth),
+        ("cache_policy", pinned),
+        ("cache_window_size", pinned or params.cache_policy == "lru"),
+        ("io_depth", pinned),
+        ("merge_size", pinned),
+        ("sparsity", not any(params.sparsity)),
+        ("mean_stand_in", not any(params.sparsity)),
+        ("routing_slack", not any(params.routing_slack)),
+        ("force_full_precision_layers", not params.force_full_precision_layers),
+    ):
+        if idle:
+            rows[name] = "-"
+    return rows
+
+
+def measured_rows(measured: Measured, label: str | None) -> dict[str, str]:
+    rows = {
+        f"tokens/s ({label})" if label else "tokens/s": f"{measured.tokens_per_s:.2f}",
+        "peak memory": format_size(measured.peak_rss_bytes),
+        "hit rate": f"{measured.hit_rate:.1%}",
+        "read per token": format_size(measured.read_bytes_per_token),
+    }
+    for name, value, form in (
+        ("token latency, p99 (s)", measured.latency_p99_s, ".3g"),
+        ("time to first token (s)", measured.time_to_first_token_s, ".3g"),
+        ("KL divergence", measured.kl, ".2g"),
+        ("top-1 agreement", measured.top1_agreement, ".1%"),
+        ("perplexity change", measured.perplexity_change, "+.2%"),
+        ("relative error", measured.error, ".2g"),
+    ):
+        if value is not None:
+            rows[name] = format(value, form)
+    return rows
+
+
+def comparison_rows(tuned: Tuned) -> list[list[str]]:
+    """A name, the default's value, and the tuned one."""
+    default, best = (
+        knob_rows(params) | measured_rows(measured, tuned.label)
+        for params, measured in (
+            (tuned.default.params, tuned.default),
+            (tuned.params, tuned.measured),
+        )
+    )
+    return [[name, default.get(name, "-"), value] for name, value in best.items()]
+
+
+def memory_parts(plan: MemoryPlan) -> dict[str, int]:
+    return {
+        "Python and tokenizer": plan.process_bytes,
+        "attention, head, selector": plan.weights_bytes,
+        "KV cache": plan.kv_cache_bytes,
+        "scratch": plan.scratch_bytes,
+        "hot set": plan.hot_bytes,
+        "cache": plan.cache_bytes,
+    }
+
+
+def _interval(ratio: Ratio) -> str:
+    interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"
+    return f"{ratio.ratio:.2f}x ({interval}, {ratio.pairs} fresh pairs)"
+
+
+def verdict(tuned: Tuned) -> str:
+    search, label = tuned.search, f" ({tuned.label})" if tuned.label else ""
+    if search.interrupted:
+        return "The search was interrupted: this is the best single run, and no gain is claimed."
+    if (over := search.over_min_speed) and (goal := search.min_tokens_per_s):
+        return (
+            f"{format_size(tuned.budget.memory_bytes)} is the least memory that was shown to reach "
+            f"{goal:g} tokens/s{label}: it makes {goal * over.ratio:.1f} (95% interval "
+            f"{goal * over.low:.1f} to {goal * over.high:.1f}, {over.pairs} fresh runs)."
+        )
+    if tuned.params != tuned.default.params:
+        what = _SPEED_UPS.get(search.objective, "Speed-up")
+        return f"{what} over the default{label}: {_interval(tuned.speedup)}."
+    if search.unproven:
+        rival = f"the best rival{label} made {_interval(search.unproven)}"
+        return f"No proven gain, so the default is kept; {rival}."
+    return "The default is kept: no other config was left to race it."
+
+
+def deploy_command(tuned: Tuned, out: Path) -> str:
+    name = str(out)
+    folder = shlex.quote(f"./{name}" if name.startswith("-") else name)
+    if "FFN-only" in (tuned.label or ""):
+        return f"pinfer-tune bench {folder}"
+    return f'pinfer-tune generate {folder} "Once upon a time"'

@@ -1,0 +1,143 @@
+"""Writes the report. In each format, a name from outside stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from xml.etree.ElementTree import tostring
+
+import jinja2
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.files import atomic_file
+from pinfer_tune.progress import printable
+from pinfer_tune.report import resources, trials
+from pinfer_tune.report.findings import Findings, Section, Table
+from pinfer_tune.report.wording import comparison_rows, deploy_command, verdict
+from pinfer_tune.units import format_size
+
+_CSV_MEASURES = (
+    "tokens_per_s", "latency_p99_s", "time_to_first_token_s", "peak_rss_bytes", "hit_rate",
+    "read_bytes_per_token",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Page:
+    model: str
+    verdict: str
+    command: str
+    terms: str
+    notes: Sequence[str]
+    sections: Sequence[Section]
+
+
+def _page(found: Findings) -> _Page:
+    tuned, device = found.tuned, found.tuned.device
+    terms = (
+        f"{tuned.model} at {tuned.store.quant}, in {format_size(tuned.budget.memory_bytes)}, on "
+        f"{device.cpu} ({device.cores} cores, {tuned.backend} backend)."
+    )
+    source = (
+        "one run each" if tuned.search.interrupted else "fresh runs, on text that chose nothing"
+    )
+    config = Table(
+        ["", "default", "tuned"], [row for row in comparison_rows(tuned) if row[1:] != ["-", "-"]]
+    )
+    sections = [
+        resources.memory(found),
+        resources.token_time(found),
+        resources.speed_by_memory(found),
+        resources.speed_by_quality(found),
+        resources.hot_and_cold(found),
+        Section("The config", f"The figures are from {source}.", config),
+        trials.knob_effects(found),
+        trials.trial_list(found),
+    ]
+    return _Page(
+        tuned.model, verdict(tuned), deploy_command(tuned, found.out), terms, tuned.notes, sections
+    )
+
+
+def _html(page: _Page) -> str:
+    template = files("pinfer_tune.report").joinpath("page.html.jinja").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"text": printable, "svg": lambda chart: tostring(chart, "unicode")}
+    return environment.from_string(template).render(page=page)
+
+
+def _plain(text: str) -> str:
+    """Markdown that shows as the text itself, and makes no link."""
+    marks = (
+        r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
+    )
+    return re.sub(marks, r"\\\g<0>", printable(text).strip())
+
+
+def _markdown(page: _Page) -> Iterator[str]:
+    command = printable(page.command)
+    yield from (f"# {_plain(page.verdict)}", f"    {command}", f"Tuned: {_plain(page.terms)}")
+    yield from map(_plain, page.notes)
+    for section in page.sections:
+        yield from (f"## {section.title}", _plain(section.text))
+        if section.table.rows:
+            lines = [
+                [_plain(cell) for cell in row]
+                for row in (section.table.headers, *section.table.rows)
+            ]
+            lines.insert(1, ["---"] * len(lines[0]))
+            yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, tuple):
+        value = " ".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value))
+
+
+def _csv(found: Findings) -> str:
+    tuned, text = found.tuned, io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(
+        [
+            "trial",
+            *Params.model_fields,
+            "outcome",
+            "over_default",
+            *_CSV_MEASURES,
+            "detail",
+            "model",
+            "device",
+            "label",
+        ]
+    )
+    for trial in found.trials:
+        measures = [trial.measured and getattr(trial.measured, name) for name in _CSV_MEASURES]
+        row = [
+            trial.number,
+            *trial.params.model_dump().values(),
+            trial.outcome,
+            trial.value,
+            *measures,
+        ]
+        writer.writerow(
+            map(_cell, [*row, trial.detail, tuned.model, tuned.device.cpu, tuned.label])
+        )
+    return text.getvalue()
+
+
+def write_reports(found: Findings) -> None:
+    page = _page(found)
+    texts = {
+        "report.html": _html(page),
+        "report.md": "\n\n".join(_markdown(page)) + "\n",
+        "trials.csv": _csv(found),
+    }
+    for name, text in texts.items():
+        with atomic_file(found.out / name) as file:
+            file.write(text.encode())

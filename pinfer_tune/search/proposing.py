@@ -1,0 +1,84 @@
+"""Picks the next config to measure: a seed, and then Optuna's choice. It is never a repeat."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+
+import optuna
+from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.search.coordinates import Coordinates, Point
+from pinfer_tune.search.study import Trial
+from pinfer_tune.search.target import Target
+
+Sampling = Callable[[int], BaseSampler]  # from a seed
+
+_STARTUP_TRIALS = 6
+_REPEATS = 10  # in a row, before chance takes over
+_RANDOM_REPEATS = 200  # and then, before the space counts as used up
+_MOST_LOSSES = 2  # a config that was running each time the tuner died may be the cause
+
+
+def tpe(seed: int) -> BaseSampler:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        # Grouped, because some knobs exist only beside certain values of others.
+        return TPESampler(
+            seed=seed, n_startup_trials=_STARTUP_TRIALS, multivariate=True, group=True
+        )
+
+
+def _taken(trials: Sequence[Trial]) -> set[Params]:
+    losses = Counter(trial.params for trial in trials if trial.outcome == "lost")
+    taken = {trial.params for trial in trials if trial.outcome != "lost"}
+    return taken | {params for params, count in losses.items() if count >= _MOST_LOSSES}
+
+
+def _for_sampler(trial: FrozenTrial) -> FrozenTrial:
+    """TPE passes over a failed trial, and would go back to its region. So each gets a value."""
+    ended = trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
+    return optuna.trial.create_trial(
+        state=TrialState.COMPLETE if ended else trial.state,
+        value=trial.value if ended else None,
+        params=trial.params,
+        distributions=trial.distributions,
+    )
+
+
+def _new_seeds(
+    target: Target, seeds: Sequence[Coordinates], taken: set[Params]
+) -> Iterator[Coordinates]:
+    for seed in seeds:
+        params = target.suggest(point := Point(seed))
+        if params and params not in taken:
+            yield point.chosen
+
+
+def propose(
+    target: Target,
+    stored: Sequence[FrozenTrial],
+    seeds: Sequence[Coordinates],
+    seed: int,
+    sampling: Sampling = tpe,
+) -> tuple[FrozenTrial, Params] | None:
+    """None when the space is used up. Repeats go to a study in memory, and are never stored."""
+    taken = _taken([Trial.of(trial) for trial in stored]) | {target.default}
+    seed = (seed * 1_000_003 + len(stored)) % (1 << 32)  # or a resumed search would start over
+    study = optuna.create_study(direction="maximize", sampler=sampling(seed))
+    study.add_trials(map(_for_sampler, stored))
+    if coordinates := next(_new_seeds(target, seeds, taken), None):
+        study.enqueue_trial(coordinates)
+    for sampler in (
+        *repeat(study.sampler, _REPEATS),
+        *repeat(RandomSampler(seed), _RANDOM_REPEATS),
+    ):
+        study.sampler = sampler
+        trial = study.ask()
+        params = target.suggest(trial)
+        proposal = study.tell(trial, state=TrialState.FAIL)
+        if params and params not in taken:
+            return proposal, params
+    return None

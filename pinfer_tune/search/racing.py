@@ -1,0 +1,104 @@
+"""The second stage: the best trials run again, and the slower half leaves after each heat."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.paired import rounds
+from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
+from pinfer_tune.search.study import Trial
+
+_MOST_FINALISTS = 32
+_MOST_FAULTS = 1  # the system may kill any one process
+
+
+def merits(trials: Sequence[Trial], predicted: Mapping[Params, float]) -> dict[Params, float]:
+    """Log values. One run is as rough as the model is, so each counts for half."""
+    logs = {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
+    # What a lossy knob saves is not all in the model, so each kind has its own scale.
+    errors: defaultdict[object, dict[Params, float]] = defaultdict(dict)
+    for params in logs.keys() & predicted.keys():
+        errors[params.selector, params.lossy][params] = logs[params] - math.log(predicted[params])
+    for kind in errors.values():
+        usual = statistics.median(kind.values())
+        for params, error in kind.items():
+            logs[params] -= (error - usual) / 2
+    return logs
+
+
+def _finalists(most: int, runs: float) -> int:
+    """As many as can each run once in the first heat, with the runs shared evenly among heats."""
+    counts = range(2, min(most, _MOST_FINALISTS) + 1)
+    return max((n for n in counts if n * math.ceil(math.log2(n)) <= runs), default=1)
+
+
+class _Race:
+    def __init__(self, runner: Runner, logs: dict[Params, list[float]], until_s: float) -> None:
+        self._runner, self._logs, self._until_s = runner, logs, until_s
+        self._faults = dict.fromkeys(logs, 0)
+        self.alive, self.out, self.runs = list(logs), list[Params](), 0
+
+    def _disqualified(self, params: Params, fault: Fault) -> bool:
+        self._faults[params] += 1
+        self._runner.reporter.note(f"A finalist's run failed ({fault}).")
+        return fault.kind == "wrong_answer" or self._faults[params] > _MOST_FAULTS
+
+    def heat(self, count: int) -> None:
+        runner, entered = self._runner, list(self.alive)
+
+        def run(params: Params) -> float | None:
+            if params not in self.alive:
+                return None
+            self.runs += 1
+            if not isinstance(result := runner.trial(params), Fault):
+                return math.log(runner.rate(result))
+            if self._disqualified(params, result):
+                self.alive.remove(params)
+            return None
+
+        results = rounds(
+            [partial(run, p) for p in entered], least=count, most=count, seed=self.runs
+        )
+        for _ in range(count):
+            if runner.clock.elapsed_s + (len(self.alive) - 0.5) * runner.run_s > self._until_s:
+                return
+            with runner.clock.turn():
+                ran = {
+                    p: log for p, log in zip(entered, next(results), strict=True) if log is not None
+                }
+            # Each round is placed by those who ran in it, so the machine's drift drops out.
+            offset = sum(log - self.score(p) for p, log in ran.items()) / max(len(ran), 1)
+            for params, log in ran.items():
+                self._logs[params].append(log - offset)
+
+    def score(self, params: Params) -> float:
+        return statistics.fmean(self._logs[params])
+
+    def halve(self) -> None:
+        self.alive.sort(key=self.score, reverse=True)
+        kept = math.ceil(len(self.alive) / 2)
+        self.alive, self.out = self.alive[:kept], self.alive[kept:] + self.out
+
+
+def race(
+    runner: Runner, merit: Mapping[Params, float], until_s: float, most_runs: int
+) -> list[Params]:
+    """The configs from the best down, less any that proved faulty."""
+    ranked, clock = sorted(merit, key=merit.__getitem__, reverse=True), runner.clock
+
+    def runs_left(made: int) -> float:
+        return min((until_s - clock.elapsed_s) / runner.run_s, most_runs - made)
+
+    count = _finalists(len(ranked), planned := runs_left(0))
+    state = _Race(runner, {params: [merit[params]] for params in ranked[:count]}, until_s)
+    with runner.reporter.task("Racing the finalists") as update, suppress(TimeIsUp):
+        while len(state.alive) > 1:
+            heats = math.ceil(math.log2(len(state.alive)))
+            update(state.runs / planned, f"{len(state.alive)} left")
+            state.heat(max(int(runs_left(state.runs) / heats / len(state.alive)), 1))
+            state.halve()
+    return state.alive + state.out + ranked[count:]

@@ -1,0 +1,79 @@
+"""Makes single runs. None outlasts the clock, and a fault is a result like any other."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.progress import Reporter
+from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.target import Run, Target
+
+FaultKind = Literal["crash", "hang", "out_of_memory", "wrong_answer"]
+
+_KINDS: dict[type[Exception], FaultKind] = {
+    HangError: "hang",
+    OutOfMemoryError: "out_of_memory",
+    WrongAnswerError: "wrong_answer",
+}
+_HUNG, _HUNG_EXTRA_S = 5, 3  # a run has hung after so many usual runs' time, and so much more
+_RECENT = 9
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    detail: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Fault":
+        return cls(_KINDS.get(type(error), "crash"), str(error))
+
+    def __str__(self) -> str:
+        return f"{self.kind.replace('_', ' ')}: {self.detail}"
+
+
+class TimeIsUp(Exception):  # noqa: N818 (it is no error)
+    """The clock cut a run short, which says nothing about its config."""
+
+
+class Runner:
+    def __init__(
+        self, target: Target, objective: Objective, clock: Clock, run_s: float, reporter: Reporter
+    ) -> None:
+        """`run_s` is a first estimate of a run's length, with its start-up."""
+        self.target, self.objective, self.clock, self.reporter = target, objective, clock, reporter
+        self._first_s, self._lengths_s = run_s, list[float]()
+
+    @property
+    def run_s(self) -> float:
+        return statistics.median(self._lengths_s[-_RECENT:] or [self._first_s])
+
+    def rate(self, run: Run) -> float:
+        return self.objective.rate(run.measured)
+
+    def _attempt(self, run: Callable[[float], Run]) -> Run | Fault:
+        with self.clock.turn():
+            started, left_s = self.clock.elapsed_s, self.clock.left_s
+            hung_s = _HUNG * max(self.run_s, self._first_s) + _HUNG_EXTRA_S
+            if left_s <= 0:
+                raise TimeIsUp
+            try:
+                result = run(min(hung_s, left_s))
+            except (RunError, InputError) as error:
+                if isinstance(error, HangError) and left_s < hung_s:
+                    raise TimeIsUp from error
+                return Fault.of(error)
+            if not result.cut_short:
+                self._lengths_s.append(max(self.clock.elapsed_s - started, math.ulp(1)))
+            return result
+
+    def trial(self, params: Params, least_tokens_per_s: float = 0) -> Run | Fault:
+        return self._attempt(lambda limit_s: self.target.trial(params, limit_s, least_tokens_per_s))
+
+    def confirm(self, params: Params) -> Run | Fault:
+        return self._attempt(lambda limit_s: self.target.confirm(params, limit_s))

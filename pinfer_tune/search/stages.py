@@ -1,0 +1,138 @@
+"""A whole search, inside its time: explore, race, and confirm."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import RunError
+from pinfer_tune.search.confirming import LEAST_PAIRS, Pairs, confirm, summary
+from pinfer_tune.search.control import Control
+from pinfer_tune.search.coordinates import Coordinates
+from pinfer_tune.search.exploring import Exploration
+from pinfer_tune.search.racing import merits, race
+from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
+from pinfer_tune.search.shrinking import Shrinking
+from pinfer_tune.search.study import Study, Trial
+from pinfer_tune.search.verdict import Verdict
+
+# Shares of the time. The later stages also have a most, past which more runs would add little.
+_WARM_UP, _RACE, _CONFIRMATION, _END = 0.1, 0.28, 0.27, 0.02
+_MOST_RACE_RUNS, _MOST_PAIRS = 400, 40
+_RACE_RUNS_PER_TRIAL, _FEWEST_PAIRS_ALLOWED = 6, 8
+_MOST_RIVALS = 3
+
+
+@dataclass
+class Stages:
+    runner: Runner
+    study: Study
+    control: Control
+    predicted: dict[Params, float] = field(default_factory=dict)
+    _notes: list[str] = field(default_factory=list)
+
+    @property
+    def _end_s(self) -> float:
+        return (1 - _END) * self.runner.clock.time_s
+
+    def _confirmation_s(self) -> float:
+        runner, time_s = self.runner, self.runner.clock.time_s
+        pairs_s = min(_CONFIRMATION * time_s, 2 * _MOST_PAIRS * runner.run_s)
+        return max(pairs_s, 2 * (LEAST_PAIRS + 0.5) * runner.run_s)
+
+    def exploring_ends_s(self) -> float:
+        race_s = min(_RACE * self.runner.clock.time_s, _MOST_RACE_RUNS * self.runner.run_s)
+        return self._end_s - self._confirmation_s() - race_s
+
+    def warm_up(self) -> None:
+        clock = self.runner.clock
+        with suppress(TimeIsUp):
+            self.control.warm_up(clock.elapsed_s + _WARM_UP * clock.time_s)
+
+    def explore(
+        self,
+        seeds: Sequence[Coordinates],
+        seed: int,
+        most_trials: int | None,
+        stepped: Callable[[], None],
+    ) -> None:
+        with suppress(TimeIsUp):
+            exploration = Exploration(self.runner, self.study, self.control, seeds, seed)
+            exploration.run(self.exploring_ends_s, most_trials, stepped)
+
+    def _predict(self, trials: Sequence[Trial]) -> None:
+        configs, clock = [trial.params for trial in trials if trial.measured], self.runner.clock
+        if len(configs) > 1 and clock.left_s > self._confirmation_s():
+            with suppress(RunError), clock.turn():
+                rates = self.runner.target.predict(
+                    configs, (clock.left_s - self._confirmation_s()) / 3
+                )
+                self.predicted = dict(zip(configs, rates or (), strict=False))
+
+    def _contest(self, ranked: Sequence[Params], most_pairs: int) -> tuple[Params | None, Pairs]:
+        """The first config that keeps the quality budget, and runs without faults."""
+        runner, clock, tried = self.runner, self.runner.clock, list[Params]()
+        for params in ranked:
+            if any(one.lossy and params.lossy and one.selector == params.selector for one in tried):
+                continue
+            pairs_s = 2 * LEAST_PAIRS * runner.run_s
+            if clock.left_s < pairs_s + runner.target.verifying_runs(params) * runner.run_s:
+                if not params.lossy:
+                    self._notes.append("The time was too short to confirm a rival; raise --time.")
+                    break
+                continue
+            tried.append(params)
+            try:
+                with clock.turn():
+                    rival = runner.target.verify(params, clock.left_s - pairs_s)
+            except RunError as error:
+                fault = Fault.of(error)
+            else:
+                pairs = confirm(runner, rival, self._end_s, most_pairs)
+                if not pairs.fault:
+                    return rival, pairs
+                fault = pairs.fault
+            self._notes.append(f"A finalist is out ({fault}).")
+            if len(tried) == _MOST_RIVALS:
+                break
+        return None, confirm(runner, None, self._end_s, most_pairs)
+
+    def conclude(self) -> Verdict:
+        runner, trials = self.runner, self.study.trials()
+        self._predict(trials)
+        done = sum(trial.finished for trial in trials)
+        most_pairs = min(max(2 * done, _FEWEST_PAIRS_ALLOWED), _MOST_PAIRS)
+        leader = max(trials, key=lambda trial: trial.value or 0, default=None)
+        verifying_s = runner.target.verifying_runs(leader.params) * runner.run_s if leader else 0
+        race_ends_s = self._end_s - self._confirmation_s() - verifying_s
+
+        if goal := runner.objective.min_tokens_per_s:
+            shrinking = Shrinking(runner, leader.coordinates if leader else {}, goal)
+            share = shrinking.bisect((runner.clock.elapsed_s + 2 * race_ends_s) / 3)
+            return shrinking.prove(share, self._end_s, most_pairs)
+
+        most_runs = min(_RACE_RUNS_PER_TRIAL * done, _MOST_RACE_RUNS)
+        ranked = race(runner, merits(trials, self.predicted), race_ends_s, most_runs)
+        rival, pairs = self._contest(ranked, most_pairs)
+        default, speedup = (
+            summary(pairs.default or [self.control.latest]),
+            pairs.speedup(runner.objective),
+        )
+        if rival and not speedup:
+            self._notes.append("The time was too short to confirm a rival; raise --time.")
+        notes = tuple(self._notes)
+        if rival and speedup and speedup.low > 1:
+            return Verdict(rival, summary(pairs.rival), default, speedup, notes=notes)
+        return Verdict(runner.target.default, default, default, unproven=speedup, notes=notes)
+
+    def best_so_far(self) -> Verdict:
+        """From single runs, so it claims nothing. A lossy config's quality is not yet known."""
+        default, goal = self.control.latest, self.runner.objective.min_tokens_per_s or 0
+        ahead = [
+            (trial.value, trial.number, trial.params, trial.measured)
+            for trial in self.study.trials()
+            if trial.outcome == "ok" and not trial.params.lossy and trial.value and trial.value > 1
+            if trial.measured and trial.measured.tokens_per_s >= goal
+        ]
+        *_, params, measured = max(ahead, default=(1, 0, self.runner.target.default, default))
+        return Verdict(params, measured, default)

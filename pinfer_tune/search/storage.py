@@ -1,0 +1,117 @@
+"""The database that holds studies: a SQLite file, or a PostgreSQL server."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import optuna
+from optuna.exceptions import OptunaError
+from optuna.storages import RDBStorage
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
+
+from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.files import user_path
+from pinfer_tune.passwords import without_passwords
+
+FILE_NAME = "study.db"
+
+_CONNECT_S, _BUSY_S, _TRIES = 10, 30, 5
+_FORMS = "postgresql://USER@HOST/DATABASE or sqlite:///FILE"
+
+
+@dataclass(frozen=True)
+class Database:
+    _url: URL = field(repr=False)
+
+    @classmethod
+    def of(cls, url: str | None, folder: Path) -> "Database":
+        """Without a URL, it is the file in `folder`."""
+        if url is None:
+            return cls(URL.create("sqlite", database=str(folder.absolute() / FILE_NAME)))
+        try:
+            parsed = make_url(url.strip())
+        except (ArgumentError, ValueError):
+            raise InputError(f"--storage is not a URL; write {_FORMS}") from None
+        kind = parsed.get_backend_name().lower()
+        if kind == "sqlite" and parsed.database and not parsed.host:
+            return cls(URL.create("sqlite", database=str(user_path(parsed.database).absolute())))
+        if kind not in ("postgres", "postgresql"):
+            raise InputError(f"--storage must be {_FORMS}")
+        if "@" in f"{parsed.host}{parsed.database}":  # a piece of the password would be looked up
+            raise InputError("--storage has an @ inside a name or a password; write it as %40")
+        return cls(parsed.set(drivername="postgresql+psycopg"))
+
+    @property
+    def file(self) -> Path | None:
+        return Path(str(self._url.database)) if self._url.drivername == "sqlite" else None
+
+    def __str__(self) -> str:
+        url = self._url
+        public = URL.create("postgresql", url.username, None, url.host, url.port, url.database)
+        return str(self.file or public)
+
+    @contextmanager
+    def errors(self, kind: type[InputError | RunError] = RunError) -> Iterator[None]:
+        """Turns the database's failures into ours, which never hold the password."""
+        try:
+            yield
+        except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+            cause = error.__cause__ if isinstance(error, OptunaError) else error
+            text = str(getattr(cause, "orig", None) or cause).partition("\n")[0]
+            for secret in filter(None, (self._url.password, self._url.query.get("password"))):
+                text = re.sub(rf"(?<!\w){re.escape(str(secret))}(?!\w)", "***", text)
+            advice = "; move it away to start afresh" * (
+                "not a database" in text or "malformed" in text
+            )
+            raise kind(
+                without_passwords(f"cannot use the study in {self}: {text}{advice}")
+            ) from None
+
+    def _connect(self, url: URL) -> RDBStorage:
+        limit = {"timeout": _BUSY_S} if self.file else {"connect_timeout": _CONNECT_S}
+        options = {"connect_args": limit, "pool_pre_ping": True}
+        return RDBStorage(url.render_as_string(hide_password=False), options)
+
+    def _create_file(self, path: Path) -> None:
+        """Whole or not at all: Optuna cannot open tables that were left half made."""
+        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._connect(self._url.set(database=str(partial))).engine.dispose()
+            partial.replace(path)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    def _ready(self) -> RDBStorage:
+        if self.file and not self.file.exists():
+            self._create_file(self.file)
+        for _ in range(_TRIES - 1):
+            with suppress(IntegrityError, ProgrammingError):  # another worker is making the tables
+                return self._connect(self._url)
+            time.sleep(0.3)
+        return self._connect(self._url)
+
+    @contextmanager
+    def open(self) -> Iterator[RDBStorage]:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            with self.errors(InputError):
+                storage = self._ready()
+        except ImportError:
+            raise InputError("PostgreSQL needs pinfer-tune's postgres extra") from None
+        except RuntimeError as error:  # the tables are another Optuna's
+            raise InputError(f"cannot use the study in {self}: {error}") from None
+        try:
+            with self.errors():
+                yield storage
+        finally:
+            storage.remove_session()
+            storage.engine.dispose()

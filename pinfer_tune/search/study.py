@@ -1,0 +1,146 @@
+"""A search's trials, kept in an Optuna study that any number of workers may share."""
+
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import optuna
+from optuna.storages import BaseStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import InputError
+from pinfer_tune.measure.speed import Measured
+from pinfer_tune.memo import digest
+from pinfer_tune.search.coordinates import Coordinates
+from pinfer_tune.search.runner import Fault, FaultKind
+from pinfer_tune.search.target import Run
+
+SCHEMA_VERSION = 1
+PREFIX = "pinfer-tune-"
+
+# A pruned trial was cut short. A lost one ended with its tuner, or with the time.
+Outcome = Literal["ok", "pruned", "running", "lost"] | FaultKind
+
+_EXPIRES_S = 3600  # after this, another machine's running trial is taken for lost
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    params: Params
+    coordinates: Coordinates
+    outcome: Outcome
+    value: float | None = None  # how many times better than the default at that moment
+    measured: Measured | None = None
+    deviation: float | None = None
+    detail: str | None = None
+
+    @classmethod
+    def of(cls, stored: FrozenTrial) -> "Trial":
+        outcome: Outcome = "running" if stored.state == TrialState.RUNNING else "lost"
+        params = Params.model_validate(stored.user_attrs["knobs"])
+        if stored.state not in (TrialState.COMPLETE, TrialState.PRUNED):
+            return cls(stored.number, params, stored.params, outcome)
+        found = stored.user_attrs["result"]
+        measured = found.get("measured") and Measured.model_validate(found["measured"])
+        return cls(
+            stored.number, params, stored.params, found["outcome"], stored.value or None,
+            measured, found.get("deviation"), found.get("detail"),
+        )  # fmt: skip
+
+    @property
+    def finished(self) -> bool:
+        return self.outcome not in ("running", "lost")
+
+    @property
+    def failed(self) -> bool:
+        return self.finished and not self.measured
+
+
+class Study:
+    def __init__(self, storage: BaseStorage, name: str) -> None:
+        self.name, self._storage = name, storage
+        self._id = storage.get_study_id_from_name(name)
+        self.about = storage.get_study_user_attrs(self._id)
+        if (version := self.about.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
+            raise InputError(
+                f"the study {name} has schema_version {version}, and this release reads up to "
+                f"{SCHEMA_VERSION}; upgrade pinfer-tune"
+            )
+
+    @classmethod
+    def open(cls, storage: BaseStorage, identity: object, about: Mapping[str, Any]) -> "Study":
+        """Joins the study with this identity, or starts it. `about` is for people."""
+        name = PREFIX + digest(SCHEMA_VERSION, identity)
+        study = optuna.create_study(
+            storage=storage, study_name=name, direction="maximize", load_if_exists=True
+        )
+        for key, value in {**about, "schema_version": SCHEMA_VERSION}.items():
+            if key not in study.user_attrs:
+                study.set_user_attr(key, value)
+        return cls(storage, name)
+
+    @classmethod
+    def every(cls, storage: BaseStorage) -> list["Study"]:
+        """Ours, since a database may hold other studies too."""
+        names = (study.study_name for study in storage.get_all_studies())
+        studies = [cls(storage, name) for name in names if name.startswith(PREFIX)]
+        return [study for study in studies if "schema_version" in study.about]
+
+    def stored(self) -> list[FrozenTrial]:
+        trials = self._storage.get_all_trials(self._id, deepcopy=False)
+        return [trial for trial in trials if "knobs" in trial.user_attrs]
+
+    def trials(self) -> list[Trial]:
+        return [Trial.of(trial) for trial in self.stored()]
+
+    def recall(self, key: str) -> Any:
+        return self._storage.get_study_system_attrs(self._id).get(PREFIX + key)
+
+    def keep(self, key: str, value: Any) -> None:
+        self._storage.set_study_system_attr(self._id, PREFIX + key, value)
+
+    def bury_the_lost(self) -> None:
+        """For the holder of this machine's turn, who knows that no other trial is running on it."""
+        for trial in self._storage.get_all_trials(self._id, False, [TrialState.RUNNING]):
+            host, started = trial.user_attrs.get("host"), trial.user_attrs.get("started", 0)
+            if host == socket.gethostname() or time.time() - started > _EXPIRES_S:
+                self.end(trial._trial_id, None)
+
+    def begin(self, proposal: FrozenTrial, params: Params) -> int:
+        """Stores a running trial in one step, and returns its id."""
+        attributes = {
+            "knobs": params.model_dump(mode="json"),
+            "host": socket.gethostname(),
+            "started": time.time(),
+        }
+        running = optuna.trial.create_trial(
+            state=TrialState.RUNNING,
+            params=proposal.params,
+            distributions=proposal.distributions,
+            user_attrs=attributes,
+        )
+        running.datetime_start = datetime.now()
+        return self._storage.create_new_trial(self._id, running)
+
+    def end(self, trial_id: int, result: Run | Fault | None, value: float = 0) -> None:
+        """Without a result, the trial is lost."""
+        with suppress(optuna.exceptions.UpdateFinishedTrialError):  # another worker buried it
+            if result is None:
+                self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
+                return
+            state, found = TrialState.COMPLETE, dict[str, Any]()
+            if isinstance(result, Fault):
+                found |= {"outcome": result.kind, "detail": result.detail}
+            else:
+                state = TrialState.PRUNED if result.cut_short else state
+                found["outcome"] = "pruned" if result.cut_short else "ok"
+                found["measured"] = result.measured.model_dump(mode="json")
+                found["deviation"] = result.deviation
+            self._storage.set_trial_user_attr(trial_id, "result", found)
+            self._storage.set_trial_state_values(trial_id, state, [value])

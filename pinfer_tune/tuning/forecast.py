@@ -1,0 +1,112 @@
+"""What a run would need and give, from the model's headers and this device's rates."""
+
+import shutil
+import time
+from dataclasses import dataclass
+
+from pinfer_tune.cost.model import CostModel
+from pinfer_tune.cost.predictor import Predictor
+from pinfer_tune.cost.rates import device_rates
+from pinfer_tune.cost.typical import dense_trace, typical
+from pinfer_tune.engine.memory import MemoryPlan
+from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.profile import TRACE_TOKENS
+from pinfer_tune.measure.device import existing
+from pinfer_tune.measure.kernels import noise
+from pinfer_tune.measure.speed import PROMPT_TOKENS
+from pinfer_tune.model import catalog
+from pinfer_tune.model.packing import Packing
+from pinfer_tune.model.quants import K_QUANTS
+from pinfer_tune.model.records import Layout, Neurons
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.fitting import Fitter
+from pinfer_tune.tuning.prepare import size_up
+from pinfer_tune.tuning.profiler import MAX_CALIBRATION_TOKENS
+from pinfer_tune.tuning.request import Request
+from pinfer_tune.tuning.setup import Knobs, Setup, max_loss
+from pinfer_tune.tuning.space import Space
+from pinfer_tune.tuning.texts import read_texts
+
+_SAMPLE_NEURONS = 256
+_PACKING_PASSES = 2.5  # reading, checking and hashing the weights, beside quantising them
+_COUNTING = 1.5  # a profile also counts, in NumPy
+
+
+@dataclass(frozen=True)
+class Forecast:
+    model: str
+    label: str | None
+    quant: str
+    backend: str
+    memory_bytes: int
+    context: int
+    params: Params  # the default config
+    memory: MemoryPlan
+    store_folder: str
+    store_bytes: int
+    disk_needed_bytes: int  # at the peak
+    disk_free_bytes: int
+    # The rest is modelled, for a model whose routes or activations are typical.
+    packing_s: float
+    profiling_s: float
+    tokens_per_s: float
+    notes: list[str]
+
+
+def _packing_s(packing: Packing, store_bytes: int) -> float:
+    quant = packing.layout.quant
+    quant = "q8_0" if quant in K_QUANTS else quant  # we never make those, but do check them
+    layout = Layout(quant, packing.record, "silu", True, packing.model.hidden, 1, _SAMPLE_NEURONS)
+    sample, times = Neurons(*noise(3, _SAMPLE_NEURONS, layout.hidden)), []
+    for _ in range(3):
+        started = time.perf_counter()
+        layout.pack(sample)
+        times.append(time.perf_counter() - started)
+    return _PACKING_PASSES * min(times) * store_bytes / layout.layer_bytes
+
+
+def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+    read_texts(setup.text)
+    sized, root = size_up(request.model, setup, reporter), catalog.root_of(setup.store_dir)
+    memory, packing = sized.fitter.memory, sized.fitter.memory.packing
+    model, (counts, trace) = packing.model, typical(packing)
+    fitter = Fitter(memory, sized.fitter.budget_bytes, counts)
+    space = Space(fitter, Knobs.parse(setup.knobs), prompts=request.objective.name == "ttft")
+    params, notes = space.default, space.left_out()
+
+    cost = CostModel(packing, device_rates(memory.backend.name, packing.layout, root))
+    predictor = Predictor(cost, dense_trace(packing) if params.selector == "dense" else trace)
+    ranking = fitter.ranking(params.cluster_size)
+    tokens = MAX_CALIBRATION_TOKENS if model.transformer else model.replay_tokens // 3
+    prompts = 0 if setup.profile else (tokens + TRACE_TOKENS) / PROMPT_TOKENS
+    store_bytes = packing.record_bytes + sum(
+        tensor.paged_bytes for tensor in packing.tensors.values()
+    )
+    if any(entry.model == sized.description.name for entry in catalog.entries(root)):
+        notes.append("This model has a store already. If it is this one, nothing is packed.")
+    if max_loss(setup, model):
+        notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
+    needed, free = (
+        store_bytes * (1 + (packing.order != "original")),
+        shutil.disk_usage(existing(root)).free,
+    )
+    if needed > free:
+        notes.append("The store does not fit on this disk; choose another with --store-dir.")
+    return Forecast(
+        model=sized.description.name,
+        label=model.label,
+        quant=packing.quant,
+        backend=memory.backend.name,
+        memory_bytes=fitter.budget_bytes,
+        context=memory.context,
+        params=params,
+        memory=fitter.plan(params),
+        store_folder=str(root),
+        store_bytes=store_bytes,
+        disk_needed_bytes=needed,
+        disk_free_bytes=free,
+        packing_s=_packing_s(packing, store_bytes),
+        profiling_s=_COUNTING * prompts * predictor.prompt_seconds(params, ranking),
+        tokens_per_s=1 / float(predictor.token_seconds(params, ranking).mean()),
+        notes=notes,
+    )

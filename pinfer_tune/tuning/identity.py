@@ -1,0 +1,53 @@
+"""What must be the same for one run's trials to count in another."""
+
+import hashlib
+import inspect
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pinfer_tune
+from pinfer_tune import _native, registry
+from pinfer_tune.engine.profile import Profile
+from pinfer_tune.measure.device import disk_of, this_device
+from pinfer_tune.memo import digest
+from pinfer_tune.tuning.problem import Problem
+from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.units import GIB
+
+
+def _code(backend: str) -> str:
+    """The files themselves, since a checkout changes while its version stays."""
+    sources = sorted(Path(pinfer_tune.__file__).parent.rglob("*.py"))
+    sources = [path for path in sources if not {"backends", "plugins"} & set(path.parts[-3:-1])]
+    files = [
+        *sources,
+        Path(_native.__file__),
+        Path(inspect.getfile(type(registry.backend(backend)))),
+    ]
+    package = next(plugin.package for plugin in registry.plugins() if backend in plugin.backends)
+    return digest(package, [hashlib.sha256(path.read_bytes()).hexdigest() for path in files])
+
+
+def device_kind(folder: Path) -> dict[str, Any]:
+    """The same on identical devices, whose kernels may keep a little more or less memory."""
+    device = asdict(this_device())
+    memory_gib = round(2 * device.pop("memory_bytes") / GIB) / 2
+    return device | {"memory_gib": memory_gib, "disk": disk_of(folder)}
+
+
+def identity(problem: Problem, setup: Setup) -> dict[str, Any]:
+    prepared, knobs = problem.prepared, problem.knobs
+    assert prepared.profile
+    profile = Profile(prepared.profile)
+    counts = hashlib.sha256(profile.counts(prepared.store).tobytes()).hexdigest()
+    # A budget that the user left open matters only where the model does not fit in it.
+    memory = setup.memory_bytes or problem.space().budgets()[1] - prepared.process_bytes
+    return {
+        "model": [prepared.store.folder.name, counts, profile.evaluation()],
+        "device": [device_kind(prepared.store.folder), prepared.backend],
+        "code": _code(prepared.backend),
+        "budget": problem.budget.model_dump() | {"memory_bytes": memory},
+        "space": [knobs.fixed, knobs.bounds, {o.name: o.setting.knobs for o in problem.options}],
+        "objective": asdict(problem.objective),
+    }

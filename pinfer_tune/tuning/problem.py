@@ -1,0 +1,42 @@
+"""All that decides a search on our own engine. It can be sent to a worker."""
+
+from dataclasses import dataclass, replace
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.tuning.calibrating import Option
+from pinfer_tune.tuning.prepare import Prepared
+from pinfer_tune.tuning.setup import Knobs
+from pinfer_tune.tuning.space import Space, Spaces
+from pinfer_tune.tuning.tuned import Budget
+
+
+@dataclass(frozen=True)
+class Problem:
+    prepared: Prepared
+    knobs: Knobs
+    budget: Budget
+    objective: Objective
+    options: tuple[Option, ...] = ()
+
+    def space(self, option: Option | None = None) -> Space:
+        fixed = self.knobs.fixed | (option.setting.knobs if option else {})
+        fitter = (option.prepared if option else self.prepared).fitter()
+        return Space(
+            fitter, replace(self.knobs, fixed=fixed), prompts=self.objective.name == "ttft"
+        )
+
+    def spaces(self) -> Spaces:
+        lossy = {option.name: self.space(option) for option in self.options}
+        return Spaces(self.space(), lossy, shrinks=self.objective.name == "memory")
+
+    def option(self, params: Params) -> Option | None:
+        """The one that these params turn on."""
+        for option in self.options if params.lossy else ():
+            if option.setting.knobs.get("selector", "router") == params.selector:
+                return option
+        return None
+
+    def prepared_for(self, params: Params) -> Prepared:
+        option = self.option(params)
+        return option.prepared if option else self.prepared

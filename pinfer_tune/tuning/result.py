@@ -1,0 +1,83 @@
+"""From a search's verdict to the files in the output folder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.device import this_device
+from pinfer_tune.measure.quality import Quality
+from pinfer_tune.memo import file_digest
+from pinfer_tune.search.study import Trial
+from pinfer_tune.search.verdict import Verdict
+from pinfer_tune.sparsity.layers import selector_layers
+from pinfer_tune.tuning.prepare import Prepared
+from pinfer_tune.tuning.problem import Problem
+from pinfer_tune.tuning.tuned import SCHEMA_VERSION, Default, Search, StoreKey, Tuned
+from pinfer_tune.units import MIB, round_up
+
+
+def unpaid(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
+    """Why a lossless config was chosen over each lossy option that ran."""
+    best: dict[str | None, float] = {}
+    for trial in trials:
+        name = option.name if (option := problem.option(trial.params)) else None
+        best[name] = max(best.get(name, 0), trial.measured.tokens_per_s if trial.measured else 0)
+    lossless = best.pop(None, 0)
+    for name, speed in best.items():
+        against = f", against {lossless:.1f} without it" if lossless else ""
+        yield (
+            f"Nothing is skipped, since {name} gave no proven gain: "
+            f"its best single run made {speed:.1f} tokens/s{against}."
+        )
+
+
+def _store_key(prepared: Prepared) -> StoreKey:
+    manifest = prepared.store.manifest
+    return StoreKey(
+        weights=manifest.weights,
+        quant=manifest.quant,
+        record=manifest.record,
+        folder=str(prepared.store.folder.parent),
+        order=manifest.order,
+        conversion=manifest.conversion,
+    )
+
+
+def tuned_config(
+    problem: Problem,
+    default: Params,
+    verdict: Verdict,
+    quality: Quality,
+    search: Search,
+    notes: Sequence[str],
+) -> tuple[Tuned, dict[str, Path]]:
+    """With the files that must lie beside it, by their names there."""
+    params, budget = verdict.params, problem.budget
+    prepared = problem.prepared_for(params)
+    plan = prepared.fitter().plan(params)
+    if problem.objective.name == "memory":
+        found = min(round_up(plan.total_bytes, MIB), budget.memory_bytes)
+        budget = budget.model_copy(update={"memory_bytes": found})
+    kept = {"profile": prepared.profile, "calibration": prepared.calibration}
+    names = {kind: f"{kind}-{file_digest(path)[:16]}.npz" for kind, path in kept.items() if path}
+    tuned = Tuned(
+        schema_version=SCHEMA_VERSION,
+        model=prepared.model,
+        label=prepared.store.architecture.label,
+        device=this_device(),
+        backend=prepared.backend,
+        store=_store_key(prepared),
+        profile=names["profile"],
+        calibration=names.get("calibration"),
+        budget=budget,
+        params=params,
+        memory=plan,
+        measured=verdict.measured.model_copy(update=asdict(quality)),
+        default=Default(params=default, **verdict.default.model_dump()),
+        speedup=verdict.speedup,
+        search=search,
+        selector_layers=selector_layers(prepared.spec(params)),
+        notes=list(notes),
+    )
+    return tuned, {names[kind]: path for kind, path in kept.items() if path}
