@@ -1,7 +1,5 @@
 """Turns the work of a replay into seconds, at this device's rates."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from pinfer_tune.cost.rates import Doubles, Rates, operations
@@ -13,71 +11,68 @@ from pinfer_tune.engine.trace import Trace
 from pinfer_tune.model.packing import Packing
 
 _SELECTOR_TENSORS = ("router", "gate_first")
-_HOST_CALLS = 4  # in a layer: two for attention, and two products
+_ATTENTION_CALLS = 4  # in a layer
 
 
-@dataclass(frozen=True)
 class CostModel:
-    packing: Packing
-    rates: Rates
-
-    def _resident_bytes(self, params: Params) -> tuple[float, float, float]:
-        """What a token goes through beside clusters: a layer's attention and selector; the head."""
-        layers, lossy = self.packing.model.layers, lossy_selector(params.selector)
-        attention = selector = head = 0
-        for name, tensor in self.packing.resident(params.selector).items():
+    def __init__(self, packing: Packing, selector: str, rates: Rates) -> None:
+        self.packing, self._rates = packing, rates
+        layers, layout, lossy = packing.model.layers, packing.layout, lossy_selector(selector)
+        self._neuron_bytes = packing.record_bytes / layers / layout.neurons
+        self._operations_per_byte = operations(layout, 1) / self._neuron_bytes
+        # The weights outside the clusters. Those of attention and the selector are for a layer.
+        self._attention_bytes = self._head_bytes = 0.0
+        self._selector_bytes = float(predictor_bytes(lossy, layout) if lossy else 0)
+        for name, tensor in packing.resident(selector).items():
             layer, _, part = name.rpartition(".")
-            selector += tensor.size_bytes * (part in _SELECTOR_TENSORS)
-            attention += tensor.size_bytes * (bool(layer) and part not in _SELECTOR_TENSORS)
-            head += tensor.size_bytes * (name == "head")
-        predictor = predictor_bytes(lossy, self.packing.layout) if lossy else 0
-        return attention / layers, selector / layers + predictor, head
+            if part in _SELECTOR_TENSORS:
+                self._selector_bytes += tensor.size_bytes / layers
+            elif layer:
+                self._attention_bytes += tensor.size_bytes / layers
+            elif name == "head":
+                self._head_bytes += tensor.size_bytes
 
     def seconds(self, params: Params, trace: Trace, work: Work, tokens: float = 1) -> Doubles:
         """For each step of the trace. A step is `tokens` long: a chunk, if a prompt is read."""
-        layout, compute, storage = (
-            self.packing.layout,
-            self.rates.on(params.threads),
-            self.rates.storage,
-        )
-        neuron_bytes = self.packing.record_bytes / self.packing.model.layers / layout.neurons
-        operation_s = compute.operation_s * operations(layout, 1) / neuron_bytes  # for each byte
-        resident_s = compute.byte_s + tokens * operation_s
+        compute = self._rates.on(params.threads)
 
-        needed = trace.spans[:, :, 0, 1] * trace.width * neuron_bytes
-        byte_s = compute.scattered_byte_s if trace.width == 1 else compute.byte_s
-        clusters_s = needed * (byte_s + operation_s * trace.sharing) + work.batches * compute.call_s
-        attention, selector, head = self._resident_bytes(params)
-        select_s = selector * resident_s + compute.call_s * bool(selector)
-        before_s = (
-            select_s + attention * resident_s + _HOST_CALLS * compute.call_s * bool(attention)
-        )
-        guess_s = select_s * (
-            params.prefetch_depth > 0 and params.hot_neuron_threshold < 1 and tokens == 1
-        )
+        def kernel_s(size: float, uses: float, calls: int = 1) -> float:
+            per_byte = compute.byte_s + uses * self._operations_per_byte * compute.operation_s
+            return size * per_byte + calls * compute.call_s * bool(size)
 
-        # Misses are known only when their layer starts. Until they arrive, the rest is computed.
-        late_s = storage.seconds(
-            (work.reads - work.prefetch_reads).astype(float),
-            (work.read_bytes - work.prefetch_bytes).astype(float),
-            params.io_depth,
-        )
-        listed = np.maximum(
-            work.pinned_hits + work.cache_hits + work.prefetch_hits + work.misses, 1
-        )
-        last_s = clusters_s * np.minimum(work.misses, params.io_depth) / listed
-        # Guesses are read after the misses. What is left of them holds up the next layer's.
-        guessed_s = storage.seconds(
-            work.prefetch_reads.astype(float), work.prefetch_bytes.astype(float), params.io_depth
-        )
-        idle_s = before_s + np.maximum(guess_s + clusters_s - late_s, last_s)
-        behind_s = np.roll(np.maximum(guessed_s - idle_s, 0), 1, axis=1)
-        layer_s = before_s + np.maximum(guess_s + clusters_s, behind_s + late_s + last_s)
+        select_s = kernel_s(self._selector_bytes, tokens)
+        before_s = select_s + kernel_s(self._attention_bytes, tokens, _ATTENTION_CALLS)
+        guesses = params.prefetch_depth > 0 and params.hot_neuron_threshold < 1
 
-        drag_s = work.reads * storage.read_drag_s + work.read_bytes * storage.byte_drag_s
-        hidden = np.minimum(
-            (before_s + guess_s + clusters_s) / np.maximum(late_s + guessed_s, 1e-9), 1
-        )
-        once_s = head * (compute.byte_s + operation_s) + work.bookkeeping_s
-        seconds: Doubles = (layer_s + drag_s * hidden).sum(axis=1) + once_s
+        unit_bytes = trace.width * self._neuron_bytes
+        unit_s = kernel_s(unit_bytes, trace.sharing, calls=0)
+        if trace.width == 1:
+            unit_s += unit_bytes * (compute.scattered_byte_s - compute.byte_s)
+        clusters_s = trace.spans[:, :, 0, 1] * unit_s + work.batches * compute.call_s
+
+        layers_s = self._with_reads(before_s, guesses * select_s, clusters_s, work, params.io_depth)
+        seconds: Doubles = layers_s.sum(axis=1) + kernel_s(self._head_bytes, 1) + work.bookkeeping_s
         return seconds
+
+    def _with_reads(
+        self, before_s: float, guess_s: float, clusters_s: Doubles, work: Work, io_depth: int
+    ) -> Doubles:
+        """[steps, layers]. A layer's misses are known only after its attention and selector."""
+        storage, busy_s = self._rates.storage, guess_s + clusters_s
+        missed_s = storage.seconds(
+            work.reads - work.prefetch_reads, work.read_bytes - work.prefetch_bytes, io_depth
+        )
+        # What is resident is computed meanwhile. The last reads in flight are computed after.
+        needed = work.pinned_hits + work.cache_hits + work.prefetch_hits + work.misses
+        last_s = clusters_s * np.minimum(work.misses, io_depth) / np.maximum(needed, 1)
+
+        # Guesses are read while no miss wants the disk. What is left holds up the next layer.
+        guessed_s = storage.seconds(work.prefetch_reads, work.prefetch_bytes, io_depth)
+        idle_s = before_s + np.maximum(busy_s - missed_s, last_s)
+        behind_s = np.roll(np.maximum(guessed_s - idle_s, 0), 1, axis=1)
+
+        # Reads slow the compute that runs beside them.
+        drag_s = work.reads * storage.read_drag_s + work.read_bytes * storage.byte_drag_s
+        beside = np.minimum((before_s + busy_s) / np.maximum(missed_s + guessed_s, 1e-9), 1)
+        seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s * beside
+        return before_s + seconds

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 
 from pinfer_tune import native, registry, worker
 from pinfer_tune.cores import usable_cores
+from pinfer_tune.engine.clusters import Ints
 from pinfer_tune.engine.compute import Backend, Task
 from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_bytes_per_s
 from pinfer_tune.measure.device import disk_of, existing, this_device
@@ -53,8 +54,10 @@ class Storage:
     read_drag_s: float
     byte_drag_s: float
 
-    def seconds(self, reads: Doubles, size_bytes: Doubles, io_depth: int) -> Doubles:
+    def seconds(self, reads: Ints, size_bytes: Ints, io_depth: int) -> Doubles:
         """For bursts of so many reads, and bytes in all. Between probes, it interpolates logs."""
+        if not reads.any():
+            return np.zeros(reads.shape)
         count = np.maximum(reads, 1)
         size = np.log(np.maximum(size_bytes / count, 1))
         at_depths = [
@@ -74,6 +77,8 @@ class Rates:
     storage: Storage
 
     def on(self, threads: int) -> Compute:
+        if threads in self.compute:
+            return self.compute[threads]
         counts = sorted(self.compute)
         columns = zip(*(asdict(self.compute[count]).values() for count in counts), strict=True)
         inverse = [-1 / count for count in counts]

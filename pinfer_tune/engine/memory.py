@@ -97,8 +97,7 @@ class MemoryModel:
         else:
             kv_bytes = 0
             scratch += 4 * chunk * model.layers * model.hidden
-        tensors = self.packing.resident(params.selector)
-        weights += sum(tensor.paged_bytes for tensor in tensors.values())
+        weights += self.packing.resident_bytes(params.selector)
         cache_bytes = slots * clustering.slot_bytes
         return MemoryPlan(self.process_bytes, weights, kv_bytes, scratch, hot_bytes, cache_bytes)
 

@@ -158,3 +158,13 @@ class Packing:
         """Those that an engine keeps in memory. An untied embedding is read a token at a time."""
         left_out = {"embedding", "down_norms", "gate_first"} - {selector}
         return {n: t for n, t in self.tensors.items() if n.rpartition(".")[2] not in left_out}
+
+    @cached_property
+    def _resident_sizes(self) -> dict[bool, int]:
+        return {
+            gate: sum(t.paged_bytes for t in self.resident("gate_first" * gate).values())
+            for gate in (False, True)
+        }
+
+    def resident_bytes(self, selector: str) -> int:
+        return self._resident_sizes[selector == "gate_first"]

@@ -74,7 +74,9 @@ def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     space = Space(fitter, Knobs.parse(setup.knobs), prompts=request.objective.name == "ttft")
     params, notes = space.default, space.left_out()
 
-    cost = CostModel(packing, device_rates(memory.backend.name, packing.layout, root))
+    cost = CostModel(
+        packing, params.selector, device_rates(memory.backend.name, packing.layout, root)
+    )
     predictor = Predictor(cost, dense_trace(packing) if params.selector == "dense" else trace)
     ranking = fitter.ranking(params.cluster_size)
     tokens = MAX_CALIBRATION_TOKENS if model.transformer else model.replay_tokens // 3

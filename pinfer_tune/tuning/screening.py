@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,9 +19,12 @@ from pinfer_tune.search.coordinates import MEMORY_SHARE, Coordinates, Point
 from pinfer_tune.tuning.fitting import Fitter
 from pinfer_tune.tuning.problem import Problem
 
+Niche = tuple[object, ...]
+
 _MOST_CONFIGS, _MOST_REPEATS = 6000, 200
 _FRESH_SHARE, _PARENTS = 0.25, 24
 _SEEDS = 16
+_SAMENESS = 0.04  # about the model's error for one trait
 _CURVE_POINTS = 9
 _IO_DEPTHS = (2, 4, 8, 16, 32)
 
@@ -41,7 +45,8 @@ class Modelled:
             path = prepared.trace or prepared.profile
             trace = Profile(path).trace(store) if traced and path else dense_trace(store.packing)
             rates = device_rates(prepared.backend, store.layout, store.folder.parent)
-            self._parts[key] = prepared.fitter(), Predictor(CostModel(store.packing, rates), trace)
+            model = CostModel(store.packing, params.selector, rates)
+            self._parts[key] = prepared.fitter(), Predictor(model, trace)
         return self._parts[key]
 
     def rate(self, params: Params) -> float:
@@ -69,8 +74,8 @@ class Screening:
     curve: list[tuple[int, float]]  # the best seed's knobs in other budgets: bytes, and its rate
 
 
-def _niche(params: Params, point: Coordinates) -> object:
-    """The model errs alike for like configs, so the seeds are the best of each of these."""
+def _niche(params: Params, point: Coordinates) -> Niche:
+    """The traits for which the model may err alike."""
     prefetching = min(params.prefetch_depth, 2)
     pinning, deep = point.get("hot_share", 0) > 0.5, params.io_depth > 8
     return point.get("option"), params.threads, params.cluster_size, prefetching, pinning, deep
@@ -83,7 +88,7 @@ class _Screen:
         self._default = default_rate, self._model.memory_bytes(default)
         self._scale = default_rate / self._model.rate(default)  # a goal is a real speed
         self.values: dict[Params, float] = {}
-        self._niches: dict[object, tuple[float, Coordinates]] = {}
+        self._niches: dict[Niche, tuple[float, Coordinates]] = {}
 
     def _add(self, params: Params, point: Coordinates) -> None:
         objective = self._problem.objective
@@ -108,6 +113,19 @@ class _Screen:
 
     def best(self, count: int) -> list[Coordinates]:
         return [point for _, point in sorted(self._niches.values(), key=lambda n: -n[0])[:count]]
+
+    def seeds(self) -> Iterator[Coordinates]:
+        """The best of each niche. A trait that earlier seeds have counts against a later one."""
+        left, seen = dict(self._niches), Counter[tuple[int, object]]()
+
+        def promise(niche: Niche) -> float:
+            sameness = sum(math.sqrt(seen[trait]) for trait in enumerate(niche))
+            return math.log(left[niche][0]) - _SAMENESS * sameness
+
+        for _ in range(min(_SEEDS, len(left))):
+            niche = max(left, key=promise)
+            seen.update(enumerate(niche))
+            yield left.pop(niche)[1]
 
     def candidates(self) -> Iterator[Coordinates]:
         """Sound starts; then points at random, and good ones with a few coordinates drawn anew."""
@@ -144,4 +162,4 @@ def screen(problem: Problem, default_rate: float, seconds: float, seed: int) -> 
         elapsed_s = time.monotonic() - started
         if elapsed_s > seconds or len(state.values) >= _MOST_CONFIGS or repeats == _MOST_REPEATS:
             break
-    return Screening(state.best(_SEEDS), len(state.values), elapsed_s, list(state.curve()))
+    return Screening(list(state.seeds()), len(state.values), elapsed_s, list(state.curve()))
