@@ -1,11 +1,13 @@
 """Reading the files that people save, and writing ours so that a crash leaves no half of one."""
 
 import codecs
+import fcntl
+import glob
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -101,18 +103,30 @@ def check_version(found: object, newest: int, path: Path) -> None:
         )
 
 
+def _sweep(path: Path) -> None:
+    """Removes what killed writers left. A living one holds a lock on its file."""
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        with suppress(OSError), stale.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(file.fileno()).st_size:  # an empty one may be about to be locked
+                stale.unlink()
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(path)
         try:
             with partial.open("wb") as file:
+                with suppress(OSError):  # without locks, nothing is swept either
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+                partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

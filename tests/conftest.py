@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import make_checkpoint
+from support import make_checkpoint, streaming_setup
 
 from pinfer_tune import native
 
@@ -18,11 +18,12 @@ settings.load_profile("project")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps stores out of the user's cache folder, but shares their model downloads."""
+    """Keeps stores out of the user's cache folder, and tests out of their runs' queue."""
     users_cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(users_cache / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PINFER_TUNE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield
 
 
@@ -35,3 +36,10 @@ def isa(request, monkeypatch):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def streaming(tmp_path_factory):
+    """The arguments for a mixture of 18 MiB, in a budget that holds a third of it."""
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_local_experts": 16}
+    return streaming_setup(make_checkpoint(tmp_path_factory.mktemp("moe"), "mixtral", **sizes), 6)

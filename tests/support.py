@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -158,6 +161,60 @@ def refusal(*args, **options):
     assert (result.returncode, result.stdout) == (2, ""), result.stderr
     assert result.stderr.count("\n") == 1, result.stderr
     return result.stderr
+
+
+def started(*args, **options):
+    command = [*COMMAND, *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, **pipes, **options)
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def install_plugin(folder, name, source):
+    """Returns an environment in which the plugin is installed."""
+    (folder / f"{name}.py").write_text(source)
+    info = folder / f"{name}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[pinfer_tune]\n{name} = {name}\n")
+    return os.environ | {"PYTHONPATH": str(folder)}
+
+
+def streaming_setup(model, spare_mib, *options):
+    """Lossless, in a budget of the minimum and a little more."""
+    setup = [model, "--quant", "f16", "--context", 128, "--max-kl", 0, *options]
+    minimum = int(re.search(r"(\d+) MiB$", refusal("bench", *setup, "--memory", "1M"))[1])
+    return [*setup, "--memory", f"{minimum + spare_mib} MiB"]
+
+
+def stored_trials(url):
+    """Each study's, as Optuna itself reads them."""
+    import optuna
+
+    storage = optuna.storages.RDBStorage(url)
+    try:
+        return [storage.get_all_trials(study._study_id) for study in storage.get_all_studies()]
+    finally:
+        storage.remove_session()
+        storage.engine.dispose()
+
+
+def finished(trials):
+    return {t.number: (t.params, t.value) for t in trials if t.state.name in ("COMPLETE", "PRUNED")}
 
 
 @dataclass(frozen=True)

@@ -59,9 +59,10 @@ class CostModel:
     ) -> Doubles:
         """[steps, layers]. A layer's misses are known only after its attention and selector."""
         storage, busy_s = self._rates.storage, guess_s + clusters_s
-        missed_s = storage.seconds(
-            work.reads - work.prefetch_reads, work.read_bytes - work.prefetch_bytes, io_depth
-        )
+        reads, size = work.reads - work.prefetch_reads, work.read_bytes - work.prefetch_bytes
+        # Misses that outnumber the slots go in turns, with half of the slots being read.
+        at_once = np.where(work.misses > work.slots, work.slots / 2 / np.maximum(work.misses, 1), 1)
+        missed_s = storage.seconds(reads, size, np.clip(reads * at_once, 1, io_depth))
         # What is resident is computed meanwhile. The last reads in flight are computed after.
         needed = work.pinned_hits + work.cache_hits + work.prefetch_hits + work.misses
         last_s = clusters_s * np.minimum(work.misses, io_depth) / np.maximum(needed, 1)

@@ -8,7 +8,7 @@ from datetime import date
 from functools import partial
 from itertools import cycle, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +54,7 @@ class Storage:
     read_drag_s: float
     byte_drag_s: float
 
-    def seconds(self, reads: Ints, size_bytes: Ints, io_depth: int) -> Doubles:
+    def seconds(self, reads: Ints, size_bytes: Ints, io_depth: Doubles | int) -> Doubles:
         """For bursts of so many reads, and bytes in all. Between probes, it interpolates logs."""
         if not reads.any():
             return np.zeros(reads.shape)
@@ -113,7 +113,7 @@ class _Kernel:
         return self.seconds([0], self.layout.neurons, tokens)
 
 
-def operations(layout: Layout, neurons: Any) -> Any:
+def operations(layout: Layout, neurons: int) -> int:
     """The multiply-adds for one token."""
     return neurons * layout.hidden * (2 + layout.gated)
 

@@ -26,6 +26,7 @@ class Work:
     prefetch_reads: Ints  # a part of the reads, as prefetch_bytes is of their bytes
     prefetch_bytes: Ints
     batches: Ints  # that the backend is handed
+    slots: int
     bookkeeping_s: float  # for each token: the cache code takes as long here as in the engine
 
     def counters(self, first_token: int = 0) -> Counters:
@@ -34,8 +35,8 @@ class Work:
 
 def replay(trace: Trace, clustering: Clustering, ranking: Ranking, params: Params) -> Work:
     """The trace must fit the clustering, with its neurons in the store's order."""
-    offsets = np.full(clustering.count, -1)
-    offsets[ranking.order[: ranking.hot(params.hot_neuron_threshold)]] = 0
+    offsets, hot = np.full(clustering.count, -1), ranking.hot(params.hot_neuron_threshold)
+    offsets[ranking.order[:hot]] = 0
     residency = Residency(clustering, params, (offsets, np.ones(clustering.layers, np.int64)), None)
     depth = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0
 
@@ -59,4 +60,5 @@ def replay(trace: Trace, clustering: Clustering, ranking: Ranking, params: Param
         for name, field in ffi.typeof("pt_stats").fields
         if name != "read_errno"
     }
-    return Work(**counts, batches=batches, bookkeeping_s=elapsed_s / shape[0])
+    slots = clustering.slots(params.cache_size, hot)
+    return Work(**counts, batches=batches, slots=slots, bookkeeping_s=elapsed_s / shape[0])

@@ -136,7 +136,7 @@ def write_reports(found: Findings) -> None:
     texts = {
         "report.html": _html(page),
         "report.md": "\n\n".join(_markdown(page)) + "\n",
-        "trials.csv": _csv(found),
+        "trials.csv": "\ufeff" + _csv(found),  # or a spreadsheet guesses at the encoding
     }
     for name, text in texts.items():
         with atomic_file(found.out / name) as file:

@@ -1,6 +1,8 @@
 """Runs the default config again and again, to follow the machine as it warms, heats or drifts."""
 
 import math
+import statistics
+from itertools import pairwise
 
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.search.runner import Fault, Runner
@@ -8,6 +10,7 @@ from pinfer_tune.search.target import Run
 
 _STEADY = 1.05  # a run that beats all before it by less shows that warming is over
 _MOST_WARM_UPS = 8
+_USUAL_NOISE = 0.08  # it counts as one observation
 _NEW_WEIGHT = 0.35  # one run is noisy too, so it moves the level only so far
 _JUMP = math.log(1.3)  # unless two in a row are this far from it
 
@@ -18,6 +21,12 @@ class Control:
         self._runner, self.latest = runner, first
         self.rates: list[float] = []
         self.level = runner.objective.rate(first)
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of one run's log, without slow drift."""
+        steps = [math.log(later / earlier) ** 2 / 2 for earlier, later in pairwise(self.rates)]
+        return math.sqrt(statistics.fmean([_USUAL_NOISE**2, *steps]))
 
     def _measure(self) -> float | None:
         result = self._runner.trial(self._runner.target.default)

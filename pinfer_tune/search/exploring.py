@@ -66,7 +66,7 @@ class Exploration:
                     if made:
                         update(
                             max(by_time, done / most_trials if most_trials else 0),
-                            f"{done} trials, best single run {best:.2f}x the default",
+                            f"trial {done}, best single run {best:.2f}x the default",
                         )
                     if done >= (most_trials or done + 1):
                         return

@@ -12,12 +12,16 @@ from pinfer_tune.measure.paired import rounds
 from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
 from pinfer_tune.search.study import Trial
 
+_MODEL_ERROR = 0.08  # among good configs: a standard deviation of logs, as noise is
 _MOST_FINALISTS = 32
 _MOST_FAULTS = 1  # the system may kill any one process
 
 
-def merits(trials: Sequence[Trial], predicted: Mapping[Params, float]) -> dict[Params, float]:
-    """Log values. One run is as rough as the model is, so each counts for half."""
+def merits(
+    trials: Sequence[Trial], predicted: Mapping[Params, float], noise: float
+) -> dict[Params, float]:
+    """Log values, from each trial's one run and from the model. The less rough counts for more."""
+    trust = noise**2 / (noise**2 + _MODEL_ERROR**2)
     logs = {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
     # What a lossy knob saves is not all in the model, so each kind has its own scale.
     errors: defaultdict[object, dict[Params, float]] = defaultdict(dict)
@@ -26,7 +30,7 @@ def merits(trials: Sequence[Trial], predicted: Mapping[Params, float]) -> dict[P
     for kind in errors.values():
         usual = statistics.median(kind.values())
         for params, error in kind.items():
-            logs[params] -= (error - usual) / 2
+            logs[params] -= trust * (error - usual)
     return logs
 
 

@@ -16,9 +16,10 @@ from pinfer_tune.search.shrinking import Shrinking
 from pinfer_tune.search.study import Study, Trial
 from pinfer_tune.search.verdict import Verdict
 
-# Shares of the time. The later stages also have a most, past which more runs would add little.
-_WARM_UP, _RACE, _CONFIRMATION, _END = 0.1, 0.28, 0.27, 0.02
-_MOST_RACE_RUNS, _MOST_PAIRS = 400, 40
+_WARM_UP, _RACE, _END = 0.1, 0.25, 0.02  # shares of the time
+# A gain that is not proved is lost, so confirmation gets these pairs, within two more shares.
+_PAIRS, _CONFIRMATION = 24, (0.15, 0.4)
+_MOST_RACE_RUNS, _MOST_PAIRS = 400, 60  # more would add little
 _RACE_RUNS_PER_TRIAL, _FEWEST_PAIRS_ALLOWED = 6, 8
 _MOST_RIVALS = 3
 
@@ -37,12 +38,17 @@ class Stages:
 
     def _confirmation_s(self) -> float:
         runner, time_s = self.runner, self.runner.clock.time_s
-        pairs_s = min(_CONFIRMATION * time_s, 2 * _MOST_PAIRS * runner.run_s)
-        return max(pairs_s, 2 * (LEAST_PAIRS + 0.5) * runner.run_s)
+        fewest, most = (share * time_s / (2 * runner.run_s) for share in _CONFIRMATION)
+        pairs = min(max(_PAIRS, fewest), most, _MOST_PAIRS)
+        return 2 * max(pairs, LEAST_PAIRS + 0.5) * runner.run_s
 
     def exploring_ends_s(self) -> float:
         race_s = min(_RACE * self.runner.clock.time_s, _MOST_RACE_RUNS * self.runner.run_s)
         return self._end_s - self._confirmation_s() - race_s
+
+    @property
+    def late(self) -> bool:
+        return self.runner.clock.elapsed_s > self.exploring_ends_s()
 
     def warm_up(self) -> None:
         clock = self.runner.clock
@@ -77,9 +83,6 @@ class Stages:
                 continue
             pairs_s = 2 * LEAST_PAIRS * runner.run_s
             if clock.left_s < pairs_s + runner.target.verifying_runs(params) * runner.run_s:
-                if not params.lossy:
-                    self._notes.append("The time was too short to confirm a rival; raise --time.")
-                    break
                 continue
             tried.append(params)
             try:
@@ -100,7 +103,7 @@ class Stages:
     def conclude(self) -> Verdict:
         runner, trials = self.runner, self.study.trials()
         self._predict(trials)
-        done = sum(trial.finished for trial in trials)
+        done, late = sum(trial.finished for trial in trials), self.late
         most_pairs = min(max(2 * done, _FEWEST_PAIRS_ALLOWED), _MOST_PAIRS)
         leader = max(trials, key=lambda trial: trial.value or 0, default=None)
         verifying_s = runner.target.verifying_runs(leader.params) * runner.run_s if leader else 0
@@ -112,13 +115,15 @@ class Stages:
             return shrinking.prove(share, self._end_s, most_pairs)
 
         most_runs = min(_RACE_RUNS_PER_TRIAL * done, _MOST_RACE_RUNS)
-        ranked = race(runner, merits(trials, self.predicted), race_ends_s, most_runs)
+        ranked = race(
+            runner, merits(trials, self.predicted, self.control.noise), race_ends_s, most_runs
+        )
         rival, pairs = self._contest(ranked, most_pairs)
         default, speedup = (
             summary(pairs.default or [self.control.latest]),
             pairs.speedup(runner.objective),
         )
-        if rival and not speedup:
+        if not speedup and (rival or (ranked and not self._notes) or (not done and late)):
             self._notes.append("The time was too short to confirm a rival; raise --time.")
         notes = tuple(self._notes)
         if rival and speedup and speedup.low > 1:

@@ -1,12 +1,13 @@
 """The database that holds studies: a SQLite file, or a PostgreSQL server."""
 
-import os
 import re
+import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import optuna
 from optuna.exceptions import OptunaError
@@ -15,7 +16,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
 
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.files import user_path
+from pinfer_tune.files import atomic_file, user_path
 from pinfer_tune.passwords import without_passwords
 
 FILE_NAME = "study.db"
@@ -79,16 +80,12 @@ class Database:
 
     def _create_file(self, path: Path) -> None:
         """Whole or not at all: Optuna cannot open tables that were left half made."""
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._connect(self._url.set(database=str(partial))).engine.dispose()
-            partial.replace(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+        empty = RDBStorage("sqlite://")
+        with empty.engine.connect() as connection, atomic_file(path) as file:
+            file.write(
+                cast(sqlite3.Connection, connection.connection.driver_connection).serialize()
+            )
+        empty.engine.dispose()
 
     def _ready(self) -> RDBStorage:
         if self.file and not self.file.exists():

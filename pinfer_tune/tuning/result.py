@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pinfer_tune.engine.params import Params
 from pinfer_tune.measure.device import this_device
+from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.measure.quality import Quality
 from pinfer_tune.memo import file_digest
 from pinfer_tune.search.study import Trial
@@ -57,7 +58,9 @@ def tuned_config(
     prepared = problem.prepared_for(params)
     plan = prepared.fitter().plan(params)
     if problem.objective.name == "memory":
-        found = min(round_up(plan.total_bytes, MIB), budget.memory_bytes)
+        startup_bytes = process_footprint(prepared.store.tokenizer)[1]
+        needed = max(plan.total_bytes, verdict.measured.peak_rss_bytes, startup_bytes)
+        found = min(round_up(needed, MIB), budget.memory_bytes)
         budget = budget.model_copy(update={"memory_bytes": found})
     kept = {"profile": prepared.profile, "calibration": prepared.calibration}
     names = {kind: f"{kind}-{file_digest(path)[:16]}.npz" for kind, path in kept.items() if path}

@@ -3,12 +3,11 @@
 import socket
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 
 from pinfer_tune import worker
-from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.files import validate
 from pinfer_tune.measure.quality import Quality
@@ -25,101 +24,40 @@ from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.tuning.identity import device_kind, identity
-from pinfer_tune.tuning.lossy import Offers, with_selector
-from pinfer_tune.tuning.prepare import Prepared, pack, with_profile, with_trace
+from pinfer_tune.tuning.posing import pose
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.result import tuned_config, unpaid
 from pinfer_tune.tuning.screening import Screening, screen
-from pinfer_tune.tuning.setup import DEFAULT_MAX_ERROR, DEFAULT_MAX_KL, Knobs, Setup
-from pinfer_tune.tuning.target import EngineTarget, excess
-from pinfer_tune.tuning.texts import Texts, read_texts
+from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.tuning.target import EngineTarget
+from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import (
     FILE_NAME,
-    Budget,
     Search,
     Tuned,
     check_writable,
     holds_confirmed,
     save_tuned,
 )
-from pinfer_tune.units import format_size
 
-_UNMODELLED = "The search has no cost model"
 _SCREENING, _MOST_SCREENING_S = 0.03, 20  # a share of the time
 _STARTING, _MOST_STARTING_S = 0.1, 3  # what finding the one-off work already done may take of it
-
-
-def _announce(prepared: Prepared, reporter: Reporter) -> None:
-    manifest = prepared.store.manifest
-    label = f" ({manifest.architecture.label})" if manifest.architecture.label else ""
-    precision = "its own types" if manifest.quant == "own" else manifest.quant
-    reporter.note(
-        f"Tuning {prepared.model}{label}: {format_size(sum(manifest.file_bytes.values()))} at "
-        f"{precision}, in {format_size(prepared.memory_bytes)}, on {prepared.backend}."
-    )
-
-
-def prepare(
-    request: Request, setup: Setup, texts: Texts, reporter: Reporter
-) -> tuple[Problem, list[str]]:
-    """The one-off work. Also gives a sentence for each thing that the search leaves out."""
-    knobs = Knobs.parse(setup.knobs)
-    prepared = with_profile(pack(request.model, setup, reporter), texts, setup.profile, reporter)
-    prepared, fixed = with_selector(prepared, knobs.fixed, setup, texts, reporter)
-    budget = Budget(
-        memory_bytes=prepared.memory_bytes,
-        max_kl=DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl,
-        max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
-        context=prepared.context,
-    )
-    problem = Problem(prepared, replace(knobs, fixed=fixed), budget, request.objective)
-    space = problem.space()
-    _announce(prepared, reporter)
-    left_out = [] if request.objective.name == "memory" else space.left_out()
-    for sentence in left_out:
-        reporter.note(sentence)
-    offers = Offers(prepared, setup, texts, reporter)
-    offers.collect(space.default, decoding=request.objective.name != "ttft")
-    problem = replace(
-        problem, prepared=with_trace(prepared, space.default), options=tuple(offers.options)
-    )
-    with reporter.task("Measuring the device"):
-        for one in (prepared, *(option.prepared for option in offers.options)):
-            try:
-                device_rates(one.backend, one.store.layout, one.store.folder.parent)
-            except (InputError, RunError) as error:
-                return problem, [*left_out, *offers.notes, f"{_UNMODELLED}: {error}."]
-    return problem, left_out + offers.notes
 
 
 class _Tuning:
     """One worker's part in a study."""
 
     def __init__(
-        self, request: Request, problem: Problem, study: Study, clock: Clock, reporter: Reporter
+        self, request: Request, target: EngineTarget, study: Study, clock: Clock, reporter: Reporter
     ) -> None:
-        self._request, self._problem, self._study = request, problem, study
-        self._clock, self._reporter = clock, reporter
-        with clock.turn():
-            study.bury_the_lost()
-            self._target = target = EngineTarget(problem, clock.time_s, reporter)
-        runner = Runner(target, problem.objective, clock, target.run_s, reporter)
+        self._request, self._target, self._problem = request, target, target.problem
+        self._study, self._clock, self._reporter = study, clock, reporter
+        runner = Runner(target, request.objective, clock, target.run_s, reporter)
         self.stages = Stages(runner, study, Control(runner, target.pilot))
         self._screening: Screening | None = None
         self._spent = "spent " + digest(socket.gethostname(), str(request.out.absolute()))
         self._earlier_s = 0.0
-
-    def _check_default(self) -> None:
-        default = self._target.default
-        with self._clock.turn():
-            quality = self._target.quality(default)
-        if over := excess(quality, self._problem.budget, lossy=default.lossy):
-            if default.lossy:
-                raise InputError(
-                    f"the knobs that are set give {over}; lower them, or raise the budget"
-                )
-            raise RunError(f"the default config has {over}, so nothing can be compared with it")
 
     def _screen(self) -> Screening | None:
         clock, rate = self._clock, self.stages.control.level
@@ -128,10 +66,12 @@ class _Tuning:
         with clock.turn():
             if kept := self._study.recall("screening"):
                 return validate(Screening, kept)
+            if self.stages.late:
+                return None
             try:
                 found = worker.call(job, clock.left_s / 3)
-            except RunError as error:
-                self._reporter.note(f"{_UNMODELLED}: {error}.")
+            except (InputError, RunError) as error:
+                self._reporter.note(f"The search has no cost model: {error}.")
                 return None
             self._study.keep("screening", asdict(found))
         self._reporter.note(
@@ -149,7 +89,6 @@ class _Tuning:
 
     def search(self) -> Verdict:
         request, study = self._request, self._study
-        self._check_default()
         self._resume()
         self.stages.warm_up()
         self._screening = self._screen()
@@ -226,16 +165,19 @@ def run(request: Request, setup: Setup, reporter: Reporter, started: float) -> T
         with turns.take(), database.open():  # fails now, and not after a long download
             pass
     with turns.take():
-        problem, notes = prepare(request, setup, texts, reporter)
+        problem, notes = pose(request, setup, texts, reporter)
 
     clock = Clock(request.time_s, turns)
     starting_s = time.monotonic() - started - turns.waited_s
     clock.charge(min(starting_s, _STARTING * clock.time_s, _MOST_STARTING_S))
     with ExitStack() as stack:
         with clock.turn():
+            target = EngineTarget(problem, clock.time_s, reporter)
+            target.check_default()
             storage = stack.enter_context(database.open())
             study = Study.open(storage, identity(problem, setup), _about(problem))
-        tuning = _Tuning(request, problem, study, clock, reporter)
+            study.bury_the_lost()
+        tuning = _Tuning(request, target, study, clock, reporter)
         try:
             verdict = tuning.search()
         except KeyboardInterrupt:

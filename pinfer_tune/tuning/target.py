@@ -9,7 +9,7 @@ import numpy as np
 
 from pinfer_tune import worker
 from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.errors import InputError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage, Patience, Timed, time_here
 from pinfer_tune.model.quants import Floats
@@ -22,7 +22,7 @@ from pinfer_tune.tuning.screening import predict
 from pinfer_tune.tuning.tuned import Budget
 from pinfer_tune.units import format_size
 
-_RUNS_IN_THE_TIME = 150  # a run's timed part takes about this share of --time
+_RUNS_IN_THE_TIME = 250  # a run's timed part takes about this share of --time
 _TAIL_LENGTH = 3  # p99 needs so many times the tokens
 _MIN_TOKENS = 6
 _DOUBT = 0.3  # a trial may fall behind by this share of its length before it is cut short
@@ -35,7 +35,7 @@ _LOSSLESS_DEVIATION, _LOSSY_DEVIATION = 0.15, 0.5
 _ROUNDING_KL, _ROUNDING_ERROR = 5e-3, 2e-2
 
 
-def excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
+def _excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
     name, allowed, rounding = "a KL divergence", budget.max_kl, _ROUNDING_KL
     if quality.kl is None:
         name, allowed, rounding = "a relative error", budget.max_error, _ROUNDING_ERROR
@@ -55,7 +55,7 @@ class EngineTarget:
     """Making one runs the default config, to learn how many tokens a run can afford."""
 
     def __init__(self, problem: Problem, time_s: float, reporter: Reporter) -> None:
-        self._problem, self._spaces = problem, problem.spaces()
+        self.problem, self._spaces = problem, problem.spaces()
         self.default, self.suggest, self.starts = (
             self._spaces.default,
             self._spaces.suggest,
@@ -82,7 +82,7 @@ class EngineTarget:
         self, passage: Passage, patience: Patience, reporter: Reporter
     ) -> tuple[Measured, float]:
         """A default that fails twice gives way to the first sound start that runs."""
-        prepared, faults = self._problem.prepared, list[Fault]()
+        prepared, faults = self.problem.prepared, list[Fault]()
         starts = (self.suggest(Point(start)) for start in self.starts())
         read_bytes = 3 * sum(prepared.store.manifest.file_bytes.values())
         for params in (self.default, self.default, *(p for p in starts if p and not p.lossy)):
@@ -104,8 +104,8 @@ class EngineTarget:
     def _timed(
         self, params: Params, passage: Passage, patience: Patience, timeout_s: float
     ) -> Timed:
-        spec, budget = self._problem.prepared_for(params).spec(params), self._problem.budget
-        job = partial(time_here, spec, passage, patience, self._problem.objective.name == "ttft")
+        spec, budget = self.problem.prepared_for(params).spec(params), self.problem.budget
+        job = partial(time_here, spec, passage, patience, self.problem.objective.name == "ttft")
         timed = worker.call(job, timeout_s, _RUNAWAY * budget.memory_bytes)
         if (peak := timed.measured.peak_rss_bytes) > budget.memory_bytes:
             raise OutOfMemoryError(f"a run used {format_size(peak)}, more than the budget")
@@ -120,7 +120,7 @@ class EngineTarget:
             if params != self.default:
                 return Run(timed.measured, timed.measured.tokens < passage.timed)
             self._expected = timed.answer
-        deviation, budget = _deviation(self._expected, timed.answer), self._problem.budget
+        deviation, budget = _deviation(self._expected, timed.answer), self.problem.budget
         lossy = _LOSSY_DEVIATION + math.sqrt(max(budget.max_kl, budget.max_error))
         if not deviation <= (lossy if params.lossy else _LOSSLESS_DEVIATION):
             raise WrongAnswerError(f"its outputs are {deviation:.0%} off the default's")
@@ -130,11 +130,11 @@ class EngineTarget:
         return Run(self._timed(params, self._confirmation, Patience(), timeout_s).measured)
 
     def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
-        return worker.call(partial(predict, self._problem, configs), timeout_s)
+        return worker.call(partial(predict, self.problem, configs), timeout_s)
 
     def quality(self, params: Params, timeout_s: float = math.inf) -> Quality:
         if params not in self.qualities:
-            prepared, decoded = self._problem.prepared_for(params), len(self._confirmation.tokens)
+            prepared, decoded = self.problem.prepared_for(params), len(self._confirmation.tokens)
             spec, reference, text = (
                 prepared.spec(params),
                 prepared.reference(params),
@@ -143,20 +143,29 @@ class EngineTarget:
             self.qualities[params] = measure_quality(spec, reference, text, decoded, timeout_s)
         return self.qualities[params]
 
+    def check_default(self) -> None:
+        lossy = self.default.lossy
+        if over := _excess(self.quality(self.default), self.problem.budget, lossy=lossy):
+            if lossy:
+                raise InputError(
+                    f"the knobs that are set give {over}; lower them, or raise the budget"
+                )
+            raise RunError(f"the default config has {over}, so nothing can be compared with it")
+
     def verifying_runs(self, params: Params) -> float:
         return 1.5 + params.lossy * 2 * QUALITY_TOKENS * self._token_s / self.run_s
 
     def verify(self, params: Params, timeout_s: float) -> Params:
         deadline = time.monotonic() + timeout_s
-        if option := self._problem.option(params):
+        if option := self.problem.option(params):
             found = option.verified(
                 params, lambda one: self.quality(one, deadline - time.monotonic())
             )
             if not found:
                 raise RunError(f"with {option.name}, the quality budget did not hold on other text")
             return found
-        if over := excess(
-            self.quality(params, timeout_s), self._problem.budget, lossy=params.lossy
+        if over := _excess(
+            self.quality(params, timeout_s), self.problem.budget, lossy=params.lossy
         ):
             raise WrongAnswerError(f"it has {over}")
         return params

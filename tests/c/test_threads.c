@@ -54,6 +54,21 @@ static void check_layer(pt_residency *r, const pt_residency_config *c, const uin
     for (size_t i = 0; i < needed.count; i++) CHECK(lent[needed_ids[i] / CLUSTER] == 1);
 }
 
+/* Each layer needs neuron 0, and guesses it: one read for each layer, and all but one are guesses. */
+static void check_replay(pt_residency_config config) {
+    enum { TOKENS = 2, STEPS = TOKENS * LAYERS };
+    int32_t ids[] = {0};
+    int64_t spans[STEPS * 2][2], batches[STEPS];
+    pt_stats totals[STEPS];
+    for (size_t i = 0; i < STEPS * 2; i++) spans[i][0] = 0, spans[i][1] = 1;
+    config.fd = -1;
+    pt_residency *r = pt_residency_create(&config);
+    pt_residency_replay(r, &(pt_trace){TOKENS, 1, 1, spans[0], ids}, 2, totals, batches);
+    const pt_stats *last = &totals[STEPS - 1];
+    CHECK(last->reads == LAYERS && last->prefetch_reads == LAYERS - 1 && last->cache_hits == LAYERS);
+    pt_residency_destroy(r);
+}
+
 void test_residency(size_t isa) {
     (void)isa;
     const size_t bytes = pt_round_up(LAYERS * NEURONS * RECORD, PT_PAGE);
@@ -75,6 +90,7 @@ void test_residency(size_t isa) {
         pt_residency *r = pt_residency_create(&config);
         for (size_t step = 0; step < 100 * LAYERS; step++) check_layer(r, &config, content, step % LAYERS);
         pt_residency_destroy(r); /* with guesses still in flight */
+        if (slots >= 2 * LAYERS) check_replay(config);
         free(config.slots);
     }
     fclose(file);

@@ -22,6 +22,18 @@ def profile_of(store, path, texts=TEXTS, **knobs):
     return Profile(path)
 
 
+def needs(store, layer, units):
+    """How often decoding the calibration text needs each unit."""
+    engine, counts = engine_for(store, context=100), np.zeros(units, int)
+
+    def count(index, _):
+        counts[engine.ffn.needed.ids] += index == layer
+
+    engine.ffn.after_layer = count
+    list(engine.read(Tokenizer.of(store).encode(TEXTS.calibration), step=1))
+    return counts
+
+
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory):
     root = tmp_path_factory.mktemp("moe")
@@ -31,8 +43,8 @@ def moe(tmp_path_factory):
 
 def test_the_trace_is_what_decoding_selects_and_guesses(moe):
     store, profile = moe
-    trace, engine = profile.trace(), engine_for(store, context=100)
-    tokens, selector, seen = Tokenizer.of(store).encode(TEXTS.calibration), engine.ffn.selector, []
+    trace, engine = profile.trace(store), engine_for(store, context=100)
+    tokens, selector, seen = profile.evaluation()[256:], engine.ffn.selector, []
 
     def compare(layer, _):
         token = len(seen) // 3
@@ -49,11 +61,8 @@ def test_the_trace_is_what_decoding_selects_and_guesses(moe):
 
 def test_under_silu_half_of_each_routed_expert_fires(moe):
     store, profile = moe
-    trace, counts = profile.trace(), profile.counts(store)
-    routes = np.bincount(
-        np.concatenate([trace.units(t, 1) for t in range(len(trace.spans))]), minlength=5
-    )
-    np.testing.assert_array_equal(counts[1].sum(axis=1), routes * 75)
+    routes = needs(store, layer=1, units=5)
+    np.testing.assert_array_equal(profile.counts(store)[1].sum(axis=1), routes * 75)
 
 
 def test_a_neurons_contribution_includes_its_down_column(tmp_path):
@@ -68,10 +77,7 @@ def test_a_neurons_contribution_includes_its_down_column(tmp_path):
 def test_under_relu_the_counts_are_the_positive_gates(tmp_path):
     store = pack(make_checkpoint(tmp_path / "model", hidden_act="relu"), tmp_path, record="neuron")
     profile = profile_of(store, tmp_path / "profile.npz")
-    trace = profile.trace()
-    fired = np.bincount(
-        np.concatenate([trace.units(t, 2) for t in range(len(trace.spans))]), minlength=150
-    )
+    fired = needs(store, layer=2, units=150)
     assert np.abs(profile.counts(store)[2, 0] - fired).sum() <= 1  # a gate may round across 0
 
 

@@ -1,151 +1,220 @@
-"""The space on granite's shapes, and the search and confirmation on a target of known speed."""
+"""The search's statistics and its handling of faults, on simulated targets of known speed."""
 
 import math
-import re
-import time
 
-import numpy as np
-import optuna
 import pytest
+from simulation import Simulated, explored, new_study
 from support import make_params
 
-from pinfer_tune import InputError, RunError, registry
-from pinfer_tune.engine.memory import MemoryModel
-from pinfer_tune.measure.speed import Measured
-from pinfer_tune.model.architecture import Architecture, Transformer
-from pinfer_tune.model.packing import Packing
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.confirm import choose_rival, confirm
-from pinfer_tune.tuning.fitting import Fitter
-from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.tuning.space import Space
-from pinfer_tune.tuning.study import search
-from pinfer_tune.units import MIB
-
-SHAPE = Transformer(49155, 16, 8, 64, (1.0,) * 32, 1e-6, 1, True, 4096)
-MODEL = Architecture("granitemoe", 24, 1024, 512, "silu", experts=32, top_k=8, transformer=SHAPE)
+from pinfer_tune import RunError
+from pinfer_tune.errors import HangError, OutOfMemoryError, WrongAnswerError
+from pinfer_tune.search.coordinates import Point
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.racing import merits
 
 
-def fitter(budget_mib):
-    memory = MemoryModel(Packing(MODEL, "q4_0", "tile"), registry.backend("native"), 512, 70 * MIB)
-    counts = np.random.default_rng(0).integers(0, 100, (24, 32, 1), np.uint32).repeat(512, axis=2)
-    return Fitter(memory, budget_mib * MIB, counts)
+class Needle(Simulated):
+    """One config, which differs from seed to seed, is 10% faster."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.best = self.default
+        while self.best == self.default:
+            size, depth, policy = self.rng.integers([3, 4, 2]).tolist()
+            point = {"size": size, "depth": depth, "policy": ["lru", "decay"][policy]}
+            self.best = self.suggest(Point(point))
+
+    def speed(self, params):
+        return 11 if params == self.best else 10
 
 
-def sample(space, count=60):
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    return [space.suggest(study.ask()) for _ in range(count)]
+class Hill(Simulated):
+    """Twice the default's speed at a threshold of 0.3. Above `edge`, it raises `fault`."""
+
+    default = make_params(hot_neuron_threshold=0.0)
+    fault, edge = None, 0.5
+
+    def suggest(self, chooser):
+        return make_params(hot_neuron_threshold=chooser.suggest_float("threshold", 0, 1))
+
+    def speed(self, params):
+        if self.fault and params.hot_neuron_threshold > self.edge:
+            raise self.fault("it went wrong")
+        return 10 * 2 ** (1 - abs(params.hot_neuron_threshold - 0.3) / 0.3)
 
 
-def test_the_default_pins_a_model_that_fits():
-    default = fitter(1024).default({})
-    assert (default.hot_neuron_threshold, default.cache_size, default.prefetch_depth) == (1, 0, 0)
-
-
-def test_otherwise_the_default_splits_the_free_memory():
-    fit = fitter(512)
-    default = fit.default({})
-    plan = fit.plan(default)
-    assert (default.cluster_size, default.prefetch_depth, default.cache_policy) == (512, 2, "lru")
-    assert abs(plan.cache_bytes - plan.hot_bytes) < 2 * MIB  # whole experts
-    assert 511 * MIB < plan.total_bytes <= 512 * MIB
-
-
-def test_the_stated_minimum_is_the_smallest_budget_that_works():
-    with pytest.raises(InputError) as refusal:
-        fitter(100).default({})
-    minimum = int(re.search(r"minimum is (\d+) MiB", str(refusal.value))[1])
-    assert fitter(minimum).fits(fitter(minimum).default({}))
-    with pytest.raises(InputError):
-        fitter(minimum - 1).default({})
-
-
-def test_every_point_fits_and_the_four_knobs_all_vary():
-    fit = fitter(400)
-    points = sample(Space(fit, Knobs()))
-    assert all(fit.plan(point).total_bytes <= 400 * MIB for point in points)
-    assert {point.cluster_size for point in points} == {32, 64, 128, 256, 512}
-    assert {point.prefetch_depth for point in points} == {0, 1, 2, 3}
-    for name in ("cache_policy", "cache_window_size", "prefetch_quota", "merge_size", "io_depth"):
-        assert len({getattr(point, name) for point in points}) >= 3
-    for part in ("hot_bytes", "cache_bytes"):
-        shares = [getattr(fit.plan(point), part) / fit.free_bytes(point) for point in points]
-        assert min(shares) < 0.1
-        assert max(shares) > 0.85
-
-
-def test_fixed_and_bounded_knobs_hold_for_every_point_and_the_default():
-    settings = {"cluster-size": "50..200", "cache_size": "10M..20 MiB", "prefetch_depth": 1,
-                "hot_neuron_threshold": "0,1..0.2", "cache_policy": "Window"}  # fmt: skip
-    space = Space(fitter(512), Knobs.parse(settings))
-    for point in [space.default, *sample(space)]:
-        assert point.cluster_size in (64, 128, 192)
-        assert 10 * MIB <= point.cache_size <= 20 * MIB
-        assert 0.1 <= point.hot_neuron_threshold <= 0.2
-        assert (point.prefetch_depth, point.cache_policy) == (1, "window")
-
-
-class KnownTarget:
-    """Its speed peaks at a threshold of 0.3, `gain` times the default's."""
-
-    default = make_params(hot_neuron_threshold=0.8)
-
-    def __init__(self, gain, seed=0, crashes_above=1):
-        self.gain, self.crashes_above, self.rng = gain, crashes_above, np.random.default_rng(seed)
-
-    def seeds(self):
-        return []
-
-    def suggest(self, trial):
-        return make_params(hot_neuron_threshold=trial.suggest_float("threshold", 0, 1))
-
-    def trial(self, params):
-        if params.hot_neuron_threshold > self.crashes_above:
-            raise RunError("the worker died")
-        return self.confirm(params)
-
-    def confirm(self, params):
-        speed = self.gain ** (1 - abs(params.hot_neuron_threshold - 0.3) / 0.5)
-        return Measured(
-            tokens_per_s=speed * math.exp(self.rng.normal(0, 0.05)), peak_rss_bytes=1, hit_rate=0,
-            read_bytes_per_token=0, kernel_read_bytes_per_token=0, direct_io=True, tokens=1,
-        )  # fmt: skip
-
-
-def tune(target, trials):
-    deadline = time.monotonic() + 600
-    found = search(target, deadline, trials, 0, Reporter())
-    return found, confirm(
-        target, choose_rival(target, found, deadline, Reporter()), deadline, Reporter()
-    )
-
-
-def test_a_real_gain_is_found_and_stated_from_fresh_runs():
-    trials, verdict = tune(KnownTarget(gain=2), trials=30)
-    assert len(trials) == 30
-    assert verdict.params.hot_neuron_threshold == pytest.approx(0.3, abs=0.06)
-    assert 1.7 < verdict.speedup.low < verdict.speedup.ratio < verdict.speedup.high < 2.2
-    assert verdict.speedup.ratio == pytest.approx(
-        verdict.measured.tokens_per_s / verdict.default.tokens_per_s
-    )
-
-
-def test_noise_is_rarely_taken_for_a_gain():
-    verdicts = [tune(KnownTarget(gain=1, seed=seed), trials=8)[1] for seed in range(100)]
-    kept = [verdict for verdict in verdicts if verdict.params == KnownTarget.default]
+def test_where_the_knobs_do_nothing_a_gain_is_claimed_in_at_most_5_of_100(record_property):
+    verdicts = [explored(Simulated(seed), seed=seed).conclude() for seed in range(100)]
+    kept = [verdict for verdict in verdicts if verdict.params == Simulated.default]
+    record_property("claimed", 100 - len(kept))
     assert len(kept) >= 95
     assert all(verdict.speedup.ratio == 1 and verdict.unproven.low <= 1 for verdict in kept)
 
 
-def test_the_search_outlives_crashes_and_leaves_their_region():
-    trials, verdict = tune(KnownTarget(gain=2, crashes_above=0.5), trials=40)
-    crashed = [trial.tokens_per_s is None for trial in trials]
-    assert any(crashed)
-    assert sum(crashed[20:]) <= 6
-    assert verdict.speedup.low > 1.5
+def test_one_config_that_is_10_percent_faster_is_found_in_80_of_100(record_property):
+    targets = [Needle(seed) for seed in range(100)]
+    verdicts = [explored(target, seed=seed).conclude() for seed, target in enumerate(targets)]
+    found = [v.speedup for v, t in zip(verdicts, targets, strict=True) if v.params == t.best]
+    record_property("found", len(found))
+    assert len(found) >= 80
+    assert sum(speedup.low <= 1.1 <= speedup.high for speedup in found) >= 0.9 * len(found)
+
+
+def test_a_real_gain_is_stated_from_the_confirming_runs_alone():
+    class Flattering(Hill):
+        def speed(self, params):
+            choosing = self.runs[-1][0] == "trial" and params != self.default
+            return super().speed(params) * (1.5 if choosing else 1)
+
+    target = Flattering()
+    verdict = explored(target).conclude()
+    assert verdict.params.hot_neuron_threshold == pytest.approx(0.3, abs=0.04)
+    assert 1.7 < verdict.speedup.low < verdict.speedup.ratio < verdict.speedup.high < 2.2
+    assert verdict.speedup.ratio == pytest.approx(
+        verdict.measured.tokens_per_s / verdict.default.tokens_per_s
+    )
+    assert sum(stage == "confirm" for stage, _ in target.runs) == 2 * verdict.speedup.pairs
+
+
+@pytest.mark.parametrize("time_s", [30, 60, 180, 300])
+def test_the_time_is_kept_within_a_tenth(time_s):
+    target = Hill()
+    explored(target, time_s).conclude()
+    assert 0.85 * time_s <= target.clock.elapsed_s <= time_s
+
+
+def test_too_little_time_keeps_the_default_and_says_so():
+    verdict = explored(Hill(), time_s=9).conclude()
+    assert (verdict.params, verdict.speedup.pairs) == (Hill.default, 0)
+    assert "raise --time" in verdict.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [
+        (RunError, "crash"),
+        (HangError, "hang"),
+        (OutOfMemoryError, "out_of_memory"),
+        (WrongAnswerError, "wrong_answer"),
+    ],
+)
+def test_a_fault_is_one_trials_outcome_and_the_search_leaves_its_region(fault, outcome):
+    target = Hill()
+    target.fault = fault
+    stages = explored(target, time_s=900, trials=40)
+    trials = stages.study.trials()
+    assert {trial.outcome for trial in trials} == {"ok", outcome}
+    assert sum(trial.failed for trial in trials[20:]) <= 6
+    assert stages.conclude().speedup.low > 1.5
+
+
+@pytest.mark.parametrize("stage", ["trial", "verify", "confirm"])
+def test_a_leader_that_fails_later_gives_way_to_the_next(stage):
+    class Fickle(Needle):
+        noise = drift = 0
+
+        def speed(self, params):
+            again = sum(run[1] == params for run in self.runs) > 1
+            if params == self.best and self.runs[-1][0] == stage and again:
+                raise RunError("the worker died")
+            return 30 if params == self.best else 10 if params == self.default else 15
+
+        def verify(self, params, timeout_s):
+            if params == self.best and stage == "verify":
+                raise WrongAnswerError("it has a KL of 3")
+            return params
+
+    assert explored(Fickle(0)).conclude().speedup.ratio == pytest.approx(1.5)
+
+
+def test_trials_wait_for_a_cold_machine_to_warm():
+    class Cold(Simulated):
+        noise = 0
+
+        def machine(self):
+            return [0.6, 1.9, 2.4, 2.6, 2.4, 2.5][min(len(self.runs) - 1, 5)]
+
+    values = [trial.value for trial in explored(Cold(), trials=5).study.trials()]
+    assert values == pytest.approx([1] * 5, abs=0.05)
+
+
+def test_controls_follow_a_machine_that_overheats():
+    class Hot(Simulated):
+        noise = 0.02
+
+        def machine(self):
+            return 0.74 if len(self.runs) < 12 else 0.28
+
+    trials = explored(Hot()).study.trials()
+    assert trials[-1].measured.tokens_per_s < 0.5 * trials[0].measured.tokens_per_s
+    assert [trial.value for trial in trials[10:]] == pytest.approx([1] * 13, abs=0.1)
 
 
 def test_a_small_space_is_measured_once_and_the_search_ends():
-    target = KnownTarget(gain=1)
-    target.suggest = lambda trial: make_params(threads=trial.suggest_int("threads", 1, 3))
-    assert len(search(target, time.monotonic() + 600, None, 0, Reporter())) == 3
+    trials = explored(Simulated(), time_s=3600).study.trials()
+    assert len(trials) == len({trial.params for trial in trials} - {Simulated.default}) == 23
+
+
+def test_seeds_come_first_and_a_resumed_search_repeats_nothing():
+    study, seeds = new_study(), [{"threshold": 0.9}, {"threshold": 0.1}]
+    explored(Hill(), trials=4, study=study, seeds=seeds)
+    before, again = study.trials(), Hill()
+    explored(again, trials=8, study=study, seeds=seeds)
+    assert [trial.coordinates for trial in before[:2]] == seeds
+    assert study.trials()[:4] == before
+    measured = [params for _, params in again.runs if params != Hill.default]
+    assert len(set(measured) - {trial.params for trial in before}) == len(measured) == 4
+
+
+def test_the_model_tempers_a_lucky_run_in_choosing_finalists():
+    target = Hill()
+    target.noise = 0.3
+    trials = explored(target, trials=30).study.trials()
+    truth = {trial.params: target.speed(trial.params) for trial in trials}
+
+    def spread(merit):
+        errors = [merit[params] - math.log(speed) for params, speed in truth.items()]
+        return max(errors) - min(errors)
+
+    alone = spread(merits(trials, {}, noise=0.3))
+    assert spread(merits(trials, truth, noise=0.3)) < alone / 5
+    assert spread(merits(trials, truth, noise=0.01)) > 0.95 * alone
+
+
+def test_p99_can_choose_another_config_than_speed():
+    class Spiky(Simulated):
+        def suggest(self, chooser):
+            return make_params(io_depth=2 ** chooser.suggest_int("depth", 1, 5))
+
+        def speed(self, params):
+            return 10 * params.io_depth**0.4
+
+    chosen = [explored(Spiky(), objective=Objective(name)).conclude() for name in ("speed", "p99")]
+    assert [verdict.params.io_depth for verdict in chosen] == [32, 2]
+
+
+class Hungry(Simulated):
+    """It makes 10 tokens/s with a cache of 250, and 20 with all 1000."""
+
+    default, drift = make_params(cache_size=1000, io_depth=3), 0
+
+    def suggest(self, chooser):
+        return make_params(
+            cache_size=round(100 * 10 ** chooser.suggest_float("memory_share", 0, 1))
+        )
+
+    def speed(self, params):
+        return 20 * math.sqrt(params.cache_size / 1000)
+
+
+def test_the_least_memory_truly_reaches_its_speed():
+    objective = Objective("memory", 10)
+    verdicts = [explored(Hungry(seed), objective=objective).conclude() for seed in range(10)]
+    sizes = sorted(verdict.params.cache_size for verdict in verdicts)
+    assert 250 <= sizes[0] <= sizes[5] <= 330
+    assert all(verdict.over_min_speed.low >= 1 for verdict in verdicts)
+
+
+def test_a_speed_that_no_memory_reaches_is_a_failure():
+    with pytest.raises(RunError, match=r"no config was shown to reach 40 tokens/s: the best made"):
+        explored(Hungry(), objective=Objective("memory", 40)).conclude()

@@ -7,8 +7,10 @@ from functools import partial
 
 import psutil
 import pytest
+from support import is_running, wait_until
 
 from pinfer_tune import InputError, RunError, worker
+from pinfer_tune.errors import HangError, OutOfMemoryError
 from pinfer_tune.units import parse_size
 
 
@@ -25,7 +27,7 @@ def test_bad_input_crosses_back_as_itself():
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
-        (partial(signal.raise_signal, signal.SIGKILL), r"died \(Killed"),
+        (partial(signal.raise_signal, signal.SIGKILL), "killed, most likely for lack of memory"),
         (partial(os._exit, 0), "died"),
         (partial(int, "x"), "ValueError"),
         (partial(time.sleep, 60), "no answer in 3 s"),
@@ -35,6 +37,19 @@ def test_any_other_end_is_a_run_error_and_leaves_no_process(job, cause):
     with pytest.raises(RunError, match=cause):
         worker.call(job, timeout_s=3)
     assert psutil.Process().children() == []
+
+
+def test_a_worker_that_keeps_growing_is_stopped():
+    job = partial(exec, "import time; kept = b'x' * (300 << 20); time.sleep(60)")
+    with pytest.raises(OutOfMemoryError, match="was stopped"):
+        worker.call(job, max_rss_bytes=200 << 20)
+
+
+def test_a_hung_worker_takes_its_children_with_it(tmp_path):
+    script = f"echo $$ > {tmp_path}/pid; exec sleep 600"
+    with pytest.raises(HangError):
+        worker.call(partial(subprocess.run, ["sh", "-c", script]), timeout_s=3)
+    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
 
 
 def test_a_worker_ends_when_its_caller_is_killed():

@@ -1,0 +1,61 @@
+"""From a request to the problem that a search solves, doing any one-off work on the way."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from pinfer_tune.cost.rates import device_rates
+from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.lossy import Offers, with_selector
+from pinfer_tune.tuning.prepare import Prepared, pack, with_profile, with_trace
+from pinfer_tune.tuning.problem import Problem
+from pinfer_tune.tuning.request import Request
+from pinfer_tune.tuning.setup import DEFAULT_MAX_ERROR, DEFAULT_MAX_KL, Knobs, Setup
+from pinfer_tune.tuning.texts import Texts
+from pinfer_tune.tuning.tuned import (
+    Budget,
+)
+from pinfer_tune.units import format_size
+
+
+def _announce(prepared: Prepared, reporter: Reporter) -> None:
+    manifest = prepared.store.manifest
+    label = f" ({manifest.architecture.label})" if manifest.architecture.label else ""
+    precision = "its own types" if manifest.quant == "own" else manifest.quant
+    reporter.note(
+        f"Tuning {prepared.model}{label}: {format_size(sum(manifest.file_bytes.values()))} at "
+        f"{precision}, in {format_size(prepared.memory_bytes)}, on {prepared.backend}."
+    )
+
+
+def pose(
+    request: Request, setup: Setup, texts: Texts, reporter: Reporter
+) -> tuple[Problem, list[str]]:
+    """Also gives a sentence for each thing that the search leaves out."""
+    knobs = Knobs.parse(setup.knobs)
+    prepared = with_profile(pack(request.model, setup, reporter), texts, setup.profile, reporter)
+    prepared, fixed = with_selector(prepared, knobs.fixed, setup, texts, reporter)
+    budget = Budget(
+        memory_bytes=prepared.memory_bytes,
+        max_kl=DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl,
+        max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
+        context=prepared.context,
+    )
+    problem = Problem(prepared, replace(knobs, fixed=fixed), budget, request.objective)
+    space = problem.space()
+    _announce(prepared, reporter)
+    left_out = [] if request.objective.name == "memory" else space.left_out()
+    for sentence in left_out:
+        reporter.note(sentence)
+    offers = Offers(prepared, setup, texts, reporter)
+    offers.collect(space.default, decoding=request.objective.name != "ttft")
+    problem = replace(
+        problem, prepared=with_trace(prepared, space.default), options=tuple(offers.options)
+    )
+    with (
+        reporter.task("Measuring the device"),
+        suppress(InputError, RunError),
+    ):  # screening says why
+        for one in (prepared, *(option.prepared for option in offers.options)):
+            device_rates(one.backend, one.store.layout, one.store.folder.parent)
+    return problem, left_out + offers.notes

@@ -1,0 +1,106 @@
+"""Whole searches on made-up targets, with a clock that only their runs move."""
+
+import math
+from contextlib import nullcontext
+
+import numpy as np
+import optuna
+from support import make_params
+
+from pinfer_tune.errors import HangError
+from pinfer_tune.measure.speed import Measured
+from pinfer_tune.progress import Reporter
+from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.control import Control
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.runner import Runner
+from pinfer_tune.search.stages import Stages
+from pinfer_tune.search.study import Study
+from pinfer_tune.search.target import Run
+
+RUN_S = 2
+
+
+class VirtualClock(Clock):
+    now_s = 0
+
+    def _now(self):
+        return self.now_s
+
+    def turn(self):
+        return nullcontext()
+
+
+class Simulated:
+    """24 configs whose knobs do nothing, on a machine that starts cold, drifts, and is noisy.
+
+    Two runs' log ratio has a standard deviation of 0.10, as on a quiet virtual machine.
+    """
+
+    default = make_params(cluster_size=64, prefetch_depth=2)
+    noise, drift = 0.07, 0.02
+
+    def __init__(self, seed=0):
+        self.rng, self.clock, self.runs, self.level = np.random.default_rng(seed), None, [], 0
+
+    def suggest(self, chooser):
+        return make_params(
+            cluster_size=32 << chooser.suggest_int("size", 0, 2),
+            prefetch_depth=chooser.suggest_int("depth", 0, 3),
+            cache_policy=chooser.suggest_categorical("policy", ["lru", "decay"]),
+        )
+
+    def speed(self, params):
+        return 10
+
+    def machine(self):
+        self.level += self.rng.normal(0, self.drift)
+        return math.exp(self.level) * (1 - 0.75 * 0.3 ** (len(self.runs) - 1))
+
+    def run(self, stage, params, timeout_s):
+        self.runs.append((stage, params))
+        try:
+            self.clock.now_s += min(RUN_S, timeout_s)
+            if timeout_s < RUN_S:
+                raise HangError("no answer")
+            speed = self.speed(params) * self.machine() * math.exp(self.rng.normal(0, self.noise))
+        except HangError:
+            self.clock.now_s += max(timeout_s - RUN_S, 0)
+            raise
+        return Run(
+            Measured(
+                tokens_per_s=speed, peak_rss_bytes=1 + params.cache_size, hit_rate=0, tokens=1,
+                read_bytes_per_token=0, kernel_read_bytes_per_token=0, direct_io=True,
+                latency_p99_s=params.io_depth / speed,
+            )
+        )  # fmt: skip
+
+    def trial(self, params, timeout_s, least_tokens_per_s):
+        return self.run("trial", params, timeout_s)
+
+    def confirm(self, params, timeout_s):
+        return self.run("confirm", params, timeout_s)
+
+    def predict(self, configs, timeout_s):
+        return None
+
+    def verify(self, params, timeout_s):
+        return params
+
+    def verifying_runs(self, params):
+        return 0
+
+
+def new_study():
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return Study.open(optuna.storages.InMemoryStorage(), "simulated", {})
+
+
+def explored(target, time_s=300, trials=None, seed=0, study=None, objective=None, seeds=()):
+    target.clock = clock = VirtualClock(time_s, None)
+    runner = Runner(target, objective or Objective(), clock, RUN_S, Reporter())
+    first = target.trial(target.default, math.inf, 0).measured
+    stages = Stages(runner, study or new_study(), Control(runner, first))
+    stages.warm_up()
+    stages.explore(seeds, seed, trials, lambda: None)
+    return stages

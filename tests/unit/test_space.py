@@ -1,0 +1,102 @@
+"""The default config and the search space, on granite's shapes."""
+
+import re
+
+import numpy as np
+import optuna
+import pytest
+
+from pinfer_tune import InputError, registry
+from pinfer_tune.engine.memory import MemoryModel
+from pinfer_tune.model.architecture import Architecture, Transformer
+from pinfer_tune.model.packing import Packing
+from pinfer_tune.search.coordinates import Point
+from pinfer_tune.tuning.fitting import Fitter
+from pinfer_tune.tuning.setup import Knobs
+from pinfer_tune.tuning.space import Space, Spaces
+from pinfer_tune.units import MIB
+
+SHAPE = Transformer(49155, 16, 8, 64, (1.0,) * 32, 1e-6, 1, True, 4096)
+MODEL = Architecture("granitemoe", 24, 1024, 512, "silu", experts=32, top_k=8, transformer=SHAPE)
+
+
+def fitter(budget_mib):
+    memory = MemoryModel(Packing(MODEL, "q4_0", "tile"), registry.backend("native"), 512, 70 * MIB)
+    counts = np.random.default_rng(0).integers(0, 100, (24, 32, 1), np.uint32).repeat(512, axis=2)
+    return Fitter(memory, budget_mib * MIB, counts)
+
+
+def sample(space, count=60):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    return [space.suggest(study.ask()) for _ in range(count)]
+
+
+def test_the_default_pins_a_model_that_fits():
+    default = fitter(1024).default({})
+    assert (default.hot_neuron_threshold, default.cache_size, default.prefetch_depth) == (1, 0, 0)
+
+
+def test_otherwise_the_default_splits_the_free_memory():
+    fit = fitter(512)
+    default = fit.default({})
+    plan = fit.plan(default)
+    assert (default.cluster_size, default.prefetch_depth, default.cache_policy) == (512, 2, "lru")
+    assert abs(plan.cache_bytes - plan.hot_bytes) < 2 * MIB  # whole experts
+    assert 511 * MIB < plan.total_bytes <= 512 * MIB
+
+
+def test_the_stated_minimum_is_the_smallest_budget_that_works():
+    with pytest.raises(InputError) as refusal:
+        fitter(100).default({})
+    minimum = int(re.search(r"minimum is (\d+) MiB", str(refusal.value))[1])
+    assert fitter(minimum).fits(fitter(minimum).default({}))
+    with pytest.raises(InputError):
+        fitter(minimum - 1).default({})
+
+
+def test_every_point_fits_and_the_four_knobs_all_vary():
+    fit = fitter(400)
+    points = sample(Space(fit, Knobs()))
+    assert all(fit.plan(point).total_bytes <= 400 * MIB for point in points)
+    assert {point.cluster_size for point in points} == {32, 64, 128, 256, 512}
+    assert {point.prefetch_depth for point in points} == {0, 1, 2, 3}
+    for name in ("cache_policy", "cache_window_size", "prefetch_quota", "merge_size", "io_depth"):
+        assert len({getattr(point, name) for point in points}) >= 3
+    for part in ("hot_bytes", "cache_bytes"):
+        shares = [getattr(fit.plan(point), part) / fit.free_bytes(point) for point in points]
+        assert min(shares) < 0.1
+        assert max(shares) > 0.85
+
+
+def test_fixed_and_bounded_knobs_hold_for_every_point_and_the_default():
+    settings = {"cluster-size": "50..200", "cache_size": "10M..20 MiB", "prefetch_depth": 1,
+                "hot_neuron_threshold": "0,1..0.2", "cache_policy": "Window"}  # fmt: skip
+    space = Space(fitter(512), Knobs.parse(settings))
+    for point in [space.default, *sample(space)]:
+        assert point.cluster_size in (64, 128, 192)
+        assert 10 * MIB <= point.cache_size <= 20 * MIB
+        assert 0.1 <= point.hot_neuron_threshold <= 0.2
+        assert (point.prefetch_depth, point.cache_policy) == (1, "window")
+
+
+def test_knobs_that_cannot_matter_are_left_out_with_a_line():
+    whole, prompts = Space(fitter(1024), Knobs()), Space(fitter(512), Knobs(), prompts=True)
+    assert {point.model_copy(update={"threads": 1}) for point in sample(whole)} == {
+        whole.default.model_copy(update={"threads": 1})
+    }
+    assert "cache and prefetch knobs are left out" in whole.left_out()[0]
+    points = sample(prompts)
+    assert {(point.prefetch_depth, point.prefetch_quota) for point in points} == {(2, 0)}
+    assert len({point.chunk_size for point in points}) > 10
+    assert "prefetch knobs are left out" in prompts.left_out()[0]
+    assert Space(fitter(512), Knobs()).left_out() == []
+
+
+def test_a_shrinking_space_runs_from_the_least_budget_to_the_whole_model():
+    fit = fitter(4096)
+    spaces = Spaces(Space(fit, Knobs()), {}, shrinks=True)
+    start = spaces.starts()[0]
+    points = [spaces.suggest(Point(start | {"memory_share": s})) for s in (0.05, 0.5, 1)]
+    sizes = [fit.plan(point).total_bytes / MIB for point in points]
+    assert sizes[0] < 230 < sizes[1] < 500 < sizes[2]
+    assert points[2].hot_neuron_threshold == 1
