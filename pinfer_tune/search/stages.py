@@ -20,7 +20,7 @@ _WARM_UP, _RACE, _END = 0.1, 0.25, 0.02  # shares of the time
 # A gain that is not proved is lost, so confirmation gets these pairs, within two more shares.
 _PAIRS, _CONFIRMATION = 24, (0.15, 0.4)
 _MOST_RACE_RUNS, _MOST_PAIRS = 400, 60  # more would add little
-_RACE_RUNS_PER_TRIAL, _FEWEST_PAIRS_ALLOWED = 6, 8
+_RACE_RUNS_PER_TRIAL, _FEWEST_PAIRS_ALLOWED = 4, 8
 _MOST_RIVALS = 3
 
 

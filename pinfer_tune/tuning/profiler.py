@@ -24,15 +24,6 @@ _MIN_TOKENS = 512
 MAX_CALIBRATION_TOKENS, _MAX_EVALUATION_TOKENS = 2048, 1024
 
 
-def _original(order: NeuronOrder, layer: int, values: Floats) -> Floats:
-    """Puts a row of a layer's neurons back in their original order. Experts never move."""
-    if order.ids is None or len(values) != order.layout.neurons:
-        return values
-    restored = np.empty_like(values)
-    restored[order.originals(layer)] = values
-    return restored
-
-
 class _Counter:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._order = engine, engine.store.neuron_order()
@@ -40,6 +31,14 @@ class _Counter:
         self.counts = np.zeros((model.layers, model.experts, model.neurons), np.uint32)
         names = [f"{layer}.down_norms" for layer in range(model.layers)]
         self._down_norms = engine.store.load({n: engine.store.manifest.tensors[n] for n in names})
+
+    def _original(self, layer: int, values: Floats) -> Floats:
+        """Puts a row of a layer's neurons back in their original order."""
+        if self._order.ids is None:
+            return values
+        restored = np.empty_like(values)
+        restored[self._order.originals(layer)] = values
+        return restored
 
     def _by_expert(self, values: Floats) -> Floats:
         return values.reshape(self._model.experts, -1)[:, : self._model.neurons]
@@ -50,7 +49,7 @@ class _Counter:
         assert task.activations is not None
         for token in range(tokens):
             experts = np.flatnonzero(task.scales[token])
-            activations = _original(self._order, layer, task.activations[token])
+            activations = self._original(layer, task.activations[token])
             sizes = np.abs(self._by_expert(activations)[experts])
             if self._model.rectified:
                 fired = sizes > 0
@@ -75,13 +74,13 @@ class _Tracer:
         for ahead in range(min(TRACE_DEPTH + 1, self._layers - layer)):
             chosen = self._ffn.selector.guess(layer + ahead, tokens) if ahead else self._ffn.needed
             assert chosen
+            originals = self._order.originals(layer + ahead) if self.width == 1 else None
             for token, row in enumerate(chosen.scores[:tokens], self.first_token):
-                scores = _original(
-                    self._order, layer + ahead, row.repeat(chosen.width // self.width)
-                )
+                scores = row.repeat(chosen.width // self.width)
                 units = np.flatnonzero(scores)
                 if ahead:
                     units = units[np.argsort(-scores[units], kind="stable")]
+                units = units if originals is None else originals[units]
                 self.spans[token, layer, ahead] = self._ids.tell() // 4, len(units)
                 self._ids.write(units.astype(np.int32).tobytes())
 

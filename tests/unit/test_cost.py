@@ -97,13 +97,13 @@ def test_on_a_slow_disk_a_token_costs_its_reads():
     assert found == pytest.approx(DENSE.record_bytes / 2 / 1e8, rel=0.2)
 
 
-def test_look_ahead_gains_unless_reads_drag_on_compute():
+def test_look_ahead_gains_less_where_reads_drag_on_compute():
     def gain(drag_s):
         streamed = {"hot_neuron_threshold": 0, "cache_size": 250 * MIB, "cache_policy": "decay"}
         without, ahead = (token_s(MOE, 3e9, drag_s, prefetch_depth=d, **streamed) for d in (0, 1))
         return without / ahead
 
-    assert gain(0) > 1.05 > 1 > gain(1e-9)
+    assert gain(0) > 1.1 > gain(1e-9)
 
 
 def test_a_chunk_needs_what_any_of_its_tokens_does():

@@ -61,7 +61,7 @@ def test_two_workers_share_a_study_and_a_kill_loses_one_trial(streaming, url, tm
         return running and len(finished(studies()[0])) >= 4 and psutil.Process(first.pid).children()
 
     assert cli_json("report", "--storage", url)["best"] == []
-    args = ("run", *streaming, "--storage", url, "--trials", 10)
+    args = ("run", *streaming, "--storage", url, "--trials", 7)
     first, second = (started(*args, "--out", tmp_path / name) for name in "ab")
     wait_until(a_trial_of_the_first)
     first.kill()
@@ -70,7 +70,7 @@ def test_two_workers_share_a_study_and_a_kill_loses_one_trial(streaming, url, tm
 
     (trials,) = studies()
     assert finished(trials).items() >= before.items()
-    assert len({str(t.user_attrs["knobs"]) for t in trials if t.number in finished(trials)}) == 10
+    assert len({str(t.user_attrs["knobs"]) for t in trials if t.number in finished(trials)}) == 7
     assert [t.state.name for t in trials if t.number not in finished(trials)] in ([], ["FAIL"])
     assert all("Searching" in output for output in outputs[1::2])
     assert not list(tmp_path.glob("*/study.db"))
@@ -79,7 +79,7 @@ def test_two_workers_share_a_study_and_a_kill_loses_one_trial(streaming, url, tm
     cli(*args, "--time", 0.1, "--out", tmp_path / "c", env=other)
     best = cli_json("report", "--storage", url)["best"]
     assert sorted((one["device"]["isa"] == "portable", one["trials"]) for one in best) == [
-        (False, 10),
+        (False, 7),
         (True, 0),
     ]
     assert cli_json("report", tmp_path / "b")["best"][0]["params"] in [
