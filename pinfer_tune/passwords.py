@@ -4,5 +4,5 @@ import re
 
 
 def without_passwords(text: str) -> str:
-    text = re.sub(r"(://[^:/@\s]*:).*@", r"\1***@", text)
+    text = re.sub(r"(:/+[^:/\s]*:).*@", r"\1***@", text)
     return re.sub(r"(?i)(password=)[^&\s]+", r"\1***", text)

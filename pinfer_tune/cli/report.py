@@ -20,19 +20,27 @@ _KNOBS = ("cluster_size", "cache_size", "hot_neuron_threshold", "prefetch_depth"
 _HEADERS = ("device", "model", "budget", "objective", "trials", *_KNOBS, "tokens/s", "speed-up")
 
 
+def _objective(best: "Best") -> str:
+    objective = best.objective
+    if goal := objective.min_tokens_per_s:
+        if best.measured.tokens_per_s < goal:
+            return f"short of {goal:g} tokens/s"
+        return f"{format_size(best.measured.peak_rss_bytes)} for {goal:g} tokens/s"
+    if objective.name == "speed":
+        return objective.name
+    return f"{objective.name} of {1000 / objective.rate(best.measured):.0f} ms"
+
+
 def _row(best: "Best") -> list[object]:
     device, knobs, gain = best.device, knob_rows(best.params), best.speedup
     proof = "unconfirmed" if not gain else "default kept"
     if gain and gain.pairs:
         proof = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
-    goal = best.objective.min_tokens_per_s
     return [
         ", ".join(filter(None, [device["cpu"], f"{device['cores']} cores", device.get("disk")])),
         f"{best.model}, {best.quant}",
         format_size(best.budget["memory_bytes"]),
-        f"{format_size(best.measured.peak_rss_bytes)} for {goal:g} tokens/s"
-        if goal
-        else best.objective.name,
+        _objective(best),
         best.trials,
         *(knobs[name] for name in _KNOBS),
         f"{best.measured.tokens_per_s:.1f}" + (f" ({best.label})" if best.label else ""),
@@ -62,7 +70,7 @@ def report(folders: tuple[Path, ...], storage: str | None, as_json: bool) -> Non
     if found:
         output.print_table(map(_row, found), _HEADERS)
     else:
-        output.print_line("No study has a finished trial yet.")
+        output.print_line("No study has a result yet, or a trial that beat the default.")
     for page in (folder / "report.html" for folder in folders):
         if page.is_file():
             output.print_line(f"The last run's report: {page}")

@@ -17,6 +17,7 @@ from pinfer_tune.cli.options import (
     setup_options,
     storage_option,
 )
+from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.measure.turns import Turns
 from pinfer_tune.progress import Reporter
 from pinfer_tune.report.wording import comparison_rows, deploy_command, memory_parts, verdict
@@ -38,13 +39,15 @@ def _print_result(tuned: Tuned, out: Path) -> None:
         output.print_line(line)
     output.print_conversion(tuned.store.conversion)
     output.print_io_caveat(tuned.measured)
-    output.print_line(f"Wrote {out / FILE_NAME} and {out / 'report.html'}.")
+    output.print_line(f"The config is {out / FILE_NAME}, and its report {out / 'report.html'}.")
     output.print_line(f"Run it with: {deploy_command(tuned, out)}")
 
 
 def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
-    from pinfer_tune.tuning.forecast import forecast  # it stays out of a deployed process
+    from pinfer_tune.search.storage import Database  # these stay out of a deployed process
+    from pinfer_tune.tuning.forecast import forecast
 
+    Database.of(request.storage, request.out)
     reporter = Reporter(enabled=True)
     with Turns(reporter.note).take():
         found = forecast(request, setup, reporter)
@@ -67,6 +70,10 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
             ("profiling (modelled)", format_duration(found.profiling_s)),
             ("search", format_duration(request.time_s)),
             (f"tokens/s ({modelled})", f"{found.tokens_per_s:.3g}"),
+            (
+                f"first token ({modelled})",
+                f"{found.time_to_first_token_s:.3g} s, after {PROMPT_TOKENS} tokens",
+            ),
         ]
     )
     click.echo()
@@ -117,7 +124,8 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **opt
     """
     if dry_run:
         objective = Objective(options["objective"], options["min_speed"])
-        _dry_run(Request(model, out, objective, options["time_s"]), setup, as_json)
+        rest = (options[name] for name in ("time_s", "trials", "seed", "storage"))
+        _dry_run(Request(model, out, objective, *rest), setup, as_json)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
     tuned = tune(model, setup, out=out, progress=True, **options)

@@ -8,13 +8,14 @@ from typing import Any
 
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import check_version, validate
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
-from pinfer_tune.tuning.tuned import FILE_NAME, SCHEMA_VERSION, Tuned, find_tuned
+from pinfer_tune.search.verdict import best_single_run
+from pinfer_tune.tuning.result import result_of
+from pinfer_tune.tuning.tuned import FILE_NAME, find_tuned
 
 
 @dataclass(frozen=True)
@@ -41,29 +42,27 @@ class Best:
 
     @property
     def standing(self) -> tuple[bool, float]:
-        least = self.objective.name == "memory"
-        return bool(self.speedup), -self.measured.peak_rss_bytes if least else self.objective.rate(
-            self.measured
-        )
+        if self.objective.name == "memory":
+            return bool(self.speedup), -self.measured.peak_rss_bytes
+        return bool(self.speedup), self.objective.rate(self.measured)
 
 
 def _of_study(study: Study) -> Best | None:
     about, trials = study.about, study.trials()
+    objective = Objective(**about["objective"])
     found: tuple[Params, Measured, Ratio | None]
-    if result := study.recall("result"):
-        check_version(result.get("schema_version"), SCHEMA_VERSION, Path(study.name))
-        tuned = validate(Tuned, result, study.name)
+    tuned, best = result_of(study), best_single_run(trials, objective)
+    if tuned and tuned.search.confirmed:
         found = tuned.params, tuned.measured, tuned.speedup
+    elif best and best.measured:
+        found = best.params, best.measured, None
+    elif tuned:
+        found = tuned.params, tuned.measured, None
     else:
-        leader = max(
-            (t for t in trials if t.outcome == "ok"), key=lambda t: t.value or 0, default=None
-        )
-        if not leader or not leader.measured:
-            return None
-        found = leader.params, leader.measured, None
+        return None
     return Best(
         about["device"], about["model"], about["label"], about["quant"], about["budget"],
-        Objective(**about["objective"]), study.name, sum(t.finished for t in trials), *found,
+        objective, study.name, sum(t.finished for t in trials), *found,
     )  # fmt: skip
 
 
@@ -90,7 +89,7 @@ def _in_folder(folder: Path) -> Iterator[Best]:
             asdict(tuned.device), tuned.model, tuned.label, tuned.store.quant,
             tuned.budget.model_dump(), Objective(search.objective, search.min_tokens_per_s),
             search.study, search.trials, tuned.params, tuned.measured,
-            None if search.interrupted else tuned.speedup,
+            tuned.speedup if search.confirmed else None,
         )  # fmt: skip
 
 

@@ -127,5 +127,6 @@ def trial_list(found: Findings) -> Section:
                 *(cells[name] for name in knobs),
             ]
         )
-    headers = ["trial", "outcome", "x the default", found.metric, *knobs]
+    headers = ["trial", "outcome", "x the default", found.metric]
+    headers += (name.replace("_", " ") for name in knobs)  # so that they wrap
     return Section("The trials", " ".join(_summary(found)), Table(headers, rows), wide=True)

@@ -99,14 +99,20 @@ def verdict(tuned: Tuned) -> str:
         return (
             f"{format_size(tuned.budget.memory_bytes)} is the least memory that was shown to reach "
             f"{goal:g} tokens/s{label}: it makes {goal * over.ratio:.1f} (95% interval "
-            f"{goal * over.low:.1f} to {goal * over.high:.1f}, {over.pairs} fresh runs)."
+            f"{goal * over.low:.1f} to {goal * over.high:.1f}, {over.pairs} fresh runs). "
+            f"The default makes {tuned.default.tokens_per_s:.1f} "
+            f"in {format_size(tuned.default.peak_rss_bytes)}."
         )
+    if search.min_tokens_per_s:
+        return f"No config was shown to reach {search.min_tokens_per_s:g} tokens/s{label}."
     if tuned.params != tuned.default.params:
         what = _SPEED_UPS.get(search.objective, "Speed-up")
         return f"{what} over the default{label}: {_interval(tuned.speedup)}."
     if search.unproven:
         rival = f"the best rival{label} made {_interval(search.unproven)}"
         return f"No proven gain, so the default is kept; {rival}."
+    if not search.confirmed:
+        return "The default is kept: the search ended before it could confirm another config."
     return "The default is kept: no other config was left to race it."
 
 

@@ -40,9 +40,8 @@ def _page(found: Findings) -> _Page:
         f"{tuned.model} at {tuned.store.quant}, in {format_size(tuned.budget.memory_bytes)}, on "
         f"{device.cpu} ({device.cores} cores, {tuned.backend} backend)."
     )
-    source = (
-        "one run each" if tuned.search.interrupted else "fresh runs, on text that chose nothing"
-    )
+    runs = f"runs of {tuned.measured.tokens} timed tokens"
+    source = f"fresh {runs}, on text that chose nothing" if tuned.search.confirmed else runs
     config = Table(
         ["", "default", "tuned"], [row for row in comparison_rows(tuned) if row[1:] != ["-", "-"]]
     )

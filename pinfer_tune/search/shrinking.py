@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import RunError
@@ -11,7 +11,7 @@ from pinfer_tune.measure.speed import Measured
 from pinfer_tune.search.confirming import LEAST_PAIRS, confirm, summary
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Coordinates, Point
 from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
-from pinfer_tune.search.verdict import NO_CLAIM, Verdict
+from pinfer_tune.search.verdict import Verdict
 
 _STEPS, _MOST_RUNS = 6, 4  # of bisection, and in each
 _MARGIN = 1.05  # a speed that only just reaches the goal could not be proved to
@@ -20,11 +20,12 @@ _LEAST_RISE = 0.08  # of the memory share, after a failed proof
 _GROWTH = 0.3  # of the way to the most
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shrinking:
     runner: Runner
-    coordinates: Coordinates
     goal: float  # tokens/s
+    coordinates: Coordinates
+    lossless: Coordinates  # for when those fail the quality budget
 
     def _at(self, share: float) -> Params | None:
         return self.runner.target.suggest(Point({**self.coordinates, MEMORY_SHARE: share}))
@@ -56,31 +57,37 @@ class Shrinking:
         ratio = paired_ratio([run.tokens_per_s for run in runs], [self.goal] * len(runs))
         return ratio if ratio.low >= 1 else None
 
-    def prove(self, share: float, until_s: float, most_pairs: int) -> Verdict:
+    def _verified(self, share: float) -> Params | None:
+        clock = self.runner.clock
+        for coordinates in (self.coordinates, self.lossless):
+            self.coordinates = coordinates
+            with suppress(RunError), clock.turn():
+                if params := self._at(share):
+                    return self.runner.target.verify(params, clock.left_s)
+        return None
+
+    def prove(self, share: float, until_s: float, most_pairs: int, control: Measured) -> Verdict:
         """Each failure adds memory. The last attempt has all of it, and then comes the default."""
         runner, clock, defaults, best = self.runner, self.runner.clock, list[Measured](), 0.0
         for left in range(_ATTEMPTS, 0, -1):
-            with suppress(RunError), clock.turn():
-                if not (params := self._at(share)):
-                    raise RunError("it does not fit")
-                params = runner.target.verify(params, clock.left_s)
-                least_s = 2 * LEAST_PAIRS * runner.run_s
-                span_s = max((until_s - clock.elapsed_s) / (left if share < 1 else 1), least_s)
-                pairs = confirm(runner, params, min(clock.elapsed_s + span_s, until_s), most_pairs)
-                defaults += pairs.default
-                if (speedup := pairs.speedup(runner.objective)) and pairs.rival:
-                    measured, default = summary(pairs.rival), summary(pairs.default)
-                    if over := self._over_goal(pairs.rival):
-                        return Verdict(params, measured, default, speedup, over_min_speed=over)
-                    best = max(best, measured.tokens_per_s)
+            params, least_s = self._verified(share), 2 * LEAST_PAIRS * runner.run_s
+            span_s = max((until_s - clock.elapsed_s) / (left if share < 1 else 1), least_s)
+            pairs = confirm(runner, params, min(clock.elapsed_s + span_s, until_s), most_pairs)
+            defaults += pairs.default
+            if params and (speedup := pairs.speedup(runner.objective)):
+                measured, default = summary(pairs.rival), summary(pairs.default)
+                if over := self._over_goal(pairs.rival):
+                    return Verdict(params, measured, default, speedup, over_min_speed=over)
+                best = max(best, measured.tokens_per_s)
             if share == 1:
                 break
             share = 1 if left == 2 else min(share + max(_GROWTH * (1 - share), _LEAST_RISE), 1)
+        default = summary(defaults or [control])
+        kept = Verdict(runner.target.default, default, default)
         if over := self._over_goal(defaults):
-            default = summary(defaults)
-            return Verdict(runner.target.default, default, default, NO_CLAIM, over_min_speed=over)
-        found = f"the best made {best:.3g}" if best else "the time ran out"
-        raise RunError(
-            f"no config was shown to reach {self.goal:g} tokens/s: {found}; "
-            "lower --min-speed, or give more --memory or --time"
+            return replace(kept, over_min_speed=over)
+        best = max(best, default.tokens_per_s)
+        advice = (
+            "give more --time" if best > self.goal else "lower --min-speed, or give more --memory"
         )
+        return replace(kept, notes=(f"The best made {best:.3g}; {advice}.",), confirmed=False)

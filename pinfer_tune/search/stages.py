@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import RunError
+from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.search.confirming import LEAST_PAIRS, Pairs, confirm, summary
 from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
@@ -14,7 +14,7 @@ from pinfer_tune.search.racing import merits, race
 from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
 from pinfer_tune.search.shrinking import Shrinking
 from pinfer_tune.search.study import Study, Trial
-from pinfer_tune.search.verdict import Verdict
+from pinfer_tune.search.verdict import Verdict, best_single_run, leader
 
 _WARM_UP, _RACE, _END = 0.1, 0.25, 0.02  # shares of the time
 # A gain that is not proved is lost, so confirmation gets these pairs, within two more shares.
@@ -69,7 +69,7 @@ class Stages:
     def _predict(self, trials: Sequence[Trial]) -> None:
         configs, clock = [trial.params for trial in trials if trial.measured], self.runner.clock
         if len(configs) > 1 and clock.left_s > self._confirmation_s():
-            with suppress(RunError), clock.turn():
+            with suppress(InputError, RunError), clock.turn():
                 rates = self.runner.target.predict(
                     configs, (clock.left_s - self._confirmation_s()) / 3
                 )
@@ -101,18 +101,20 @@ class Stages:
         return None, confirm(runner, None, self._end_s, most_pairs)
 
     def conclude(self) -> Verdict:
-        runner, trials = self.runner, self.study.trials()
+        runner, trials = self.runner, self.study.last_read
         self._predict(trials)
         done, late = sum(trial.finished for trial in trials), self.late
         most_pairs = min(max(2 * done, _FEWEST_PAIRS_ALLOWED), _MOST_PAIRS)
-        leader = max(trials, key=lambda trial: trial.value or 0, default=None)
-        verifying_s = runner.target.verifying_runs(leader.params) * runner.run_s if leader else 0
+        best = leader(trials)
+        verifying_s = runner.target.verifying_runs(best.params) * runner.run_s if best else 0
         race_ends_s = self._end_s - self._confirmation_s() - verifying_s
 
         if goal := runner.objective.min_tokens_per_s:
-            shrinking = Shrinking(runner, leader.coordinates if leader else {}, goal)
+            lossless = leader(trial for trial in trials if not trial.params.lossy)
+            knobs = (trial.coordinates if trial else {} for trial in (best, lossless))
+            shrinking = Shrinking(runner, goal, *knobs)
             share = shrinking.bisect((runner.clock.elapsed_s + 2 * race_ends_s) / 3)
-            return shrinking.prove(share, self._end_s, most_pairs)
+            return shrinking.prove(share, self._end_s, most_pairs, self.control.latest)
 
         most_runs = min(_RACE_RUNS_PER_TRIAL * done, _MOST_RACE_RUNS)
         ranked = race(
@@ -123,21 +125,19 @@ class Stages:
             summary(pairs.default or [self.control.latest]),
             pairs.speedup(runner.objective),
         )
-        if not speedup and (rival or (ranked and not self._notes) or (not done and late)):
+        short = not speedup and (rival or (ranked and not self._notes) or (not done and late))
+        if short:
             self._notes.append("The time was too short to confirm a rival; raise --time.")
         notes = tuple(self._notes)
         if rival and speedup and speedup.low > 1:
             return Verdict(rival, summary(pairs.rival), default, speedup, notes=notes)
-        return Verdict(runner.target.default, default, default, unproven=speedup, notes=notes)
+        kept = Verdict(runner.target.default, default, default, unproven=speedup, notes=notes)
+        return replace(kept, confirmed=bool(pairs.default) and not short)
 
     def best_so_far(self) -> Verdict:
-        """From single runs, so it claims nothing. A lossy config's quality is not yet known."""
-        default, goal = self.control.latest, self.runner.objective.min_tokens_per_s or 0
-        ahead = [
-            (trial.value, trial.number, trial.params, trial.measured)
-            for trial in self.study.trials()
-            if trial.outcome == "ok" and not trial.params.lossy and trial.value and trial.value > 1
-            if trial.measured and trial.measured.tokens_per_s >= goal
-        ]
-        *_, params, measured = max(ahead, default=(1, 0, self.runner.target.default, default))
-        return Verdict(params, measured, default)
+        """From single runs, so it claims nothing."""
+        default = self.control.latest
+        best = best_single_run(self.study.last_read, self.runner.objective)
+        if best and best.measured:
+            return Verdict(best.params, best.measured, default, confirmed=False)
+        return Verdict(self.runner.target.default, default, default, confirmed=False)

@@ -25,6 +25,10 @@ _CONNECT_S, _BUSY_S, _TRIES = 10, 30, 5
 _FORMS = "postgresql://USER@HOST/DATABASE or sqlite:///FILE"
 
 
+class DatabaseError(RunError):
+    """The database failed after it had opened."""
+
+
 @dataclass(frozen=True)
 class Database:
     _url: URL = field(repr=False)
@@ -43,7 +47,8 @@ class Database:
             return cls(URL.create("sqlite", database=str(user_path(parsed.database).absolute())))
         if kind not in ("postgres", "postgresql"):
             raise InputError(f"--storage must be {_FORMS}")
-        if "@" in f"{parsed.host}{parsed.database}":  # a piece of the password would be looked up
+        split = parsed.password and url.split(":", 2)[-1].count("@") > 1
+        if split or "@" in f"{parsed.host}{parsed.database}":  # a piece of it would be looked up
             raise InputError("--storage has an @ inside a name or a password; write it as %40")
         return cls(parsed.set(drivername="postgresql+psycopg"))
 
@@ -57,7 +62,7 @@ class Database:
         return str(self.file or public)
 
     @contextmanager
-    def errors(self, kind: type[InputError | RunError] = RunError) -> Iterator[None]:
+    def errors(self, kind: type[InputError | RunError] = DatabaseError) -> Iterator[None]:
         """Turns the database's failures into ours, which never hold the password."""
         try:
             yield

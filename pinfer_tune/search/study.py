@@ -65,6 +65,7 @@ class Trial:
 class Study:
     def __init__(self, storage: BaseStorage, name: str) -> None:
         self.name, self._storage = name, storage
+        self.last_read: list[Trial] = []  # a search can end with these, without the database
         self._id = storage.get_study_id_from_name(name)
         self.about = storage.get_study_user_attrs(self._id)
         if (version := self.about.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
@@ -97,7 +98,8 @@ class Study:
         return [trial for trial in trials if "knobs" in trial.user_attrs]
 
     def trials(self) -> list[Trial]:
-        return [Trial.of(trial) for trial in self.stored()]
+        self.last_read = [Trial.of(trial) for trial in self.stored()]
+        return self.last_read
 
     def recall(self, key: str) -> Any:
         return self._storage.get_study_system_attrs(self._id).get(PREFIX + key)

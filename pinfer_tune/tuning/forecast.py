@@ -50,6 +50,7 @@ class Forecast:
     packing_s: float
     profiling_s: float
     tokens_per_s: float
+    time_to_first_token_s: float
     notes: list[str]
 
 
@@ -94,6 +95,10 @@ def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     )
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
+    speed = 1 / float(predictor.token_seconds(params, ranking).mean())
+    prompt_s = predictor.prompt_seconds(params, ranking)
+    if speed < (request.objective.min_tokens_per_s or 0):
+        notes.append("The modelled speed is below --min-speed, even with all of the memory.")
     return Forecast(
         model=sized.description.name,
         label=model.label,
@@ -108,7 +113,8 @@ def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
         disk_needed_bytes=needed,
         disk_free_bytes=free,
         packing_s=_packing_s(packing, store_bytes),
-        profiling_s=_COUNTING * prompts * predictor.prompt_seconds(params, ranking),
-        tokens_per_s=1 / float(predictor.token_seconds(params, ranking).mean()),
+        profiling_s=_COUNTING * prompts * prompt_s,
+        tokens_per_s=speed,
+        time_to_first_token_s=prompt_s,
         notes=notes,
     )

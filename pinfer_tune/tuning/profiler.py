@@ -14,7 +14,6 @@ from pinfer_tune.engine.profile import TRACE_TOKENS, Profile, halves
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import NeuronOrder
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter, Update
 from pinfer_tune.tuning.texts import Texts

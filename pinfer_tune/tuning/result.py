@@ -5,11 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pinfer_tune.engine.params import Params
+from pinfer_tune.files import check_version, validate
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.measure.quality import Quality
 from pinfer_tune.memo import file_digest
-from pinfer_tune.search.study import Trial
+from pinfer_tune.search.study import Study, Trial
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.tuning.prepare import Prepared
@@ -31,6 +32,14 @@ def unpaid(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
             f"Nothing is skipped, since {name} gave no proven gain: "
             f"its best single run made {speed:.1f} tokens/s{against}."
         )
+
+
+def result_of(study: Study) -> Tuned | None:
+    """The config that a worker left in the study."""
+    if not (result := study.recall("result")):
+        return None
+    check_version(result.get("schema_version"), SCHEMA_VERSION, Path(study.name))
+    return validate(Tuned, result, study.name)
 
 
 def _store_key(prepared: Prepared) -> StoreKey:

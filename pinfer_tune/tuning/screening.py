@@ -148,7 +148,7 @@ class _Screen:
         best = streaming | {
             k: v for seed in self.best(1) for k, v in seed.items() if k != MEMORY_SHARE
         }
-        for budget in np.linspace(least, most, _CURVE_POINTS).astype(int).tolist():
+        for budget in np.unique(np.linspace(least, most, _CURVE_POINTS).astype(int)).tolist():
             if params := self._spaces.suggest(Point(best), budget):
                 yield budget, self._scale * self._model.rate(params)
 

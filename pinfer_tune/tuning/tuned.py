@@ -60,9 +60,8 @@ class Search(_Section):
     objective: ObjectiveName = Field(default="speed", description="What `speedup` is a ratio of")
     min_tokens_per_s: float | None = Field(default=None, description="For the objective memory")
     over_min_speed: Ratio | None = Field(default=None, description="The config's speed over that")
-    interrupted: bool = Field(
-        default=False, description="If true, the config is the best single run, and unconfirmed"
-    )
+    confirmed: bool = Field(default=True, description="False if it ended without its proof")
+    interrupted: bool = Field(default=False, description="If so, the config is the best single run")
     study: str | None = Field(default=None, description="The name of its Optuna study")
 
 
@@ -110,10 +109,20 @@ def find_tuned(target: str) -> tuple[Tuned, Path] | None:
     return tuned, path.parent.absolute()
 
 
-def holds_confirmed(folder: Path) -> bool:
+def confirmed_in(folder: Path) -> Tuned | None:
     with suppress(InputError):
-        return not Tuned._read(folder / FILE_NAME).search.interrupted
-    return False
+        if (tuned := Tuned._read(folder / FILE_NAME)).search.confirmed:
+            return tuned
+    return None
+
+
+def outranks(earlier: Tuned, newer: Tuned) -> bool:
+    """In one study, a proof gives way only to another, or to as many pairs that find no gain."""
+    if not earlier.search.confirmed or earlier.search.study != newer.search.study:
+        return False
+    pairs = newer.search.unproven.pairs if newer.search.unproven else 0
+    weaker = not newer.speedup.pairs and pairs < earlier.speedup.pairs
+    return weaker or not newer.search.confirmed
 
 
 def check_writable(folder: Path) -> None:

@@ -98,6 +98,8 @@ def test_two_workers_share_a_study_and_a_kill_loses_one_trial(streaming, url, tm
         (["--storage", "postgresql://tuner:tiger@lily/42@127.0.0.1:{}/postgres"], "%40"),
         (["--storage", "postgresql://tuner:tiger@127.0.0.1:x{}/postgres"], "not a URL"),
         (["--storage", "postgresql:/tuner:tiger@127.0.0.1:{}/postgres"], "not a URL"),
+        (["--storage", "postgresql://tuner:lily@127.0.0.1?tiger@127.0.0.1:{}/postgres"], "%40"),
+        (["--text", "postgresql://tuner@site:tiger@127.0.0.1:{}/postgres"], "site:***@"),
         (["--storag=postgresql://tuner:tiger@127.0.0.1:{}/postgres"], "--storage"),
         (["--seed", "postgresql://tuner:tiger@127.0.0.1:{}/postgres"], "tuner:***@"),
         (["postgresql://tuner:tiger@127.0.0.1:{}/postgres"], "tuner:***@"),

@@ -154,6 +154,37 @@ def test_ctrl_c_never_replaces_a_confirmed_config(streaming, out):
     assert (out / "tuned.json").read_text() == confirmed
 
 
+def test_a_run_too_short_to_confirm_says_so_and_replaces_no_proof(streaming, out, tmp_path):
+    confirmed, listed = (out / "tuned.json").read_text(), cli("report", out).stdout
+    assert cli_json("run", *streaming, "--out", out, "--time", 0.1) == json.loads(confirmed)
+    assert ((out / "tuned.json").read_text(), cli("report", out).stdout) == (confirmed, listed)
+
+    cli("run", *streaming, "--out", tmp_path / "new", "--time", 0.1)
+    assert "fresh runs" not in (tmp_path / "new" / "report.md").read_text()
+    assert "unconfirmed" in cli("report", tmp_path / "new").stdout
+
+
+def test_a_missed_speed_fails_with_a_report_and_replaces_no_proof(streaming, out, tmp_path):
+    confirmed = (out / "tuned.json").read_text()
+    for folder in (out, tmp_path / "new"):
+        goal = ("--objective", "memory", "--min-speed", 1e9, "--time", 3)
+        process = started("run", *streaming, *goal, "--out", folder)
+        assert "lower --min-speed" in process.communicate()[1]
+        assert process.returncode == 1
+    assert (out / "tuned.json").read_text() == confirmed
+    assert "No config was shown to reach" in (tmp_path / "new" / "report.html").read_text()
+
+
+def test_a_database_that_fails_midway_costs_no_result(streaming, tmp_path):
+    process = started("run", *streaming, "--out", tmp_path, "--time", "2m")
+    wait_until(lambda: len(done(tmp_path)) >= 2)
+    with contextlib.closing(sqlite3.connect(tmp_path / "study.db")) as database, database:
+        database.execute("drop table trial_params")
+    assert "Going on with the trials so far" in process.communicate()[1]
+    search = json.loads((tmp_path / "tuned.json").read_text())["search"]
+    assert (process.returncode, search["confirmed"], search["trials"] >= 1) == (0, True, True)
+
+
 def test_the_time_is_kept_by_the_whole_command(streaming, out):
     begun = time.monotonic()
     config = cli_json("run", *streaming, "--out", out, "--time", 20)

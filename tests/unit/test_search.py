@@ -6,7 +6,7 @@ import pytest
 from simulation import Simulated, explored, new_study
 from support import make_params
 
-from pinfer_tune import RunError
+from pinfer_tune import InputError, RunError
 from pinfer_tune.errors import HangError, OutOfMemoryError, WrongAnswerError
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.search.objective import Objective
@@ -85,7 +85,7 @@ def test_the_time_is_kept_within_a_tenth(time_s):
 
 def test_too_little_time_keeps_the_default_and_says_so():
     verdict = explored(Hill(), time_s=9).conclude()
-    assert (verdict.params, verdict.speedup.pairs) == (Hill.default, 0)
+    assert (verdict.params, verdict.speedup.pairs, verdict.confirmed) == (Hill.default, 0, False)
     assert "raise --time" in verdict.notes[0]
 
 
@@ -215,6 +215,34 @@ def test_the_least_memory_truly_reaches_its_speed():
     assert all(verdict.over_min_speed.low >= 1 for verdict in verdicts)
 
 
-def test_a_speed_that_no_memory_reaches_is_a_failure():
-    with pytest.raises(RunError, match=r"no config was shown to reach 40 tokens/s: the best made"):
-        explored(Hungry(), objective=Objective("memory", 40)).conclude()
+def test_a_speed_that_no_memory_reaches_is_not_confirmed():
+    verdict = explored(Hungry(), objective=Objective("memory", 40)).conclude()
+    assert (verdict.confirmed, verdict.over_min_speed) == (False, None)
+    assert "lower --min-speed" in verdict.notes[0]
+
+
+def test_the_least_memory_falls_back_on_lossless_knobs():
+    class Lossy(Hungry):
+        def suggest(self, chooser):
+            slack = chooser.suggest_categorical("slack", [0.0, 0.5])
+            return super().suggest(chooser).model_copy(update={"routing_slack": (slack,)})
+
+        def speed(self, params):
+            return super().speed(params) * (2 if params.lossy else 1)
+
+        def verify(self, params, timeout_s):
+            if params.lossy:
+                raise WrongAnswerError("it has a KL of 3")
+            return params
+
+    verdict = explored(Lossy(), objective=Objective("memory", 10)).conclude()
+    assert not verdict.params.lossy
+    assert 250 <= verdict.params.cache_size < 1000
+
+
+def test_a_cost_model_that_cannot_probe_the_disk_does_not_end_the_search():
+    class Full(Hill):
+        def predict(self, configs, timeout_s):
+            raise InputError("the disk is full")
+
+    assert explored(Full()).conclude().speedup.low > 1.5
