@@ -188,12 +188,12 @@ class Trials:
             yield f"ours {seed}", partial(self.ours, seed)
         yield "ours raced", partial(self._against_best, ["ours"], PAIRS)
         yield from {"replayed": self.replayed, "sample": self.sample}.items()
-        for seed, name in product(SEEDS, PEERS):
-            yield f"{name} {seed}", partial(self.peer, name, seed)
-        yield "peers raced", partial(self._against_best, list(PEERS), PEER_PAIRS)
         for mib in OTHER_BUDGETS_MIB if self._workload.model == GRANITE else ():
             setup = replace(self._workload.setup, memory_bytes=mib * MIB)
             yield f"in {mib}", partial(tuned, self._workload, setup, 0)
+        for seed, name in product(SEEDS, PEERS):
+            yield f"{name} {seed}", partial(self.peer, name, seed)
+        yield "peers raced", partial(self._against_best, list(PEERS), PEER_PAIRS)
 
 
 def main() -> None:

@@ -9,11 +9,11 @@ from pinfer_tune.cost.rates import Doubles
 from pinfer_tune.cost.replay import Work, replay
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.profile import REPLAYED_TOKENS
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 
-WARM_UP_TOKENS, TOKENS = 24, 72
-
+_WARM_UP_TOKENS = 24
 _KEPT_REPLAYS = 64
 
 
@@ -23,7 +23,7 @@ class Predictor:
     trace: Trace
 
     def __post_init__(self) -> None:
-        self._decoded, self._chunked = self.trace.first(TOKENS), dict[int, Trace]()
+        self._decoded, self._chunked = self.trace.first(REPLAYED_TOKENS), dict[int, Trace]()
         self._replays: dict[object, Work] = {}
 
     def _work(self, trace: Trace, ranking: Ranking, params: Params) -> Work:
@@ -40,7 +40,7 @@ class Predictor:
         """For each token after the cache has warmed."""
         trace = self._decoded
         seconds = self.model.seconds(params, trace, self._work(trace, ranking, params))
-        return seconds[min(WARM_UP_TOKENS, len(seconds) // 3) :]
+        return seconds[min(_WARM_UP_TOKENS, len(seconds) // 3) :]
 
     def prompt_seconds(self, params: Params, ranking: Ranking) -> float:
         size, tokens = params.chunk_size, len(self.trace.spans)

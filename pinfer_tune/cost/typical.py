@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.cost.predictor import TOKENS
 from pinfer_tune.engine.clusters import Counts
+from pinfer_tune.engine.profile import REPLAYED_TOKENS
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
 from pinfer_tune.model.packing import Packing
 
@@ -15,7 +15,7 @@ _TOKEN_CORRELATION, _GUESS_NOISE = 0.5, 0.3
 
 
 def dense_trace(packing: Packing) -> Trace:
-    spans = np.zeros((TOKENS, packing.model.layers, 1 + TRACE_DEPTH, 2), np.int64)
+    spans = np.zeros((REPLAYED_TOKENS, packing.model.layers, 1 + TRACE_DEPTH, 2), np.int64)
     spans[..., 1] = 1
     return Trace(packing.layout.expert_neurons, spans, np.zeros(1, np.int32))
 
@@ -42,9 +42,9 @@ def typical(packing: Packing) -> tuple[Counts | None, Trace]:
         np.zeros(units, np.uint32),
     )
     lists = list[NDArray[np.intp]]()
-    for token in range(8 * TOKENS):  # the first are traced, and the others counted
+    for token in range(8 * REPLAYED_TOKENS):  # the first are traced, and the others counted
         noise = kept * noise + (1 - kept**2) ** 0.5 * generator.standard_normal(units)
-        if token >= TOKENS:
+        if token >= REPLAYED_TOKENS:
             fired[highest(leanings + noise)] += 1
             continue
         guessed = highest(leanings + noise + _GUESS_NOISE * generator.standard_normal(units))

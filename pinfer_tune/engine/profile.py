@@ -17,6 +17,7 @@ from pinfer_tune.model.store import Store
 
 SCHEMA_VERSION = 1
 TRACE_TOKENS = 256
+REPLAYED_TOKENS = 72  # of those, to model decoding
 
 
 def halves(evaluation: list[int]) -> tuple[list[int], list[int]]:

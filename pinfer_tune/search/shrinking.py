@@ -58,12 +58,9 @@ class Shrinking:
         return ratio if ratio.low >= 1 else None
 
     def _verified(self, share: float) -> Params | None:
-        clock = self.runner.clock
-        for coordinates in (self.coordinates, self.lossless):
-            self.coordinates = coordinates
-            with suppress(RunError), clock.turn():
-                if params := self._at(share):
-                    return self.runner.target.verify(params, clock.left_s)
+        with suppress(RunError), self.runner.clock.turn():
+            if params := self._at(share):
+                return self.runner.target.verify(params, self.runner.clock.left_s)
         return None
 
     def prove(self, share: float, until_s: float, most_pairs: int, control: Measured) -> Verdict:
@@ -71,6 +68,10 @@ class Shrinking:
         runner, clock, defaults, best = self.runner, self.runner.clock, list[Measured](), 0.0
         for left in range(_ATTEMPTS, 0, -1):
             params, least_s = self._verified(share), 2 * LEAST_PAIRS * runner.run_s
+            if not params and self.coordinates != self.lossless:
+                self.coordinates = self.lossless
+                share = self.bisect((2 * clock.elapsed_s + until_s) / 3)
+                params = self._verified(share)
             span_s = max((until_s - clock.elapsed_s) / (left if share < 1 else 1), least_s)
             pairs = confirm(runner, params, min(clock.elapsed_s + span_s, until_s), most_pairs)
             defaults += pairs.default

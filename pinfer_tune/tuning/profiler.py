@@ -10,7 +10,7 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.clusters import Counts
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
-from pinfer_tune.engine.profile import TRACE_TOKENS, Profile, halves
+from pinfer_tune.engine.profile import REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.quants import Floats
@@ -125,9 +125,9 @@ def _count(engine: Engine, tokens: list[int], update: Update) -> Counts:
     return counter.counts
 
 
-def _write(engine: Engine, counts: Counts, evaluation: list[int], path: Path) -> None:
+def _write(engine: Engine, counts: Counts, evaluation: list[int], traced: int, path: Path) -> None:
     """The trace is of the text that trials decode. On the counted text, a hot set looks better."""
-    tokens = halves(evaluation)[1][:TRACE_TOKENS]
+    tokens = halves(evaluation)[1][:traced]
     try:
         with TemporaryFile(dir=path.parent) as ids:
             tracer = _Tracer(engine, len(tokens), ids)
@@ -146,10 +146,11 @@ def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter)
     with reporter.task("Profiling") as update:
         engine = open_engine(spec, keep_activations=True)
         calibration, evaluation = _tokens(engine, texts)
-        _write(engine, _count(engine, calibration, update), evaluation, path)
+        _write(engine, _count(engine, calibration, update), evaluation, TRACE_TOKENS, path)
 
 
 def retrace(spec: EngineSpec, path: Path) -> None:
     """Writes a profile without counts, whose trace is that of the spec's own selector."""
     assert spec.profile
-    _write(open_engine(spec), np.zeros(0, np.uint32), Profile(spec.profile).evaluation(), path)
+    evaluation = Profile(spec.profile).evaluation()
+    _write(open_engine(spec), np.zeros(0, np.uint32), evaluation, REPLAYED_TOKENS, path)

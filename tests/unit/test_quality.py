@@ -88,7 +88,7 @@ def test_where_sparsity_does_not_pay_the_tuner_stays_dense_and_says_why(tmp_path
     model = make_checkpoint(tmp_path / "model", intermediate_size=32, vocab_size=4000)
     config = cli_json("run", model, *QUICK, "--out", tmp_path / "tuned")
     assert (config["params"]["selector"], config["measured"]["kl"]) == ("dense", 0)
-    assert re.search(r"would save only \d.\d% of a token's bytes", config["notes"][0])
+    assert re.search(r"would save only \d.\d% of a token's bytes", config["notes"][1])
 
 
 @pytest.mark.parametrize(

@@ -224,7 +224,7 @@ def test_a_speed_that_no_memory_reaches_is_not_confirmed():
 def test_the_least_memory_falls_back_on_lossless_knobs():
     class Lossy(Hungry):
         def suggest(self, chooser):
-            slack = chooser.suggest_categorical("slack", [0.0, 0.5])
+            slack = chooser.suggest_int("slack", 0, 1) / 2
             return super().suggest(chooser).model_copy(update={"routing_slack": (slack,)})
 
         def speed(self, params):
