@@ -14,7 +14,7 @@ from datetime import date
 from functools import partial
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ from pinfer_tune.tuning.texts import builtin_texts
 from pinfer_tune.units import KIB, MIB
 
 HERE = Path(__file__).parent
+OUT = HERE.parent / "tuned"
 LOG = Reporter(enabled=True)
 TIME_S, SEEDS = 180, range(5)
 GRID_ROUNDS, TOP_ROUNDS, PAIRS, PEER_PAIRS = 2, 12, 50, 20
@@ -68,7 +69,7 @@ WORKLOADS = {
     "granite": Workload(
         GRANITE,
         Setup(quant="q4_0", memory_bytes=512 * MIB, context=512, max_kl=0),
-        36,
+        24,
         {
             "cluster_index": (1, 3, 4),  # 64, 256 and 512 neurons
             "hot_share": (0, 0.45, 0.9),
@@ -100,9 +101,9 @@ def best_first(stage: dict[str, Any]) -> list[Params]:
 
 
 def tuned(workload: Workload, setup: Setup, seed: int) -> dict[str, Any]:
-    with TemporaryDirectory() as out:
-        started = time.monotonic()
-        found = tune(workload.model, setup, out=out, time_s=TIME_S, seed=seed, progress=True)
+    """Leaves its folder, with the report, under tuned/."""
+    out, started = Path(mkdtemp(dir=OUT)), time.monotonic()
+    found = tune(workload.model, setup, out=out, time_s=TIME_S, seed=seed, progress=True)
     kept = found.model_dump(include={"params", "budget", "speedup", "search"})
     speeds = {"tokens_per_s": found.measured.tokens_per_s, "default": found.default.tokens_per_s}
     return kept | speeds | {"wall_s": time.monotonic() - started}
@@ -122,10 +123,12 @@ class Trials:
         return round(measure(self._prepared.spec(params), self._passage).tokens_per_s, 2)
 
     def _race(self, configs: Sequence[Params], count: int) -> dict[str, Any]:
-        """The speeds are [round, config]."""
-        speeds = rounds([partial(self._speed, one) for one in configs], least=count, most=count)
+        """The speeds are [round, config]. A config that is entered twice runs once."""
+        distinct = list(dict.fromkeys(configs))
+        results = rounds([partial(self._speed, one) for one in distinct], least=count, most=count)
+        speeds = [[result[distinct.index(one)] for one in configs] for result in results]
         described = [one.model_dump(exclude_defaults=True) for one in configs]
-        return {"configs": described, "speeds": list(speeds)}
+        return {"configs": described, "speeds": speeds}
 
     def _configs(self, points: Iterator[Point]) -> list[Params]:
         return list(dict.fromkeys(filter(None, map(self._spaces.suggest, points))))
@@ -183,11 +186,11 @@ class Trials:
         return self._race([best_first(self._done["top"])[0], *picks], count)
 
     def stages(self) -> Iterator[tuple[str, Callable[[], Any]]]:
-        yield from {"grid": self.grid, "top": self.top}.items()
+        yield from {"sample": self.sample, "grid": self.grid, "top": self.top}.items()
         for seed in SEEDS:
             yield f"ours {seed}", partial(self.ours, seed)
         yield "ours raced", partial(self._against_best, ["ours"], PAIRS)
-        yield from {"replayed": self.replayed, "sample": self.sample}.items()
+        yield "replayed", self.replayed
         for mib in OTHER_BUDGETS_MIB if self._workload.model == GRANITE else ():
             setup = replace(self._workload.setup, memory_bytes=mib * MIB)
             yield f"in {mib}", partial(tuned, self._workload, setup, 0)
@@ -203,10 +206,14 @@ def main() -> None:
     )
     only, path = parser.parse_args().only, HERE / "search.json"
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    OUT.mkdir(exist_ok=True)
     results = json.loads(path.read_text()) if path.exists() else {}
     for name in [only] if only else WORKLOADS:
         terms = {"date": str(date.today()), "device": asdict(this_device())}
         done = results.setdefault(name, terms)
+        if done["device"]["cpu"] != this_device().cpu:
+            print(f"{name} is left as it is, since its stages ran on {done['device']['cpu']}.")
+            continue
         for stage, job in Trials(WORKLOADS[name], done).stages():
             if stage not in done:
                 LOG.note(f"== {name}: {stage}")

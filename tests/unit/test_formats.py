@@ -2,18 +2,23 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import all_outputs, engine_for, pack, refusal, relative_error
+from support import all_outputs, cli_json, engine_for, pack, refusal, relative_error
 
 from pinfer_tune import Setup, Tuned
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.progress import Reporter
+from pinfer_tune.search.storage import Database
+from pinfer_tune.search.study import Study
 from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.result import result_of
 
 TESTS = Path(__file__).parents[1]
 SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/tuned.json"))
@@ -44,6 +49,24 @@ def test_a_stored_replay_gives_its_layers_outputs(tmp_path):
     expected = np.maximum(x @ up.T + stored["gate_bias"], 0) @ down.T + stored["down_bias"]
     found = all_outputs(engine_for(pack(folder, tmp_path)), range(96))
     assert relative_error(found[:, 0], expected) < 1e-3
+
+
+def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "study.db")) as database:
+        database.executescript((TESTS / "formats" / "1" / "study" / "study.sql").read_text())
+        query = "select value_json from {}_attributes where key like '%result'"
+        (result,), results = (
+            [json.loads(row) for (row,) in database.execute(query.format(table))]
+            for table in ("study_system", "trial_user")
+        )
+    with Database.of(None, tmp_path).open() as storage:
+        (study,) = Study.every(storage)
+        trials, tuned = study.trials(), result_of(study)
+    assert tuned.model_dump(mode="json", exclude_unset=True) == result
+    found = [trial.measured.model_dump(mode="json", exclude_unset=True) for trial in trials]
+    assert found == [one["measured"] for one in results]
+    (best,) = cli_json("report", tmp_path)["best"]
+    assert (best["model"], best["trials"]) == ("example/moe", 4)
 
 
 def test_the_published_schema_is_the_current_one():
