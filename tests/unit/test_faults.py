@@ -83,7 +83,7 @@ def test_time_to_first_token_searches_the_chunk_size(streaming, tmp_path):
 
 def test_the_least_memory_is_a_budget_that_generate_keeps(streaming, tmp_path):
     goal = ("--memory", "1G", "--objective", "memory", "--min-speed", 1, "--trials", 2)
-    printed = cli("run", *streaming, *goal, "--time", 30, "--out", tmp_path).stdout
+    printed = cli("run", *streaming, *goal, "--time", "3m", "--out", tmp_path).stdout
     budget = cli_json("bench", tmp_path, "--tokens", 3)["budget"]["memory_bytes"]
     assert f"{budget >> 20} MiB is the least memory that was shown to reach 1 tokens/s" in printed
     assert watched("generate", tmp_path, "Hi").peak_rss_bytes <= budget

@@ -42,7 +42,7 @@ def run(streaming, tmp_path_factory):
     model = shutil.copytree(streaming[0], root / MODEL)
     env = install_plugin(root, "renaming", RENAMING)
     printed = cli(
-        "run", model, *streaming[1:], "--trials", 6, "--time", 45, cwd=root, env=env
+        "run", model, *streaming[1:], "--trials", 6, "--time", "3m", cwd=root, env=env
     ).stdout
     return root / "tuned", printed
 

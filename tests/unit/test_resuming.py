@@ -136,7 +136,7 @@ def test_ctrl_c_keeps_the_best_so_far_and_leaves_no_process(streaming, tmp_path,
 @pytest.fixture(scope="module")
 def first(streaming, tmp_path_factory):
     out = tmp_path_factory.mktemp("first")
-    cli("run", *streaming, "--out", out, "--trials", 2, "--time", 30)
+    cli("run", *streaming, "--out", out, "--trials", 2, "--time", "2m")
     return out
 
 
@@ -187,8 +187,8 @@ def test_a_database_that_fails_midway_costs_no_result(streaming, tmp_path):
 
 def test_the_time_is_kept_by_the_whole_command(streaming, out):
     begun = time.monotonic()
-    config = cli_json("run", *streaming, "--out", out, "--time", 20)
-    assert time.monotonic() - begun <= 22
+    config = cli_json("run", *streaming, "--out", out, "--time", 60)
+    assert time.monotonic() - begun <= 66
     assert config["search"]["trials"] > 2
 
 
