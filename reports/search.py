@@ -44,7 +44,7 @@ OUT = HERE.parent / "tuned"
 LOG = Reporter(enabled=True)
 TIME_S, SEEDS = 180, range(5)
 GRID_ROUNDS, TOP_ROUNDS, PAIRS, PEER_PAIRS = 2, 12, 50, 20
-SAMPLE, SAMPLE_ROUNDS, REPLAYED = 40, 4, 20
+SAMPLE, SAMPLE_ROUNDS, REPLAYED = 40, 6, 20
 PEERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OTHER_BUDGETS_MIB = (320, 640)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pinfer_tune.cost.rates import Doubles, Rates, operations
+from pinfer_tune.cost.rates import Doubles, Rates, on_threads, operations
 from pinfer_tune.cost.replay import Work
 from pinfer_tune.engine.lossy import predictor_bytes
 from pinfer_tune.engine.params import Params
@@ -34,7 +34,7 @@ class CostModel:
 
     def seconds(self, params: Params, trace: Trace, work: Work, tokens: float = 1) -> Doubles:
         """For each step of the trace. A step is `tokens` long: a chunk, if a prompt is read."""
-        compute = self._rates.on(params.threads)
+        compute = on_threads(self._rates.compute, params.threads)
 
         def kernel_s(size: float, uses: float, calls: int = 1) -> float:
             per_byte = compute.byte_s + uses * self._operations_per_byte * compute.operation_s
@@ -50,15 +50,15 @@ class CostModel:
             unit_s += unit_bytes * (compute.scattered_byte_s - compute.byte_s)
         clusters_s = trace.spans[:, :, 0, 1] * unit_s + work.batches * compute.call_s
 
-        layers_s = self._with_reads(before_s, guesses * select_s, clusters_s, work, params.io_depth)
+        layers_s = self._with_reads(before_s, guesses * select_s, clusters_s, work, params)
         seconds: Doubles = layers_s.sum(axis=1) + kernel_s(self._head_bytes, 1) + work.bookkeeping_s
         return seconds
 
     def _with_reads(
-        self, before_s: float, guess_s: float, clusters_s: Doubles, work: Work, io_depth: int
+        self, before_s: float, guess_s: float, clusters_s: Doubles, work: Work, params: Params
     ) -> Doubles:
         """[steps, layers]. A layer's misses are known only after its attention and selector."""
-        storage, busy_s = self._rates.storage, guess_s + clusters_s
+        storage, busy_s, io_depth = self._rates.storage, guess_s + clusters_s, params.io_depth
         reads, size = work.reads - work.prefetch_reads, work.read_bytes - work.prefetch_bytes
         # Misses that outnumber the slots go in turns, with half of the slots being read.
         at_once = np.where(work.misses > work.slots, work.slots / 2 / np.maximum(work.misses, 1), 1)
@@ -73,7 +73,8 @@ class CostModel:
         behind_s = np.roll(np.maximum(guessed_s - idle_s, 0), 1, axis=1)
 
         # Reads slow the compute that runs beside them.
-        drag_s = work.reads * storage.read_drag_s + work.read_bytes * storage.byte_drag_s
+        drag = on_threads(storage.drag, params.threads)
+        drag_s = work.reads * drag.read_s + work.read_bytes * drag.byte_s
         beside = np.minimum((before_s + busy_s) / np.maximum(missed_s + guessed_s, 1e-9), 1)
         seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s * beside
         return before_s + seconds

@@ -3,11 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from datetime import date
 from functools import partial
 from itertools import cycle, product
 from pathlib import Path
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
@@ -34,7 +35,7 @@ DEPTHS = (1, 4, 32)
 _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _PASS_S, _ROUNDS = 0.02, 3
-_CONTENDING_READS, _CONTENDING_DEPTH = (16 * KIB, 1 * MIB), 8
+_CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,29 @@ class Compute:
 
 
 @dataclass(frozen=True)
+class Drag:
+    """The time that compute loses to each read beside it, and to each of its bytes."""
+
+    read_s: float
+    byte_s: float
+
+
+Costs = TypeVar("Costs", Compute, Drag)
+
+
+def on_threads(probed: dict[int, Costs], threads: int) -> Costs:
+    if threads in probed:
+        return probed[threads]
+    counts = sorted(probed)
+    columns = zip(*(astuple(probed[count]) for count in counts), strict=True)
+    inverse, kind = [-1 / count for count in counts], type(probed[counts[0]])
+    return kind(*(float(np.interp(-1 / threads, inverse, column)) for column in columns))
+
+
+@dataclass(frozen=True)
 class Storage:
     bytes_per_s: list[list[float]]  # [READ_SIZES, DEPTHS]
-    # The time that compute loses to the reads beside it: for each, and for each of their bytes.
-    read_drag_s: float
-    byte_drag_s: float
+    drag: dict[int, Drag]  # by threads: with a core to spare, reads are less in the way
 
     def seconds(self, reads: Ints, size_bytes: Ints, io_depth: Doubles | int) -> Doubles:
         """For bursts of so many reads, and bytes in all. Between probes, it interpolates logs."""
@@ -75,14 +94,6 @@ class Storage:
 class Rates:
     compute: dict[int, Compute]  # by threads
     storage: Storage
-
-    def on(self, threads: int) -> Compute:
-        if threads in self.compute:
-            return self.compute[threads]
-        counts = sorted(self.compute)
-        columns = zip(*(asdict(self.compute[count]).values() for count in counts), strict=True)
-        inverse = [-1 / count for count in counts]
-        return Compute(*(float(np.interp(-1 / threads, inverse, column)) for column in columns))
 
 
 class _Kernel:
@@ -147,40 +158,46 @@ def _compute(backend: Backend, layout: Layout, threads: int) -> Compute:
     )
 
 
+def _thread_counts() -> list[int]:
+    return sorted({max(usable_cores() // share, 1) for share in (1, 2, 4)})
+
+
 def _by_threads(backend: str, layout: Layout) -> dict[int, Compute]:
-    cores = usable_cores()
-    counts = sorted({max(cores // share, 1) for share in (1, 2, 4)})
-    return {threads: _compute(registry.backend(backend), layout, threads) for threads in counts}
+    return {n: _compute(registry.backend(backend), layout, n) for n in _thread_counts()}
 
 
-def _drag_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
+def _lost_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
     """What compute loses to each read of this size."""
     speed, beside = list[float](), list[float]()
     reader = threading.Thread(
         target=lambda: speed.append(
-            storage_bytes_per_s(file, read_bytes, _CONTENDING_DEPTH, 3 * _PASS_S)
+            storage_bytes_per_s(file, read_bytes, _CONTENDING_DEPTH, _CONTENDING_S)
         )
     )
-    alone_s = kernel.whole()
+    before_s = kernel.whole()
     reader.start()
     while reader.is_alive():
         beside.append(kernel.whole())
     reader.join()
-    lost = 1 - alone_s / max(beside, default=alone_s)
+    alone_s = min(before_s, kernel.whole())
+    lost = 1 - fmean([alone_s / seconds for seconds in beside] or [1])
     return max(lost, 0) * read_bytes / speed[0] if speed else 0
 
 
-def _storage(root: Path) -> Storage:
+def _drag(file: DirectReader, threads: int) -> Drag:
     layout = Layout("q8_0", "tile", "silu", True, 1024, 1, 32)
-    kernel = _Kernel(registry.backend("native"), layout, usable_cores())
+    kernel, (small, large) = _Kernel(registry.backend("native"), layout, threads), _CONTENDING_READS
+    small_s, large_s = _medians([partial(_lost_s, kernel, file, size) for size in (small, large)])
+    byte_s = max(large_s - small_s, 0) / (large - small)
+    return Drag(max(small_s - small * byte_s, 0), byte_s)
+
+
+def _storage(root: Path) -> Storage:
     with scratch_file(existing(root)) as file:
         points = product(READ_SIZES, DEPTHS)
         speeds = _medians([partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points])
-        small_s, large_s = _medians([partial(_drag_s, kernel, file, n) for n in _CONTENDING_READS])
-    small, large = _CONTENDING_READS
-    byte_s = max(large_s - small_s, 0) / (large - small)
-    table = np.reshape(speeds, (len(READ_SIZES), -1)).tolist()
-    return Storage(table, max(small_s - small * byte_s, 0), byte_s)
+        drag = {threads: _drag(file, threads) for threads in _thread_counts()}
+    return Storage(np.reshape(speeds, (len(READ_SIZES), -1)).tolist(), drag)
 
 
 def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
@@ -195,5 +212,5 @@ def device_rates(backend: str, layout: Layout, root: Path) -> Rates:
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     return Rates(
         _probed(dict[int, Compute], partial(_by_threads, backend, layout), backend, shape),
-        _probed(Storage, partial(_storage, root), "storage rates", disk_of(root)),
+        _probed(Storage, partial(_storage, root), "storage", disk_of(root)),
     )

@@ -10,7 +10,7 @@ from support import cli, cli_json, make_checkpoint, make_params, refusal
 from pinfer_tune import InputError, Setup
 from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.predictor import Predictor
-from pinfer_tune.cost.rates import Compute, Rates, Storage
+from pinfer_tune.cost.rates import Compute, Drag, Rates, Storage
 from pinfer_tune.cost.replay import replay
 from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.engine.assembly import open_engine
@@ -78,7 +78,9 @@ DENSE = Packing(Architecture("dense", 8, 1024, 4096, "silu"), "q8_0", "tile")
 
 def token_s(packing, disk_bytes_per_s, drag_s=0.0, **knobs):
     """With compute at 10 GB/s and 100 G multiply-adds a second, on a disk without latency."""
-    storage = Storage([[disk_bytes_per_s] * 3] * len(READ_SIZES), 0, drag_s)
+    storage = Storage(
+        [[disk_bytes_per_s] * 3] * len(READ_SIZES), {1: Drag(0, 0), 2: Drag(0, drag_s)}
+    )
     rates = Rates({2: Compute(0, 1e-11, 1e-10, 1e-10)}, storage)
     params = make_params(**{"cluster_size": 512, "selector": packing.model.selectors[0]} | knobs)
     counts, trace = typical(packing)
@@ -98,12 +100,14 @@ def test_on_a_slow_disk_a_token_costs_its_reads():
 
 
 def test_look_ahead_gains_less_where_reads_drag_on_compute():
-    def gain(drag_s):
+    def gain(drag_s, **knobs):
         streamed = {"hot_neuron_threshold": 0, "cache_size": 250 * MIB, "cache_policy": "decay"}
+        streamed |= knobs
         without, ahead = (token_s(MOE, 3e9, drag_s, prefetch_depth=d, **streamed) for d in (0, 1))
         return without / ahead
 
     assert gain(0) > 1.1 > gain(1e-9)
+    assert gain(1e-9, threads=1) > 1.1  # the spare core takes the reads
 
 
 def test_a_chunk_needs_what_any_of_its_tokens_does():
