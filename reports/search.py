@@ -42,7 +42,7 @@ from pinfer_tune.units import KIB, MIB
 HERE = Path(__file__).parent
 OUT = HERE.parent / "tuned"
 LOG = Reporter(enabled=True)
-TIME_S, SEEDS = 180, range(5)
+TIME_S, SEEDS, PEER_SEEDS = 180, range(5), range(3)
 GRID_ROUNDS, TOP_ROUNDS, PAIRS, PEER_PAIRS = 2, 12, 50, 20
 SAMPLE, SAMPLE_ROUNDS, REPLAYED = 40, 6, 20
 PEERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
@@ -134,7 +134,7 @@ class Trials:
         return list(dict.fromkeys(filter(None, map(self._spaces.suggest, points))))
 
     def _sample(self) -> list[Params]:
-        return self._configs(Point({}, random.Random(1000 + n)) for n in range(SAMPLE))
+        return self._configs(Point({}, random.Random(2000 + n)) for n in range(SAMPLE))
 
     def replayed(self) -> list[bool]:
         prepared, fitter, equal = self._prepared, self._prepared.fitter(), []
@@ -180,23 +180,24 @@ class Trials:
         best = configs[study.best_trial.number].model_dump()
         return {"params": best, "trials": len(configs), "tokens_per_s": study.best_value}
 
-    def _against_best(self, methods: Sequence[str], count: int) -> dict[str, Any]:
-        """The grid's best is first, and then come the methods' seeds."""
-        picks = [Params(**self._done[f"{m} {seed}"]["params"]) for m in methods for seed in SEEDS]
-        return self._race([best_first(self._done["top"])[0], *picks], count)
+    def _against_best(self, methods: Sequence[str], seeds: range, count: int) -> dict[str, Any]:
+        """The grid's best is first, and then come the configs that these stages returned."""
+        stages = [f"{method} {seed}" for method in methods for seed in seeds]
+        picks = [Params(**self._done[stage]["params"]) for stage in stages]
+        return {"stages": stages} | self._race([best_first(self._done["top"])[0], *picks], count)
 
     def stages(self) -> Iterator[tuple[str, Callable[[], Any]]]:
         yield from {"sample": self.sample, "grid": self.grid, "top": self.top}.items()
         for seed in SEEDS:
             yield f"ours {seed}", partial(self.ours, seed)
-        yield "ours raced", partial(self._against_best, ["ours"], PAIRS)
+        yield "ours raced", partial(self._against_best, ["ours"], SEEDS, PAIRS)
         yield "replayed", self.replayed
         for mib in OTHER_BUDGETS_MIB if self._workload.model == GRANITE else ():
             setup = replace(self._workload.setup, memory_bytes=mib * MIB)
             yield f"in {mib}", partial(tuned, self._workload, setup, 0)
-        for seed, name in product(SEEDS, PEERS):
+        for seed, name in product(PEER_SEEDS, PEERS):
             yield f"{name} {seed}", partial(self.peer, name, seed)
-        yield "peers raced", partial(self._against_best, list(PEERS), PEER_PAIRS)
+        yield "peers raced", partial(self._against_best, list(PEERS), PEER_SEEDS, PEER_PAIRS)
 
 
 def main() -> None:

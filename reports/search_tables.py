@@ -25,9 +25,13 @@ def interval(ratio: Ratio) -> str:
 
 def over_best(done: Done, method: str) -> list[Ratio]:
     """For each seed."""
-    best, *picks = np.transpose(done["ours raced" if method == "ours" else "peers raced"]["speeds"])
-    first = 5 * (method == "random")
-    return [paired_ratio(list(pick), list(best)) for pick in picks[first : first + 5]]
+    race = done["ours raced" if method == "ours" else "peers raced"]
+    best, *picks = np.transpose(race["speeds"])
+    return [
+        paired_ratio(list(pick), list(best))
+        for stage, pick in zip(race["stages"], picks, strict=True)
+        if stage.startswith(method)
+    ]
 
 
 def seed_rows(results: dict[str, Done]) -> Iterator[list[Any]]:
@@ -35,7 +39,7 @@ def seed_rows(results: dict[str, Done]) -> Iterator[list[Any]]:
         for method, label in METHODS.items():
             ratios = over_best(done, method)
             near = f"{sum(ratio.ratio >= NEAR for ratio in ratios)} of {len(ratios)}"
-            yield [NAMES[name], label, near, *map(interval, ratios), ratios[0].pairs]
+            yield [NAMES[name], label, near, ratios[0].pairs, *map(interval, ratios)]
 
 
 def model_rows(results: dict[str, Done]) -> Iterator[list[Any]]:
@@ -94,7 +98,7 @@ def render(results: dict[str, Done]) -> str:
         "\n".join(facts(name, done) for name, done in results.items()),
         "## Against the best of an exhaustive grid",
         "The speed of the config that each search returned, over that of the grid's best.",
-        table(seed_rows(results), ["Workload", "Search", "Within 5%", *seeds, "Pairs"]),
+        table(seed_rows(results), ["Workload", "Search", "Within 5%", "Pairs", *seeds]),
         "## The cost model",
         "Rank correlations. The last column is that of half of the runs with the other half, which "
         "shows how much of a ranking is noise.",

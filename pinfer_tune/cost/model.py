@@ -60,8 +60,9 @@ class CostModel:
         """[steps, layers]. A layer's misses are known only after its attention and selector."""
         storage, busy_s, io_depth = self._rates.storage, guess_s + clusters_s, params.io_depth
         reads, size = work.reads - work.prefetch_reads, work.read_bytes - work.prefetch_bytes
-        # Misses that outnumber the slots go in turns, with half of the slots being read.
-        at_once = np.where(work.misses > work.slots, work.slots / 2 / np.maximum(work.misses, 1), 1)
+        # Misses that outnumber the free slots go in turns, with half of those being read.
+        free = np.maximum(work.slots - work.cache_hits - work.prefetch_hits, 1)
+        at_once = np.where(work.misses > free, free / 2 / np.maximum(work.misses, 1), 1)
         missed_s = storage.seconds(reads, size, np.clip(reads * at_once, 1, io_depth))
         # What is resident is computed meanwhile. The last reads in flight are computed after.
         needed = work.pinned_hits + work.cache_hits + work.prefetch_hits + work.misses
@@ -72,9 +73,8 @@ class CostModel:
         idle_s = before_s + np.maximum(busy_s - missed_s, last_s)
         behind_s = np.roll(np.maximum(guessed_s - idle_s, 0), 1, axis=1)
 
-        # Reads slow the compute that runs beside them.
+        # Reads take the processor's time too, to be issued and to land.
         drag = on_threads(storage.drag, params.threads)
         drag_s = work.reads * drag.read_s + work.read_bytes * drag.byte_s
-        beside = np.minimum((before_s + busy_s) / np.maximum(missed_s + guessed_s, 1e-9), 1)
-        seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s * beside
+        seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s
         return before_s + seconds

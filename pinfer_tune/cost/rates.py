@@ -34,7 +34,7 @@ DEPTHS = (1, 4, 32)
 
 _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
-_PASS_S, _ROUNDS = 0.02, 3
+_PASS_S, _ROUNDS = 0.02, 5
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
 
