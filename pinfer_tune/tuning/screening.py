@@ -78,7 +78,7 @@ def _niche(params: Params, point: Coordinates) -> Niche:
     """The traits for which the model may err alike."""
     prefetching = min(params.prefetch_depth, 2)
     pinning, deep = point.get("hot_share", 0) > 0.5, params.io_depth > 8
-    return point.get("option"), params.threads, params.cluster_size, prefetching, pinning, deep
+    return params.threads, point.get("option"), params.cluster_size, prefetching, pinning, deep
 
 
 class _Screen:
@@ -115,15 +115,19 @@ class _Screen:
         return [point for _, point in sorted(self._niches.values(), key=lambda n: -n[0])[:count]]
 
     def seeds(self) -> Iterator[Coordinates]:
-        """The best of each niche. A trait that earlier seeds have counts against a later one."""
+        """The best of each niche. A trait that earlier seeds have counts against a later one.
+
+        Every other seed has the default's threads: the model errs most where they vie with reads.
+        """
         left, seen = dict(self._niches), Counter[tuple[int, object]]()
 
         def promise(niche: Niche) -> float:
             sameness = sum(math.sqrt(seen[trait]) for trait in enumerate(niche))
             return math.log(left[niche][0]) - _SAMENESS * sameness
 
-        for _ in range(min(_SEEDS, len(left))):
-            niche = max(left, key=promise)
+        for index in range(min(_SEEDS, len(left))):
+            usual = [n for n in left if index % 2 and n[0] == self._spaces.default.threads]
+            niche = max(usual or left, key=promise)
             seen.update(enumerate(niche))
             yield left.pop(niche)[1]
 

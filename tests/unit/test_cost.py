@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,11 @@ from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.posing import pose
 from pinfer_tune.tuning.prepare import with_trace
+from pinfer_tune.tuning.request import Request
+from pinfer_tune.tuning.screening import Modelled, screen
+from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.units import MIB
 
 CASES = {
@@ -108,6 +113,17 @@ def test_look_ahead_gains_less_where_reads_drag_on_compute():
 
     assert gain(0) > 1.1 > gain(1e-9)
     assert gain(1e-9, threads=1) > 1.1  # the spare core takes the reads
+
+
+def test_a_model_that_is_wrong_about_threads_does_not_choose_them_for_every_seed(
+    streaming, monkeypatch
+):
+    monkeypatch.setattr("pinfer_tune.tuning.fitting.usable_cores", lambda: 2)
+    monkeypatch.setattr(Modelled, "rate", lambda _, params: 100 / params.threads)
+    setup = Setup(quant="f16", max_kl=0, knobs={"hot_neuron_threshold": 0.3})
+    problem, _ = pose(Request(str(streaming[0]), Path()), setup, read_texts(None), Reporter())
+    threads = [seed["threads"] for seed in screen(problem, 50, 2, 0).seeds]
+    assert threads[:4] == [1, 2, 1, 2]
 
 
 def test_a_chunk_needs_what_any_of_its_tokens_does():
