@@ -23,10 +23,12 @@ def merits(
     """Log values, from each trial's one run and from the model. The less rough counts for more."""
     trust = noise**2 / (noise**2 + _MODEL_ERROR**2)
     logs = {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
-    # What a lossy knob saves is not all in the model, so each kind has its own scale.
+    # What a lossy knob saves is not all in the model, and its probe of how threads vie with reads
+    # can be far off. So each kind has its own scale.
     errors: defaultdict[object, dict[Params, float]] = defaultdict(dict)
     for params in logs.keys() & predicted.keys():
-        errors[params.selector, params.lossy][params] = logs[params] - math.log(predicted[params])
+        error = logs[params] - math.log(predicted[params])
+        errors[params.selector, params.lossy, params.threads][params] = error
     for kind in errors.values():
         usual = statistics.median(kind.values())
         for params, error in kind.items():

@@ -11,6 +11,7 @@ from pinfer_tune.errors import HangError, OutOfMemoryError, WrongAnswerError
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.racing import merits
+from pinfer_tune.search.study import Trial
 
 
 class Needle(Simulated):
@@ -179,6 +180,16 @@ def test_the_model_tempers_a_lucky_run_in_choosing_finalists():
     alone = spread(merits(trials, {}, noise=0.3))
     assert spread(merits(trials, truth, noise=0.3)) < alone / 5
     assert spread(merits(trials, truth, noise=0.01)) > 0.95 * alone
+
+
+def test_a_model_that_is_wrong_about_threads_does_not_pick_the_finalists():
+    trials, predicted = [], {}
+    for number, (threads, depth) in enumerate([(1, 4), (1, 8), (2, 4), (2, 8)]):
+        params = make_params(threads=threads, io_depth=depth)
+        trials.append(Trial(number, params, {}, "ok", value=1 + threads / 10))
+        predicted[params] = 100 / threads
+    merit = merits(trials, predicted, noise=0.1)
+    assert max(merit, key=merit.get).threads == 2
 
 
 def test_p99_can_choose_another_config_than_speed():
