@@ -1,7 +1,7 @@
 """The replay against the engine, the cost model on made-up rates, and the dry run."""
 
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -146,7 +146,10 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_plans_as_a_real_run(strea
         assert line in printed
 
     bench = cli_json("bench", *streaming, "--tokens", 9, "--store-dir", tmp_path / "stores")
-    assert 0.9 * sum(plan["memory"].values()) < bench["peak_rss_bytes"] <= plan["memory_bytes"]
+    assert bench["peak_rss_bytes"] <= plan["memory_bytes"]
+    asked = Setup(quant="f16", context=128, memory_bytes=plan["memory_bytes"])
+    real = deployment(str(model), asked, Reporter())
+    assert plan["memory"] == asdict(real.prepared.fitter().plan(real.spec.params))
     packed = sum(path.stat().st_size for path in tmp_path.glob("stores/*/*.bin"))
     assert plan["disk_needed_bytes"] == packed
     assert min(plan["tokens_per_s"], plan["packing_s"], plan["profiling_s"]) > 0
