@@ -285,6 +285,8 @@ void pt_residency_shares(const pt_residency *residency, size_t layer, float *sha
 /* Lends the next batch, waiting for its reads. Returns its length, 0 at the end of the layer,
  * or a negative pt_status. */
 int64_t pt_residency_next(pt_residency *residency);
+/* How many of the layer's clusters have yet to be lent. */
+size_t pt_residency_left(const pt_residency *residency);
 /* Takes back every slot lent so far. */
 void pt_residency_release(pt_residency *residency);
 /* Waits for all reads, so that the counts are those the kernel has. */

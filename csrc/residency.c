@@ -247,6 +247,8 @@ int64_t pt_residency_next(pt_residency *r) {
     return r->stats.read_errno ? PT_READ_FAILED : (int64_t)(r->lent - first);
 }
 
+size_t pt_residency_left(const pt_residency *r) { return r->needed.count - r->lent; }
+
 void pt_residency_release(pt_residency *r) {
     const uint64_t begin = pt_span_begin();
     release_up_to(r, r->lent);

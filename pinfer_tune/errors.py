@@ -29,4 +29,5 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     names = list(known)
     close = difflib.get_close_matches(name, names, n=1)
     hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
+    hint = hint if names else "none is installed"
     return InputError(f"unknown {kind} {name!r}; {hint}")

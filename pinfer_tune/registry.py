@@ -1,20 +1,27 @@
-"""Finds backends, selectors and model readers through the `pinfer_tune` entry-point group."""
+"""Finds backends, selectors, exporters and readers through the `pinfer_tune` entry-point group."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
 
 import pluggy
 
-from pinfer_tune.engine.compute import Backend
+from pinfer_tune.engine.compute import Accelerator, Backend
 from pinfer_tune.engine.lossy import LossySelector
 from pinfer_tune.errors import InputError, unknown
+from pinfer_tune.exporting import Exporter
+from pinfer_tune.memo import digest, file_digest
 from pinfer_tune.model.checkpoint import Reader
 
+T = TypeVar("T")
+
 GROUP = "pinfer_tune"
-KINDS = ("backends", "selectors", "readers")
+KINDS = ("backends", "selectors", "exporters", "readers")
 
 hookimpl = pluggy.HookimplMarker(GROUP)
 _hookspec = pluggy.HookspecMarker(GROUP)
@@ -32,6 +39,11 @@ class _Hooks:
         return ()
 
     @_hookspec
+    def pinfer_tune_exporters(self) -> Sequence[Exporter]:
+        """The exporters that this plugin offers."""
+        return ()
+
+    @_hookspec
     def pinfer_tune_readers(self) -> Sequence[Reader]:
         """The model readers that this plugin offers."""
         return ()
@@ -43,6 +55,7 @@ class Plugin:
     package: str
     backends: dict[str, Backend] = field(default_factory=dict)
     selectors: dict[str, LossySelector] = field(default_factory=dict)
+    exporters: dict[str, Exporter] = field(default_factory=dict)
     readers: dict[str, Reader] = field(default_factory=dict)
     error: str | None = None
 
@@ -55,7 +68,11 @@ def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
 
     def offered(kind: str) -> dict[str, Any]:
         hook = getattr(manager.hook, f"{GROUP}_{kind}")
-        found = {item.name: item for items in hook() for item in items}
+        found = {}
+        for item in chain.from_iterable(hook()):
+            if item.name in found:
+                raise ValueError(f"it has two {kind} named {item.name!r}")
+            found[item.name] = item
         for other in earlier:
             if taken := found.keys() & getattr(other, kind).keys():
                 raise ValueError(f"the name {min(taken)!r} is taken by the plugin {other.name}")
@@ -64,10 +81,8 @@ def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
     try:
         manager.register(entry.load(), entry.name)
         manager.check_pending()
-        return Plugin(
-            entry.name, package, offered("backends"), offered("selectors"), offered("readers")
-        )
-    except Exception as error:
+        return Plugin(entry.name, package, **{kind: offered(kind) for kind in KINDS})  # type: ignore[arg-type]
+    except (Exception, SystemExit) as error:
         return Plugin(entry.name, package, error=f"{type(error).__name__}: {error}")
 
 
@@ -89,12 +104,48 @@ def selectors() -> dict[str, LossySelector]:
     return {name: found for plugin in plugins() for name, found in plugin.selectors.items()}
 
 
+def accelerators() -> dict[str, Accelerator]:
+    return {name: found for name, found in backends().items() if isinstance(found, Accelerator)}
+
+
+def failures() -> list[str]:
+    """A clause for each plugin that is left out."""
+    return [f"the plugin {p.name} failed to load ({p.error})" for p in plugins() if p.error]
+
+
+def _named(kind: str, name: str, known: Mapping[str, T]) -> T:
+    if name not in known:
+        raise InputError("; ".join([str(unknown(kind, name, known)), *failures()]))
+    return known[name]
+
+
+def installed(name: str) -> Backend:
+    """Without asking whether it can run here, which may load a driver."""
+    return _named("backend", name, backends())
+
+
+def accelerator(name: str) -> Accelerator:
+    """As `installed`."""
+    return _named("accelerator", name, accelerators())
+
+
 def backend(name: str) -> Backend:
-    if name not in backends():
-        raise unknown("backend", name, backends())
-    if reason := backends()[name].unavailable():
+    if reason := installed(name).unavailable():
         raise InputError(f"the backend {name} is unavailable: {reason}")
-    return backends()[name]
+    return installed(name)
+
+
+def exporter(name: str) -> Exporter:
+    known = {name: found for plugin in plugins() for name, found in plugin.exporters.items()}
+    return _named("exporter", name, known)
+
+
+def code_digest(name: str) -> str:
+    """Of a backend's own files, since a checkout changes while its version stays."""
+    path = Path(inspect.getfile(type(installed(name))))
+    files = sorted(path.parent.glob("*.*")) if path.name == "__init__.py" else [path]
+    package = next(plugin.package for plugin in plugins() if name in plugin.backends)
+    return digest(package, [file_digest(file) for file in files if file.is_file()])
 
 
 def reader(model: str) -> Reader:

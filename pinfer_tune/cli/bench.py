@@ -81,7 +81,7 @@ def bench(
     measured, layers = measured.model_copy(update=asdict(quality)), selector_layers(deployed.spec)
     conversion = prepared.store.manifest.conversion
 
-    label = prepared.store.architecture.label
+    label, offload = prepared.label(params), prepared.offloads.get(params.accelerator)
     if as_json:
         described = {
             "schema_version": SCHEMA_VERSION,
@@ -89,7 +89,8 @@ def bench(
             "label": label,
             "quant": prepared.store.manifest.quant,
             "device": asdict(this_device()),
-            "backend": prepared.backend,
+            "backend": params.accelerator or prepared.backend,
+            "processor": offload and asdict(offload.processor),
             "budget": {"memory_bytes": prepared.memory_bytes, "context": prepared.context},
             "params": params.model_dump(),
             "conversion": conversion and asdict(conversion),

@@ -11,7 +11,7 @@ import numpy as np
 from pinfer_tune import native, registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
-from pinfer_tune.engine.compute import Backend
+from pinfer_tune.measure.backends import Sighting, survey
 from pinfer_tune.measure.bandwidth import (
     DEPTHS,
     READ_SIZES,
@@ -28,13 +28,10 @@ from pinfer_tune.units import MIB, format_size
 _SWEEP_BYTES, _SWEEPS = 512 * MIB, 9
 
 
-def _backend(backend: Backend) -> dict[str, str | None]:
-    reason = backend.unavailable()
-    return {
-        "name": backend.name,
-        "unavailable": reason,
-        "runs_on": None if reason else backend.describe(),
-    }
+def _runs_on(found: Sighting) -> str:
+    size = found.processor and not found.emulated and found.processor.memory_bytes
+    memory = f", with {format_size(size)}" if size else ""
+    return f"unavailable: {found.unavailable}" if found.unavailable else f"{found.runs_on}{memory}"
 
 
 def _speeds(root: Path, threads: int) -> dict[str, Any]:
@@ -73,11 +70,16 @@ def _print_speeds(found: dict[str, Any]) -> None:
 def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
     """Show this device and its backends, and measure its memory and storage."""
     device, available = this_device(), available_memory()
-    backends = [_backend(backend) for backend in registry.backends().values()]
+    backends, failures = survey(list(registry.backends())), registry.failures()
     speeds = {} if quick else _speeds(catalog.root_of(store_dir), device.cores)
     if as_json:
         output.print_json(
-            {"device": asdict(device), "available_memory_bytes": available, "backends": backends}
+            {
+                "device": asdict(device),
+                "available_memory_bytes": available,
+                "backends": [asdict(found) for found in backends],
+                "plugin_failures": failures,
+            }
             | speeds
         )
         return
@@ -89,7 +91,10 @@ def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
         ]
     )
     click.echo()
-    rows = ((b["name"], b["runs_on"] or f"unavailable: {b['unavailable']}") for b in backends)
-    output.print_table(rows, ["backend", "runs on"])
+    output.print_table(
+        ((found.name, _runs_on(found)) for found in backends), ["backend", "runs on"]
+    )
+    for failure in failures:
+        output.print_line(f"Left out: {failure}.")
     if speeds:
         _print_speeds(speeds)

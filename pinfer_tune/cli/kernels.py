@@ -8,7 +8,9 @@ import click
 from pinfer_tune import registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import DURATION, SIZE, json_option
-from pinfer_tune.errors import InputError
+from pinfer_tune.engine.lane import blaming
+from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.measure.backends import Sighting, survey, vet
 from pinfer_tune.measure.device import available_memory, this_device
 from pinfer_tune.measure.kernels import KernelResult, Shape, ffn_layout, measure_kernels
 from pinfer_tune.measure.pruning import SPARSITIES, PruningResult, measure_pruning
@@ -31,10 +33,10 @@ _HEADERS = (
 )
 
 
-def _row(result: KernelResult) -> tuple[object, ...]:
+def _row(result: KernelResult, emulated: bool) -> tuple[object, ...]:
     share, gain = result.share, result.over_dense
     return (
-        result.backend,
+        result.backend + " (emulated)" * emulated,
         result.quant,
         result.kernel,
         result.cluster_size or "-",
@@ -69,9 +71,42 @@ def _check_memory(memory_bytes: int, quants: tuple[Quant, ...], shape: Shape) ->
         raise InputError(f"--memory is more than the {format_size(available)} that is free")
 
 
+def _choose(names: tuple[str, ...]) -> dict[str, Sighting]:
+    for name in names:
+        registry.installed(name)
+    sightings = survey(names or list(registry.backends()))
+    if names and (missing := [found for found in sightings if found.unavailable]):
+        raise InputError(f"the backend {missing[0].name} is unavailable: {missing[0].unavailable}")
+    return {one.name: one for one in sightings if names or not (one.unavailable or one.emulated)}
+
+
+def _timed(
+    found: Sighting,
+    quants: tuple[Quant, ...],
+    terms: tuple[Shape, int, int, float],
+    reporter: Reporter,
+) -> list[KernelResult]:
+    """A backend that is wrong has no speed."""
+    backend, results = registry.backend(found.name), []
+    able = backend.capabilities
+    targets = [(backend, quant) for quant in quants if quant in able.quants]
+    with reporter.task(f"Timing {found.name}") as update:
+        layouts = [ffn_layout(q, record, terms[0]) for _, q in targets for record in able.records]
+        vet(found.name, layouts, found.processor)
+        with blaming(found.name):
+            for done, some in enumerate(measure_kernels(targets, *terms), 1):
+                results += some
+                update(done / len(targets))
+    return results
+
+
 @click.command()
 @click.option(
-    "--backend", "backends", multiple=True, metavar="NAME", help="Repeats.  [default: all]"
+    "--backend",
+    "backends",
+    multiple=True,
+    metavar="NAME",
+    help="Repeats.  [default: all but emulated accelerators]",
 )
 @click.option(
     "--quant",
@@ -119,35 +154,28 @@ def kernels(
     as_json: bool,
 ) -> None:
     """Time the kernels on synthetic weights, against this device's memory bandwidth."""
-    usable = [name for name, backend in registry.backends().items() if not backend.unavailable()]
-    chosen, quants = (
-        [registry.backend(name) for name in backends or usable],
-        quants or get_args(Precision),
-    )
+    chosen, quants = _choose(backends), quants or get_args(Precision)
     shape, device = Shape(hidden, round_up(neurons, BLOCK)), this_device()
     if memory_bytes is None:
         memory_bytes = min(GIB, available_memory() // 2)
     _check_memory(memory_bytes, quants, shape)
 
-    targets = [
-        (backend, quant)
-        for backend in chosen
-        for quant in quants
-        if quant in backend.capabilities.quants
-    ]
-    click.get_current_context().with_resource(Turns(Reporter(enabled=True).note).take())
+    reporter, terms = Reporter(enabled=True), (shape, memory_bytes, device.cores, time_s)
+    click.get_current_context().with_resource(Turns(reporter.note).take())
     results: list[KernelResult] = []
-    with Reporter(enabled=True).task("Timing kernels") as update:
-        for done, found in enumerate(
-            measure_kernels(targets, shape, memory_bytes, device.cores, time_s), 1
-        ):
-            results += found
-            update(done / len(targets))
+    for found in chosen.values():
+        try:
+            results += _timed(found, quants, terms, reporter)
+        except RunError as error:
+            if len(chosen) == 1:
+                raise
+            reporter.note(f"Going on without {found.name}: {error}.")
+    timed = [registry.backend(name) for name in dict.fromkeys(one.backend for one in results)]
     pruning: list[PruningResult] = []
-    with Reporter(enabled=True).task("Timing pruned matrices") as update:
-        for done, backend in enumerate(chosen if "f16" in quants else (), 1):
+    with reporter.task("Timing pruned matrices") as update:
+        for done, backend in enumerate(timed if "f16" in quants else (), 1):
             pruning += measure_pruning(backend, shape, memory_bytes, device.cores, time_s)
-            update(done / len(chosen))
+            update(done / len(timed))
 
     if as_json:
         setup = {
@@ -155,6 +183,9 @@ def kernels(
             "device": asdict(device),
             **asdict(shape),
             "memory_bytes": memory_bytes,
+            "processors": {
+                name: asdict(one.processor) for name, one in chosen.items() if one.processor
+            },
         }
         output.print_json(
             {
@@ -165,7 +196,7 @@ def kernels(
             }
         )
         return
-    output.print_table(map(_row, results), _HEADERS)
+    output.print_table((_row(one, chosen[one.backend].emulated) for one in results), _HEADERS)
     if pruning:
         _print_pruning(pruning)
     click.echo()
@@ -173,3 +204,5 @@ def kernels(
         f"Synthetic layers of {shape.hidden} x {shape.neurons}, rotating through "
         f"{format_size(memory_bytes)}, on {device.cores} threads, with 95% intervals."
     )
+    for name in (name for name, found in chosen.items() if found.processor):
+        output.print_line(f"{name} ran on: {chosen[name].processor}. The bandwidth is the host's.")

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.files import read_text, user_path
 from pinfer_tune.model.quants import Precision
-from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.tuning.setup import Setup, knob_name
 from pinfer_tune.units import parse_duration, parse_number, parse_size
 
 Command = Callable[..., None]
@@ -98,7 +98,7 @@ def _read_knobs(
         name, equals, value = setting.partition("=")
         if not equals:
             raise click.BadParameter(f"{setting!r} is not KNOB=VALUE")
-        knobs[name.strip().lower().replace("-", "_")] = value
+        knobs[knob_name(name)] = value
     return knobs
 
 
@@ -118,6 +118,12 @@ _SETUP_OPTIONS = (
         "memory_bytes",
         type=SIZE,
         help="Peak memory of the whole process.  [default: 80% of what is available]",
+    ),
+    click.option(
+        "--vram",
+        "vram_bytes",
+        type=SIZE,
+        help="Memory that an accelerator may use.  [default: 80% of what it has]",
     ),
     click.option(
         "--context", type=int, metavar="N", help="Tokens that the KV cache holds.  [default: 2048]"
@@ -144,7 +150,10 @@ _SETUP_OPTIONS = (
         help="Text like yours, to profile and measure on.  [default: built in]",
     ),
     click.option(
-        "--backend", metavar="NAME", help="What computes the FFN.  [default: the fastest measured]"
+        "--backend",
+        metavar="NAME",
+        help="What computes the FFN; an accelerator works beside the CPU.  "
+        "[default: the fastest measured]",
     ),
     click.option(
         "--set",

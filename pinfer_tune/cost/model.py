@@ -4,6 +4,7 @@ import numpy as np
 
 from pinfer_tune.cost.rates import Doubles, Rates, on_threads, operations
 from pinfer_tune.cost.replay import Work
+from pinfer_tune.cost.split import Sharing, unit_seconds
 from pinfer_tune.engine.lossy import predictor_bytes
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.support import lossy_selector
@@ -32,7 +33,14 @@ class CostModel:
             elif name == "head":
                 self._head_bytes += tensor.size_bytes
 
-    def seconds(self, params: Params, trace: Trace, work: Work, tokens: float = 1) -> Doubles:
+    def seconds(
+        self,
+        params: Params,
+        trace: Trace,
+        work: Work,
+        tokens: float = 1,
+        sharing: Sharing | None = None,
+    ) -> Doubles:
         """For each step of the trace. A step is `tokens` long: a chunk, if a prompt is read."""
         compute = on_threads(self._rates.compute, params.threads)
 
@@ -48,7 +56,17 @@ class CostModel:
         unit_s = kernel_s(unit_bytes, trace.sharing, calls=0)
         if trace.width == 1:
             unit_s += unit_bytes * (compute.scattered_byte_s - compute.byte_s)
-        clusters_s = trace.spans[:, :, 0, 1] * unit_s + work.batches * compute.call_s
+        units = trace.spans[:, :, 0, 1].astype(np.float64)
+        clusters_s = units * unit_s
+        if sharing:
+            device_s = unit_seconds(sharing.device, self.packing.layout, trace)
+            split = params.split if tokens == 1 else params.prefill_split
+            clusters_s = sharing.seconds(
+                clusters_s,
+                units * device_s,
+                None if params.adaptive_split else split,
+            )
+        clusters_s = clusters_s + work.batches * compute.call_s
 
         layers_s = self._with_reads(before_s, guesses * select_s, clusters_s, work, params)
         seconds: Doubles = layers_s.sum(axis=1) + kernel_s(self._head_bytes, 1) + work.bookkeeping_s

@@ -7,6 +7,7 @@ import numpy as np
 from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.rates import Doubles
 from pinfer_tune.cost.replay import Work, replay
+from pinfer_tune.cost.split import Sharing
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.profile import REPLAYED_TOKENS
@@ -36,18 +37,22 @@ class Predictor:
             self._replays[key] = replay(trace, clustering, ranking, params)
         return self._replays[key]
 
-    def token_seconds(self, params: Params, ranking: Ranking) -> Doubles:
+    def token_seconds(
+        self, params: Params, ranking: Ranking, sharing: Sharing | None = None
+    ) -> Doubles:
         """For each token after the cache has warmed."""
         trace = self._decoded
-        seconds = self.model.seconds(params, trace, self._work(trace, ranking, params))
+        seconds = self.model.seconds(params, trace, self._work(trace, ranking, params), 1, sharing)
         return seconds[min(_WARM_UP_TOKENS, len(seconds) // 3) :]
 
-    def prompt_seconds(self, params: Params, ranking: Ranking) -> float:
+    def prompt_seconds(
+        self, params: Params, ranking: Ranking, sharing: Sharing | None = None
+    ) -> float:
         size, tokens = params.chunk_size, len(self.trace.spans)
         if size not in self._chunked:
             self._chunked = {size: self.trace.chunked(size)}
             self._replays.clear()
         trace, params = self._chunked[size], params.model_copy(update={"prefetch_depth": 0})
         work = self._work(trace, ranking, params)
-        seconds = self.model.seconds(params, trace, work, tokens / len(trace.spans))
+        seconds = self.model.seconds(params, trace, work, tokens / len(trace.spans), sharing)
         return float(np.sum(seconds)) * PROMPT_TOKENS / tokens

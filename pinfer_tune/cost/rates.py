@@ -19,13 +19,15 @@ from pinfer_tune import native, registry, worker
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.clusters import Ints
 from pinfer_tune.engine.compute import Backend, Task
+from pinfer_tune.engine.lane import blaming
+from pinfer_tune.engine.placement import Offload
 from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_bytes_per_s
 from pinfer_tune.measure.device import disk_of, existing, this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.memo import remembered
 from pinfer_tune.model.direct import DirectReader
 from pinfer_tune.model.records import Layout
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.units import GIB, KIB, MIB
 
 T = TypeVar("T")
 Doubles = NDArray[np.float64]
@@ -33,6 +35,7 @@ Doubles = NDArray[np.float64]
 DEPTHS = (1, 4, 32)
 
 _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
+_DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _PASS_S, _ROUNDS = 0.02, 5
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
@@ -46,6 +49,12 @@ class Compute:
     operation_s: float
     byte_s: float
     scattered_byte_s: float  # where a mask keeps single neurons
+
+    def neuron_s(self, layout: Layout, uses: float = 1, *, scattered: bool = False) -> float:
+        """For a neuron that so many tokens use."""
+        size = layout.record_bytes / layout.record_neurons
+        byte_s = self.scattered_byte_s if scattered else self.byte_s
+        return size * byte_s + uses * operations(layout, 1) * self.operation_s
 
 
 @dataclass(frozen=True)
@@ -99,11 +108,13 @@ class Rates:
 class _Kernel:
     """A backend on made-up weights of the model's own layout, with new ones for every call."""
 
-    def __init__(self, backend: Backend, layout: Layout, threads: int) -> None:
-        records = max(_CALL_BYTES // layout.record_bytes, 2)
+    def __init__(
+        self, backend: Backend, layout: Layout, threads: int, most_bytes: int = _WEIGHTS_BYTES
+    ) -> None:
+        records = max(min(_CALL_BYTES, most_bytes) // layout.record_bytes, 2)
         self.layout = replace(layout, experts=1, expert_neurons=records * layout.record_neurons)
         self._compute, size = backend.open(self.layout, _CHUNK, threads), self.layout.layer_bytes
-        weights = native.allocate(np.uint8, max(_WEIGHTS_BYTES // size, 1), size)
+        weights = native.allocate(np.uint8, max(most_bytes // size, 1), size)
         weights[:] = 0x20  # a small positive number, read as any of the types
         self._handles = cycle([self._compute.pin(layer) for layer in weights])
         inputs, scales = np.ones((_CHUNK, layout.hidden), np.float32), np.ones((_CHUNK, 1), "f4")
@@ -135,8 +146,11 @@ def _medians(probes: Sequence[Callable[[], float]]) -> list[float]:
 
 
 def _compute(backend: Backend, layout: Layout, threads: int) -> Compute:
-    kernel = _Kernel(backend, layout, threads)
-    layout, step = kernel.layout, layout.record_neurons
+    return _fitted(_Kernel(backend, layout, threads))
+
+
+def _fitted(kernel: _Kernel) -> Compute:
+    layout, step = kernel.layout, kernel.layout.record_neurons
     kept = range(0, layout.neurons, _KEPT_ONE_IN * step)
     least_s, whole_s, chunk_s, scattered_s = _medians(
         [
@@ -164,6 +178,16 @@ def _thread_counts() -> list[int]:
 
 def _by_threads(backend: str, layout: Layout) -> dict[int, Compute]:
     return {n: _compute(registry.backend(backend), layout, n) for n in _thread_counts()}
+
+
+def _by_work_group(name: str, layout: Layout, vram_bytes: int) -> dict[int, Compute]:
+    backend = registry.accelerator(name)
+    neurons = min(vram_bytes // 2, _DEVICE_WEIGHTS_BYTES) / backend.neuron_bytes(layout)
+    size, rates = min(layout.bytes_of(int(neurons)), _WEIGHTS_BYTES), {}
+    for group in backend.capabilities.work_group_sizes or (0,):
+        with blaming(name):
+            rates[group] = _fitted(_Kernel(backend, layout, group, size))
+    return rates
 
 
 def _lost_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
@@ -214,3 +238,11 @@ def device_rates(backend: str, layout: Layout, root: Path) -> Rates:
         _probed(dict[int, Compute], partial(_by_threads, backend, layout), backend, shape),
         _probed(Storage, partial(_storage, root), "storage", disk_of(root)),
     )
+
+
+def accelerator_rates(name: str, layout: Layout, offload: Offload) -> dict[int, Compute]:
+    """By work-group size. The cost of a call includes its transfers, both ways."""
+    shape = asdict(replace(layout, experts=1, expert_neurons=0))
+    probe = partial(_by_work_group, name, layout, offload.vram_bytes)
+    key = (name, registry.code_digest(name), offload.processor.name, shape)
+    return _probed(dict[int, Compute], probe, *key, min(offload.vram_bytes, GIB))

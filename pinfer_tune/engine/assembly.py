@@ -8,7 +8,7 @@ import numpy as np
 
 from pinfer_tune import native, registry
 from pinfer_tune.engine.calibration import Calibration, Skipping
-from pinfer_tune.engine.clusters import Clustering, Ranking
+from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
 from pinfer_tune.engine.compute import Backend, ClusterCompute, Task
 from pinfer_tune.engine.decoder import Decoder, Engine, Replay
 from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn, look_ahead
@@ -16,8 +16,10 @@ from pinfer_tune.engine.host import Buffers, Host, Norm, Prediction
 from pinfer_tune.engine.host_native import NativeHost
 from pinfer_tune.engine.host_numpy import NumpyHost
 from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.placement import Placement
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.residency import Residency, pin_clusters
+from pinfer_tune.engine.scheduler import Scheduler
 from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selector
 from pinfer_tune.engine.support import check_support, lossy_selector
 from pinfer_tune.model.quants import Floats, pad
@@ -30,7 +32,7 @@ class EngineSpec:
 
     store: Path
     profile: Path | None  # without one, all neurons count alike
-    backend: str
+    backend: str  # the CPU's; an accelerator is among the params
     context: int
     params: Params
     calibration: Path | None = None  # of a lossy selector
@@ -40,17 +42,28 @@ def host_for(backend: Backend, threads: int) -> Host:
     return NativeHost(threads) if backend.capabilities.host == "native" else NumpyHost()
 
 
-def _open_residency(
-    spec: EngineSpec, store: Store, computes: Sequence[ClusterCompute]
-) -> Residency:
-    clustering = Clustering(store.packing.layouts, spec.params.cluster_size)
+def _hot_sets(spec: EngineSpec, store: Store, clustering: Clustering) -> tuple[Ints, Ints]:
+    """The clusters that the host pins, and those that the accelerator does."""
     ranking = Ranking(clustering, Profile(spec.profile).counts(store) if spec.profile else None)
-    hot = ranking.order[: ranking.hot(spec.params.hot_neuron_threshold)].copy()
-    del ranking
+    hot = ranking.order[: ranking.hot(spec.params.hot_neuron_threshold)]
+    if not spec.params.accelerator:
+        return hot.copy(), np.zeros(0, np.int64)
+    placement = Placement(clustering, ranking, spec.params)
+    return hot[placement.on_host[: len(hot)]], hot[placement.held[: len(hot)]]
+
+
+def _open_residency(
+    spec: EngineSpec, store: Store, computes: Sequence[ClusterCompute], chunk: int
+) -> tuple[Residency, Scheduler | None]:
+    clustering = Clustering(store.packing.layouts, spec.params.cluster_size)
+    (on_host, held), file = _hot_sets(spec, store, clustering), store.file(RECORDS)
+    scheduler = Scheduler(spec.params, clustering, chunk) if spec.params.accelerator else None
+    if scheduler:
+        scheduler.pin(file, held, np.intersect1d(held, on_host))
     native.lib.pt_os_trim()
-    file = store.file(RECORDS)
-    pinned = pin_clusters(file, clustering, hot, [compute.pin for compute in computes])
-    return Residency(clustering, spec.params, pinned, file)
+    offsets, handles = pin_clusters(file, clustering, on_host, [one.pin for one in computes])
+    offsets[held] = np.maximum(offsets[held], 0)  # pinned, though only the scheduler knows where
+    return Residency(clustering, spec.params, (offsets, handles), file), scheduler
 
 
 def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:
@@ -128,7 +141,7 @@ def open_engine(spec: EngineSpec, *, keep_activations: bool = False) -> Engine:
     # Residency comes first: its temporaries are gone before the rest is allocated.
     chunk = min(params.chunk_size, spec.context)
     opened = {layout: backend.open(layout, chunk, params.threads) for layout in set(layouts)}
-    residency = _open_residency(spec, store, [opened[layout] for layout in layouts])
+    residency, scheduler = _open_residency(spec, store, [opened[one] for one in layouts], chunk)
     native.lib.pt_os_trim()
 
     host, parts = host_for(backend, params.threads), _Parts(spec, store, chunk)
@@ -147,7 +160,8 @@ def open_engine(spec: EngineSpec, *, keep_activations: bool = False) -> Engine:
         activations = native.allocate(np.float32, chunk, store.layout.neurons)
         for layer in layers:
             layer.task.activations = activations
-    ffn, weights, buffers = StreamedFfn(selector, residency, layers), parts.weights, parts.buffers
+    ffn = StreamedFfn(selector, residency, layers, scheduler)
+    weights, buffers = parts.weights, parts.buffers
     if not model.transformer:
         return Replay(store, ffn, buffers, spec.context, weights)
     ops = host.decoder(model, weights, buffers, spec.context)

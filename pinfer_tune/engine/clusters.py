@@ -61,11 +61,16 @@ class Clustering:
     def count(self) -> int:
         return self.layers * self.per_layer
 
+    @property
+    def widths(self) -> Ints:
+        """[per_layer]: each cluster's neurons."""
+        widths = np.diff(self.starts, append=self.layout.expert_neurons)
+        return np.tile(widths, self.layout.experts)
+
     @cached_property
     def sizes(self) -> Ints:
         """[count], in bytes."""
-        neurons = np.diff(self.starts, append=self.layout.expert_neurons)
-        records = np.tile(neurons // self.layout.record_neurons, self.layout.experts)
+        records = self.widths // self.layout.record_neurons
         return np.outer([layout.record_bytes for layout in self.layouts], records).ravel()
 
     @cached_property

@@ -1,7 +1,7 @@
 """The cluster-compute interface: all that a backend implements."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol, get_args
+from typing import Literal, Protocol, get_args, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,8 @@ class Task:
     outputs: NDArray[np.float64]  # [max_tokens, hidden]
     slots: Bytes  # the cache, whose submitted parts stay as they are until `wait`
     mask: NDArray[np.bool_] | None = None  # [max_tokens, neurons]
-    activations: Floats | None = None  # [max_tokens, neurons]: receives each `a` that is not 0
+    # [max_tokens, neurons]: receives each `a` that is not 0. An accelerator is never given it.
+    activations: Floats | None = None
     threshold: float = 0.0
     tokens: int = 1
     biases: Floats | None = None  # [neurons]
@@ -63,6 +64,8 @@ class Capabilities:
     activations: tuple[Activation, ...] = ("silu", "relu")
     biases: bool = False
     floors: bool = False
+    mixed_types: bool = False  # tiles whose down has a type of its own, as in many GGUF files
+    work_group_sizes: tuple[int, ...] = ()  # an accelerator's, if it has such a knob
 
 
 EVERYTHING = Capabilities(
@@ -70,6 +73,7 @@ EVERYTHING = Capabilities(
     activations=get_args(Activation),
     biases=True,
     floors=True,
+    mixed_types=True,
 )
 
 
@@ -81,7 +85,7 @@ class Backend(Protocol):
     def capabilities(self) -> Capabilities: ...
 
     def unavailable(self) -> str | None:
-        """Why it cannot run on this device, or None."""
+        """Why it cannot run on this device and how to change that, or None."""
 
     def describe(self) -> str:
         """What it runs on, in a few words."""
@@ -90,3 +94,31 @@ class Backend(Protocol):
         """The most host memory that it uses beside the pinned clusters."""
 
     def open(self, layout: Layout, max_tokens: int, threads: int) -> ClusterCompute: ...
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What an accelerator backend really runs on."""
+
+    kind: Literal["gpu", "npu", "cpu", "unknown"]  # a CPU that emulates an accelerator is "cpu"
+    name: str
+    memory_bytes: int | None = None  # the most that it can hold, if that is known
+    shares_memory: bool = True  # what it holds counts against the host's budget too
+
+    def __str__(self) -> str:
+        kinds = {"cpu": "CPU (emulating an accelerator)", "unknown": "unverified processor"}
+        return f"{kinds.get(self.kind, self.kind.upper())}, {self.name}"
+
+
+@runtime_checkable
+class Accelerator(Backend, Protocol):
+    """A backend that takes hot clusters, and works beside the CPU's.
+
+    Its `threads` is a work-group size, or 0. Its `scratch_bytes` bounds what it uses on the device
+    as well. It raises MemoryError when the device is full.
+    """
+
+    def processor(self) -> Processor: ...
+
+    def neuron_bytes(self, layout: Layout) -> float:
+        """The device memory that a pinned neuron takes."""

@@ -7,6 +7,7 @@ from functools import partial
 from pinfer_tune.engine.compute import ClusterCompute, Task
 from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
+from pinfer_tune.engine.scheduler import Drain, Scheduler
 from pinfer_tune.engine.selectors import Selector
 from pinfer_tune.model.quants import Floats
 
@@ -46,15 +47,27 @@ class FfnLayer:
 
 
 class StreamedFfn:
-    def __init__(self, selector: Selector, residency: Residency, layers: list[FfnLayer]) -> None:
+    def __init__(
+        self,
+        selector: Selector,
+        residency: Residency,
+        layers: list[FfnLayer],
+        scheduler: Scheduler | None,
+    ) -> None:
         self.selector = selector
         self.residency = residency
         self.layers = layers
+        self.scheduler = scheduler
         # The native backend has this same loop in C, which spares Python a call for each read.
-        self._drains = [
+        self._drains: list[Drain] = [
             getattr(layer.compute, "drain_natively", partial(_drain, layer.compute))
             for layer in layers
         ]
+        if scheduler:
+            self._drains = [
+                scheduler.drain(index, layer.compute, self._drains[index], layer.task)
+                for index, layer in enumerate(layers)
+            ]
         self.needed: Selection | None = None  # by the layer that ran last
         self.after_layer: Callable[[int, int], None] | None = None  # of (layer, tokens)
 

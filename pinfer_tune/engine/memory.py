@@ -1,16 +1,20 @@
 """The peak memory of a process that runs an engine, known before anything is loaded."""
 
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
+from pinfer_tune import registry
 from pinfer_tune.engine.assembly import host_for
 from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.compute import Backend
 from pinfer_tune.engine.host import Buffers, Host
 from pinfer_tune.engine.lossy import predictor_bytes
 from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.placement import Offload
 from pinfer_tune.engine.residency import LOAD_BYTES
+from pinfer_tune.engine.scheduler import BYTES_PER_CLUSTER
 from pinfer_tune.engine.selectors import selection_bytes
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.model.architecture import Architecture
@@ -33,8 +37,9 @@ class MemoryPlan:
     weights_bytes: int  # attention, head and selector
     kv_cache_bytes: int
     scratch_bytes: int  # activations, bookkeeping and stacks
-    hot_bytes: int
+    hot_bytes: int  # with an accelerator's clusters, if it shares the host's memory
     cache_bytes: int
+    accelerator_bytes: int = 0  # its driver and its scratch, on the host
 
     @property
     def total_bytes(self) -> int:
@@ -47,6 +52,7 @@ class MemoryModel:
     backend: Backend
     context: int
     process_bytes: int
+    offloads: Mapping[str, Offload] = field(default_factory=dict)
 
     @property
     def model(self) -> Architecture:
@@ -73,10 +79,37 @@ class MemoryModel:
         each = predictor + 2 * PAGE + 4 * (2 * layout.neurons + model.hidden)
         return int(model.layers * vectors + skipping * each), scratch
 
+    def device_scratch_bytes(self, params: Params) -> int:
+        """What the accelerator takes of --vram beside its clusters."""
+        scratch, chunk = registry.accelerator(params.accelerator).scratch_bytes, self._chunk(params)
+        return sum(scratch(one, chunk, params.work_group_size) for one in set(self.packing.layouts))
+
+    def expansion(self, accelerator: str) -> float:
+        """The most device memory that a byte of the records takes."""
+        size = registry.accelerator(accelerator).neuron_bytes
+        return max(size(one) * one.neurons / one.layer_bytes for one in set(self.packing.layouts))
+
+    def _accelerator_bytes(self, params: Params, allocated_later: int) -> int:
+        if not params.accelerator:
+            return 0
+        # A layer's clusters pass through the host on their way, before the rest is allocated.
+        largest = max(layout.layer_bytes for layout in set(self.packing.layouts))
+        passing = min(largest, int(params.vram_size / self.expansion(params.accelerator)))
+        return (
+            self.offloads[params.accelerator].driver_bytes
+            + self.device_scratch_bytes(params)
+            + 8 * self._chunk(params) * self.model.hidden
+            + BYTES_PER_CLUSTER * self.clustering(params.cluster_size).count
+            + max(passing - allocated_later, 0)
+        )
+
+    def _chunk(self, params: Params) -> int:
+        return min(params.chunk_size, self.context)
+
     def plan(self, params: Params, hot_bytes: int = 0, slots: int = 0) -> MemoryPlan:
         model, layouts = self.model, set(self.packing.layouts)
         clustering = self.clustering(params.cluster_size)
-        host, chunk = host_for(self.backend, params.threads), min(params.chunk_size, self.context)
+        host, chunk = host_for(self.backend, params.threads), self._chunk(params)
         weights, scratch = self._selector_bytes(params, host, chunk)
         scratch += (
             _HEAP_BYTES
@@ -99,7 +132,10 @@ class MemoryModel:
             scratch += 4 * chunk * model.layers * model.hidden
         weights += self.packing.resident_bytes(params.selector)
         cache_bytes = slots * clustering.slot_bytes
-        return MemoryPlan(self.process_bytes, weights, kv_bytes, scratch, hot_bytes, cache_bytes)
+        beside = self._accelerator_bytes(params, weights + kv_bytes)
+        return MemoryPlan(
+            self.process_bytes, weights, kv_bytes, scratch, hot_bytes, cache_bytes, beside
+        )
 
     def slot_cost(self, cluster_size: int) -> int:
         """What one more slot adds to the plan."""

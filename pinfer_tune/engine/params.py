@@ -12,6 +12,12 @@ MAX_CHUNK_SIZE = 256  # PT_MAX_TOKENS
 
 CachePolicy = Literal["lru", "decay", "window"]
 LossyKnob = Literal["sparsity", "routing_slack"]
+LayersKnob = Literal["force_full_precision_layers", "cpu_layers"]
+
+ACCELERATOR_KNOBS = (
+    "accelerator", "vram_size", "shared_size", "cpu_layers", "split", "prefill_split",
+    "adaptive_split", "work_group_size",
+)  # fmt: skip
 
 
 class Params(BaseModel):
@@ -59,20 +65,43 @@ class Params(BaseModel):
     force_full_precision_layers: tuple[int, ...] = Field(
         default=(), description="Layers that no lossy knob touches; -1 is the last"
     )
+    accelerator: str = Field(default="", description="The backend that works beside the CPU's")
+    vram_size: int = Field(
+        default=0, ge=0, lt=1 << 60, description="Bytes of its memory for the busiest hot clusters"
+    )
+    shared_size: int = Field(
+        default=0,
+        ge=0,
+        lt=1 << 60,
+        description="Bytes of those clusters that the host keeps too, so that either can take them",
+    )
+    cpu_layers: tuple[int, ...] = Field(
+        default=(), description="Layers that the accelerator has no part in; -1 is the last"
+    )
+    split: float = Field(
+        default=0.5, ge=0, le=1, description="The accelerator's share of a layer, while decoding"
+    )
+    prefill_split: float = Field(default=0.5, ge=0, le=1, description="The same, for a prompt")
+    adaptive_split: bool = Field(default=True, description="Both splits follow measured speed")
+    work_group_size: int = Field(
+        default=0, ge=0, le=4096, description="Of the accelerator's kernels; 0 is its own choice"
+    )
 
     @property
     def lossy(self) -> bool:
         return any(self.sparsity) or any(self.routing_slack)
 
+    def layers_in(self, knob: LayersKnob, layers: int) -> set[int]:
+        named = getattr(self, knob)
+        if outside := [layer for layer in named if not -layers <= layer < layers]:
+            raise InputError(
+                f"{knob} names layer {outside[0]}, but the model has layers 0 to {layers - 1}"
+            )
+        return {layer % layers for layer in named}
+
     def exempt(self, layers: int) -> set[int]:
         """The layers that are forced to full precision."""
-        forced = self.force_full_precision_layers
-        if outside := [layer for layer in forced if not -layers <= layer < layers]:
-            raise InputError(
-                f"force_full_precision_layers names layer {outside[0]}, "
-                f"but the model has layers 0 to {layers - 1}"
-            )
-        return {layer % layers for layer in forced}
+        return self.layers_in("force_full_precision_layers", layers)
 
     def by_layer(self, knob: LossyKnob, layers: int) -> list[float]:
         """One value stands for every layer."""

@@ -146,6 +146,7 @@ class Residency:
         self.prefetch: Callable[[int, Any], None] = partial(lib.pt_residency_prefetch, self.handle)
         self.shares: Callable[[int, Any], None] = partial(lib.pt_residency_shares, self.handle)
         self.next: Callable[[], int] = partial(lib.pt_residency_next, self.handle)
+        self.left: Callable[[], int] = partial(lib.pt_residency_left, self.handle)
         self.release: Callable[[], None] = partial(lib.pt_residency_release, self.handle)
 
     def counters(self) -> Counters:

@@ -28,6 +28,7 @@ def lacking(backend: Backend, packing: Packing) -> str | None:
         *((quant not in able.quants, quant) for quant in sorted(quants)),
         (packing.record not in able.records, f"{packing.record} records"),
         (model.activation not in able.activations, f"the activation {model.activation}"),
+        (any(one.other_down for one in packing.layouts) and not able.mixed_types, "mixed types"),
         (model.biased and not able.biases, "biases"),
     )
     return next((what for lacks, what in needs if lacks), None)
@@ -49,8 +50,7 @@ def _check_knobs(model: Architecture, params: Params) -> None:
         raise InputError("routing_slack needs a model that routes a token to 2 experts or more")
 
 
-def check_support(backend: Backend, packing: Packing, params: Params) -> None:
-    _check_knobs(packing.model, params)
+def _check_backend(backend: Backend, packing: Packing, params: Params, *, streams: bool) -> None:
     able, lossy = backend.capabilities, lossy_selector(params.selector)
     in_kernel = isinstance(lossy, Threshold)
     masked = params.selector == "gate_first" or (lossy and not in_kernel)
@@ -58,7 +58,23 @@ def check_support(backend: Backend, packing: Packing, params: Params) -> None:
         (True, lacking(backend, packing)),
         (masked and not able.masks, "neuron masks"),
         (in_kernel and not able.floors, "thresholds for each neuron"),
-        (params.hot_neuron_threshold < 1 and able.pinned_only, "clusters that are not pinned"),
+        (streams and able.pinned_only, "clusters that are not pinned"),
     ):
         if lacks and what:
             raise InputError(f"the backend {backend.name} does not support {what}")
+
+
+def check_support(backend: Backend, packing: Packing, params: Params) -> None:
+    """`backend` is the CPU's."""
+    _check_knobs(packing.model, params)
+    _check_backend(backend, packing, params, streams=params.hot_neuron_threshold < 1)
+    if params.accelerator:
+        accelerator = registry.accelerator(params.accelerator)
+        _check_backend(accelerator, packing, params, streams=False)
+        params.layers_in("cpu_layers", packing.model.layers)
+        sizes = (0, *accelerator.capabilities.work_group_sizes)
+        if params.work_group_size not in sizes:
+            raise InputError(
+                f"the backend {accelerator.name} takes a work_group_size of "
+                f"{' or '.join(map(str, sizes))}, not {params.work_group_size}"
+            )

@@ -10,7 +10,7 @@ import numpy as np
 
 from pinfer_tune import native
 from pinfer_tune.engine.assembly import host_for
-from pinfer_tune.engine.compute import Backend, Task
+from pinfer_tune.engine.compute import Accelerator, Backend, Task
 from pinfer_tune.engine.host import Norm, Prediction, Selection
 from pinfer_tune.measure.bandwidth import MemoryProbe
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
@@ -147,6 +147,14 @@ def _race(
         )
 
 
+def _held_bytes(backend: Backend, layout: Layout, memory_bytes: int) -> int:
+    """An accelerator's copies take no more than that, nor more than half of its memory."""
+    if not isinstance(backend, Accelerator):
+        return memory_bytes
+    room = min(memory_bytes, (backend.processor().memory_bytes or 1 << 60) // 2)
+    return max(int(room / backend.neuron_bytes(layout) / layout.neurons), 1) * layout.layer_bytes
+
+
 def measure_kernels(
     targets: Sequence[tuple[Backend, Quant]],
     shape: Shape,
@@ -158,18 +166,16 @@ def measure_kernels(
     memory = native.allocate(np.uint8, memory_bytes)
     probe = MemoryProbe(memory, threads)
     for backend, quant in targets:
-        step = row_products(backend, quant, shape, memory, threads)
-        speed, bandwidth, share, _ = next(_race([step], probe, seconds))
-        results = [
-            KernelResult(
-                backend.name, quant, "row products", None, 1, speed, bandwidth, share, None
-            )
-        ]
+        results, beside = [], isinstance(backend, Accelerator)
+        if not beside:  # these are the host's
+            step = row_products(backend, quant, shape, memory, threads)
+            speed, bandwidth, share, _ = next(_race([step], probe, seconds))
+            figures = (speed, bandwidth, share, None)
+            results.append(KernelResult(backend.name, quant, "row products", None, 1, *figures))
         for record in backend.capabilities.records:
-            layers, cases = (
-                FfnLayers(backend, ffn_layout(quant, record, shape), memory, threads),
-                _FFN_CASES[record],
-            )
+            layout, cases = ffn_layout(quant, record, shape), _FFN_CASES[record]
+            held = memory[: _held_bytes(backend, layout, memory_bytes)]
+            layers = FfnLayers(backend, layout, held, 0 if beside else threads)
             raced = _race([layers.masked(*case) for case in cases], probe, seconds)
             for (size, density), (speed, bandwidth, share, over_dense) in zip(
                 cases, raced, strict=True
@@ -188,4 +194,5 @@ def measure_kernels(
                         over_dense if masked else None,
                     )
                 )
+            del layers, raced  # an accelerator's copies
         yield results

@@ -50,6 +50,9 @@ class Measured(BaseModel):
         default=None, description="For a prompt of up to 256 tokens, where one was timed"
     )
     time_split: TimeSplit | None = None
+    accelerator_share: float | None = Field(
+        default=None, description="Of the neurons in the needed clusters, where one is used"
+    )
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,7 @@ def time_here(
         latency_p99_s=float(np.quantile(times, 0.99)),
         time_to_first_token_s=first_token_s,
         time_split=timeline.split(sum(times)),
+        accelerator_share=timeline.accelerator_share,
     )
     details = Details(
         prompt_tokens=len(prompt),

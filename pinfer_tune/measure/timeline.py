@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.scheduler import Totals
 from pinfer_tune.files import atomic_file
 from pinfer_tune.native import ffi, lib
 
@@ -27,13 +28,14 @@ _KINDS = {
 }
 _COMPUTE = ("attention", "select", "clusters", "head")
 _MAX_SPANS = 500_000
+_ACCELERATOR_THREAD = 1000  # past any reader's
 
 
 @dataclass(frozen=True)
 class TimeSplit:
     """Shares of the time. The first three add up to 1; only the native backend reports all."""
 
-    compute: float | None
+    compute: float | None  # with any wait for an accelerator
     storage_wait: float
     overhead: float | None  # the cache's bookkeeping, starting reads, and Python
     python: float | None  # the part of the overhead that is outside C
@@ -47,10 +49,14 @@ class Timeline:
         self._spans = np.zeros((_MAX_SPANS if keep_spans else 0, 5), np.uint64)
         self._tokens: list[tuple[int, int]] = []
         self._seconds: dict[str, float] = {}
+        self._scheduler, self._totals = engine.ffn.scheduler, Totals()
+        self._device_spans: list[tuple[int, int, int]] | None = [] if keep_spans else None
 
     def __enter__(self) -> Self:
         self._engine.counters()  # waits for the reads in flight
         lib.pt_timeline_start(ffi.cast("pt_span *", self._spans.ctypes.data), len(self._spans))
+        if self._scheduler:
+            self._scheduler.totals, self._scheduler.spans = self._totals, self._device_spans
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,6 +64,13 @@ class Timeline:
         totals = ffi.new("uint64_t[]", lib.PT_SPAN_KINDS)
         self._spans = self._spans[: lib.pt_timeline_stop(totals)]
         self._seconds = {kind: ns / 1e9 for kind, ns in zip(_KINDS, totals, strict=True)}
+        if self._scheduler:
+            self._scheduler.totals, self._scheduler.spans = Totals(), None
+
+    @property
+    def accelerator_share(self) -> float | None:
+        totals = self._totals
+        return totals.device_neurons / max(totals.neurons, 1) if self._scheduler else None
 
     @contextmanager
     def token(self) -> Iterator[None]:
@@ -68,6 +81,7 @@ class Timeline:
     def split(self, elapsed_s: float) -> TimeSplit:
         shares = {kind: seconds / elapsed_s for kind, seconds in self._seconds.items()}
         compute, wait = sum(shares[kind] for kind in _COMPUTE), shares["wait for storage"]
+        compute += self._totals.waited_ns / 1e9 / elapsed_s
         if not self._all_in_c:
             return TimeSplit(None, wait, None, None)
         return TimeSplit(compute, wait, 1 - compute - wait, 1 - compute - shares["cache"])
@@ -79,9 +93,15 @@ class Timeline:
             times = {"ts": (start_ns - origin) / 1000, "dur": duration_ns / 1000}
             return {"name": name, "ph": "X", "pid": 1, "tid": thread + 1, **times}
 
-        for thread in {0, *self._spans[:, 1].tolist()}:
-            name = {"name": f"reader {thread}" if thread else "engine"}
-            yield {"name": "thread_name", "ph": "M", "pid": 1, "tid": thread + 1, "args": name}
+        names = {thread: f"reader {thread}" for thread in self._spans[:, 1].tolist()}
+        names |= {_ACCELERATOR_THREAD: self._scheduler.backend} if self._scheduler else {}
+        for thread, name in (names | {0: "engine"}).items():
+            named = {"tid": thread + 1, "args": {"name": name}}
+            yield {"name": "thread_name", "ph": "M", "pid": 1, **named}
+        for start, duration, amount in self._device_spans or ():
+            yield span("clusters", _ACCELERATOR_THREAD, start, duration) | {
+                "args": {"clusters": amount}
+            }
         for index, times in enumerate(self._tokens):
             yield span("token", 0, *times) | {"args": {"index": index}}
         for kind, thread, start, duration, amount in self._spans.tolist():

@@ -19,9 +19,9 @@ def _side_by_side(default: dict[str, float], tuned: dict[str, float], unit: str)
 
 def memory(found: Findings) -> Section:
     tuned = found.tuned
+    plans = [memory_parts(plan) for plan in (found.default_memory, tuned.memory)]
     default, best = (
-        {name: size / MIB for name, size in memory_parts(plan).items()}
-        for plan in (found.default_memory, tuned.memory)
+        {name: plan.get(name, 0) / MIB for name in plans[0] | plans[1]} for plan in plans
     )
     text = (
         f"The plan, for a budget of {format_size(tuned.budget.memory_bytes)}. "

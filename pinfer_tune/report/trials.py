@@ -13,7 +13,10 @@ from pinfer_tune.report.wording import knob_rows
 from pinfer_tune.search.study import Trial
 from pinfer_tune.units import KIB, MIB
 
-_UNITS = {"cache_size": (MIB, "MiB"), "prefetch_quota": (KIB, "KiB"), "merge_size": (KIB, "KiB")}
+_UNITS = {
+    **dict.fromkeys(["cache_size", "vram_size", "shared_size"], (MIB, "MiB")),
+    **dict.fromkeys(["prefetch_quota", "merge_size"], (KIB, "KiB")),
+}
 _MOST_LEVELS, _BINS = 6, 3
 _LEAST_FOR_CORRELATION = 8
 _MOST_ROWS = 300
@@ -21,7 +24,7 @@ _MOST_ROWS = 300
 
 def _varied(trials: Sequence[Trial]) -> list[str]:
     rows = [knob_rows(trial.params) for trial in trials]
-    return [name for name in Params.model_fields if len({row[name] for row in rows}) > 1]
+    return [name for name in Params.model_fields if len({row.get(name, "-") for row in rows}) > 1]
 
 
 def _levels(name: str, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
@@ -31,7 +34,7 @@ def _levels(name: str, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
         return getattr(trial.params, name)
 
     def text(trial: Trial) -> str:
-        return knob_rows(trial.params)[name]
+        return knob_rows(trial.params).get(name, "none" if name == "accelerator" else "-")
 
     active, levels = (
         sorted((t for t in trials if text(t) != "-"), key=raw),
@@ -124,7 +127,7 @@ def trial_list(found: Findings) -> Section:
                 f"{outcome}: {trial.detail}" if trial.detail else outcome,
                 f"{trial.value:.2f}" if trial.value else "-",
                 f"{found.figure(trial.measured):.1f}" if trial.measured else "-",
-                *(cells[name] for name in knobs),
+                *(cells.get(name, "-") for name in knobs),
             ]
         )
     headers = ["trial", "outcome", "x the default", found.metric]

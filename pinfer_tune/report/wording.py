@@ -2,9 +2,10 @@
 
 import shlex
 from pathlib import Path
+from typing import get_args
 
 from pinfer_tune.engine.memory import MemoryPlan
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.params import ACCELERATOR_KNOBS, LayersKnob, Params
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.tuning.tuned import Tuned
@@ -14,18 +15,20 @@ _SPEED_UPS = {"p99": "Speed-up of the p99 latency", "ttft": "Speed-up of the fir
 
 
 def knob_rows(params: Params) -> dict[str, str]:
-    """A knob that has no effect beside the others shows as a dash."""
+    """A knob that has no effect beside the others shows as a dash. Those of no accelerator go."""
     rows = {name: str(value) for name, value in params.model_dump().items()}
     rows["cache_size"] = format_size(params.cache_size)
     rows["prefetch_quota"] = (
         format_size(params.prefetch_quota) if params.prefetch_quota else "no limit"
     )
-    rows["merge_size"] = format_size(params.merge_size)
+    for name in ("merge_size", "vram_size", "shared_size"):
+        rows[name] = format_size(getattr(params, name))
     for name in ("sparsity", "routing_slack"):
         values = getattr(params, name)
         varied = len(set(values)) > 1
         rows[name] = f"{min(values):g} to {max(values):g}" if varied else f"{sum(values[:1]):g}"
-    rows["force_full_precision_layers"] = ", ".join(map(str, params.force_full_precision_layers))
+    for name in get_args(LayersKnob):
+        rows[name] = ", ".join(map(str, getattr(params, name))) or "-"
     pinned = params.hot_neuron_threshold == 1
     for name, idle in (
         ("prefetch_quota", pinned or not params.prefetch_depth),
@@ -36,11 +39,12 @@ def knob_rows(params: Params) -> dict[str, str]:
         ("sparsity", not any(params.sparsity)),
         ("mean_stand_in", not any(params.sparsity)),
         ("routing_slack", not any(params.routing_slack)),
-        ("force_full_precision_layers", not params.force_full_precision_layers),
+        ("work_group_size", not params.work_group_size),
     ):
         if idle:
             rows[name] = "-"
-    return rows
+    unused = () if params.accelerator else ACCELERATOR_KNOBS
+    return {name: value for name, value in rows.items() if name not in unused}
 
 
 def measured_rows(measured: Measured, label: str | None) -> dict[str, str]:
@@ -51,6 +55,7 @@ def measured_rows(measured: Measured, label: str | None) -> dict[str, str]:
         "read per token": format_size(measured.read_bytes_per_token),
     }
     for name, value, form in (
+        ("accelerator's share", measured.accelerator_share, ".1%"),
         ("token latency, p99 (s)", measured.latency_p99_s, ".3g"),
         ("time to first token (s)", measured.time_to_first_token_s, ".3g"),
         ("KL divergence", measured.kl, ".2g"),
@@ -83,7 +88,7 @@ def memory_parts(plan: MemoryPlan) -> dict[str, int]:
         "scratch": plan.scratch_bytes,
         "hot set": plan.hot_bytes,
         "cache": plan.cache_bytes,
-    }
+    } | ({"accelerator's driver": plan.accelerator_bytes} if plan.accelerator_bytes else {})
 
 
 def _interval(ratio: Ratio) -> str:

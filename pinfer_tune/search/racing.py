@@ -28,7 +28,7 @@ def merits(
     errors: defaultdict[object, dict[Params, float]] = defaultdict(dict)
     for params in logs.keys() & predicted.keys():
         error = logs[params] - math.log(predicted[params])
-        errors[params.selector, params.lossy, params.threads][params] = error
+        errors[params.selector, params.lossy, params.threads, params.accelerator][params] = error
     for kind in errors.values():
         usual = statistics.median(kind.values())
         for params, error in kind.items():

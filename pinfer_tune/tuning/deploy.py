@@ -6,9 +6,9 @@ from typing import Any
 
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.params import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import lossy_selector
-from pinfer_tune.errors import InputError
+from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
@@ -16,10 +16,12 @@ from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import too_small
+from pinfer_tune.tuning.offloading import Equipper, checked, processor_of
 from pinfer_tune.tuning.prepare import Prepared, check_applies, choose_context, pack, with_profile
 from pinfer_tune.tuning.setup import Knobs, Setup
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import Tuned, find_tuned
+from pinfer_tune.tuning.wish import Wish
 from pinfer_tune.units import MIB, format_size
 
 Fixed = dict[str, Any]
@@ -44,7 +46,7 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
             raise InputError(
                 f"this config was tuned for {stored}; to use {asked}, tune the model again"
             )
-    backend = setup.backend or tuned.backend
+    backend = setup.backend or tuned.cpu_backend or tuned.backend
     context = setup.context or tuned.budget.context
     budget = tuned.budget.memory_bytes if setup.memory_bytes is None else setup.memory_bytes
 
@@ -72,6 +74,36 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         return pack(tuned.model, again, reporter, weights=key.weights)
     except InputError as error:
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
+
+
+def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
+    return _reopen(tuned, Setup(store_dir=store_dir), Knobs(), reporter).store
+
+
+def _with_accelerator(
+    tuned: Tuned, prepared: Prepared, wish: Wish, fixed: Fixed, reporter: Reporter
+) -> tuple[Prepared, Fixed]:
+    """The CPU stands in for a tuned accelerator that is missing, unless the user named it."""
+    name = tuned.params.accelerator if wish.free else wish.named
+    if name and name != tuned.params.accelerator:
+        kept = tuned.params.model_dump(include={"selector", "sparsity", "cluster_size"})
+        return Equipper.finding(wish, reporter).prepared(prepared, kept | fixed), fixed
+    try:
+        if name:
+            processor, was = processor_of(name), tuned.processor
+            if wish.free and processor.kind == "cpu" and was and was.kind != "cpu":
+                raise InputError(f"it was tuned on a {was}, and finds only a {processor}")
+            vram_bytes = wish.on_cpu.vram_bytes or (
+                tuned.budget.vram_bytes if processor == was else None
+            )
+            offload = checked(name, processor, prepared.store.packing, vram_bytes, reporter)
+            return replace(prepared, offloads={name: offload}), fixed
+    except (InputError, RunError) as error:
+        if wish.named:
+            raise
+        reporter.note(f"Warning: running without {name}, so not at the tuned speed: {error}.")
+    wish.warn_of_idle_knobs(reporter)
+    return prepared, fixed | {"accelerator": ""}
 
 
 def _asked_loss(setup: Setup, model: Architecture) -> float | None:
@@ -103,14 +135,20 @@ def _tuned_params(tuned: Tuned, prepared: Prepared, fixed: Fixed, reporter: Repo
         prepared = replace(prepared, process_bytes=tuned.memory.process_bytes)
     cores = {"threads": min(tuned.params.threads, usable_cores())}
     params, fitter = tuned.params.model_copy(update=cores | fixed), prepared.fitter()
+    if swapped := params.accelerator != tuned.params.accelerator:
+        others = params.model_dump(exclude=set(ACCELERATOR_KNOBS))
+        params = Params(**others | fixed)
     prepared.spec(params)
-    same_budget = (prepared.memory_bytes, prepared.context) == (
+    offload = prepared.offloads.get(params.accelerator)
+    same_budget = (prepared.memory_bytes, prepared.context, offload and offload.vram_bytes) == (
         tuned.budget.memory_bytes,
         tuned.budget.context,
+        tuned.budget.vram_bytes,
     )
-    if same_budget and fitter.fits(params):
+    if same_budget and not swapped and fitter.fits(params):
         return params
-    kept = params.model_dump(exclude={"cache_size", "hot_neuron_threshold"})
+    refitted = ACCELERATOR_KNOBS if swapped else ("vram_size", "shared_size")
+    kept = params.model_dump(exclude={"cache_size", "hot_neuron_threshold", *refitted})
     params = fitter.default(kept | fixed, tuned.params.hot_neuron_threshold)
     reporter.note(
         f"The setup is not the tuned one, so the cache is now {format_size(params.cache_size)} "
@@ -155,6 +193,22 @@ def _check_loss(deployed: Deployment, setup: Setup, settled: bool, reporter: Rep
         )
 
 
+def _with_lossy_terms(
+    tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
+) -> tuple[Prepared, Fixed, bool]:
+    """Also gives the user's knobs, and whether the lossy ones were just settled on a budget."""
+    fixed = _overrides(tuned, setup, Knobs.parse(setup.knobs).fixed, prepared.store.architecture)
+    selector = fixed.get("selector", tuned.params.selector)
+    settled = selector != tuned.params.selector and "sparsity" not in fixed
+    if tuned.calibration and selector == tuned.params.selector:
+        return replace(prepared, calibration=folder / tuned.calibration), fixed, settled
+    budget: Fixed = {"max_kl": tuned.budget.max_kl, "max_error": tuned.budget.max_error}
+    unset = {name: value for name, value in budget.items() if getattr(setup, name) is None}
+    kept = {} if selector != tuned.params.selector else {"sparsity": tuned.params.sparsity}
+    fixed = {"selector": selector, **kept, **fixed}
+    return *_with_selector(prepared, fixed, replace(setup, **unset), reporter), settled
+
+
 def deployment(
     target: str,
     setup: Setup,
@@ -167,43 +221,35 @@ def deployment(
 
     A `prompt` that cannot run is refused before the model is downloaded and packed.
     """
-    knobs, texts = Knobs.parse(setup.knobs), read_texts(setup.text)
+    wish, texts = Wish.of(setup), read_texts(setup.text)
+    knobs, on_cpu = wish.knobs, wish.on_cpu
     if knobs.bounds:
         raise InputError(f"only `run` searches a range; give {min(knobs.bounds)} one value")
-    own_profile = setup.text or setup.profile
 
     if found := find_tuned(target):
         tuned, folder = found
-        prepared = _reopen(tuned, setup, knobs, reporter)
-        if own_profile:
+        prepared = _reopen(tuned, on_cpu, knobs, reporter)
+        if setup.text or setup.profile:
             prepared = with_profile(prepared, texts, setup.profile, reporter)
         else:
             prepared = replace(prepared, profile=folder / tuned.profile)
-        fixed = _overrides(tuned, setup, knobs.fixed, prepared.store.architecture)
-        selector = fixed.get("selector", tuned.params.selector)
-        settled = selector != tuned.params.selector and "sparsity" not in fixed
-        if tuned.calibration and selector == tuned.params.selector:
-            prepared = replace(prepared, calibration=folder / tuned.calibration)
-        else:
-            budget: Fixed = {"max_kl": tuned.budget.max_kl, "max_error": tuned.budget.max_error}
-            unset = {name: value for name, value in budget.items() if getattr(setup, name) is None}
-            kept = {} if selector != tuned.params.selector else {"sparsity": tuned.params.sparsity}
-            fixed = {"selector": selector, **kept, **fixed}
-            prepared, fixed = _with_selector(prepared, fixed, replace(setup, **unset), reporter)
+        prepared, fixed, settled = _with_lossy_terms(tuned, folder, prepared, on_cpu, reporter)
+        prepared, fixed = _with_accelerator(tuned, prepared, wish, knobs.fixed | fixed, reporter)
         params = _tuned_params(tuned, prepared, fixed, reporter)
         deployed = Deployment(prepared, prepared.spec(params), tuned)
         _check_loss(deployed, setup, settled, reporter)
         return deployed
 
-    prepared = pack(target, setup, reporter, prompt=prompt)
+    equipper = Equipper.finding(replace(wish, free=False), reporter)
+    prepared, fixed = pack(target, setup, reporter, prompt=prompt), Knobs.parse(on_cpu.knobs).fixed
     threshold = (
-        knobs.fixed.get("hot_neuron_threshold")
-        or prepared.fitter().default(knobs.fixed).hot_neuron_threshold
+        fixed.get("hot_neuron_threshold") or prepared.fitter().default(fixed).hot_neuron_threshold
     )
-    lossy = lossy_selector(knobs.fixed.get("selector", "dense")) or knobs.fixed.get("routing_slack")
-    if measured or setup.profile or lossy or 0 < threshold < 1:
+    lossy = lossy_selector(fixed.get("selector", "dense")) or fixed.get("routing_slack")
+    if measured or setup.profile or lossy or wish.named or 0 < threshold < 1:
         prepared = with_profile(prepared, texts, setup.profile, reporter)
-    prepared, fixed = _with_selector(prepared, knobs.fixed, setup, reporter)
+    prepared, fixed = _with_selector(prepared, fixed, on_cpu, reporter)
+    prepared = equipper.prepared(prepared, fixed := knobs.fixed | fixed)
     deployed = Deployment(prepared, prepared.spec(prepared.fitter().default(fixed)), None)
     _check_loss(deployed, setup, "sparsity" not in knobs.fixed, reporter)
     return deployed

@@ -11,6 +11,7 @@ from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.profile import TRACE_TOKENS
+from pinfer_tune.engine.trace import Trace
 from pinfer_tune.measure.device import existing
 from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
@@ -20,12 +21,14 @@ from pinfer_tune.model.quants import K_QUANTS
 from pinfer_tune.model.records import Layout, Neurons
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter
-from pinfer_tune.tuning.prepare import size_up
+from pinfer_tune.tuning.offloading import Equipper, sharing_of
+from pinfer_tune.tuning.prepare import size_up, speed_label
 from pinfer_tune.tuning.profiler import MAX_CALIBRATION_TOKENS
 from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.setup import Knobs, Setup, max_loss
+from pinfer_tune.tuning.setup import Setup, max_loss
 from pinfer_tune.tuning.space import Space
 from pinfer_tune.tuning.texts import read_texts
+from pinfer_tune.tuning.wish import Wish
 
 _SAMPLE_NEURONS = 256
 _PACKING_PASSES = 2.5  # reading, checking and hashing the weights, beside quantising them
@@ -68,18 +71,24 @@ def _packing_s(packing: Packing, store_bytes: int) -> float:
 
 def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     read_texts(setup.text)
+    equipper = Equipper.finding(wish := Wish.of(setup), reporter)
     sized, root = size_up(request.model, setup, reporter), catalog.root_of(setup.store_dir)
     memory, packing = sized.fitter.memory, sized.fitter.memory.packing
     model, (counts, trace) = packing.model, typical(packing)
+
+    def trace_for(selector: str) -> Trace:
+        return dense_trace(packing) if selector == "dense" else trace
+
     fitter = Fitter(memory, sized.fitter.budget_bytes, counts)
-    space = Space(fitter, Knobs.parse(setup.knobs), prompts=request.objective.name == "ttft")
-    params, notes = space.default, space.left_out()
+    fitter = equipper.fitter(fitter, request.model, wish.knobs.fixed, trace_for, root)
+    space = Space(fitter, wish.knobs, prompts=request.objective.name == "ttft")
+    params, notes = space.default, space.left_out() + equipper.notes
 
     cost = CostModel(
         packing, params.selector, device_rates(memory.backend.name, packing.layout, root)
     )
-    predictor = Predictor(cost, dense_trace(packing) if params.selector == "dense" else trace)
-    ranking = fitter.ranking(params.cluster_size)
+    predictor = Predictor(cost, trace_for(params.selector))
+    ranking, sharing = fitter.ranking(params.cluster_size), sharing_of(fitter, params)
     tokens = MAX_CALIBRATION_TOKENS if model.transformer else model.replay_tokens // 3
     prompts = 0 if setup.profile else (tokens + TRACE_TOKENS) / PROMPT_TOKENS
     store_bytes = packing.record_bytes + sum(
@@ -95,15 +104,15 @@ def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     )
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
-    speed = 1 / float(predictor.token_seconds(params, ranking).mean())
-    prompt_s = predictor.prompt_seconds(params, ranking)
+    speed = 1 / float(predictor.token_seconds(params, ranking, sharing).mean())
+    prompt_s = predictor.prompt_seconds(params, ranking, sharing)
     if speed < (request.objective.min_tokens_per_s or 0):
         notes.append("The modelled speed is below --min-speed, even with all of the memory.")
     return Forecast(
         model=sized.description.name,
-        label=model.label,
+        label=speed_label(model, params, fitter.memory.offloads),
         quant=packing.quant,
-        backend=memory.backend.name,
+        backend=params.accelerator or memory.backend.name,
         memory_bytes=fitter.budget_bytes,
         context=memory.context,
         params=params,

@@ -1,7 +1,7 @@
 """What must be the same for one run's trials to count in another."""
 
 import hashlib
-import inspect
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,13 @@ from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.units import GIB
 
 
-def _code(backend: str) -> str:
+def _code(backends: Iterable[str]) -> str:
     """The files themselves, since a checkout changes while its version stays."""
     sources = sorted(Path(pinfer_tune.__file__).parent.rglob("*.py"))
     sources = [path for path in sources if not {"backends", "plugins"} & set(path.parts[-3:-1])]
-    files = [
-        *sources,
-        Path(_native.__file__),
-        Path(inspect.getfile(type(registry.backend(backend)))),
-    ]
-    package = next(plugin.package for plugin in registry.plugins() if backend in plugin.backends)
-    return digest(package, [hashlib.sha256(path.read_bytes()).hexdigest() for path in files])
+    files = (*sources, Path(_native.__file__))
+    contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
+    return digest(contents, [registry.code_digest(name) for name in backends])
 
 
 def device_kind(folder: Path) -> dict[str, Any]:
@@ -43,10 +39,14 @@ def identity(problem: Problem, setup: Setup) -> dict[str, Any]:
     counts = hashlib.sha256(profile.counts(prepared.store).tobytes()).hexdigest()
     # A budget that the user left open matters only where the model does not fit in it.
     memory = setup.memory_bytes or problem.space().budgets()[1] - prepared.process_bytes
+    accelerators = {
+        name: [offload.processor.name, offload.vram_bytes]
+        for name, offload in prepared.offloads.items()
+    }
     return {
         "model": [prepared.store.folder.name, counts, profile.evaluation()],
-        "device": [device_kind(prepared.store.folder), prepared.backend],
-        "code": _code(prepared.backend),
+        "device": [device_kind(prepared.store.folder), prepared.backend, accelerators],
+        "code": _code([prepared.backend, *accelerators]),
         "budget": problem.budget.model_dump() | {"memory_bytes": memory},
         "space": [knobs.fixed, knobs.bounds, {o.name: o.setting.knobs for o in problem.options}],
         "objective": asdict(problem.objective),

@@ -68,6 +68,16 @@ class Offers:
         if "selector" not in fixed and "sparsity" not in fixed:
             self._try("neuron sparsity", lambda: self._sparsity(streams))
 
+    def adapt(self, ready: Callable[[Option], Prepared]) -> None:
+        """Leaves out any option that `ready` refuses."""
+
+        def keep(option: Option) -> None:
+            self.options.append(replace(option, prepared=ready(option)))
+
+        collected, self.options = self.options, []
+        for option in collected:
+            self._try(f"the option {option.name}", partial(keep, option))
+
     def _try(self, what: str, offer: Callable[[], None]) -> None:
         try:
             offer()

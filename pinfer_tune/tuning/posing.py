@@ -3,28 +3,30 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from pinfer_tune import registry
 from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.lossy import Offers, with_selector
+from pinfer_tune.tuning.offloading import Equipper
 from pinfer_tune.tuning.prepare import Prepared, pack, with_profile, with_trace
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import DEFAULT_MAX_ERROR, DEFAULT_MAX_KL, Knobs, Setup
 from pinfer_tune.tuning.texts import Texts
-from pinfer_tune.tuning.tuned import (
-    Budget,
-)
+from pinfer_tune.tuning.tuned import Budget
+from pinfer_tune.tuning.wish import Wish
 from pinfer_tune.units import format_size
 
 
-def _announce(prepared: Prepared, reporter: Reporter) -> None:
+def _announce(prepared: Prepared, accelerator: str, reporter: Reporter) -> None:
     manifest = prepared.store.manifest
     label = f" ({manifest.architecture.label})" if manifest.architecture.label else ""
     precision = "its own types" if manifest.quant == "own" else manifest.quant
+    backends = " and ".join(filter(None, [prepared.backend, accelerator]))
     reporter.note(
         f"Tuning {prepared.model}{label}: {format_size(sum(manifest.file_bytes.values()))} at "
-        f"{precision}, in {format_size(prepared.memory_bytes)}, on {prepared.backend}."
+        f"{precision}, in {format_size(prepared.memory_bytes)}, on {backends}."
     )
 
 
@@ -32,9 +34,18 @@ def pose(
     request: Request, setup: Setup, texts: Texts, reporter: Reporter
 ) -> tuple[Problem, list[str]]:
     """Also gives a sentence for each thing that the search leaves out."""
-    knobs = Knobs.parse(setup.knobs)
+    for failure in registry.failures():
+        reporter.note(f"Warning: {failure}.")
+    wish = Wish.of(setup)
+    equipper = Equipper.finding(wish, reporter)
     prepared = with_profile(pack(request.model, setup, reporter), texts, setup.profile, reporter)
-    prepared, fixed = with_selector(prepared, knobs.fixed, setup, texts, reporter)
+    setup, knobs = wish.on_cpu, wish.knobs
+    prepared, fixed = with_selector(
+        prepared, Knobs.parse(setup.knobs).fixed, setup, texts, reporter
+    )
+    prepared = with_trace(prepared, prepared.fitter().nearest(fixed))
+    fixed = knobs.fixed | fixed
+    prepared = equipper.prepared(prepared, fixed)
     budget = Budget(
         memory_bytes=prepared.memory_bytes,
         max_kl=DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl,
@@ -43,19 +54,18 @@ def pose(
     )
     problem = Problem(prepared, replace(knobs, fixed=fixed), budget, request.objective)
     space = problem.space()
-    _announce(prepared, reporter)
+    _announce(prepared, wish.named, reporter)
     left_out = [] if request.objective.name == "memory" else space.left_out()
     for sentence in left_out:
         reporter.note(sentence)
     offers = Offers(prepared, setup, texts, reporter)
     offers.collect(space.default, decoding=request.objective.name != "ttft")
-    problem = replace(
-        problem, prepared=with_trace(prepared, space.default), options=tuple(offers.options)
-    )
+    offers.adapt(lambda option: equipper.prepared(option.prepared, fixed | option.setting.knobs))
+    problem = replace(problem, options=tuple(offers.options))
     with (
         reporter.task("Measuring the device"),
         suppress(InputError, RunError),
     ):  # screening says why
         for one in (prepared, *(option.prepared for option in offers.options)):
             device_rates(one.backend, one.store.layout, one.store.folder.parent)
-    return problem, left_out + offers.notes
+    return problem, left_out + offers.notes + equipper.notes

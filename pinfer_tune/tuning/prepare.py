@@ -1,22 +1,26 @@
 """The one-off work before an engine can run: checking the budget, packing and profiling."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pinfer_tune import registry, worker
+from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.lossy import stage_shapes
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.placement import Offload
 from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile, halves
-from pinfer_tune.engine.support import check_support, lossy_selector
+from pinfer_tune.engine.support import check_support, lacking, lossy_selector
+from pinfer_tune.engine.trace import Trace
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import copy_file
+from pinfer_tune.measure.backends import TRUSTED, fastest_backend, vet
 from pinfer_tune.measure.device import available_memory
-from pinfer_tune.measure.probe import fastest_backend, process_footprint
+from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.memo import digest, remember, remembered
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
@@ -31,6 +35,7 @@ from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.profiler import make_profile, retrace
 from pinfer_tune.tuning.setup import Knobs, Setup
 from pinfer_tune.tuning.texts import Texts, builtin_texts
+from pinfer_tune.tuning.wish import Wish, check_able
 from pinfer_tune.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
@@ -39,23 +44,33 @@ _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
 
 
+def speed_label(model: Architecture, params: Params, offloads: Mapping[str, Offload]) -> str | None:
+    offload = offloads.get(params.accelerator)
+    emulated = offload is not None and offload.processor.kind == "cpu"
+    parts = [model.label, f"{params.accelerator} emulated on the CPU" * emulated]
+    return ", ".join(filter(None, parts)) or None
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A packed model, and the terms on which it runs."""
 
     model: str
     store: Store
-    backend: str
+    backend: str  # the CPU's
     context: int
     memory_bytes: int
     process_bytes: int
     profile: Path | None = None
     calibration: Path | None = None
     trace: Path | None = None  # a predictor's, in place of the profile's
+    offloads: Mapping[str, Offload] = field(default_factory=dict)
 
     def fitter(self) -> Fitter:
         backend = registry.backend(self.backend)
-        memory = MemoryModel(self.store.packing, backend, self.context, self.process_bytes)
+        memory = MemoryModel(
+            self.store.packing, backend, self.context, self.process_bytes, self.offloads
+        )
         counts = Profile(self.profile).counts(self.store) if self.profile else None
         return Fitter(memory, self.memory_bytes, counts)
 
@@ -65,15 +80,28 @@ class Prepared:
             self.store.folder, self.profile, self.backend, self.context, params, self.calibration
         )
 
+    def label(self, params: Params) -> str | None:
+        """What qualifies the speeds of this config."""
+        return speed_label(self.store.architecture, params, self.offloads)
+
+    def trace_for(self, selector: str) -> Trace:
+        """What a threshold or routing slack skips is in no trace: it is modelled as computed."""
+        traced = self.trace or self.store.architecture.top_k or selector == "gate_first"
+        path = self.trace or self.profile
+        return (
+            Profile(path).trace(self.store) if traced and path else dense_trace(self.store.packing)
+        )
+
     def evaluation(self) -> tuple[list[int], list[int]]:
         assert self.profile
         return halves(Profile(self.profile).evaluation())
 
     def reference(self, params: Params) -> EngineSpec:
-        """The same model at the same precision, with nothing skipped."""
+        """The same model at the same precision, with nothing skipped, on a backend of our own."""
         kept = params.model_dump(include={"threads", "chunk_size", "io_depth"})
-        return self.spec(
-            self.fitter().nearest(kept | {"selector": self.store.architecture.selectors[0]})
+        ours = self if self.backend in TRUSTED else replace(self, backend=TRUSTED[0])
+        return ours.spec(
+            ours.fitter().nearest(kept | {"selector": self.store.architecture.selectors[0]})
         )
 
 
@@ -171,12 +199,18 @@ class Sized:
 
 def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None) -> Sized:
     """Refuses what cannot work, and downloads no weights."""
-    description, knobs = registry.reader(name).describe(name), Knobs.parse(setup.knobs)
+    wish = Wish.of(setup)
+    setup, knobs = wish.on_cpu, Knobs.parse(wish.on_cpu.knobs)
+    description = registry.reader(name).describe(name)
     model, packing = description.architecture, _choose_packing(description, setup, knobs)
     check_applies(setup, model, reporter)
+    if wish.named:
+        check_able(wish.named, packing)
     if setup.profile:
         only_profile(setup.profile)
-    backend = registry.backend(setup.backend or fastest_backend(packing))
+    backend = registry.backend(setup.backend or fastest_backend(packing, reporter))
+    if setup.backend and not lacking(backend, packing):
+        vet(backend.name, packing.layouts)
     context = choose_context(model, setup.context, reporter)
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
         tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)

@@ -1,13 +1,15 @@
 """All that decides a search on our own engine. It can be sent to a worker."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pinfer_tune.engine.params import Params
+from pinfer_tune.errors import InputError
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.tuning.calibrating import Option
 from pinfer_tune.tuning.prepare import Prepared
 from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.tuning.space import Space, Spaces
+from pinfer_tune.tuning.space import LOSSLESS, Space, Spaces
 from pinfer_tune.tuning.tuned import Budget
 
 
@@ -19,16 +21,24 @@ class Problem:
     objective: Objective
     options: tuple[Option, ...] = ()
 
-    def space(self, option: Option | None = None) -> Space:
+    def space(self, option: Option | None = None, accelerator: str = "") -> Space:
         fixed = self.knobs.fixed | (option.setting.knobs if option else {})
+        if accelerator:
+            fixed["accelerator"] = accelerator
         fitter = (option.prepared if option else self.prepared).fitter()
         return Space(
             fitter, replace(self.knobs, fixed=fixed), prompts=self.objective.name == "ttft"
         )
 
     def spaces(self) -> Spaces:
-        lossy = {option.name: self.space(option) for option in self.options}
-        return Spaces(self.space(), lossy, shrinks=self.objective.name == "memory")
+        """An accelerator that was found, and not named, races the CPU alone."""
+        others = {option.name: self.space(option) for option in self.options}
+        for option in () if "accelerator" in self.knobs.fixed else (None, *self.options):
+            for found in (option.prepared if option else self.prepared).offloads:
+                with suppress(InputError):  # it cannot meet a range that the user gave
+                    name = f"{option.name if option else LOSSLESS} with {found}"
+                    others[name] = self.space(option, found)
+        return Spaces(self.space(), others, shrinks=self.objective.name == "memory")
 
     def option(self, params: Params) -> Option | None:
         """The one that these params turn on."""

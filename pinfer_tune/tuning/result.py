@@ -34,6 +34,24 @@ def unpaid(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
+def unused(problem: Problem, trials: Sequence[Trial], chosen: Params) -> Iterator[str]:
+    """What became of each accelerator that was found, and is not in the chosen config."""
+
+    def best(name: str) -> float:
+        ran = (trial.measured for trial in trials if trial.params.accelerator == name)
+        return max((measured.tokens_per_s for measured in ran if measured), default=0)
+
+    for name in sorted(problem.prepared.offloads.keys() - {chosen.accelerator}):
+        faults = [t.detail for t in trials if t.params.accelerator == name and t.failed]
+        why = f"its trials failed ({faults[-1]})" if faults else "the search ended before its turn"
+        if best(name):
+            why = (
+                f"it gave no proven gain: its best single run made {best(name):.1f} tokens/s, "
+                f"against {best(chosen.accelerator):.1f}"
+            )
+        yield f"The backend {name} is not used, since {why}."
+
+
 def result_of(study: Study) -> Tuned | None:
     """The config that a worker left in the study."""
     if not (result := study.recall("result")):
@@ -71,14 +89,18 @@ def tuned_config(
         needed = max(plan.total_bytes, verdict.measured.peak_rss_bytes, startup_bytes)
         found = min(round_up(needed, MIB), budget.memory_bytes)
         budget = budget.model_copy(update={"memory_bytes": found})
+    if offload := prepared.offloads.get(params.accelerator):
+        budget = budget.model_copy(update={"vram_bytes": offload.vram_bytes})
     kept = {"profile": prepared.profile, "calibration": prepared.calibration}
     names = {kind: f"{kind}-{file_digest(path)[:16]}.npz" for kind, path in kept.items() if path}
     tuned = Tuned(
         schema_version=SCHEMA_VERSION,
         model=prepared.model,
-        label=prepared.store.architecture.label,
+        label=prepared.label(params),
         device=this_device(),
-        backend=prepared.backend,
+        backend=params.accelerator or prepared.backend,
+        cpu_backend=prepared.backend if offload else None,
+        processor=offload.processor if offload else None,
         store=_store_key(prepared),
         profile=names["profile"],
         calibration=names.get("calibration"),

@@ -29,7 +29,7 @@ from pinfer_tune.tuning.identity import device_kind, identity
 from pinfer_tune.tuning.posing import pose
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.result import result_of, tuned_config, unpaid
+from pinfer_tune.tuning.result import result_of, tuned_config, unpaid, unused
 from pinfer_tune.tuning.screening import Screening, screen
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.target import EngineTarget
@@ -129,6 +129,7 @@ class _Tuning:
         )
         notes = [*self._notes, *target.notes, *verdict.notes]
         notes += unpaid(problem, trials) if verdict.confirmed and not verdict.params.lossy else ()
+        notes += unused(problem, trials, verdict.params)
         quality = target.qualities.get(verdict.params, Quality())
         return tuned_config(problem, target.default, verdict, quality, search, notes)
 
@@ -185,7 +186,7 @@ def _about(problem: Problem) -> dict[str, object]:
     prepared = problem.prepared
     return {
         "model": prepared.model,
-        "label": prepared.store.architecture.label,
+        "label": prepared.label(problem.space().default),
         "quant": prepared.store.manifest.quant,
         "device": device_kind(prepared.store.folder),
         "budget": problem.budget.model_dump(),

@@ -12,11 +12,10 @@ import numpy as np
 from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.predictor import Predictor
 from pinfer_tune.cost.rates import device_rates
-from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.engine.params import Params
-from pinfer_tune.engine.profile import Profile
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Coordinates, Point
 from pinfer_tune.tuning.fitting import Fitter
+from pinfer_tune.tuning.offloading import sharing_of
 from pinfer_tune.tuning.problem import Problem
 
 Niche = tuple[object, ...]
@@ -40,10 +39,7 @@ class Modelled:
         prepared = self._problem.prepared_for(params)
         store, key = prepared.store, (prepared.store.folder.name, params.selector)
         if key not in self._parts:
-            # What a threshold or routing slack skips is in no trace: it is modelled as computed.
-            traced = prepared.trace or store.architecture.top_k or params.selector == "gate_first"
-            path = prepared.trace or prepared.profile
-            trace = Profile(path).trace(store) if traced and path else dense_trace(store.packing)
+            trace = prepared.trace_for(params.selector)
             rates = device_rates(prepared.backend, store.layout, store.folder.parent)
             model = CostModel(store.packing, params.selector, rates)
             self._parts[key] = prepared.fitter(), Predictor(model, trace)
@@ -53,9 +49,10 @@ class Modelled:
         """As Objective.rate would measure it."""
         (fitter, predictor), objective = self._part(params), self._problem.objective.name
         ranking = fitter.ranking(params.cluster_size)
+        sharing = sharing_of(fitter, params)
         if objective == "ttft":
-            return 1 / predictor.prompt_seconds(params, ranking)
-        seconds = predictor.token_seconds(params, ranking)
+            return 1 / predictor.prompt_seconds(params, ranking, sharing)
+        seconds = predictor.token_seconds(params, ranking, sharing)
         return 1 / float(np.quantile(seconds, 0.99) if objective == "p99" else seconds.mean())
 
     def memory_bytes(self, params: Params) -> int:
@@ -78,7 +75,8 @@ def _niche(params: Params, point: Coordinates) -> Niche:
     """The traits for which the model may err alike."""
     prefetching = min(params.prefetch_depth, 2)
     pinning, deep = point.get("hot_share", 0) > 0.5, params.io_depth > 8
-    return params.threads, point.get("option"), params.cluster_size, prefetching, pinning, deep
+    kind = point.get("option"), params.accelerator
+    return params.threads, kind, params.cluster_size, prefetching, pinning, deep
 
 
 class _Screen:

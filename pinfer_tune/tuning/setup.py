@@ -22,8 +22,8 @@ DEFAULT_MAX_KL, DEFAULT_MAX_ERROR = 0.01, 0.05
 Setting = str | float | Sequence[float]  # text is as --set takes it
 
 _STORE_KNOBS = {"record": get_args(Record), "order": get_args(Order)}
-_LIST_KNOBS = ("sparsity", "routing_slack", "force_full_precision_layers")
-_SIZE_KNOBS = ("cache_size", "prefetch_quota", "merge_size")
+_LIST_KNOBS = ("sparsity", "routing_slack", "force_full_precision_layers", "cpu_layers")
+_SIZE_KNOBS = ("cache_size", "prefetch_quota", "merge_size", "vram_size", "shared_size")
 _ANY_PARAMS = {"cluster_size": 1, "cache_size": 0, "hot_neuron_threshold": 0, "prefetch_depth": 0,
                "threads": 1, "selector": "dense"}  # fmt: skip
 
@@ -33,6 +33,7 @@ class Setup:
     """The command line's setup options. None means the default, or a tuned config's own value."""
 
     memory_bytes: int | None = None
+    vram_bytes: int | None = None
     context: int | None = None
     quant: Precision | None = None
     max_kl: float | None = None
@@ -71,6 +72,10 @@ def max_loss(setup: Setup, model: Architecture) -> float:
     return DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error
 
 
+def knob_name(given: str) -> str:
+    return given.strip().lower().replace("-", "_")
+
+
 @dataclass(frozen=True)
 class Knobs:
     """`Setup.knobs`, understood."""
@@ -85,7 +90,7 @@ class Knobs:
     def parse(cls, settings: Mapping[str, Setting]) -> "Knobs":
         fixed, bounds, store = {}, {}, dict[str, Any]()
         for given, value in settings.items():
-            name, text = given.strip().lower().replace("-", "_"), str(value).strip().lower()
+            name, text = knob_name(given), str(value).strip().lower()
             if name in _STORE_KNOBS:
                 if text not in _STORE_KNOBS[name]:
                     raise unknown(name, text, _STORE_KNOBS[name])
@@ -119,6 +124,8 @@ def _value(name: str, text: str) -> Any:
             value = parse_size(text)
         elif name in _LIST_KNOBS:
             value = _numbers(text, shares=name in get_args(LossyKnob))
+        elif name == "accelerator" and text == "none":
+            value = ""
         elif Params.model_fields[name].annotation in (int, float):
             value = parse_number(text)
     except InputError as error:

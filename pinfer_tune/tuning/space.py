@@ -9,9 +9,10 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Chooser, Coordinates
 from pinfer_tune.tuning.fitting import Fitter
 from pinfer_tune.tuning.setup import Knobs
+from pinfer_tune.tuning.split_space import SplitSpace
 from pinfer_tune.units import KIB, MIB, round_up
 
-_LOSSLESS = "lossless"
+LOSSLESS = "lossless"
 _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
 _RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
 _CHUNK_SIZES = (16, MAX_CHUNK_SIZE)
@@ -29,6 +30,7 @@ class Space:
         self.default = self._bounded_default()
         streaming_asked = "hot_neuron_threshold" in knobs.bounds
         self.streams = self.default.hot_neuron_threshold < 1 or streaming_asked
+        self._split = SplitSpace(fitter, knobs, self.default, self.streams, prompts)
 
     def within(self, budget_bytes: int) -> "Space":
         return Space(self._fitter.within(budget_bytes), self._knobs, prompts=self._prompts)
@@ -92,6 +94,8 @@ class Space:
         }
         for name in ("threads", "io_depth", "merge_size", "cache_window_size"):
             common[name] = getattr(self.default, name)
+        if self.default.accelerator:
+            common |= self._split.start()
         starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1))
         seeds = [
             common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
@@ -129,7 +133,11 @@ class Space:
             ]
         params = self.default.model_copy(update=values)
         if self.streams:
-            params = self._suggest_memory(trial, self._suggest_reading(trial, params))
+            params = self._suggest_reading(trial, params)
+        if params.accelerator:
+            params = self._split.suggest(trial, params)
+        if self.streams:
+            params = self._suggest_memory(trial, params)
         return params if self._fitter.fits(params) else None
 
     def _suggest_reading(self, trial: Chooser, params: Params) -> Params:
@@ -173,6 +181,7 @@ class Space:
                 high,
                 self._fitter.highest_threshold(params.model_copy(update={"cache_size": least})),
             )
+            low = max(low, min(self._fitter.least_threshold(params), high))
             threshold = min(
                 round(low + trial.suggest_float("hot_share", 0, 1) * (high - low), 4), high
             )
@@ -188,16 +197,16 @@ class Space:
 
 
 class Spaces:
-    """The lossless space, and one more for each lossy option.
+    """The lossless space, and others for lossy options and for accelerators.
 
     With `shrinks`, the budget is a coordinate too.
     """
 
     def __init__(
-        self, lossless: Space, lossy: Mapping[str, Space], *, shrinks: bool = False
+        self, lossless: Space, others: Mapping[str, Space], *, shrinks: bool = False
     ) -> None:
         self.default, self.budgets = lossless.default, lossless.budgets()
-        self._spaces, self._shrinks = {**lossy, _LOSSLESS: lossless}, shrinks
+        self._spaces, self._shrinks = {**others, LOSSLESS: lossless}, shrinks
 
     def starts(self) -> list[Coordinates]:
         spaces = self._spaces
@@ -212,7 +221,7 @@ class Spaces:
     def suggest(self, trial: Chooser, budget_bytes: int | None = None) -> Params | None:
         names = list(self._spaces)
         space = self._spaces[
-            trial.suggest_categorical("option", names) if len(names) > 1 else _LOSSLESS
+            trial.suggest_categorical("option", names) if len(names) > 1 else LOSSLESS
         ]
         if self._shrinks and not budget_bytes:
             budget_bytes = self.budget_at(trial.suggest_float(MEMORY_SHARE, 0, 1))

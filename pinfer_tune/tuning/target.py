@@ -44,6 +44,10 @@ def _excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
     return f"{name} of {quality.loss:.3g}, over the budget of {allowed:g}"
 
 
+def _on(params: Params) -> str:
+    return f" on the backend {params.accelerator}" if params.accelerator else ""
+
+
 def _deviation(expected: Floats, found: Floats) -> float:
     """Over the tokens that both have. Adding a constant to all logits changes nothing."""
     count = min(len(expected), len(found))
@@ -123,7 +127,9 @@ class EngineTarget:
         deviation, budget = _deviation(self._expected, timed.answer), self.problem.budget
         lossy = _LOSSY_DEVIATION + math.sqrt(max(budget.max_kl, budget.max_error))
         if not deviation <= (lossy if params.lossy else _LOSSLESS_DEVIATION):
-            raise WrongAnswerError(f"its outputs are {deviation:.0%} off the default's")
+            raise WrongAnswerError(
+                f"its outputs{_on(params)} are {deviation:.0%} off the default's"
+            )
         return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
 
     def confirm(self, params: Params, timeout_s: float) -> Run:
@@ -150,7 +156,11 @@ class EngineTarget:
                 raise InputError(
                     f"the knobs that are set give {over}; lower them, or raise the budget"
                 )
-            raise RunError(f"the default config has {over}, so nothing can be compared with it")
+            backend = self.default.accelerator or self.problem.prepared.backend
+            raise RunError(
+                f"on the backend {backend}, the default config has {over}, "
+                "so nothing can be compared with it"
+            )
 
     def verifying_runs(self, params: Params) -> float:
         return 1.5 + params.lossy * 2 * QUALITY_TOKENS * self._token_s / self.run_s
@@ -167,5 +177,5 @@ class EngineTarget:
         if over := _excess(
             self.quality(params, timeout_s), self.problem.budget, lossy=params.lossy
         ):
-            raise WrongAnswerError(f"it has {over}")
+            raise WrongAnswerError(f"it has{_on(params)} {over}")
         return params

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pinfer_tune.engine.compute import Processor
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
@@ -43,6 +44,7 @@ class Budget(_Section):
     max_kl: float = Field(ge=0)
     max_error: float = Field(ge=0)
     context: int = Field(ge=2, le=MAX_CONTEXT)
+    vram_bytes: int | None = Field(default=None, gt=0, description="Where an accelerator is used")
 
 
 class Default(Measured):
@@ -74,7 +76,9 @@ class Tuned(_Section):
         description="What qualifies the speeds, such as 'synthetic, FFN-only'"
     )
     device: Device
-    backend: str
+    backend: str = Field(description="The accelerator, or without one the CPU's backend")
+    cpu_backend: str | None = Field(default=None, description="What works beside an accelerator")
+    processor: Processor | None = Field(default=None, description="What that really ran on")
     store: StoreKey
     profile: str = Field(pattern=r"^profile-[\w.-]+\.npz$", description="A file beside this one")
     budget: Budget

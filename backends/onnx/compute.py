@@ -1,0 +1,98 @@
+"""Cuts pinned clusters into graphs, and runs those that a call touches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+from pinfer_tune.backends.onnx.graph import graph
+from pinfer_tune.backends.onnx.providers import chosen_provider, ort_values, session
+from pinfer_tune.backends.onnx.sizes import BATCH, graph_neurons
+
+from pinfer_tune.model.quants import Bytes, Floats, pad
+from pinfer_tune.native import allocate
+from pinfer_tune.plugin import Clusters, Layout, Task
+
+
+@contextmanager
+def _allocating() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the runtime tells a full device from other faults only in words
+        if any(words in str(error).lower() for words in ("bad_alloc", "failed to allocate")):
+            raise MemoryError(str(error)) from error
+        raise
+
+
+class _Graph:
+    """Some neurons, compiled for each number of tokens."""
+
+    def __init__(self, layout: Layout, records: Bytes, shapes: set[int]) -> None:
+        parts = {name: x for name, x in vars(layout.unpack(records)).items() if x is not None}
+        self.neurons = len(parts["up"])
+        # A mapping of their own: among the heap's temporaries, they would leave holes.
+        kept = allocate(np.float32, len(parts), self.neurons, layout.hidden)
+        np.stack(list(parts.values()), out=kept)
+        self._weights, provider = ort_values(dict(zip(parts, kept, strict=True))), chosen_provider()
+        self._sessions = {
+            tokens: session(provider[0], graph(layout, self.neurons, tokens), self._weights)
+            for tokens in shapes
+        }
+
+    def run(self, inputs: Floats, scales: Floats, biases: Floats, threshold: float) -> Floats:
+        tokens = 1 if len(inputs) == 1 else BATCH
+        feeds = {
+            "inputs": pad(inputs, tokens),
+            "scales": pad(scales, tokens),
+            "biases": biases[None],
+            "minus_threshold": np.full((1, 1), -threshold, np.float32),
+        }
+        outputs: Floats = self._sessions[tokens].run(None, feeds)[0]
+        return outputs[: len(inputs)]
+
+
+class Compute:
+    def __init__(self, layout: Layout, max_tokens: int) -> None:
+        self._layout, self._step = layout, graph_neurons(layout)
+        self._shapes = {1, BATCH} if max_tokens > 1 else {1}
+        self._pinned: list[list[_Graph]] = []
+
+    def pin(self, records: Bytes) -> int:
+        size = self._layout.bytes_of(self._step)
+        with _allocating():
+            self._pinned.append(
+                [
+                    _Graph(self._layout, records[at : at + size], self._shapes)
+                    for at in range(0, len(records), size)
+                ]
+            )
+        return len(self._pinned)
+
+    def submit(self, task: Task, clusters: Clusters) -> None:
+        layout, step = self._layout, self._step
+        for handle in sorted(set(clusters[:, 0].tolist())):
+            graphs, (_, offsets, firsts, counts) = (
+                self._pinned[handle - 1],
+                clusters[clusters[:, 0] == handle].T,
+            )
+            within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+            places = (offsets // layout.record_bytes * layout.record_neurons).repeat(counts)
+            ids = np.full((len(graphs), step), -1)
+            ids.flat[places + within] = firsts.repeat(counts) + within
+            for index in np.flatnonzero(ids.max(axis=1) >= 0):
+                self._add(task, graphs[index], ids[index, : graphs[index].neurons])
+
+    def _add(self, task: Task, compiled: _Graph, ids: NDArray[np.int64]) -> None:
+        """`ids` has each of the graph's neurons in the layer, or -1 if it was not submitted."""
+        scales = task.scales[: task.tokens, ids // self._layout.expert_neurons] * (ids >= 0)
+        if task.mask is not None:
+            scales *= task.mask[: task.tokens, ids]
+        biases = np.zeros(len(ids), np.float32) if task.biases is None else task.biases[ids]
+        users = np.flatnonzero(scales.any(axis=1))
+        for some in (users[at : at + BATCH] for at in range(0, len(users), BATCH)):
+            with _allocating():
+                outputs = compiled.run(task.inputs[some], scales[some], biases, task.threshold)
+            task.outputs[some] += outputs
+
+    def wait(self) -> None:
+        pass  # submit has done the work, on the scheduler's thread for it

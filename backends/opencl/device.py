@@ -1,0 +1,62 @@
+"""Chooses an OpenCL device, and says what it really is."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cache
+from typing import Any, Literal
+
+import pyopencl as cl
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.plugin import Processor
+
+_VARIABLE = "PINFER_TUNE_OPENCL_DEVICE"
+# These run on the CPU, and can call themselves a GPU or an accelerator.
+_SOFTWARE = re.compile("llvmpipe|lavapipe|swiftshader|basic render|oclgrind|emulat", re.IGNORECASE)
+_NO_DRIVER = (
+    "no OpenCL driver has a device; install your GPU maker's "
+    "(on Debian: nvidia-opencl-icd, mesa-opencl-icd or intel-opencl-icd)"
+)
+
+
+def processor_of(device: Any) -> Processor:
+    kind: Literal["gpu", "cpu", "unknown"] = "unknown"
+    name = f"{device.name.strip()} ({device.platform.name.strip()} {device.driver_version.strip()})"
+    if device.type & cl.device_type.CPU or _SOFTWARE.search(name):
+        kind = "cpu"
+    elif device.type & cl.device_type.GPU:
+        kind = "gpu"
+    shares_memory = kind == "cpu" or bool(device.host_unified_memory)
+    return Processor(kind, name, device.global_mem_size, shares_memory)
+
+
+def _devices() -> list[Any]:
+    found = []
+    with suppress(cl.Error):  # the loader's way of saying that there is none
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                found += platform.get_devices()
+    return [d for d in found if d.available and d.compiler_available and d.endian_little]
+
+
+def _merit(device: Any) -> tuple[bool, bool, bool, int]:
+    found = processor_of(device)
+    return found.kind == "gpu", found.kind != "cpu", not found.shares_memory, device.global_mem_size
+
+
+@cache
+def chosen_device() -> Any:
+    """The best of those whose name has the user's words: a discrete GPU, with the most memory."""
+    devices, wanted = _devices(), os.environ.get(_VARIABLE, "").strip().lower()
+    if not devices:
+        raise InputError(_NO_DRIVER)
+    if named := [device for device in devices if wanted in processor_of(device).name.lower()]:
+        return max(named, key=_merit)
+    names = "; ".join(processor_of(device).name for device in devices)
+    raise InputError(f"no device has {_VARIABLE}={wanted!r} in its name; there are: {names}")
+
+
+@cache
+def context() -> Any:
+    return cl.Context([chosen_device()])

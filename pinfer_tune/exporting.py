@@ -1,0 +1,37 @@
+"""The exporter interface: from a tuned config to the files that another runtime takes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from pinfer_tune.tuning.tuned import Tuned
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    tuned: "Tuned"
+    out: Path  # where the files will lie, for the command that names them
+    vram_bytes: int | None
+    # Gives [layers, experts, neurons], by the model's own neuron ids: whether each is hot.
+    hot_set: Callable[[], NDArray[np.bool_]]
+
+
+@dataclass(frozen=True)
+class Export:
+    files: Mapping[str, bytes]  # by their names in the output folder, which the core writes
+    command: Sequence[str] = ()  # the arguments that launch the runtime
+    carried: Sequence[str] = ()  # the knobs that the files and the command hold
+    dropped: Mapping[str, str] = field(default_factory=dict)  # why each of some others was not
+
+
+class Exporter(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def export(self, job: ExportJob) -> Export:
+        """Raises InputError for a config that its runtime cannot take."""

@@ -1,0 +1,177 @@
+"""Which backends run here, whether they are right, and which of the CPU's is fastest.
+
+Drivers and other packages' backends run in workers, so that no fault of theirs ends the caller.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from pinfer_tune import native, registry, worker
+from pinfer_tune.cores import usable_cores
+from pinfer_tune.engine.compute import Accelerator, Processor, Task
+from pinfer_tune.engine.lane import Lane, blaming
+from pinfer_tune.engine.support import lacking
+from pinfer_tune.errors import InputError, RunError, WrongAnswerError
+from pinfer_tune.measure.checking import spot_check
+from pinfer_tune.measure.device import this_device
+from pinfer_tune.measure.probe import load_as_deployed
+from pinfer_tune.measure.process import peak_rss_bytes, rss_bytes
+from pinfer_tune.memo import remembered
+from pinfer_tune.model.packing import Packing
+from pinfer_tune.model.records import Layout
+from pinfer_tune.progress import Reporter
+from pinfer_tune.units import MIB, round_up
+
+TRUSTED = ("native", "reference")  # the test suite vouches for these on any device
+
+_RACE_NEURONS, _RACE_CALLS = 256, 5
+_LOOKING_S, _CHECKING_S = 60, 300
+_DRIVER_MARGIN = 1.1  # a compiler's peak differs a little from one kernel to the next
+
+
+@dataclass(frozen=True)
+class Sighting:
+    name: str
+    unavailable: str | None = None
+    runs_on: str | None = None
+    processor: Processor | None = None  # an accelerator's
+
+    @property
+    def emulated(self) -> bool:
+        return self.processor is not None and self.processor.kind == "cpu"
+
+
+def _sighting(name: str) -> Sighting:
+    backend = registry.installed(name)
+    try:
+        if reason := backend.unavailable():
+            return Sighting(name, reason)
+        processor = backend.processor() if isinstance(backend, Accelerator) else None
+        return Sighting(name, None, backend.describe(), processor)
+    except Exception as error:
+        return Sighting(name, f"{type(error).__name__}: {error}")
+
+
+def _sightings(names: Sequence[str]) -> list[Sighting]:
+    return [_sighting(name) for name in names]
+
+
+def survey(names: Sequence[str]) -> list[Sighting]:
+    try:
+        return worker.call(partial(_sightings, names), _LOOKING_S) if names else []
+    except RunError as error:
+        if len(names) == 1:
+            return [Sighting(names[0], f"on loading it, {error}")]
+        return [survey([name])[0] for name in names]
+
+
+def _key(name: str, layouts: Sequence[Layout], processor: Processor | None) -> tuple[object, ...]:
+    shapes = sorted(map(repr, set(layouts)))
+    device = asdict(this_device()), processor and asdict(processor)
+    return name, registry.code_digest(name), sys.executable, shapes, device
+
+
+def _check(name: str, layouts: Sequence[Layout]) -> str:
+    backend = registry.backend(name)
+    counts = backend.capabilities.work_group_sizes or (0,)
+    for layout in set(layouts):
+        for threads in counts if isinstance(backend, Accelerator) else (usable_cores(),):
+            with blaming(name):
+                wrong = spot_check(backend, layout, threads)
+            if wrong:
+                raise WrongAnswerError(f"the backend {name} gives wrong numbers: {wrong}")
+    return "passed"
+
+
+def _in_worker(name: str, job: "partial[str]") -> str:
+    try:
+        return worker.call(job, _CHECKING_S)
+    except RunError as error:
+        if str(error).startswith("the backend "):
+            raise
+        raise type(error)(f"the backend {name} failed ({error})") from error
+
+
+def vet(name: str, layouts: Sequence[Layout], processor: Processor | None = None) -> None:
+    """Raises RunError unless it computes this model's kind of layer rightly. A pass is kept."""
+    if name not in TRUSTED:
+        job = partial(_check, name, layouts)
+        remembered(("vetted", _key(name, layouts, processor)), partial(_in_worker, name, job))
+
+
+def _seconds_per_call(name: str, layout: Layout, neurons: int, tokens: int, threads: int) -> float:
+    layout = replace(layout, experts=1, expert_neurons=neurons)
+    compute = registry.backend(name).open(layout, tokens, threads)
+    records = native.allocate(np.uint8, layout.layer_bytes)
+    records[:] = 0x20  # a small positive number, read as any of the types
+    clusters = np.array([[compute.pin(records), 0, 0, layout.neurons]])
+    inputs = np.ones((tokens, layout.hidden), np.float32)
+    task = Task(inputs, np.ones((tokens, 1), np.float32), np.zeros(inputs.shape), records[:0])
+    times = []
+    for call in range(_RACE_CALLS):
+        task.tokens, started = 1 + call % tokens, time.perf_counter()
+        compute.submit(task, clusters)
+        compute.wait()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _driver_bytes(name: str, layouts: Sequence[Layout], empty: str) -> str:
+    os.environ.update(XDG_CACHE_HOME=empty, CUDA_CACHE_DISABLE="1")  # compiling takes the most
+    load_as_deployed(None)
+    before, lane = rss_bytes(), Lane(name)
+    for layout in set(layouts):
+        lane.call(partial(_seconds_per_call, name, layout, layout.record_neurons, 2, 0))
+    return str(round_up(int(_DRIVER_MARGIN * (peak_rss_bytes() - before)), MIB))
+
+
+def driver_bytes(name: str, layouts: Sequence[Layout], processor: Processor) -> int:
+    """What an accelerator's libraries add to a process."""
+
+    def measure() -> str:
+        with TemporaryDirectory() as empty:
+            return _in_worker(name, partial(_driver_bytes, name, layouts, empty))
+
+    return int(remembered(("driver", _key(name, layouts, processor)), measure))
+
+
+def fastest_backend(packing: Packing, reporter: Reporter) -> str:
+    """Races the CPU's backends that could run this store whole, and are right."""
+    able = [
+        name
+        for name, backend in registry.backends().items()
+        if not isinstance(backend, Accelerator)
+        and not lacking(backend, packing)
+        and backend.capabilities.masks
+        and not backend.capabilities.pinned_only
+    ]
+    sound = [name for name in able if name in TRUSTED]
+    for found in survey([name for name in able if name not in TRUSTED]):
+        try:
+            if not found.unavailable:
+                vet(found.name, packing.layouts)
+                sound.append(found.name)
+        except RunError as error:
+            reporter.note(f"Going on without {found.name}: {error}.")
+    if not sound:
+        raise InputError("no backend can run this model; `pinfer-tune plugins` shows why")
+
+    def seconds(name: str) -> float:
+        job = partial(_seconds_per_call, name, packing.layout, _RACE_NEURONS, 1, usable_cores())
+        try:
+            return job() if name in TRUSTED else worker.call(job, _CHECKING_S)
+        except RunError as error:
+            reporter.note(f"Going on without {name}: {error}.")
+            return np.inf
+
+    return remembered(
+        ("fastest backend", sound, asdict(packing.layout), asdict(this_device())),
+        lambda: min(sound, key=seconds),
+    )
