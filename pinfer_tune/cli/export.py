@@ -1,6 +1,9 @@
 """`pinfer-tune export`"""
 
 import shlex
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +16,12 @@ from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, SIZE, json_option, store_dir_option
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.exporting import Export, ExportJob
+from pinfer_tune.exporting import Export, Exporter, ExportJob
 from pinfer_tune.files import atomic_file
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import tuned_store
 from pinfer_tune.tuning.hot_set import hot_neurons
-from pinfer_tune.tuning.tuned import FILE_NAME, Tuned, find_tuned
+from pinfer_tune.tuning.tuned import FILE_NAME, Tuned, check_writable, find_tuned
 
 SCHEMA_VERSION = 1
 
@@ -28,17 +31,46 @@ def _hot_set(tuned: Tuned, folder: Path, store_dir: Path | None) -> NDArray[np.b
     return hot_neurons(store, folder / tuned.profile, tuned.params)
 
 
-def _run(name: str, job: ExportJob) -> Export:
-    exporter = registry.exporter(name)
+def _texts(values: Collection[object]) -> bool:
+    listed = isinstance(values, Collection) and not isinstance(values, str)
+    return listed and all(isinstance(value, str) for value in values)
+
+
+def _check_types(made: object) -> None:
+    if not isinstance(made, Export):
+        raise TypeError(f"it returned {type(made).__name__}, not an Export")
+    if not (_texts(made.files) and all(isinstance(one, bytes) for one in made.files.values())):
+        raise TypeError("its files must map strings to bytes")
+    if not (_texts(made.command) and _texts(made.carried)):
+        raise TypeError("its command and carried must be sequences of strings")
+    if not _texts([*made.dropped, *made.dropped.values()]):
+        raise TypeError("its dropped must map strings to strings")
+
+
+def _check_names(name: str, files: Iterable[str], tuned: Tuned) -> None:
+    """--out may be the tuned folder itself, so the names of the config's own files are taken."""
+    taken = {Path(file) for file in (FILE_NAME, tuned.profile, tuned.calibration) if file}
+    folders = {Path()}
+    for file in files:
+        path = Path(file)
+        outside = path.is_absolute() or ".." in path.parts
+        if outside or "\0" in file or path in folders or taken & {path, *path.parents}:
+            raise RunError(f"the exporter {name} made a file named {file!r}, which is not allowed")
+        taken.add(path)
+        folders.update(path.parents)
+
+
+def _run(exporter: Exporter, job: ExportJob) -> Export:
+    name = exporter.name
     try:
-        made = exporter.export(job)
+        with redirect_stdout(sys.stderr):  # what it prints must not spoil --json
+            made = exporter.export(job)
+        _check_types(made)
     except (InputError, RunError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RunError(f"the exporter {name} failed ({type(error).__name__}: {error})") from error
-    for file in made.files:
-        if Path(file).is_absolute() or ".." in Path(file).parts or file == FILE_NAME:
-            raise RunError(f"the exporter {name} made a file named {file!r}, which is not allowed")
+    _check_names(name, made.files, job.tuned)
     return made
 
 
@@ -62,10 +94,11 @@ def export(
     """Write a tuned config in the form that another runtime takes."""
     if not (found := find_tuned(target)):
         raise InputError(f"{target} is not a {FILE_NAME}, nor a folder with one")
-    tuned, folder = found
+    (tuned, folder), exporter = found, registry.exporter(name)
     out, vram_bytes = (out or folder / name).absolute(), vram_bytes or tuned.budget.vram_bytes
+    check_writable(out)
     made = _run(
-        name, ExportJob(tuned, out, vram_bytes, partial(_hot_set, tuned, folder, store_dir))
+        exporter, ExportJob(tuned, out, vram_bytes, partial(_hot_set, tuned, folder, store_dir))
     )
     for file, content in made.files.items():
         with atomic_file(out / file) as opened:
