@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from pinfer_tune.engine.compute import Accelerator, Backend
-from pinfer_tune.engine.lossy import LossySelector
+from pinfer_tune.engine.lossy import LOSSLESS_SELECTORS, LossySelector
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.exporting import Exporter
 from pinfer_tune.memo import digest, file_digest
@@ -72,6 +72,8 @@ def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
         for item in chain.from_iterable(hook()):
             if item.name in found:
                 raise ValueError(f"it has two {kind} named {item.name!r}")
+            if kind == "selectors" and item.name in LOSSLESS_SELECTORS:
+                raise ValueError(f"the name {item.name!r} is that of a lossless selector")
             found[item.name] = item
         for other in earlier:
             if taken := found.keys() & getattr(other, kind).keys():
@@ -143,7 +145,8 @@ def exporter(name: str) -> Exporter:
 def code_digest(name: str) -> str:
     """Of a backend's own files, since a checkout changes while its version stays."""
     path = Path(inspect.getfile(type(installed(name))))
-    files = sorted(path.parent.glob("*.*")) if path.name == "__init__.py" else [path]
+    alone = path.parent.name == "backends" or not (path.parent / "__init__.py").exists()
+    files = [path] if alone else sorted(path.parent.glob("*.*"))
     package = next(plugin.package for plugin in plugins() if name in plugin.backends)
     return digest(package, [file_digest(file) for file in files if file.is_file()])
 

@@ -45,7 +45,7 @@ class Task:
 
 class ClusterCompute(Protocol):
     def pin(self, records: Bytes) -> int:
-        """Takes hot clusters for good, and returns their handle. The caller lets go of its copy."""
+        """Takes hot clusters for good, and returns a handle over 0. The caller drops its copy."""
 
     def submit(self, task: Task, clusters: Clusters) -> None:
         """Starts on some clusters. The task stays as it is until `wait`; `clusters` may not."""

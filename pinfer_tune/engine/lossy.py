@@ -12,6 +12,8 @@ from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.records import Layout
 from pinfer_tune.units import round_up
 
+LOSSLESS_SELECTORS = ("dense", "router", "gate_first")  # the core's own
+
 
 @dataclass(frozen=True)
 class Threshold:

@@ -33,10 +33,19 @@ class Totals:
     waited_ns: int = 0  # by the CPU, for the accelerator
 
 
+@dataclass(frozen=True)
+class Overlap:
+    """When each side started and ended its share of a layer."""
+
+    device_ns: tuple[int, int]
+    cpu_ns: tuple[int, int]
+    device_clusters: int
+
+
 class Scheduler:
     def __init__(self, params: Params, clustering: Clustering, max_tokens: int) -> None:
         self.backend, self.totals = params.accelerator, Totals()
-        self.spans: list[tuple[int, int, int]] | None = None  # start, duration, clusters
+        self.spans: list[Overlap] | None = None
         self._clustering, self._lane = clustering, Lane(self.backend)
         accelerator = registry.accelerator(self.backend)
         opened = {
@@ -127,7 +136,7 @@ class Scheduler:
             task.outputs[:tokens] += own.outputs[:tokens]
             totals.waited_ns += max(ended - drained, 0)
             if self.spans is not None:
-                self.spans.append((begun, ended - begun, len(theirs)))
+                self.spans.append(Overlap((begun, ended), (started, drained), len(theirs)))
 
         work = (int(theirs[:, 3].sum()) * tokens, int(ours[:, 3].sum()) * tokens, late)
         seconds = ((ended - started) / 1e9, (computed - started) / 1e9, (drained - computed) / 1e9)

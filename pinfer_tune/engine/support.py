@@ -2,21 +2,19 @@
 
 from pinfer_tune import registry
 from pinfer_tune.engine.compute import Backend
-from pinfer_tune.engine.lossy import LossySelector, Threshold
+from pinfer_tune.engine.lossy import LOSSLESS_SELECTORS, LossySelector, Threshold
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.packing import Packing
 
-_LOSSLESS = ("dense", "router", "gate_first")
-
 
 def lossy_selector(name: str) -> LossySelector | None:
     """None for a lossless one."""
-    if name in _LOSSLESS:
+    if name in LOSSLESS_SELECTORS:
         return None
     if name not in registry.selectors():
-        raise unknown("selector", name, [*_LOSSLESS, *registry.selectors()])
+        raise unknown("selector", name, [*LOSSLESS_SELECTORS, *registry.selectors()])
     return registry.selectors()[name]
 
 

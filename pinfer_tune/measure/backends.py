@@ -42,6 +42,7 @@ class Sighting:
     unavailable: str | None = None
     runs_on: str | None = None
     processor: Processor | None = None  # an accelerator's
+    faulty: bool = False  # it is unavailable since it raised an error, crashed or hung
 
     @property
     def emulated(self) -> bool:
@@ -56,7 +57,7 @@ def _sighting(name: str) -> Sighting:
         processor = backend.processor() if isinstance(backend, Accelerator) else None
         return Sighting(name, None, backend.describe(), processor)
     except Exception as error:
-        return Sighting(name, f"{type(error).__name__}: {error}")
+        return Sighting(name, f"{type(error).__name__}: {error}", faulty=True)
 
 
 def _sightings(names: Sequence[str]) -> list[Sighting]:
@@ -68,7 +69,7 @@ def survey(names: Sequence[str]) -> list[Sighting]:
         return worker.call(partial(_sightings, names), _LOOKING_S) if names else []
     except RunError as error:
         if len(names) == 1:
-            return [Sighting(names[0], f"on loading it, {error}")]
+            return [Sighting(names[0], f"on loading it, {error}", faulty=True)]
         return [survey([name])[0] for name in names]
 
 
@@ -155,6 +156,8 @@ def fastest_backend(packing: Packing, reporter: Reporter) -> str:
     sound = [name for name in able if name in TRUSTED]
     for found in survey([name for name in able if name not in TRUSTED]):
         try:
+            if found.faulty:
+                raise RunError(found.unavailable)
             if not found.unavailable:
                 vet(found.name, packing.layouts)
                 sound.append(found.name)

@@ -144,10 +144,11 @@ class Case:
 
 
 def spot_check(backend: Backend, layout: Layout, threads: int) -> str | None:
-    """A token and a batch, on a few neurons of a model's own kind. Gives the first fault."""
+    """A token, a batch and thresholds, on a few neurons of a model's own kind. Gives the first fault."""
     able, neurons = backend.capabilities, round_up(_CHECKED_NEURONS, layout.record_neurons)
     small = replace(layout, experts=min(layout.experts, 2), expert_neurons=neurons)
     batch = Case(small, 5, 0.5 if able.masks else None, biases=able.biases)
     size = max(BLOCK, layout.record_neurons)
-    faults = (case.fault(case.run(backend, size, threads)) for case in (Case(small), batch))
+    cases = (Case(small), batch, Case(small, threshold=0.3, floors=able.floors))
+    faults = (case.fault(case.run(backend, size, threads)) for case in cases)
     return next(filter(None, faults), None)

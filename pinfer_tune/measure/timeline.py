@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.scheduler import Totals
+from pinfer_tune.engine.scheduler import Overlap, Totals
 from pinfer_tune.files import atomic_file
 from pinfer_tune.native import ffi, lib
 
@@ -50,7 +50,7 @@ class Timeline:
         self._tokens: list[tuple[int, int]] = []
         self._seconds: dict[str, float] = {}
         self._scheduler, self._totals = engine.ffn.scheduler, Totals()
-        self._device_spans: list[tuple[int, int, int]] | None = [] if keep_spans else None
+        self._device_spans: list[Overlap] | None = [] if keep_spans else None
 
     def __enter__(self) -> Self:
         self._engine.counters()  # waits for the reads in flight
@@ -98,10 +98,12 @@ class Timeline:
         for thread, name in (names | {0: "engine"}).items():
             named = {"tid": thread + 1, "args": {"name": name}}
             yield {"name": "thread_name", "ph": "M", "pid": 1, **named}
-        for start, duration, amount in self._device_spans or ():
-            yield span("clusters", _ACCELERATOR_THREAD, start, duration) | {
-                "args": {"clusters": amount}
+        for both in self._device_spans or ():
+            (start, end), args = both.device_ns, {"clusters": both.device_clusters}
+            yield span("accelerator's share", _ACCELERATOR_THREAD, start, end - start) | {
+                "args": args
             }
+            yield span("CPU's share", 0, both.cpu_ns[0], both.cpu_ns[1] - both.cpu_ns[0])
         for index, times in enumerate(self._tokens):
             yield span("token", 0, *times) | {"args": {"index": index}}
         for kind, thread, start, duration, amount in self._spans.tolist():

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pinfer_tune import registry
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.params import ACCELERATOR_KNOBS, Params
-from pinfer_tune.engine.support import lossy_selector
+from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.measure.backends import vet
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
@@ -58,6 +60,8 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
             store = Store.open(folder)
             check_applies(setup, store.architecture, reporter)
             context = choose_context(store.architecture, context, reporter)
+            if not lacking(registry.backend(backend), store.packing):
+                vet(backend, store.packing.layouts)
             process_bytes, startup_bytes = process_footprint(store.tokenizer)
             if startup_bytes > budget:
                 raise too_small(budget, startup_bytes, None)

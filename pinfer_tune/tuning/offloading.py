@@ -99,15 +99,17 @@ class Equipper:
     @classmethod
     def finding(cls, wish: Wish, reporter: Reporter) -> "Equipper":
         """An emulated accelerator only takes cores from the CPU's backend, so it must be named."""
-        processors = {wish.named: processor_of(wish.named)} if wish.named else {}
+        self = cls(wish, {wish.named: processor_of(wish.named)} if wish.named else {}, reporter)
         for found in survey(list(registry.accelerators()) if wish.free else ()):
             if found.processor and not found.emulated:
-                processors[found.name] = found.processor
-        for name, processor in processors.items():
+                self.processors[found.name] = found.processor
+            elif found.faulty:
+                self._note(f"Going on without {found.name}: {found.unavailable}.")
+        for name, processor in self.processors.items():
             reporter.note(f"Found {name}: {processor}.")
-        if not processors:
+        if not self.processors:
             wish.warn_of_idle_knobs(reporter)
-        return cls(wish, processors, reporter)
+        return self
 
     def _note(self, sentence: str) -> None:
         if sentence not in self.notes:

@@ -7,46 +7,17 @@ from hypothesis import strategies as st
 from support import relative_error
 
 from pinfer_tune import registry
+from pinfer_tune.measure.checking import Case
 from pinfer_tune.measure.pruning import break_even
 from pinfer_tune.model.pruned import Pruned
 from pinfer_tune.model.records import Neurons
-from pinfer_tune.plugin import SLOTS, Layout, Task
+from pinfer_tune.plugin import SLOTS, Layout
 
 TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}
 
 
-class Case:
-    """A random layer, and a random task for it."""
-
-    def __init__(self, layout, tokens, density=None, seed=0):
-        rng = np.random.default_rng(seed)
-        self.layout, self.tokens = layout, tokens
-        gate, up, down = rng.standard_normal((3, layout.neurons, layout.hidden), np.float32) / 8
-        self.weights = Neurons(gate if layout.gated else None, up, down)
-        self.records = layout.pack(self.weights).ravel()
-        self.inputs = rng.standard_normal((tokens, layout.hidden), np.float32)
-        self.scales = rng.choice(np.float32([0, 0.4, 1]), (tokens, layout.experts))
-        self.scales[:, 0] = 0.7
-        self.mask = None if density is None else rng.random((tokens, layout.neurons)) < density
-
-    def run(self, backend, cluster_size, threads=2, seed=0, threshold=0.0):
-        """Submits the clusters in a random order and grouping, some pinned and some lent."""
-        layout, rng = self.layout, np.random.default_rng(seed)
-        compute = registry.backend(backend).open(layout, self.tokens, threads)
-        handle, clusters = compute.pin(self.records.copy()), []
-        for end in range(layout.expert_neurons, layout.neurons + 1, layout.expert_neurons):
-            for first in range(end - layout.expert_neurons, end, cluster_size):
-                where = rng.choice([handle, SLOTS]), layout.bytes_of(first)
-                clusters.append([*where, first, min(cluster_size, end - first)])
-        task = Task(self.inputs, self.scales, np.zeros(self.inputs.shape), self.records, self.mask)
-        task.activations = np.zeros((self.tokens, layout.neurons), np.float32)
-        task.tokens, task.threshold = self.tokens, threshold
-        for batch in np.array_split(rng.permutation(clusters), rng.integers(1, 5)):
-            compute.submit(task, batch)
-            if rng.random() < 0.5:
-                compute.wait()
-        compute.wait()
-        return task
+def run(case, backend, cluster_size, threads=2, seed=0):
+    return case.run(registry.backend(backend), cluster_size, threads, seed)
 
 
 @st.composite
@@ -75,9 +46,9 @@ def layouts(draw, records=("tile", "neuron")):
     st.integers(0, 99),
 )
 def test_native_agrees_with_the_reference(isa, layout, tokens, density, records, threads, seed):
-    case = Case(layout, tokens, density, seed)
-    found = case.run("native", records * layout.record_neurons, threads, seed)
-    expected = case.run("reference", layout.expert_neurons)
+    case = Case(layout, tokens, density, seed=seed)
+    found = run(case, "native", records * layout.record_neurons, threads, seed)
+    expected = run(case, "reference", layout.expert_neurons)
     assert expected.outputs.any() == (density != 0)
     assert relative_error(found.outputs, expected.outputs) <= TOLERANCE[layout.quant]
     assert relative_error(found.activations, expected.activations) <= TOLERANCE[layout.quant]
@@ -94,19 +65,22 @@ def test_tiles_give_the_same_bits_in_any_order_and_on_any_threads(
     isa, layout, tokens, tiles, threads, seed
 ):
     case = Case(layout, tokens)
-    found = case.run("native", 32 * tiles, threads, seed)
-    np.testing.assert_array_equal(found.outputs, case.run("native", 32, threads=1).outputs)
+    found = run(case, "native", 32 * tiles, threads, seed)
+    np.testing.assert_array_equal(found.outputs, run(case, "native", 32, threads=1).outputs)
 
 
 @pytest.mark.parametrize("backend", ["reference", "native"])
 @pytest.mark.parametrize("record", ["tile", "neuron"])
 @pytest.mark.parametrize("threshold", [0, 0.3])
 def test_a_backend_computes_the_documented_formula(backend, record, threshold):
-    case = Case(Layout("f16", record, "silu", True, 50, 2, 64), tokens=3, density=0.7)
-    gate, up, down = (part.astype(np.float16).astype(float) for part in vars(case.weights).values())
-    a = (g := case.inputs @ gate.T) / (1 + np.exp(-g))
-    a *= (abs(a) > threshold) * case.mask * (case.inputs @ up.T) * case.scales.repeat(64, axis=1)
-    assert relative_error(case.run(backend, 32, threshold=threshold).outputs, a @ down) < 1e-5
+    layout = Layout("f16", record, "silu", True, 50, 2, 64)
+    weights = np.random.default_rng(0).standard_normal((3, 128, 50)).astype(np.float16) / 8
+    case, (gate, up, down) = Case(layout, 3, 0.7, threshold), weights.astype(float)
+    vars(case)["records"] = layout.pack(Neurons(*weights.astype(np.float32))).ravel()
+    task = run(case, backend, 32)
+    a = (g := task.inputs @ gate.T) / (1 + np.exp(-g))
+    a *= (abs(a) > threshold) * task.mask * (task.inputs @ up.T) * task.scales.repeat(64, axis=1)
+    assert relative_error(task.outputs, a @ down) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -123,7 +97,7 @@ def test_a_backend_computes_the_documented_formula(backend, record, threshold):
 )
 def test_native_refuses_a_cluster_that_would_lead_it_out_of_bounds(cluster):
     case = Case(Layout("q8_0", "tile", "silu", True, 64, 2, 64), tokens=1)
-    task = Task(case.inputs, case.scales, np.zeros((1, 64)), case.records)
+    task = case.task()
     with pytest.raises(ValueError, match="outside"):
         registry.backend("native").open(case.layout, 1, 1).submit(task, np.array([cluster]))
 

@@ -24,6 +24,13 @@ TESTS = Path(__file__).parents[1]
 SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/tuned.json"))
 
 
+def as_stored(tuned):
+    """Without the defaults of keys that its file lacks."""
+    found = tuned.model_dump(mode="json", exclude_unset=True)
+    assert found["memory"].pop("accelerator_bytes") == 0
+    return found
+
+
 def test_there_is_a_sample_of_each_kind():
     kinds = {"tile", "neuron", "gguf", "predictor", "threshold"}
     assert {sample.name for sample in SAMPLES} == kinds
@@ -33,7 +40,7 @@ def test_there_is_a_sample_of_each_kind():
 def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample):
     deployed = deployment(str(sample), Setup(store_dir=sample), Reporter())
     stored = json.loads((sample / "tuned.json").read_text())
-    assert deployed.tuned.model_dump(mode="json", exclude_unset=True) == stored
+    assert as_stored(deployed.tuned) == stored
     profile = Profile(deployed.spec.profile)
     assert profile.counts(deployed.prepared.store).any()
     ahead = min(deployed.prepared.store.architecture.layers - 1, 1)
@@ -62,7 +69,7 @@ def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
     with Database.of(None, tmp_path).open() as storage:
         (study,) = Study.every(storage)
         trials, tuned = study.trials(), result_of(study)
-    assert tuned.model_dump(mode="json", exclude_unset=True) == result
+    assert as_stored(tuned) == result
     found = [trial.measured.model_dump(mode="json", exclude_unset=True) for trial in trials]
     assert found == [one["measured"] for one in results]
     (best,) = cli_json("report", tmp_path)["best"]

@@ -1,0 +1,84 @@
+"""Real models, split between the native backend and each accelerator, against the reference."""
+
+import numpy as np
+import pytest
+from support import all_outputs, engine_for, need, pack, relative_error
+
+from pinfer_tune import registry
+from pinfer_tune.cost.typical import dense_trace
+from pinfer_tune.engine.compute import SLOTS, Task
+from pinfer_tune.engine.profile import Profile
+from pinfer_tune.measure.quality import kl_divergence
+from pinfer_tune.model.store import RECORDS
+from pinfer_tune.model.tokenizer import Tokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = "Tides are caused by the Moon. Ein Satz auf Deutsch.\n\ndef add(a, b):\n    return a + b\n"
+TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}
+CASES = [(SMOL, "f16"), (SMOL, "q8_0"), (GRANITE, "f16"), (GRANITE, "q4_0")]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0].split('/')[1]}-{case[1]}")
+def store(request, tmp_path_factory):
+    name, quant = request.param
+    store = pack(name, tmp_path_factory.mktemp("store"), quant)
+    yield store
+    (store.folder / RECORDS).unlink()
+
+
+def by_the_reference(store, layer, task):
+    """The layer's outputs for the task's own inputs and routes."""
+    layout, tokens = store.layout, task.tokens
+    records = np.fromfile(
+        store.folder / RECORDS, np.uint8, layout.layer_bytes, offset=layer * layout.layer_bytes
+    )
+    again = Task(task.inputs, task.scales, np.zeros(task.outputs.shape), records, tokens=tokens)
+    firsts = np.flatnonzero(task.scales[:tokens].any(axis=0)) * layout.expert_neurons
+    clusters = [[SLOTS, layout.bytes_of(first), first, layout.expert_neurons] for first in firsts]
+    registry.backend("reference").open(layout, tokens, 1).submit(again, np.array(clusters))
+    return again.outputs[:tokens]
+
+
+def split_engine(store, accelerator, folder):
+    """A random quarter of the clusters is the accelerator's alone, and a quarter is on storage."""
+    model, profile = store.architecture, Profile(folder / "profile.npz")
+    counts = np.random.default_rng(0).integers(
+        900, 1000, (model.layers, model.experts, model.neurons), np.uint32
+    )
+    profile.write(store.manifest.weights, counts, dense_trace(store.packing), [0])
+    size = registry.accelerator(accelerator).neuron_bytes(store.layout) * counts.size
+    knobs = {"hot_neuron_threshold": 0.75, "cache_size": 8 << 20, "cluster_size": 128}
+    return engine_for(
+        store, profile=profile.path, accelerator=accelerator, vram_size=int(size / 4), **knobs
+    )
+
+
+@pytest.mark.parametrize("accelerator", ["opencl", "onnx"])
+def test_a_split_model_agrees_with_the_reference(store, accelerator, tmp_path):
+    reason = registry.installed(accelerator).unavailable()
+    need(not reason, reason)
+    tokens, errors = Tokenizer.of(store).encode(TEXT), []
+    engine, quant = split_engine(store, accelerator, tmp_path), store.layout.quant
+
+    def compare(layer, count):
+        task = engine.ffn.layers[layer].task
+        errors.append(relative_error(task.outputs[:count], by_the_reference(store, layer, task)))
+
+    engine.ffn.after_layer = compare
+    for some in (tokens[:-2], tokens[-2:-1], tokens[-1:]):  # a prompt, and then decoding
+        engine.feed(some)
+    totals = engine.ffn.scheduler.totals
+    print(f"largest error of a layer: {max(errors):.2g}")
+    assert len(errors) == 3 * store.architecture.layers
+    assert max(errors) <= TOLERANCE[quant]
+    assert 0.15 < totals.device_neurons / totals.neurons < 0.35
+
+    reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
+    engine.ffn.after_layer, engine.position = None, 0
+    found, expected = (all_outputs(one, tokens, len(tokens)) for one in (engine, reference))
+    divergence = np.mean(list(map(kl_divergence, expected, found)))
+    print(f"logits' error: {relative_error(found, expected):.2g}, mean KL: {divergence:.2g}")
+    assert divergence < (1e-5 if quant == "f16" else 1e-2)
+    if quant == "f16":
+        assert relative_error(found, expected) < TOLERANCE[quant]
