@@ -55,7 +55,7 @@ class PacedCpu(NativeBackend):
 
 
 class Card(NativeBackend):
-    """A made-up GPU. It has the best instruction set, whichever the CPU's backend is told to use."""
+    """A made-up GPU. It has the best instruction set, whatever the CPU's backend has."""
 
     name, shares_memory = "card", True
 

@@ -144,7 +144,7 @@ class Case:
 
 
 def spot_check(backend: Backend, layout: Layout, threads: int) -> str | None:
-    """A token, a batch and thresholds, on a few neurons of a model's own kind. Gives the first fault."""
+    """The first fault in a token, a batch and thresholds, on a few neurons of a model's kind."""
     able, neurons = backend.capabilities, round_up(_CHECKED_NEURONS, layout.record_neurons)
     small = replace(layout, experts=min(layout.experts, 2), expert_neurons=neurons)
     batch = Case(small, 5, 0.5 if able.masks else None, biases=able.biases)

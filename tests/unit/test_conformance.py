@@ -22,7 +22,7 @@ FLAWS = {
     "floors": "task = replace(task, floors=None)",
     "batches": "task = replace(task, tokens=min(task.tokens, 32))",
     "keep_apart": "task.outputs[task.tokens :] = 0",
-    "cluster_size": "clusters = clusters[clusters[:, 3] > 1]",
+    "cluster_size": "clusters = clusters[clusters[:, 3] != 7]",
     "ragged": "task = replace(task, inputs=task.inputs * (task.inputs.shape[1] < 2048))",
 }
 FLAWED = """
