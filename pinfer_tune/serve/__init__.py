@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. Only `pinfer-tune serve` imports it, since it needs an extra."""
