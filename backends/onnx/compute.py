@@ -33,11 +33,13 @@ class _Graph:
         # A mapping of their own: among the heap's temporaries, they would leave holes.
         kept = allocate(np.float32, len(parts), self.neurons, layout.hidden)
         np.stack(list(parts.values()), out=kept)
-        self._weights, provider = ort_values(dict(zip(parts, kept, strict=True))), chosen_provider()
+        weights, provider = ort_values(dict(zip(parts, kept, strict=True))), chosen_provider()[0]
         self._sessions = {
-            tokens: session(provider[0], graph(layout, self.neurons, tokens), self._weights)
+            tokens: session(provider, graph(layout, self.neurons, tokens), weights)
             for tokens in shapes
         }
+        # Any other provider has compiled its own copies, and the budget has room for only those.
+        self._weights = weights if provider.kind == "cpu" else None
 
     def run(self, inputs: Floats, scales: Floats, biases: Floats, threshold: float) -> Floats:
         tokens = 1 if len(inputs) == 1 else BATCH

@@ -40,7 +40,7 @@ _PROVIDERS = (  # the best first
 def session(
     provider: Provider, model: bytes, weights: Mapping[str, Any], profile: Path | None = None
 ) -> Any:
-    """`weights` are OrtValues, which the caller keeps alive. The CPU uses them in place."""
+    """`weights` are OrtValues. The CPU uses them in place, so the caller keeps them alive."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
     options.enable_cpu_mem_arena = False

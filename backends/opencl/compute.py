@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import Any
 
@@ -20,38 +20,51 @@ from pinfer_tune.units import round_up
 _LEAST_GROUP = 16
 _SLICE_NEURONS = 64  # a slice with fewer would write more than it reads
 _FULL = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_FULL_OR_FAULT = "OUT_OF_RESOURCES"  # where no kernel runs, it can only mean full
 
 
 @contextmanager
-def _allocating() -> Iterator[None]:
+def _allocating(*also: str) -> Iterator[None]:
     """Drivers may allocate at a buffer's first use, so any call can find the device full."""
     try:
         yield
     except cl.Error as error:
-        if any(error.code == getattr(cl.status_code, name) for name in _FULL):
+        if any(error.code == getattr(cl.status_code, name) for name in (*_FULL, *also)):
             raise MemoryError(str(error)) from error
         raise
+
+
+def _build(geometry: Geometry, group: int, batch: int) -> list[Any]:
+    source = files(__package__).joinpath("ffn.cl").read_text("utf-8")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        options = ["-cl-std=CL1.2", "-cl-mad-enable", *geometry.defines(group, batch)]
+        program = cl.Program(context(), source).build(options)
+    return [cl.Kernel(program, name) for name in ("activate", "project", "add_up")]
+
+
+def _fits(kernel: Any, group: int) -> bool:
+    device, info = chosen_device(), cl.kernel_work_group_info
+    return bool(
+        group <= kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)
+        and kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device) <= device.local_mem_size
+    )
 
 
 class _Kernels:
     """Built for one layout, at the largest work-group size up to `group` that the device runs."""
 
     def __init__(self, geometry: Geometry, group: int, batch: int) -> None:
-        source, device = files(__package__).joinpath("ffn.cl").read_text("utf-8"), chosen_device()
-        while group > _LEAST_GROUP and group > device.max_work_group_size:
+        device = chosen_device()
+        most = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        while group > _LEAST_GROUP:
+            with suppress(cl.Error):  # some compilers refuse a group that they cannot fit
+                kernels = _build(geometry, group, batch) if group <= most else []
+                if kernels and all(_fits(kernel, group) for kernel in kernels):
+                    break
             group //= 2
-        while True:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                options = ["-cl-std=CL1.2", "-cl-mad-enable", *geometry.defines(group, batch)]
-                program = cl.Program(context(), source).build(options)
-            kernels = [cl.Kernel(program, name) for name in ("activate", "project", "add_up")]
-            limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            if group == _LEAST_GROUP or all(
-                group <= kernel.get_work_group_info(limit, device) for kernel in kernels
-            ):
-                break
-            group //= 2
+        else:
+            kernels = _build(geometry, group, batch)
         self.activate, self.project, self.add_up = kernels
         self.group, self.batch = group, batch
 
@@ -64,7 +77,7 @@ class Compute:
         self._prefill = (
             _Kernels(geometry, group, BATCH) if geometry.max_tokens > 1 else self._decode
         )
-        with _allocating():
+        with _allocating(_FULL_OR_FAULT):
             self._queue = cl.CommandQueue(context())
             self._arguments, self._factors, self._partials = (
                 cl.Buffer(context(), cl.mem_flags.READ_WRITE, 4 * floats)
@@ -78,7 +91,7 @@ class Compute:
         self._running: tuple[Task, Any, object] | None = None
 
     def _upload(self, records: Bytes) -> Any:
-        with _allocating():
+        with _allocating(_FULL_OR_FAULT):
             buffer = cl.Buffer(context(), cl.mem_flags.READ_ONLY, records.nbytes)
             cl.enqueue_copy(self._queue, buffer, records)
         return buffer
