@@ -1,6 +1,6 @@
 """The exporter interface: from a tuned config to the files that another runtime takes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -19,14 +19,20 @@ class ExportJob:
     vram_bytes: int | None
     # Gives [layers, experts, neurons], by the model's own neuron ids: whether each is hot.
     hot_set: Callable[[], NDArray[np.bool_]]
+    folder: Path  # the one that holds tuned.json, and the files that it names
+    store_dir: Path | None = None
+    text: Path | None = None  # to fit and measure on
 
 
 @dataclass(frozen=True)
 class Export:
-    files: Mapping[str, bytes]  # by their names in the output folder, which the core writes
+    # By their names in the output folder, which the core writes. A large one comes in pieces.
+    files: Mapping[str, bytes | Iterator[bytes]]
     command: Sequence[str] = ()  # the arguments that launch the runtime
     carried: Sequence[str] = ()  # the knobs that the files and the command hold
     dropped: Mapping[str, str] = field(default_factory=dict)  # why each of some others was not
+    notes: Sequence[str] = ()  # sentences for the user
+    measured: Mapping[str, float] = field(default_factory=dict)  # the notes' figures, for --json
 
 
 class Exporter(Protocol):

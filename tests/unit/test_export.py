@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -85,6 +86,9 @@ def test_a_model_is_not_a_tuned_config(llama, toy):
         ("return Export({'a': b'', 'b': 'text'})", "strings to bytes"),
         ("return Export({'a': b''}, ['run', 4])", "sequences of strings"),
         ("return Export({'a': b''}, 'run it')", "sequences of strings"),
+        ("return Export({}, measured={'kl': float('nan')})", "finite numbers"),
+        ("return Export({'a': b'', 'b/c': iter([b'', 'text'])})", "str as a piece"),
+        ("return Export({'a': b'', 'b/c': (bytes(1 // n) for n in (1, 0))})", "ZeroDivisionError"),
     ],
 )
 def test_a_faulty_exporter_is_named_and_nothing_is_written(tuned, toy, body, cause):
@@ -143,10 +147,24 @@ def test_any_folder_takes_nested_files_and_the_command_is_quoted(tuned, toy, tmp
     assert command == ["run", str(out / "a.bin"), "$HOME; *", ""]
 
 
+def test_a_file_can_come_in_pieces(tuned, toy):
+    env = toy("return Export({'a': (print(n) or bytes([n]) for n in range(3))})")
+    cli_json("export", tuned, "--to", "toy", env=env)
+    assert (tuned / "toy/a").read_bytes() == bytes([0, 1, 2])
+
+
+def test_a_shell_reads_back_arguments_that_cannot_be_printed(tuned, toy):
+    arguments = ["two\nlines' \\n!", "全角\u3000空格", "\t7", ""]
+    env = toy(f"return Export({{}}, ['printf', r'%s\\0', *{arguments!a}])")
+    launch = cli("export", tuned, "--to", "toy", env=env).stdout.splitlines()[-1]
+    printed = subprocess.check_output(["bash", "-c", launch.removeprefix("Launch it with: ")])
+    assert printed.decode().split("\0")[:-1] == arguments
+
+
 def test_json_accounts_for_every_knob_whatever_the_exporter_prints(tuned, toy):
     env = toy(
         "print('working'); return Export({'a': b''}, ['run', str(job.vram_bytes)], ['threads'],"
-        " {'io_depth': 'no reads'})"
+        " {'io_depth': 'no reads'}, ['It is a toy.'], {'kl': 0.5})"
     )
     knobs = json.loads((tuned / "tuned.json").read_text())["params"].keys()
     assert cli_json("export", tuned / "tuned.json", "--to", "toy", "--vram", "2 GiB", env=env) == {
@@ -155,6 +173,8 @@ def test_json_accounts_for_every_knob_whatever_the_exporter_prints(tuned, toy):
         "command": ["run", str(2 << 30)],
         "carried": ["threads"],
         "dropped": dict.fromkeys(knobs - {"threads"}, "") | {"io_depth": "no reads"},
+        "notes": ["It is a toy."],
+        "measured": {"kl": 0.5},
     }
 
 
