@@ -1,0 +1,97 @@
+"""Describes a model to PowerInfer, and refuses what it would compute wrongly."""
+
+import math
+
+import numpy as np
+from pinfer_tune.plugins.powerinfer.container import Value
+from pinfer_tune.plugins.powerinfer.gpu_index import GROUP
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.architecture import Architecture, Transformer
+from pinfer_tune.units import round_up
+
+OPT_POSITIONS, OPT_FIRST_POSITION = 2048, 2
+_FEWEST_NEURONS = 1001  # with fewer, a kernel for attention heads runs, which misreads predictors
+
+
+def refusal(reason: str) -> InputError:
+    return InputError(f"PowerInfer would compute this model wrongly: {reason}")
+
+
+def padded_neurons(model: Architecture) -> int:
+    """Neurons of zeros change nothing, and give a width that the solver and the kernels take."""
+    return round_up(max(model.neurons, _FEWEST_NEURONS), GROUP)
+
+
+def check_ffn(model: Architecture) -> None:
+    if model.top_k:
+        raise refusal("it has no router for a mixture of experts")
+    if not model.rectified:
+        raise refusal(f"it applies ReLU whatever the model's activation, here {model.activation}")
+
+
+def _rope(shape: Transformer) -> tuple[float, float]:
+    """The base and the linear factor that give the model's frequencies."""
+    found, pairs = np.array(shape.frequencies), len(shape.frequencies)
+    if (found > 0).all():
+        base = (found[0] / found[-1]) ** (pairs / max(pairs - 1, 1))
+        if np.allclose(found, found[0] * base ** -(np.arange(pairs) / pairs), rtol=1e-5, atol=0):
+            return base, 1 / found[0]
+    raise refusal("only plain and linear RoPE scaling can be written in its format")
+
+
+def _faults(model: Architecture, shape: Transformer, context: int) -> dict[str, bool]:
+    scales = (shape.embedding_scale, shape.residual_scale, shape.logit_scale)
+    faults = {
+        f"its heads must add up to the hidden size, and {shape.heads} of {shape.head_dim} "
+        f"are not {model.hidden}": shape.heads * shape.head_dim != model.hidden,
+        f"its kernels need a hidden size that is a multiple of 8, not {model.hidden}": bool(
+            model.hidden % 8
+        ),
+        "it has no norm on queries and keys": shape.qk_norm is not None,
+        "it cannot scale the embedding, the residual or the logits": scales != (1, 1, 1),
+        "it scales attention by the head size alone": not math.isclose(
+            shape.attention_scale, shape.head_dim**-0.5
+        ),
+    }
+    of_opt = (shape.qkv_bias, shape.out_bias, shape.layer_norm, shape.learned_positions)
+    if model.gated:
+        return faults | {
+            "its Llama has no biases, LayerNorm or learnt positions": any((*of_opt, model.biased))
+        }
+    return faults | {
+        "without a gate, it takes only an OPT": not all((*of_opt, model.biased)),
+        "its OPT uses the embedding as the head, and this one has its own": not shape.tied_head,
+        f"its OPT has {OPT_POSITIONS} positions, fewer than the context": context > OPT_POSITIONS,
+    }
+
+
+def describe(model: Architecture, context: int) -> dict[str, Value]:
+    """The header's keys, but for the tokenizer's."""
+    check_ffn(model)
+    shape = model.transformer
+    assert shape
+    own: dict[str, Value] = {}
+    if model.gated:
+        base, factor = _rope(shape)
+        own["attention.layer_norm_rms_epsilon"] = np.float32(shape.norm_eps)
+        own["rope.freq_base"], own["rope.scaling.factor"] = np.float32(base), np.float32(factor)
+    for reason, found in _faults(model, shape, context).items():
+        if found:
+            raise refusal(reason)
+    sizes = {
+        # It has no sliding window, and warns of a context that is longer than this.
+        "context_length": min(shape.trained_context, shape.sliding_window or shape.trained_context),
+        "embedding_length": model.hidden,
+        "feed_forward_length": padded_neurons(model),
+        "block_count": model.layers,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+    }
+    own |= {key: np.uint32(size) for key, size in sizes.items()}
+    name = "opt" if not model.gated else "bamboo" if model.activation == "drelu" else "llama"
+    return {
+        "general.architecture": name,
+        **{f"{name}.{key}": value for key, value in own.items()},
+        "powerinfer.sparse_threshold": np.float32(0),  # each layer's own is in its predictor
+    }

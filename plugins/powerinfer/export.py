@@ -1,0 +1,211 @@
+"""Puts an export together, and says what it does and does not hold."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from pinfer_tune.plugins.powerinfer import gpu_index
+from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, Goal, Shelf, calibrate
+from pinfer_tune.plugins.powerinfer.container import pieces
+from pinfer_tune.plugins.powerinfer.describe import check_ffn, describe, padded_neurons, refusal
+from pinfer_tune.plugins.powerinfer.tensors import FfnTypes, dense_vram_bytes, model_tensors
+from pinfer_tune.plugins.powerinfer.torch_file import saved_vector
+from pinfer_tune.plugins.powerinfer.vocabulary import vocabulary
+
+from pinfer_tune.engine.profile import Profile
+from pinfer_tune.model.packing import qkv_rows
+from pinfer_tune.model.store import Store
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.plugin import Export, ExportJob, InputError
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.deploy import tuned_store
+from pinfer_tune.tuning.profiler import MAX_CALIBRATION_TOKENS
+from pinfer_tune.tuning.texts import read_texts
+from pinfer_tune.units import GIB, format_size
+
+MODEL_FILE = "model.powerinfer.gguf"
+INDEX_FILE = f"{MODEL_FILE}.generated.gpuidx"
+
+_EVALUATION_TOKENS = 512
+_FEWEST_TOKENS = 128  # to fit on, and to measure on
+_SORTED_LAYERS = 10  # beyond these, the solver's file names sort out of order
+_DROPPED = {
+    **dict.fromkeys(("cluster_size", "cache_size", "prefetch_depth"), "PowerInfer does not stream"),
+    "hot_neuron_threshold": "PowerInfer pins as many neurons as --vram holds",
+    **dict.fromkeys(("selector", "sparsity"), "PowerInfer has predictors of its own form"),
+}
+
+
+@dataclass
+class _Draft:
+    files: dict[str, bytes | Iterator[bytes]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    measured: dict[str, float] = field(default_factory=dict)
+
+
+def _counts(job: ExportJob, store: Store) -> NDArray[np.int64]:
+    """[layers, neurons], by their original ids."""
+    stored, order = Profile(job.folder / job.tuned.profile).counts(store), store.neuron_order()
+    counts = np.zeros((len(stored), store.architecture.neurons), np.int64)
+    for layer, row in enumerate(stored[:, 0]):
+        counts[layer, order.originals(layer)[: len(row)]] = row
+    return counts
+
+
+def _goal(job: ExportJob, store: Store) -> Goal:
+    tuned, texts, tokenizer = job.tuned, read_texts(job.text), Tokenizer.of(store)
+    calibration = tokenizer.encode(texts.calibration)[:MAX_CALIBRATION_TOKENS]
+    if job.text:
+        evaluation = tokenizer.encode(texts.evaluation)
+    else:
+        evaluation = Profile(job.folder / tuned.profile).evaluation()
+    if min(len(calibration), len(evaluation)) < _FEWEST_TOKENS:
+        raise InputError(
+            f"the text is too short: it has {len(calibration)} tokens to fit on and "
+            f"{len(evaluation)} to measure on, and each needs {_FEWEST_TOKENS}"
+        )
+    ffn = FfnTypes.of(store)
+    return Goal(
+        calibration,
+        evaluation[:_EVALUATION_TOKENS],
+        tuned.budget.context,
+        tuned.budget.max_kl,
+        tuned.params.exempt(store.architecture.layers),
+        ffn.neuron_bytes - ffn.row_bytes("down"),  # down skips a silent neuron by itself
+    )
+
+
+def _quality_notes(goal: Goal, found: Calibrated) -> Iterator[str]:
+    yield (
+        f"As exported, the model has a KL of {found.kl:.2g} on {len(goal.evaluation)} held-out "
+        f"tokens, for a budget of {goal.max_kl:g}. That was computed here, not by PowerInfer."
+    )
+    if predicting := sum(cut is not None for cut in found.cuts):
+        yield (
+            f"Its predictors skip {found.skipped:.0%} of the neurons, "
+            f"in {predicting} of {len(found.cuts)} layers."
+        )
+    else:
+        yield "It skips no neuron, since no predictor would pay for itself within that budget."
+    if found.kl > goal.max_kl:
+        yield "Warning: that is over the budget, since PowerInfer's OPT has no epsilon in its norms."
+
+
+def _closing(file: BinaryIO, content: Iterator[bytes]) -> Iterator[bytes]:
+    with file:
+        yield from content
+
+
+def _add_model(job: ExportJob, store: Store, reporter: Reporter, draft: _Draft) -> int:
+    """Gives the VRAM that PowerInfer fills before any neuron."""
+    model, context = store.architecture, job.tuned.budget.context
+    values, text = describe(model, context), vocabulary(store)
+    goal = _goal(job, store)
+    try:
+        file = TemporaryFile(dir=store.folder)  # noqa: SIM115 (the model's writing closes it)
+        with reporter.task("Fitting predictors") as update:
+            found = calibrate(store, goal, shelf := Shelf(file), update)
+    except OSError as error:
+        raise InputError(f"cannot fit predictors in {store.folder}: {error.strerror}") from error
+    if model.relu_threshold and found.kl > goal.max_kl:
+        raise refusal(
+            f"it has no FATReLU, and a plain ReLU costs a KL of {found.kl:.2g}, "
+            f"over the config's budget of {goal.max_kl:g}"
+        )
+    tensors = model_tensors(store, shelf, found)
+    draft.files[MODEL_FILE] = _closing(file, pieces(values | text.values, tensors))
+    draft.measured |= {"kl": found.kl, "skipped": found.skipped}
+    draft.notes += _quality_notes(goal, found)
+    if text.opening:
+        draft.notes.append(f"Begin a prompt with {text.opening!r}: PowerInfer's main omits it.")
+    kv_bytes = 2 * 2 * model.layers * context * qkv_rows(model)["key"]
+    return dense_vram_bytes(tensors) + kv_bytes
+
+
+def _add_index(
+    job: ExportJob, store: Store, counts: NDArray[np.int64], free_bytes: int, draft: _Draft
+) -> None:
+    neuron_bytes = FfnTypes.of(store).neuron_bytes
+    chosen = gpu_index.choose(counts, max(free_bytes, 0) // neuron_bytes)
+    total, hot = int(chosen.sum()), job.hot_set()[:, 0]
+    draft.files[INDEX_FILE] = gpu_index.index_file(chosen, total * neuron_bytes)
+    covered = float(counts[chosen].sum() / max(counts.sum(), 1))
+    draft.measured |= {"gpu_neurons": total, "gpu_activations": covered}
+    if total:
+        draft.notes.append(
+            f"The GPU index holds the {total:,} busiest neurons "
+            f"({format_size(total * neuron_bytes)}), with {covered:.0%} of the profile's "
+            f"activations. It is not the tuned hot set, but has "
+            f"{(hot & chosen[:, : hot.shape[1]]).sum():,} of its {hot.sum():,} neurons."
+        )
+    else:
+        lacking = format_size(gpu_index.GROUP * neuron_bytes - free_bytes)
+        draft.notes.append(f"Warning: no neuron fits on the GPU; the first need {lacking} more.")
+
+
+def _solver_notes(job: ExportJob, layers: int) -> Iterator[str]:
+    """A GPU build runs its own solver when the index is missing, or too large for what is free."""
+    if not job.vram_bytes:
+        yield "There is no GPU index without --vram, so a GPU build would run its own solver."
+        if layers > _SORTED_LAYERS:
+            yield f"That solver mixes up the layers of a model with more than {_SORTED_LAYERS}."
+    if shlex.quote(ascii_only := str(job.out).encode("ascii", "ignore").decode()) != ascii_only:
+        yield (
+            "Warning: to run its solver, a GPU build passes this folder's path to a shell, "
+            "unquoted. Use a plainer one, unless the index will fit."
+        )
+
+
+def _command(job: ExportJob) -> list[str]:
+    params, vram_bytes = job.tuned.params, job.vram_bytes
+    threads = max(params.threads, 2) if vram_bytes else params.threads  # a GPU build asserts it
+    flags = {"-m": job.out / MODEL_FILE, "-t": threads, "-b": params.chunk_size}
+    flags["-c"] = job.tuned.budget.context
+    if vram_bytes:
+        # It is read as a float32, and a byte less than we counted on could void the index.
+        gib = np.float32(vram_bytes / GIB)
+        flags["--vram-budget"] = (
+            gib if float(gib) * GIB >= vram_bytes else np.nextafter(gib, 2 * gib)
+        )
+    return ["./main", *(str(part) for pair in flags.items() for part in pair)]
+
+
+def export(job: ExportJob) -> Export:
+    reporter, draft = Reporter(enabled=True), _Draft()
+    store = tuned_store(job.tuned, job.store_dir, reporter)
+    model = store.architecture
+    check_ffn(model)
+    counts, dense_bytes = _counts(job, store), 0
+    if model.transformer:
+        dense_bytes = _add_model(job, store, reporter, draft)
+        counts = np.pad(counts, ((0, 0), (0, padded_neurons(model) - model.neurons)))
+    elif job.text:
+        raise InputError("a replay has its own inputs, so --text does not apply")
+    elif model.neurons % gpu_index.GROUP:
+        raise InputError(
+            f"PowerInfer places neurons in groups of {gpu_index.GROUP}, "
+            f"and a layer of this replay has {model.neurons}"
+        )
+    else:
+        draft.notes.append(
+            f"A replay ({model.label}) is no whole model, so none is written, and all of --vram "
+            "goes to neurons. Put the files beside your own, and name the index after it."
+        )
+    if job.vram_bytes:
+        _add_index(job, store, counts, job.vram_bytes - dense_bytes, draft)
+    for layer, row in enumerate(counts):
+        draft.files[f"activation/activation_{layer}.pt"] = saved_vector(row)
+    draft.notes += _solver_notes(job, model.layers)
+    if not model.transformer:
+        return Export(draft.files, (), (), _DROPPED, draft.notes, draft.measured)
+
+    carried, dropped = ["threads", "chunk_size", "force_full_precision_layers"], dict(_DROPPED)
+    if job.vram_bytes and job.tuned.params.threads == 1:
+        dropped[carried.pop(0)] = "beside a GPU, PowerInfer needs at least 2"
+    draft.notes.append("No speed was measured on PowerInfer: the knobs were tuned on our engine.")
+    command = _command(job)
+    return Export(draft.files, command, carried, dropped, draft.notes, draft.measured)

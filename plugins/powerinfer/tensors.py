@@ -1,0 +1,165 @@
+"""The tensors of a model in PowerInfer's format. Each is read only when its turn comes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, Shelf, matrices
+from pinfer_tune.plugins.powerinfer.container import Tensor, size_bytes
+from pinfer_tune.plugins.powerinfer.describe import (
+    OPT_FIRST_POSITION,
+    OPT_POSITIONS,
+    padded_neurons,
+)
+from pinfer_tune.plugins.powerinfer.predictor import Predictor
+from pinfer_tune.plugins.powerinfer.weights import slabs, vector
+
+from pinfer_tune.model.packing import layer_vectors, qkv_rows
+from pinfer_tune.model.quants import BLOCK, Bytes, Floats, Precision, Quant, quantise
+from pinfer_tune.model.store import Store
+from pinfer_tune.sparsity.sample import LayerWeights
+
+Part = Literal["gate", "up", "down"]
+Parts = Iterator[NDArray[Any]]
+
+_NAMES = {
+    "embedding": "token_embd", "positions": "position_embd", "head": "output",
+    "norm": "output_norm", "attention_norm": "attn_norm", "ffn_norm": "ffn_norm",
+    "query": "attn_q", "key": "attn_k", "value": "attn_v", "out": "attn_output",
+    "gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down_t", "fc1": "fc1", "fc2": "fc2",
+}  # fmt: skip
+_NEVER_ON_GPU = ("token_embd", "position_embd")
+_BY_NEURON = ("ffn_gate", "ffn_up", "ffn_down_t")
+
+
+def _renamed(name: str) -> str:
+    layer, _, part = name.replace("gate_bias", "up_bias").rpartition(".")  # an OPT's up is its gate
+    ending = "bias" if part.endswith("_bias") else "weight"
+    return f"blk.{layer}." * bool(layer) + f"{_NAMES[part.removesuffix('_bias')]}.{ending}"
+
+
+def _precision(quant: Quant | str, hidden: int) -> Precision:
+    """The store's own where PowerInfer can take it, since its kernels go two blocks at a time."""
+    if hidden % (2 * BLOCK) == 0 and quant in ("q8_0", "q4_0"):
+        return "q8_0" if quant == "q8_0" else "q4_0"
+    return "f16"
+
+
+def _rows(values: Floats, precision: Precision) -> Bytes:
+    """Values that came from such blocks go back into the same ones."""
+    if precision == "f16":
+        return np.ascontiguousarray(values, np.float16).view(np.uint8)
+    return quantise(values, precision).reshape(len(values), -1)
+
+
+@dataclass(frozen=True)
+class FfnTypes:
+    precisions: dict[Part, Precision]
+    hidden: int
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        model, layouts = store.architecture, set(store.packing.layouts)
+        inward = _precision(store.layout.quant, model.hidden) if len(layouts) == 1 else "f16"
+        # Its down is F16 or Q4_0. Transposing a tile's blocks would quantise them a second time.
+        down: Precision = "q4_0" if inward == "q4_0" and store.layout.record == "neuron" else "f16"
+        gate: dict[Part, Precision] = {"gate": inward} if model.gated else {}
+        return cls({**gate, "up": inward, "down": down}, model.hidden)
+
+    def row_bytes(self, part: Part) -> int:
+        return size_bytes(self.precisions[part], self.hidden)
+
+    @property
+    def neuron_bytes(self) -> int:
+        return sum(map(self.row_bytes, self.precisions))
+
+
+class _Tensors:
+    def __init__(self, store: Store, shelf: Shelf, calibrated: Calibrated) -> None:
+        assert store.architecture.transformer
+        self._store, self._shelf, self._cuts = store, shelf, calibrated.cuts
+        self._model, self._shape = store.architecture, store.architecture.transformer
+        self._width, self._ffn = padded_neurons(store.architecture), FfnTypes.of(store)
+
+    def _vector(self, name: str, length: int) -> Tensor:
+        def parts() -> Parts:
+            values = vector(self._store, name)
+            yield np.pad(values, (0, length - len(values)))
+
+        return Tensor(_renamed(name), "f32", (length,), parts)
+
+    def _matrix(self, name: str, rows: int, *, rotary: bool = False) -> Tensor:
+        hidden = self._model.hidden
+        stored = "head" if name == "embedding" and self._shape.tied_head else name
+        precision = _precision(self._store.packing.quant_of(stored), hidden)
+
+        def parts() -> Parts:
+            for slab in slabs(self._store, name):
+                if rotary:  # it turns neighbours together, where we turn a head's two halves
+                    slab = slab.reshape(-1, 2, self._shape.head_dim // 2, hidden).swapaxes(1, 2)
+                yield _rows(slab.reshape(-1, hidden), precision)
+
+        return Tensor(_renamed(name), precision, (rows, hidden), parts)
+
+    def _positions(self) -> Tensor:
+        shape = (OPT_FIRST_POSITION + OPT_POSITIONS, self._model.hidden)
+
+        def parts() -> Parts:
+            table = self._store.read("positions")[:OPT_POSITIONS]
+            yield np.pad(table, ((OPT_FIRST_POSITION, OPT_POSITIONS - len(table)), (0, 0)))
+
+        return Tensor(_renamed("positions"), "f16", shape, parts)
+
+    def _neurons(self, layer: int, part: Part) -> Parts:
+        rows = np.zeros((self._width, self._ffn.row_bytes(part)), np.uint8)
+        for ids, neurons in LayerWeights(self._store, layer).slabs(0):
+            rows[ids] = _rows(getattr(neurons, part), self._ffn.precisions[part])
+        yield rows
+
+    def _predictor(self, layer: int) -> Iterator[Tensor]:
+        cut, hidden = self._cuts[layer], self._model.hidden
+        idle = Predictor.keeping_all(hidden)
+        rank = 2 * (len(idle.directions) if cut is None else self._shelf.ranks[layer])
+
+        def parts(index: int) -> Parts:
+            predictor = idle if cut is None else self._shelf.get(layer)
+            yield matrices(self._store, predictor, cut or 0)[index]
+
+        yield Tensor(_renamed(f"{layer}.fc1"), "f16", (rank, hidden), partial(parts, 0))
+        yield Tensor(_renamed(f"{layer}.fc2"), "f16", (self._width, rank), partial(parts, 1))
+
+    def _layer(self, layer: int) -> Iterator[Tensor]:
+        model = self._model
+        for name, length in layer_vectors(model).items():
+            yield self._vector(f"{layer}.{name}", self._width if name == "gate_bias" else length)
+        for name, rows in (qkv_rows(model) | {"out": model.hidden}).items():
+            rotary = name in ("query", "key") and not self._shape.learned_positions
+            yield self._matrix(f"{layer}.{name}", rows, rotary=rotary)
+        yield from self._predictor(layer)
+        for part, precision in self._ffn.precisions.items():
+            parts = partial(self._neurons, layer, part)
+            yield Tensor(_renamed(f"{layer}.{part}"), precision, (self._width, model.hidden), parts)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        yield self._matrix("embedding", self._shape.vocab)
+        yield self._vector("norm", self._model.hidden)
+        if self._shape.learned_positions:
+            yield self._vector("norm_bias", self._model.hidden)
+            yield self._positions()
+        else:
+            yield self._matrix("head", self._shape.vocab)
+        for layer in range(self._model.layers):
+            yield from self._layer(layer)
+
+
+def model_tensors(store: Store, shelf: Shelf, calibrated: Calibrated) -> list[Tensor]:
+    return list(_Tensors(store, shelf, calibrated))
+
+
+def dense_vram_bytes(tensors: list[Tensor]) -> int:
+    """Of the tensors that PowerInfer moves to the GPU before any neuron."""
+    others = {*_NEVER_ON_GPU, *_BY_NEURON}
+    return sum(tensor.size_bytes for tensor in tensors if tensor.name.split(".")[-2] not in others)

@@ -1,0 +1,122 @@
+"""A tokenizer.json as one of PowerInfer's two tokenizers: SentencePiece's BPE, or GPT-2's."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tokenizers
+from pinfer_tune.plugins.powerinfer.container import Value
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.store import Store
+from pinfer_tune.model.vocabulary import Kind
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    values: dict[str, Value]  # for the header
+    opening: str  # what our engine puts before a prompt, and PowerInfer's `main` does not
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"PowerInfer would read this model's text wrongly: {reason}")
+
+
+def _steps(step: Json | None) -> list[Json]:
+    """Of a normaliser or a pre-tokenizer, without the nesting."""
+    if step and step["type"] == "Sequence":
+        inner = step.get("normalizers") or step.get("pretokenizers") or []
+        return [found for one in inner for found in _steps(one)]
+    return [step] if step else []
+
+
+def _marks_spaces(step: Json) -> bool:
+    return step in (
+        {"type": "Prepend", "prepend": _SPACE},
+        {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+    ) or (step["type"] == "Metaspace" and step["replacement"] == _SPACE and not step["split"])
+
+
+def _splits_as_gpt2(step: Json) -> bool:
+    return bool(step["type"] == "ByteLevel" and step["use_regex"] and not step["add_prefix_space"])
+
+
+def _check(model: Json, steps: list[Json]) -> None:
+    if model["type"] != "BPE":
+        raise _refusal(f"it has no {model['type']} tokenizer")
+    for option in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(option):
+            raise _refusal(f"its tokenizers have no {option}")
+    allowed = _marks_spaces if model["byte_fallback"] else _splits_as_gpt2
+    if other := next((step for step in steps if not allowed(step)), None):
+        raise _refusal(f"its tokenizers have no step like this one's {other['type']}")
+    needed = _BYTES if model["byte_fallback"] else tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    if not steps or not model["vocab"].keys() >= set(needed):
+        raise _refusal("its tokenizers mark spaces, and need a token for every byte")
+
+
+def _listed(content: Json, size: int) -> tuple[list[str], list[Kind]]:
+    """A token for each row of the embedding, which may have spare ones."""
+    model = content["model"]
+    bytes_ = _BYTES if model["byte_fallback"] else ()
+    by_id = {i: (t, Kind.BYTE if t in bytes_ else Kind.NORMAL) for t, i in model["vocab"].items()}
+    for added in content["added_tokens"]:
+        if added["special"]:
+            kind = Kind.UNKNOWN if added["content"] == model["unk_token"] else Kind.CONTROL
+            by_id[added["id"]] = added["content"], kind
+        else:
+            by_id.setdefault(added["id"], (added["content"], Kind.USER_DEFINED))
+    listed = [by_id.get(index, (f"<spare row {index}>", Kind.UNUSED)) for index in range(size)]
+    tokens = [token for token, _ in listed]
+    if len(set(tokens)) < size or not all(token and "\0" not in token for token in tokens):
+        raise _refusal("a token is empty, repeats another, or holds a NUL character")
+    return tokens, [kind for _, kind in listed]
+
+
+def _scores(tokens: list[str], merges: list[list[str]]) -> Value:
+    """SentencePiece first joins the pair that makes the best token, so an early merge is best."""
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    return np.array([-ranks.get(token, len(merges)) for token in tokens], np.float32)
+
+
+def vocabulary(store: Store) -> Vocabulary:
+    assert store.architecture.transformer
+    # Through the library, which fills in defaults and brings older spellings up to date.
+    tokenizer = tokenizers.Tokenizer.from_file(str(store.tokenizer))
+    tokenizer.no_padding()
+    content = json.loads(tokenizer.to_str())
+    model, steps = (
+        content["model"],
+        _steps(content["normalizer"]) + _steps(content["pre_tokenizer"]),
+    )
+    _check(model, steps)
+    tokens, kinds = _listed(content, store.architecture.transformer.vocab)
+    first, stops = tokenizer.encode("").ids, store.manifest.text.stop_tokens
+    if not stops:
+        raise _refusal("the model names no token to stop at, so it would choose one itself")
+    values: dict[str, Value] = {
+        "tokens": tokens,
+        "token_type": np.array(kinds, np.int32),
+        "bos_token_id": np.uint32([*first, *stops][0]),
+        "eos_token_id": np.uint32(stops[0]),
+    }
+    if Kind.UNKNOWN in kinds:
+        values["unknown_token_id"] = np.uint32(kinds.index(Kind.UNKNOWN))
+    if model["byte_fallback"]:
+        if len(first) != 1:
+            raise _refusal(f"it begins every text with one token, and this model with {len(first)}")
+        values |= {"model": "llama", "scores": _scores(tokens, model["merges"])}
+        spaced = any(
+            s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps
+        )
+        opening = " " * spaced
+    else:
+        values |= {"model": "gpt2", "merges": [" ".join(pair) for pair in model["merges"]]}
+        opening = "".join(tokens[index] for index in first)
+    return Vocabulary({f"tokenizer.ggml.{key}": value for key, value in values.items()}, opening)
