@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from pinfer_tune.tuning.tuned import Tuned
+    from pinfer_tune.tuning.tuned import RuntimeTuned, Tuned
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class ExportJob:
     folder: Path  # the one that holds tuned.json, and the files that it names
     store_dir: Path | None = None
     text: Path | None = None  # to fit and measure on
+    runtime_path: Path | None = None  # the folder of the runtime's programs
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,10 @@ class Exporter(Protocol):
 
     def export(self, job: ExportJob) -> Export:
         """Raises InputError for a config that its runtime cannot take."""
+
+
+@runtime_checkable
+class RuntimeExporter(Protocol):
+    """An exporter that also takes a config from `run --runtime`. This is not public."""
+
+    def export_runtime(self, tuned: "RuntimeTuned", out: Path, folder: Path | None) -> Export: ...

@@ -50,3 +50,9 @@ def file_digest(path: Path) -> str:
     return remembered(
         ("sha256", where, state.st_size, state.st_mtime_ns, state.st_ctime_ns), compute
     )
+
+
+def weights_digest(model: str) -> str | None:
+    """None unless the model is a file."""
+    is_file = os.path.isfile(model)  # noqa: PTH113 (Path's raises for long names)
+    return file_digest(Path(model))[:16] if is_file else None

@@ -1,4 +1,4 @@
-"""Finds backends, selectors, exporters and readers through the `pinfer_tune` entry-point group."""
+"""Finds backends, selectors, exporters, runtimes and readers through their entry points."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,12 @@ from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.exporting import Exporter
 from pinfer_tune.memo import digest, file_digest
 from pinfer_tune.model.checkpoint import Reader
+from pinfer_tune.runtime.program import Runtime
 
 T = TypeVar("T")
 
 GROUP = "pinfer_tune"
-KINDS = ("backends", "selectors", "exporters", "readers")
+KINDS = ("backends", "selectors", "exporters", "runtimes", "readers")
 
 hookimpl = pluggy.HookimplMarker(GROUP)
 _hookspec = pluggy.HookspecMarker(GROUP)
@@ -44,6 +45,11 @@ class _Hooks:
         return ()
 
     @_hookspec
+    def pinfer_tune_runtimes(self) -> Sequence[Runtime]:
+        """The other programs that this plugin can tune."""
+        return ()
+
+    @_hookspec
     def pinfer_tune_readers(self) -> Sequence[Reader]:
         """The model readers that this plugin offers."""
         return ()
@@ -56,6 +62,7 @@ class Plugin:
     backends: dict[str, Backend] = field(default_factory=dict)
     selectors: dict[str, LossySelector] = field(default_factory=dict)
     exporters: dict[str, Exporter] = field(default_factory=dict)
+    runtimes: dict[str, Runtime] = field(default_factory=dict)
     readers: dict[str, Reader] = field(default_factory=dict)
     error: str | None = None
 
@@ -140,6 +147,11 @@ def backend(name: str) -> Backend:
 def exporter(name: str) -> Exporter:
     known = {name: found for plugin in plugins() for name, found in plugin.exporters.items()}
     return _named("exporter", name, known)
+
+
+def runtime(name: str) -> Runtime:
+    known = {name: found for plugin in plugins() for name, found in plugin.runtimes.items()}
+    return _named("runtime", name, known)
 
 
 def code_digest(name: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import optuna
 from support import make_params
 
+from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import HangError
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.progress import Reporter
@@ -93,7 +94,7 @@ class Simulated:
 
 def new_study():
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return Study.open(optuna.storages.InMemoryStorage(), "simulated", {})
+    return Study.open(optuna.storages.InMemoryStorage(), "simulated", {}, Params)
 
 
 def explored(target, time_s=300, trials=None, seed=0, study=None, objective=None, seeds=()):

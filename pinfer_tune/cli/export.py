@@ -1,10 +1,8 @@
 """`pinfer-tune export`"""
 
 import math
-import os
-import shlex
 import sys
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
@@ -15,15 +13,23 @@ from numpy.typing import NDArray
 
 from pinfer_tune import registry
 from pinfer_tune.cli import output
-from pinfer_tune.cli.options import PATH, SIZE, json_option, store_dir_option
-from pinfer_tune.engine.params import Params
+from pinfer_tune.cli.options import PATH, SIZE, json_option, runtime_path_option, store_dir_option
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.exporting import Export, Exporter, ExportJob
+from pinfer_tune.exporting import Export, ExportJob, RuntimeExporter
 from pinfer_tune.files import atomic_file
+from pinfer_tune.memo import weights_digest
 from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import tuned_store
+from pinfer_tune.quoting import shell_line
+from pinfer_tune.tuning.deploy import device_warning, tuned_store
 from pinfer_tune.tuning.hot_set import hot_neurons
-from pinfer_tune.tuning.tuned import FILE_NAME, Tuned, check_writable, find_tuned
+from pinfer_tune.tuning.tuned import (
+    FILE_NAME,
+    AnyTuned,
+    RuntimeTuned,
+    Tuned,
+    check_writable,
+    find_any_tuned,
+)
 
 SCHEMA_VERSION = 1
 
@@ -53,9 +59,10 @@ def _check_types(made: object) -> None:
         raise TypeError("its dropped must map strings to strings")
 
 
-def _check_names(name: str, files: Iterable[str], tuned: Tuned) -> None:
+def _check_names(name: str, files: Iterable[str], tuned: AnyTuned) -> None:
     """--out may be the tuned folder itself, so the names of the config's own files are taken."""
-    taken = {Path(file) for file in (FILE_NAME, tuned.profile, tuned.calibration) if file}
+    own = (tuned.profile, tuned.calibration) if isinstance(tuned, Tuned) else ()
+    taken = {Path(file) for file in (FILE_NAME, *own) if file}
     folders = {Path()}
     for file in files:
         path = Path(file)
@@ -78,12 +85,18 @@ def _guarded(name: str) -> Iterator[None]:
         raise RunError(f"the exporter {name} failed ({type(error).__name__}: {error})") from error
 
 
-def _run(exporter: Exporter, job: ExportJob) -> Export:
-    with _guarded(exporter.name):
-        made = exporter.export(job)
+def _run(name: str, job: Callable[[], Export], tuned: AnyTuned) -> Export:
+    with _guarded(name):
+        made = job()
         _check_types(made)
-    _check_names(exporter.name, made.files, job.tuned)
+    _check_names(name, made.files, tuned)
     return made
+
+
+def _check_weights(tuned: RuntimeTuned) -> None:
+    """A model that is not here may be where the export is going."""
+    if (weights := weights_digest(tuned.model)) and weights != tuned.runtime.weights:
+        raise InputError(f"{tuned.model} holds other weights than the tuned ones; tune it again")
 
 
 def _pieces(name: str, content: bytes | Iterator[bytes]) -> Generator[bytes, None, None]:
@@ -110,17 +123,6 @@ def _write(name: str, made: Export, out: Path) -> None:
         raise
 
 
-def _quoted(argument: str) -> str:
-    """For a shell, on one line: $'...' holds what a terminal would not show as it is."""
-    with suppress(UnicodeError):
-        if argument.isprintable() and argument.encode(sys.stdout.encoding):
-            return shlex.quote(argument)
-    plain = set(range(32, 127)) - set(b"'\\!")
-    data = os.fsencode(argument)
-    escaped = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data)
-    return f"$'{escaped}'" if argument else "''"
-
-
 @click.command()
 @click.argument("target", metavar="TUNED")
 @click.option("--to", "name", required=True, metavar="NAME", help="An exporter; see `plugins`.")
@@ -131,6 +133,7 @@ def _quoted(argument: str) -> str:
 @click.option(
     "--text", type=PATH, metavar="FILE", help="Text like yours, for an exporter that fits on text."
 )
+@runtime_path_option
 @store_dir_option
 @json_option
 def export(
@@ -139,21 +142,39 @@ def export(
     out: Path | None,
     vram_bytes: int | None,
     text: Path | None,
+    runtime_path: Path | None,
     store_dir: Path | None,
     as_json: bool,
 ) -> None:
     """Write a tuned config in the form that another runtime takes."""
-    if not (found := find_tuned(target)):
+    if not (found := find_any_tuned(target)):
         raise InputError(f"{target} is not a {FILE_NAME}, nor a folder with one")
     (tuned, folder), exporter = found, registry.exporter(name)
-    out, vram_bytes = (out or folder / name).absolute(), vram_bytes or tuned.budget.vram_bytes
+    out = (out or folder / name).absolute()
     check_writable(out)
-    hot_set = partial(_hot_set, tuned, folder, store_dir)
-    made = _run(exporter, ExportJob(tuned, out, vram_bytes, hot_set, folder, store_dir, text))
+    if warning := device_warning(tuned.device):
+        Reporter(enabled=True).note(f"Warning: {warning}.")
+    if isinstance(tuned, Tuned):
+        hot_set, vram_bytes = (
+            partial(_hot_set, tuned, folder, store_dir),
+            vram_bytes or tuned.budget.vram_bytes,
+        )
+        job = ExportJob(tuned, out, vram_bytes, hot_set, folder, store_dir, text, runtime_path)
+        made = _run(name, partial(exporter.export, job), tuned)
+    elif isinstance(exporter, RuntimeExporter):
+        _check_weights(tuned)
+        made = _run(name, partial(exporter.export_runtime, tuned, out, runtime_path), tuned)
+    else:
+        raise InputError(
+            f"{name} exports configs of pinfer-tune's engine, and this one was tuned for "
+            f"{tuned.backend}; its {FILE_NAME} holds the knobs and the command"
+        )
     _write(exporter.name, made, out)
 
     files = [str(out / file) for file in made.files]
-    others = [knob for knob in Params.model_fields if knob not in (*made.carried, *made.dropped)]
+    others = [
+        knob for knob in tuned.params.model_dump() if knob not in (*made.carried, *made.dropped)
+    ]
     dropped = dict(made.dropped) | dict.fromkeys(others, "")
     if as_json:
         described = {"files": files, "command": [*made.command], "carried": [*made.carried]}
@@ -165,6 +186,6 @@ def export(
     lines += (f"Not carried: {knob} ({why})." for knob, why in made.dropped.items())
     lines += [f"Not carried: {', '.join(others)}."] * bool(others)
     lines += made.notes
-    lines += [f"Launch it with: {' '.join(map(_quoted, made.command))}"] * bool(made.command)
+    lines += [f"Launch it with: {shell_line(made.command)}"] * bool(made.command)
     for line in lines:
         output.print_line(line)

@@ -43,6 +43,12 @@ storage_option = click.option(
     metavar="URL",
     help="A PostgreSQL database that devices share.  [default: SQLite, in the output folder]",
 )
+runtime_path_option = click.option(
+    "--runtime-path",
+    type=PATH,
+    metavar="DIR",
+    help="The folder of the runtime's programs.  [default: PATH]",
+)
 store_dir_option = click.option(
     "--store-dir",
     type=PATH,
@@ -61,7 +67,8 @@ def _config_value(option: click.Option, value: Any, folder: Path) -> object:
         if isinstance(value, dict):
             return [f"{knob}={setting}" for knob, setting in value.items()]
         return [str(item) for item in value] if isinstance(value, list) else [str(value)]
-    return folder / user_path(str(value)) if option.type is PATH else str(value)
+    is_path = option.type is PATH or (option.name == "runtime" and str(value).endswith(".toml"))
+    return str(folder / user_path(str(value))) if is_path else str(value)
 
 
 def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -176,7 +183,10 @@ def setup_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_setup(**options: Any) -> None:
-        setup = Setup(**{field.name: options.pop(field.name) for field in fields(Setup)})
+        given = [field.name for field in fields(Setup) if field.name in options]
+        if options.get("runtime"):
+            given.remove("knobs")  # they are that runtime's own
+        setup = Setup(**{name: options.pop(name) for name in given})
         command(setup=setup, **options)
 
     decorated: Command = with_setup

@@ -38,11 +38,11 @@ def _row(best: "Best") -> list[object]:
         proof = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
     return [
         ", ".join(filter(None, [device["cpu"], f"{device['cores']} cores", device.get("disk")])),
-        f"{best.model}, {best.quant}",
-        format_size(best.budget["memory_bytes"]),
+        f"{best.model}, {best.quant or best.runtime}",
+        format_size(memory) if (memory := best.budget["memory_bytes"]) else "-",
         _objective(best),
         best.trials,
-        *(knobs[name] for name in _KNOBS),
+        *("-" if best.runtime else knobs[name] for name in _KNOBS),
         f"{best.measured.tokens_per_s:.1f}" + (f" ({best.label})" if best.label else ""),
         proof,
     ]
@@ -71,6 +71,9 @@ def report(folders: tuple[Path, ...], storage: str | None, as_json: bool) -> Non
         output.print_table(map(_row, found), _HEADERS)
     else:
         output.print_line("No study has a result yet, or a trial that beat the default.")
+    for best in (best for best in found if best.runtime):
+        knobs = ", ".join(f"{name}={value}" for name, value in knob_rows(best.params).items())
+        output.print_line(f"{best.model} with {best.runtime}, on {best.device['cpu']}: {knobs}")
     for page in (folder / "report.html" for folder in folders):
         if page.is_file():
             output.print_line(f"The last run's report: {page}")

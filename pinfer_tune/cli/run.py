@@ -1,8 +1,9 @@
 """`pinfer-tune run`"""
 
 import signal
+import time
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 from pydantic_core import to_jsonable_python
@@ -14,9 +15,11 @@ from pinfer_tune.cli.options import (
     NUMBER,
     PATH,
     json_option,
+    runtime_path_option,
     setup_options,
     storage_option,
 )
+from pinfer_tune.errors import InputError
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.measure.turns import Turns
 from pinfer_tune.progress import Reporter
@@ -25,20 +28,28 @@ from pinfer_tune.search.objective import Objective, ObjectiveName
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.tuning.tuned import FILE_NAME, Tuned
+from pinfer_tune.tuning.tuned import FILE_NAME, AnyTuned, Tuned
 from pinfer_tune.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from pinfer_tune.runtime.run import Posed
 
 SCHEMA_VERSION = 1  # of a dry run's JSON
 
 
-def _print_result(tuned: Tuned, out: Path) -> None:
+def _print_result(tuned: AnyTuned, out: Path, as_json: bool) -> None:
+    if as_json:
+        output.print_json(tuned.model_dump(mode="json"))
+        return
     output.print_table(comparison_rows(tuned), ["", "default", "tuned"])
-    output.print_selector(tuned.params, tuned.selector_layers)
+    if isinstance(tuned, Tuned):
+        output.print_selector(tuned.params, tuned.selector_layers)
     click.echo()
     for line in (verdict(tuned), *tuned.notes):
         output.print_line(line)
-    output.print_conversion(tuned.store.conversion)
-    output.print_io_caveat(tuned.measured)
+    if isinstance(tuned, Tuned):
+        output.print_conversion(tuned.store.conversion)
+        output.print_io_caveat(tuned.measured)
     output.print_line(f"The config is {out / FILE_NAME}, and its report {out / 'report.html'}.")
     output.print_line(f"Run it with: {deploy_command(tuned, out)}")
 
@@ -82,6 +93,25 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
         output.print_line(line)
 
 
+def _print_space(posed: "Posed", as_json: bool) -> None:
+    """Another runtime has no cost model, so its dry run predicts nothing."""
+    space, launch = posed.space, posed.program.launch(posed.space.default.root)
+    knobs = {
+        knob.name: {"default": knob.default, "searched": [] if knob.idle else knob.choices}
+        for knob in space.knobs
+    }
+    if as_json:
+        described = {"knobs": knobs, "launch": launch, "notes": [*space.notes()]}
+        output.print_json({"schema_version": SCHEMA_VERSION, **to_jsonable_python(described)})
+        return
+    rows = (
+        [k.name, k.default, "-" if k.idle else ", ".join(map(str, k.choices))] for k in space.knobs
+    )
+    output.print_table(rows, ["knob", "default", "searched"])
+    for line in ("", *space.notes(), f"The default is: {launch}"):
+        output.print_line(line)
+
+
 @click.command()
 @click.argument("model", default=BUILTIN, metavar="[MODEL]")
 @setup_options
@@ -111,6 +141,12 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
     show_default=True,
     help="Where to write the result.",
 )
+@click.option(
+    "--runtime",
+    metavar="NAME|FILE.toml",
+    help="Tune another program's own knobs: llama.cpp, powerinfer, or one that a file describes.",
+)
+@runtime_path_option
 @storage_option
 @click.option(
     "--dry-run", is_flag=True, help="Predict memory, disk, time and speed from the headers."
@@ -122,14 +158,23 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **opt
     MODEL is a Hugging Face name, a folder, a GGUF file or a captured replay. Without one, a
     synthetic workload is tuned.
     """
-    if dry_run:
-        objective = Objective(options["objective"], options["min_speed"])
-        rest = (options[name] for name in ("time_s", "trials", "seed", "storage"))
-        _dry_run(Request(model, out, objective, *rest), setup, as_json)
-        return
+    runtime, folder = options.pop("runtime"), options.pop("runtime_path")
+    objective = Objective(options["objective"], options["min_speed"])
+    rest = (options[name] for name in ("time_s", "trials", "seed", "storage"))
+    request, started = Request(model, out, objective, *rest), time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
-    tuned = tune(model, setup, out=out, progress=True, **options)
-    if as_json:
-        output.print_json(tuned.model_dump(mode="json"))
+    if runtime:
+        from pinfer_tune.runtime import run as tuning  # Optuna stays out of a deployed process
+
+        reporter = Reporter(enabled=True)
+        posed = tuning.pose(request, setup, runtime, folder, options["knobs"], reporter)
+        if dry_run:
+            _print_space(posed, as_json)
+        else:
+            _print_result(tuning.run(request, posed, reporter, started), out, as_json)
+    elif folder:
+        raise InputError("--runtime-path needs --runtime")
+    elif dry_run:
+        _dry_run(request, setup, as_json)
     else:
-        _print_result(tuned, out)
+        _print_result(tune(model, setup, out=out, progress=True, **options), out, as_json)

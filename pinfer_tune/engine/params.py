@@ -91,6 +91,15 @@ class Params(BaseModel):
     def lossy(self) -> bool:
         return any(self.sparsity) or any(self.routing_slack)
 
+    @property
+    def lossy_kind(self) -> str:
+        return self.selector if self.lossy else ""
+
+    @property
+    def cost_class(self) -> tuple[object, ...]:
+        """The cost model lacks some of what a lossy knob saves, and can misjudge threads."""
+        return self.selector, self.lossy, self.threads, self.accelerator
+
     def layers_in(self, knob: LayersKnob, layers: int) -> set[int]:
         named = getattr(self, knob)
         if outside := [layer for layer in named if not -layers <= layer < layers]:

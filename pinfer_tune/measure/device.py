@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,20 +21,28 @@ class Device:
     memory_bytes: int
 
 
+def _limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for group in cgroups(root):
+        names = ("memory.max", "memory.limit_in_bytes")
+        if (limit := "".join(read_system_file(group / name) for name in names).strip()).isdigit():
+            yield group, int(limit)
+
+
+def memory_limit(root: Path = Path("/")) -> int | None:
+    """What the system holds this process and its children to."""
+    return min((limit for _, limit in _limits(root)), default=None)
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process can take without swapping or passing a container's limit."""
     import psutil
 
     available = psutil.virtual_memory().available
-    for group in cgroups(root):
-        limit = read_system_file(group / "memory.max") or read_system_file(
-            group / "memory.limit_in_bytes"
-        )
+    for group, limit in _limits(root):
         used = re.search(
             r"^(?:anon|total_rss) (\d+)", read_system_file(group / "memory.stat"), re.MULTILINE
         )
-        with suppress(ValueError):
-            available = min(available, int(limit) - (int(used[1]) if used else 0))
+        available = min(available, limit - (int(used[1]) if used else 0))
     return int(available)
 
 

@@ -34,6 +34,11 @@ def resident_bytes_of(process: int) -> int:
     return (_field("status", "VmRSS", process) or 0) * KIB
 
 
+def peak_bytes_of(process: int) -> int:
+    """The same."""
+    return (_field("status", "VmHWM", process) or 0) * KIB
+
+
 def storage_read_bytes() -> int | None:
     """Bytes fetched from storage so far, where the kernel counts them."""
     return _field("io", "read_bytes")

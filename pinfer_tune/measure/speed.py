@@ -27,12 +27,21 @@ _TRACE_TOKENS = 32
 _ANSWER_TOKENS, _ANSWER_VALUES = 256, 64
 
 
-class Measured(BaseModel):
+class Speed(BaseModel):
+    """What can be measured of any runtime."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     tokens_per_s: float
     peak_rss_bytes: int = Field(description="Of the whole process, with its KV cache resident")
     kl: float | None = Field(default=None, description="From the model with nothing skipped")
+    latency_p99_s: float | None = Field(default=None, description="Of the timed tokens")
+    time_to_first_token_s: float | None = Field(
+        default=None, description="Where a prompt was timed"
+    )
+
+
+class Measured(Speed):
     top1_agreement: float | None = Field(
         default=None, description="Share of the positions whose likeliest token is the same"
     )
@@ -45,10 +54,6 @@ class Measured(BaseModel):
     kernel_read_bytes_per_token: float | None = Field(description="The same, as the kernel counts")
     direct_io: bool = Field(description="If false, pages were dropped after each read instead")
     tokens: int = Field(ge=1, description="Timed, after a third as many to warm the cache")
-    latency_p99_s: float | None = Field(default=None, description="Of the timed tokens")
-    time_to_first_token_s: float | None = Field(
-        default=None, description="For a prompt of up to 256 tokens, where one was timed"
-    )
     time_split: TimeSplit | None = None
     accelerator_share: float | None = Field(
         default=None, description="Of the neurons in the needed clusters, where one is used"

@@ -1,7 +1,7 @@
 """The best config for each device, from the studies in a database or from tuned folders."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.paired import Ratio
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.runtime.knobs import Setting
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import best_single_run
-from pinfer_tune.tuning.result import result_of
-from pinfer_tune.tuning.tuned import FILE_NAME, find_tuned
+from pinfer_tune.tuning.conduct import result_of
+from pinfer_tune.tuning.tuned import FILE_NAME, Tuned, find_any_tuned
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,28 @@ class Best:
     device: dict[str, Any]
     model: str
     label: str | None
-    quant: str
+    quant: str | None
     budget: dict[str, Any]
     objective: Objective
     study: str | None
     trials: int
-    params: Params
-    measured: Measured
+    params: Params | Setting
+    measured: Speed
     speedup: Ratio | None  # None for a single run that is not yet confirmed
+    runtime: str | None
 
     @property
     def task(self) -> str:
         """Configs compete only where all of this is the same."""
         return json.dumps(
-            [self.device, self.model, self.quant, self.budget, asdict(self.objective)],
+            [
+                self.device,
+                self.model,
+                self.quant,
+                self.runtime,
+                self.budget,
+                asdict(self.objective),
+            ],
             sort_keys=True,
         )
 
@@ -47,30 +56,36 @@ class Best:
         return bool(self.speedup), self.objective.rate(self.measured)
 
 
-def _of_study(study: Study) -> Best | None:
+def _of_study(study: Study[Any]) -> Best | None:
     about, trials = study.about, study.trials()
     objective = Objective(**about["objective"])
-    found: tuple[Params, Measured, Ratio | None]
+    params: Params | Setting
+    measured: Speed
     tuned, best = result_of(study), best_single_run(trials, objective)
     if tuned and tuned.search.confirmed:
-        found = tuned.params, tuned.measured, tuned.speedup
+        params, measured, speedup = tuned.params, tuned.measured, tuned.speedup
     elif best and best.measured:
-        found = best.params, best.measured, None
+        params, measured, speedup = best.params, best.measured, None
     elif tuned:
-        found = tuned.params, tuned.measured, None
+        params, measured, speedup = tuned.params, tuned.measured, None
     else:
         return None
     return Best(
-        about["device"], about["model"], about["label"], about["quant"], about["budget"],
-        objective, study.name, sum(t.finished for t in trials), *found,
+        about["device"], about["model"], about["label"], about.get("quant"), about["budget"],
+        objective, study.name, sum(t.finished for t in trials), params, measured, speedup,
+        about.get("runtime"),
     )  # fmt: skip
+
+
+def _kind_of(about: Mapping[str, Any]) -> type[Params | Setting]:
+    return Setting if "runtime" in about else Params
 
 
 def _in_database(database: Database) -> list[Best]:
     if database.file and not database.file.is_file():
         raise InputError(f"there is no study in {database}")
     with database.open() as storage:
-        return list(filter(None, map(_of_study, Study.every(storage))))
+        return list(filter(None, map(_of_study, Study.every(storage, _kind_of))))
 
 
 def _in_folder(folder: Path) -> Iterator[Best]:
@@ -82,14 +97,17 @@ def _in_folder(folder: Path) -> Iterator[Best]:
             f"{folder} is no folder that `run` wrote: it has no study and no {FILE_NAME}"
         )
     yield from studied
-    tuned, _ = find_tuned(str(folder)) or (None, None)
+    tuned, _ = find_any_tuned(str(folder)) or (None, None)
     if tuned and tuned.search.study not in {best.study for best in studied}:
         search = tuned.search
+        quant, runtime = (
+            (tuned.store.quant, None) if isinstance(tuned, Tuned) else (None, tuned.backend)
+        )
         yield Best(
-            asdict(tuned.device), tuned.model, tuned.label, tuned.store.quant,
+            asdict(tuned.device), tuned.model, tuned.label, quant,
             tuned.budget.model_dump(), Objective(search.objective, search.min_tokens_per_s),
             search.study, search.trials, tuned.params, tuned.measured,
-            tuned.speedup if search.confirmed else None,
+            tuned.speedup if search.confirmed else None, runtime,
         )  # fmt: skip
 
 

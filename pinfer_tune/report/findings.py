@@ -3,29 +3,27 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element
 
 from pinfer_tune.engine.clusters import Ranking
 from pinfer_tune.engine.memory import MemoryPlan
-from pinfer_tune.engine.params import Params
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Speed
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.study import Trial
 from pinfer_tune.tuning.screening import Screening
-from pinfer_tune.tuning.tuned import Tuned
+from pinfer_tune.tuning.tuned import AnyTuned, Tuned
 
 _LATENCIES = {"p99": "p99 latency, ms", "ttft": "first token, ms"}
 
 
 @dataclass(frozen=True)
 class Findings:
-    tuned: Tuned
+    tuned: AnyTuned
     out: Path
-    trials: Sequence[Trial]
-    default_memory: MemoryPlan
-    ranking: Ranking  # of the tuned config's clusters
-    predicted: Mapping[Params, float]  # modelled rates
+    trials: Sequence[Trial[Any]]
     controls: Sequence[float]  # the default's rates, through the search
+    predicted: Mapping[Any, float]  # modelled rates, by config
     screening: Screening | None
 
     @property
@@ -37,16 +35,23 @@ class Findings:
     def of_rate(self, rate: float) -> float:
         return 1000 / rate if self.tuned.search.objective in _LATENCIES else rate
 
-    def rate(self, measured: Measured) -> float:
+    def rate(self, measured: Speed) -> float:
         search = self.tuned.search
         return Objective(search.objective, search.min_tokens_per_s).rate(measured)
 
-    def figure(self, measured: Measured) -> float:
+    def figure(self, measured: Speed) -> float:
         return self.of_rate(self.rate(measured))
 
     @property
-    def runs(self) -> list[tuple[Trial, Measured]]:
+    def runs(self) -> list[tuple[Trial[Any], Speed]]:
         return [(trial, trial.measured) for trial in self.trials if trial.measured]
+
+
+@dataclass(frozen=True)
+class EngineFindings(Findings):
+    tuned: Tuned
+    default_memory: MemoryPlan
+    ranking: Ranking  # of the tuned config's clusters
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.report.charts import Series, bars, plot
-from pinfer_tune.report.findings import Findings, Section, Table
+from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
 from pinfer_tune.report.wording import memory_parts
 from pinfer_tune.units import MIB, format_size
 
@@ -17,7 +17,7 @@ def _side_by_side(default: dict[str, float], tuned: dict[str, float], unit: str)
     return Table([unit, "default", "tuned"], rows)
 
 
-def memory(found: Findings) -> Section:
+def memory(found: EngineFindings) -> Section:
     tuned = found.tuned
     plans = [memory_parts(plan) for plan in (found.default_memory, tuned.memory)]
     default, best = (
@@ -40,7 +40,7 @@ def _milliseconds(measured: Measured) -> dict[str, float]:
     return {name: total * max(share or 0, 0) for name, share in shares.items()}
 
 
-def token_time(found: Findings) -> Section:
+def token_time(found: EngineFindings) -> Section:
     tuned = found.tuned
     default, best = _milliseconds(tuned.default), _milliseconds(tuned.measured)
     text = (
@@ -54,7 +54,7 @@ def token_time(found: Findings) -> Section:
 
 
 def speed_by_memory(found: Findings) -> Section:
-    def point(measured: Measured) -> tuple[float, float]:
+    def point(measured: Speed) -> tuple[float, float]:
         return measured.peak_rss_bytes / MIB, found.figure(measured)
 
     curve = found.screening.curve if found.screening else []
@@ -79,7 +79,7 @@ def speed_by_memory(found: Findings) -> Section:
     return Section("Speed against memory", text, table, [plot(series, "memory, MiB", found.metric)])
 
 
-def speed_by_quality(found: Findings) -> Section:
+def speed_by_quality(found: EngineFindings) -> Section:
     tuned, kinds = found.tuned, dict[str, list[tuple[float, float]]]()
     for trial, measured in found.runs:
         params = trial.params
@@ -109,7 +109,7 @@ def speed_by_quality(found: Findings) -> Section:
     return Section("Speed against quality", text, table, [chart])
 
 
-def hot_and_cold(found: Findings) -> Section:
+def hot_and_cold(found: EngineFindings) -> Section:
     ranking, params = found.ranking, found.tuned.params
     shares, covered = 100 * ranking.hot_bytes / ranking.hot_bytes[-1], 100 * ranking.coverage
     along, hot = (

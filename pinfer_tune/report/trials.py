@@ -22,23 +22,25 @@ _LEAST_FOR_CORRELATION = 8
 _MOST_ROWS = 300
 
 
-def _varied(trials: Sequence[Trial]) -> list[str]:
+def _varied(trials: Sequence[Trial[Any]]) -> list[str]:
     rows = [knob_rows(trial.params) for trial in trials]
-    return [name for name in Params.model_fields if len({row.get(name, "-") for row in rows}) > 1]
+    names = trials[0].params.model_dump() if trials else ()
+    return [name for name in names if len({row.get(name, "-") for row in rows}) > 1]
 
 
-def _levels(name: str, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+def _levels(name: str, trials: Sequence[Trial[Any]]) -> dict[str, list[Trial[Any]]]:
     """The trials in which the knob had an effect, by its value or by a range of values."""
 
-    def raw(trial: Trial) -> Any:
-        return getattr(trial.params, name)
+    def raw(trial: Trial[Any]) -> Any:
+        value = trial.params.model_dump()[name]
+        return isinstance(value, str), value  # a runtime's knob may have words beside numbers
 
-    def text(trial: Trial) -> str:
+    def text(trial: Trial[Any]) -> str:
         return knob_rows(trial.params).get(name, "none" if name == "accelerator" else "-")
 
     active, levels = (
         sorted((t for t in trials if text(t) != "-"), key=raw),
-        dict[str, list[Trial]](),
+        dict[str, list[Trial[Any]]](),
     )
     many = len(set(map(text, active))) > _MOST_LEVELS
     first = {raw(trial): index for index, trial in reversed(list(enumerate(active)))}
@@ -53,6 +55,7 @@ def _levels(name: str, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
 
 def knob_effects(found: Findings) -> Section:
     trials, rows, charts = [trial for trial in found.trials if trial.value], [], []
+    units = _UNITS if isinstance(found.tuned.params, Params) else {}
     for name in _varied(trials):
         levels = _levels(name, trials)
         if len(levels) < 2:
@@ -68,11 +71,12 @@ def knob_effects(found: Findings) -> Section:
                     f"{max(values):.2f}",
                 ]
             )
-        ranged, (scale, unit) = any(" to " in level for level in levels), _UNITS.get(name, (1, ""))
-        numeric = isinstance(getattr(trials[0].params, name), int | float) and (ranged or unit)
+        ranged, (scale, unit) = any(" to " in level for level in levels), units.get(name, (1, ""))
+        raw = {trial.params: trial.params.model_dump()[name] for trial in trials}
+        numeric = all(isinstance(value, int | float) for value in raw.values()) and (ranged or unit)
         points = {
             trial.params: (
-                getattr(trial.params, name) / scale if numeric else place,
+                raw[trial.params] / scale if numeric else place,
                 trial.value or 0,
             )
             for place, some in enumerate(levels.values())

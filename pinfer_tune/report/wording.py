@@ -7,15 +7,29 @@ from typing import get_args
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import ACCELERATOR_KNOBS, LayersKnob, Params
 from pinfer_tune.measure.paired import Ratio
-from pinfer_tune.measure.speed import Measured
-from pinfer_tune.tuning.tuned import Tuned
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.runtime.knobs import Setting
+from pinfer_tune.tuning.tuned import AnyTuned, RuntimeTuned
 from pinfer_tune.units import format_size
 
 _SPEED_UPS = {"p99": "Speed-up of the p99 latency", "ttft": "Speed-up of the first token"}
+_FIGURES = (
+    ("hit rate", "hit_rate", ".1%"),
+    ("read per token", "read_bytes_per_token", ""),
+    ("accelerator's share", "accelerator_share", ".1%"),
+    ("token latency, p99 (s)", "latency_p99_s", ".3g"),
+    ("time to first token (s)", "time_to_first_token_s", ".3g"),
+    ("KL divergence", "kl", ".2g"),
+    ("top-1 agreement", "top1_agreement", ".1%"),
+    ("perplexity change", "perplexity_change", "+.2%"),
+    ("relative error", "error", ".2g"),
+)
 
 
-def knob_rows(params: Params) -> dict[str, str]:
+def knob_rows(params: Params | Setting) -> dict[str, str]:
     """A knob that has no effect beside the others shows as a dash. Those of no accelerator go."""
+    if isinstance(params, Setting):
+        return {name: str(value) or "unset" for name, value in params.root.items()}
     rows = {name: str(value) for name, value in params.model_dump().items()}
     rows["cache_size"] = format_size(params.cache_size)
     rows["prefetch_quota"] = (
@@ -47,36 +61,22 @@ def knob_rows(params: Params) -> dict[str, str]:
     return {name: value for name, value in rows.items() if name not in unused}
 
 
-def measured_rows(measured: Measured, label: str | None) -> dict[str, str]:
+def measured_rows(measured: Speed, label: str | None) -> dict[str, str]:
+    found = measured.model_dump()
     rows = {
         f"tokens/s ({label})" if label else "tokens/s": f"{measured.tokens_per_s:.2f}",
         "peak memory": format_size(measured.peak_rss_bytes),
-        "hit rate": f"{measured.hit_rate:.1%}",
-        "read per token": format_size(measured.read_bytes_per_token),
     }
-    for name, value, form in (
-        ("accelerator's share", measured.accelerator_share, ".1%"),
-        ("token latency, p99 (s)", measured.latency_p99_s, ".3g"),
-        ("time to first token (s)", measured.time_to_first_token_s, ".3g"),
-        ("KL divergence", measured.kl, ".2g"),
-        ("top-1 agreement", measured.top1_agreement, ".1%"),
-        ("perplexity change", measured.perplexity_change, "+.2%"),
-        ("relative error", measured.error, ".2g"),
-    ):
-        if value is not None:
-            rows[name] = format(value, form)
-    return rows
+    for name, key, form in _FIGURES:
+        if (value := found.get(key)) is not None:
+            rows[name] = format(value, form) if form else format_size(value)
+    return rows | {name: f"{value:.5g}" for name, value in found.get("figures", {}).items()}
 
 
-def comparison_rows(tuned: Tuned) -> list[list[str]]:
+def comparison_rows(tuned: AnyTuned) -> list[list[str]]:
     """A name, the default's value, and the tuned one."""
-    default, best = (
-        knob_rows(params) | measured_rows(measured, tuned.label)
-        for params, measured in (
-            (tuned.default.params, tuned.default),
-            (tuned.params, tuned.measured),
-        )
-    )
+    default = knob_rows(tuned.default.params) | measured_rows(tuned.default, tuned.label)
+    best = knob_rows(tuned.params) | measured_rows(tuned.measured, tuned.label)
     return [[name, default.get(name, "-"), value] for name, value in best.items()]
 
 
@@ -96,13 +96,14 @@ def _interval(ratio: Ratio) -> str:
     return f"{ratio.ratio:.2f}x ({interval}, {ratio.pairs} fresh pairs)"
 
 
-def verdict(tuned: Tuned) -> str:
+def verdict(tuned: AnyTuned) -> str:
     search, label = tuned.search, f" ({tuned.label})" if tuned.label else ""
     if search.interrupted:
         return "The search was interrupted: this is the best single run, and no gain is claimed."
     if (over := search.over_min_speed) and (goal := search.min_tokens_per_s):
+        least = format_size(tuned.budget.memory_bytes or 0)
         return (
-            f"{format_size(tuned.budget.memory_bytes)} is the least memory that was shown to reach "
+            f"{least} is the least memory that was shown to reach "
             f"{goal:g} tokens/s{label}: it makes {goal * over.ratio:.1f} (95% interval "
             f"{goal * over.low:.1f} to {goal * over.high:.1f}, {over.pairs} fresh runs). "
             f"The default makes {tuned.default.tokens_per_s:.1f} "
@@ -121,7 +122,9 @@ def verdict(tuned: Tuned) -> str:
     return "The default is kept: no other config was left to race it."
 
 
-def deploy_command(tuned: Tuned, out: Path) -> str:
+def deploy_command(tuned: AnyTuned, out: Path) -> str:
+    if isinstance(tuned, RuntimeTuned):
+        return str(tuned.runtime.launch)
     name = str(out)
     folder = shlex.quote(f"./{name}" if name.startswith("-") else name)
     if "FFN-only" in (tuned.label or ""):

@@ -10,12 +10,12 @@ from xml.etree.ElementTree import tostring
 
 import jinja2
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.files import atomic_file
 from pinfer_tune.progress import printable
 from pinfer_tune.report import resources, trials
-from pinfer_tune.report.findings import Findings, Section, Table
+from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
 from pinfer_tune.report.wording import comparison_rows, deploy_command, verdict
+from pinfer_tune.tuning.tuned import AnyTuned
 from pinfer_tune.units import format_size
 
 _CSV_MEASURES = (
@@ -34,27 +34,36 @@ class _Page:
     sections: Sequence[Section]
 
 
+def _config(tuned: AnyTuned, runs: str, on: str = "") -> Section:
+    source = f"fresh {runs}{on}" if tuned.search.confirmed else runs
+    rows = [row for row in comparison_rows(tuned) if row[1:] != ["-", "-"]]
+    return Section(
+        "The config", f"The figures are from {source}.", Table(["", "default", "tuned"], rows)
+    )
+
+
 def _page(found: Findings) -> _Page:
     tuned, device = found.tuned, found.tuned.device
-    terms = (
-        f"{tuned.model} at {tuned.store.quant}, in {format_size(tuned.budget.memory_bytes)}, on "
-        f"{device.cpu} ({device.cores} cores, {tuned.backend} backend)."
-    )
-    runs = f"runs of {tuned.measured.tokens} timed tokens"
-    source = f"fresh {runs}, on text that chose nothing" if tuned.search.confirmed else runs
-    config = Table(
-        ["", "default", "tuned"], [row for row in comparison_rows(tuned) if row[1:] != ["-", "-"]]
-    )
-    sections = [
-        resources.memory(found),
-        resources.token_time(found),
-        resources.speed_by_memory(found),
-        resources.speed_by_quality(found),
-        resources.hot_and_cold(found),
-        Section("The config", f"The figures are from {source}.", config),
-        trials.knob_effects(found),
-        trials.trial_list(found),
-    ]
+    if isinstance(found, EngineFindings):
+        own = found.tuned
+        terms = (
+            f"{own.model} at {own.store.quant}, in {format_size(own.budget.memory_bytes)}, on "
+            f"{device.cpu} ({device.cores} cores, {own.backend} backend)."
+        )
+        sections = [
+            resources.memory(found),
+            resources.token_time(found),
+            resources.speed_by_memory(found),
+            resources.speed_by_quality(found),
+            resources.hot_and_cold(found),
+            _config(
+                tuned, f"runs of {own.measured.tokens} timed tokens", ", on text that chose nothing"
+            ),
+        ]
+    else:
+        terms = f"{tuned.model} with {tuned.backend}, on {device.cpu} ({device.cores} cores)."
+        sections = [_config(tuned, f"runs of {tuned.backend}"), resources.speed_by_memory(found)]
+    sections += [trials.knob_effects(found), trials.trial_list(found)]
     return _Page(
         tuned.model, verdict(tuned), deploy_command(tuned, found.out), terms, tuned.notes, sections
     )
@@ -105,7 +114,7 @@ def _csv(found: Findings) -> str:
     writer.writerow(
         [
             "trial",
-            *Params.model_fields,
+            *tuned.params.model_dump(),
             "outcome",
             "over_default",
             *_CSV_MEASURES,
@@ -116,7 +125,7 @@ def _csv(found: Findings) -> str:
         ]
     )
     for trial in found.trials:
-        measures = [trial.measured and getattr(trial.measured, name) for name in _CSV_MEASURES]
+        measures = [getattr(trial.measured, name, None) for name in _CSV_MEASURES]
         row = [
             trial.number,
             *trial.params.model_dump().values(),

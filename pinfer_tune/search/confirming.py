@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.search.config import C
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
 
@@ -20,8 +20,8 @@ _MOST_FAULTS = 1
 
 @dataclass
 class Pairs:
-    default: list[Measured] = field(default_factory=list)
-    rival: list[Measured] = field(default_factory=list)  # none, or one for each of the default's
+    default: list[Speed] = field(default_factory=list)
+    rival: list[Speed] = field(default_factory=list)  # none, or one for each of the default's
     fault: Fault | None = None  # that put the rival out
 
     def speedup(self, objective: Objective) -> Ratio | None:
@@ -31,7 +31,7 @@ class Pairs:
         return paired_ratio(*rates)
 
 
-def summary(runs: Sequence[Measured]) -> Measured:
+def summary(runs: Sequence[Speed]) -> Speed:
     """The counters are the same in every run; times and memory are not."""
     middle = sorted(runs, key=lambda run: run.tokens_per_s)[len(runs) // 2]
     means = {
@@ -43,7 +43,7 @@ def summary(runs: Sequence[Measured]) -> Measured:
     return middle.model_copy(update={**means, "peak_rss_bytes": peak})
 
 
-def confirm(runner: Runner, rival: Params | None, until_s: float, most_pairs: int) -> Pairs:
+def confirm(runner: Runner[C], rival: C | None, until_s: float, most_pairs: int) -> Pairs:
     clock, pairs, faults = runner.clock, Pairs(), 0
     sides, most = (
         [runner.target.default, *filter(None, [rival])],

@@ -3,8 +3,10 @@
 import math
 import statistics
 from itertools import pairwise
+from typing import Generic
 
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.search.config import C
 from pinfer_tune.search.runner import Fault, Runner
 from pinfer_tune.search.target import Run
 
@@ -15,8 +17,8 @@ _NEW_WEIGHT = 0.35  # one run is noisy too, so it moves the level only so far
 _JUMP = math.log(1.3)  # unless two in a row are this far from it
 
 
-class Control:
-    def __init__(self, runner: Runner, first: Measured) -> None:
+class Control(Generic[C]):
+    def __init__(self, runner: Runner[C], first: Speed) -> None:
         """`first` is a run of the default, which may be cold and short."""
         self._runner, self.latest = runner, first
         self.rates: list[float] = []

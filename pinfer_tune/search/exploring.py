@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic
 
+from pinfer_tune.search.config import C
 from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.proposing import Sampling, propose, tpe
@@ -15,15 +17,15 @@ _LEADERS = 3
 
 
 @dataclass(frozen=True)
-class Exploration:
-    runner: Runner
-    study: Study
-    control: Control
+class Exploration(Generic[C]):
+    runner: Runner[C]
+    study: Study[C]
+    control: Control[C]
     seeds: Sequence[Coordinates]
     seed: int
     sampling: Sampling = tpe
 
-    def _least_tokens_per_s(self, trials: Sequence[Trial]) -> float:
+    def _least_tokens_per_s(self, trials: Sequence[Trial[C]]) -> float:
         objective, default = self.runner.objective, self.control.latest.tokens_per_s
         if objective.name == "speed":
             values = sorted(trial.value for trial in trials if trial.value)[-_LEADERS:]
@@ -33,7 +35,7 @@ class Exploration:
             return 0
         return (objective.min_tokens_per_s or default) / _HOPELESS**2
 
-    def _step(self, trials: Sequence[Trial]) -> bool:
+    def _step(self, trials: Sequence[Trial[C]]) -> bool:
         """False when the space is used up."""
         study, runner = self.study, self.runner
         if not (

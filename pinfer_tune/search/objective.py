@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Speed
 
 ObjectiveName = Literal["speed", "p99", "ttft", "memory"]
 
@@ -28,7 +28,7 @@ class Objective:
         elif not 0 < self.min_tokens_per_s < math.inf:
             raise InputError(f"--min-speed must be more than 0, not {self.min_tokens_per_s:g}")
 
-    def rate(self, measured: Measured) -> float:
+    def rate(self, measured: Speed) -> float:
         """Higher is faster. A speed-up is a ratio of these."""
         seconds = {"p99": measured.latency_p99_s, "ttft": measured.time_to_first_token_s}
         return 1 / (seconds.get(self.name) or 1 / measured.tokens_per_s)

@@ -9,7 +9,7 @@ import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from pinfer_tune.engine.params import Params
+from pinfer_tune.search.config import C
 from pinfer_tune.search.coordinates import Coordinates, Point
 from pinfer_tune.search.study import Trial
 from pinfer_tune.search.target import Target
@@ -31,7 +31,7 @@ def tpe(seed: int) -> BaseSampler:
         )
 
 
-def _taken(trials: Sequence[Trial]) -> set[Params]:
+def _taken(trials: Sequence[Trial[C]]) -> set[C]:
     losses = Counter(trial.params for trial in trials if trial.outcome == "lost")
     taken = {trial.params for trial in trials if trial.outcome != "lost"}
     return taken | {params for params, count in losses.items() if count >= _MOST_LOSSES}
@@ -49,7 +49,7 @@ def _for_sampler(trial: FrozenTrial) -> FrozenTrial:
 
 
 def _new_seeds(
-    target: Target, seeds: Sequence[Coordinates], taken: set[Params]
+    target: Target[C], seeds: Sequence[Coordinates], taken: set[C]
 ) -> Iterator[Coordinates]:
     for seed in seeds:
         params = target.suggest(point := Point(seed))
@@ -58,14 +58,14 @@ def _new_seeds(
 
 
 def propose(
-    target: Target,
+    target: Target[C],
     stored: Sequence[FrozenTrial],
     seeds: Sequence[Coordinates],
     seed: int,
     sampling: Sampling = tpe,
-) -> tuple[FrozenTrial, Params] | None:
+) -> tuple[FrozenTrial, C] | None:
     """None when the space is used up. Repeats go to a study in memory, and are never stored."""
-    taken = _taken([Trial.of(trial) for trial in stored]) | {target.default}
+    taken = _taken([Trial.of(trial, type(target.default)) for trial in stored]) | {target.default}
     seed = (seed * 1_000_003 + len(stored)) % (1 << 32)  # or a resumed search would start over
     study = optuna.create_study(direction="maximize", sampler=sampling(seed))
     study.add_trials(map(_for_sampler, stored))

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Generic
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.measure.paired import rounds
+from pinfer_tune.search.config import C
 from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
 from pinfer_tune.search.study import Trial
 
@@ -18,17 +19,15 @@ _MOST_FAULTS = 1  # the system may kill any one process
 
 
 def merits(
-    trials: Sequence[Trial], predicted: Mapping[Params, float], noise: float
-) -> dict[Params, float]:
+    trials: Sequence[Trial[C]], predicted: Mapping[C, float], noise: float
+) -> dict[C, float]:
     """Log values, from each trial's one run and from the model. The less rough counts for more."""
     trust = noise**2 / (noise**2 + _MODEL_ERROR**2)
     logs = {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
-    # What a lossy knob saves is not all in the model, and its probe of how threads vie with reads
-    # can be far off. So each kind has its own scale.
-    errors: defaultdict[object, dict[Params, float]] = defaultdict(dict)
+    errors: defaultdict[object, dict[C, float]] = defaultdict(dict)
     for params in logs.keys() & predicted.keys():
         error = logs[params] - math.log(predicted[params])
-        errors[params.selector, params.lossy, params.threads, params.accelerator][params] = error
+        errors[params.cost_class][params] = error
     for kind in errors.values():
         usual = statistics.median(kind.values())
         for params, error in kind.items():
@@ -42,13 +41,13 @@ def _finalists(most: int, runs: float) -> int:
     return max((n for n in counts if n * math.ceil(math.log2(n)) <= runs), default=1)
 
 
-class _Race:
-    def __init__(self, runner: Runner, logs: dict[Params, list[float]], until_s: float) -> None:
+class _Race(Generic[C]):
+    def __init__(self, runner: Runner[C], logs: dict[C, list[float]], until_s: float) -> None:
         self._runner, self._logs, self._until_s = runner, logs, until_s
         self._faults = dict.fromkeys(logs, 0)
-        self.alive, self.out, self.runs = list(logs), list[Params](), 0
+        self.alive, self.out, self.runs = list(logs), list[C](), 0
 
-    def _disqualified(self, params: Params, fault: Fault) -> bool:
+    def _disqualified(self, params: C, fault: Fault) -> bool:
         self._faults[params] += 1
         self._runner.reporter.note(f"A finalist's run failed ({fault}).")
         return fault.kind == "wrong_answer" or self._faults[params] > _MOST_FAULTS
@@ -56,7 +55,7 @@ class _Race:
     def heat(self, count: int) -> None:
         runner, entered = self._runner, list(self.alive)
 
-        def run(params: Params) -> float | None:
+        def run(params: C) -> float | None:
             if params not in self.alive:
                 return None
             self.runs += 1
@@ -81,7 +80,7 @@ class _Race:
             for params, log in ran.items():
                 self._logs[params].append(log - offset)
 
-    def score(self, params: Params) -> float:
+    def score(self, params: C) -> float:
         return statistics.fmean(self._logs[params])
 
     def halve(self) -> None:
@@ -90,9 +89,7 @@ class _Race:
         self.alive, self.out = self.alive[:kept], self.alive[kept:] + self.out
 
 
-def race(
-    runner: Runner, merit: Mapping[Params, float], until_s: float, most_runs: int
-) -> list[Params]:
+def race(runner: Runner[C], merit: Mapping[C, float], until_s: float, most_runs: int) -> list[C]:
     """The configs from the best down, less any that proved faulty."""
     ranked, clock = sorted(merit, key=merit.__getitem__, reverse=True), runner.clock
 

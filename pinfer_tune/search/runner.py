@@ -4,12 +4,12 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.config import C
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.target import Run, Target
 
@@ -41,9 +41,14 @@ class TimeIsUp(Exception):  # noqa: N818 (it is no error)
     """The clock cut a run short, which says nothing about its config."""
 
 
-class Runner:
+class Runner(Generic[C]):
     def __init__(
-        self, target: Target, objective: Objective, clock: Clock, run_s: float, reporter: Reporter
+        self,
+        target: Target[C],
+        objective: Objective,
+        clock: Clock,
+        run_s: float,
+        reporter: Reporter,
     ) -> None:
         """`run_s` is a first estimate of a run's length, with its start-up."""
         self.target, self.objective, self.clock, self.reporter = target, objective, clock, reporter
@@ -72,8 +77,8 @@ class Runner:
                 self._lengths_s.append(max(self.clock.elapsed_s - started, math.ulp(1)))
             return result
 
-    def trial(self, params: Params, least_tokens_per_s: float = 0) -> Run | Fault:
+    def trial(self, params: C, least_tokens_per_s: float = 0) -> Run | Fault:
         return self._attempt(lambda limit_s: self.target.trial(params, limit_s, least_tokens_per_s))
 
-    def confirm(self, params: Params) -> Run | Fault:
+    def confirm(self, params: C) -> Run | Fault:
         return self._attempt(lambda limit_s: self.target.confirm(params, limit_s))

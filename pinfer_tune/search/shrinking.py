@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Generic
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import RunError
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.search.config import C
 from pinfer_tune.search.confirming import LEAST_PAIRS, confirm, summary
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Coordinates, Point
 from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
@@ -21,13 +22,13 @@ _GROWTH = 0.3  # of the way to the most
 
 
 @dataclass
-class Shrinking:
-    runner: Runner
+class Shrinking(Generic[C]):
+    runner: Runner[C]
     goal: float  # tokens/s
     coordinates: Coordinates
     lossless: Coordinates  # for when those fail the quality budget
 
-    def _at(self, share: float) -> Params | None:
+    def _at(self, share: float) -> C | None:
         return self.runner.target.suggest(Point({**self.coordinates, MEMORY_SHARE: share}))
 
     def _reaches(self, share: float, runs: int) -> bool:
@@ -50,22 +51,22 @@ class Shrinking:
                 update((step + 1) / _STEPS)
         return high
 
-    def _over_goal(self, runs: Sequence[Measured]) -> Ratio | None:
+    def _over_goal(self, runs: Sequence[Speed]) -> Ratio | None:
         """None unless the whole interval is above the goal."""
         if len(runs) < LEAST_PAIRS:
             return None
         ratio = paired_ratio([run.tokens_per_s for run in runs], [self.goal] * len(runs))
         return ratio if ratio.low >= 1 else None
 
-    def _verified(self, share: float) -> Params | None:
+    def _verified(self, share: float) -> C | None:
         with suppress(RunError), self.runner.clock.turn():
             if params := self._at(share):
                 return self.runner.target.verify(params, self.runner.clock.left_s)
         return None
 
-    def prove(self, share: float, until_s: float, most_pairs: int, control: Measured) -> Verdict:
+    def prove(self, share: float, until_s: float, most_pairs: int, control: Speed) -> Verdict[C]:
         """Each failure adds memory. The last attempt has all of it, and then comes the default."""
-        runner, clock, defaults, best = self.runner, self.runner.clock, list[Measured](), 0.0
+        runner, clock, defaults, best = self.runner, self.runner.clock, list[Speed](), 0.0
         for left in range(_ATTEMPTS, 0, -1):
             params, least_s = self._verified(share), 2 * LEAST_PAIRS * runner.run_s
             if not params and self.coordinates != self.lossless:

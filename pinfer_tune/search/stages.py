@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Generic
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.search.config import C
 from pinfer_tune.search.confirming import LEAST_PAIRS, Pairs, confirm, summary
 from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
@@ -25,11 +26,11 @@ _MOST_RIVALS = 3
 
 
 @dataclass
-class Stages:
-    runner: Runner
-    study: Study
-    control: Control
-    predicted: dict[Params, float] = field(default_factory=dict)
+class Stages(Generic[C]):
+    runner: Runner[C]
+    study: Study[C]
+    control: Control[C]
+    predicted: dict[C, float] = field(default_factory=dict)
     _notes: list[str] = field(default_factory=list)
 
     @property
@@ -66,7 +67,7 @@ class Stages:
             exploration = Exploration(self.runner, self.study, self.control, seeds, seed)
             exploration.run(self.exploring_ends_s, most_trials, stepped)
 
-    def _predict(self, trials: Sequence[Trial]) -> None:
+    def _predict(self, trials: Sequence[Trial[C]]) -> None:
         configs, clock = [trial.params for trial in trials if trial.measured], self.runner.clock
         if len(configs) > 1 and clock.left_s > self._confirmation_s():
             with suppress(InputError, RunError), clock.turn():
@@ -75,11 +76,11 @@ class Stages:
                 )
                 self.predicted = dict(zip(configs, rates or (), strict=False))
 
-    def _contest(self, ranked: Sequence[Params], most_pairs: int) -> tuple[Params | None, Pairs]:
+    def _contest(self, ranked: Sequence[C], most_pairs: int) -> tuple[C | None, Pairs]:
         """The first config that keeps the quality budget, and runs without faults."""
-        runner, clock, tried = self.runner, self.runner.clock, list[Params]()
+        runner, clock, tried = self.runner, self.runner.clock, list[C]()
         for params in ranked:
-            if any(one.lossy and params.lossy and one.selector == params.selector for one in tried):
+            if params.lossy_kind and any(one.lossy_kind == params.lossy_kind for one in tried):
                 continue
             pairs_s = 2 * LEAST_PAIRS * runner.run_s
             if clock.left_s < pairs_s + runner.target.verifying_runs(params) * runner.run_s:
@@ -100,7 +101,7 @@ class Stages:
                 break
         return None, confirm(runner, None, self._end_s, most_pairs)
 
-    def conclude(self) -> Verdict:
+    def conclude(self) -> Verdict[C]:
         runner, trials = self.runner, self.study.last_read
         self._predict(trials)
         done, late = sum(trial.finished for trial in trials), self.late
@@ -110,7 +111,7 @@ class Stages:
         race_ends_s = self._end_s - self._confirmation_s() - verifying_s
 
         if goal := runner.objective.min_tokens_per_s:
-            lossless = leader(trial for trial in trials if not trial.params.lossy)
+            lossless = leader(trial for trial in trials if not trial.params.lossy_kind)
             knobs = (trial.coordinates if trial else {} for trial in (best, lossless))
             shrinking = Shrinking(runner, goal, *knobs)
             share = shrinking.bisect((runner.clock.elapsed_s + 2 * race_ends_s) / 3)
@@ -134,7 +135,7 @@ class Stages:
         kept = Verdict(runner.target.default, default, default, unproven=speedup, notes=notes)
         return replace(kept, confirmed=bool(pairs.default) and not short)
 
-    def best_so_far(self) -> Verdict:
+    def best_so_far(self) -> Verdict[C]:
         """From single runs, so it claims nothing."""
         default = self.control.latest
         best = best_single_run(self.study.last_read, self.runner.objective)

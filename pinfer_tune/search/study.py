@@ -2,20 +2,20 @@
 
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.memo import digest
+from pinfer_tune.search.config import C
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.runner import Fault, FaultKind
 from pinfer_tune.search.target import Run
@@ -30,24 +30,27 @@ _EXPIRES_S = 3600  # after this, another machine's running trial is taken for lo
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Generic[C]):
     number: int
-    params: Params
+    params: C
     coordinates: Coordinates
     outcome: Outcome
     value: float | None = None  # how many times better than the default at that moment
-    measured: Measured | None = None
+    measured: Speed | None = None
     deviation: float | None = None
     detail: str | None = None
 
     @classmethod
-    def of(cls, stored: FrozenTrial) -> "Trial":
+    def of(cls, stored: FrozenTrial, kind: type[C]) -> "Trial[C]":
         outcome: Outcome = "running" if stored.state == TrialState.RUNNING else "lost"
-        params = Params.model_validate(stored.user_attrs["knobs"])
+        params = kind.model_validate(stored.user_attrs["knobs"])
         if stored.state not in (TrialState.COMPLETE, TrialState.PRUNED):
             return cls(stored.number, params, stored.params, outcome)
         found = stored.user_attrs["result"]
-        measured = found.get("measured") and Measured.model_validate(found["measured"])
+        figures = found.get("measured")
+        measured = figures and (Measured if "hit_rate" in figures else Speed).model_validate(
+            figures
+        )
         return cls(
             stored.number, params, stored.params, found["outcome"], stored.value or None,
             measured, found.get("deviation"), found.get("detail"),
@@ -62,10 +65,10 @@ class Trial:
         return self.finished and not self.measured
 
 
-class Study:
-    def __init__(self, storage: BaseStorage, name: str) -> None:
-        self.name, self._storage = name, storage
-        self.last_read: list[Trial] = []  # a search can end with these, without the database
+class Study(Generic[C]):
+    def __init__(self, storage: BaseStorage, name: str, kind: type[C]) -> None:
+        self.name, self._storage, self._kind = name, storage, kind
+        self.last_read: list[Trial[C]] = []  # a search can end with these, without the database
         self._id = storage.get_study_id_from_name(name)
         self.about = storage.get_study_user_attrs(self._id)
         if (version := self.about.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
@@ -75,7 +78,9 @@ class Study:
             )
 
     @classmethod
-    def open(cls, storage: BaseStorage, identity: object, about: Mapping[str, Any]) -> "Study":
+    def open(
+        cls, storage: BaseStorage, identity: object, about: Mapping[str, Any], kind: type[C]
+    ) -> "Study[C]":
         """Joins the study with this identity, or starts it. `about` is for people."""
         name = PREFIX + digest(SCHEMA_VERSION, identity)
         study = optuna.create_study(
@@ -84,21 +89,25 @@ class Study:
         for key, value in {**about, "schema_version": SCHEMA_VERSION}.items():
             if key not in study.user_attrs:
                 study.set_user_attr(key, value)
-        return cls(storage, name)
+        return cls(storage, name, kind)
 
     @classmethod
-    def every(cls, storage: BaseStorage) -> list["Study"]:
-        """Ours, since a database may hold other studies too."""
-        names = (study.study_name for study in storage.get_all_studies())
-        studies = [cls(storage, name) for name in names if name.startswith(PREFIX)]
-        return [study for study in studies if "schema_version" in study.about]
+    def every(
+        cls, storage: BaseStorage, kind_of: Callable[[Mapping[str, Any]], type[Any]]
+    ) -> list["Study[Any]"]:
+        """Ours, since a database may hold others too. `kind_of` is given each one's `about`."""
+        return [
+            cls(storage, study.study_name, kind_of(study.user_attrs))
+            for study in storage.get_all_studies()
+            if study.study_name.startswith(PREFIX) and "schema_version" in study.user_attrs
+        ]
 
     def stored(self) -> list[FrozenTrial]:
         trials = self._storage.get_all_trials(self._id, deepcopy=False)
         return [trial for trial in trials if "knobs" in trial.user_attrs]
 
-    def trials(self) -> list[Trial]:
-        self.last_read = [Trial.of(trial) for trial in self.stored()]
+    def trials(self) -> list[Trial[C]]:
+        self.last_read = [Trial.of(trial, self._kind) for trial in self.stored()]
         return self.last_read
 
     def recall(self, key: str) -> Any:
@@ -107,6 +116,10 @@ class Study:
     def keep(self, key: str, value: Any) -> None:
         self._storage.set_study_system_attr(self._id, PREFIX + key, value)
 
+    def abandon_transaction(self) -> None:
+        """Ctrl-C may have come in the middle of one."""
+        self._storage.remove_session()
+
     def bury_the_lost(self) -> None:
         """For the holder of this machine's turn, who knows that no other trial is running on it."""
         for trial in self._storage.get_all_trials(self._id, False, [TrialState.RUNNING]):
@@ -114,7 +127,7 @@ class Study:
             if host == socket.gethostname() or time.time() - started > _EXPIRES_S:
                 self.end(trial._trial_id, None)
 
-    def begin(self, proposal: FrozenTrial, params: Params) -> int:
+    def begin(self, proposal: FrozenTrial, params: C) -> int:
         """Stores a running trial in one step, and returns its id."""
         attributes = {
             "knobs": params.model_dump(mode="json"),

@@ -16,7 +16,7 @@ from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.units import GIB
 
 
-def _code(backends: Iterable[str]) -> str:
+def code_digest(backends: Iterable[str] = ()) -> str:
     """The files themselves, since a checkout changes while its version stays."""
     sources = sorted(Path(pinfer_tune.__file__).parent.rglob("*.py"))
     sources = [path for path in sources if not {"backends", "plugins"} & set(path.parts[-3:-1])]
@@ -46,7 +46,7 @@ def identity(problem: Problem, setup: Setup) -> dict[str, Any]:
     return {
         "model": [prepared.store.folder.name, counts, profile.evaluation()],
         "device": [device_kind(prepared.store.folder), prepared.backend, accelerators],
-        "code": _code([prepared.backend, *accelerators]),
+        "code": code_digest([prepared.backend, *accelerators]),
         "budget": problem.budget.model_dump() | {"memory_bytes": memory},
         "space": [knobs.fixed, knobs.bounds, {o.name: o.setting.knobs for o in problem.options}],
         "objective": asdict(problem.objective),

@@ -33,13 +33,12 @@ from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.profiler import make_profile, retrace
-from pinfer_tune.tuning.setup import Knobs, Setup
+from pinfer_tune.tuning.setup import DEFAULT_CONTEXT, Knobs, Setup
 from pinfer_tune.tuning.texts import Texts, builtin_texts
 from pinfer_tune.tuning.wish import Wish, check_able
 from pinfer_tune.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
-_DEFAULT_CONTEXT = 2048
 _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
 
@@ -107,9 +106,9 @@ class Prepared:
 
 def choose_context(model: Architecture, asked: int | None, reporter: Reporter) -> int:
     if not model.transformer:
-        return asked or _DEFAULT_CONTEXT
+        return asked or DEFAULT_CONTEXT
     trained, window = model.transformer.trained_context, model.transformer.sliding_window
-    context = asked or max(min(_DEFAULT_CONTEXT, trained, window or trained), 2)
+    context = asked or max(min(DEFAULT_CONTEXT, trained, window or trained), 2)
     if window and context > window:
         raise InputError(f"this model has a sliding window, so --context can be at most {window}")
     if context > trained and model.transformer.learned_positions:

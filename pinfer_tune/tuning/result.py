@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pinfer_tune.engine.params import Params
-from pinfer_tune.files import check_version, validate
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.measure.quality import Quality
+from pinfer_tune.measure.speed import Measured
 from pinfer_tune.memo import file_digest
-from pinfer_tune.search.study import Study, Trial
+from pinfer_tune.search.study import Trial
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.tuning.prepare import Prepared
@@ -19,7 +19,7 @@ from pinfer_tune.tuning.tuned import SCHEMA_VERSION, Default, Search, StoreKey, 
 from pinfer_tune.units import MIB, round_up
 
 
-def unpaid(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
+def unpaid(problem: Problem, trials: Sequence[Trial[Params]]) -> Iterator[str]:
     """Why a lossless config was chosen over each lossy option that ran."""
     best: dict[str | None, float] = {}
     for trial in trials:
@@ -34,7 +34,7 @@ def unpaid(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
-def unused(problem: Problem, trials: Sequence[Trial], chosen: Params) -> Iterator[str]:
+def unused(problem: Problem, trials: Sequence[Trial[Params]], chosen: Params) -> Iterator[str]:
     """What became of each accelerator that was found, and is not in the chosen config."""
 
     def best(name: str) -> float:
@@ -52,14 +52,6 @@ def unused(problem: Problem, trials: Sequence[Trial], chosen: Params) -> Iterato
         yield f"The backend {name} is not used, since {why}."
 
 
-def result_of(study: Study) -> Tuned | None:
-    """The config that a worker left in the study."""
-    if not (result := study.recall("result")):
-        return None
-    check_version(result.get("schema_version"), SCHEMA_VERSION, Path(study.name))
-    return validate(Tuned, result, study.name)
-
-
 def _store_key(prepared: Prepared) -> StoreKey:
     manifest = prepared.store.manifest
     return StoreKey(
@@ -75,7 +67,7 @@ def _store_key(prepared: Prepared) -> StoreKey:
 def tuned_config(
     problem: Problem,
     default: Params,
-    verdict: Verdict,
+    verdict: Verdict[Params],
     quality: Quality,
     search: Search,
     notes: Sequence[str],
@@ -107,7 +99,7 @@ def tuned_config(
         budget=budget,
         params=params,
         memory=plan,
-        measured=verdict.measured.model_copy(update=asdict(quality)),
+        measured=Measured(**verdict.measured.model_dump() | asdict(quality)),
         default=Default(params=default, **verdict.default.model_dump()),
         speedup=verdict.speedup,
         search=search,

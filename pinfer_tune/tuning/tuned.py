@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,10 +14,12 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.files import atomic_file, check_version, copy_file, read_json, validate
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
-from pinfer_tune.measure.speed import Measured
+from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.model.packing import Order, StoreQuant
 from pinfer_tune.model.records import Record
 from pinfer_tune.model.store import Conversion
+from pinfer_tune.runtime.knobs import Setting
+from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.search.objective import ObjectiveName
 from pinfer_tune.sparsity.layers import SelectorLayer
 from pinfer_tune.tuning.setup import MAX_CONTEXT
@@ -94,14 +96,62 @@ class Tuned(_Section):
     selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
     notes: list[str] = Field(default=[], description="What was left out of the search, and why")
 
-    @classmethod
-    def _read(cls, path: Path) -> Self:
-        content = read_json(path)
-        check_version(content.get("schema_version"), SCHEMA_VERSION, path)
-        return validate(cls, content, path)
+
+class RuntimeKey(_Section):
+    version: str = Field(description="A digest of its program, and of any description")
+    program: str = Field(description="The file that was run")
+    weights: str | None = Field(description="A digest of the model, where that is a file")
+    memory: Literal["enforced", "observed"] = Field(description="How the budget was kept")
+    launch: Launch
 
 
-def find_tuned(target: str) -> tuple[Tuned, Path] | None:
+class RuntimeBudget(_Section):
+    memory_bytes: int | None = Field(gt=0)
+    max_kl: float | None = Field(ge=0)
+    context: int = Field(ge=2, le=MAX_CONTEXT)
+
+
+class RuntimeMeasured(Speed):
+    figures: dict[str, float] = Field(default={}, description="What the runtime's limits read")
+
+
+class RuntimeDefault(RuntimeMeasured):
+    params: Setting
+
+
+class RuntimeTuned(_Section):
+    """A config that `pinfer-tune run --runtime` found, with the measurements behind it."""
+
+    schema_version: Literal[1]
+    model: str
+    label: str | None = Field(description="What qualifies the speeds")
+    device: Device
+    backend: str = Field(description="The runtime's name")
+    runtime: RuntimeKey
+    budget: RuntimeBudget
+    params: Setting
+    measured: RuntimeMeasured
+    default: RuntimeDefault
+    speedup: Ratio = Field(description="Over the default, from fresh paired runs; 1 if it was kept")
+    search: Search
+    notes: list[str] = Field(default=[], description="What was left out of the search, and why")
+
+
+AnyTuned = Tuned | RuntimeTuned
+
+
+def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
+    check_version(content.get("schema_version"), SCHEMA_VERSION, source)
+    if "runtime" in content:
+        return validate(RuntimeTuned, content, source)
+    return validate(Tuned, content, source)
+
+
+def _read(path: Path) -> AnyTuned:
+    return parse_tuned(read_json(path), path)
+
+
+def find_any_tuned(target: str) -> tuple[AnyTuned, Path] | None:
     """The config that `target` names, with its folder; None if it names a model instead."""
     path = Path(target)
     with suppress(OSError):  # a name too long for a path is no tuned config
@@ -109,18 +159,29 @@ def find_tuned(target: str) -> tuple[Tuned, Path] | None:
             path /= FILE_NAME
     if path.suffix.lower() != ".json":
         return None
-    tuned = Tuned._read(path)
-    return tuned, path.parent.absolute()
+    return _read(path), path.parent.absolute()
 
 
-def confirmed_in(folder: Path) -> Tuned | None:
+def find_tuned(target: str) -> tuple[Tuned, Path] | None:
+    """The same, for our own engine."""
+    if not (found := find_any_tuned(target)):
+        return None
+    tuned, folder = found
+    if isinstance(tuned, RuntimeTuned):
+        raise InputError(
+            f"{target} was tuned for {tuned.backend}; launch it with: {tuned.runtime.launch}"
+        )
+    return tuned, folder
+
+
+def confirmed_in(folder: Path) -> AnyTuned | None:
     with suppress(InputError):
-        if (tuned := Tuned._read(folder / FILE_NAME)).search.confirmed:
+        if (tuned := _read(folder / FILE_NAME)).search.confirmed:
             return tuned
     return None
 
 
-def outranks(earlier: Tuned, newer: Tuned) -> bool:
+def outranks(earlier: AnyTuned, newer: AnyTuned) -> bool:
     """In one study, a proof gives way only to another, or to as many pairs that find no gain."""
     if not earlier.search.confirmed or earlier.search.study != newer.search.study:
         return False
@@ -143,12 +204,12 @@ def check_writable(folder: Path) -> None:
             path.rmdir()
 
 
-def save_tuned(tuned: Tuned, files: Mapping[str, Path], folder: Path) -> None:
+def save_tuned(tuned: AnyTuned, files: Mapping[str, Path], folder: Path) -> None:
     """Its files come first and the old ones go last, so the folder is always deployable."""
     earlier: list[str | None] = []
     with suppress(InputError):
-        old = Tuned._read(folder / FILE_NAME)
-        earlier = [old.profile, old.calibration]
+        if isinstance(old := _read(folder / FILE_NAME), Tuned):
+            earlier = [old.profile, old.calibration]
     for name, path in files.items():
         copy_file(path, folder / name)
     with atomic_file(folder / FILE_NAME) as file:

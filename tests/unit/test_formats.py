@@ -13,6 +13,7 @@ from support import all_outputs, cli_json, engine_for, pack, refusal, relative_e
 
 from pinfer_tune import Setup, Tuned
 from pinfer_tune.engine.assembly import open_engine
+from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.storage import Database
@@ -67,7 +68,7 @@ def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
             for table in ("study_system", "trial_user")
         )
     with Database.of(None, tmp_path).open() as storage:
-        (study,) = Study.every(storage)
+        (study,) = Study.every(storage, lambda about: Params)
         trials, tuned = study.trials(), result_of(study)
     assert as_stored(tuned) == result
     found = [trial.measured.model_dump(mode="json", exclude_unset=True) for trial in trials]

@@ -1,0 +1,22 @@
+"""Commands as a user can paste them."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+
+def _quoted(argument: str) -> str:
+    """For a shell, on one line: $'...' holds what a terminal would not show as it is."""
+    with suppress(UnicodeError):
+        if argument.isprintable() and argument.encode(sys.stdout.encoding):
+            return shlex.quote(argument)
+    plain = set(range(32, 127)) - set(b"'\\!")
+    data = os.fsencode(argument)
+    escaped = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data)
+    return f"$'{escaped}'" if argument else "''"
+
+
+def shell_line(arguments: Iterable[str]) -> str:
+    return " ".join(map(_quoted, arguments))

@@ -1,0 +1,1 @@
+"""Another program, driven as a command, as the target of a search."""

@@ -1,0 +1,187 @@
+"""The TOML file that describes a runtime."""
+
+import math
+import re
+import string
+import tomllib
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from pinfer_tune.cores import usable_cores
+from pinfer_tune.errors import InputError, unknown
+from pinfer_tune.files import check_version, read_text, validate
+from pinfer_tune.measure.reading import Reading
+from pinfer_tune.runtime.knobs import UNSET, Knob, Value
+from pinfer_tune.units import parse_duration
+
+SCHEMA_VERSION = 1
+GIVEN = ("model", "context", "cores", "prompt", "text_file", "folder")  # beside the knobs
+
+_MOST_CHOICES = 10_000
+
+
+def _value(given: object) -> object:
+    if isinstance(given, bool):
+        return str(given).lower()
+    return usable_cores() if given == "{cores}" else given
+
+
+def _word(given: object) -> object:
+    return str(given).lower() if isinstance(given, int | float) else given
+
+
+def _seconds(given: object) -> float:
+    try:
+        return parse_duration(str(given))
+    except InputError as error:
+        raise ValueError(error) from error
+
+
+_Value = Annotated[Value, BeforeValidator(_value)]
+_Number = Annotated[int | float, BeforeValidator(_value)]
+_Word = Annotated[str, BeforeValidator(_word)]
+_Argument = Annotated[list[_Word], BeforeValidator(lambda a: a if isinstance(a, list) else [a])]
+Command = Annotated[
+    list[_Argument], Field(min_length=1)
+]  # each group is given whole, or not at all
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, content: Any) -> Any:
+        if isinstance(content, dict) and (strange := content.keys() - cls.model_fields.keys()):
+            raise ValueError(unknown("key", min(strange), cls.model_fields))
+        return content
+
+
+class KnobTable(_Table):
+    default: _Value = UNSET
+    values: list[_Value] | None = Field(default=None, min_length=1, max_length=_MOST_CHOICES)
+    low: _Number | None = None
+    high: _Number | None = None
+    step: _Number = 1
+    search: bool = True
+    lossy: bool = False
+
+    @model_validator(mode="after")
+    def _has_choices(self) -> Self:
+        self.choices()
+        return self
+
+    def choices(self) -> tuple[Value, ...]:
+        if self.values and self.low is None and self.high is None:
+            values = dict.fromkeys(self.values)
+            return tuple(values if str in map(type, values) else sorted(values))
+        if self.values or self.low is None or self.high is None:
+            raise ValueError("give either values, or low and high")
+        if self.step <= 0 or not 0 <= (self.high - self.low) / self.step < _MOST_CHOICES:
+            raise ValueError(f"from low to high must be 0 to {_MOST_CHOICES} steps upwards")
+        kind = float if float in map(type, (self.low, self.high, self.step)) else int
+        if kind is float and "step" not in self.model_fields_set:
+            raise ValueError("a range of decimals needs a step")
+        low, high, step = (Decimal(str(number)) for number in (self.low, self.high, self.step))
+        return tuple(kind(low + n * step) for n in range(math.floor((high - low) / step) + 1))
+
+    def knob(self, name: str) -> Knob:
+        idle = "" if self.search else "unless --set gives a range"
+        return Knob(name, self.default, self.choices(), idle, self.lossy)
+
+
+class SpeedTable(_Table, Reading):
+    unit: Literal["tokens/s", "ms/token", "s/token"] = "tokens/s"
+
+    def tokens_per_s(self, figure: float) -> float:
+        return {"ms/token": 1000 / figure, "s/token": 1 / figure}.get(self.unit, figure)
+
+
+class LimitTable(_Table, Reading):
+    command: Command | None = None
+    min: float | None = None
+    max: float | None = None
+    max_ratio: float | None = Field(default=None, ge=1)
+
+    @model_validator(mode="after")
+    def _limits(self) -> Self:
+        if (self.min, self.max, self.max_ratio) == (None, None, None):
+            raise ValueError("give a min, a max or a max_ratio")
+        return self
+
+    def excess(self, figure: float, default: float) -> str | None:
+        if self.min is not None and figure < self.min:
+            return f"under the least of {self.min:g}"
+        if self.max is not None and figure > self.max:
+            return f"over the most of {self.max:g}"
+        if self.max_ratio and figure > default + (self.max_ratio - 1) * abs(default):
+            return f"over {self.max_ratio:g} times the default's {default:g}"
+        return None
+
+
+def placeholders(template: str) -> list[str]:
+    try:
+        parts = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise ValueError(f"{template!r} has a lone brace; write it twice") from error
+    return [name + f":{form}" * bool(form) + f"!{how}" * bool(how)
+            for _, name, form, how in parts if name is not None]  # fmt: skip
+
+
+class Description(_Table):
+    schema_version: Literal[1] = 1
+    name: str | None = Field(default=None, min_length=1)
+    command: Command
+    launch: Command | None = None
+    timeout: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] = 600
+    constraints: list[str] = []
+    environment: dict[str, _Word] = {}
+    speed: SpeedTable
+    knobs: dict[str, KnobTable] = Field(min_length=1)
+    limits: dict[str, LimitTable] = {}
+
+    def commands(self) -> list[Command]:
+        others = (self.launch, *(limit.command for limit in self.limits.values()))
+        return [self.command, *filter(None, others)]
+
+    def used(self, *commands: Command) -> Iterator[str]:
+        """The placeholders in the environment and in these commands."""
+        words = (word for command in commands for group in command for word in group)
+        for template in (*self.environment.values(), *words):
+            yield from placeholders(template)
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        for name in self.knobs:
+            if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in GIVEN:
+                raise ValueError(
+                    f"a knob cannot be named {name!r}; use lower case, digits and _, "
+                    f"and none of {', '.join(GIVEN)}"
+                )
+        for name in self.environment:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"{name!r} is no name for an environment variable")
+        known = [*self.knobs, *GIVEN]
+        if strange := set(self.used(*self.commands())) - set(known):
+            raise ValueError(unknown("placeholder", min(strange), known))
+        if unused := self.knobs.keys() - set(self.used(self.command)):
+            raise ValueError(f"neither the command nor the environment has {{{min(unused)}}}")
+        for first, *_ in self.commands():
+            if not first or not first[0] or set(placeholders(first[0])) - {"folder"}:
+                raise ValueError("a command must start with its program")
+        return self
+
+
+def read_description(path: Path) -> Description:
+    try:
+        content = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    check_version(content.get("schema_version", SCHEMA_VERSION), SCHEMA_VERSION, path)
+    if isinstance(content.get("command"), str):
+        raise InputError(f"{path}: command is a list of arguments, since no shell splits it")
+    return validate(Description, content, path)

@@ -1,0 +1,62 @@
+"""What a runtime plugin provides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from pinfer_tune.measure.speed import Speed
+    from pinfer_tune.runtime.knobs import Knob, Values
+    from pinfer_tune.runtime.launch import Launch
+    from pinfer_tune.runtime.watching import Bounds
+    from pinfer_tune.tuning.texts import Texts
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str | None  # absolute, where it is a path
+    folder: Path | None  # --runtime-path
+    texts: "Texts"  # trials run on the calibration text, and confirmation on the other
+    objective: str
+    context: int
+    memory_bytes: int | None
+    max_kl: float | None
+    time_s: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    kl: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+class Program(Protocol):
+    """A runtime, opened for one job. The first setting that it runs and checks is the default."""
+
+    name: str
+    path: str
+    version: str  # changes whenever its speed could
+    knobs: Sequence["Knob"]
+    notes: Sequence[str] = ()
+    first_run_s: float  # the longest that it may take, before any run has shown its speed
+    frugal: "Values" = MappingProxyType({})  # the knobs that take the least memory
+
+    def allows(self, values: "Values") -> bool: ...
+
+    def run(self, values: "Values", bounds: "Bounds", *, confirming: bool) -> "Speed":
+        """Raises RunError, or one of its kinds."""
+
+    def check(self, values: "Values", bounds: "Bounds") -> Quality:
+        """Raises WrongAnswerError where the lossy knobs cost too much."""
+
+    def launch(self, values: "Values") -> "Launch":
+        """The command to deploy."""
+
+
+class Runtime(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def open(self, job: Job) -> Program: ...

@@ -1,0 +1,190 @@
+"""Tuning another runtime: the same search, confirmation and report, over its own knobs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from pinfer_tune import registry
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import user_path
+from pinfer_tune.measure.device import memory_limit, this_device
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.measure.turns import Turns
+from pinfer_tune.memo import digest, weights_digest
+from pinfer_tune.progress import Reporter
+from pinfer_tune.report.findings import Findings
+from pinfer_tune.report.writing import write_reports
+from pinfer_tune.runtime.described import DescribedProgram
+from pinfer_tune.runtime.knobs import Setting, Space, narrowed
+from pinfer_tune.runtime.program import Job, Program, Quality
+from pinfer_tune.runtime.target import RuntimeTarget
+from pinfer_tune.search.coordinates import Coordinates
+from pinfer_tune.search.runner import Runner
+from pinfer_tune.search.study import Study
+from pinfer_tune.search.verdict import Verdict
+from pinfer_tune.tuning.conduct import Tuning, checked_database, started_clock
+from pinfer_tune.tuning.identity import code_digest, device_kind
+from pinfer_tune.tuning.prepare import BUILTIN
+from pinfer_tune.tuning.request import Request
+from pinfer_tune.tuning.setup import DEFAULT_CONTEXT, Setup
+from pinfer_tune.tuning.texts import read_texts
+from pinfer_tune.tuning.tuned import (
+    SCHEMA_VERSION,
+    RuntimeBudget,
+    RuntimeDefault,
+    RuntimeKey,
+    RuntimeMeasured,
+    RuntimeTuned,
+    Search,
+    save_tuned,
+)
+from pinfer_tune.units import format_size
+
+_ENGINE_OPTIONS = {
+    "vram_bytes": "--vram", "quant": "--quant", "max_error": "--max-error", "backend": "--backend",
+    "store_dir": "--store-dir", "profile": "--profile",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Posed:
+    job: Job
+    program: Program
+    space: Space
+
+    @property
+    def model(self) -> str:
+        return self.job.model or self.program.name
+
+    @property
+    def budget(self) -> RuntimeBudget:
+        job = self.job
+        return RuntimeBudget(memory_bytes=job.memory_bytes, max_kl=job.max_kl, context=job.context)
+
+    @property
+    def memory(self) -> Literal["enforced", "observed"]:
+        limit, budget = memory_limit(), self.job.memory_bytes
+        return "enforced" if limit and budget and limit <= budget else "observed"
+
+    def notes(self) -> list[str]:
+        about_memory = "Without --memory, memory was only observed."
+        if budget := self.job.memory_bytes:
+            about_memory = f"The budget of {format_size(budget)} was " + (
+                "enforced, by the limit of the control group that this ran in."
+                if self.memory == "enforced"
+                else "observed, not enforced: a run whose resident size passed it was rejected."
+            )
+        return [about_memory, *self.space.notes(), *self.program.notes]
+
+
+def pose(
+    request: Request,
+    setup: Setup,
+    name: str,
+    folder: Path | None,
+    knobs: Mapping[str, str],
+    reporter: Reporter,
+) -> Posed:
+    is_file = name.lower().endswith(".toml") or "/" in name
+    opened = partial(DescribedProgram, user_path(name)) if is_file else registry.runtime(name).open
+    for field, flag in _ENGINE_OPTIONS.items():
+        if getattr(setup, field):
+            reporter.note(f"Warning: {flag} has no effect with --runtime.")
+    if setup.memory_bytes == 0:
+        raise InputError("--memory must be more than 0")
+    model, path = None if request.model == BUILTIN else request.model, user_path(request.model)
+    if model and os.path.exists(path):  # noqa: PTH110 (Path's raises for long names)
+        model = str(path.absolute())
+    job = Job(
+        model, folder and user_path(folder), read_texts(setup.text), request.objective.name,
+        setup.context or DEFAULT_CONTEXT, setup.memory_bytes, setup.max_kl, request.time_s,
+    )  # fmt: skip
+    program = opened(job)
+    space = Space(narrowed(program.knobs, knobs), program.allows)
+    if not program.allows(space.default.root):
+        values = ", ".join(f"{knob}={value}" for knob, value in space.default.root.items())
+        raise InputError(f"the default config breaks a constraint of {program.name}: {values}")
+    return Posed(job, program, space)
+
+
+class _RuntimeTuning(Tuning[Setting, RuntimeTuned]):
+    def __init__(
+        self,
+        request: Request,
+        posed: Posed,
+        target: RuntimeTarget,
+        study: Study[Setting],
+        runner: Runner[Setting],
+    ) -> None:
+        super().__init__(request, study, runner, target.pilot)
+        self._posed, self._target = posed, target
+
+    def _seeds(self) -> Sequence[Coordinates]:
+        return list(self._posed.space.seeds())
+
+    def _figures(self, params: Setting, speed: Speed) -> dict[str, Any]:
+        return speed.model_dump() | asdict(self._target.qualities.get(params, Quality()))
+
+    def _config(self, verdict: Verdict[Setting], search: Search) -> RuntimeTuned:
+        posed, program, default = self._posed, self._posed.program, self._target.default
+        return RuntimeTuned(
+            schema_version=SCHEMA_VERSION,
+            model=posed.model,
+            label=None,
+            device=this_device(),
+            backend=program.name,
+            runtime=RuntimeKey(
+                version=program.version,
+                program=program.path,
+                weights=weights_digest(posed.model),
+                memory=posed.memory,
+                launch=program.launch(verdict.params.root),
+            ),
+            budget=posed.budget,
+            params=verdict.params,
+            measured=RuntimeMeasured(**self._figures(verdict.params, verdict.measured)),
+            default=RuntimeDefault(params=default, **self._figures(default, verdict.default)),
+            speedup=verdict.speedup,
+            search=search,
+            notes=[*posed.notes(), *self._target.notes, *verdict.notes],
+        )
+
+    def _write(self, tuned: RuntimeTuned) -> None:
+        out, trials = self._request.out, self._study.last_read
+        save_tuned(tuned, {}, out)
+        write_reports(Findings(tuned, out, trials, self._stages.control.rates, {}, None))
+
+
+def run(request: Request, posed: Posed, reporter: Reporter, started: float) -> RuntimeTuned:
+    turns, program = Turns(reporter.note), posed.program
+    database = checked_database(request, turns)
+    with turns.take(), reporter.task("Reading the model"):
+        weights = weights_digest(posed.model)
+    about = {
+        "model": posed.model,
+        "label": None,
+        "runtime": program.name,
+        "device": device_kind(Path(posed.model) if weights else Path()),
+        "budget": posed.budget.model_dump(),
+        "objective": asdict(request.objective),
+        "version": version("pinfer-tune"),
+    }
+    identity = about | {
+        "model": [weights or posed.model, digest(asdict(posed.job.texts))],
+        "code": [code_digest(), program.version],
+        "space": [asdict(knob) for knob in posed.space.knobs],
+    }
+    clock = started_clock(request, turns, started)
+    with ExitStack() as stack:
+        with clock.turn():
+            with reporter.task(f"Running {program.name} with its defaults"):
+                target = RuntimeTarget(program, posed.space, posed.job.memory_bytes, clock)
+            study = Study.open(stack.enter_context(database.open()), identity, about, Setting)
+            study.bury_the_lost()
+        runner = Runner(target, request.objective, clock, target.run_s, reporter)
+        return _RuntimeTuning(request, posed, target, study, runner).run()

@@ -1,0 +1,125 @@
+"""An installed llama-server, opened on a GGUF file, for a search."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from pinfer_tune.plugins.gguf.header import read_parts
+from pinfer_tune.plugins.llama_cpp import NAME, client, knobs
+from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
+
+from pinfer_tune import worker
+from pinfer_tune.errors import InputError, RunError, WrongAnswerError
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.memo import digest, file_digest
+from pinfer_tune.runtime.knobs import Values
+from pinfer_tune.runtime.launch import Launch
+from pinfer_tune.runtime.program import Job, Program, Quality
+from pinfer_tune.runtime.watching import Bounds
+from pinfer_tune.tuning.setup import DEFAULT_MAX_KL
+
+_PROMPTS = {"speed": 128, "ttft": 1024}  # tokens; batch sizes differ only on a long one
+_FEWEST_TOKENS, _MOST_TOKENS, _CHECKED_TOKENS = 16, 256, 64
+_LEAST_CONTEXT = 256
+_RUNS_IN_THE_TIME = 150  # a run's timed part takes about this share of --time
+_WRONG_DISTANCE = 0.5  # far above rounding; a wrong output is about 1 off
+_SLOWEST_BYTES_PER_S, _START_S = 3e6, 120  # with the passes of a first run over the weights
+
+
+def _notes() -> Iterator[str]:
+    if names := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
+        yield f"It was measured without {', '.join(names)}, which would change a launch from here."
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+    for file in (Path(folder, "llama.cpp/config.ini") for folder in ("/etc", home)):
+        if os.path.isfile(file):  # noqa: PTH113 (Path's raises without permission)
+            yield f"Newer builds take their defaults from {file}, so it may be part of this result."
+
+
+class LlamaServer(Program):
+    name, frugal = NAME, knobs.FRUGAL
+
+    def __init__(self, job: Job) -> None:
+        if not job.model or not Path(job.model).is_absolute() or Path(job.model).is_dir():
+            raise InputError(f"{NAME} runs a GGUF file, and {job.model or 'no MODEL'} is none")
+        if job.objective not in _PROMPTS:
+            raise InputError(f"with {NAME}, the objective is speed or ttft")
+        if job.context < _LEAST_CONTEXT:
+            raise InputError(f"timing {NAME} needs a --context of {_LEAST_CONTEXT} or more")
+        gguf, self._job, self._dialect = read_parts(Path(job.model)), job, Dialect.of(job.folder)
+        self._model, self.path = str(gguf.paths[0]), self._dialect.program
+
+        def size(key: str) -> int:
+            value = gguf.values.get(f"{gguf.values.get('general.architecture')}.{key}")
+            return value if isinstance(value, int) else 0
+
+        gpus = self._dialect.gpus()
+        self.knobs = knobs.knobs(
+            self._dialect, job.objective, size("block_count"),
+            experts=size("expert_count") > 1, gpu=bool(gpus),
+        )  # fmt: skip
+        self.version = digest(self._dialect.version(), file_digest(Path(self.path)), gpus)
+        self.notes = [*_notes(), f"{NAME} found {'; '.join(gpus) or 'no GPU to offload to'}."]
+        weight_bytes = sum(path.stat().st_size for path in gguf.paths)
+        self.first_run_s = _START_S + weight_bytes / _SLOWEST_BYTES_PER_S
+
+        self._room = min(job.context, size("context_length") or job.context) - 2
+        self._prompt = min(_PROMPTS[job.objective], self._room // 2)
+        self._tokens = _FEWEST_TOKENS
+        self._likeliest: client.Distribution | None = None
+        self._reference: list[client.Distribution] | None = None
+
+    def allows(self, values: Values) -> bool:
+        return knobs.allows(values)
+
+    def launch(self, values: Values) -> Launch:
+        job = self._job
+        options = self._dialect.options(
+            self._model, job.context, values, bounded=bool(job.memory_bytes)
+        )
+        return Launch((self.path, *arguments(options)))
+
+    def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> Speed:
+        job, launch = self._job, self.launch(values)
+        text = job.texts.evaluation if confirming else job.texts.calibration
+        found = worker.call(
+            partial(client.time_server, launch, bounds, text, self._prompt, self._tokens)
+        )
+        if self._likeliest is None:
+            self._likeliest = found.likeliest
+            if job.objective == "speed":
+                affordable = round(found.tokens_per_s * job.time_s / _RUNS_IN_THE_TIME)
+                most = min(_MOST_TOKENS, self._room - self._prompt)
+                self._tokens = min(max(affordable, _FEWEST_TOKENS), most)
+        elif not confirming and self._likeliest and found.likeliest:
+            moved = client.distance(self._likeliest, found.likeliest)
+            if moved > _WRONG_DISTANCE:
+                raise WrongAnswerError(f"its probabilities are {moved:.0%} off the default's")
+        return Speed(
+            tokens_per_s=found.tokens_per_s,
+            peak_rss_bytes=found.peak_rss_bytes,
+            time_to_first_token_s=found.prompt_s,
+        )
+
+    def _distributions(self, values: Values, bounds: Bounds) -> list[client.Distribution]:
+        prompt = min(self._prompt, _PROMPTS["speed"])
+        text, count = self._job.texts.calibration, min(_CHECKED_TOKENS, self._room - prompt)
+        return worker.call(
+            partial(client.distributions, self.launch(values), bounds, text, prompt, count)
+        )
+
+    def check(self, values: Values, bounds: Bounds) -> Quality:
+        lossless = {knob.name: KNOBS[knob.name][1] for knob in self.knobs if knob.lossy}
+        if self._reference is None:
+            self._reference = self._distributions({**values, **lossless}, bounds)
+            if lossless.items() <= values.items():
+                return Quality(kl=0)
+        pairs = zip(self._reference, self._distributions(values, bounds), strict=True)
+        divergences = [client.divergence(*pair) for pair in pairs if all(pair)]
+        if not divergences:
+            raise RunError("llama-server gave no probabilities to compare")
+        kl, most = sum(divergences) / len(divergences), self._job.max_kl
+        most = DEFAULT_MAX_KL if most is None else most
+        if not lossless.items() <= values.items() and (kl > most or not most):
+            raise WrongAnswerError(f"it has a KL divergence of {kl:.3g}, over --max-kl {most:g}")
+        return Quality(kl=kl)
