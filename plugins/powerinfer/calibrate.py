@@ -9,14 +9,15 @@ from dataclasses import dataclass, fields
 from typing import BinaryIO
 
 import numpy as np
+from pinfer_tune.plugins.powerinfer.container import size_bytes
 from pinfer_tune.plugins.powerinfer.describe import padded_neurons
 from pinfer_tune.plugins.powerinfer.forward import Forward, Run
-from pinfer_tune.plugins.powerinfer.predictor import Halves, Predictor, kept
+from pinfer_tune.plugins.powerinfer.predictor import Predictor, kept
 from pinfer_tune.plugins.powerinfer.weights import vector
 
 from pinfer_tune.errors import RunError
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.quants import Floats, Precision
 from pinfer_tune.model.store import Store
 from pinfer_tune.progress import Update
 from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample
@@ -33,6 +34,7 @@ class Goal:
     context: int
     max_kl: float
     exempt: set[int]  # layers that skip nothing
+    precision: Precision  # of the predictors
     neuron_bytes: int  # that skipping a neuron saves, which is what a predictor must earn back
 
 
@@ -100,14 +102,10 @@ def _divergences(forward: Forward, reference: Run, runs: Sequence[Run]) -> list[
     return [float(total / tokens) for total in totals]
 
 
-def matrices(store: Store, predictor: Predictor, cut: float) -> tuple[Halves, Halves]:
-    model = store.architecture
-    return predictor.fc1(), predictor.fc2(cut, model.neurons, padded_neurons(model))
-
-
 def calibrate(store: Store, goal: Goal, shelf: Shelf, update: Update) -> Calibrated:
     """The level that skips most within the budget; failing that, the one that skips nothing."""
     model, forward = store.architecture, Forward(store, goal.context)
+    width = padded_neurons(model)
     allowed = [damage * goal.max_kl / model.layers for damage in _DAMAGES if goal.max_kl]
     start = forward.embed(goal.evaluation)
     reference, whole, *levels = (Run(start.copy(), not i) for i in range(2 + len(allowed)))
@@ -121,14 +119,13 @@ def calibrate(store: Store, goal: Goal, shelf: Shelf, update: Update) -> Calibra
         if fitting and layer not in goal.exempt:
             predictor, scores, damages = _fit(store, layer, forward, fitting[0])
             shelf.put(layer, predictor)
-            cost_bytes = sum(matrix.nbytes for matrix in matrices(store, predictor, 0))
-            found = _cuts(scores, damages, allowed, cost_bytes / goal.neuron_bytes / model.neurons)
+            cost = size_bytes(goal.precision, 2 * len(predictor.sizes) * (model.hidden + width))
+            found = _cuts(scores, damages, allowed, cost / goal.neuron_bytes / model.neurons)
             for level, (run, cut) in enumerate(zip(levels, found, strict=True), 1):
                 if cut is not None:
-                    run.kept, cuts[level][layer] = (
-                        kept(*matrices(store, predictor, cut), run.state),
-                        cut,
-                    )
+                    cuts[level][layer] = cut
+                    fc1, fc2 = predictor.matrices(cut, model.neurons, width)
+                    run.kept = kept(fc1, fc2, goal.precision, run.state)
                     skipped[level] += float(1 - run.kept[:, : model.neurons].mean()) / model.layers
         forward.ffn(layer, runs)
         for run in levels:

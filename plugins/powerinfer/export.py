@@ -32,6 +32,7 @@ INDEX_FILE = f"{MODEL_FILE}.generated.gpuidx"
 
 _EVALUATION_TOKENS = 512
 _FEWEST_TOKENS = 128  # to fit on, and to measure on
+_ROUNDING_KL = 1e-6  # what f16 alone does
 _SORTED_LAYERS = 10  # beyond these, the solver's file names sort out of order
 _DROPPED = {
     **dict.fromkeys(("cluster_size", "cache_size", "prefetch_depth"), "PowerInfer does not stream"),
@@ -75,6 +76,7 @@ def _goal(job: ExportJob, store: Store) -> Goal:
         tuned.budget.context,
         tuned.budget.max_kl,
         tuned.params.exempt(store.architecture.layers),
+        ffn.predictor,
         ffn.neuron_bytes - ffn.row_bytes("down"),  # down skips a silent neuron by itself
     )
 
@@ -82,8 +84,10 @@ def _goal(job: ExportJob, store: Store) -> Goal:
 def _quality_notes(goal: Goal, found: Calibrated) -> Iterator[str]:
     yield (
         f"As exported, the model has a KL of {found.kl:.2g} on {len(goal.evaluation)} held-out "
-        f"tokens, for a budget of {goal.max_kl:g}. That was computed here, not by PowerInfer."
+        f"tokens, for a budget of {goal.max_kl:g}. It was computed here, not by PowerInfer."
     )
+    if goal.precision != "f16":
+        yield "PowerInfer also rounds activations to 8 bits, which that figure leaves out."
     if predicting := sum(cut is not None for cut in found.cuts):
         yield (
             f"Its predictors skip {found.skipped:.0%} of the neurons, "
@@ -91,8 +95,8 @@ def _quality_notes(goal: Goal, found: Calibrated) -> Iterator[str]:
         )
     else:
         yield "It skips no neuron, since no predictor would pay for itself within that budget."
-    if found.kl > goal.max_kl:
-        yield "Warning: that is over the budget, since PowerInfer's OPT has no epsilon in its norms."
+    if found.kl > goal.max_kl + _ROUNDING_KL:
+        yield "Warning: that is over the budget, as PowerInfer's OPT has no epsilon in its norms."
 
 
 def _closing(file: BinaryIO, content: Iterator[bytes]) -> Iterator[bytes]:
@@ -111,7 +115,7 @@ def _add_model(job: ExportJob, store: Store, reporter: Reporter, draft: _Draft) 
             found = calibrate(store, goal, shelf := Shelf(file), update)
     except OSError as error:
         raise InputError(f"cannot fit predictors in {store.folder}: {error.strerror}") from error
-    if model.relu_threshold and found.kl > goal.max_kl:
+    if model.relu_threshold and found.kl > goal.max_kl + _ROUNDING_KL:
         raise refusal(
             f"it has no FATReLU, and a plain ReLU costs a KL of {found.kl:.2g}, "
             f"over the config's budget of {goal.max_kl:g}"

@@ -16,19 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pinfer_tune.plugins.selectors import LowRank
 
-from pinfer_tune.model.quants import Floats, pad
+from pinfer_tune.model.quants import BLOCK, Floats, Precision, dequantise, pad, quantise
 
-Halves = NDArray[np.float16]
-
-_ROW_STEP = 16  # directions; twice that is a whole block for PowerInfer's kernels and `quantize`
 _CERTAIN = 1000  # a logit that no useful LLAMA_SPARSE_PRED_THRESHOLD reaches
 _LEAST_ERROR = 0.01  # of the gates' RMS, so that a perfect estimate still fits f16
 _F16_MAX = 65504
 _TINY = np.float32(1e-12)
-
-
-def _halves(values: Floats) -> Halves:
-    return np.clip(values, -_F16_MAX, _F16_MAX).astype(np.float16)
 
 
 @dataclass(frozen=True)
@@ -56,20 +49,20 @@ class Predictor:
         # The usual size is divided out half in each matrix, which keeps both well inside f16.
         scale = (np.median(np.abs(residuals @ first.T) @ sizes) + _TINY) ** np.float32(-0.5)
         return cls(
-            pad(first * scale, _ROW_STEP),
-            pad(second / errors[:, None] * scale, 1, _ROW_STEP),
+            pad(first * scale, BLOCK),
+            pad(second / errors[:, None] * scale, 1, BLOCK),
             (biases + misses.mean(axis=0)) / errors,
-            pad(sizes * scale, _ROW_STEP),
+            pad(sizes * scale, BLOCK),
         )
 
     @classmethod
     def keeping_all(cls, hidden: int) -> Self:
         """PowerInfer needs a predictor in every layer. This one costs next to nothing."""
         return cls(
-            np.eye(_ROW_STEP, hidden, dtype=np.float32),
-            np.zeros((1, _ROW_STEP), np.float32),
+            np.eye(BLOCK, hidden, dtype=np.float32),
+            np.zeros((1, BLOCK), np.float32),
             np.full(1, _CERTAIN, np.float32),
-            np.ones(_ROW_STEP, np.float32),
+            np.ones(BLOCK, np.float32),
         )
 
     def scores(self, residuals: Floats) -> Floats:
@@ -78,19 +71,22 @@ class Predictor:
         scores: Floats = z @ self.estimates.T / sizes[:, None] + self.biases
         return scores
 
-    def fc1(self) -> Halves:
-        return _halves(np.vstack([self.directions, -self.directions]))
-
-    def fc2(self, cut: float, neurons: int, width: int) -> Halves:
-        """Its logit is at least 0 where the score is at least `cut`, and below 0 in the padding."""
+    def matrices(self, cut: float, neurons: int, width: int) -> tuple[Floats, Floats]:
+        """fc1 and fc2. A logit reaches 0 where the score reaches `cut`, and never in padding."""
         constant = np.outer(self.biases - np.float32(cut), self.sizes)
-        rows = np.empty((width, 2 * len(self.sizes)), np.float16)
-        rows[:neurons] = _halves(np.hstack([constant + self.estimates, constant - self.estimates]))
-        rows[neurons:] = _halves(np.tile(-_CERTAIN * self.sizes, 2))
-        return rows
+        fc2 = np.empty((width, 2 * len(self.sizes)), np.float32)
+        fc2[:neurons] = np.hstack([constant + self.estimates, constant - self.estimates])
+        fc2[neurons:] = np.tile(-_CERTAIN * self.sizes, 2)
+        return np.vstack([self.directions, -self.directions]), fc2.clip(-_F16_MAX, _F16_MAX)
 
 
-def kept(fc1: Halves, fc2: Halves, residuals: Floats) -> NDArray[np.bool_]:
+def _product(matrix: Floats, x: Floats, precision: Precision) -> Floats:
+    """PowerInfer rounds the inputs too, to the matrix's type."""
+    matrix, x = (dequantise(quantise(part, precision), precision) for part in (matrix, x))
+    return x @ matrix.T
+
+
+def kept(fc1: Floats, fc2: Floats, precision: Precision, residuals: Floats) -> NDArray[np.bool_]:
     """[tokens, width]: the neurons that PowerInfer computes."""
-    hidden = np.maximum(residuals @ fc1.T.astype(np.float32), 0)
-    return np.greater_equal(hidden @ fc2.T.astype(np.float32), 0)
+    hidden = np.maximum(_product(fc1, residuals, precision), 0)
+    return np.greater_equal(_product(fc2, hidden, precision), 0)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, Shelf, matrices
+from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, Shelf
 from pinfer_tune.plugins.powerinfer.container import Tensor, size_bytes
 from pinfer_tune.plugins.powerinfer.describe import (
     OPT_FIRST_POSITION,
@@ -69,6 +69,11 @@ class FfnTypes:
         gate: dict[Part, Precision] = {"gate": inward} if model.gated else {}
         return cls({**gate, "up": inward, "down": down}, model.hidden)
 
+    @property
+    def predictor(self) -> Precision:
+        """At F16, one would cost about as much as it saves in a quantised layer."""
+        return "f16" if self.precisions["up"] == "f16" else "q8_0"
+
     def row_bytes(self, part: Part) -> int:
         return size_bytes(self.precisions[part], self.hidden)
 
@@ -120,16 +125,18 @@ class _Tensors:
         yield rows
 
     def _predictor(self, layer: int) -> Iterator[Tensor]:
-        cut, hidden = self._cuts[layer], self._model.hidden
-        idle = Predictor.keeping_all(hidden)
+        cut, model, precision = self._cuts[layer], self._model, self._ffn.predictor
+        idle = Predictor.keeping_all(model.hidden)
         rank = 2 * (len(idle.directions) if cut is None else self._shelf.ranks[layer])
 
         def parts(index: int) -> Parts:
             predictor = idle if cut is None else self._shelf.get(layer)
-            yield matrices(self._store, predictor, cut or 0)[index]
+            yield _rows(predictor.matrices(cut or 0, model.neurons, self._width)[index], precision)
 
-        yield Tensor(_renamed(f"{layer}.fc1"), "f16", (rank, hidden), partial(parts, 0))
-        yield Tensor(_renamed(f"{layer}.fc2"), "f16", (self._width, rank), partial(parts, 1))
+        for index, shape in enumerate([(rank, model.hidden), (self._width, rank)]):
+            yield Tensor(
+                _renamed(f"{layer}.fc{index + 1}"), precision, shape, partial(parts, index)
+            )
 
     def _layer(self, layer: int) -> Iterator[Tensor]:
         model = self._model

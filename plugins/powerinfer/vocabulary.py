@@ -56,9 +56,10 @@ def _check(model: Json, steps: list[Json]) -> None:
     allowed = _marks_spaces if model["byte_fallback"] else _splits_as_gpt2
     if other := next((step for step in steps if not allowed(step)), None):
         raise _refusal(f"its tokenizers have no step like this one's {other['type']}")
-    needed = _BYTES if model["byte_fallback"] else tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    if not steps or not model["vocab"].keys() >= set(needed):
-        raise _refusal("its tokenizers mark spaces, and need a token for every byte")
+    if not steps:
+        raise _refusal("its tokenizers mark spaces, and this one does not")
+    if model["byte_fallback"] and not model["vocab"].keys() >= _BYTES:
+        raise _refusal("its SentencePiece tokenizer needs a token for every byte")
 
 
 def _listed(content: Json, size: int) -> tuple[list[str], list[Kind]]:
