@@ -16,6 +16,7 @@ from pinfer_tune.plugins.powerinfer.export import INDEX_FILE, MODEL_FILE, export
 from pinfer_tune.plugins.powerinfer.vocabulary import vocabulary
 from powerinfer_reader import read, run
 from relu_models import LAYERS, NEURONS, SPACE, VOCAB, opt, relu_llama
+from safetensors.numpy import save_file
 from support import all_outputs, cli, cli_json, edit_config, engine_for, make_checkpoint, pack
 
 from pinfer_tune.engine.profile import Profile
@@ -60,7 +61,8 @@ def job_for(tuned, tmp_path):
     def job_for(model, quant="f16", record="neuron", max_kl=0.0, **knobs):
         store, config = pack(model, tmp_path / "stores", quant, record), find_tuned(str(tuned))[0]
         shape, path = store.architecture, tmp_path / config.profile
-        tokens = Tokenizer.of(store).encode(builtin_texts().evaluation)[: 2 * CONTEXT]
+        text = builtin_texts().evaluation
+        tokens = Tokenizer.of(store).encode(text)[: 2 * CONTEXT] if shape.transformer else []
         counts = np.ones((shape.layers, shape.experts, shape.neurons), np.uint32)
         Profile(path).write(store.manifest.weights, counts, Trace(1, counts, counts), tokens)
         key = {"weights": store.manifest.weights, "quant": quant, "record": record}
@@ -221,6 +223,25 @@ def test_too_little_vram_gives_an_empty_index_and_a_warning(job_for, tmp_path):
     assert len(model_of(made)[1]) == 3 + 11 * LAYERS
     assert check_index(made.files[INDEX_FILE], np.ones((LAYERS, WIDTH)), 0) == 0
     assert any("no neuron fits" in note for note in made.notes)
+
+
+def replay(folder, neurons):
+    folder.mkdir()
+    info = {"schema_version": 1, "model": "m", "layers": ["mlp"], "hidden": 8, "neurons": neurons}
+    info |= {"activation": "relu", "gated": False, "biased": False, "tokens": 96}
+    (folder / "replay.json").write_text(json.dumps(info))
+    up, down, inputs = (np.ones(s, np.float16) for s in ((neurons, 8), (8, neurons), (96, 8)))
+    save_file({"up": up, "down": down}, folder / "layer-0.safetensors")
+    save_file({"inputs": inputs}, folder / "inputs.safetensors")
+    return folder
+
+
+def test_a_replay_gets_an_index_without_a_model(job_for, tmp_path):
+    made = export(replace(job_for(replay(tmp_path / "a", 1024))[1], vram_bytes=600 * 32))
+    assert ([*made.files], made.command) == ([INDEX_FILE, "activation/activation_0.pt"], ())
+    assert check_index(made.files[INDEX_FILE], np.ones((1, 1024)), 600) == 512 * 32
+    with pytest.raises(InputError, match="groups of 256"):
+        export(job_for(replay(tmp_path / "b", 300))[1])
 
 
 def test_fatrelu_is_refused_where_a_plain_relu_passes_the_budget(job_for, tmp_path):
