@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from pinfer_tune.model.store import Store
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.objective import Objective, ObjectiveName
-from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.deploy import deployment, device_warning
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import Setup
@@ -76,7 +77,10 @@ def load(
     model: str | os.PathLike[str], setup: Setup | None = None, *, progress: bool = False
 ) -> Model:
     """Opens a tuned config (tuned.json or its folder), or a model with the default config."""
-    return Model(deployment(os.fspath(model), setup or Setup(), Reporter(progress)).spec)
+    deployed = deployment(os.fspath(model), setup or Setup(), Reporter(progress))
+    if not progress and deployed.tuned and (warning := device_warning(deployed.tuned.device)):
+        warnings.warn(warning, stacklevel=2)
+    return Model(deployed.spec)
 
 
 def tune(

@@ -21,6 +21,8 @@ from pinfer_tune.model.records import Layout
 
 __all__ = ["BackendSuite"]
 
+_LONG_LAYER = 8192 + K_BLOCK  # neurons
+
 
 def _formats(able: Capabilities) -> Iterator[Layout]:
     """Each type in each kind of record, with sizes that fill no block, panel or group."""
@@ -102,6 +104,23 @@ class BackendSuite:
         for hidden in (3 * K_BLOCK,) if coarse else (BLOCK - 7, 2053):
             self._check(Case(replace(records, hidden=hidden, experts=2)))
 
+    def test_a_layer_of_real_length(self, subject: Backend, records: Layout) -> None:
+        """In one call, as in decoding: a kernel may divide a long list in ways of its own."""
+        case = Case(replace(records, experts=1, expert_neurons=_LONG_LAYER))
+        task, clusters = case.task(), case.clusters(K_BLOCK)
+        compute = subject.open(case.layout, case.tokens, self._threads())
+        clusters[:, 0] = compute.pin(case.records.copy())
+        compute.submit(task, clusters)
+        compute.wait()
+        _judge(case, task)
+
+    def test_ways_of_skipping_combine(self, subject: Backend, records: Layout) -> None:
+        able = subject.capabilities
+        if not able.masks:
+            pytest.skip("it declares no masks")
+        for tokens in (1, 6):
+            self._check(Case(records, tokens, 0.5, 0.3, able.biases, able.floors))
+
     def test_a_threshold(self, subject: Backend, records: Layout) -> None:
         self._check(Case(records, 3, threshold=0.6))
 
@@ -163,7 +182,8 @@ class BackendSuite:
 
     def test_it_describes_itself(self, subject: Backend, records: Layout) -> None:
         assert subject.describe(), "describe() says nothing"
-        assert subject.scratch_bytes(records, 8, self._threads()) >= 0
+        few, many = (subject.scratch_bytes(records, n, self._threads()) for n in (1, 256))
+        assert 0 <= few <= many, "scratch_bytes() is negative, or less for more tokens"
         if isinstance(subject, Accelerator):
             assert subject.processor().kind in ("gpu", "npu", "cpu", "unknown")
             assert subject.neuron_bytes(records) > 0

@@ -87,10 +87,17 @@ class Compute:
             )  # fmt: skip
         self._staged = np.zeros(geometry.argument_floats, np.float32)
         self._sums = np.zeros((geometry.max_tokens, geometry.width), np.float32)
-        self._pinned: list[Any] = []
+        # A phone's largest buffer can be smaller than a layer.
+        largest = chosen_device().max_mem_alloc_size
+        self._buffer_bytes = max(largest // layout.record_bytes, 1) * layout.record_bytes
+        self._pinned: list[list[Any]] = []
         self._running: tuple[Task, Any, object] | None = None
 
-    def _upload(self, records: Bytes) -> Any:
+    def _upload(self, records: Bytes) -> list[Any]:
+        size = self._buffer_bytes
+        return [self._buffer(records[at : at + size]) for at in range(0, len(records), size)]
+
+    def _buffer(self, records: Bytes) -> Any:
         with _allocating(_FULL_OR_FAULT):
             buffer = cl.Buffer(context(), cl.mem_flags.READ_ONLY, records.nbytes)
             cl.enqueue_copy(self._queue, buffer, records)
@@ -102,15 +109,14 @@ class Compute:
 
     def submit(self, task: Task, clusters: Clusters) -> None:
         for handle in sorted(set(clusters[:, 0].tolist())):
-            self.wait()  # for the buffers
             some = clusters[clusters[:, 0] == handle]
             if handle != SLOTS:
-                self._launch(task, self._pinned[handle - 1], some)
+                self._compute(task, self._pinned[handle - 1], some)
                 continue
             sizes = some[:, 3] // self._layout.record_neurons * self._layout.record_bytes
             lent = [task.slots[at : at + size] for at, size in zip(some[:, 1], sizes, strict=True)]
             some[:, 1] = np.cumsum(sizes) - sizes
-            self._launch(task, self._upload(np.concatenate(lent)), some)
+            self._compute(task, self._upload(np.concatenate(lent)), some)
 
     def _records(self, task: Task, clusters: Clusters) -> NDArray[np.uint32]:
         """[records, (place, first neuron)], less those that the mask drops for every token."""
@@ -141,9 +147,19 @@ class Compute:
                 end += round_up(array.nbytes, 8) // 4
         return places, end
 
-    def _launch(self, task: Task, records: Any, clusters: Clusters) -> None:
-        if not len(listed := self._records(task, clusters)):
+    def _compute(self, task: Task, buffers: list[Any], clusters: Clusters) -> None:
+        listed = self._records(task, clusters)
+        if len(buffers) == 1:
+            self._launch(task, buffers[0], listed)
             return
+        homes, listed[:, 0] = np.divmod(listed[:, 0], self._buffer_bytes // UNIT)
+        for index, buffer in enumerate(buffers):
+            self._launch(task, buffer, listed[homes == index])
+
+    def _launch(self, task: Task, records: Any, listed: NDArray[np.uint32]) -> None:
+        if not len(listed):
+            return
+        self.wait()  # for the buffers
         geometry, queue, tokens = self._geometry, self._queue, task.tokens
         kernels, neurons = (
             self._decode if tokens == 1 else self._prefill,

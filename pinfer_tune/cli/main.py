@@ -6,7 +6,18 @@ from typing import NoReturn
 
 import click
 
-from pinfer_tune.cli import bench, cache, devices, export, generate, kernels, plugins, report, run
+from pinfer_tune.cli import (
+    bench,
+    cache,
+    devices,
+    export,
+    generate,
+    kernels,
+    plugins,
+    report,
+    run,
+    serve,
+)
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.passwords import without_passwords
 from pinfer_tune.progress import printable
@@ -22,6 +33,7 @@ for _command in (
     run.run,
     bench.bench,
     generate.generate,
+    serve.serve,
     export.export,
     report.report,
     devices.devices,

@@ -35,8 +35,9 @@ Doubles = NDArray[np.float64]
 DEPTHS = (1, 4, 32)
 
 _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
-_DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
+DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
+_DEVICE_CALL_BYTES = 64 * MIB  # at most; in a small call, a GPU's launches hide its speed
 _PASS_S, _ROUNDS = 0.02, 5
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
@@ -109,9 +110,14 @@ class _Kernel:
     """A backend on made-up weights of the model's own layout, with new ones for every call."""
 
     def __init__(
-        self, backend: Backend, layout: Layout, threads: int, most_bytes: int = _WEIGHTS_BYTES
+        self,
+        backend: Backend,
+        layout: Layout,
+        threads: int,
+        most_bytes: int = _WEIGHTS_BYTES,
+        call_bytes: int = _CALL_BYTES,
     ) -> None:
-        records = max(min(_CALL_BYTES, most_bytes) // layout.record_bytes, 2)
+        records = max(min(call_bytes, most_bytes) // layout.record_bytes, 2)
         self.layout = replace(layout, experts=1, expert_neurons=records * layout.record_neurons)
         self._compute, size = backend.open(self.layout, _CHUNK, threads), self.layout.layer_bytes
         weights = native.allocate(np.uint8, max(most_bytes // size, 1), size)
@@ -180,13 +186,17 @@ def _by_threads(backend: str, layout: Layout) -> dict[int, Compute]:
     return {n: _compute(registry.backend(backend), layout, n) for n in _thread_counts()}
 
 
+def _device_call_bytes(layout: Layout) -> int:
+    return min(max(layout.layer_bytes, _CALL_BYTES), _DEVICE_CALL_BYTES)
+
+
 def _by_work_group(name: str, layout: Layout, vram_bytes: int) -> dict[int, Compute]:
-    backend = registry.accelerator(name)
-    neurons = min(vram_bytes // 2, _DEVICE_WEIGHTS_BYTES) / backend.neuron_bytes(layout)
-    size, rates = min(layout.bytes_of(int(neurons)), _WEIGHTS_BYTES), {}
+    backend, call_bytes = registry.accelerator(name), _device_call_bytes(layout)
+    neurons = min(vram_bytes // 2, DEVICE_WEIGHTS_BYTES) / backend.neuron_bytes(layout)
+    size, rates = min(layout.bytes_of(int(neurons)), max(_WEIGHTS_BYTES, 2 * call_bytes)), {}
     for group in backend.capabilities.work_group_sizes or (0,):
         with blaming(name):
-            rates[group] = _fitted(_Kernel(backend, layout, group, size))
+            rates[group] = _fitted(_Kernel(backend, layout, group, size, call_bytes))
     return rates
 
 
@@ -244,5 +254,5 @@ def accelerator_rates(name: str, layout: Layout, offload: Offload) -> dict[int, 
     """By work-group size. The cost of a call includes its transfers, both ways."""
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     probe = partial(_by_work_group, name, layout, offload.vram_bytes)
-    key = (name, registry.code_digest(name), offload.processor.name, shape)
+    key = (name, registry.code_digest(name), offload.processor.name, shape, _device_call_bytes(layout))
     return _probed(dict[int, Compute], probe, *key, min(offload.vram_bytes, GIB))

@@ -47,10 +47,14 @@ def continuation(
     sample: Sampler,
     max_tokens: int,
     stop: Container[int] = (),
+    start: int = 0,
 ) -> Iterator[int]:
-    """New tokens after a prompt, up to and including a stop token, or until the context is full."""
-    engine.position = 0
-    unread = prompt
+    """New tokens after a prompt, up to and including a stop token, or until the context is full.
+
+    The engine holds the first `start` tokens of the prompt already.
+    """
+    engine.position = start
+    unread = prompt[start:]
     for _ in range(max_tokens):
         engine.feed(unread)
         token = sample(engine.output())

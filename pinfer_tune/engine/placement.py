@@ -32,7 +32,7 @@ class Placement:
         accelerator, self._clustering = registry.accelerator(params.accelerator), clustering
         self._ranking, self._layers = ranking, ranking.order // clustering.per_layer
         by_layer = [accelerator.neuron_bytes(layout) for layout in clustering.layouts]
-        self._sizes = clustering.sizes[ranking.order]
+        self._sizes, self._dense = clustering.sizes[ranking.order], params.selector == "dense"
         device_sizes = np.ceil(np.outer(by_layer, clustering.widths)).astype(np.int64).ravel()
 
         allowed = ~np.isin(self._layers, [*params.layers_in("cpu_layers", clustering.layers)])
@@ -54,13 +54,14 @@ class Placement:
         return int(np.flatnonzero(self.held).max(initial=-1)) + 1
 
     def shares(self, hot: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """[layers]: the share of the activations that the accelerator must take, and can."""
-        fired = np.diff(self._ranking.coverage)
+        """[layers]: the share of the work that the accelerator must take, and can."""
+        # Without a selector, a cluster is computed whether it fires or not.
+        work = self._sizes if self._dense else np.diff(self._ranking.coverage)
 
         def by_layer(kept: NDArray[np.bool_]) -> NDArray[np.float64]:
-            sums = np.bincount(self._layers, fired * kept, self._clustering.layers)
+            sums = np.bincount(self._layers, work * kept, self._clustering.layers)
             return sums.astype(np.float64)
 
-        is_hot = np.arange(len(fired)) < hot
+        is_hot = np.arange(len(work)) < hot
         whole = np.maximum(by_layer(np.ones_like(is_hot)), 1e-30)
         return by_layer(is_hot & ~self.on_host) / whole, by_layer(is_hot & self.held) / whole

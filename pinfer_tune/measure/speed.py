@@ -41,6 +41,10 @@ class Speed(BaseModel):
     )
 
 
+class RuntimeMeasured(Speed):
+    figures: dict[str, float] = Field(default={}, description="What the runtime's limits read")
+
+
 class Measured(Speed):
     top1_agreement: float | None = Field(
         default=None, description="Share of the positions whose likeliest token is the same"

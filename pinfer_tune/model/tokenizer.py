@@ -1,11 +1,12 @@
 """Text to tokens and back, and the model's chat template."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
@@ -15,7 +16,11 @@ from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.store import TOKENIZER, Store
 from pinfer_tune.native import lib
 
+if TYPE_CHECKING:
+    from jinja2 import Template
+
 _ADDED_TOKENS = 4  # such as the one that begins a document
+_PARTIAL_TOKENS = 8  # more than the bytes of a character
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,11 @@ class Tokenizer:
             store.folder / TOKENIZER, store.manifest.text, store.architecture.transformer.vocab
         )
 
+    def keep_no_words(self) -> None:
+        """The library caches each word that it has split, which grows to tens of MiB in time."""
+        if resize := getattr(self._tokenizer.model, "_resize_cache", None):  # BPE and Unigram
+            resize(0)
+
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, the ids begin as the model expects a document to."""
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
@@ -85,8 +95,15 @@ class Tokenizer:
 
     def streamer(self, before: Sequence[int]) -> Callable[[int], str]:
         """The text that each token adds after `before`; none while a character is partial."""
-        stream = DecodeStream(ids=list(before), skip_special_tokens=True)
+        stream = DecodeStream(ids=self._whole_characters(before), skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token) or ""
+
+    def _whole_characters(self, ids: Sequence[int]) -> list[int]:
+        """A stream that starts after what looks like a partial character repeats all before it."""
+        for end in range(len(ids), max(len(ids) - _PARTIAL_TOKENS, 0), -1):
+            if not self._tokenizer.decode(kept := list(ids[:end])).endswith("\ufffd"):
+                return kept
+        return []
 
 
 def _refuse(message: str) -> NoReturn:
@@ -97,7 +114,8 @@ def _to_json(value: object, **options: Any) -> str:
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 
-def render_chat(config: TextConfig, message: str) -> str:
+@lru_cache(maxsize=1)
+def _compiled(template: str) -> "Template":
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     # The template comes with the checkpoint, so it runs in a sandbox.
@@ -105,10 +123,19 @@ def render_chat(config: TextConfig, message: str) -> str:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json  # Jinja's own escapes for HTML
+    return environment.from_string(template)
+
+
+def render_chat(config: TextConfig, message: str) -> str:
+    return render_messages(config, [{"role": "user", "content": message}])
+
+
+def render_messages(config: TextConfig, messages: Sequence[Mapping[str, str]]) -> str:
+    """The conversation, up to where the model's next turn begins."""
     try:
-        return environment.from_string(config.chat_template or "").render(
+        return _compiled(config.chat_template or "").render(
             config.special_tokens,
-            messages=[{"role": "user", "content": message}],
+            messages=messages,
             add_generation_prompt=True,
             tools=None,
             documents=None,

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.errors import InputError, RunError, WrongAnswerError
 from pinfer_tune.measure.reading import Reading
-from pinfer_tune.measure.speed import Speed
+from pinfer_tune.measure.speed import RuntimeMeasured
 from pinfer_tune.memo import digest, file_digest
 from pinfer_tune.runtime.constraints import Constraint
 from pinfer_tune.runtime.description import Command, placeholders, read_description
@@ -47,7 +47,6 @@ class DescribedProgram(Program):
         self.path = self._programs[file.command[0][0]]
         self.version = digest(file.model_dump(), self._digests())
         self._default: dict[str, float] = {}
-        self._latest: dict[str, dict[str, float]] = {}
 
     def _guarded(self, knob: Knob) -> Knob:
         if knob.lossy and (self._job.max_kl == 0 or not self._file.limits):
@@ -86,7 +85,8 @@ class DescribedProgram(Program):
         with TemporaryDirectory() as folder:
             file = Path(folder, "text.txt")
             file.write_text(text, encoding="utf-8")
-            launch = self._launch(command, values, text[:_PROMPT_CHARS].lstrip("-"), str(file))
+            prompt = text[: min(_PROMPT_CHARS, self._job.context // 2)].lstrip("-")
+            launch = self._launch(command, values, prompt, str(file))
             return run_to_end(
                 launch, replace(bounds, timeout_s=min(bounds.timeout_s, self.first_run_s))
             )
@@ -98,17 +98,19 @@ class DescribedProgram(Program):
             raise WrongAnswerError(f"its {name} is {figure:g}, {excess}")
         return figure
 
-    def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> Speed:
+    def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> RuntimeMeasured:
         file, texts = self._file, self._job.texts
         text = texts.evaluation if confirming else texts.calibration
         ended = self._execute(file.command, values, bounds, text)
         if (figure := _read(file.speed, ended)) <= 0:
             raise RunError(f"it gave a speed of {figure:g} {file.speed.unit}")
-        self._latest[digest(values)] = {
+        figures = {
             name: self._held(name, ended) for name, one in file.limits.items() if not one.command
         }
         speed = file.speed.tokens_per_s(figure)
-        return Speed(tokens_per_s=speed, peak_rss_bytes=ended.peak_rss_bytes)
+        return RuntimeMeasured(
+            tokens_per_s=speed, peak_rss_bytes=ended.peak_rss_bytes, figures=figures
+        )
 
     def check(self, values: Values, bounds: Bounds) -> Quality:
         text = self._job.texts.calibration
@@ -117,7 +119,7 @@ class DescribedProgram(Program):
             for name, limit in self._file.limits.items()
             if limit.command
         }
-        return Quality(figures=self._latest.get(digest(values), {}) | figures)
+        return Quality(figures=figures)
 
     def launch(self, values: Values) -> Launch:
         command = self._file.launch or self._file.command

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from pinfer_tune.measure.speed import Speed
+    from pinfer_tune.measure.speed import RuntimeMeasured
     from pinfer_tune.runtime.knobs import Knob, Values
     from pinfer_tune.runtime.launch import Launch
     from pinfer_tune.runtime.watching import Bounds
@@ -45,11 +45,11 @@ class Program(Protocol):
 
     def allows(self, values: "Values") -> bool: ...
 
-    def run(self, values: "Values", bounds: "Bounds", *, confirming: bool) -> "Speed":
+    def run(self, values: "Values", bounds: "Bounds", *, confirming: bool) -> "RuntimeMeasured":
         """Raises RunError, or one of its kinds."""
 
     def check(self, values: "Values", bounds: "Bounds") -> Quality:
-        """Raises WrongAnswerError where the lossy knobs cost too much."""
+        """Once for each setting of the lossy knobs. Raises WrongAnswerError if it is poor."""
 
     def launch(self, values: "Values") -> "Launch":
         """The command to deploy."""

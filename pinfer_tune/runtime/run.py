@@ -13,7 +13,7 @@ from pinfer_tune import registry
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import user_path
 from pinfer_tune.measure.device import memory_limit, this_device
-from pinfer_tune.measure.speed import Speed
+from pinfer_tune.measure.speed import RuntimeMeasured, Speed
 from pinfer_tune.measure.turns import Turns
 from pinfer_tune.memo import digest, weights_digest
 from pinfer_tune.progress import Reporter
@@ -21,7 +21,7 @@ from pinfer_tune.report.findings import Findings
 from pinfer_tune.report.writing import write_reports
 from pinfer_tune.runtime.described import DescribedProgram
 from pinfer_tune.runtime.knobs import Setting, Space, narrowed
-from pinfer_tune.runtime.program import Job, Program, Quality
+from pinfer_tune.runtime.program import Job, Program
 from pinfer_tune.runtime.target import RuntimeTarget
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.runner import Runner
@@ -38,7 +38,6 @@ from pinfer_tune.tuning.tuned import (
     RuntimeBudget,
     RuntimeDefault,
     RuntimeKey,
-    RuntimeMeasured,
     RuntimeTuned,
     Search,
     save_tuned,
@@ -128,7 +127,8 @@ class _RuntimeTuning(Tuning[Setting, RuntimeTuned]):
         return list(self._posed.space.seeds())
 
     def _figures(self, params: Setting, speed: Speed) -> dict[str, Any]:
-        return speed.model_dump() | asdict(self._target.qualities.get(params, Quality()))
+        found, quality = speed.model_dump(), self._target.quality(params)
+        return found | {"kl": quality.kl, "figures": found["figures"] | quality.figures}
 
     def _config(self, verdict: Verdict[Setting], search: Search) -> RuntimeTuned:
         posed, program, default = self._posed, self._posed.program, self._target.default

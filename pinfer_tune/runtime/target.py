@@ -15,7 +15,8 @@ from pinfer_tune.search.target import Run
 from pinfer_tune.units import format_size
 
 _STAND_INS = 8
-_SLOW_CHECK, _SLOW_CHECK_EXTRA_S = 5, 3  # times the default's, before one has hung
+_CHECK_RUNS = 4  # a check may take this many runs' time, though the default needed none
+_HUNG = 5  # times a check's usual time
 
 
 class RuntimeTarget:
@@ -26,16 +27,15 @@ class RuntimeTarget:
     ) -> None:
         self._program, self._space, self._memory_bytes = program, space, memory_bytes
         self._clock, self.notes = clock, list[str]()
-        # Quality is checked once for each setting of the lossy knobs: None, or what was wrong.
-        self._checked: dict[tuple[Value, ...], str | None] = {}
         self.default, self.pilot, self.run_s = self._first_run()
         started = time.monotonic()
         try:
             quality = program.check(self.default.root, Bounds(program.first_run_s))
         except RunError as error:
             raise RunError(f"the default config fails its check: {error}") from error
-        self.qualities, self._check_s = {self.default: quality}, time.monotonic() - started
-        self._checked[self._lossy(self.default)] = None
+        self._check_s = max(time.monotonic() - started, _CHECK_RUNS * self.run_s)
+        # For each setting of the lossy knobs: its quality, or what is wrong with it.
+        self._checked: dict[tuple[Value, ...], Quality | str] = {self._lossy(self.default): quality}
 
     def _stand_ins(self) -> list[Setting]:
         """For a default that takes too much memory, the most frugal first."""
@@ -81,33 +81,27 @@ class RuntimeTarget:
     def _lossy(self, params: Setting) -> tuple[Value, ...]:
         return tuple(params.root[knob.name] for knob in self._space.knobs if knob.lossy)
 
-    def _check(self, params: Setting, timeout_s: float) -> Quality:
-        if params not in self.qualities:
-            self.qualities[params] = self._program.check(params.root, Bounds(timeout_s))
-        return self.qualities[params]
+    def quality(self, params: Setting) -> Quality:
+        found = self._checked.get(self._lossy(params))
+        return found if isinstance(found, Quality) else Quality()
 
     def suggest(self, chooser: Chooser) -> Setting | None:
         params = self._space.suggest(chooser)
         if params and self.default != self._space.default:  # keep what made the stand-in fit
             idle = {k.name: self.default.root[k.name] for k in self._space.knobs if k.idle}
             params = Setting(params.root | idle)
-        return None if not params or self._checked.get(self._lossy(params)) else params
+        return (
+            None if params and isinstance(self._checked.get(self._lossy(params)), str) else params
+        )
 
     def trial(self, params: Setting, timeout_s: float, least_tokens_per_s: float) -> Run:
-        speed, key = self._run(params, timeout_s, confirming=False), self._lossy(params)
-        if key not in self._checked:
-            hung_s, left_s = _SLOW_CHECK * self._check_s + _SLOW_CHECK_EXTRA_S, self._clock.left_s
-            try:
-                self._check(params, min(hung_s, left_s))
-                self._checked[key] = None
-            except WrongAnswerError as error:
-                self._checked[key] = str(error)
-            except HangError:
-                if left_s < hung_s:
-                    raise TimeIsUp from None
-                raise
-        if excess := self._checked[key]:
-            raise WrongAnswerError(excess)
+        speed = self._run(params, timeout_s, confirming=False)
+        try:
+            self.verify(params, self._clock.left_s)
+        except HangError:
+            if self._clock.left_s <= 0:
+                raise TimeIsUp from None
+            raise
         return Run(speed)
 
     def confirm(self, params: Setting, timeout_s: float) -> Run:
@@ -117,8 +111,16 @@ class RuntimeTarget:
         return None
 
     def verifying_runs(self, params: Setting) -> float:
-        return 0 if params in self.qualities else self._check_s / self.run_s
+        """A trial has done it, unless that was in an earlier run."""
+        return 0 if self._lossy(params) in self._checked else self._check_s / self.run_s
 
     def verify(self, params: Setting, timeout_s: float) -> Setting:
-        self._check(params, timeout_s)
+        if (key := self._lossy(params)) not in self._checked:
+            bounds = Bounds(min(timeout_s, _HUNG * self._check_s))
+            try:
+                self._checked[key] = self._program.check(params.root, bounds)
+            except WrongAnswerError as error:
+                self._checked[key] = str(error)
+        if isinstance(excess := self._checked[key], str):
+            raise WrongAnswerError(excess)
         return params

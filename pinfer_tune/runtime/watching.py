@@ -40,6 +40,7 @@ _QUOTED_CHARS = 300
 class Bounds:
     timeout_s: float
     memory_bytes: int | None = None
+    hidden: tuple[str, ...] = ()  # the starts of variables that the program must not inherit
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,11 @@ class Child:
         self._available_bytes, self._done = available_memory(), threading.Event()
         self.peak_rss_bytes = 0
         self.breach: RunError | None = None
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(bounds.hidden)}
         try:
             self.process = subprocess.Popen(
                 launch.command,
-                env=os.environ | launch.environment,
+                env=inherited | launch.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=outputs[0],
                 stderr=outputs[1],

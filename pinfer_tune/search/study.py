@@ -13,7 +13,7 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.measure.speed import Measured, Speed
+from pinfer_tune.measure.speed import Measured, RuntimeMeasured, Speed
 from pinfer_tune.memo import digest
 from pinfer_tune.search.config import C
 from pinfer_tune.search.coordinates import Coordinates
@@ -47,10 +47,11 @@ class Trial(Generic[C]):
         if stored.state not in (TrialState.COMPLETE, TrialState.PRUNED):
             return cls(stored.number, params, stored.params, outcome)
         found = stored.user_attrs["result"]
-        figures = found.get("measured")
-        measured = figures and (Measured if "hit_rate" in figures else Speed).model_validate(
-            figures
-        )
+        measured = None
+        if figures := found.get("measured"):
+            measured = (RuntimeMeasured if "figures" in figures else Measured).model_validate(
+                figures
+            )
         return cls(
             stored.number, params, stored.params, found["outcome"], stored.value or None,
             measured, found.get("deviation"), found.get("detail"),

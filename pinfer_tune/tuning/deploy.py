@@ -11,13 +11,14 @@ from pinfer_tune.engine.params import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.measure.backends import vet
+from pinfer_tune.measure.device import Device, this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.fitting import too_small
+from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.offloading import Equipper, checked, processor_of
 from pinfer_tune.tuning.prepare import Prepared, check_applies, choose_context, pack, with_profile
 from pinfer_tune.tuning.setup import Knobs, Setup
@@ -28,12 +29,33 @@ from pinfer_tune.units import MIB, format_size
 
 Fixed = dict[str, Any]
 
+_SAME_MEMORY = 0.1  # the kernels of identical devices keep a little more or less for themselves
+
 
 @dataclass(frozen=True)
 class Deployment:
     prepared: Prepared
     spec: EngineSpec
     tuned: Tuned | None
+
+
+def device_warning(tuned_on: Device) -> str | None:
+    """None on the kind of device that a config was tuned on."""
+    here = this_device()
+    differences = [
+        f"{name}: {getattr(tuned_on, name)} there, {getattr(here, name)} here"
+        for name in ("cpu", "machine", "system", "isa", "cores")
+        if getattr(tuned_on, name) != getattr(here, name)
+    ]
+    if abs(tuned_on.memory_bytes - here.memory_bytes) > _SAME_MEMORY * here.memory_bytes:
+        sizes = [format_size(device.memory_bytes) for device in (tuned_on, here)]
+        differences.append(f"memory: {sizes[0]} there, {sizes[1]} here")
+    if not differences:
+        return None
+    return (
+        f"this config was tuned on another kind of device ({'; '.join(differences)}), "
+        "so its speed does not apply; tune again here for the best one"
+    )
 
 
 def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Prepared:
@@ -58,16 +80,17 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     ):
         if folder.is_dir():
             store = Store.open(folder)
+            if store.manifest.weights != key.weights:
+                raise InputError(f"the store {folder} holds other weights than the tuned ones")
             check_applies(setup, store.architecture, reporter)
             context = choose_context(store.architecture, context, reporter)
             if not lacking(registry.backend(backend), store.packing):
                 vet(backend, store.packing.layouts)
-            process_bytes, startup_bytes = process_footprint(store.tokenizer)
-            if startup_bytes > budget:
-                raise too_small(budget, startup_bytes, None)
+            process_bytes, _ = process_footprint(store.tokenizer)
             return Prepared(tuned.model, store, backend, context, budget, process_bytes)
     again = Setup(
-        memory_bytes=budget,
+        # Only the caller knows the least that the tuned knobs need, so it refuses a lower budget.
+        memory_bytes=max(budget, tuned.budget.memory_bytes),
         context=context,
         quant=None if key.quant == "own" else key.quant,
         backend=backend,
@@ -75,7 +98,7 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         store_dir=next((root for root in roots if root.is_dir()), roots[-1]),
     )
     try:
-        return pack(tuned.model, again, reporter, weights=key.weights)
+        return replace(pack(tuned.model, again, reporter, weights=key.weights), memory_bytes=budget)
     except InputError as error:
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
 
@@ -134,9 +157,44 @@ def _with_selector(
     return with_selector(prepared, fixed, setup, read_texts(setup.text), reporter)
 
 
-def _tuned_params(tuned: Tuned, prepared: Prepared, fixed: Fixed, reporter: Reporter) -> Params:
+def _shrunk(params: Params, fitter: Fitter) -> Params:
+    """The hot set and the cache give way in proportion, so that the tuned balance stays."""
+    plan = fitter.plan(params)
+    share = plan.cache_bytes / max(plan.cache_bytes + plan.hot_bytes, 1)
+    cache_size = int(share * max(fitter.free_bytes(params), 0))
+    highest = fitter.highest_threshold(params.model_copy(update={"cache_size": cache_size}))
+    threshold = min(highest, params.hot_neuron_threshold)
+    params = params.model_copy(update={"hot_neuron_threshold": threshold})
+    return params.model_copy(update={"cache_size": fitter.largest_cache(params)})
+
+
+def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Params:
+    """The nearest that there is, if nothing fits."""
+    sizes = {"cache_size", "hot_neuron_threshold"}
+    swapped = params.accelerator != tuned.params.accelerator
+    balanced = params.hot_neuron_threshold < 1 and not (swapped or sizes & set(fixed))
+    if balanced and not (params.accelerator or fitter.fits(params)):
+        return _shrunk(params, fitter)
+    refitted = ACCELERATOR_KNOBS if swapped else ("vram_size", "shared_size")
+    kept = params.model_dump(exclude={*sizes, *refitted})
+    return fitter.nearest(kept | fixed, tuned.params.hot_neuron_threshold)
+
+
+def _check_fit(params: Params, fitter: Fitter, startup_bytes: int) -> None:
+    """Loading the tokenizer can take more than running does, so that sets a minimum too."""
+    if startup_bytes > fitter.budget_bytes:
+        needed = max(startup_bytes, fitter.plan(params).total_bytes)
+        raise too_small(fitter.budget_bytes, needed, None)
+    fitter.default(params.model_dump())  # with every knob fixed, it can only refuse
+
+
+def _tuned_params(
+    tuned: Tuned, prepared: Prepared, fixed: Fixed, server_bytes: int, reporter: Reporter
+) -> Params:
     if abs(prepared.process_bytes - tuned.memory.process_bytes) <= MIB:  # the probe's own noise
         prepared = replace(prepared, process_bytes=tuned.memory.process_bytes)
+    prepared = replace(prepared, process_bytes=prepared.process_bytes + server_bytes)
+    startup_bytes = process_footprint(prepared.store.tokenizer)[1] + server_bytes
     cores = {"threads": min(tuned.params.threads, usable_cores())}
     params, fitter = tuned.params.model_copy(update=cores | fixed), prepared.fitter()
     if swapped := params.accelerator != tuned.params.accelerator:
@@ -149,15 +207,17 @@ def _tuned_params(tuned: Tuned, prepared: Prepared, fixed: Fixed, reporter: Repo
         tuned.budget.context,
         tuned.budget.vram_bytes,
     )
-    if same_budget and not swapped and fitter.fits(params):
-        return params
-    refitted = ACCELERATOR_KNOBS if swapped else ("vram_size", "shared_size")
-    kept = params.model_dump(exclude={"cache_size", "hot_neuron_threshold", *refitted})
-    params = fitter.default(kept | fixed, tuned.params.hot_neuron_threshold)
-    reporter.note(
-        f"The setup is not the tuned one, so the cache is now {format_size(params.cache_size)} "
-        f"and the threshold {params.hot_neuron_threshold:g}."
-    )
+    as_tuned = same_budget and not swapped and fitter.fits(params)
+    params = params if as_tuned else _refitted(tuned, params, fixed, fitter)
+    _check_fit(params, fitter, startup_bytes)
+    if not as_tuned:
+        causes = ["the setup is not the tuned one"] * (not (same_budget and server_bytes))
+        causes += [f"serving takes {format_size(server_bytes)} of the budget"] * bool(server_bytes)
+        cause = " and ".join(causes)
+        reporter.note(
+            f"{cause[0].upper()}{cause[1:]}, so the cache is now {format_size(params.cache_size)} "
+            f"and the threshold {params.hot_neuron_threshold:g}."
+        )
     return params
 
 
@@ -220,10 +280,12 @@ def deployment(
     *,
     measured: bool = False,
     prompt: Prompt | None = None,
+    server_bytes: int = 0,
 ) -> Deployment:
     """With `measured`, there is always a profile, for its evaluation text.
 
     A `prompt` that cannot run is refused before the model is downloaded and packed.
+    A tuned config leaves `server_bytes` of its budget free.
     """
     wish, texts = Wish.of(setup), read_texts(setup.text)
     knobs, on_cpu = wish.knobs, wish.on_cpu
@@ -239,9 +301,11 @@ def deployment(
             prepared = replace(prepared, profile=folder / tuned.profile)
         prepared, fixed, settled = _with_lossy_terms(tuned, folder, prepared, on_cpu, reporter)
         prepared, fixed = _with_accelerator(tuned, prepared, wish, knobs.fixed | fixed, reporter)
-        params = _tuned_params(tuned, prepared, fixed, reporter)
+        params = _tuned_params(tuned, prepared, fixed, server_bytes, reporter)
         deployed = Deployment(prepared, prepared.spec(params), tuned)
         _check_loss(deployed, setup, settled, reporter)
+        if warning := device_warning(tuned.device):
+            reporter.note(f"Warning: {warning}.")
         return deployed
 
     equipper = Equipper.finding(replace(wish, free=False), reporter)

@@ -57,10 +57,10 @@ class Fitter:
 
     def placement(self, params: Params) -> Placement:
         key = (params.accelerator, params.cluster_size, params.vram_size, params.shared_size)
-        if not self._placed or self._placed[0] != (key, params.cpu_layers):
+        if not self._placed or self._placed[0] != (key, params.cpu_layers, params.selector):
             size = params.cluster_size
             placement = Placement(self.memory.clustering(size), self.ranking(size), params)
-            self._placed = (key, params.cpu_layers), placement
+            self._placed = (key, params.cpu_layers, params.selector), placement
         return self._placed[1]
 
     def _hot_bytes(self, params: Params) -> Ints:

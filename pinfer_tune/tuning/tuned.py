@@ -14,7 +14,7 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.files import atomic_file, check_version, copy_file, read_json, validate
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
-from pinfer_tune.measure.speed import Measured, Speed
+from pinfer_tune.measure.speed import Measured, RuntimeMeasured
 from pinfer_tune.model.packing import Order, StoreQuant
 from pinfer_tune.model.records import Record
 from pinfer_tune.model.store import Conversion
@@ -109,10 +109,6 @@ class RuntimeBudget(_Section):
     memory_bytes: int | None = Field(gt=0)
     max_kl: float | None = Field(ge=0)
     context: int = Field(ge=2, le=MAX_CONTEXT)
-
-
-class RuntimeMeasured(Speed):
-    figures: dict[str, float] = Field(default={}, description="What the runtime's limits read")
 
 
 class RuntimeDefault(RuntimeMeasured):

@@ -8,11 +8,13 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES
 
 from pinfer_tune.errors import RunError, WrongAnswerError
 from pinfer_tune.runtime.launch import Launch
@@ -20,6 +22,8 @@ from pinfer_tune.runtime.watching import Bounds, Child, watched
 
 _LIKELIEST, _POLL_S, _LONGEST_SOCKET_FOLDER = 40, 0.02, 70
 _TINY = 1e-9
+# A reply fails if its text is not whole UTF-8. A grammar does not touch the listed probabilities.
+_ASCII = r"root ::= [\t-~] root"  # it never ends, so neither can the reply
 
 Distribution = Mapping[int, float]  # the likeliest tokens' probabilities
 
@@ -60,13 +64,13 @@ class _Client:
         first, *rest = self.post("/tokenize", content=text, add_special=True)["tokens"]
         return [first, *islice(cycle(rest or [first]), count - 1)]
 
+    def complete(self, prompt: list[int], count: int, **options: object) -> Any:
+        return self.post("/completion", prompt=prompt, n_predict=count, seed=0, **options)
+
     def next_token(self, prompt: list[int]) -> tuple[Distribution, float]:
         """With the seconds that the prompt took."""
-        found = self.post("/completion", prompt=prompt, n_predict=1, n_probs=_LIKELIEST, seed=0)
-        # The server gives none for a token that ends inside a character.
-        listed = (found.get("completion_probabilities") or [{"top_logprobs": []}])[0][
-            "top_logprobs"
-        ]
+        found = self.complete(prompt, 1, n_probs=_LIKELIEST, grammar=_ASCII)
+        listed = found["completion_probabilities"][0]["top_logprobs"]
         if any(one["logprob"] is None for one in listed):
             raise WrongAnswerError("its probabilities are not finite")
         likeliest = {one["id"]: math.exp(one["logprob"]) for one in listed}
@@ -75,8 +79,7 @@ class _Client:
 
 @contextmanager
 def _serving(launch: Launch, bounds: Bounds) -> Iterator[_Client]:
-    for name in [name for name in os.environ if name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))]:
-        del os.environ[name]
+    bounds = replace(bounds, hidden=VARIABLES)
     too_long = len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_SOCKET_FOLDER
     with TemporaryDirectory(dir="/tmp" if too_long else None) as folder:
         address = str(Path(folder, "server.sock"))
@@ -99,7 +102,10 @@ def time_server(launch: Launch, bounds: Bounds, text: str, prompt: int, tokens: 
     with _serving(launch, bounds) as client:
         ids = client.tokens(text, prompt)
         likeliest, prompt_s = client.next_token(ids)
-        found = client.post("/completion", prompt=ids, n_predict=tokens, ignore_eos=True, seed=0)
+        try:
+            found = client.complete(ids, tokens, ignore_eos=True)
+        except RunError:
+            found = client.complete(ids, tokens, grammar=_ASCII)
     speed = found["timings"]["predicted_per_second"]
     return Timing(speed, prompt_s, client.child.peak_rss_bytes, likeliest)
 

@@ -11,6 +11,7 @@ from pinfer_tune.runtime.launch import Launch, find_program
 from pinfer_tune.runtime.watching import Bounds, run_to_end
 
 SERVER = "llama-server"
+VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # the user's would change what is measured
 
 # Each knob's flag and llama.cpp's own default, for which no flag is given.
 KNOBS: dict[str, tuple[str, Value]] = {
@@ -29,9 +30,7 @@ KNOBS: dict[str, tuple[str, Value]] = {
     "cache_type_v": ("cache-type-v", "f16"),
 }
 _OLDER_LOADING: dict[Value, dict[str, bool]] = {
-    "mmap": {"mmap": True},
     "none": {"mmap": False},
-    "mlock": {"mmap": False, "mlock": True},
     "mmap+mlock": {"mmap": True, "mlock": True},
     "dio": {"direct-io": True},
 }
@@ -42,7 +41,7 @@ Options = dict[str, Value | bool]  # by flag, without its dashes
 
 def _ask(program: str, flag: str) -> str:
     try:
-        ended = run_to_end(Launch((program, flag)), Bounds(_ASKING_S))
+        ended = run_to_end(Launch((program, flag)), Bounds(_ASKING_S, hidden=VARIABLES))
     except RunError as error:
         raise InputError(f"cannot ask {program} for its {flag}: {error}") from error
     return ended.stdout + ended.stderr

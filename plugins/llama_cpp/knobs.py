@@ -33,7 +33,7 @@ def _all(objective: str, layers: int, *, experts: bool, gpu: bool) -> Iterator[K
     yield _knob("batch_size", 128, 256, 512, 1024, 2048, 4096, idle=prompts)
     yield _knob("ubatch_size", 32, 64, 128, 256, 512, 1024, 2048, idle=prompts)
     yield _knob("flash_attn", "auto", "off", "on")
-    yield _knob("load_mode", "auto", "none", "dio", "mmap+mlock", "mlock", "mmap")
+    yield _knob("load_mode", "auto", "none", "dio", "mmap+mlock")
     yield _knob("repack", "on", "off")
     yield _knob("poll", 0, 50, 100)
     if gpu:

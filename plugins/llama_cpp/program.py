@@ -1,6 +1,7 @@
 """An installed llama-server, opened on a GGUF file, for a search."""
 
 import os
+import statistics
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,8 @@ from pinfer_tune.plugins.llama_cpp import NAME, client, knobs
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
 
 from pinfer_tune import worker
-from pinfer_tune.errors import InputError, RunError, WrongAnswerError
-from pinfer_tune.measure.speed import Speed
+from pinfer_tune.errors import InputError, WrongAnswerError
+from pinfer_tune.measure.speed import RuntimeMeasured
 from pinfer_tune.memo import digest, file_digest
 from pinfer_tune.runtime.knobs import Values
 from pinfer_tune.runtime.launch import Launch
@@ -79,7 +80,7 @@ class LlamaServer(Program):
         )
         return Launch((self.path, *arguments(options)))
 
-    def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> Speed:
+    def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> RuntimeMeasured:
         job, launch = self._job, self.launch(values)
         text = job.texts.evaluation if confirming else job.texts.calibration
         found = worker.call(
@@ -91,11 +92,11 @@ class LlamaServer(Program):
                 affordable = round(found.tokens_per_s * job.time_s / _RUNS_IN_THE_TIME)
                 most = min(_MOST_TOKENS, self._room - self._prompt)
                 self._tokens = min(max(affordable, _FEWEST_TOKENS), most)
-        elif not confirming and self._likeliest and found.likeliest:
+        elif not confirming:
             moved = client.distance(self._likeliest, found.likeliest)
             if moved > _WRONG_DISTANCE:
                 raise WrongAnswerError(f"its probabilities are {moved:.0%} off the default's")
-        return Speed(
+        return RuntimeMeasured(
             tokens_per_s=found.tokens_per_s,
             peak_rss_bytes=found.peak_rss_bytes,
             time_to_first_token_s=found.prompt_s,
@@ -110,16 +111,12 @@ class LlamaServer(Program):
 
     def check(self, values: Values, bounds: Bounds) -> Quality:
         lossless = {knob.name: KNOBS[knob.name][1] for knob in self.knobs if knob.lossy}
-        if self._reference is None:
-            self._reference = self._distributions({**values, **lossless}, bounds)
-            if lossless.items() <= values.items():
-                return Quality(kl=0)
+        if lossless.items() <= values.items():
+            return Quality()
+        self._reference = self._reference or self._distributions({**values, **lossless}, bounds)
         pairs = zip(self._reference, self._distributions(values, bounds), strict=True)
-        divergences = [client.divergence(*pair) for pair in pairs if all(pair)]
-        if not divergences:
-            raise RunError("llama-server gave no probabilities to compare")
-        kl, most = sum(divergences) / len(divergences), self._job.max_kl
+        kl, most = statistics.fmean(client.divergence(*pair) for pair in pairs), self._job.max_kl
         most = DEFAULT_MAX_KL if most is None else most
-        if not lossless.items() <= values.items() and (kl > most or not most):
+        if kl > most or not most:
             raise WrongAnswerError(f"it has a KL divergence of {kl:.3g}, over --max-kl {most:g}")
         return Quality(kl=kl)

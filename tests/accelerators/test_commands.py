@@ -7,6 +7,8 @@ import pytest
 from support import cli, cli_json, make_checkpoint, need, refusal, watched
 
 from pinfer_tune import registry
+from pinfer_tune.measure.checking import Case
+from pinfer_tune.plugin import Layout
 from pinfer_tune.units import MIB
 
 LOSSLESS = ("--quant", "f16", "--context", 128, "--max-kl", 0)
@@ -88,17 +90,35 @@ class TestOpencl:
         )  # fmt: skip
         assert processor_of(device).kind == expected
 
-    def test_a_full_device_is_a_memory_error(self, accelerator):
+    def test_a_full_device_is_a_memory_error(self, accelerator, monkeypatch):
+        """The driver itself refuses, since the backend is told of a larger limit than it has."""
         import numpy as np
+        import pyopencl
         from pinfer_tune.backends.opencl.device import chosen_device
 
-        from pinfer_tune.plugin import Layout
-
+        largest = chosen_device().max_mem_alloc_size
+        monkeypatch.setattr(pyopencl.Device, "max_mem_alloc_size", 2 * largest)
         compute = registry.backend(accelerator).open(
             Layout("f16", "tile", "silu", True, 32, 1, 32), 1, 0
         )
         with pytest.raises(MemoryError):
-            compute.pin(np.empty(chosen_device().max_mem_alloc_size + MIB, np.uint8))
+            compute.pin(np.empty(largest + MIB, np.uint8))
+
+    @pytest.mark.parametrize("record", ["tile", "neuron"])
+    def test_a_layer_may_be_larger_than_the_largest_buffer(self, accelerator, monkeypatch, record):
+        import pyopencl
+
+        layout = Layout("q8_0", record, "silu", True, 300, 3, 160)
+        largest, buffer = layout.layer_bytes // 4 + 1, pyopencl.Buffer
+
+        def limited(context, flags, size):
+            assert flags != pyopencl.mem_flags.READ_ONLY or size <= largest
+            return buffer(context, flags, size)
+
+        monkeypatch.setattr(pyopencl.Device, "max_mem_alloc_size", largest)
+        monkeypatch.setattr(pyopencl, "Buffer", limited)
+        for case in (Case(layout), Case(layout, 5, 0.5)):
+            assert not case.fault(case.run(registry.backend(accelerator), 64, 0))
 
 
 @pytest.mark.parametrize("accelerator", ["onnx"], indirect=True)

@@ -24,6 +24,8 @@ FLAWS = {
     "keep_apart": "task.outputs[task.tokens :] = 0",
     "cluster_size": "clusters = clusters[clusters[:, 3] != 7]",
     "ragged": "task = replace(task, inputs=task.inputs * (task.inputs.shape[1] < 2048))",
+    "real_length": "clusters = clusters[clusters[:, 2] < 8192]",
+    "combine": "task = replace(task, mask=None) if task.threshold else task",
 }
 FLAWED = """
 from dataclasses import replace

@@ -18,8 +18,8 @@ from pinfer_tune.engine.profile import Profile
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
+from pinfer_tune.tuning.conduct import result_of
 from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.result import result_of
 
 TESTS = Path(__file__).parents[1]
 SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/tuned.json"))

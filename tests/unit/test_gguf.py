@@ -1,6 +1,5 @@
 """GGUF files from the format's own writer, against the checkpoints that they were made from."""
 
-import json
 import os
 import struct
 
@@ -8,10 +7,8 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from safetensors.numpy import load_file, save_file
+from gguf_files import convert
 from support import (
-    END,
-    TEMPLATE,
     all_outputs,
     cli_json,
     engine_for,
@@ -24,82 +21,6 @@ from support import (
 TOKENS = list(range(40, 60))
 BLOCKY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
 BLOCKY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
-# Where a block has its f16 scales. The library cannot make these types, and any other bytes do.
-K_SCALES = {Type.Q3_K: [108], Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208]}
-
-
-def stored_blocks(values, kind):
-    if kind not in K_SCALES:
-        return gguf.quantize(values.astype(np.float32), kind)
-    shape = (*values.shape[:-1], values.shape[-1] // 256, gguf.GGML_QUANT_SIZES[kind][1])
-    blocks = np.random.default_rng(abs(hash(float(values.flat[0])))).integers(
-        0, 256, shape, np.uint8
-    )
-    for at, scale in zip(
-        K_SCALES[kind], (2**-12 if kind == Type.Q4_K else 2**-14, 2**-9), strict=False
-    ):
-        blocks[..., at : at + 2] = np.float16([scale]).view(np.uint8)
-    return blocks.reshape(*values.shape[:-1], -1)
-
-
-def paired(rows, head_dim):
-    """The row order of a Llama's queries and keys in a GGUF."""
-    return np.arange(rows).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1).ravel()
-
-
-def add_header(writer, folder, config):
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(2048)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    routed = config["model_type"] == "mixtral"
-    writer.add_layer_norm_rms_eps(1e-5 if routed else 1e-6)
-    if routed:
-        writer.add_rope_freq_base(1e6)
-        writer.add_expert_count(config["num_local_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
-    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*vocabulary, "<end>", "[PAD257]", "[PAD258]"])
-    writer.add_token_types([1] * END + [3, 5, 5])
-    writer.add_eos_token_id(END)
-    writer.add_chat_template(TEMPLATE)
-
-
-def convert(folder, kind_of=lambda name: Type.F16, edit=None, **options):
-    """Writes model.gguf beside a checkpoint, which is then given the values that the file has."""
-    config, tensors = json.loads((folder / "config.json").read_text()), {}
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama", **options)
-    add_header(writer, folder, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    checkpoint, stacks = load_file(folder / "model.safetensors"), {}
-    for source in checkpoint:
-        name = names.get_name(source, [".weight"])
-        if "experts" in source:
-            _, _, layer, *_, part, _ = source.split(".")
-            name = f"blk.{layer}.ffn_{EXPERT_PARTS[part]}_exps.weight"
-        stacks.setdefault(name, []).append(source)
-    for name, sources in stacks.items():
-        values = np.stack([checkpoint[source] for source in sorted(sources)])
-        kind = kind_of(name) if values.ndim > 2 and "gate_inp" not in name else Type.F32
-        blocks = stored_blocks(values, kind)
-        tensors |= zip(sorted(sources), gguf.dequantize(blocks, kind), strict=True)
-        if "attn_q" in name or "attn_k" in name:
-            blocks = blocks[:, paired(blocks.shape[1], config["head_dim"])]
-        writer.add_tensor(name, blocks if "exps" in name else blocks[0], raw_dtype=kind)
-    if edit:
-        edit(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    save_file(tensors, folder / "model.safetensors")
-    return max(folder.glob("*.gguf"))
 
 
 def logits(store, backend="native", **knobs):

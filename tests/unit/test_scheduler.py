@@ -10,15 +10,20 @@ from made_up import Card, PacedCard, PacedCpu
 from support import all_outputs, engine_for, make_checkpoint, make_params, pack, relative_error
 
 from pinfer_tune import registry
+from pinfer_tune.cost import rates
 from pinfer_tune.cost.rates import Compute
 from pinfer_tune.cost.split import Planner
 from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.engine import scheduler
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.lane import Lane
+from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.placement import Placement
 from pinfer_tune.errors import OutOfMemoryError, RunError
 from pinfer_tune.measure.timeline import Timeline
+from pinfer_tune.plugin import Layout
+from pinfer_tune.tuning.fitting import Fitter
+from pinfer_tune.units import MIB
 
 ALL = 1 << 30
 NEURONS, LAYERS = 4096, 4
@@ -242,3 +247,30 @@ def test_the_cost_model_starts_the_split_and_leaves_layers_that_would_lose(store
     counts[2, 0, :32] = 10
     counts[2, 0, 32:] = 8
     assert planner(0).cpu_layers(params) == (2,)
+
+
+@pytest.mark.parametrize(("selector", "share"), [("dense", 0.25), ("gate_first", 0.75)])
+def test_a_share_of_the_work_follows_bytes_where_nothing_is_skipped(
+    store, install, selector, share
+):
+    install(Card())
+    counts = np.ones((LAYERS, 1, NEURONS), "u4")
+    counts[..., : NEURONS // 4] = 9
+    fitter = Fitter(MemoryModel(store.packing, registry.backend("native"), 64, 0), ALL, counts)
+    params = make_params(accelerator="card", vram_size=store.packing.record_bytes // 4)
+    fitter.placement(params)  # which it keeps
+    placement = fitter.placement(params.model_copy(update={"selector": selector}))
+    for shares in placement.shares(LAYERS * NEURONS):
+        assert shares == pytest.approx([share] * LAYERS)
+
+
+@pytest.mark.parametrize(
+    ("layer_mib", "vram_mib", "call_mib"), [(24, 1024, 24), (96, 1024, 64), (96, 32, 16)]
+)
+def test_an_accelerator_is_probed_with_large_calls(
+    install, monkeypatch, layer_mib, vram_mib, call_mib
+):
+    install(Card())
+    monkeypatch.setattr(rates, "_fitted", lambda kernel: kernel.layout.layer_bytes)
+    layout = Layout("f16", "tile", "relu", False, 1024, 1, 256 * layer_mib)
+    assert rates._by_work_group("card", layout, vram_mib * MIB) == {0: call_mib * MIB}

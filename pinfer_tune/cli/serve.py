@@ -1,0 +1,68 @@
+"""`pinfer-tune serve`"""
+
+import os
+import re
+from importlib.util import find_spec
+
+import click
+
+from pinfer_tune.cli.options import setup_options
+from pinfer_tune.errors import InputError
+from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.setup import Setup
+
+_KEY_VARIABLE = "PINFER_TUNE_API_KEY"
+_EXTRA = ("starlette", "uvicorn", "prometheus_client")
+_FOR_TUNING = ("quant", "max_error", "text", "profile")
+
+
+def _check_key(key: str | None) -> None:
+    """An empty key is most likely a secret that failed to load, and must not open the server."""
+    if key is None:
+        key = os.environ.get(_KEY_VARIABLE)  # click takes an empty variable for an unset one
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise InputError("the API key must be one or more ASCII characters, without spaces")
+
+
+@click.command()
+@click.argument("target", metavar="TUNED")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    default=8000,
+    show_default=True,
+    help="0 takes any free port.",
+)
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    envvar=_KEY_VARIABLE,
+    help=f"What clients must send. Other users can read a command line, so prefer {_KEY_VARIABLE}.",
+)
+@click.option(
+    "--queue",
+    type=click.IntRange(0, 512),
+    metavar="N",
+    default=16,
+    show_default=True,
+    help="Requests that may wait beside the one that runs.",
+)
+@setup_options
+def serve(target: str, host: str, port: int, api_key: str | None, queue: int, setup: Setup) -> None:
+    """Serve a tuned config over OpenAI's HTTP API.
+
+    The budgets and the context are the tuned ones, unless an option gives others.
+    """
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise InputError(
+            f"serve needs {', '.join(missing)}; install with: pip install 'pinfer-tune[serve]'"
+        )
+    _check_key(api_key)
+    from pinfer_tune.serve.running import run
+
+    run(target, setup, (host, port), api_key, queue, Reporter(enabled=True))
+
+
+serve.params = [param for param in serve.params if param.name not in _FOR_TUNING]

@@ -1,0 +1,95 @@
+"""The routes, and the key that guards them."""
+
+import hashlib
+import hmac
+import time
+from dataclasses import dataclass
+
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pinfer_tune.serve.errors import ApiError, json_response
+from pinfer_tune.serve.exchange import Exchange, Service
+from pinfer_tune.serve.metrics import Metrics
+
+_HEALTH = "/health"
+
+
+def _hashed(key: str) -> bytes:
+    """Digests have one length, so comparing them does not even tell the key's."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+class _KeyCheck:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._digest = app, _hashed(key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Request(scope).headers.get("authorization", "").partition(" ")
+        known = hmac.compare_digest(_hashed(key.strip()), self._digest)
+        if (known and scheme.lower() == "bearer") or scope["path"] == _HEALTH:
+            await self._app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+
+
+@dataclass(frozen=True)
+class _Completions:
+    """A bare ASGI endpoint, since it must watch for a disconnect before it has a response."""
+
+    service: Service
+    metrics: Metrics
+    chat: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = await Exchange(self.service, Request(scope, receive), send).run(chat=self.chat)
+        self.metrics.requests.labels(status).inc()
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail.lower()}: {request.method} {request.scope['path']}"
+    response = ApiError(error.status_code, message).response()
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _crash(request: Request, error: Exception) -> Response:
+    return ApiError(500, "the request failed; the server's log says why").response()
+
+
+def make_app(service: Service, metrics: Metrics, key: str | None) -> Starlette:
+    created = int(time.time())
+
+    async def models(request: Request) -> Response:
+        card = {"id": service.model, "object": "model", "created": created}
+        return json_response({"object": "list", "data": [card | {"owned_by": "pinfer-tune"}]})
+
+    async def health(request: Request) -> Response:
+        if service.queue.failing:
+            return ApiError(503, "the last generation failed").response()
+        return json_response({"status": "ok"})
+
+    async def scrape(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), headers={"content-type": content_type})
+
+    routes = [
+        Route("/v1/completions", _Completions(service, metrics, False), methods=["POST"]),
+        Route("/v1/chat/completions", _Completions(service, metrics, True), methods=["POST"]),
+        Route("/v1/models", models),
+        Route(_HEALTH, health),
+        Route("/metrics", scrape),
+    ]
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(_KeyCheck, key)] if key else [],
+        exception_handlers={HTTPException: _no_route, Exception: _crash},
+    )

@@ -1,0 +1,39 @@
+"""A refusal or a failure, as OpenAI's clients expect to hear of it."""
+
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    """In ASCII, since a refusal may repeat half a surrogate pair, which UTF-8 cannot hold."""
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        response = json_response(self.body, self.status)
+        response.headers.update(_HEADERS.get(self.status, {}))
+        return response
+
+
+def busy(reason: str) -> ApiError:
+    return ApiError(429, f"{reason}; try again later", code="rate_limit_exceeded")

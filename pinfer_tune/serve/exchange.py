@@ -1,0 +1,109 @@
+"""One completion request, from its first byte to the last of its answer."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Send
+
+from pinfer_tune.serve.errors import ApiError, json_response
+from pinfer_tune.serve.generator import Outcome
+from pinfer_tune.serve.prompts import Prompts
+from pinfer_tune.serve.queue import Queue
+from pinfer_tune.serve.replies import Reply, event
+from pinfer_tune.serve.requests import Job, parse
+
+_CLIENT_LEFT = 499  # never sent; the usual name for it in metrics
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+@dataclass(frozen=True)
+class Service:
+    model: str
+    prompts: Prompts
+    queue: Queue
+
+
+class Exchange:
+    def __init__(self, service: Service, request: Request, send: Send) -> None:
+        self._service, self._request, self._send = service, request, send
+        self._streaming = False
+        self._pieces: list[str] = []
+
+    async def run(self, *, chat: bool) -> int:
+        """Gives the status that it ended with, which for a stream may not be the one it sent."""
+        service = self._service
+        try:
+            self._check_size(int(self._request.headers.get("content-length", 0)))
+            with service.queue.place():  # before the body, so that the queue bounds those too
+                job = parse(await self._body(), service.prompts, chat=chat)
+                reply = Reply(job, service.model)
+                outcome = await self._while_wanted(self._generate(job, reply))
+        except ClientDisconnect:
+            return _CLIENT_LEFT
+        except ApiError as error:
+            if self._streaming:
+                await self._write(event(error.body), last=True)
+            else:
+                await error.response()(self._request.scope, self._request.receive, self._send)
+            return error.status
+        # The place is free by now, for a client that asks again as soon as it has this answer.
+        if job.stream:
+            await self._write(reply.ending(outcome), last=True)
+        else:
+            response = json_response(reply.whole("".join(self._pieces), outcome))
+            await response(self._request.scope, self._request.receive, self._send)
+        return 200
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > (limit := self._service.prompts.limits.body_bytes):
+            message = f"the body is over the limit of {limit} bytes"
+            raise ApiError(413, message, code="request_too_large")
+
+    async def _body(self) -> bytearray:
+        body = bytearray()
+        async for chunk in self._request.stream():
+            self._check_size(len(body) + len(chunk))
+            body += chunk
+        return body
+
+    async def _write(self, events: bytes, *, last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+    async def _generate(self, job: Job, reply: Reply) -> Outcome:
+        async def on_text(text: str) -> None:
+            if job.stream:
+                await self._write(reply.piece(text))
+            else:
+                self._pieces.append(text)
+
+        if job.stream:
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self._send(start)
+            self._streaming = True
+            await self._write(reply.opening())
+        return await self._service.queue.run(job, on_text)
+
+    async def _disconnect(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+
+    async def _while_wanted(self, generating: Coroutine[Any, Any, Outcome]) -> Outcome:
+        """Gives up when the client leaves, or the server stops."""
+        work, left = asyncio.create_task(generating), asyncio.create_task(self._disconnect())
+        tasks = [work, left, asyncio.create_task(self._service.queue.closing.wait())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if work in done:
+            return work.result()
+        raise ClientDisconnect if left in done else ApiError(503, "the server is shutting down")

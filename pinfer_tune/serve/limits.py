@@ -1,0 +1,67 @@
+"""What the server accepts, and the memory that those bounds add up to."""
+
+import importlib
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from pinfer_tune import worker
+from pinfer_tune.measure.probe import load_as_deployed
+from pinfer_tune.measure.process import rss_bytes
+from pinfer_tune.memo import remembered
+from pinfer_tune.units import KIB, MIB, round_up
+
+_SPARE_CONNECTIONS = 32  # for health checks, refusals, and clients between two requests
+_CONNECTION_BYTES = 64 * KIB  # headers, buffers in both directions, and tasks
+_PARSING_BYTES_PER_BYTE = 32  # JSON that is all empty objects
+_TOKENISING_BYTES_PER_BYTE = 256  # up to 200 was measured, on long runs of white space
+_RUNNING_BYTES = 2 * MIB  # the event loop, and the engine's thread with its own heap
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    queue: int
+
+    @property
+    def places(self) -> int:
+        return self.queue + 1
+
+    @property
+    def connections(self) -> int:
+        return self.places + _SPARE_CONNECTIONS
+
+    @property
+    def prompt_bytes(self) -> int:
+        """Of UTF-8. English has about 4 bytes to a token."""
+        return KIB + 12 * self.context
+
+    @property
+    def body_bytes(self) -> int:
+        """JSON's escapes can take three times the bytes of the text."""
+        return 16 * KIB + 36 * self.context
+
+    @property
+    def memory_bytes(self) -> int:
+        """At worst. Requests arrive together, but are parsed and tokenised one at a time."""
+        return (
+            _RUNNING_BYTES
+            + self.connections * _CONNECTION_BYTES
+            + self.places * self.body_bytes * 5 // 4  # a growing buffer is ahead of its content
+            + self.body_bytes * _PARSING_BYTES_PER_BYTE
+            + self.prompt_bytes * _TOKENISING_BYTES_PER_BYTE
+        )
+
+
+def _measure_libraries() -> str:
+    load_as_deployed(None)
+    before = rss_bytes()
+    importlib.import_module("pinfer_tune.serve.running")
+    return str(round_up(rss_bytes() - before, MIB))
+
+
+def libraries_bytes() -> int:
+    """What importing the server adds. Measured once, so that a budget always gives one plan."""
+    versions = [version(name) for name in ("starlette", "uvicorn", "prometheus-client", "anyio")]
+    key = ("server footprint", sys.executable, sys.version, versions)
+    return int(remembered(key, lambda: worker.call(_measure_libraries)))

@@ -1,0 +1,77 @@
+"""Jobs wait here for the engine, which works on a thread of its own."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.serve.errors import ApiError, busy
+from pinfer_tune.serve.generator import Generator, Outcome
+from pinfer_tune.serve.metrics import Metrics
+from pinfer_tune.serve.requests import Job
+
+
+class Queue:
+    """Only the event loop's thread may use it."""
+
+    def __init__(self, generator: Generator, places: int, metrics: Metrics) -> None:
+        self._generator, self._places, self._metrics = generator, places, metrics
+        self._taken = 0
+        self._turn = asyncio.Lock()  # first come, first served
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self.closing = asyncio.Event()
+        self.failing = False  # the last generation that was not abandoned failed
+        metrics.active.set_function(lambda: self._taken)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if self._taken == self._places:
+            raise busy(f"the queue is full, with {self._places} requests running or waiting")
+        self._taken += 1
+        try:
+            yield
+        finally:
+            self._taken -= 1
+
+    async def run(self, job: Job, on_text: Callable[[str], Awaitable[None]]) -> Outcome:
+        """Cancelling it takes the job out of the queue, or off the engine."""
+        loop, joined = asyncio.get_running_loop(), time.monotonic()
+        pieces, abandoned = asyncio.Queue[str | None](), threading.Event()
+        emit = partial(loop.call_soon_threadsafe, pieces.put_nowait)
+        async with self._turn:
+            work = loop.run_in_executor(self._thread, self._generate, job, emit, abandoned)
+            work.add_done_callback(lambda _: pieces.put_nowait(None))
+            try:
+                if (text := await pieces.get()) is not None:
+                    self._metrics.first_text.observe(time.monotonic() - joined)
+                while text is not None:
+                    await on_text(text)
+                    await asyncio.sleep(0)  # with a backlog of pieces, nothing else would yield
+                    text = await pieces.get()
+            finally:
+                abandoned.set()
+                await asyncio.wait([work])  # the turn lasts until the engine is free
+        outcome = work.result()
+        self.failing = not outcome
+        if not outcome:
+            raise ApiError(500, "the generation failed; the server's log says why")
+        return outcome
+
+    def _generate(
+        self, job: Job, emit: Callable[[str], object], abandoned: threading.Event
+    ) -> Outcome | None:
+        try:
+            return self._generator.run(job, emit, abandoned)
+        except (
+            Exception
+        ) as error:  # its message can name the server's files, so only the log has it
+            foreseen = isinstance(error, InputError | RunError)
+            logging.getLogger(__name__).error(
+                "A generation failed: %s", error, exc_info=not foreseen
+            )
+            return None

@@ -1,0 +1,82 @@
+"""`serve`, from a tuned config and an address to the end of the process."""
+
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from pinfer_tune.engine.assembly import open_engine
+from pinfer_tune.errors import InputError
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.progress import Reporter
+from pinfer_tune.serve.limits import Limits, libraries_bytes
+from pinfer_tune.serve.server import Server
+from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.tuning.tuned import Tuned, find_tuned
+
+
+def _tuned(target: str) -> Tuned:
+    if not (found := find_tuned(target)):
+        raise InputError(
+            f"{target} is not a tuned.json or its folder; `pinfer-tune run MODEL` makes one"
+        )
+    if not found[0].memory.kv_cache_bytes:
+        raise InputError("a replay has FFN layers only, so it has no text to serve")
+    return found[0]
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family)
+    except (socket.gaierror, UnicodeError) as error:
+        raise InputError(f"cannot find the address of --host {host!r}: {error}") from error
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token goes out at once
+    return listener
+
+
+def exposure_warning(address: str, key: str | None) -> str | None:
+    if key or ipaddress.ip_address(address).is_loopback:
+        return None
+    return f"Warning: there is no --api-key, so anyone who can reach {address} can use the model."
+
+
+def _load(target: str, setup: Setup, limits: Limits, key: str | None, reporter: Reporter) -> Server:
+    server_bytes = libraries_bytes() + limits.memory_bytes
+    deployed = deployment(target, setup, reporter, server_bytes=server_bytes)
+    prepared = deployed.prepared
+    tokenizer = Tokenizer.of(prepared.store)
+    if tokenizer.config.chat_template is None:
+        reporter.note("Warning: this model has no chat template, so only /v1/completions works.")
+    path = Path(prepared.model)
+    name = path.name if path.is_absolute() else prepared.model  # its folder is no client's business
+    return Server(name, open_engine(deployed.spec), tokenizer, limits, prepared.memory_bytes, key)
+
+
+def run(
+    target: str,
+    setup: Setup,
+    address: tuple[str, int],
+    key: str | None,
+    queue: int,
+    reporter: Reporter,
+) -> None:
+    # uvicorn stops in good order first, and then passes the signal on to this handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    tuned = _tuned(target)
+    limits = Limits(setup.context or tuned.budget.context, queue)
+    with _listen(*address) as listener:  # a port in use is refused before the slow work
+        server = _load(target, setup, limits, key, reporter)
+        host, port = listener.getsockname()[:2]
+        if warning := exposure_warning(host, key):
+            reporter.note(warning)
+        url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        print(f"Serving at {url}", flush=True)
+        server.run([listener])

@@ -1,0 +1,26 @@
+"""Ends a text at its first stop string, however the tokens divide it."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""  # it may yet turn out to begin a stop string
+        self.stopped = False
+
+    def feed(self, piece: str) -> str:
+        """The text that is now certain to belong to the answer."""
+        text = self.held + piece
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.held, self.stopped = "", True
+            return text[: min(found)[1]]  # the first to be complete
+        doubtful = (
+            start
+            for start in range(len(text))
+            if any(stop.startswith(text[start:]) for stop in self._stops)
+        )
+        certain = next(doubtful, len(text))
+        self.held = text[certain:]
+        return text[:certain]

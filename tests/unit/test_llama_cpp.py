@@ -1,0 +1,131 @@
+"""Both of llama.cpp's dialects, on stand-ins that print only a --help and a list of devices."""
+
+import configparser
+import json
+import subprocess
+
+import pytest
+from gguf_files import convert
+from pinfer_tune.plugins.llama_cpp.client import divergence
+from pinfer_tune.plugins.llama_cpp.dialect import Dialect, arguments
+from support import cli, cli_json, make_checkpoint, refusal
+
+COMMON = {
+    "-m,    --model FNAME": "MODEL",
+    "-c,    --ctx-size N": "CTX_SIZE",
+    "-t,    --threads N": "THREADS",
+    "--poll <0...100>": None,
+    "-fa,   --flash-attn [on|off|auto]": "FLASH_ATTN",
+    "--repack, -nr, --no-repack": "REPACK",
+    "-ngl,  --gpu-layers, --n-gpu-layers N": "N_GPU_LAYERS",
+    "-ncmoe, --n-cpu-moe N": "N_CPU_MOE",
+    "--list-devices": None,
+    "--models-preset PATH": "MODELS_PRESET",
+}
+DIALECTS = {
+    "older": {"--mmap, --no-mmap": "MMAP", "--mlock": "MLOCK", "-dio,  --direct-io": "DIO"},
+    "newer": {"-lm,   --load-mode MODE": "LOAD_MODE", "--moe-cache-mib N": "MOE_CACHE_MIB"},
+}
+
+
+def stand_in(folder, dialect, device="BLAS: MKL (0 MiB, 0 MiB free)"):
+    entries = (
+        f"{flags:40}unlike --mmap or --load-mode\n"
+        + f"{'':40}(env: LLAMA_ARG_{name})\n" * bool(name)
+        for flags, name in (COMMON | DIALECTS[dialect]).items()
+    )
+    (folder / "llama-server").write_text(
+        f"#!/bin/sh\ncase $1 in\n--help) echo '{''.join(entries)}';;\n"
+        f"--list-devices) echo 'Available devices:\n  {device}';;\nesac\n"
+    )
+    (folder / "llama-server").chmod(0o755)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("mode", "older"),
+    [("none", "--no-mmap"), ("dio", "--direct-io"), ("mmap+mlock", "--mmap --mlock")],
+)
+def test_the_load_mode_is_spelt_as_the_binary_spells_it(tmp_path, mode, older):
+    for dialect, expected in (("older", older), ("newer", f"--load-mode {mode}")):
+        values = {"load_mode": mode, "repack": "off", "flash_attn": "auto"}
+        options = Dialect.of(stand_in(tmp_path, dialect)).options("m", 8, values, bounded=False)
+        assert " ".join(arguments(options)) == f"--model m --ctx-size 8 {expected} --no-repack"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "device", "offloading"),
+    [
+        ("newer", "BLAS: MKL (0 MiB, 0 MiB free)", set()),
+        ("older", "CUDA0: Card (8000 MiB, 700 MiB free)", {"gpu_layers", "cpu_moe_layers"}),
+        (
+            "newer",
+            "Vulkan0: Card (a) (80 MiB, 0 MiB free)",
+            {"gpu_layers", "cpu_moe_layers", "moe_cache_mib"},
+        ),
+    ],
+)
+def test_offloading_is_searched_only_with_a_gpu(tmp_path, dialect, device, offloading):
+    model = convert(make_checkpoint(tmp_path / "model", "mixtral"))
+    folder = stand_in(tmp_path, dialect, device)
+    found = cli_json("run", model, "--runtime", "llama.cpp", "--runtime-path", folder, "--dry-run")
+    searched = {name for name, knob in found["knobs"].items() if knob["searched"]}
+    assert searched == {"threads", "flash_attn", "load_mode", "repack", "poll"} | offloading
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    knobs = ["--set", "hot_neuron_threshold=0.5", "--set", "threads=1", "--max-kl", 0]
+    model = convert(make_checkpoint(folder / "model"))
+    return cli_json("run", model, *knobs, "--time", "1s", "--out", folder)
+
+
+def export(tuned, folder, model):
+    (folder / "tuned.json").write_text(json.dumps(tuned | {"model": str(model)}))
+    return cli_json(
+        "export", folder, "--to", "llama.cpp", "--runtime-path", stand_in(folder, "newer")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "in_preset"),
+    [("a b'c\"$HOME `d` 模型", True), ("a #b", False), ("a;b", False), ("a\nb", False)],
+)
+def test_a_path_survives_or_is_refused_by_the_format(tuned, tmp_path, name, in_preset):
+    model = tmp_path / f"{name}.gguf"
+    found, out = export(tuned, tmp_path, model), tmp_path / "llama.cpp"
+    flags = ["--model", str(model), "--ctx-size", "2048", "--threads", "1", "--no-repack"]
+    assert (found["command"][1:], found["carried"]) == (flags, ["threads"])
+    assert found["dropped"]["cache_size"]
+    script = ". ./llama.env; printenv LLAMA_ARG_MODEL LLAMA_ARG_REPACK"
+    assert subprocess.check_output(["sh", "-c", script], cwd=out, text=True) == f"{model}\n0\n"
+    assert (out / "preset.ini").exists() == in_preset
+    assert any("No preset" in note for note in found["notes"]) != in_preset
+    if in_preset:
+        (preset := configparser.RawConfigParser()).read(out / "preset.ini", "utf-8")
+        (section,) = preset.sections()
+        assert (preset[section]["model"], preset[section]["repack"]) == (str(model), "false")
+
+
+def test_a_checkpoints_config_says_where_its_gguf_must_go(tuned, tmp_path):
+    found = export(tuned, tmp_path, "example/model")
+    assert f"put one at {found['command'][2]}." in " ".join(found["notes"])
+    assert "not proven on llama.cpp" in found["notes"][0]
+
+
+def test_what_is_missing_is_named(llama, tmp_path):
+    model, run = convert(make_checkpoint(tmp_path / "model")), ["run", "--runtime", "llama.cpp"]
+    run += ["--runtime-path", tmp_path, "--out", tmp_path]
+    assert "runs a GGUF file" in refusal(*run, llama)
+    assert f"no program llama-server in {tmp_path}" in refusal(*run, model)
+    stand_in(tmp_path, "older")
+    assert "did you mean flash_attn?" in refusal(*run, model, "--set", "flashattn=on")
+    assert "did you mean llama.cpp?" in refusal("run", model, "--runtime", "llamacpp")
+    assert "llama-server failed (exit status 0)" in cli(*run, model, check=False).stderr
+
+
+def test_the_divergence_of_the_likeliest_tokens_is_a_lower_bound():
+    p, q = {0: 0.5, 1: 0.25, 2: 0.25}, {0: 0.25, 1: 0.25, 2: 0.5}
+    assert divergence(p, q) == pytest.approx(0.25 * 0.693147)
+    assert 0 < divergence({0: 0.5}, {0: 0.25, 2: 0.5}) < divergence(p, q)
