@@ -254,5 +254,11 @@ def accelerator_rates(name: str, layout: Layout, offload: Offload) -> dict[int, 
     """By work-group size. The cost of a call includes its transfers, both ways."""
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     probe = partial(_by_work_group, name, layout, offload.vram_bytes)
-    key = (name, registry.code_digest(name), offload.processor.name, shape, _device_call_bytes(layout))
+    key = (
+        name,
+        registry.code_digest(name),
+        offload.processor.name,
+        shape,
+        _device_call_bytes(layout),
+    )
     return _probed(dict[int, Compute], probe, *key, min(offload.vram_bytes, GIB))

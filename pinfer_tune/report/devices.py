@@ -14,6 +14,7 @@ from pinfer_tune.runtime.knobs import Setting
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
+from pinfer_tune.search.suspects import unsound
 from pinfer_tune.search.verdict import best_single_run
 from pinfer_tune.tuning.conduct import result_of
 from pinfer_tune.tuning.tuned import FILE_NAME, Tuned, find_any_tuned
@@ -61,7 +62,9 @@ def _of_study(study: Study[Any]) -> Best | None:
     objective = Objective(**about["objective"])
     params: Params | Setting
     measured: Speed
-    tuned, best = result_of(study), best_single_run(trials, objective)
+    barred = unsound(trials)
+    sound = (trial for trial in trials if trial.params.accelerator not in barred)
+    tuned, best = result_of(study), best_single_run(sound, objective)
     if tuned and tuned.search.confirmed:
         params, measured, speedup = tuned.params, tuned.measured, tuned.speedup
     elif best and best.measured:

@@ -31,6 +31,10 @@ class Setting(RootModel[dict[str, Value]]):
         return ""  # a trial has held it to its limits already
 
     @property
+    def accelerator(self) -> str:
+        return ""
+
+    @property
     def cost_class(self) -> None:
         return None
 

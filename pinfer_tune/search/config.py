@@ -12,6 +12,10 @@ class Config(Hashable, Protocol):
         """Empty unless it has a loss that is still to be verified."""
 
     @property
+    def accelerator(self) -> str:
+        """Empty without one. It is blamed for a wrong answer."""
+
+    @property
     def cost_class(self) -> Hashable:
         """A cost model ranks configs only within one of these."""
 

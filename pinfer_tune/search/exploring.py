@@ -10,6 +10,7 @@ from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.proposing import Sampling, propose, tpe
 from pinfer_tune.search.runner import Fault, Runner
 from pinfer_tune.search.study import Study, Trial
+from pinfer_tune.search.suspects import unsound
 
 _TRIALS_PER_CONTROL = 5
 _HOPELESS = 1.5  # times slower than the leaders
@@ -38,9 +39,11 @@ class Exploration(Generic[C]):
     def _step(self, trials: Sequence[Trial[C]]) -> bool:
         """False when the space is used up."""
         study, runner = self.study, self.runner
-        if not (
-            found := propose(runner.target, study.stored(), self.seeds, self.seed, self.sampling)
-        ):
+        runner.distrusted |= unsound(trials)
+        found = propose(
+            runner.target, study.stored(), self.seeds, self.seed, self.sampling, runner.trusts
+        )
+        if not found:
             return False
         trial_id, result = study.begin(*found), None
         try:

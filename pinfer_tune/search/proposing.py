@@ -49,11 +49,11 @@ def _for_sampler(trial: FrozenTrial) -> FrozenTrial:
 
 
 def _new_seeds(
-    target: Target[C], seeds: Sequence[Coordinates], taken: set[C]
+    target: Target[C], seeds: Sequence[Coordinates], wanted: Callable[[C], bool]
 ) -> Iterator[Coordinates]:
     for seed in seeds:
         params = target.suggest(point := Point(seed))
-        if params and params not in taken:
+        if params and wanted(params):
             yield point.chosen
 
 
@@ -62,14 +62,19 @@ def propose(
     stored: Sequence[FrozenTrial],
     seeds: Sequence[Coordinates],
     seed: int,
-    sampling: Sampling = tpe,
+    sampling: Sampling,
+    trusts: Callable[[C], bool],
 ) -> tuple[FrozenTrial, C] | None:
     """None when the space is used up. Repeats go to a study in memory, and are never stored."""
     taken = _taken([Trial.of(trial, type(target.default)) for trial in stored]) | {target.default}
+
+    def wanted(params: C) -> bool:
+        return params not in taken and trusts(params)
+
     seed = (seed * 1_000_003 + len(stored)) % (1 << 32)  # or a resumed search would start over
     study = optuna.create_study(direction="maximize", sampler=sampling(seed))
     study.add_trials(map(_for_sampler, stored))
-    if coordinates := next(_new_seeds(target, seeds, taken), None):
+    if coordinates := next(_new_seeds(target, seeds, wanted), None):
         study.enqueue_trial(coordinates)
     for sampler in (
         *repeat(study.sampler, _REPEATS),
@@ -79,6 +84,6 @@ def propose(
         trial = study.ask()
         params = target.suggest(trial)
         proposal = study.tell(trial, state=TrialState.FAIL)
-        if params and params not in taken:
+        if params and wanted(params):
             return proposal, params
     return None

@@ -53,6 +53,7 @@ class Runner(Generic[C]):
         """`run_s` is a first estimate of a run's length, with its start-up."""
         self.target, self.objective, self.clock, self.reporter = target, objective, clock, reporter
         self._first_s, self._lengths_s = run_s, list[float]()
+        self.distrusted: set[str] = set()  # accelerators
 
     @property
     def run_s(self) -> float:
@@ -61,7 +62,16 @@ class Runner(Generic[C]):
     def rate(self, run: Run) -> float:
         return self.objective.rate(run.measured)
 
-    def _attempt(self, run: Callable[[float], Run]) -> Run | Fault:
+    def trusts(self, params: C) -> bool:
+        """The default's accelerator is one that the user named, so there is no other to use."""
+        return params.accelerator not in self.distrusted - {"", self.target.default.accelerator}
+
+    def fault(self, params: C, error: Exception) -> Fault:
+        if isinstance(error, WrongAnswerError):
+            self.distrusted.add(params.accelerator)
+        return Fault.of(error)
+
+    def _attempt(self, params: C, run: Callable[[float], Run]) -> Run | Fault:
         with self.clock.turn():
             started, left_s = self.clock.elapsed_s, self.clock.left_s
             hung_s = _HUNG * max(self.run_s, self._first_s) + _HUNG_EXTRA_S
@@ -72,13 +82,15 @@ class Runner(Generic[C]):
             except (RunError, InputError) as error:
                 if isinstance(error, HangError) and left_s < hung_s:
                     raise TimeIsUp from error
-                return Fault.of(error)
+                return self.fault(params, error)
             if not result.cut_short:
                 self._lengths_s.append(max(self.clock.elapsed_s - started, math.ulp(1)))
             return result
 
     def trial(self, params: C, least_tokens_per_s: float = 0) -> Run | Fault:
-        return self._attempt(lambda limit_s: self.target.trial(params, limit_s, least_tokens_per_s))
+        return self._attempt(
+            params, lambda limit_s: self.target.trial(params, limit_s, least_tokens_per_s)
+        )
 
     def confirm(self, params: C) -> Run | Fault:
-        return self._attempt(lambda limit_s: self.target.confirm(params, limit_s))
+        return self._attempt(params, lambda limit_s: self.target.confirm(params, limit_s))

@@ -29,7 +29,8 @@ class Shrinking(Generic[C]):
     lossless: Coordinates  # for when those fail the quality budget
 
     def _at(self, share: float) -> C | None:
-        return self.runner.target.suggest(Point({**self.coordinates, MEMORY_SHARE: share}))
+        params = self.runner.target.suggest(Point({**self.coordinates, MEMORY_SHARE: share}))
+        return params if params and self.runner.trusts(params) else None
 
     def _reaches(self, share: float, runs: int) -> bool:
         speeds = []

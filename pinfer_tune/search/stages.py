@@ -12,9 +12,10 @@ from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.exploring import Exploration
 from pinfer_tune.search.racing import merits, race
-from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
+from pinfer_tune.search.runner import Runner, TimeIsUp
 from pinfer_tune.search.shrinking import Shrinking
 from pinfer_tune.search.study import Study, Trial
+from pinfer_tune.search.suspects import unsound
 from pinfer_tune.search.verdict import Verdict, best_single_run, leader
 
 _WARM_UP, _RACE, _END = 0.1, 0.25, 0.02  # shares of the time
@@ -79,7 +80,7 @@ class Stages(Generic[C]):
     def _contest(self, ranked: Sequence[C], most_pairs: int) -> tuple[C | None, Pairs]:
         """The first config that keeps the quality budget, and runs without faults."""
         runner, clock, tried = self.runner, self.runner.clock, list[C]()
-        for params in ranked:
+        for params in filter(runner.trusts, ranked):
             if params.lossy_kind and any(one.lossy_kind == params.lossy_kind for one in tried):
                 continue
             pairs_s = 2 * LEAST_PAIRS * runner.run_s
@@ -90,7 +91,7 @@ class Stages(Generic[C]):
                 with clock.turn():
                     rival = runner.target.verify(params, clock.left_s - pairs_s)
             except RunError as error:
-                fault = Fault.of(error)
+                fault = runner.fault(params, error)
             else:
                 pairs = confirm(runner, rival, self._end_s, most_pairs)
                 if not pairs.fault:
@@ -101,10 +102,14 @@ class Stages(Generic[C]):
                 break
         return None, confirm(runner, None, self._end_s, most_pairs)
 
+    def _trusted(self) -> list[Trial[C]]:
+        self.runner.distrusted |= unsound(self.study.last_read)
+        return [trial for trial in self.study.last_read if self.runner.trusts(trial.params)]
+
     def conclude(self) -> Verdict[C]:
-        runner, trials = self.runner, self.study.last_read
+        runner, trials = self.runner, self._trusted()
         self._predict(trials)
-        done, late = sum(trial.finished for trial in trials), self.late
+        done, late = sum(trial.finished for trial in self.study.last_read), self.late
         most_pairs = min(max(2 * done, _FEWEST_PAIRS_ALLOWED), _MOST_PAIRS)
         best = leader(trials)
         verifying_s = runner.target.verifying_runs(best.params) * runner.run_s if best else 0
@@ -126,7 +131,9 @@ class Stages(Generic[C]):
             summary(pairs.default or [self.control.latest]),
             pairs.speedup(runner.objective),
         )
-        short = not speedup and (rival or (ranked and not self._notes) or (not done and late))
+        short = not speedup and (
+            rival or (any(map(runner.trusts, ranked)) and not self._notes) or (not done and late)
+        )
         if short:
             self._notes.append("The time was too short to confirm a rival; raise --time.")
         notes = tuple(self._notes)
@@ -138,7 +145,7 @@ class Stages(Generic[C]):
     def best_so_far(self) -> Verdict[C]:
         """From single runs, so it claims nothing."""
         default = self.control.latest
-        best = best_single_run(self.study.last_read, self.runner.objective)
+        best = best_single_run(self._trusted(), self.runner.objective)
         if best and best.measured:
             return Verdict(best.params, best.measured, default, confirmed=False)
         return Verdict(self.runner.target.default, default, default, confirmed=False)

@@ -120,10 +120,11 @@ def _with_accelerator(
             processor, was = processor_of(name), tuned.processor
             if wish.free and processor.kind == "cpu" and was and was.kind != "cpu":
                 raise InputError(f"it was tuned on a {was}, and finds only a {processor}")
-            vram_bytes = wish.on_cpu.vram_bytes or (
-                tuned.budget.vram_bytes if processor == was else None
-            )
+            asked, limit = wish.on_cpu.vram_bytes, tuned.budget.vram_bytes
+            vram_bytes = limit if asked is None and processor == was else asked
             offload = checked(name, processor, prepared.store.packing, vram_bytes, reporter)
+            if asked is None and limit is not None:  # another device may lower it, but not lift it
+                offload = replace(offload, vram_bytes=min(offload.vram_bytes, limit))
             return replace(prepared, offloads={name: offload}), fixed
     except (InputError, RunError) as error:
         if wish.named:

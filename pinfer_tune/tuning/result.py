@@ -42,9 +42,13 @@ def unused(problem: Problem, trials: Sequence[Trial[Params]], chosen: Params) ->
         return max((measured.tokens_per_s for measured in ran if measured), default=0)
 
     for name in sorted(problem.prepared.offloads.keys() - {chosen.accelerator}):
-        faults = [t.detail for t in trials if t.params.accelerator == name and t.failed]
+        own = [trial for trial in trials if trial.params.accelerator == name]
+        faults = [trial.detail for trial in own if trial.failed]
+        wrong = [trial.detail for trial in own if trial.outcome == "wrong_answer"]
         why = f"its trials failed ({faults[-1]})" if faults else "the search ended before its turn"
-        if best(name):
+        if wrong:
+            why = f"it gave a wrong answer ({wrong[0]})"
+        elif best(name):
             why = (
                 f"it gave no proven gain: its best single run made {best(name):.1f} tokens/s, "
                 f"against {best(chosen.accelerator):.1f}"

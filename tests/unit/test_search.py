@@ -257,3 +257,39 @@ def test_a_cost_model_that_cannot_probe_the_disk_does_not_end_the_search():
             raise InputError("the disk is full")
 
     assert explored(Full()).conclude().speedup.low > 1.5
+
+
+class Flaky(Hill):
+    """Its card is three times as fast, but raises `fault` in the runs that `fails` picks."""
+
+    def __init__(self, fault, fails):
+        super().__init__()
+        self.card_fault, self.fails, self.card_runs = fault, fails, 0
+
+    def suggest(self, chooser):
+        card = chooser.suggest_categorical("accelerator", ["", "card"])
+        return super().suggest(chooser).model_copy(update={"accelerator": card})
+
+    def speed(self, params):
+        self.card_runs += bool(params.accelerator)
+        if params.accelerator and self.fails(self):
+            raise self.card_fault("it went wrong")
+        return super().speed(params) * (3 if params.accelerator else 1)
+
+
+@pytest.mark.parametrize("wrong_run", [None, 3, 14])
+def test_one_wrong_answer_puts_all_of_an_accelerators_configs_out(wrong_run):
+    """The 14th run is in the race."""
+    target = Flaky(WrongAnswerError, lambda self: self.card_runs == wrong_run)
+    stages = explored(target, time_s=600, trials=13)
+    verdict = stages.conclude()
+    assert verdict.params.accelerator == ("" if wrong_run else "card")
+    assert stages.best_so_far().params.accelerator == verdict.params.accelerator
+    assert verdict.speedup.low > 1
+
+
+def test_an_accelerator_that_only_crashes_gets_three_trials():
+    target = Flaky(RunError, lambda self: True)
+    seeds = [{"accelerator": "card", "threshold": tenth / 10} for tenth in range(6)]
+    assert len(explored(target, time_s=600, trials=12, seeds=seeds).study.trials()) == 12
+    assert target.card_runs == 3
