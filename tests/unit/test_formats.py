@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import all_outputs, cli_json, engine_for, pack, refusal, relative_error
+from support import all_outputs, cli, cli_json, engine_for, pack, refusal, relative_error
 
 from pinfer_tune import Setup, Tuned
 from pinfer_tune.engine.assembly import open_engine
@@ -20,9 +20,10 @@ from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
 from pinfer_tune.tuning.conduct import result_of
 from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.tuned import RuntimeTuned, find_any_tuned
 
 TESTS = Path(__file__).parents[1]
-SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/tuned.json"))
+SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/logits.npy"))
 
 
 def as_stored(tuned):
@@ -77,11 +78,22 @@ def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
     assert (best["model"], best["trials"]) == ("example/moe", 4)
 
 
-def test_the_published_schema_is_the_current_one():
-    assert (
-        json.loads((TESTS.parent / "docs" / "tuned.schema.json").read_text())
-        == Tuned.model_json_schema()
-    )
+def test_a_runtimes_stored_description_config_and_study_open(tmp_path):
+    folder = TESTS / "formats" / "1" / "runtime"
+    stored = json.loads((folder / "tuned.json").read_text())
+    assert find_any_tuned(str(folder))[0].model_dump(mode="json", exclude_unset=True) == stored
+    with closing(sqlite3.connect(tmp_path / "study.db")) as database:
+        database.executescript((folder / "study.sql").read_text())
+    (best,) = cli_json("report", tmp_path)["best"]
+    assert (best["params"], best["trials"]) == (stored["params"], 5)
+    planned = cli("run", "--runtime", folder / "example.toml", "--dry-run").stdout
+    assert "echo 10 0" in planned
+
+
+@pytest.mark.parametrize(("name", "kind"), [("tuned", Tuned), ("tuned-runtime", RuntimeTuned)])
+def test_the_published_schema_is_the_current_one(name, kind):
+    published = TESTS.parent / "docs" / f"{name}.schema.json"
+    assert json.loads(published.read_text()) == kind.model_json_schema()
 
 
 @pytest.mark.parametrize(
