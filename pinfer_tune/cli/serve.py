@@ -51,10 +51,7 @@ def _check_key(key: str | None) -> None:
 )
 @setup_options
 def serve(target: str, host: str, port: int, api_key: str | None, queue: int, setup: Setup) -> None:
-    """Serve a tuned config over OpenAI's HTTP API.
-
-    The budgets and the context are the tuned ones, unless an option gives others.
-    """
+    """Serve a tuned config over OpenAI's HTTP API."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise InputError(
             f"serve needs {', '.join(missing)}; install with: pip install 'pinfer-tune[serve]'"
@@ -66,3 +63,6 @@ def serve(target: str, host: str, port: int, api_key: str | None, queue: int, se
 
 
 serve.params = [param for param in serve.params if param.name not in _FOR_TUNING]
+for _param in serve.params:
+    if isinstance(_param, click.Option) and _param.help:
+        _param.help = re.sub(r"\[default: .*\]", "[default: as tuned]", _param.help)

@@ -12,7 +12,7 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfer_tune.serve.errors import ApiError, json_response
 from pinfer_tune.serve.exchange import Exchange, Service
@@ -41,6 +41,35 @@ class _KeyCheck:
 
 
 @dataclass(frozen=True)
+class _ReadToTheEnd:
+    """Sends an early refusal at once, but ends it only when the request has ended.
+
+    Closing on unread bytes resets the connection, and the client would never see the answer.
+    """
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        unread = True
+
+        async def read() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def write(message: Message) -> None:
+            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                while unread:
+                    await read()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self.app(scope, read, write)
+
+
+@dataclass(frozen=True)
 class _Completions:
     """A bare ASGI endpoint, since it must watch for a disconnect before it has a response."""
 
@@ -66,11 +95,21 @@ async def _crash(request: Request, error: Exception) -> Response:
 
 
 def make_app(service: Service, metrics: Metrics, key: str | None) -> Starlette:
-    created = int(time.time())
+    card = {
+        "id": service.model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "pinfer-tune",
+    }
 
     async def models(request: Request) -> Response:
-        card = {"id": service.model, "object": "model", "created": created}
-        return json_response({"object": "list", "data": [card | {"owned_by": "pinfer-tune"}]})
+        return json_response({"object": "list", "data": [card]})
+
+    async def model(request: Request) -> Response:
+        if request.path_params["name"] != service.model:
+            message = f"the only model here is {service.model}"
+            return ApiError(404, message, param="model", code="model_not_found").response()
+        return json_response(card)
 
     async def health(request: Request) -> Response:
         if service.queue.failing:
@@ -85,11 +124,12 @@ def make_app(service: Service, metrics: Metrics, key: str | None) -> Starlette:
         Route("/v1/completions", _Completions(service, metrics, False), methods=["POST"]),
         Route("/v1/chat/completions", _Completions(service, metrics, True), methods=["POST"]),
         Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
         Route(_HEALTH, health),
         Route("/metrics", scrape),
     ]
     return Starlette(
         routes=routes,
-        middleware=[Middleware(_KeyCheck, key)] if key else [],
+        middleware=[Middleware(_ReadToTheEnd), *([Middleware(_KeyCheck, key)] if key else [])],
         exception_handlers={HTTPException: _no_route, Exception: _crash},
     )

@@ -38,28 +38,30 @@ class Exchange:
 
     async def run(self, *, chat: bool) -> int:
         """Gives the status that it ended with, which for a stream may not be the one it sent."""
-        service = self._service
         try:
-            self._check_size(int(self._request.headers.get("content-length", 0)))
-            with service.queue.place():  # before the body, so that the queue bounds those too
-                job = parse(await self._body(), service.prompts, chat=chat)
-                reply = Reply(job, service.model)
-                outcome = await self._while_wanted(self._generate(job, reply))
+            reply, outcome = await self._serve(chat=chat)
         except ClientDisconnect:
             return _CLIENT_LEFT
         except ApiError as error:
-            if self._streaming:
-                await self._write(event(error.body), last=True)
-            else:
-                await error.response()(self._request.scope, self._request.receive, self._send)
-            return error.status
-        # The place is free by now, for a client that asks again as soon as it has this answer.
-        if job.stream:
-            await self._write(reply.ending(outcome), last=True)
+            # Sending can take long, and the error's traceback holds on to the request's body.
+            status, response, ending = error.status, error.response(), event(error.body)
         else:
-            response = json_response(reply.whole("".join(self._pieces), outcome))
+            whole = reply.whole("".join(self._pieces), outcome)
+            status, response, ending = 200, json_response(whole), reply.ending(outcome)
+        # The place is free by now, for a client that asks again as soon as it has this answer.
+        if self._streaming:
+            await self._write(ending, last=True)
+        else:
             await response(self._request.scope, self._request.receive, self._send)
-        return 200
+        return status
+
+    async def _serve(self, *, chat: bool) -> tuple[Reply, Outcome]:
+        service = self._service
+        self._check_size(int(self._request.headers.get("content-length", 0)))
+        with service.queue.place():  # before the body, so that the queue bounds those too
+            job = parse(await self._body(), service.prompts, chat=chat)
+            reply = Reply(job, service.model)
+            return reply, await self._while_wanted(self._generate(job, reply))
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > (limit := self._service.prompts.limits.body_bytes):

@@ -15,6 +15,7 @@ _SPARE_CONNECTIONS = 32  # for health checks, refusals, and clients between two 
 _CONNECTION_BYTES = 64 * KIB  # headers, buffers in both directions, and tasks
 _PARSING_BYTES_PER_BYTE = 32  # JSON that is all empty objects
 _TOKENISING_BYTES_PER_BYTE = 256  # up to 200 was measured, on long runs of white space
+_UNSENT_BYTES_PER_TOKEN = 96  # a string for each, while the client is behind with reading
 _RUNNING_BYTES = 2 * MIB  # the event loop, and the engine's thread with its own heap
 
 
@@ -44,10 +45,11 @@ class Limits:
     @property
     def memory_bytes(self) -> int:
         """At worst. Requests arrive together, but are parsed and tokenised one at a time."""
+        arriving = self.body_bytes * 5 // 4  # a growing buffer is ahead of its content
         return (
             _RUNNING_BYTES
             + self.connections * _CONNECTION_BYTES
-            + self.places * self.body_bytes * 5 // 4  # a growing buffer is ahead of its content
+            + self.places * max(arriving, self.context * _UNSENT_BYTES_PER_TOKEN)
             + self.body_bytes * _PARSING_BYTES_PER_BYTE
             + self.prompt_bytes * _TOKENISING_BYTES_PER_BYTE
         )

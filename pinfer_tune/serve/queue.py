@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.serve.errors import ApiError, busy
@@ -15,9 +14,11 @@ from pinfer_tune.serve.generator import Generator, Outcome
 from pinfer_tune.serve.metrics import Metrics
 from pinfer_tune.serve.requests import Job
 
+_LOG = logging.getLogger(__name__)
+
 
 class Queue:
-    """Only the event loop's thread may use it."""
+    """Only the event loop's thread may call it."""
 
     def __init__(self, generator: Generator, places: int, metrics: Metrics) -> None:
         self._generator, self._places, self._metrics = generator, places, metrics
@@ -42,36 +43,44 @@ class Queue:
         """Cancelling it takes the job out of the queue, or off the engine."""
         loop, joined = asyncio.get_running_loop(), time.monotonic()
         pieces, abandoned = asyncio.Queue[str | None](), threading.Event()
-        emit = partial(loop.call_soon_threadsafe, pieces.put_nowait)
-        async with self._turn:
-            work = loop.run_in_executor(self._thread, self._generate, job, emit, abandoned)
-            work.add_done_callback(lambda _: pieces.put_nowait(None))
-            try:
-                if (text := await pieces.get()) is not None:
-                    self._metrics.first_text.observe(time.monotonic() - joined)
-                while text is not None:
-                    await on_text(text)
-                    await asyncio.sleep(0)  # with a backlog of pieces, nothing else would yield
-                    text = await pieces.get()
-            finally:
-                abandoned.set()
-                await asyncio.wait([work])  # the turn lasts until the engine is free
-        outcome = work.result()
-        self.failing = not outcome
-        if not outcome:
+
+        def emit(text: str) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, text)
+
+        def end_turn(_: object) -> None:
+            """When the engine is free, however far behind its client is with reading."""
+            self._turn.release()
+            pieces.put_nowait(None)
+
+        await self._turn.acquire()
+        work = loop.run_in_executor(self._thread, self._generate, job, emit, abandoned)
+        work.add_done_callback(end_turn)
+        try:
+            if (text := await pieces.get()) is not None:
+                self._metrics.first_text.observe(time.monotonic() - joined)
+            while text is not None:
+                await on_text(text)
+                await asyncio.sleep(0)  # with a backlog of pieces, nothing else would yield
+                text = await pieces.get()
+        finally:
+            abandoned.set()
+            await asyncio.wait([work])  # the job keeps its place for as long as it has the engine
+        if not (outcome := work.result()):
             raise ApiError(500, "the generation failed; the server's log says why")
         return outcome
 
     def _generate(
         self, job: Job, emit: Callable[[str], object], abandoned: threading.Event
     ) -> Outcome | None:
+        """None if it was abandoned, or failed."""
         try:
-            return self._generator.run(job, emit, abandoned)
-        except (
-            Exception
-        ) as error:  # its message can name the server's files, so only the log has it
+            outcome = self._generator.run(job, emit, abandoned)
+        except Exception as error:
+            # Its message can name the server's files, so only the log has it.
             foreseen = isinstance(error, InputError | RunError)
-            logging.getLogger(__name__).error(
-                "A generation failed: %s", error, exc_info=not foreseen
-            )
+            _LOG.error("A generation failed: %s", error, exc_info=not foreseen)
+            self.failing = True
             return None
+        if outcome:
+            self.failing = False
+        return outcome
