@@ -1,0 +1,97 @@
+"""A tuned config in another place than it was tuned in, and `serve` without its extra."""
+
+import json
+import shutil
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+
+import pytest
+from support import cli, make_checkpoint
+
+import pinfer_tune
+from pinfer_tune import InputError, Setup
+from pinfer_tune.measure.device import this_device
+from pinfer_tune.model.store import store_name
+from pinfer_tune.tuning.deploy import device_warning
+
+# Python finds no module whose entry is None, so this also holds where the extra is installed.
+WITHOUT_THE_EXTRA = """
+import sys
+sys.modules.update(dict.fromkeys(["starlette", "uvicorn", "prometheus_client"]))
+from pinfer_tune.__main__ import main
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def tuned(llama, tmp_path_factory):
+    out = tmp_path_factory.mktemp("deploying") / "tuned"
+    search = ["--set", "threads=1", "--trials", 1, "--time", "1s"]
+    cli("run", llama, "--context", 64, "--max-kl", 0, *search, "--out", out)
+    return out
+
+
+def edited(tuned, folder, **changes):
+    copy = shutil.copytree(tuned, folder / "tuned")
+    config = json.loads((copy / "tuned.json").read_text())
+    for name, value in changes.items():
+        config[name] = config[name] | value if isinstance(value, dict) else value
+    (copy / "tuned.json").write_text(json.dumps(config))
+    return copy
+
+
+def tokens(model):
+    return [token.id for token in model.generate("Hi", max_tokens=8)]
+
+
+def test_serve_without_its_extra_says_how_to_install_it():
+    command = [sys.executable, "-P", "-c", WITHOUT_THE_EXTRA, "serve", "tuned"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert result.stderr.endswith("pip install 'pinfer-tune[serve]'\n")
+
+
+def test_another_kind_of_device_gets_one_warning_and_the_same_text(tuned, tmp_path):
+    with warnings.catch_warnings(action="error"):
+        expected = tokens(pinfer_tune.load(tuned))
+    moved = edited(tuned, tmp_path, device={"cpu": "Abacus"})
+    with pytest.warns(UserWarning, match=r"another kind of device \(cpu: Abacus there") as caught:
+        assert tokens(pinfer_tune.load(moved)) == expected
+    assert [warning.filename for warning in caught] == [__file__]
+
+    result = cli("generate", moved, "Hi", "--max-tokens", 8, "--json")
+    assert result.stderr.count("Warning: this config was tuned on another kind of device") == 1
+    assert json.loads(result.stdout)["tokens"] == expected
+
+
+@pytest.mark.parametrize("name", ["cpu", "machine", "system", "isa", "cores"])
+def test_the_warning_names_what_differs(name):
+    here = getattr(this_device(), name)
+    warning = device_warning(replace(this_device(), **{name: here * 2}))
+    assert f"({name}: {here * 2} there, {here} here)" in warning
+
+
+@pytest.mark.parametrize(("share", "warns"), [(0.5, True), (0.97, False), (1, False), (2, True)])
+def test_memory_makes_another_kind_only_when_it_differs_by_much(share, warns):
+    here = this_device()
+    there = replace(here, memory_bytes=int(share * here.memory_bytes))
+    assert bool(device_warning(there)) == warns
+
+
+def test_load_refuses_a_model_whose_weights_have_changed(tuned, tmp_path):
+    retrained = make_checkpoint(tmp_path / "model", seed=1)  # the same shapes
+    moved = edited(tuned, tmp_path, model=str(retrained))
+    with pytest.raises(InputError, match="other weights than it was tuned with"):
+        pinfer_tune.load(moved, Setup(store_dir=tmp_path / "stores"))
+
+
+def test_a_store_of_other_weights_is_refused_under_the_tuned_name(tuned, tmp_path):
+    stores = tmp_path / "stores"
+    pinfer_tune.load(make_checkpoint(tmp_path / "model", seed=1), Setup(store_dir=stores))
+    (other,) = (folder for folder in stores.iterdir() if folder.is_dir())
+    key = json.loads((tuned / "tuned.json").read_text())["store"]
+    other.rename(stores / store_name(key["weights"], key["quant"], key["record"], key["order"]))
+    with pytest.raises(InputError, match="holds other weights"):
+        pinfer_tune.load(tuned, Setup(store_dir=stores))
