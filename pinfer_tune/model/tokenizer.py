@@ -95,8 +95,25 @@ class Tokenizer:
 
     def streamer(self, before: Sequence[int]) -> Callable[[int], str]:
         """The text that each token adds after `before`; none while a character is partial."""
-        stream = DecodeStream(ids=self._whole_characters(before), skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+        stream = self._stream_after(before)
+        unsaid: list[int] = []
+
+        def text_of(token: int) -> str:
+            nonlocal stream
+            unsaid.append(token)
+            try:
+                text: str = stream.step(self._tokenizer, token) or ""
+            except Exception:  # the library raises nothing narrower
+                # Byte fallback spoils a whole run of bytes for one bad one, even those given out.
+                text, stream = self._tokenizer.decode(unsaid), self._stream_after([token])
+            if text:
+                unsaid.clear()
+            return text
+
+        return text_of
+
+    def _stream_after(self, ids: Sequence[int]) -> DecodeStream:
+        return DecodeStream(ids=self._whole_characters(ids), skip_special_tokens=True)
 
     def _whole_characters(self, ids: Sequence[int]) -> list[int]:
         """A stream that starts after what looks like a partial character repeats all before it."""

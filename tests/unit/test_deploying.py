@@ -1,4 +1,4 @@
-"""A tuned config in another place than it was tuned in, and `serve` without its extra."""
+"""A tuned config in another place than it was tuned in, and what `serve` needs of the core."""
 
 import json
 import shutil
@@ -8,12 +8,16 @@ import warnings
 from dataclasses import replace
 
 import pytest
+import tokenizers
 from support import cli, make_checkpoint
+from tokenizers import decoders
 
 import pinfer_tune
 from pinfer_tune import InputError, Setup
 from pinfer_tune.measure.device import this_device
+from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.store import store_name
+from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.tuning.deploy import device_warning
 
 # Python finds no module whose entry is None, so this also holds where the extra is installed.
@@ -95,3 +99,14 @@ def test_a_store_of_other_weights_is_refused_under_the_tuned_name(tuned, tmp_pat
     other.rename(stores / store_name(key["weights"], key["quant"], key["record"], key["order"]))
     with pytest.raises(InputError, match="holds other weights"):
         pinfer_tune.load(tuned, Setup(store_dir=stores))
+
+
+def test_a_stream_goes_on_after_bytes_that_are_no_character(tmp_path):
+    """As in Llama 2 and Mistral, where a newline is a byte token too."""
+    vocab, word = {f"<0x{byte:02X}>": byte for byte in range(256)} | {" a": 256}, 256
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    library.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    library.save(str(tmp_path / "tokenizer.json"))
+    text_of = Tokenizer(tmp_path / "tokenizer.json", TextConfig(), len(vocab)).streamer([word])
+    ids = [*b"\n\xc3", word, *"é".encode(), word]
+    assert [text_of(token) for token in ids] == ["\n", "", "\ufffd a", "", "é", " a"]
