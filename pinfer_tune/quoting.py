@@ -7,13 +7,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 
+def system_bytes(text: str) -> bytes:
+    """As a path would be, or in UTF-8 where the locale has no way to write it."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
+
+
 def _quoted(argument: str) -> str:
     """For a shell, on one line: $'...' holds what a terminal would not show as it is."""
     with suppress(UnicodeError):
         if argument.isprintable() and argument.encode(sys.stdout.encoding):
             return shlex.quote(argument)
     plain = set(range(32, 127)) - set(b"'\\!")
-    data = os.fsencode(argument)
+    data = system_bytes(argument)
     escaped = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data)
     return f"$'{escaped}'" if argument else "''"
 

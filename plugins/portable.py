@@ -1,13 +1,13 @@
 """The exporters `json` and `env`: the knobs and the hot set, for someone's own runtime."""
 
 import json
-import os
 import shlex
 from typing import Any
 
 import numpy as np
 
 from pinfer_tune.plugin import Export, ExportJob, InputError, hookimpl
+from pinfer_tune.quoting import system_bytes
 
 SCHEMA_VERSION = 1
 _HOT_SET_FILE = "hot-set.txt"
@@ -74,7 +74,7 @@ class EnvExporter:
             for expert, neurons in enumerate(experts)
         )
         files = {
-            "pinfer-tune.env": os.fsencode("".join(variables)),  # a path need not be UTF-8
+            "pinfer-tune.env": system_bytes("".join(variables)),  # a path need not be UTF-8
             _HOT_SET_FILE: "".join(rows).encode(),
         }
         return _export(job, files, knobs)

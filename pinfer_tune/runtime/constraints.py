@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Collection
+from typing import Any
 
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.runtime.knobs import UNSET, Values
@@ -11,6 +12,7 @@ _ALLOWED = (
     ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.UnaryOp, ast.Not, ast.USub,
     ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod,
 )  # fmt: skip
+_TRUTHS: dict[Any, bool] = {"true": True, "false": False}  # a knob holds them as words
 
 
 class Constraint:
@@ -26,14 +28,19 @@ class Constraint:
             raise InputError(
                 f"the constraint {text!r} may hold only + - * / // %, comparisons, and, or and not"
             )
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant):
+                node.value = _TRUTHS.get(node.value, node.value)
         self._names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        self._names -= _TRUTHS.keys()
         if strange := self._names - set(names):
             raise InputError(f"the constraint {text!r}: {unknown('name', min(strange), names)}")
         self._code = compile(tree, "constraint", "eval")
 
     def holds(self, values: Values) -> bool:
+        known = _TRUTHS | {name: _TRUTHS.get(value, value) for name, value in values.items()}
         try:
-            return bool(eval(self._code, {"__builtins__": {}}, dict(values)))
+            return bool(eval(self._code, {"__builtins__": {}}, known))
         except ArithmeticError:
             return False
         except TypeError as error:

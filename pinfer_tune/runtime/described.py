@@ -1,5 +1,6 @@
 """Runs a program as its description says."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +47,14 @@ class DescribedProgram(Program):
         self._programs = {first[0]: self._find(first[0]) for first, *_ in file.commands()}
         self.path = self._programs[file.command[0][0]]
         self.version = digest(file.model_dump(), self._digests())
-        self._default: dict[str, float] = {}
+        self._baseline: Values = {}  # what a max_ratio is relative to
+        self._references: dict[tuple[str, str], float] = {}  # its figures, by limit and text
+        # Inherited, a variable would stand in for its knob wherever that is unset.
+        knobs = file.knobs.keys()
+        variables = [name for name, one in file.environment.items() if knobs & placeholders(one)]
+        self._hidden = tuple(f"{name}=" for name in variables)
+        if inherited := ", ".join(name for name in variables if name in os.environ):
+            self.notes = [f"It was measured without your {inherited}, which a launch may inherit."]
 
     def _guarded(self, knob: Knob) -> Knob:
         if knob.lossy and (self._job.max_kl == 0 or not self._file.limits):
@@ -61,8 +69,8 @@ class DescribedProgram(Program):
         """Of the program, and of the files that its command names: it may be an interpreter."""
         words = (word for group in self._file.command for word in group)
         fixed = [w.format(folder=self._folder) for w in words if {"folder"} >= {*placeholders(w)}]
-        files = (Path(word) for word in (self.path, *fixed) if len(word) < 255)
-        return [file_digest(file) for file in files if file.is_file()]
+        files = filter(os.path.isfile, (self.path, *fixed))  # Path's raises for long names
+        return [file_digest(Path(file)) for file in files]
 
     def allows(self, values: Values) -> bool:
         return all(one.holds({**values, **self._given}) for one in self._constraints)
@@ -87,14 +95,24 @@ class DescribedProgram(Program):
             file.write_text(text, encoding="utf-8")
             prompt = text[: min(_PROMPT_CHARS, self._job.context // 2)].lstrip("-")
             launch = self._launch(command, values, prompt, str(file))
-            return run_to_end(
-                launch, replace(bounds, timeout_s=min(bounds.timeout_s, self.first_run_s))
-            )
+            timeout_s = min(bounds.timeout_s, self.first_run_s)
+            return run_to_end(launch, replace(bounds, timeout_s=timeout_s, hidden=self._hidden))
 
-    def _held(self, name: str, ended: Ended) -> float:
+    def _reference(self, name: str, values: Values, text: str, figure: float) -> float:
+        """The default's figure on the same text, without any loss that --set has put in it."""
+        lossless = {knob.name: knob.default for knob in self.knobs if knob.lossy}
+        self._baseline = self._baseline or {**values, **lossless}
+        if (name, text) not in self._references and values != self._baseline:
+            limit = self._file.limits[name]
+            command, bounds = limit.command or self._file.command, Bounds(self.first_run_s)
+            figure = _read(limit, self._execute(command, self._baseline, bounds, text))
+        return self._references.setdefault((name, text), figure)
+
+    def _held(self, name: str, values: Values, text: str, ended: Ended) -> float:
         limit = self._file.limits[name]
         figure = _read(limit, ended)
-        if excess := limit.excess(figure, self._default.setdefault(name, figure)):
+        default = self._reference(name, values, text, figure) if limit.max_ratio else figure
+        if excess := limit.excess(figure, default):
             raise WrongAnswerError(f"its {name} is {figure:g}, {excess}")
         return figure
 
@@ -105,7 +123,9 @@ class DescribedProgram(Program):
         if (figure := _read(file.speed, ended)) <= 0:
             raise RunError(f"it gave a speed of {figure:g} {file.speed.unit}")
         figures = {
-            name: self._held(name, ended) for name, one in file.limits.items() if not one.command
+            name: self._held(name, values, text, ended)
+            for name, limit in file.limits.items()
+            if not limit.command
         }
         speed = file.speed.tokens_per_s(figure)
         return RuntimeMeasured(
@@ -115,7 +135,7 @@ class DescribedProgram(Program):
     def check(self, values: Values, bounds: Bounds) -> Quality:
         text = self._job.texts.calibration
         figures = {
-            name: self._held(name, self._execute(limit.command, values, bounds, text))
+            name: self._held(name, values, text, self._execute(limit.command, values, bounds, text))
             for name, limit in self._file.limits.items()
             if limit.command
         }

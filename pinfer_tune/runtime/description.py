@@ -173,6 +173,8 @@ class Description(_Table):
         for first, *_ in self.commands():
             if not first or not first[0] or set(placeholders(first[0])) - {"folder"}:
                 raise ValueError("a command must start with its program")
+            if any(self.knobs.keys() & placeholders(word) for word in first):
+                raise ValueError("the program's own list cannot hold a knob, which may be unset")
         return self
 
 

@@ -17,7 +17,11 @@ class Launch:
     @property
     def arguments(self) -> list[str]:
         variables = [f"{name}={value}" for name, value in self.environment.items()]
-        return ["env", *variables, *self.command] if variables else [*self.command]
+        if not variables:
+            return [*self.command]
+        # env would take such a program for one more variable, and run its first argument.
+        through = ["nice", "-n", "0"] if "=" in self.command[0] else []
+        return ["env", *variables, *through, *self.command]
 
     def __str__(self) -> str:
         return shell_line(self.arguments)

@@ -108,6 +108,9 @@ def pose(
     if not program.allows(space.default.root):
         values = ", ".join(f"{knob}={value}" for knob, value in space.default.root.items())
         raise InputError(f"the default config breaks a constraint of {program.name}: {values}")
+    for word in (model or "", *program.launch(space.default.root).arguments):
+        if word.encode(errors="replace").decode() != word:
+            raise InputError(f"{word!a} or the locale is not UTF-8, so tuned.json cannot hold it")
     return Posed(job, program, space)
 
 

@@ -40,7 +40,7 @@ _QUOTED_CHARS = 300
 class Bounds:
     timeout_s: float
     memory_bytes: int | None = None
-    hidden: tuple[str, ...] = ()  # the starts of variables that the program must not inherit
+    hidden: tuple[str, ...] = ()  # the starts of the NAME=value that it must not inherit
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Child:
         self._available_bytes, self._done = available_memory(), threading.Event()
         self.peak_rss_bytes = 0
         self.breach: RunError | None = None
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(bounds.hidden)}
+        inherited = {k: v for k, v in os.environ.items() if not f"{k}=".startswith(bounds.hidden)}
         try:
             self.process = subprocess.Popen(
                 launch.command,

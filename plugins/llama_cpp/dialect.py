@@ -84,7 +84,7 @@ class Dialect:
         if value == default:
             return {}
         if knob == "load_mode" and flag not in self.variables:
-            return dict(_OLDER_LOADING[value])
+            return dict(_OLDER_LOADING.get(value, {flag: value}))
         return {flag: value == "on" if knob == "repack" else value}
 
     def takes(self, knob: str, value: Value) -> bool:

@@ -1,6 +1,5 @@
 """A command line, an environment file and a server preset, in the dialect of the user's binary."""
 
-import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, SERVER, Dialect, Option
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.plugin import Export, ExportJob
-from pinfer_tune.quoting import shell_line
+from pinfer_tune.quoting import shell_line, system_bytes
 from pinfer_tune.runtime.knobs import Value
 from pinfer_tune.tuning.tuned import RuntimeTuned
 
@@ -49,7 +48,7 @@ def _export(
     dropped: Mapping[str, str],
     notes: list[str],
 ) -> Export:
-    files = {_ENVIRONMENT: os.fsencode("".join(_environment(dialect, options)))}
+    files = {_ENVIRONMENT: system_bytes("".join(_environment(dialect, options)))}
     flags = {flag: value for flag, value in options.items() if not dialect.variables[flag]}
     sourced = shell_line([dialect.program, *arguments(flags)])
     notes.append(f"With the environment file: . {shell_line([str(out / _ENVIRONMENT)])}; {sourced}")
@@ -61,6 +60,8 @@ def _export(
         files[_PRESET] = _preset(options).encode()
         command = shell_line([dialect.program, "--models-preset", str(out / _PRESET)])
         notes.append(f"With the preset: {command}")
+    if _PRESET not in files and (out / _PRESET).exists():
+        notes.append(f"Warning: {_PRESET} is left from before, and does not hold these values.")
     return Export(files, [dialect.program, *arguments(options)], carried, dropped, notes)
 
 

@@ -58,8 +58,9 @@ def knobs(dialect: Dialect, objective: str, layers: int, *, experts: bool, gpu: 
 
 def allows(values: Values) -> bool:
     given = {name: default for name, (_, default) in KNOBS.items()} | dict(values)
+    ubatch = given["ubatch_size"]  # llama.cpp lowers its own to fit a smaller batch
     return (
-        int(given["ubatch_size"]) <= int(given["batch_size"])
+        (ubatch == KNOBS["ubatch_size"][1] or int(ubatch) <= int(given["batch_size"]))
         and not (given["cache_type_v"] != "f16" and given["flash_attn"] == "off")
         and not (given["moe_cache_mib"] and not given["cpu_moe_layers"])
     )

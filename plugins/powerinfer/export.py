@@ -155,6 +155,8 @@ def _solver_notes(job: ExportJob, layers: int) -> Iterator[str]:
     """A GPU build runs its own solver when the index is missing, or too large for what is free."""
     if not job.vram_bytes:
         yield "No GPU index is written without --vram; lacking one, a GPU build runs its solver."
+        if (job.out / INDEX_FILE).exists():
+            yield f"Warning: {INDEX_FILE} is left from before; delete it, or a GPU build loads it."
         if layers > _SORTED_LAYERS:
             yield f"That solver mixes up the layers of a model with more than {_SORTED_LAYERS}."
     if shlex.quote(ascii_only := str(job.out).encode("ascii", "ignore").decode()) != ascii_only:

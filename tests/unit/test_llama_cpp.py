@@ -2,12 +2,15 @@
 
 import configparser
 import json
+import os
+import shutil
 import subprocess
 
 import pytest
 from gguf_files import convert
 from pinfer_tune.plugins.llama_cpp.client import divergence
 from pinfer_tune.plugins.llama_cpp.dialect import Dialect, arguments
+from pinfer_tune.plugins.llama_cpp.knobs import allows
 from support import cli, cli_json, make_checkpoint, refusal
 
 COMMON = {
@@ -73,12 +76,25 @@ def test_offloading_is_searched_only_with_a_gpu(tmp_path, dialect, device, offlo
     assert searched == {"threads", "flash_attn", "load_mode", "repack", "poll"} | offloading
 
 
+def test_an_older_build_lacks_a_load_mode_that_it_has_no_flags_for(tmp_path):
+    assert not Dialect.of(stand_in(tmp_path, "older")).takes("load_mode", "mlock")
+
+
+def test_a_small_batch_can_be_set_without_its_ubatch():
+    assert allows({"batch_size": 256})
+    assert not allows({"batch_size": 128, "ubatch_size": 256})
+
+
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tuned")
+def tuned_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("tuned")
+
+
+@pytest.fixture(scope="module")
+def tuned(tuned_folder):
     knobs = ["--set", "hot_neuron_threshold=0.5", "--set", "threads=1", "--max-kl", 0]
-    model = convert(make_checkpoint(folder / "model"))
-    return cli_json("run", model, *knobs, "--time", "1s", "--out", folder)
+    model = convert(make_checkpoint(tuned_folder / "model"))
+    return cli_json("run", model, *knobs, "--time", "1s", "--out", tuned_folder)
 
 
 def export(tuned, folder, model):
@@ -106,6 +122,27 @@ def test_a_path_survives_or_is_refused_by_the_format(tuned, tmp_path, name, in_p
         (preset := configparser.RawConfigParser()).read(out / "preset.ini", "utf-8")
         (section,) = preset.sections()
         assert (preset[section]["model"], preset[section]["repack"]) == (str(model), "false")
+
+
+def test_the_printed_commands_survive_an_awkward_folder(tuned, tmp_path):
+    (folder := tmp_path / "a b'c\"$HOME #模型").mkdir()
+    found = export(tuned, folder, model := tmp_path / "m.gguf")
+    (folder / "llama-server").write_text(
+        '#!/bin/sh\necho "$LLAMA_ARG_MODEL"; cat "${2:-/dev/null}"'
+    )
+    lines = [note.partition(": ")[2] for note in found["notes"] if note.startswith("With the")]
+    sourced, preset = (subprocess.check_output(["bash", "-c", one], text=True) for one in lines)
+    assert (sourced, f"model = {model}\n" in preset) == (f"{model}\n", True)
+    assert "preset.ini is left from before" in export(tuned, folder, "/a#b.gguf")["notes"][-1]
+
+
+@pytest.mark.parametrize(("name", "file"), [("llama.cpp", "llama.env"), ("env", "pinfer-tune.env")])
+def test_a_chinese_path_survives_an_ascii_locale(tuned, tuned_folder, tmp_path, name, file):
+    folder = shutil.copytree(tuned_folder, tmp_path / "tuned")
+    (folder / "tuned.json").write_text(json.dumps(tuned | {"model": "/模型.gguf"}))
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    cli("export", folder, "--to", name, "--runtime-path", stand_in(folder, "newer"), env=env)
+    assert "MODEL='/模型.gguf'" in (folder / name / file).read_text("utf-8")
 
 
 def test_a_checkpoints_config_says_where_its_gguf_must_go(tuned, tmp_path):

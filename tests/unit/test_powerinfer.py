@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import subprocess
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
@@ -26,6 +27,7 @@ from pinfer_tune.exporting import ExportJob
 from pinfer_tune.measure.quality import kl_divergence
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
+from pinfer_tune.quoting import shell_line
 from pinfer_tune.tuning.deploy import tuned_store
 from pinfer_tune.tuning.hot_set import hot_neurons
 from pinfer_tune.tuning.texts import builtin_texts
@@ -155,6 +157,8 @@ def test_the_command_and_the_files_survive_an_awkward_folder(exported):
     out, printed = exported
     flags = dict(zip(printed["command"][1::2], printed["command"][2::2], strict=True))
     assert flags["-m"] == str(out / MODEL_FILE)
+    pasted = ["bash", "-c", f"printf '%s\\0' {shell_line(printed['command'])}"]
+    assert os.fsdecode(subprocess.check_output(pasted)).split("\0")[:-1] == printed["command"]
     assert (flags["-c"], float(flags["--vram-budget"]) * 2**30) == (str(CONTEXT), VRAM_BYTES)
     assert (flags["-t"], "threads" in printed["dropped"]) == ("2", True)  # 1 stops a GPU build
     assert sorted(printed["files"]) == sorted(str(p) for p in out.rglob("*") if p.is_file())
@@ -242,6 +246,11 @@ def test_a_replay_gets_an_index_without_a_model(job_for, tmp_path):
     assert check_index(made.files[INDEX_FILE], np.ones((1, 1024)), 600) == 512 * 32
     with pytest.raises(InputError, match="groups of 256"):
         export(job_for(replay(tmp_path / "b", 300))[1])
+
+
+def test_an_index_left_by_an_earlier_export_gets_a_warning(job_for, tmp_path):
+    (tmp_path / INDEX_FILE).touch()
+    assert "left from before" in " ".join(export(job_for(replay(tmp_path / "a", 256))[1]).notes)
 
 
 def test_fatrelu_is_refused_where_a_plain_relu_passes_the_budget(job_for, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shlex
 import signal
@@ -13,14 +14,17 @@ import jsonschema
 import pytest
 from support import cli, cli_json, is_running, refusal, started, wait_until
 
-from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError
+from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.measure.device import memory_limit
 from pinfer_tune.measure.reading import Reading
 from pinfer_tune.runtime.constraints import Constraint
+from pinfer_tune.runtime.described import DescribedProgram
 from pinfer_tune.runtime.description import read_description
 from pinfer_tune.runtime.knobs import Knob
 from pinfer_tune.runtime.launch import Launch
+from pinfer_tune.runtime.program import Job
 from pinfer_tune.runtime.watching import Bounds, run_to_end
+from pinfer_tune.tuning.texts import Texts
 from pinfer_tune.units import MIB
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -147,6 +151,44 @@ def test_a_default_over_the_budget_gives_way_to_one_that_fits(tmp_path):
     assert "fits in memory" in failed.stderr
 
 
+def opened(file):
+    return DescribedProgram(file, Job("m", None, Texts("ab", "abcd"), "speed", 64, None, None, 1))
+
+
+def test_a_ratio_is_to_the_lossless_default_whatever_is_set_or_inherited(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKIP", "2")
+    program = opened(describe(tmp_path))
+    assert "without your SKIP" in program.notes[0]
+    with pytest.raises(WrongAnswerError, match=r"is 12, over 1\.05 times the default's 10"):
+        program.check({"width": 2, "mode": "", "skip": 2.0}, Bounds(60))
+
+
+def test_a_ratio_is_to_the_defaults_figure_on_the_same_text(tmp_path):
+    text = re.sub(r'command = .*"9"]', "", DESCRIPTION).replace("{model}", "{prompt}")
+    program = opened(describe(tmp_path, text, PROGRAM.replace("10 + skip", "len(model) + skip")))
+    default = {"width": 2, "mode": "", "skip": ""}
+    assert program.run(default, Bounds(60), confirming=False).figures == {"loss": 2}
+    with pytest.raises(WrongAnswerError, match=r"is 6, over 1\.05 times the default's 4"):
+        program.run(default | {"skip": 2.0}, Bounds(60), confirming=True)
+    assert program.run(default, Bounds(60), confirming=True).figures == {"loss": 4}
+
+
+def test_an_argument_may_be_too_long_for_a_files_name(tmp_path):
+    assert opened(describe(tmp_path, DESCRIPTION.replace("-S", "模" * 100))).version
+
+
+def test_a_name_that_the_result_cannot_hold_is_refused_before_the_search(tmp_path):
+    run = ["run", os.fsdecode(b"m\xff"), "--runtime", describe(tmp_path), "--out", tmp_path]
+    assert "not UTF-8" in refusal(*run)
+
+
+def test_a_program_whose_path_has_an_equals_sign_can_be_launched(tmp_path):
+    (program := tmp_path / "a=b").write_text('#!/bin/sh\necho "$A $1"')
+    program.chmod(0o755)
+    line = str(Launch((str(program), "false"), {"A": "1"}))
+    assert subprocess.check_output(["sh", "-c", line]) == b"1 false\n"
+
+
 def test_a_control_groups_limit_is_the_least_of_its_ancestors(tmp_path):
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text("0::/a/b\n")
@@ -209,6 +251,7 @@ def test_no_process_outlives_the_tuner(tmp_path, number):
         ("{width}", "{width.real}", "unknown placeholder 'width.real'"),
         ("{width}", "{width", "lone brace"),
         ('"{width}"', "2", "neither the command nor the environment has {width}"),
+        ("constraints", 'launch = [["sh", "{mode}"]]\nconstraints', "cannot hold a knob"),
         ("width != 5", "exit()", "may hold only"),
         ("width != 5", "depth > 1", "unknown name 'depth'"),
         ("width != 5", "width > 2", "the default config breaks a constraint"),
@@ -243,6 +286,11 @@ def test_a_whole_knob_refuses_anything_else(text):
 def test_a_constraint_passes_over_a_knob_that_is_unset():
     fits = Constraint("a + 1 <= b and not a % 2", ["a", "b"])
     assert [fits.holds({"a": a, "b": 4}) for a in (2, 3, 4, "")] == [True, False, False, True]
+
+
+@pytest.mark.parametrize("text", ["a", "not a == false", "a == True", "a == 'true'"])
+def test_a_constraint_takes_a_boolean_knob_for_one(text):
+    assert [Constraint(text, ["a"]).holds({"a": a}) for a in ("true", "false")] == [True, False]
 
 
 def test_a_figure_is_read_by_a_pattern_or_a_key():
