@@ -22,7 +22,7 @@ from pinfer_tune.units import KIB, MIB
 
 CONTEXT, QUEUE, KEY = 256, 2, "s3cret"
 BODY_BYTES = 16 * KIB + 36 * CONTEXT
-LONG_CONTEXT = 32768  # filling it takes minutes, so a test's client always leaves first
+LONG_CONTEXT = 32768  # so slow to fill that a client always leaves first
 ENDLESS = {"prompt": "Hi", "max_tokens": LONG_CONTEXT, "temperature": 0}
 STREAMED = ["--set", "hot_neuron_threshold=0", "--set", "cache_size=0"]
 PROMPT = "Once upon a time"
