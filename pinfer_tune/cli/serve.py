@@ -53,9 +53,7 @@ def _check_key(key: str | None) -> None:
 def serve(target: str, host: str, port: int, api_key: str | None, queue: int, setup: Setup) -> None:
     """Serve a tuned config over OpenAI's HTTP API."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise InputError(
-            f"serve needs {', '.join(missing)}; install with: pip install 'pinfer-tune[serve]'"
-        )
+        raise InputError(f"serve needs {', '.join(missing)}; install pinfer-tune's serve extra")
     _check_key(api_key)
     from pinfer_tune.serve.running import run
 

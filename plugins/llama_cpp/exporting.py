@@ -92,6 +92,10 @@ def of_engine(job: ExportJob) -> Export:
     if not GgufReader().accepts(model):
         model = str(job.out / "model.gguf")
         notes.append(f"{NAME} needs a GGUF file of {tuned.model}: put one at {model}.")
+    elif Path(model).is_file():  # one that is not here may be where the export is going
+        reader = GgufReader()
+        if reader.weights(reader.describe(model)).identity != tuned.store.weights:
+            raise InputError(f"{model} holds other weights than the tuned ones; tune it again")
     model = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-00001\1", model)
     values: dict[str, Value] = {"threads": params.threads}
     if params.hot_neuron_threshold < 1 and dialect.takes("repack", "off"):

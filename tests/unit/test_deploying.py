@@ -54,7 +54,7 @@ def test_serve_without_its_extra_says_how_to_install_it():
     command = [sys.executable, "-P", "-c", WITHOUT_THE_EXTRA, "serve", "tuned"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
-    assert result.stderr.endswith("pip install 'pinfer-tune[serve]'\n")
+    assert result.stderr.endswith("install pinfer-tune's serve extra\n")
 
 
 def test_another_kind_of_device_gets_one_warning_and_the_same_text(tuned, tmp_path):

@@ -145,6 +145,15 @@ def test_a_chinese_path_survives_an_ascii_locale(tuned, tuned_folder, tmp_path, 
     assert "MODEL='/模型.gguf'" in (folder / name / file).read_text("utf-8")
 
 
+def test_a_gguf_that_is_here_must_hold_the_tuned_weights(tuned, tmp_path):
+    assert export(tuned, tmp_path, tuned["model"])["carried"] == ["threads"]
+    other = convert(make_checkpoint(tmp_path / "other", seed=1))
+    (tmp_path / "tuned.json").write_text(json.dumps(tuned | {"model": str(other)}))
+    assert "other weights" in refusal(
+        "export", tmp_path, "--to", "llama.cpp", "--runtime-path", tmp_path
+    )
+
+
 def test_a_checkpoints_config_says_where_its_gguf_must_go(tuned, tmp_path):
     found = export(tuned, tmp_path, "example/model")
     assert f"put one at {found['command'][2]}." in " ".join(found["notes"])
