@@ -49,10 +49,8 @@ def unused(problem: Problem, trials: Sequence[Trial[Params]], chosen: Params) ->
         if wrong:
             why = f"it gave a wrong answer ({wrong[0]})"
         elif best(name):
-            why = (
-                f"it gave no proven gain: its best single run made {best(name):.1f} tokens/s, "
-                f"against {best(chosen.accelerator):.1f}"
-            )
+            why = f"it gave no proven gain: its best single run made {best(name):.1f} tokens/s"
+            why += f", against {rival:.1f}" if (rival := best(chosen.accelerator)) else ""
         yield f"The backend {name} is not used, since {why}."
 
 

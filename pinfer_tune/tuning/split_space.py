@@ -1,5 +1,6 @@
 """The part of the search space that an accelerator adds."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +57,15 @@ class SplitSpace:
                 values[name] = min(max(round(trial.suggest_float(name, low, high), 2), low), high)
         return values
 
-    def _size(self, trial: Chooser, name: str, least_share: float, most: int) -> int:
-        low, high = self.knobs.bounds.get(name, (least_share * most, most))
+    def _least_vram(self, params: Params, most: int) -> int:
+        """Room for a cluster, or the config would name an accelerator that holds nothing."""
+        memory = self.fitter.memory
+        cluster_bytes = int(memory.clustering(params.cluster_size).sizes.max())
+        one = math.ceil(cluster_bytes * memory.expansion(params.accelerator))
+        return min(max(int(_LEAST_VRAM_SHARE * most), one), most)
+
+    def _size(self, trial: Chooser, name: str, least: int, most: int) -> int:
+        low, high = self.knobs.bounds.get(name, (least, most))
         share = trial.suggest_float(name.replace("size", "share"), 0, 1)
         return int(low + share * (max(min(high, most), low) - low))
 
@@ -72,7 +80,9 @@ class SplitSpace:
         vies = fitter.memory.offloads[params.accelerator].processor.shares_memory and not whole
         if "vram_size" not in sizes and (vies or "vram_size" in bounds):
             most = fitter.most_vram(params)
-            sizes["vram_size"] = self._size(trial, "vram_size", _LEAST_VRAM_SHARE, most)
+            sizes["vram_size"] = self._size(
+                trial, "vram_size", self._least_vram(params, most), most
+            )
         params = fitter.offloaded(params, sizes)
         if "shared_size" not in sizes and (self.streams or "shared_size" in bounds):
             shared = self._size(trial, "shared_size", 0, self._most_shared(params))

@@ -29,7 +29,9 @@ def test_run_writes_a_config_that_generate_runs_within_its_budgets(accelerator, 
     options = (mixture, *LOSSLESS, "--backend", accelerator, "--vram", "40MiB")
     whole = cli_json("run", *options, "--dry-run")["memory"]
     budget = sum(whole.values()) - whole["hot_bytes"] + 20 * MIB  # the records are 36 MiB
-    search = ("--memory", budget, "--set", "shared_size=0", "--time", "30s")
+    # Left free, the search would all but empty an accelerator that a CPU emulates.
+    sizes = ("--set", "shared_size=0", "--set", "vram_size=8MiB..12MiB")
+    search = ("--memory", budget, *sizes, "--time", "30s")
     config = cli_json("run", *options, *search, "--out", tmp_path)
     assert (config["backend"], config["search"]["failed_trials"]) == (accelerator, 0)
     assert config["measured"]["accelerator_share"] > 0

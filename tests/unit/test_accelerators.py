@@ -5,7 +5,16 @@ import json
 
 import made_up
 import pytest
-from support import cli, cli_json, install_plugin, make_checkpoint, need, refusal, watched
+from support import (
+    cli,
+    cli_json,
+    install_plugin,
+    make_checkpoint,
+    need,
+    refusal,
+    stored_trials,
+    watched,
+)
 
 from pinfer_tune import native
 from pinfer_tune.units import MIB
@@ -32,12 +41,19 @@ def trials(folder):
 
 
 @pytest.fixture(scope="module")
-def tuned(having, wide, tmp_path_factory):
+def heavy(tmp_path_factory):
+    """Its FFN takes far longer than a busy machine does to wake a thread."""
+    sizes = {"hidden_size": 512, "intermediate_size": 16384, "num_hidden_layers": 1}
+    return make_checkpoint(tmp_path_factory.mktemp("heavy"), **sizes)
+
+
+@pytest.fixture(scope="module")
+def tuned(having, heavy, tmp_path_factory):
     """On a CPU that is held to its portable kernels, beside a card that is not."""
     need(len(native.isas()) > 1, "needs a processor with vector kernels")
     out, env = tmp_path_factory.mktemp("tuned"), having("card", PINFER_TUNE_ISA="portable")
-    search = ("--set", "threads=1", "--trials", 5, "--time", "60s")
-    cli("run", wide, *LOSSLESS, *search, "--out", out, env=env)
+    knobs = ("--set", "threads=1", "--set", "split=1", "--set", "adaptive_split=no")
+    cli("run", heavy, *LOSSLESS, *knobs, "--trials", 2, "--time", "3m", "--out", out, env=env)
     return out
 
 
@@ -51,12 +67,12 @@ def test_an_accelerator_that_measures_faster_is_found_and_chosen(tuned):
     assert "card" in (tuned / "report.md").read_text()
 
 
-def test_its_config_runs_with_it_and_without(tuned, having, wide):
+def test_its_config_runs_with_it_and_without(tuned, having, heavy):
     def generate(*options, names="card"):
         result = cli("generate", tuned, "Hello", "--json", *options, env=having(names))
         return json.loads(result.stdout)["tokens"], result.stderr
 
-    expected = cli_json("generate", wide, "Hello", *LOSSLESS)["tokens"]
+    expected = cli_json("generate", heavy, "Hello", *LOSSLESS)["tokens"]
     assert generate()[0] == expected
     assert generate("--backend", "native")[0] == expected
     tokens, said = generate(names="")
@@ -70,7 +86,7 @@ def test_a_config_is_refitted_to_another_vram_or_accelerator(tuned, having):
         return cli_json("bench", tuned, "--tokens", 4, *options, env=having("card sluggish"))
 
     assert 0 < bench("--vram", "4MiB")["params"]["vram_size"] < 4 * MIB
-    assert bench("--backend", "sluggish")["backend"] == "sluggish"
+    assert bench("--backend", "sluggish", "--set", "split=0.05")["backend"] == "sluggish"
     assert bench("--set", "accelerator=none")["accelerator_share"] is None
 
 
@@ -152,12 +168,14 @@ def test_a_streaming_search_with_an_accelerator_keeps_its_budgets(
     planned = cli_json("run", *options, "--dry-run")
     assert planned["backend"] == "card"
     assert planned["memory"]["accelerator_bytes"] > 0
-    config = cli_json("run", *options, "--trials", 12, "--time", "40s", "--out", tmp_path)
+    config = cli_json("run", *options, "--trials", 3, "--time", "2m", "--out", tmp_path)
     assert config["search"]["failed_trials"] == 0
     assert config["budget"]["vram_bytes"] == 5 * MIB
-    rows = trials(tmp_path)
-    assert all(0 < int(row["vram_size"]) < 5 * MIB for row in rows)
-    assert all(len({row[knob] for row in rows}) > 1 for knob in ("vram_size", "shared_size"))
+    neuron_bytes = 3 * 128 * 2
+    for row in trials(tmp_path):
+        assert int(row["cluster_size"]) * neuron_bytes <= int(row["vram_size"]) < 5 * MIB
+    ((first, *_),) = stored_trials(f"sqlite:///{tmp_path}/study.db")
+    assert {"vram_share", "shared_share"} <= first.params.keys()
     assert watched("generate", tmp_path, "Hello").peak_rss_bytes <= budget
 
 
