@@ -35,7 +35,7 @@ Doubles = NDArray[np.float64]
 DEPTHS = (1, 4, 32)
 
 _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
-DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
+_DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _DEVICE_CALL_BYTES = 64 * MIB  # at most; in a small call, a GPU's launches hide its speed
 _PASS_S, _ROUNDS = 0.02, 5
@@ -192,7 +192,7 @@ def _device_call_bytes(layout: Layout) -> int:
 
 def _by_work_group(name: str, layout: Layout, vram_bytes: int) -> dict[int, Compute]:
     backend, call_bytes = registry.accelerator(name), _device_call_bytes(layout)
-    neurons = min(vram_bytes // 2, DEVICE_WEIGHTS_BYTES) / backend.neuron_bytes(layout)
+    neurons = min(vram_bytes // 2, _DEVICE_WEIGHTS_BYTES) / backend.neuron_bytes(layout)
     size, rates = min(layout.bytes_of(int(neurons)), max(_WEIGHTS_BYTES, 2 * call_bytes)), {}
     for group in backend.capabilities.work_group_sizes or (0,):
         with blaming(name):

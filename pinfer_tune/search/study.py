@@ -49,9 +49,8 @@ class Trial(Generic[C]):
         found = stored.user_attrs["result"]
         measured = None
         if figures := found.get("measured"):
-            measured = (RuntimeMeasured if "figures" in figures else Measured).model_validate(
-                figures
-            )
+            speed = RuntimeMeasured if "figures" in figures else Measured
+            measured = speed.model_validate(figures)
         return cls(
             stored.number, params, stored.params, found["outcome"], stored.value or None,
             measured, found.get("deviation"), found.get("detail"),

@@ -80,9 +80,8 @@ class SplitSpace:
         vies = fitter.memory.offloads[params.accelerator].processor.shares_memory and not whole
         if "vram_size" not in sizes and (vies or "vram_size" in bounds):
             most = fitter.most_vram(params)
-            sizes["vram_size"] = self._size(
-                trial, "vram_size", self._least_vram(params, most), most
-            )
+            least = self._least_vram(params, most)
+            sizes["vram_size"] = self._size(trial, "vram_size", least, most)
         params = fitter.offloaded(params, sizes)
         if "shared_size" not in sizes and (self.streams or "shared_size" in bounds):
             shared = self._size(trial, "shared_size", 0, self._most_shared(params))

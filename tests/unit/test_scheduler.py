@@ -18,11 +18,14 @@ from pinfer_tune.engine import scheduler
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.lane import Lane
 from pinfer_tune.engine.memory import MemoryModel
-from pinfer_tune.engine.placement import Placement
+from pinfer_tune.engine.placement import Offload, Placement
 from pinfer_tune.errors import OutOfMemoryError, RunError
 from pinfer_tune.measure.timeline import Timeline
 from pinfer_tune.plugin import Layout
+from pinfer_tune.search.coordinates import Point
 from pinfer_tune.tuning.fitting import Fitter
+from pinfer_tune.tuning.setup import Knobs
+from pinfer_tune.tuning.split_space import SplitSpace
 from pinfer_tune.units import MIB
 
 ALL = 1 << 30
@@ -274,3 +277,19 @@ def test_an_accelerator_is_probed_with_large_calls(
     monkeypatch.setattr(rates, "_fitted", lambda kernel: kernel.layout.layer_bytes)
     layout = Layout("f16", "tile", "relu", False, 1024, 1, 256 * layer_mib)
     assert rates._by_work_group("card", layout, vram_mib * MIB) == {0: call_mib * MIB}
+
+
+def test_the_search_varies_what_an_accelerator_holds_and_shares(store, install):
+    install(card := Card())
+    counts, records = np.ones((LAYERS, 1, NEURONS), "u4"), store.packing.record_bytes
+    fitter = Fitter(MemoryModel(store.packing, registry.backend("native"), 64, 0), ALL, counts)
+    fitter = fitter.offloading({"card": Offload(card.processor(), ALL, 0)})
+    default = make_params(accelerator="card", vram_size=records // 4)
+    space = SplitSpace(fitter, Knobs(), default, streams=True, prompts=False)
+
+    def at(vram_share, shared_share):
+        point = Point({"vram_share": vram_share, "shared_share": shared_share})
+        return space.suggest(point, default)
+
+    assert 0 < at(0, 0).vram_size < at(0.5, 0).vram_size < at(1, 0).vram_size
+    assert 0 == at(0.5, 0).shared_size < at(0.5, 0.5).shared_size < at(0.5, 1).shared_size
