@@ -1,7 +1,6 @@
 """Options that several commands share, on the command line or in a TOML file."""
 
 import functools
-import tomllib
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -11,12 +10,14 @@ import click
 from click.core import ParameterSource
 
 from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.files import read_text, user_path
+from pinfer_tune.files import check_version, read_settings, user_path
 from pinfer_tune.model.quants import Precision
 from pinfer_tune.tuning.setup import Setup, knob_name
 from pinfer_tune.units import parse_duration, parse_number, parse_size
 
 Command = Callable[..., None]
+
+SCHEMA_VERSION = 1  # of an options file
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -62,33 +63,43 @@ def _options_of(command: click.Command) -> dict[str, click.Option]:
     return {option.opts[0].removeprefix("--"): option for option in options if option.expose_value}
 
 
+def _as_typed(setting: object) -> str:
+    return ", ".join(map(str, setting)) if isinstance(setting, list) else str(setting)
+
+
 def _config_value(option: click.Option, value: Any, folder: Path) -> object:
     if option.multiple:
         if isinstance(value, dict):
-            return [f"{knob}={setting}" for knob, setting in value.items()]
+            return [f"{knob}={_as_typed(setting)}" for knob, setting in value.items()]
         return [str(item) for item in value] if isinstance(value, list) else [str(value)]
-    is_path = option.type is PATH or (option.name == "runtime" and str(value).endswith(".toml"))
-    return str(folder / user_path(str(value))) if is_path else str(value)
+    text = str(value)
+    is_description = option.name == "runtime" and (text.lower().endswith(".toml") or "/" in text)
+    return str(folder / user_path(text)) if option.type is PATH or is_description else text
 
 
 def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
     """One file can serve every command: each takes the keys that it has options for."""
     if path is None:
         return
-    try:
-        content = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
+    content = read_settings(path, "TOML")
+    keys = {key.lower().replace("_", "-"): key for key in content}
+    if repeated := content.keys() - keys.values():
+        raise InputError(f"{path}: {min(repeated)} is given twice, in different spellings")
+    if version := keys.pop("schema-version", None):
+        check_version(content[version], SCHEMA_VERSION, path)
     group = context.find_root().command
     assert isinstance(group, click.Group)
     known = {name for command in group.commands.values() for name in _options_of(command)}
     own, context.default_map = _options_of(context.command), {}
-    for key, value in content.items():
-        name = key.lower().replace("_", "-")
+    for name, key in keys.items():
         if name not in known:
-            raise InputError(f"{path}: {unknown('option', key, sorted(known))}")
-        if name in own:
-            context.default_map[str(own[name].name)] = _config_value(own[name], value, path.parent)
+            raise InputError(
+                f"{path}: {unknown('option', key, [*sorted(known), 'schema_version'])}"
+            )
+        if option := own.get(name):
+            if isinstance(content[key], dict | list) and not option.multiple:
+                raise InputError(f"{path}: {key} takes one value, not a list or a table")
+            context.default_map[str(option.name)] = _config_value(option, content[key], path.parent)
 
 
 def _read_knobs(

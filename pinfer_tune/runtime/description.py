@@ -3,17 +3,16 @@
 import math
 import re
 import string
-import tomllib
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.files import check_version, read_text, validate
+from pinfer_tune.files import check_version, read_settings, validate
 from pinfer_tune.measure.reading import Reading
 from pinfer_tune.runtime.knobs import UNSET, Knob, Value
 from pinfer_tune.units import parse_duration
@@ -52,13 +51,6 @@ Command = Annotated[
 
 class _Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, content: Any) -> Any:
-        if isinstance(content, dict) and (strange := content.keys() - cls.model_fields.keys()):
-            raise ValueError(unknown("key", min(strange), cls.model_fields))
-        return content
 
 
 class KnobTable(_Table):
@@ -179,10 +171,7 @@ class Description(_Table):
 
 
 def read_description(path: Path) -> Description:
-    try:
-        content = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
+    content = read_settings(path, "TOML")
     check_version(content.get("schema_version", SCHEMA_VERSION), SCHEMA_VERSION, path)
     if isinstance(content.get("command"), str):
         raise InputError(f"{path}: command is a list of arguments, since no shell splits it")

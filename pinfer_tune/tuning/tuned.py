@@ -11,7 +11,7 @@ from pinfer_tune.engine.compute import Processor
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file, check_version, copy_file, read_json, validate
+from pinfer_tune.files import atomic_file, check_version, copy_file, read_settings, validate
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured
@@ -137,14 +137,16 @@ AnyTuned = Tuned | RuntimeTuned
 
 
 def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
-    check_version(content.get("schema_version"), SCHEMA_VERSION, source)
-    if "runtime" in content:
+    """No choice here rests on one key's absence, so that `validate` can name a misspelt one."""
+    if "schema_version" in content or "speedup" not in content:
+        check_version(content.get("schema_version"), SCHEMA_VERSION, source)
+    if "runtime" in content or not content.keys() & {"store", "profile"}:
         return validate(RuntimeTuned, content, source)
     return validate(Tuned, content, source)
 
 
 def _read(path: Path) -> AnyTuned:
-    return parse_tuned(read_json(path), path)
+    return parse_tuned(read_settings(path, "JSON"), path)
 
 
 def find_any_tuned(target: str) -> tuple[AnyTuned, Path] | None:

@@ -103,7 +103,7 @@ def test_the_published_schema_is_the_current_one(name, kind):
             lambda text: text.replace('"schema_version": 1', '"schema_version": 2'),
             "upgrade pinfer-tune",
         ),
-        (lambda text: text.replace('"threads"', '"treads"'), "params.threads: Field required"),
+        (lambda text: text.replace('"threads"', '"treads"'), "did you mean threads?"),
         (lambda text: text.replace('"profile-', '"../profile-'), "profile: String should match"),
         (lambda text: text.replace('"profile-', '"profile-lost'), "cannot read the profile"),
         (lambda text: text[:200], "not valid JSON"),
