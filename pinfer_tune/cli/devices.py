@@ -68,7 +68,7 @@ def _print_speeds(found: dict[str, Any]) -> None:
 @click.option("--quick", is_flag=True, help="Skip the measurements, and their 256 MiB test file.")
 @json_option
 def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
-    """Show this device and its backends, and measure its memory and storage."""
+    """Show the backends, and measure this device's memory and storage."""
     device, available = this_device(), available_memory()
     backends, failures = survey(list(registry.backends())), registry.failures()
     speeds = {} if quick else _speeds(catalog.root_of(store_dir), device.cores)

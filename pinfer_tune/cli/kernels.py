@@ -153,7 +153,7 @@ def kernels(
     time_s: float,
     as_json: bool,
 ) -> None:
-    """Time the kernels on synthetic weights, against this device's memory bandwidth."""
+    """Time the kernels on synthetic weights, against memory bandwidth."""
     chosen, quants = _choose(backends), quants or get_args(Precision)
     shape, device = Shape(hidden, round_up(neurons, BLOCK)), this_device()
     if memory_bytes is None:

@@ -42,7 +42,8 @@ class LlamaServer(Program):
 
     def __init__(self, job: Job) -> None:
         if not job.model or not Path(job.model).is_absolute() or Path(job.model).is_dir():
-            raise InputError(f"{NAME} runs a GGUF file, and {job.model or 'no MODEL'} is none")
+            wrong = f"there is no file {job.model}" if job.model else "no MODEL was given"
+            raise InputError(f"{NAME} runs a GGUF file, and {wrong}")
         if job.objective not in _PROMPTS:
             raise InputError(f"with {NAME}, the objective is speed or ttft")
         if job.context < _LEAST_CONTEXT:
