@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from pinfer_tune import registry
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.params import Params
+from pinfer_tune.measure.checking import relative_error  # noqa: F401  # for the tests
 from pinfer_tune.measure.quality import outputs
 from pinfer_tune.model.pack import ensure_store
 from pinfer_tune.model.packing import Packing
@@ -138,10 +139,6 @@ def engine_for(store, backend="native", context=64, profile=None, calibration=No
 
 def all_outputs(engine, tokens, step=1):
     return np.array([output.copy() for output in outputs(engine, tokens, step)])
-
-
-def relative_error(found, expected):
-    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
 
 
 def cli(*args, check=True, **options):
