@@ -83,6 +83,11 @@ class Fitter:
         vram_bytes = self.memory.offloads[params.accelerator].vram_bytes
         return vram_bytes - self.memory.device_scratch_bytes(params)
 
+    def least_vram(self, params: Params) -> int:
+        """Room for a cluster, or the config would name an accelerator that holds nothing."""
+        cluster_bytes = int(self.memory.clustering(params.cluster_size).sizes.max())
+        return math.ceil(cluster_bytes * self.memory.expansion(params.accelerator))
+
     def most_vram(self, params: Params) -> int:
         """The largest vram_size that is of use."""
         memory = self.memory
@@ -91,7 +96,7 @@ class Fitter:
         most = min(self.vram_room(params), math.ceil(whole) + rounding)
         if memory.offloads[params.accelerator].processor.shares_memory:
             most = min(most, self.free_bytes(params.model_copy(update={"vram_size": most})))
-        return max(most, 0)
+        return max(most, self.least_vram(params))
 
     def least_threshold(self, params: Params) -> float:
         """Below it, the accelerator's memory would stand partly empty."""
@@ -137,10 +142,9 @@ class Fitter:
         return params
 
     def _check_vram(self, params: Params) -> None:
-        memory, name = self.memory, params.accelerator
-        cluster = memory.clustering(params.cluster_size).sizes.max() * memory.expansion(name)
-        if (short := max(params.vram_size, cluster) - self.vram_room(params)) > 0:
-            vram_bytes = memory.offloads[name].vram_bytes
+        name, needed = params.accelerator, max(params.vram_size, self.least_vram(params))
+        if (short := needed - self.vram_room(params)) > 0:
+            vram_bytes = self.memory.offloads[name].vram_bytes
             raise InputError(
                 f"a --vram of {format_size(vram_bytes)} is too small for this setup on {name}: "
                 f"the minimum is {math.ceil((vram_bytes + short) / MIB)} MiB"
@@ -190,7 +194,7 @@ class Fitter:
         whole = params.model_copy(update={"vram_size": size, "hot_neuron_threshold": 1})
         modest = max(self.free_bytes(whole), 0) // _MODEST
         if memory.offloads[params.accelerator].processor.shares_memory:
-            size = min(size, max(self.free_bytes(whole) - records, modest))
+            size = min(size, max(self.free_bytes(whole) - records, modest, self.least_vram(params)))
         size = fixed.get("vram_size", size)
         whole = whole.model_copy(update={"vram_size": size, "shared_size": 0})
         left = self.budget_bytes - self.plan(whole).total_bytes

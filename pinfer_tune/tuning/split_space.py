@@ -1,6 +1,5 @@
 """The part of the search space that an accelerator adds."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +35,7 @@ class SplitSpace:
             "split": default.split,
             "prefill_split": default.prefill_split,
             "work_group_index": sum(size < default.work_group_size for size in groups),
-            "vram_share": default.vram_size / max(self.fitter.most_vram(default), 1),
+            "vram_share": default.vram_size / self.fitter.most_vram(default),
             "shared_share": default.shared_size / max(self._most_shared(default), 1),
         }
 
@@ -57,13 +56,6 @@ class SplitSpace:
                 values[name] = min(max(round(trial.suggest_float(name, low, high), 2), low), high)
         return values
 
-    def _least_vram(self, params: Params, most: int) -> int:
-        """Room for a cluster, or the config would name an accelerator that holds nothing."""
-        memory = self.fitter.memory
-        cluster_bytes = int(memory.clustering(params.cluster_size).sizes.max())
-        one = math.ceil(cluster_bytes * memory.expansion(params.accelerator))
-        return min(max(int(_LEAST_VRAM_SHARE * most), one), most)
-
     def _size(self, trial: Chooser, name: str, least: int, most: int) -> int:
         low, high = self.knobs.bounds.get(name, (least, most))
         share = trial.suggest_float(name.replace("size", "share"), 0, 1)
@@ -80,7 +72,7 @@ class SplitSpace:
         vies = fitter.memory.offloads[params.accelerator].processor.shares_memory and not whole
         if "vram_size" not in sizes and (vies or "vram_size" in bounds):
             most = fitter.most_vram(params)
-            least = self._least_vram(params, most)
+            least = max(int(_LEAST_VRAM_SHARE * most), fitter.least_vram(params))
             sizes["vram_size"] = self._size(trial, "vram_size", least, most)
         params = fitter.offloaded(params, sizes)
         if "shared_size" not in sizes and (self.streams or "shared_size" in bounds):

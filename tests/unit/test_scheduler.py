@@ -293,3 +293,17 @@ def test_the_search_varies_what_an_accelerator_holds_and_shares(store, install):
 
     assert 0 < at(0, 0).vram_size < at(0.5, 0).vram_size < at(1, 0).vram_size
     assert 0 == at(0.5, 0).shared_size < at(0.5, 0.5).shared_size < at(0.5, 1).shared_size
+
+
+def test_an_accelerator_holds_a_cluster_however_little_memory_is_free(store, install):
+    install(card := Card())
+    counts = np.ones((LAYERS, 1, NEURONS), "u4")
+    fitter = Fitter(MemoryModel(store.packing, registry.backend("native"), 64, 0), ALL, counts)
+    fitter = fitter.offloading({"card": Offload(card.processor(), ALL, 0)})
+    params = make_params(accelerator="card", cluster_size=NEURONS // 2, hot_neuron_threshold=0)
+    cluster_bytes = store.packing.record_bytes // LAYERS // 2
+    for free_bytes in (0, cluster_bytes // 2, 2 * cluster_bytes):
+        tight = fitter.within(fitter.memory.plan(params).total_bytes + free_bytes)
+        space = SplitSpace(tight, Knobs(), params, streams=True, prompts=False)
+        searched = space.suggest(Point({"vram_share": 0}), params)
+        assert min(searched.vram_size, tight.offloaded(params, {}).vram_size) >= cluster_bytes
