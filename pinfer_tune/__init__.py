@@ -6,11 +6,15 @@ The names here are the public Python API. The plugin interface is in `pinfer_tun
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture", "load", "tune"]
+__all__ = [
+    "Comparison", "InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture",
+    "compare", "load", "tune",
+]  # fmt: skip
 
 if TYPE_CHECKING:
-    from pinfer_tune.api import Model, Token, capture, load, tune
+    from pinfer_tune.api import Model, Token, capture, compare, load, tune
     from pinfer_tune.errors import InputError, RunError
+    from pinfer_tune.gate.result import Comparison
     from pinfer_tune.tuning.setup import Setup
     from pinfer_tune.tuning.tuned import Tuned
 else:

@@ -1,9 +1,9 @@
-"""`tune` and `load`, which do what `run` and `generate` do, and `capture`."""
+"""`tune`, `load` and `compare`, which do what `run`, `generate` and `gate` do, and `capture`."""
 
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
 from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.gate.result import Comparison
+from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
 from pinfer_tune.model.store import Store
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
@@ -22,7 +24,10 @@ from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.tuned import Tuned
 
-__all__ = ["InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture", "load", "tune"]
+__all__ = [
+    "Comparison", "InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture",
+    "compare", "load", "tune",
+]  # fmt: skip
 
 DEFAULT_MAX_TOKENS = 128
 
@@ -107,6 +112,35 @@ def tune(
     from pinfer_tune.tuning.run import run  # Optuna stays out of a deployed process
 
     return run(request, setup or Setup(), Reporter(progress), started)
+
+
+def compare(
+    baseline: str | os.PathLike[str],
+    candidate: str | os.PathLike[str],
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    thresholds: Mapping[str, float | None] | None = None,
+    time_s: float = DEFAULT_TIME_S,
+    counters_only: bool = False,
+    build: str | None = None,
+    suite: str | None = None,
+    metrics: Sequence[str] = (),
+    drift: float | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """Compares two tuned configs, `git:` revisions, `cmd:` commands or saved results.
+
+    Thresholds and `drift` are shares: 0.05 is 5%. In `thresholds`, None leaves a name out.
+    """
+    from pinfer_tune.gate import comparing
+    from pinfer_tune.gate.live import Terms
+
+    limits = Thresholds(threshold, dict(thresholds or {}), timings=not counters_only)
+    options = comparing.Options(
+        build, suite, [metrics] if isinstance(metrics, str) else metrics, drift
+    )
+    terms = Terms(limits, time_s, Reporter(progress))
+    return comparing.compare(os.fspath(baseline), os.fspath(candidate), options, terms)
 
 
 def capture(

@@ -1,10 +1,13 @@
-"""Commands as a user can paste them."""
+"""Text that stays text: in a command that a user can paste, and in Markdown."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+
+from pinfer_tune.progress import printable
 
 
 def system_bytes(text: str) -> bytes:
@@ -28,3 +31,17 @@ def _quoted(argument: str) -> str:
 
 def shell_line(arguments: Iterable[str]) -> str:
     return " ".join(map(_quoted, arguments))
+
+
+def markdown_text(text: str) -> str:
+    """Markdown that shows as the text itself, and makes no link."""
+    marks = (
+        r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
+    )
+    return re.sub(marks, r"\\\g<0>", printable(text).strip())
+
+
+def markdown_table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [[markdown_text(cell) for cell in row] for row in (headers, *rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

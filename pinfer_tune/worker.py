@@ -33,14 +33,14 @@ def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float
 
     A job with a time-out must write no files, since it gets no time to clean up.
     """
-    command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    # Not through PYTHONPATH, which the programs that it runs would inherit.
+    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
+    command = [sys.executable, "-P", "-c", start, *filter(None, sys.path)]
     # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
     process = subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=environment,
         start_new_session=True,
     )
     assert process.stdin

@@ -7,13 +7,13 @@ import click
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, json_option, setup_options
+from pinfer_tune.gate.workload import Workload
 from pinfer_tune.measure.device import this_device
-from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.measure.speed import (
+    BENCH_SCHEMA_VERSION,
     DEFAULT_TOKENS,
     Details,
     Measured,
-    Passage,
     measure_fully,
     trace,
 )
@@ -24,8 +24,6 @@ from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.setup import Setup
-
-SCHEMA_VERSION = 1
 
 
 def _detail_rows(measured: Measured, details: Details) -> dict[str, str]:
@@ -68,23 +66,22 @@ def bench(
     click.get_current_context().with_resource(Turns(reporter.note).take())
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
-    tokens = tokens or (deployed.tuned.measured.tokens if deployed.tuned else DEFAULT_TOKENS)
-    reporter.note(f"Measuring {prepared.model} on {tokens} tokens.")
-    confirming, choosing = prepared.evaluation()
-    passage = Passage.of(confirming + choosing, tokens)
+    workload = Workload.of(deployed, setup, tokens)
+    passage = workload.passage
+    reporter.note(f"Measuring {prepared.model} on {passage.timed} tokens.")
     if trace_path:
         trace(deployed.spec, passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
     measured, details = measure_fully(deployed.spec, passage)
-    text = confirming + choosing if len(passage.tokens) > len(confirming) else confirming
-    quality = measure_quality(deployed.spec, prepared.reference(params), text, len(passage.tokens))
+    quality = workload.quality()
     measured, layers = measured.model_copy(update=asdict(quality)), selector_layers(deployed.spec)
     conversion = prepared.store.manifest.conversion
 
     label, offload = prepared.label(params), prepared.offloads.get(params.accelerator)
     if as_json:
+        facts = workload.facts(measured, quality)
         described = {
-            "schema_version": SCHEMA_VERSION,
+            "schema_version": BENCH_SCHEMA_VERSION,
             "model": prepared.model,
             "label": label,
             "quant": prepared.store.manifest.quant,
@@ -92,6 +89,8 @@ def bench(
             "backend": params.accelerator or prepared.backend,
             "processor": offload and asdict(offload.processor),
             "budget": {"memory_bytes": prepared.memory_bytes, "context": prepared.context},
+            "limits": {name: held.budget for name, held in facts.budgets.items()},
+            "work": facts.work,
             "params": params.model_dump(),
             "conversion": conversion and asdict(conversion),
             "selector_layers": [asdict(layer) for layer in layers],

@@ -10,6 +10,8 @@ from pathlib import Path
 from pinfer_tune import native
 from pinfer_tune.cores import cgroups, read_system_file, usable_cores
 
+_SAME_MEMORY = 0.1  # the kernels of identical devices keep a little more or less for themselves
+
 
 @dataclass(frozen=True)
 class Device:
@@ -19,6 +21,10 @@ class Device:
     isa: str
     cores: int  # that this process may use
     memory_bytes: int
+
+
+def same_memory(one_bytes: int, other_bytes: int) -> bool:
+    return abs(one_bytes - other_bytes) <= _SAME_MEMORY * other_bytes
 
 
 def _limits(root: Path) -> Iterator[tuple[Path, int]]:

@@ -147,7 +147,7 @@ def _race(
         )
 
 
-def _held_bytes(backend: Backend, layout: Layout, memory_bytes: int) -> int:
+def held_bytes(backend: Backend, layout: Layout, memory_bytes: int) -> int:
     """An accelerator's copies take no more than that, nor more than half of its memory."""
     if not isinstance(backend, Accelerator):
         return memory_bytes
@@ -174,7 +174,7 @@ def measure_kernels(
             results.append(KernelResult(backend.name, quant, "row products", None, 1, *figures))
         for record in backend.capabilities.records:
             layout, cases = ffn_layout(quant, record, shape), _FFN_CASES[record]
-            held = memory[: _held_bytes(backend, layout, memory_bytes)]
+            held = memory[: held_bytes(backend, layout, memory_bytes)]
             layers = FfnLayers(backend, layout, held, 0 if beside else threads)
             raced = _race([layers.masked(*case) for case in cases], probe, seconds)
             for (size, density), (speed, bandwidth, share, over_dense) in zip(

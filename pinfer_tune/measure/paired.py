@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -52,6 +53,7 @@ def geometric_mean(values: Sequence[float]) -> float:
     return float(np.exp(np.log(values).mean()))
 
 
+@lru_cache(maxsize=256)
 def student_t(degrees: int, confidence: float = 0.95) -> float:
     """The two-sided critical value. With t = sqrt(n) tan(a), a has density cos(a)^(n - 1)."""
     edges = np.linspace(0, math.pi / 2, 20_001)

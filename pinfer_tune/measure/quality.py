@@ -18,6 +18,8 @@ from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.model.quants import Floats
 
 QUALITY_TOKENS = 256
+# Summing in another order can move a quantised activation by one step. That is not a loss.
+_ROUNDING_KL, _ROUNDING_ERROR = 5e-3, 2e-2
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Quality:
         """What the quality budget bounds."""
         loss = self.error if self.kl is None else self.kl
         return math.inf if loss is None or math.isnan(loss) else loss
+
+
+def allowed_loss(quality: Quality, budget: float, *, lossy: bool) -> float:
+    return budget if lossy else max(budget, _ROUNDING_ERROR if quality.kl is None else _ROUNDING_KL)
 
 
 def outputs(engine: Engine, tokens: Sequence[int], step: int) -> Iterator[Floats]:

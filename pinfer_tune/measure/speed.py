@@ -21,7 +21,9 @@ from pinfer_tune.measure.timeline import Timeline, TimeSplit
 from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.store import RECORDS, Store
 
+BENCH_SCHEMA_VERSION = 1
 DEFAULT_TOKENS = 192
+STRETCHES = 8  # of the timed tokens, to tell how well their speed is known
 PROMPT_TOKENS = 256
 _TRACE_TOKENS = 32
 _ANSWER_TOKENS, _ANSWER_VALUES = 256, 64
@@ -70,6 +72,7 @@ class Details:
 
     prompt_tokens: int
     prefill_tokens_per_s: float | None
+    speed_error: float  # the standard error of tokens_per_s, as a share of it
     latency_p50_s: float
     prefetch_precision: float | None
     missed_clusters_per_token: float  # needed and not resident, whether prefetched or not
@@ -114,7 +117,7 @@ def _sample(output: Floats) -> Floats:
     return output.ravel()[:: output.size // _ANSWER_VALUES | 1].copy()
 
 
-def _decode(
+def decode(
     engine: Engine, tokens: Sequence[int], patience: Patience, answer: list[Floats]
 ) -> list[float]:
     """The seconds that each token took."""
@@ -140,6 +143,11 @@ def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tup
     return len(prompt) / (read - started), time.perf_counter() - started
 
 
+def _speed_error(times: Sequence[float]) -> float:
+    means = [part.mean() for part in np.array_split(times, min(len(times), STRETCHES))]
+    return float(np.std(means, ddof=1) / np.mean(means) / len(means) ** 0.5) if means[1:] else 0
+
+
 def time_here(
     spec: EngineSpec, passage: Passage, patience: Patience, with_prompt: bool = False
 ) -> Timed:
@@ -148,10 +156,10 @@ def time_here(
     held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)
 
-    warmed = _decode(engine, passage.tokens[: passage.warm_up], patience, answer)
+    warmed = decode(engine, passage.tokens[: passage.warm_up], patience, answer)
     before, kernel_before = engine.counters(), storage_read_bytes()
     with Timeline(engine, spec.backend) as timeline:
-        times = _decode(engine, passage.tokens[len(warmed) :][: passage.timed], patience, answer)
+        times = decode(engine, passage.tokens[len(warmed) :][: passage.timed], patience, answer)
     counters, kernel_after = engine.counters() - before, storage_read_bytes()
     prompt = list(islice(cycle(passage.text), min(PROMPT_TOKENS, engine.context) * with_prompt))
     prefill_speed, first_token_s = _prefill(engine, prompt, answer) if prompt else (None, None)
@@ -177,6 +185,7 @@ def time_here(
     details = Details(
         prompt_tokens=len(prompt),
         prefill_tokens_per_s=prefill_speed,
+        speed_error=_speed_error(times),
         latency_p50_s=float(np.quantile(times, 0.5)),
         prefetch_precision=counters.prefetch_precision,
         missed_clusters_per_token=(counters.misses + counters.prefetch_hits) / len(times),
@@ -196,11 +205,11 @@ def measure_fully(spec: EngineSpec, passage: Passage) -> tuple[Measured, Details
 
 def _trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
     engine = open_engine(spec)
-    _decode(engine, passage.tokens[: passage.warm_up], Patience(), [])
+    decode(engine, passage.tokens[: passage.warm_up], Patience(), [])
     with Timeline(engine, spec.backend, keep_spans=True) as timeline:
         for token in passage.tokens[passage.warm_up :][:_TRACE_TOKENS]:
             with timeline.token():
-                _decode(engine, [token], Patience(), [])
+                decode(engine, [token], Patience(), [])
     timeline.write(path)
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from pinfer_tune.errors import InputError
 
+LOCK_VARIABLE = "PINFER_TUNE_LOCK_DIR"
 _WAITING = "Another pinfer-tune is using this machine, so the two take turns."
 
 
 def _open(name: str) -> int:
     # Not TMPDIR, which differs between users. Android has no /tmp.
     shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    path = Path(os.environ.get("PINFER_TUNE_LOCK_DIR") or shared, f"pinfer-tune-{name}.lock")
+    path = Path(os.environ.get(LOCK_VARIABLE) or shared, f"pinfer-tune-{name}.lock")
     try:
         with suppress(FileExistsError):  # creating and opening at once fails on another user's file
             created = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
@@ -25,8 +26,7 @@ def _open(name: str) -> int:
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
         raise InputError(
-            f"cannot open the lock {path}: {error.strerror}; "
-            "name another folder in PINFER_TUNE_LOCK_DIR"
+            f"cannot open the lock {path}: {error.strerror}; name another folder in {LOCK_VARIABLE}"
         ) from error
 
 

@@ -12,6 +12,7 @@ import jinja2
 
 from pinfer_tune.files import atomic_file
 from pinfer_tune.progress import printable
+from pinfer_tune.quoting import markdown_table, markdown_text
 from pinfer_tune.report import resources, trials
 from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
 from pinfer_tune.report.wording import comparison_rows, deploy_command, verdict
@@ -76,27 +77,18 @@ def _html(page: _Page) -> str:
     return environment.from_string(template).render(page=page)
 
 
-def _plain(text: str) -> str:
-    """Markdown that shows as the text itself, and makes no link."""
-    marks = (
-        r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )"
-    )
-    return re.sub(marks, r"\\\g<0>", printable(text).strip())
-
-
 def _markdown(page: _Page) -> Iterator[str]:
     command = printable(page.command)
-    yield from (f"# {_plain(page.verdict)}", f"    {command}", f"Tuned: {_plain(page.terms)}")
-    yield from map(_plain, page.notes)
+    yield from (
+        f"# {markdown_text(page.verdict)}",
+        f"    {command}",
+        f"Tuned: {markdown_text(page.terms)}",
+    )
+    yield from map(markdown_text, page.notes)
     for section in page.sections:
-        yield from (f"## {section.title}", _plain(section.text))
+        yield from (f"## {section.title}", markdown_text(section.text))
         if section.table.rows:
-            lines = [
-                [_plain(cell) for cell in row]
-                for row in (section.table.headers, *section.table.rows)
-            ]
-            lines.insert(1, ["---"] * len(lines[0]))
-            yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+            yield markdown_table(section.table.headers, section.table.rows)
 
 
 def _cell(value: object) -> object:

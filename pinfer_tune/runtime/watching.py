@@ -72,12 +72,13 @@ def _end_descendants() -> None:
 
 
 class Child:
-    def __init__(self, launch: Launch, bounds: Bounds, outputs: list[IO[bytes]]) -> None:
-        self._name, self._bounds, self._outputs = Path(launch.command[0]).name, bounds, outputs
+    def __init__(self, launch: Launch, bounds: Bounds, outputs: list[IO[bytes]], name: str) -> None:
+        self._name, self._bounds, self._outputs = name, bounds, outputs
         self._available_bytes, self._done = available_memory(), threading.Event()
         self.peak_rss_bytes = 0
         self.breach: RunError | None = None
         inherited = {k: v for k, v in os.environ.items() if not f"{k}=".startswith(bounds.hidden)}
+        self.started = time.perf_counter()
         try:
             self.process = subprocess.Popen(
                 launch.command,
@@ -149,12 +150,12 @@ class Child:
 
 
 @contextmanager
-def watched(launch: Launch, bounds: Bounds) -> Iterator[Child]:
+def watched(launch: Launch, bounds: Bounds, name: str = "") -> Iterator[Child]:
     """Only for a worker, since it ends all of this process's descendants."""
     if sys.platform in ("linux", "android"):
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with TemporaryFile() as stdout, TemporaryFile() as stderr:
-        child = Child(launch, bounds, [stdout, stderr])
+        child = Child(launch, bounds, [stdout, stderr], name or Path(launch.command[0]).name)
         try:
             yield child
         except RunError:

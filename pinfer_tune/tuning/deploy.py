@@ -11,7 +11,7 @@ from pinfer_tune.engine.params import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.measure.backends import vet
-from pinfer_tune.measure.device import Device, this_device
+from pinfer_tune.measure.device import Device, same_memory, this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
@@ -29,8 +29,6 @@ from pinfer_tune.units import MIB, format_size
 
 Fixed = dict[str, Any]
 
-_SAME_MEMORY = 0.1  # the kernels of identical devices keep a little more or less for themselves
-
 
 @dataclass(frozen=True)
 class Deployment:
@@ -47,7 +45,7 @@ def device_warning(tuned_on: Device) -> str | None:
         for name in ("cpu", "machine", "system", "isa", "cores")
         if getattr(tuned_on, name) != getattr(here, name)
     ]
-    if abs(tuned_on.memory_bytes - here.memory_bytes) > _SAME_MEMORY * here.memory_bytes:
+    if not same_memory(tuned_on.memory_bytes, here.memory_bytes):
         sizes = [format_size(device.memory_bytes) for device in (tuned_on, here)]
         differences.append(f"memory: {sizes[0]} there, {sizes[1]} here")
     if not differences:

@@ -10,7 +10,7 @@ import numpy as np
 from pinfer_tune import worker
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, OutOfMemoryError, RunError, WrongAnswerError
-from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, measure_quality
+from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, allowed_loss, measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage, Patience, Timed, time_here
 from pinfer_tune.model.quants import Floats
 from pinfer_tune.progress import Reporter
@@ -31,15 +31,13 @@ _RUNAWAY = 1.25  # a worker is stopped at this many budgets; its true peak is ch
 _SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
 # Far above rounding, and above what a quality budget allows; a wrong output is about 1 off.
 _LOSSLESS_DEVIATION, _LOSSY_DEVIATION = 0.15, 0.5
-# Summing in another order can move a quantised activation by one step. That is not a loss.
-_ROUNDING_KL, _ROUNDING_ERROR = 5e-3, 2e-2
 
 
 def _excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
-    name, allowed, rounding = "a KL divergence", budget.max_kl, _ROUNDING_KL
+    name, allowed = "a KL divergence", budget.max_kl
     if quality.kl is None:
-        name, allowed, rounding = "a relative error", budget.max_error, _ROUNDING_ERROR
-    if quality.loss <= (allowed if lossy else max(allowed, rounding)):
+        name, allowed = "a relative error", budget.max_error
+    if quality.loss <= allowed_loss(quality, allowed, lossy=lossy):
         return None
     return f"{name} of {quality.loss:.3g}, over the budget of {allowed:g}"
 

@@ -1,0 +1,83 @@
+"""`cmd:` operands, and running what the user typed. Only for a worker: see `watched`."""
+
+import re
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryDirectory
+
+from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.files import validate
+from pinfer_tune.gate.judging import Judged
+from pinfer_tune.gate.live import Terms, race
+from pinfer_tune.gate.observed import Observed, Run, Timing
+from pinfer_tune.measure.reading import Reading
+from pinfer_tune.measure.turns import LOCK_VARIABLE
+from pinfer_tune.progress import Reporter
+from pinfer_tune.runtime.launch import Launch
+from pinfer_tune.runtime.watching import Bounds, watched
+
+_SHOWN_LINES = 30
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool
+    reading: Reading
+
+    @classmethod
+    def parse(cls, spec: str) -> "Metric":
+        match = re.fullmatch(r"\s*(higher|lower):(.+)", spec, re.IGNORECASE | re.DOTALL)
+        if not match:
+            raise InputError(
+                f"--metric {spec!r} must say which way is better, "
+                "like higher:tokens_per_s or 'lower:took ([0-9.]+) ms'"
+            )
+        name = match[2].strip()
+        reading = validate(Reading, {"pattern" if "(" in name else "key": name}, "--metric")
+        return cls(name, match[1].lower() == "higher", reading)
+
+
+def in_shell(line: str, environment: Mapping[str, str]) -> Launch:
+    return Launch(("sh", "-c", line), dict(environment))
+
+
+def execute(
+    name: str, launch: Launch, timeout_s: float, reporter: Reporter
+) -> tuple[float, list[str]]:
+    """Its seconds, and its two outputs. If it fails, the end of those is shown."""
+    with watched(launch, Bounds(timeout_s), name) as child:
+        code = child.process.wait()
+        elapsed_s = time.perf_counter() - child.started
+        if code:
+            lines = [line for text in child.outputs() for line in text.splitlines()[-_SHOWN_LINES:]]
+            for line in lines if len(lines) > 1 else ():
+                reporter.note(f"| {line.expandtabs()}")
+            raise child.failure()
+        return elapsed_s, child.outputs()
+
+
+def _run(
+    launch: Launch,
+    metrics: Sequence[Metric],
+    reporter: Reporter,
+    _: Collection[str] | None,
+    timeout_s: float,
+) -> Run:
+    elapsed_s, outputs = execute("its command", launch, timeout_s, reporter)
+    found = {}
+    for metric in metrics:
+        if (value := metric.reading.read(*outputs)) <= 0:
+            raise RunError(f"{metric.name} is {value:g}, and a ratio needs more than 0")
+        found[metric.name] = Observed(Timing("value", value, metric.higher_is_better))
+    return found or {"command": Observed(Timing("time_s", elapsed_s))}
+
+
+def compare_commands(lines: Sequence[str], metrics: Sequence[Metric], terms: Terms) -> Judged:
+    with TemporaryDirectory(prefix="pinfer-tune-gate-") as locks:
+        # A command may be pinfer-tune itself, which must not wait for the turn that we hold.
+        launches = (in_shell(line, {LOCK_VARIABLE: locks}) for line in lines)
+        baseline, candidate = (partial(_run, one, metrics, terms.reporter) for one in launches)
+        return race(baseline, candidate, terms)

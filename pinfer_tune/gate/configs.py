@@ -1,0 +1,122 @@
+"""Tuned configs as operands: each is run as it would be deployed."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pinfer_tune import registry, worker
+from pinfer_tune.errors import InputError, WrongAnswerError
+from pinfer_tune.gate.judging import Judged
+from pinfer_tune.gate.live import ROLES, Side, Terms, blaming, race
+from pinfer_tune.gate.observed import Budgeted, Facts, Observed, Run, Timing
+from pinfer_tune.gate.workload import Workload
+from pinfer_tune.measure.speed import Patience, time_here
+from pinfer_tune.memo import weights_digest
+from pinfer_tune.progress import Reporter
+from pinfer_tune.runtime.program import Job
+from pinfer_tune.runtime.watching import Bounds
+from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.setup import DEFAULT_MAX_KL, Setup
+from pinfer_tune.tuning.texts import builtin_texts
+from pinfer_tune.tuning.tuned import AnyTuned, RuntimeTuned, Tuned
+
+
+@dataclass(frozen=True)
+class Config:
+    path: str
+    tuned: AnyTuned
+
+    @property
+    def weights(self) -> str:
+        tuned = self.tuned
+        if isinstance(tuned, Tuned):
+            return tuned.store.weights
+        return tuned.runtime.weights or tuned.model
+
+    @property
+    def runner(self) -> str:
+        return "pinfer-tune" if isinstance(self.tuned, Tuned) else self.tuned.backend
+
+
+def _engine_side(workload: Workload) -> Side:
+    quality = workload.quality()
+
+    def run(_: Collection[str] | None, timeout_s: float) -> Run:
+        job = partial(time_here, workload.deployed.spec, workload.passage, Patience())
+        measured = worker.call(job, timeout_s).measured
+        timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
+        return {"decode": Observed(timing, workload.facts(measured, quality))}
+
+    return run
+
+
+def _runtime_side(tuned: RuntimeTuned) -> Side:
+    try:
+        runtime = registry.runtime(tuned.backend)
+    except InputError as error:
+        raise InputError(
+            f"its runtime {tuned.backend} is no plugin; compare its launch commands with cmd:"
+        ) from error
+    if tuned.runtime.weights not in (None, weights_digest(tuned.model)):
+        raise InputError(f"{tuned.model} is missing, or does not hold the tuned weights")
+    budget, values, objective = tuned.budget, tuned.params.root, tuned.search.objective
+    job = Job(
+        tuned.model, Path(tuned.runtime.program).parent, builtin_texts(), objective,
+        budget.context, budget.memory_bytes, budget.max_kl, time_s=0,
+    )  # fmt: skip
+    program, breach, budgets = runtime.open(job), None, {}
+    if unknown := {knob.name for knob in program.knobs} ^ values.keys():
+        raise InputError(f"it does not fit this {program.name}, as to {min(unknown)}; tune again")
+    try:
+        if (kl := program.check(values, Bounds(program.first_run_s)).kl) is not None:
+            most = DEFAULT_MAX_KL if budget.max_kl is None else budget.max_kl
+            budgets["kl"] = Budgeted(value=kl, budget=most)
+    except WrongAnswerError as error:
+        breach = str(error)
+
+    def run(_: Collection[str] | None, timeout_s: float) -> Run:
+        speed, held = program.run(values, Bounds(timeout_s), confirming=True), dict(budgets)
+        if budget.memory_bytes:
+            held["peak_rss_bytes"] = Budgeted(
+                value=speed.peak_rss_bytes, budget=budget.memory_bytes
+            )
+        facts = Facts(budgets=held)
+        if objective == "ttft" and speed.time_to_first_token_s:
+            timing = Timing("time_s", speed.time_to_first_token_s)
+            return {"first token": Observed(timing, facts, breach)}
+        return {"decode": Observed(Timing("tokens_per_s", speed.tokens_per_s, True), facts, breach)}
+
+    return run
+
+
+def _sides(configs: Sequence[Config], reporter: Reporter) -> list[Side]:
+    """Both decode the baseline's tokens."""
+    sides: list[Side] = []
+    workload = None
+    for role, config in zip(ROLES, configs, strict=True):
+        with blaming(role), reporter.task(f"Checking the {role}'s quality"):
+            if isinstance(config.tuned, RuntimeTuned):
+                sides.append(_runtime_side(config.tuned))
+                continue
+            deployed = deployment(config.path, Setup(), reporter, measured=True)
+            workload = (
+                replace(workload, deployed=deployed) if workload else Workload.of(deployed, Setup())
+            )
+            sides.append(_engine_side(workload))
+    return sides
+
+
+def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Judged:
+    if baseline.runner != candidate.runner:
+        raise InputError(
+            f"the baseline was tuned for {baseline.runner} and the candidate for "
+            f"{candidate.runner}, which are not timed alike"
+        )
+    if baseline.weights != candidate.weights:
+        raise InputError(
+            "the two were tuned for other weights "
+            f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"
+        )
+    first, second = _sides([baseline, candidate], terms.reporter)
+    return race(first, second, terms)

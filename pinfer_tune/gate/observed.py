@@ -1,0 +1,50 @@
+"""What one run of an operand showed, whatever its kind."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SCHEMA_VERSION = 1
+EXTRA_INFO_KEY = "pinfer_tune"
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Budgeted(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    value: float
+    budget: Amount
+
+
+class Facts(BaseModel):
+    """What needs no statistics. A pytest benchmark keeps this in its `extra_info`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    schema_version: int = SCHEMA_VERSION
+    counters: dict[str, Amount] = {}
+    budgets: dict[str, Budgeted] = {}
+    work: str | None = None  # differs where two runs had other inputs
+    label: str | None = None  # what qualifies its speed
+
+
+@dataclass(frozen=True)
+class Timing:
+    metric: str
+    value: float  # more than 0
+    higher_is_better: bool = False
+    # Of a saved run alone: the relative standard error, and how many samples gave it.
+    error: float = 0
+    samples: int = 0
+
+
+@dataclass(frozen=True)
+class Observed:
+    timing: Timing
+    facts: Facts = field(default_factory=Facts)
+    breach: str | None = None  # a limit of its own that it failed
+
+
+Run = dict[str, Observed]  # by benchmark

@@ -1,0 +1,61 @@
+"""A config of our engine on fixed tokens, and what it is held to beside its speed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pinfer_tune.gate.observed import Budgeted, Facts
+from pinfer_tune.measure.quality import Quality, allowed_loss, measure_quality
+from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage
+from pinfer_tune.memo import digest
+from pinfer_tune.tuning.deploy import Deployment
+from pinfer_tune.tuning.setup import Setup, max_loss
+
+
+@dataclass(frozen=True)
+class Workload:
+    deployed: Deployment
+    setup: Setup
+    passage: Passage
+    judged: Sequence[int]  # the text that quality is measured on
+
+    @classmethod
+    def of(cls, deployed: Deployment, setup: Setup, tokens: int | None = None) -> "Workload":
+        tokens = tokens or (deployed.tuned.measured.tokens if deployed.tuned else DEFAULT_TOKENS)
+        confirming, choosing = deployed.prepared.evaluation()
+        passage = Passage.of(confirming + choosing, tokens)
+        text = confirming + choosing if len(passage.tokens) > len(confirming) else confirming
+        return cls(deployed, setup, passage, text)
+
+    def quality(self) -> Quality:
+        spec = self.deployed.spec
+        reference = self.deployed.prepared.reference(spec.params)
+        return measure_quality(spec, reference, self.judged, len(self.passage.tokens))
+
+    def counted(self, read_bytes_per_token: float, hit_rate: float) -> Facts:
+        prepared = self.deployed.prepared
+        return Facts(
+            counters={"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate},
+            work=digest(prepared.store.manifest.weights, self.passage.tokens),
+            label=prepared.label(self.deployed.spec.params),
+        )
+
+    def _max_loss(self) -> float:
+        """The one that was asked for, or else the tuned one."""
+        model, tuned = self.deployed.prepared.store.architecture, self.deployed.tuned
+        name = "max_kl" if model.transformer else "max_error"
+        if tuned and getattr(self.setup, name) is None:
+            return float(getattr(tuned.budget, name))
+        return max_loss(self.setup, model)
+
+    def budgets(self, peak_rss_bytes: int, quality: Quality) -> dict[str, Budgeted]:
+        most = allowed_loss(quality, self._max_loss(), lossy=self.deployed.spec.params.lossy)
+        memory_bytes = self.deployed.prepared.memory_bytes
+        return {
+            "peak_rss_bytes": Budgeted(value=peak_rss_bytes, budget=memory_bytes),
+            "error" if quality.kl is None else "kl": Budgeted(value=quality.loss, budget=most),
+        }
+
+    def facts(self, measured: Measured, quality: Quality) -> Facts:
+        counted = self.counted(measured.read_bytes_per_token, measured.hit_rate)
+        budgets = self.budgets(measured.peak_rss_bytes, quality)
+        return counted.model_copy(update={"budgets": budgets})

@@ -1,0 +1,99 @@
+"""Tuned configs as operands, and the pytest fixture."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import cli, cli_json
+
+from pinfer_tune import InputError, compare
+
+STORED = Path(__file__).parents[1] / "formats" / "1"
+
+
+@pytest.fixture(scope="module")
+def tuned(streaming, tmp_path_factory):
+    out = tmp_path_factory.mktemp("tuned")
+    knobs = ["--set", "hot_neuron_threshold=0.1", "--set", "prefetch_depth=0"]
+    cli("run", *streaming, *knobs, "--trials", 1, "--time", "20s", "--out", out)
+    return out
+
+
+def edited(tuned, folder, **params):
+    shutil.copytree(tuned, folder)
+    config = json.loads((folder / "tuned.json").read_text())
+    config["params"] |= params
+    (folder / "tuned.json").write_text(json.dumps(config))
+    return folder
+
+
+def verdicts(found):
+    return {check.metric: check.verdict for check in found.checks}
+
+
+def test_a_config_repeats_its_counters_and_keeps_its_budgets(tuned):
+    found = compare(tuned, tuned / "tuned.json", threshold=1e6, time_s=600)
+    metrics = ["tokens_per_s", "read_bytes_per_token", "hit_rate", "peak_rss_bytes", "kl"]
+    assert verdicts(found) == dict.fromkeys(metrics, "pass")
+    assert found.checks[1].candidate == cli_json("bench", tuned)["read_bytes_per_token"] > 0
+
+
+def test_a_smaller_cache_regresses_the_counters(tuned, tmp_path):
+    found = compare(tuned, edited(tuned, tmp_path / "small", cache_size=0), counters_only=True)
+    assert [check.verdict for check in found.checks] == ["regression"] * 2 + ["pass"] * 2
+
+
+def test_quality_is_measured_again_and_not_taken_from_the_file(tuned, tmp_path):
+    lossy = edited(tuned, tmp_path / "lossy", routing_slack=[0.9])
+    assert verdicts(compare(tuned, lossy, counters_only=True))["kl"] == "regression"
+
+
+@pytest.mark.parametrize(
+    ("other", "words"), [("tile", "other weights"), ("runtime", "timed alike")]
+)
+def test_configs_that_do_other_work_are_refused(tuned, other, words):
+    with pytest.raises(InputError, match=words):
+        compare(tuned, STORED / other)
+
+
+def run_pytest(folder, source, *options):
+    (folder / "test_it.py").write_text(source)
+    command = [sys.executable, "-P", "-m", "pytest", *options]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_fixture_records_what_bench_measures(tuned, tmp_path):
+    source = f"""
+def test_config(pinfer_benchmark):
+    assert pinfer_benchmark.config({str(tuned)!r}, tokens=24, rounds=2)["hit_rate"] < 1
+
+def test_backend(pinfer_benchmark):
+    pinfer_benchmark.backend("native", hidden=64, neurons=320, density=0.5, memory_bytes=1)
+"""
+    run_pytest(tmp_path, source, "--benchmark-json=saved.json", "--benchmark-max-time=0.01")
+    saved = tmp_path / "saved.json"
+    config, backend = (
+        one["extra_info"]["pinfer_tune"] for one in json.loads(saved.read_text())["benchmarks"]
+    )
+    bench = cli_json("bench", tuned, "--tokens", 24)
+    assert config["counters"] == {key: bench[key] for key in ("read_bytes_per_token", "hit_rate")}
+    assert {name: held["budget"] for name, held in config["budgets"].items()} == bench["limits"]
+    assert backend["counters"] == {"weight_bytes": 3 * 64 * 160 * 18 // 32}
+    assert backend["label"] == "synthetic, FFN-only"
+    found = compare(saved, saved, counters_only=True)
+    assert [check.verdict for check in found.checks] == ["pass"] * 5
+
+
+def test_an_unrelated_test_run_imports_nothing_but_the_plugin(tmp_path):
+    source = """
+import sys
+
+def test_modules():
+    ours = {name for name in sys.modules if name.startswith(("pinfer_tune", "numpy", "pydantic"))}
+    assert ours == {"pinfer_tune", "pinfer_tune.gate", "pinfer_tune.gate.pytest_plugin"}
+"""
+    run_pytest(tmp_path, source, "-p", "no:benchmark")

@@ -1,0 +1,133 @@
+"""`git:` operands. The benchmarks have a made-up clock, so no verdict depends on the machine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+from support import cli, need
+
+SUITE = """
+import pytest
+from costs import COSTS
+
+now = [0.0]
+
+
+@pytest.mark.benchmark(timer=lambda: now[0])
+@pytest.mark.parametrize("name", COSTS)
+def test_it(benchmark, name):
+    benchmark.pedantic(lambda: now.append(now.pop() + COSTS[name]), rounds=3)
+
+
+def test_no_benchmark():
+    raise AssertionError
+"""
+EXTENSION = """
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "costs"};
+PyMODINIT_FUNC PyInit_costs(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyModule_AddObject(module, "COSTS", Py_BuildValue("{s:d}", "c", %s));
+    return module;
+}
+"""
+
+
+class Repository:
+    def __init__(self, folder):
+        need(shutil.which("git"), "needs git")
+        self.folder = folder
+        folder.mkdir()
+        self.git("init", "--quiet")
+
+    def git(self, *arguments):
+        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
+        return subprocess.check_output(command, cwd=self.folder, text=True)
+
+    def commit(self, files):
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            (self.folder / name).write_text(text)
+        self.git("add", ".")
+        self.git("commit", "--quiet", "--allow-empty", "--message=Change")
+
+    def gate(self, *options, within=".", refs=("git:HEAD~1", "git:HEAD"), **more):
+        arguments = ("gate", *refs, "--time", "10m", "--json", *options)
+        result = cli(*arguments, cwd=self.folder / within, check=False, **more)
+        assert len(self.git("worktree", "list").splitlines()) == 1
+        return result
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return Repository(tmp_path / "a 'project' 模型")
+
+
+def verdicts(result):
+    assert result.stdout, result.stderr
+    checks = json.loads(result.stdout)["checks"]
+    return {check["benchmark"].partition("[")[2][:-1]: check["verdict"] for check in checks}
+
+
+def test_each_benchmark_of_two_revisions_gets_its_verdict(repository):
+    before = dict.fromkeys(["same", "slower", "faster", "allowed", "lost", "dropped"], 1)
+    after = {"same": 1.04, "slower": 1.06, "faster": 0.5, "allowed": 1.2, "new": 1}
+    ini = "[pytest]\naddopts = -n 2 --benchmark-disable\n"
+    files = {"perf/test_speed.py": SUITE, "perf/pytest.ini": ini}
+    repository.commit(files | {"perf/costs.py": f"COSTS = {before}"})
+    repository.commit({"perf/costs.py": f"COSTS = {after}"})
+    (repository.folder / "perf" / "costs.py").write_text("not committed")
+    thresholds = ["--threshold", "test_it[allowed]=25%", "--threshold", "*dropped*=off"]
+    result = repository.gate(*thresholds, within="perf")
+    assert verdicts(result) == {
+        "same": "pass",
+        "slower": "regression",
+        "faster": "improved",
+        "allowed": "pass",
+        "lost": "incomparable",
+    }
+    assert result.returncode == 1
+    assert "not compared: test_speed.py::test_it[new]" in result.stdout
+    assert "not committed" in result.stdout
+    assert repository.git("status", "--porcelain") == " M perf/costs.py\n"
+
+
+def test_each_revision_builds_its_own_extension_into_its_own_environment(repository):
+    repository.commit({"bench/test_speed.py": SUITE, "costs.c": EXTENSION % "1.0"})
+    repository.commit({"costs.c": EXTENSION % "1.15"})
+    packages = "$(python -c 'import site; print(site.getsitepackages()[0])')"
+    build = f'cc -shared -fPIC -I{sysconfig.get_path("include")} costs.c -o "{packages}/costs.so"'
+    result = repository.gate("--build", build, "--suite", "bench -k 'it or nothing'")
+    assert verdicts(result) == {"c": "regression"}
+    assert json.loads(result.stdout)["checks"][0]["change"] == pytest.approx(0.15)
+
+
+def test_a_copy_of_the_project_from_elsewhere_is_never_timed(repository):
+    for cost in (1, 2):
+        repository.commit({"test_speed.py": SUITE, "src/costs.py": f"COSTS = {{'x': {cost}}}"})
+    result = repository.gate(env=os.environ | {"PYTHONPATH": str(repository.folder / "src")})
+    assert result.returncode == 2
+    assert "costs.py, which is not of that revision" in result.stderr
+
+
+def test_failures_name_their_side_and_show_their_output(repository):
+    repository.commit({"test_speed.py": SUITE, "costs.py": "COSTS = {'x': 1}"})
+    repository.commit({"costs.py": "COSTS = {'x': None}"})
+    for options, more, words in [
+        ((), {}, ["the candidate: pytest failed", "TypeError"]),
+        (("--build", "echo one; echo two; exit 4"), {}, ["| one", "baseline: its build failed"]),
+        ((), {"refs": ("git:--help", "git:HEAD")}, ["there is no revision '--help'"]),
+    ]:
+        result = repository.gate(*options, **more)
+        assert (result.returncode, result.stdout) == (2, "")
+        assert all(word in result.stderr for word in words), result.stderr
+
+
+def test_a_suite_without_benchmarks_does_not_pass(repository):
+    repository.commit({"README": ""})
+    repository.commit({})
+    result = repository.gate()
+    assert (result.returncode, json.loads(result.stdout)["verdict"]) == (2, "incomparable")

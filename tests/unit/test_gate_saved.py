@@ -1,0 +1,217 @@
+"""Saved results as operands, and what the gate writes."""
+
+import codecs
+import json
+import os
+import subprocess
+import sys
+from copy import deepcopy
+from html import unescape
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from support import cli
+
+from pinfer_tune import Comparison, InputError, compare
+from pinfer_tune.gate.thresholds import Thresholds, parse_thresholds
+
+STORED = Path(__file__).parents[1] / "formats" / "1" / "results"
+AWKWARD = "t.py::test[<b>a|b</b> *c* `d` & @you \x1b[0m 模型]"
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """What pytest-benchmark itself writes."""
+    folder = tmp_path_factory.mktemp("suite")
+    (folder / "test_a.py").write_text("def test_a(benchmark):\n    benchmark(sum, range(999))\n")
+    options = ["--benchmark-json=saved.json", "--benchmark-max-time=0.01"]
+    subprocess.run([sys.executable, "-m", "pytest", *options], cwd=folder, check=True)
+    return json.loads((folder / "saved.json").read_text())
+
+
+def suite(real, times, **machine):
+    def entry(name, samples):
+        samples = samples if isinstance(samples, list) else [samples] * 20
+        stats = {"median": sorted(samples)[len(samples) // 2], "rounds": len(samples)}
+        first = real["benchmarks"][0]
+        return first | {"fullname": name, "stats": first["stats"] | stats | {"data": samples}}
+
+    info = deepcopy(real["machine_info"])
+    info["cpu"] |= {"brand_raw": "Some CPU @ 3.00GHz"} | machine.pop("cpu", {})
+    benchmarks = [entry(*item) for item in times.items()]
+    return real | {"machine_info": info | machine, "benchmarks": benchmarks}
+
+
+def llama_bench(*rows):
+    common = {"build_commit": "abc", "cpu_info": "Some CPU", "gpu_info": "", "n_threads": 2}
+    common |= {"model_type": "llama 1B Q4_0", "n_prompt": 0, "n_gen": 128}
+    return [common | row | {"samples_ts": [row["avg_ts"] + d for d in (-1, 0, 1)]} for row in rows]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(*contents):
+        paths = [tmp_path / f"{index}.json" for index in range(len(contents))]
+        for path, content in zip(paths, contents, strict=True):
+            path.write_text(json.dumps(content))
+        return paths
+
+    return save
+
+
+def verdicts(found):
+    return [check.verdict for check in found.checks]
+
+
+def test_pytest_benchmarks_own_file_is_read(real, save):
+    (check,) = compare(*save(real, real)).checks
+    assert (check.benchmark, check.change) == ("test_a.py::test_a", 0)
+    assert check.baseline == real["benchmarks"][0]["stats"]["median"]
+
+
+def test_a_saved_slowdown_must_clear_the_threshold_the_noise_and_the_drift(real, save):
+    before = dict.fromkeys(["same", "slow", "fast", "drifted", "noisy", "once"], 1)
+    after = before | {"slow": 1.3, "fast": 0.7, "drifted": 1.07, "once": [2]}
+    paths = save(suite(real, before), suite(real, after | {"noisy": [0.8] * 10 + [1.3] * 10}))
+    assert verdicts(compare(*paths)) == ["pass", "regression", "improved", *["inconclusive"] * 3]
+    assert verdicts(compare(*paths, drift=0))[3] == "regression"
+
+
+@pytest.mark.parametrize(
+    ("machine", "verdict", "words"),
+    [
+        ({"cpu": {"hz_actual": [1, 0], "brand_raw": "Some CPU @ 2.1 GHz"}}, "pass", ""),
+        ({"node": "runner-7"}, "pass", "against runner-7"),
+        ({"cpu": {"brand_raw": "Other CPU"}}, "incomparable", "Some CPU against Other CPU"),
+        ({"cpu": {"count": 999}}, "incomparable", "against 999"),
+        ({"cpu": {"brand_raw": None}}, "incomparable", "does not name its processor"),
+    ],
+)
+def test_another_machine_never_passes_but_another_frequency_does(
+    real, save, machine, verdict, words
+):
+    found = compare(*save(suite(real, {"x": 1}), suite(real, {"x": 1}, **machine)))
+    assert found.verdict == verdict
+    assert words in found.model_dump_json()
+
+
+def test_a_renamed_benchmark_fails_until_it_is_left_out(real, save):
+    paths = save(suite(real, {"old": 1, "x": 1}), suite(real, {"new": 1, "x": 1}))
+    result = cli("gate", *paths, "--threshold", "olde=off", check=False)
+    assert result.returncode == 2
+    assert "missing from the candidate" in result.stdout
+    assert "did you mean old?" in result.stdout
+    (config := paths[0].with_name("gate.toml")).write_text('[threshold]\nold = "off"\nx = "7,5 %"')
+    assert "7.5%" in cli("gate", *paths, "--config", config).stdout
+
+
+def test_llama_bench_tests_are_told_apart_by_the_options_that_vary(save):
+    rows = [{"avg_ts": 400}, {"avg_ts": 300, "n_threads": 1}, {"avg_ts": 900, "n_prompt": 512}]
+    slower = [row | {"build_commit": "def"} for row in (rows[0] | {"avg_ts": 300}, *rows[1:])]
+    found = compare(*save(llama_bench(*rows), llama_bench(*slower)))
+    assert {check.benchmark: check.verdict for check in found.checks} == {
+        "llama 1B Q4_0::tg128[n_threads=2]": "regression",
+        "llama 1B Q4_0::tg128[n_threads=1]": "pass",
+        "llama 1B Q4_0::pp512+tg128": "pass",
+    }
+    assert "build_commit: abc against def" in found.notes[1]
+    on_gpu = llama_bench(rows[0] | {"gpu_info": "Some GPU"})
+    assert compare(*save(llama_bench(rows[0]), on_gpu)).verdict == "incomparable"
+
+
+def test_our_own_results_gate_counters_on_any_machine_but_only_on_the_same_tokens(save):
+    ours = json.loads((STORED / "bench.json").read_text()) | {"speed_error": 0}
+
+    def judge(**changes):
+        return {c.metric: c.verdict for c in compare(*save(ours, ours | changes)).checks}
+
+    passing = judge()
+    assert set(passing.values()) == {"pass"}
+    for metric, factor in [("tokens_per_s", 0.8), ("hit_rate", 0.999), ("peak_rss_bytes", 99)]:
+        assert judge(**{metric: ours[metric] * factor}) == passing | {metric: "regression"}
+    assert judge(kl=0.5)["kl"] == "regression"
+    elsewhere = judge(device=ours["device"] | {"cpu": "Other"})
+    assert elsewhere == passing | {"tokens_per_s": "incomparable"}
+    assert judge(work="other") == {"tokens_per_s": "incomparable"}
+
+
+def test_stored_results_open_whole():
+    stored = json.loads((STORED / "gate.json").read_text())
+    assert Comparison.model_validate(stored).model_dump(exclude_unset=True) == stored
+    found = compare(STORED / "pytest.json", STORED / "pytest.json", counters_only=True)
+    assert (found.verdict, len(found.checks)) == ("pass", 4)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+)
+def test_a_result_that_windows_saved_is_the_same(tmp_path, encode):
+    original = STORED / "bench.json"
+    (copy := tmp_path / "BENCH.TXT").write_bytes(encode(original.read_text()))
+    assert compare(original, copy).checks == compare(original, original).checks
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda ours: ours | {"schema_version": 2}, "upgrade pinfer-tune"),
+        (lambda ours: ours | {"tokens_per_s": 0}, "tokens_per_s: Input should be greater than 0"),
+        (lambda ours: {k.replace("hit_rate", "hitrate"): v for k, v in ours.items()}, "hitrate"),
+        (lambda ours: {"some": "thing"}, "holds no results"),
+        (lambda ours: [], "holds no results"),
+        (lambda ours: llama_bench({"avg_ts": 9}), "the candidate from llama-bench"),
+        (lambda ours: llama_bench({"avg_ts": 9}, {"avg_ts": 8}), "tg128 twice"),
+    ],
+)
+def test_a_result_that_cannot_be_used_says_why(save, edit, words):
+    ours = json.loads((STORED / "bench.json").read_text())
+    with pytest.raises(InputError, match=words):
+        compare(*save(ours, edit(ours)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "timing", "counter"),
+    [
+        ("test_a=9%", 0.09, 0),
+        ("t.py::test_a[x=1]=9%", 0.09, 0),
+        ("test_*=off", None, None),
+        ("test=9%", 0.05, 0),
+        ("time_s=off", None, 0),
+        ("test_a:reads=2%", 0.05, 0.02),
+        ("test_b:reads=2%", 0.05, 0),
+    ],
+)
+def test_a_threshold_names_benchmarks_or_metrics(setting, timing, counter):
+    limits, name = Thresholds(*parse_thresholds([setting])), "t.py::test_a[x=1]"
+    assert (limits.of_timing(name, "time_s"), limits.of_exact(name, "reads")) == (timing, counter)
+
+
+def test_every_output_has_every_verdict_and_names_stay_text(real, save, tmp_path):
+    before = dict.fromkeys([AWKWARD, "same", "unclear", "lost"], 1)
+    paths = save(suite(real, before), suite(real, {AWKWARD: 2, "same": 1, "unclear": 1.05}))
+    junit, summary = tmp_path / "new" / "gate.xml", tmp_path / "summary.md"
+    summary.write_text("Earlier.\n")
+    options = ["--junit", junit, "--markdown", summary, "--build", "make"]
+    env = os.environ | {"GITHUB_STEP_SUMMARY": str(summary)}
+    result, shown = cli("gate", *paths, *options, check=False, env=env), ascii(AWKWARD[:-3])[1:-1]
+    assert result.returncode == 1
+    assert shown in result.stdout
+    assert "--build has no effect on a saved result" in result.stdout
+
+    (tests,) = ElementTree.parse(junit).getroot()
+    assert [tests.get(key) for key in ("tests", "failures", "errors", "skipped")] == list("4111")
+    cases = tests.findall("testcase")
+    assert [case[0].tag for case in cases] == ["failure", "system-out", "skipped", "error"]
+    assert cases[0].get("classname").startswith(shown)
+
+    html = MarkdownIt().enable("table").render(summary.read_text())
+    assert html.startswith("<p>Earlier.</p>\n<h3>Verdict: regression")
+    assert html.count("<td>") == 4 * 7
+    assert shown in unescape(html)
+    assert not any(tag in html for tag in ("<b>", "<em>", "<code>"))
