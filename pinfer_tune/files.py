@@ -1,6 +1,7 @@
 """Reading the files that people save, and writing ours so that a crash leaves no half of one."""
 
 import codecs
+import difflib
 import fcntl
 import glob
 import io
@@ -31,6 +32,7 @@ MAX_TEXT_BYTES = 64 * MIB
 MAX_SETTINGS_BYTES, MAX_SETTINGS_DEPTH = 1 * MIB, 32  # options, descriptions and tuned configs
 
 _PIECE_BYTES = 64 * KIB
+_MISSPELT = 0.85  # how alike two keys are
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # in a model, in a dataclass
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
@@ -199,6 +201,11 @@ def validate(kind: type[T], content: object, source: object = None) -> T:
         place = first["loc"]
         if first["type"] in _UNKNOWN_KEY and (known := _keys_at(adapter.json_schema(), place[:-1])):
             raise _wrong(source, place[:-1], unknown("key", str(place[-1]), known)) from error
+        if first["type"] == "missing" and isinstance(first["input"], dict):  # others are ignored
+            wanted, known = str(place[-1]), _keys_at(adapter.json_schema(), place[:-1])
+            others = [str(key) for key in first["input"] if key not in known]
+            for key in difflib.get_close_matches(wanted, others, n=1, cutoff=_MISSPELT):
+                raise _wrong(source, place[:-1], unknown("key", key, [wanted])) from error
         raise _wrong(source, place, first["msg"].removeprefix("Value error, ")) from error
 
 
