@@ -124,6 +124,7 @@ def compare(
     counters_only: bool = False,
     build: str | None = None,
     suite: str | None = None,
+    serial: bool = False,
     metrics: Sequence[str] = (),
     drift: float | None = None,
     progress: bool = False,
@@ -136,9 +137,8 @@ def compare(
     from pinfer_tune.gate.live import Terms
 
     limits = Thresholds(threshold, dict(thresholds or {}), timings=not counters_only)
-    options = comparing.Options(
-        build, suite, [metrics] if isinstance(metrics, str) else metrics, drift
-    )
+    specs = [metrics] if isinstance(metrics, str) else metrics
+    options = comparing.Options(build, suite, serial, specs, drift)
     terms = Terms(limits, time_s, Reporter(progress))
     return comparing.compare(os.fspath(baseline), os.fspath(candidate), options, terms)
 

@@ -67,6 +67,9 @@ def _write(path: Path, content: bytes) -> None:
 )
 @click.option("--suite", metavar="ARGS", help="git: arguments for pytest, such as a folder.")
 @click.option(
+    "--serial", is_flag=True, help="git: never have both suites open at once. This is noisier."
+)
+@click.option(
     "--metric",
     "metrics",
     multiple=True,
@@ -92,6 +95,7 @@ def gate(
     counters_only: bool,
     build: str | None,
     suite: str | None,
+    serial: bool,
     metrics: tuple[str, ...],
     drift: str | None,
     junit: Path | None,
@@ -110,7 +114,9 @@ def gate(
     from pinfer_tune.gate.live import Terms
 
     limits = Thresholds(*parse_thresholds(thresholds), timings=not counters_only)
-    options = Options(build, suite, metrics, None if drift is None else parse_percentage(drift))
+    options = Options(
+        build, suite, serial, metrics, None if drift is None else parse_percentage(drift)
+    )
     for path in filter(None, (junit, markdown)):
         _check_output(path)
     reporter = Reporter(enabled=True)

@@ -10,13 +10,13 @@ from tempfile import TemporaryDirectory
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.files import validate
 from pinfer_tune.gate.judging import Judged
-from pinfer_tune.gate.live import Terms, race
+from pinfer_tune.gate.live import Terms, in_sequence, race
 from pinfer_tune.gate.observed import Observed, Run, Timing
 from pinfer_tune.measure.reading import Reading
 from pinfer_tune.measure.turns import LOCK_VARIABLE
 from pinfer_tune.progress import Reporter
 from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.watching import Bounds, watched
+from pinfer_tune.runtime.watching import Bounds, Child, watched
 
 _SHOWN_LINES = 30
 
@@ -44,19 +44,22 @@ def in_shell(line: str, environment: Mapping[str, str]) -> Launch:
     return Launch(("sh", "-c", line), dict(environment))
 
 
+def failure_of(child: Child, reporter: Reporter) -> RunError:
+    """Also shows the end of its output."""
+    lines = [line for text in child.outputs() for line in text.splitlines()[-_SHOWN_LINES:]]
+    for line in lines if len(lines) > 1 else ():
+        reporter.note(f"| {line.expandtabs()}")
+    return child.failure()
+
+
 def execute(
     name: str, launch: Launch, timeout_s: float, reporter: Reporter
 ) -> tuple[float, list[str]]:
-    """Its seconds, and its two outputs. If it fails, the end of those is shown."""
+    """Its seconds, and its two outputs."""
     with watched(launch, Bounds(timeout_s), name) as child:
-        code = child.process.wait()
-        elapsed_s = time.perf_counter() - child.started
-        if code:
-            lines = [line for text in child.outputs() for line in text.splitlines()[-_SHOWN_LINES:]]
-            for line in lines if len(lines) > 1 else ():
-                reporter.note(f"| {line.expandtabs()}")
-            raise child.failure()
-        return elapsed_s, child.outputs()
+        if child.process.wait():
+            raise failure_of(child, reporter)
+        return time.perf_counter() - child.started, child.outputs()
 
 
 def _run(
@@ -79,5 +82,5 @@ def compare_commands(lines: Sequence[str], metrics: Sequence[Metric], terms: Ter
     with TemporaryDirectory(prefix="pinfer-tune-gate-") as locks:
         # A command may be pinfer-tune itself, which must not wait for the turn that we hold.
         launches = (in_shell(line, {LOCK_VARIABLE: locks}) for line in lines)
-        baseline, candidate = (partial(_run, one, metrics, terms.reporter) for one in launches)
-        return race(baseline, candidate, terms)
+        sides = (partial(_run, launch, metrics, terms.reporter) for launch in launches)
+        return race(in_sequence(*sides), terms)

@@ -46,6 +46,7 @@ class Options:
 
     build: str | None = None
     suite: str | None = None
+    serial: bool = False
     metrics: Sequence[str] = ()
     drift: float | None = None
 
@@ -53,6 +54,7 @@ class Options:
         given = {
             "--build": self.build is not None and _Revision,
             "--suite": self.suite is not None and _Revision,
+            "--serial": self.serial and _Revision,
             "--metric": bool(self.metrics) and _Command,
             "--drift": self.drift is not None and Saved,
         }
@@ -97,7 +99,7 @@ def _judge(baseline: _Operand, candidate: _Operand, options: Options, terms: Ter
             metrics = [Metric.parse(spec) for spec in options.metrics]
             job = partial(worker.call, partial(compare_commands, (before, after), metrics, terms))
         case _Revision(before), _Revision(after):
-            suite = (before, after), options.build, _arguments(options.suite)
+            suite = (before, after), options.build, _arguments(options.suite), options.serial
             job = partial(worker.call, partial(compare_revisions, *suite, terms))
         case _:
             kinds = _KINDS[type(baseline)], _KINDS[type(candidate)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from pinfer_tune import registry, worker
 from pinfer_tune.errors import InputError, WrongAnswerError
 from pinfer_tune.gate.judging import Judged
-from pinfer_tune.gate.live import ROLES, Side, Terms, blaming, race
+from pinfer_tune.gate.live import ROLES, Side, Terms, blaming, in_sequence, race
 from pinfer_tune.gate.observed import Budgeted, Facts, Observed, Run, Timing
 from pinfer_tune.gate.workload import Workload
 from pinfer_tune.measure.speed import Patience, time_here
@@ -118,5 +118,4 @@ def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Judged
             "the two were tuned for other weights "
             f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"
         )
-    first, second = _sides([baseline, candidate], terms.reporter)
-    return race(first, second, terms)
+    return race(in_sequence(*_sides([baseline, candidate], terms.reporter)), terms)

@@ -1,10 +1,13 @@
 """The pytest plugin that the gate puts into a revision's environment.
 
-It imports nothing of ours, since that revision may be of pinfer-tune itself.
+It imports nothing of ours, since that revision may be of pinfer-tune itself. It runs when
+alternating.py gives it a turn.
 """
 
+import importlib
 import json
 import os
+import socket
 import sys
 from collections.abc import Generator
 from functools import cache
@@ -29,9 +32,72 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     return 0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else status
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    if (only := _orders()["only"]) is not None:
-        items[:] = [item for item in items if item.nodeid in only]
+class _Turns:
+    def __init__(self) -> None:
+        self._channel = socket.socket(fileno=_orders()["channel"])
+        self._channel.set_inheritable(False)
+        self._lines, self._rounds = self._channel.makefile("rb"), 0
+        self._times: list[float] = []  # of one call, in each round
+        self._round_s = 0.0
+
+    def _say(self, message: object) -> None:
+        self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _await_turn(self) -> None:
+        turn = json.loads(self._lines.readline())
+        self._rounds, self._times = turn["rounds"], []
+        # It only starts there, since a benchmark's threads would inherit a narrow affinity.
+        if turn["core"] is not None and turn["core"] in (cores := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, {turn["core"]})
+            os.sched_setaffinity(0, cores)
+
+    def _end_turn(self, *, done: bool) -> None:
+        times = self._times if self._rounds else []
+        self._say({"times": times, "round_s": self._round_s, "done": done})
+
+    def after_round(self, round_s: float, calls: int) -> None:
+        self._times.append(round_s / calls)
+        self._round_s = round_s
+        if len(self._times) == self._rounds:
+            self._end_turn(done=False)
+            self._await_turn()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None, None, None]:
+        yield
+        only = _orders()["only"]
+        found = {
+            item.nodeid: item
+            for item in items
+            if "benchmark" in getattr(item, "fixturenames", ())
+            and (only is None or item.nodeid in only)
+        }
+        self._say(list(found))
+        items[:] = [found[name] for name in json.loads(self._lines.readline()) if name in found]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self._await_turn()
+        result = yield
+        self._end_turn(done=True)
+        return result
+
+    def pytest_unconfigure(self) -> None:
+        self._lines.close()
+        self._channel.close()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """pytest-benchmark has no hook between rounds, so this follows the call that records one."""
+    metadata = importlib.import_module("pytest_benchmark.stats").Metadata
+    turns, record = _Turns(), metadata.update
+
+    def update(stats: Any, duration: float) -> None:
+        record(stats, duration)
+        turns.after_round(duration, stats.iterations)
+
+    metadata.update = update
+    config.pluginmanager.register(turns)
 
 
 @pytest.hookimpl(tryfirst=True)

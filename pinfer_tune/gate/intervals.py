@@ -24,7 +24,9 @@ class Interval:
 
 def worsening(baseline: Timing, candidate: Timing) -> float:
     old, new = (candidate, baseline) if baseline.higher_is_better else (baseline, candidate)
-    return math.log(new.value / old.value)
+    turns = [pair for pair in zip(old.turns, new.turns, strict=False) if min(pair) > 0]
+    pairs = turns or [(old.value, new.value)]
+    return float(np.median([math.log(after / before) for before, after in pairs]))
 
 
 def paired(logs: Sequence[float], benchmarks: int, *, last: bool) -> Interval:

@@ -2,12 +2,11 @@
 
 import math
 import random
-import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from itertools import count
 
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.gate import intervals
@@ -23,7 +22,6 @@ from pinfer_tune.gate.judging import (
 from pinfer_tune.gate.observed import Run
 from pinfer_tune.gate.result import Check
 from pinfer_tune.gate.thresholds import Thresholds
-from pinfer_tune.measure.paired import rounds
 from pinfer_tune.progress import Reporter
 
 ROLES = ("baseline", "candidate")
@@ -33,6 +31,8 @@ _WARM_UP_SHARE = 0.1  # a first pair that takes more of the time is too dear to 
 
 # Runs once, in a fresh process, within a time-out. It may skip the benchmarks that are not named.
 Side = Callable[[Collection[str] | None, float], Run]
+# The same for both sides, in the order of the indices. The baseline is 0.
+Pair = Callable[[Collection[str] | None, float, Sequence[int]], tuple[Run, Run]]
 
 
 @dataclass(frozen=True)
@@ -92,30 +92,36 @@ class _Race:
         return timing_check(seen, interval, self.limits[seen.name], advice, pairs)
 
 
-def race(baseline: Side, candidate: Side, terms: Terms) -> Judged:
-    state, started = _Race(terms.thresholds), time.monotonic()
+def in_sequence(*sides: Side) -> Pair:
+    def pair(
+        wanted: Collection[str] | None, timeout_s: float, order: Sequence[int]
+    ) -> tuple[Run, Run]:
+        runs = {}
+        for index in order:
+            with blaming(ROLES[index]):
+                runs[index] = sides[index](wanted, timeout_s)
+        return runs[0], runs[1]
+
+    return pair
+
+
+def race(pair: Pair, terms: Terms, *, warm_up: bool = True) -> Judged:
+    """Every second pair reverses the one before, so a steady drift favours nobody."""
+    state, started, order = _Race(terms.thresholds), time.monotonic(), [0, 1]
     timeout_s = max(terms.time_s, FIRST_RUN_S)
-
-    def run(role: str, side: Side) -> Run:
-        with blaming(role):  # the second pair is whole too, to show that the counters repeat
-            return side(set(state.logs) if len(state.runs[0]) > 1 else None, timeout_s)
-
-    pairs = rounds(
-        [partial(run, *one) for one in zip(ROLES, (baseline, candidate), strict=True)],
-        least=1,
-        most=sys.maxsize,
-        deadline=started + terms.time_s,
-        seed=random.SystemRandom().getrandbits(32),
-    )
     with terms.reporter.task("Comparing") as update:
-        for done, pair in enumerate(pairs, 1):
+        for done in count(1):
+            order = random.sample(order, 2) if done % 2 else order[::-1]
+            # The second pair is whole too, to show that the counters repeat.
+            runs = pair(set(state.logs) if done > 2 else None, timeout_s, order)
             elapsed_s = time.monotonic() - started
             if done == 1:
                 timeout_s = max(_HUNG * elapsed_s, _LEAST_PATIENCE_S)
-            state.add(*pair, counts=done > 1 or elapsed_s > _WARM_UP_SHARE * terms.time_s)
-            if done > 1 and not state.logs:
+            cold = warm_up and done == 1 and elapsed_s < _WARM_UP_SHARE * terms.time_s
+            state.add(*runs, counts=not cold)
+            if (done > 1 and not state.logs) or elapsed_s * (1 + 1 / done) > terms.time_s:
                 break
-            update(elapsed_s / terms.time_s, f"{done} pairs, {len(state.logs)} still unclear")
+            update(elapsed_s / terms.time_s, f"pair {done}, {len(state.logs)} still unclear")
     benchmarks = gathered(*state.runs)
     timings = {seen.name: state.check(seen) for seen in benchmarks if seen.name in state.limits}
     return judged(benchmarks, timings, terms.thresholds, time.monotonic() - started)

@@ -38,6 +38,7 @@ class Timing:
     # Of a saved run alone: the relative standard error, and how many samples gave it.
     error: float = 0
     samples: int = 0
+    turns: tuple[float, ...] = ()  # where it took turns with the other side: its value in each
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
-"""`git:` operands: a work tree and an environment for each revision, and its pytest benchmarks."""
+"""`git:` operands: a work tree, an environment and a build for each revision."""
 
-import json
 import os
 import shlex
 import shutil
@@ -9,33 +8,24 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json
 from pinfer_tune.gate.commands import execute, in_shell
 from pinfer_tune.gate.judging import Judged
-from pinfer_tune.gate.live import FIRST_RUN_S, ROLES, Side, Terms, blaming, race
-from pinfer_tune.gate.observed import Run
-from pinfer_tune.gate.pytest_results import benchmarks_of
+from pinfer_tune.gate.live import FIRST_RUN_S, ROLES, Terms, blaming, race
+from pinfer_tune.gate.suites import HELPER, Suite, run_pair
 from pinfer_tune.measure.turns import LOCK_VARIABLE
 from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.runtime.watching import last_words
 
-_HELPER = "_pinfer_tune_gate"  # in_suite.py, as a revision's pytest imports it
 _INSTALL = "pip install --quiet --editable ."
-# Short runs leave time for many pairs, and it is the pairs that show the noise.
-_PYTEST = (
-    "-m", "pytest", "-q", "-x", "--assert=plain", "-p", _HELPER, "-p", "no:cacheprovider",
-    "--benchmark-only", "--benchmark-enable", "--benchmark-max-time=0.1",
-    "--benchmark-min-rounds=3",
-)  # fmt: skip
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")  # they name the user's checkout
 
 
@@ -79,7 +69,7 @@ def _make_environment(folder: Path) -> dict[str, str]:
     ours = [p for p in (site.getusersitepackages(), *site.getsitepackages()) if p in sys.path]
     # By its name it is read last, after an editable install's own.
     (packages / "~inherited.pth").write_text(f"import site; list(map(site.addsitedir, {ours!a}))\n")
-    shutil.copy(Path(__file__).with_name("in_suite.py"), packages / f"{_HELPER}.py")
+    shutil.copy(Path(__file__).with_name("in_suite.py"), packages / f"{HELPER}.py")
     # The scripts on our PATH would run our own interpreter, and install into our environment.
     for script, module in (("pip", "pip"), ("pip3", "pip"), ("pytest", "pytest")):
         path, python = folder / "bin" / script, shlex.quote(str(folder / "bin" / "python"))
@@ -101,43 +91,11 @@ def _default_build(project: Path) -> str | None:
     return _INSTALL if (project / "setup.py").exists() else None
 
 
-@dataclass(frozen=True)
-class _Suite:
-    root: Path  # of all that this side has
-    project: Path
-    checkout: str  # the user's own
-    environment: dict[str, str]
-    arguments: Sequence[str]
-    reporter: Reporter
-
-    def __call__(self, wanted: Collection[str] | None, timeout_s: float) -> Run:
-        orders, results = self.root / "orders.json", self.root / "results.json"
-        only = None if wanted is None else sorted(wanted)
-        orders.write_text(json.dumps({"only": only, "checkout": self.checkout}))
-        results.unlink(missing_ok=True)
-        python = str(self.root / "env" / "bin" / "python")
-        launch = Launch(
-            (python, *_PYTEST, *self.arguments, f"--benchmark-json={results}"),
-            self.environment | {"PINFER_TUNE_GATE_ORDERS": str(orders)},
-        )
-        with chdir(self.project):
-            execute("pytest", launch, timeout_s, self.reporter)
-        if not results.exists() or not results.stat().st_size:
-            return {}
-        content = read_json(results)
-        if strays := content.get("strays"):
-            raise InputError(
-                f"its suite imported {strays[0]}, which is not of that revision; "
-                "have --build install or compile the project"
-            )
-        return benchmarks_of(content, Path("its results"))
-
-
 @contextmanager
-def revision_sides(
+def _built(
     refs: Sequence[str], build: str | None, arguments: Sequence[str], reporter: Reporter
-) -> Iterator[tuple[list[Side], list[str]]]:
-    """Each side, built, and notes. Only for a worker."""
+) -> Iterator[tuple[list[Suite], list[str]]]:
+    """Each side, and notes."""
     if not find_spec("pytest_benchmark"):
         raise InputError("git: operands need pytest-benchmark; install pinfer-tune's gate extra")
     checkout, within = (_git("rev-parse", f"--show-{part}") for part in ("toplevel", "prefix"))
@@ -151,7 +109,7 @@ def revision_sides(
         scratch = stack.enter_context(
             TemporaryDirectory(prefix="pinfer-tune-gate-", ignore_cleanup_errors=True)
         )
-        sides: list[Side] = []
+        sides: list[Suite] = []
         # The folders' names are equally long, since the size of the environment can move a timing.
         for role, commit, folder in zip(ROLES, commits, "ab", strict=True):
             root = Path(scratch, folder).resolve()
@@ -163,15 +121,17 @@ def revision_sides(
                 if line := _default_build(project) if build is None else build:
                     with chdir(project):
                         execute("its build", in_shell(line, environment), FIRST_RUN_S, reporter)
-            sides.append(_Suite(root, project, checkout, environment, arguments, reporter))
+            sides.append(Suite(root, project, checkout, environment, arguments))
         yield sides, notes
 
 
 def compare_revisions(
-    refs: Sequence[str], build: str | None, arguments: Sequence[str], terms: Terms
+    refs: Sequence[str], build: str | None, arguments: Sequence[str], serial: bool, terms: Terms
 ) -> Judged:
-    with revision_sides(refs, build, arguments, terms.reporter) as ((baseline, candidate), notes):
-        found = race(baseline, candidate, terms)
+    """Only for a worker."""
+    with _built(refs, build, arguments, terms.reporter) as (suites, notes):
+        # pytest-benchmark warms each benchmark up itself.
+        found = race(partial(run_pair, suites, serial, terms.reporter), terms, warm_up=False)
     if not found.checks:
         notes.append("If the baseline has benchmarks that did not run, name them with --suite.")
     return replace(found, notes=[*notes, *found.notes])

@@ -41,6 +41,7 @@ class Bounds:
     timeout_s: float
     memory_bytes: int | None = None
     hidden: tuple[str, ...] = ()  # the starts of the NAME=value that it must not inherit
+    descriptors: tuple[int, ...] = ()  # that it does inherit
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=outputs[0],
                 stderr=outputs[1],
+                pass_fds=bounds.descriptors,
             )
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error

@@ -1,6 +1,7 @@
 """The gate's statistics, on simulated sides, and its commands."""
 
 import math
+import random
 import sys
 from collections import Counter
 
@@ -13,7 +14,6 @@ from pinfer_tune.gate import intervals, live
 from pinfer_tune.gate.observed import Budgeted, Facts, Observed, Timing
 from pinfer_tune.gate.result import overall
 from pinfer_tune.gate.thresholds import Thresholds, parse_thresholds
-from pinfer_tune.measure import paired
 from pinfer_tune.progress import Reporter
 from pinfer_tune.quoting import shell_line
 
@@ -43,15 +43,14 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    for module in (live, paired):
-        monkeypatch.setattr(module, "time", machine)
-    monkeypatch.setattr(live.random.SystemRandom, "getrandbits", lambda *_: int(machine.now))
+    monkeypatch.setattr(live, "time", machine)
+    monkeypatch.setattr(live, "random", random.Random(0))
     return machine
 
 
 def race(baseline, candidate, *thresholds, time_s=60, timings=True):
     limits = Thresholds(*parse_thresholds(thresholds), timings=timings)
-    return live.race(baseline, candidate, live.Terms(limits, time_s, Reporter()))
+    return live.race(live.in_sequence(baseline, candidate), live.Terms(limits, time_s, Reporter()))
 
 
 def verdicts(machine, before, after, noise, runs):
