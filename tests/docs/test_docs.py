@@ -23,6 +23,7 @@ import pytest
 from gguf_files import convert
 from markdown_it import MarkdownIt
 from relu_models import relu_llama
+from repository import Repository
 from support import TEMPLATE, cli, make_checkpoint, need
 
 from pinfer_tune.cli.main import cli as commands
@@ -35,11 +36,13 @@ NOT_CODE = {"", "json", "text", "toml", "yaml"}
 DEFAULT_ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):8000")
 HANG_S = 900
 
-# Searches are cut short. A server takes a free port, and runs until its page ends.
+# Searches are cut short, and no timing is a regression.
+# A server takes a free port, and runs until its page ends.
 SHELL_PRELUDE = """
 pinfer-tune() {
     case $1 in
     run) command pinfer-tune "$@" --time 1s ;;
+    gate) command pinfer-tune "$@" --threshold 100000% ;;
     serve)
         exec 3< <(exec pinfer-tune "$@" --port 0)
         echo $! >>.servers
@@ -120,6 +123,9 @@ def stand_ins(tmp_path_factory):
 
     shutil.copytree(ROOT / "tests/formats/1/replay", folder / "t5-replay")
     (folder / "mine.txt").write_text(builtin_texts().evaluation)
+    suite = "def test_sum(benchmark):\n    benchmark(sum, range(100))\n"
+    for _ in range(2):
+        Repository(folder / "project").commit({"benchmarks/test_sum.py": suite})
     (folder / ".venv/bin").mkdir(parents=True)
     (folder / ".venv/bin/activate").touch()
     if server := shutil.which("llama-server"):

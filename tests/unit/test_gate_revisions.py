@@ -2,12 +2,11 @@
 
 import json
 import os
-import shutil
-import subprocess
 import sysconfig
 
 import pytest
-from support import cli, need
+from repository import Repository
+from support import cli
 
 SUITE = """
 import pytest
@@ -36,24 +35,7 @@ PyMODINIT_FUNC PyInit_costs(void) {
 """
 
 
-class Repository:
-    def __init__(self, folder):
-        need(shutil.which("git"), "needs git")
-        self.folder = folder
-        folder.mkdir()
-        self.git("init", "--quiet")
-
-    def git(self, *arguments):
-        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
-        return subprocess.check_output(command, cwd=self.folder, text=True)
-
-    def commit(self, files):
-        for name, text in files.items():
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            (self.folder / name).write_text(text)
-        self.git("add", ".")
-        self.git("commit", "--quiet", "--allow-empty", "--message=Change")
-
+class Gated(Repository):
     def gate(self, *options, within=".", refs=("git:HEAD~1", "git:HEAD"), **more):
         arguments = ("gate", *refs, "--time", "10m", "--json", *options)
         result = cli(*arguments, cwd=self.folder / within, check=False, **more)
@@ -63,7 +45,7 @@ class Repository:
 
 @pytest.fixture
 def repository(tmp_path):
-    return Repository(tmp_path / "a 'project' 模型")
+    return Gated(tmp_path / "a 'project' 模型")
 
 
 def verdicts(result):
@@ -131,3 +113,41 @@ def test_a_suite_without_benchmarks_does_not_pass(repository):
     repository.commit({})
     result = repository.gate()
     assert (result.returncode, json.loads(result.stdout)["verdict"]) == (2, "incomparable")
+
+
+SHARED_NOISE = """
+import os, pathlib, pytest
+from costs import COSTS
+
+now, log = [0.0], pathlib.Path(os.environ["ROUNDS"])
+
+
+@pytest.mark.benchmark(timer=lambda: now[0])
+@pytest.mark.parametrize("name", COSTS)
+def test_it(benchmark, name):
+    def work():  # the machine gets slower with every round that anyone runs
+        with log.open("a") as file:
+            file.write(name)
+        now[0] += COSTS[name] * 1.01 ** log.stat().st_size
+
+    benchmark.pedantic(work, rounds=20)
+"""
+
+
+@pytest.mark.parametrize(("options", "most"), [((), 0.0101), (("--serial",), 0.23)])
+def test_the_sides_take_turns_round_by_round_unless_serial(repository, tmp_path, options, most):
+    repository.commit({"test_speed.py": SHARED_NOISE, "costs.py": "COSTS = {'a': 1, 'b': 1}"})
+    repository.commit({"costs.py": "COSTS = {'b': 1, 'c': 1, 'a': 1}"})
+    only_a = ["--suite", "-k 'not [b]'"] * bool(options)
+    env = os.environ | {"ROUNDS": str(tmp_path / "rounds")}
+    result = repository.gate(*options, *only_a, "--time", "0.1", env=env)
+    for check in json.loads(result.stdout)["checks"]:
+        assert most / 2 < abs(check["change"]) < 2 * most
+    assert len((tmp_path / "rounds").read_text()) == (60 if options else 100)
+
+
+def test_a_crash_in_the_middle_of_a_benchmark_is_that_sides(repository):
+    crashing = SUITE.replace("now.pop() +", "__import__('os').abort() or")
+    repository.commit({"test_speed.py": crashing, "costs.py": "COSTS = {'x': 1}"})
+    repository.commit({"test_speed.py": SUITE})
+    assert "the baseline: pytest failed (Aborted)" in repository.gate().stderr
