@@ -28,5 +28,5 @@ $(VENV)/bin/tox: | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet 'tox>=4.22,<5'
 
 $(VENV)/.installed: pyproject.toml $(wildcard csrc/*.* csrc/simd/*) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable '.[serve]'
+	$(VENV)/bin/pip install --quiet --editable '.[gate,serve]'
 	touch $@

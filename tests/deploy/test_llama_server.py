@@ -107,3 +107,22 @@ def test_other_weights_are_refused_and_another_device_gets_a_warning(model, tune
     other = convert(make_checkpoint(tmp_path / "other", seed=1))
     (tmp_path / "tuned.json").write_text(json.dumps(found | {"model": str(other)}))
     assert "other weights" in refusal(*export)
+
+
+def test_two_configs_are_gated_on_the_server(tuned):
+    found = cli_json("gate", tuned[0], tuned[0], "--threshold", "100000%", "--time", 0.1)
+    speed, memory = found["checks"]
+    assert (speed["metric"], speed["pairs"]) == ("tokens_per_s", 1)
+    assert (memory["verdict"], memory["budget"]) == ("pass", 2 << 30)
+    assert 0 < memory["candidate"] < memory["budget"]
+
+
+def test_llama_benchs_own_results_are_gated(model, tmp_path):
+    options = ["-m", model, "-t", "1", "-p", "16", "-n", "4", "-b", "32,64", "-r", "2", "-o", "json"]
+    (saved := tmp_path / "saved.json").write_bytes(subprocess.check_output(["llama-bench", *options]))
+    checks = cli_json("gate", saved, saved)["checks"]
+    assert [check["benchmark"].partition("::")[2] for check in checks] == [
+        f"{test}[n_batch={batch}]" for batch in (32, 64) for test in ("pp16", "tg4")
+    ]
+    speeds = [row["avg_ts"] for row in json.loads(saved.read_text())]
+    assert [check["baseline"] for check in checks] == pytest.approx(speeds, rel=1e-3)
