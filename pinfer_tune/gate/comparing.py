@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from pinfer_tune import worker
 from pinfer_tune.errors import InputError
@@ -61,6 +62,17 @@ class Options:
         return [flag for flag, needs in given.items() if needs and needs is not kind]
 
 
+def _content(path: Path) -> object:
+    try:
+        return read_json_value(path)
+    except InputError as error:
+        if "Extra data" not in str(error):
+            raise
+        raise InputError(
+            f"{error}; save one result in it, and for llama-bench use -o json"
+        ) from error
+
+
 def _operand(text: str) -> _Operand:
     prefix, colon, rest = text.partition(":")
     if colon and prefix.lower() in ("git", "cmd"):
@@ -73,7 +85,7 @@ def _operand(text: str) -> _Operand:
             f"{text!r} is no file or folder; write a revision as git:REF, and a command as cmd:LINE"
         )
     if not path.is_dir():
-        content = read_json_value(path)
+        content = _content(path)
         if not (isinstance(content, dict) and {"speedup", "search"} & content.keys()):
             return parse_saved(content, path)
     if not (found := find_any_tuned(str(path))):

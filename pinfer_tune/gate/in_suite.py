@@ -117,6 +117,7 @@ def _strays(project: Path) -> list[str]:
     sources = [path for place in places for path in (*place.glob("*.py"), *place.glob("*/*.py"))]
     names = {path.stem for path in sources if path.parent in places}
     names |= {path.parent.name for path in sources if path.stem == "__init__"}
+    names |= set(_orders()["installed"])
     names -= {*sys.stdlib_module_names, "__main__"}
     own = f"{Path(sys.prefix).parent}{os.sep}"
     checkout, found = f"{_orders()['checkout']}{os.sep}", []

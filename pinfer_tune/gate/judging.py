@@ -183,21 +183,21 @@ def _checks(seen: Seen, timing: Check | None, thresholds: Thresholds) -> Iterato
         )
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f", and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more
 
 
 def _notes(benchmarks: Sequence[Seen], thresholds: Thresholds) -> Iterator[str]:
     if new := [seen.name for seen in benchmarks if not seen.baseline]:
-        yield f"New in the candidate, so not compared: {_listed(new)}."
+        yield f"New in the candidate, so not compared: {listed(new)}."
     labelled: dict[str, list[str]] = {}
     for seen in benchmarks:
         for label in {one.facts.label for one in seen.baseline + seen.candidate}:
             if label and thresholds.timings:
                 labelled.setdefault(label, []).append(seen.name)
     for label, names in labelled.items():
-        yield f"These speeds are {label}: {_listed(names)}."
+        yield f"These speeds are {label}: {listed(names)}."
     figures = [(s.name, metric) for s in benchmarks for metric in (s.metric, *s.exact_metrics())]
     known = dict.fromkeys(part.rpartition("::")[2] for figure in figures for part in figure)
     for key in thresholds.unused(figures):

@@ -105,6 +105,12 @@ def in_sequence(*sides: Side) -> Pair:
     return pair
 
 
+def _count_alike(baseline: Run, candidate: Run) -> bool:
+    """If not, a second pair must show that the difference repeats, whatever the time."""
+    shared = baseline.keys() & candidate.keys()
+    return all(baseline[name].facts.counters == candidate[name].facts.counters for name in shared)
+
+
 def race(pair: Pair, terms: Terms, *, warm_up: bool = True) -> Judged:
     """Every second pair reverses the one before, so a steady drift favours nobody."""
     state, started, order = _Race(terms.thresholds), time.monotonic(), [0, 1]
@@ -119,7 +125,8 @@ def race(pair: Pair, terms: Terms, *, warm_up: bool = True) -> Judged:
                 timeout_s = max(_HUNG * elapsed_s, _LEAST_PATIENCE_S)
             cold = warm_up and done == 1 and elapsed_s < _WARM_UP_SHARE * terms.time_s
             state.add(*runs, counts=not cold)
-            if (done > 1 and not state.logs) or elapsed_s * (1 + 1 / done) > terms.time_s:
+            late = elapsed_s + elapsed_s / done > terms.time_s
+            if (late or not state.logs) if done > 1 else (late and _count_alike(*runs)):
                 break
             update(elapsed_s / terms.time_s, f"pair {done}, {len(state.logs)} still unclear")
     benchmarks = gathered(*state.runs)

@@ -1,6 +1,7 @@
 """`git:` operands: a work tree, an environment and a build for each revision."""
 
 import os
+import re
 import shlex
 import shutil
 import site
@@ -12,13 +13,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.gate.commands import execute, in_shell
-from pinfer_tune.gate.judging import Judged
+from pinfer_tune.gate.judging import Judged, listed
 from pinfer_tune.gate.live import FIRST_RUN_S, ROLES, Terms, blaming, race
 from pinfer_tune.gate.suites import HELPER, Suite, run_pair
 from pinfer_tune.measure.turns import LOCK_VARIABLE
@@ -83,6 +85,17 @@ def _make_environment(folder: Path) -> dict[str, str]:
     }
 
 
+def _installed_from(checkout: Path) -> list[str]:
+    """The top-level modules of what pip has installed from that folder, or from one in it."""
+    start, names = f'"{checkout.as_uri()}', set()
+    for found in distributions():
+        origin = found.read_text("direct_url.json") or ""
+        if '"dir_info"' in origin and re.search(f'{re.escape(start)}[/"]', origin):
+            files = (file for file in found.files or () if file.suffix in (".py", ".so"))
+            names |= {file.parts[0].partition(".")[0] for file in files}
+    return sorted(name for name in names if name and not name.startswith("__editable__"))
+
+
 def _default_build(project: Path) -> str | None:
     with suppress(OSError):
         text = (project / "pyproject.toml").read_bytes()
@@ -103,6 +116,7 @@ def _built(
     notes = [f"The baseline is commit {commits[0][:12]}, and the candidate {commits[1][:12]}."]
     if _git("status", "--porcelain", "--untracked-files=no"):
         notes.append("The checkout has changes that are not committed; neither side has them.")
+    installed = _installed_from(Path(checkout))
     for name in _HOOK_VARIABLES:
         os.environ.pop(name, None)
     with ExitStack() as stack:
@@ -121,7 +135,7 @@ def _built(
                 if line := _default_build(project) if build is None else build:
                     with chdir(project):
                         execute("its build", in_shell(line, environment), FIRST_RUN_S, reporter)
-            sides.append(Suite(root, project, checkout, environment, arguments))
+            sides.append(Suite(root, project, checkout, environment, arguments, installed))
         yield sides, notes
 
 
@@ -132,6 +146,8 @@ def compare_revisions(
     with _built(refs, build, arguments, terms.reporter) as (suites, notes):
         # pytest-benchmark warms each benchmark up itself.
         found = race(partial(run_pair, suites, serial, terms.reporter), terms, warm_up=False)
+    if skipped := suites[0].skipped & suites[1].skipped:
+        notes.append(f"Skipped on both sides, so not compared: {listed(sorted(skipped))}.")
     if not found.checks:
         notes.append("If the baseline has benchmarks that did not run, name them with --suite.")
     return replace(found, notes=[*notes, *found.notes])

@@ -22,6 +22,7 @@ from pinfer_tune.measure.speed import BENCH_SCHEMA_VERSION, STRETCHES
 
 DEFAULT_DRIFT = 0.04
 _FREQUENCY = re.compile(r"\s*(?:@|at)?\s*[\d.]+\s*[GM]Hz", re.IGNORECASE)
+_BLAS = re.compile(r"(?:(\w*BLAS|MKL|BLIS|NVPL|Accelerate), )?(.*)", re.DOTALL)  # then the CPU
 _LLAMA_TEST = ("model_type", "n_prompt", "n_gen", "n_depth")
 _LLAMA_RESULT = re.compile(r"test_time|(avg|stddev|samples)_.*")
 _UNCLEAR = "saved runs cannot settle it; compare the two live"
@@ -134,7 +135,9 @@ def _llama_bench(rows: Sequence[dict[str, Any]], path: Path) -> Saved:
         run[name] = Observed(test.timing)
     unshared = {"cpu_info", "gpu_info", *varying(rows)}
     setting = {key: rows[0][key] for key in options if key not in unshared}
-    return Saved("llama-bench", run, {"cpu": tests[0].cpu_info, "gpu": tests[0].gpu_info}, setting)
+    ((blas, cpu), *_) = _BLAS.findall(tests[0].cpu_info)
+    machine = {"cpu": cpu, "gpu": tests[0].gpu_info}
+    return Saved("llama-bench", run, machine, setting | {"BLAS": blas or "none"})
 
 
 def parse_saved(content: Any, path: Path) -> Saved:

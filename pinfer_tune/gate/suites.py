@@ -4,7 +4,7 @@ import json
 import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pinfer_tune.errors import InputError
@@ -21,7 +21,7 @@ from pinfer_tune.runtime.watching import Bounds, watched
 HELPER = "_pinfer_tune_gate"  # in_suite.py, as a revision's pytest imports it
 # Short runs leave time for many pairs, and it is the pairs that show the noise.
 _PYTEST = (
-    "-m", "pytest", "-q", "-x", "--assert=plain", "-p", HELPER, "-p", "no:cacheprovider",
+    "-m", "pytest", "-q", "-x", "--assert=plain", "-p", HELPER,
     "--benchmark-only", "--benchmark-enable", "--benchmark-max-time=0.15",
     "--benchmark-min-rounds=3",
 )  # fmt: skip
@@ -34,6 +34,8 @@ class Suite:
     checkout: str  # the user's own
     environment: dict[str, str]
     arguments: Sequence[str]
+    installed: Sequence[str]  # the modules that our own environment has from that checkout
+    skipped: set[str] = field(default_factory=set)  # the benchmarks that gave no result
 
     @property
     def _results(self) -> Path:
@@ -43,14 +45,17 @@ class Suite:
     def started(self, wanted: Collection[str] | None, timeout_s: float) -> Iterator[Player]:
         self._results.unlink(missing_ok=True)
         orders, python = self.root / "orders.json", self.root / "env" / "bin" / "python"
+        outputs = f"--benchmark-json={self._results}", "-o", f"cache_dir={self.root / 'cache'}"
         launch = Launch(
-            (str(python), *_PYTEST, *self.arguments, f"--benchmark-json={self._results}"),
+            (str(python), *_PYTEST, *self.arguments, *outputs),
             self.environment | {"PINFER_TUNE_GATE_ORDERS": str(orders)},
         )
         with ExitStack() as stack:
             ours, theirs = map(stack.enter_context, socket.socketpair())
             told = {"only": None if wanted is None else sorted(wanted), "checkout": self.checkout}
-            orders.write_text(json.dumps(told | {"channel": theirs.fileno()}))
+            orders.write_text(
+                json.dumps(told | {"installed": self.installed, "channel": theirs.fileno()})
+            )
             with theirs, chdir(self.project):
                 bounds = Bounds(timeout_s, descriptors=(theirs.fileno(),))
                 child = stack.enter_context(watched(launch, bounds, "pytest"))
@@ -81,7 +86,7 @@ def _run(
             with blaming(role):
                 players[role] = stack.enter_context(suite.started(wanted, timeout_s))
         try:
-            alternate(list(players.values()))
+            alternate(list(players.values()), reporter)
         except LeftError as error:
             left = error.player
         for role, player in players.items():
@@ -93,6 +98,7 @@ def _run(
                     breaches = (one.child.breach for one in players.values())
                     raise next(filter(None, breaches), None) or failure_of(player.child, reporter)
                 runs[role] = suites[role].results(player)
+                suites[role].skipped.update(set(player.offered) - runs[role].keys())
         return runs
 
 

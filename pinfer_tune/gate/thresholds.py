@@ -66,13 +66,14 @@ class Thresholds:
 
     def of_exact(self, benchmark: str, metric: str) -> float | None:
         """For a counter or a budget. It gets slack only where the metric is named."""
-        found: float | None = 0
+        level: float | None = 0
+        off = False
         for key, value in self.named.items():
             if _names_metric(key, benchmark, metric):
-                found = value
-            elif _matches(key, benchmark) and None in (found, value):
-                found = None if value is None else 0
-        return found
+                level, off = value, False
+            elif _matches(key, benchmark):
+                off = value is None
+        return None if off else level
 
     def unused(self, figures: Iterable[tuple[str, str]]) -> list[str]:
         """The names that fit no benchmark and metric."""

@@ -63,7 +63,7 @@ def kl_divergence(reference: Floats, logits: Floats) -> float:
     return _divergence(_log_softmax(reference), _log_softmax(logits))
 
 
-def relative_error(reference: Floats, found: Floats) -> float:
+def _mean_layer_error(reference: Floats, found: Floats) -> float:
     """The mean over the rows of [layers, hidden]."""
     sizes = np.maximum(np.linalg.norm(reference, axis=1), np.finfo(np.float32).tiny)
     return float((np.linalg.norm(found - reference, axis=1) / sizes).mean())
@@ -103,7 +103,7 @@ class Judge:
         )
         if engine.store.architecture.transformer:
             return _of_logits(pairs, tokens)
-        return Quality(error=float(np.mean([relative_error(*pair) for pair in pairs])))
+        return Quality(error=float(np.mean([_mean_layer_error(*pair) for pair in pairs])))
 
 
 @contextmanager

@@ -94,7 +94,11 @@ def knob_effects(found: Findings) -> Section:
     )
     table = Table(["knob", "value", "trials", "median, x the default", "best"], rows)
     return Section(
-        "Each knob's effect", text if rows else "No knob varied.", table, charts, wide=True
+        "Each knob's effect",
+        text if rows else "No knob differs among the trials.",
+        table,
+        charts,
+        wide=True,
     )
 
 

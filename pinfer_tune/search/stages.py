@@ -24,6 +24,7 @@ _PAIRS, _CONFIRMATION = 24, (0.15, 0.4)
 _MOST_RACE_RUNS, _MOST_PAIRS = 400, 60  # more would add little
 _RACE_RUNS_PER_TRIAL, _FEWEST_PAIRS_ALLOWED = 4, 8
 _MOST_RIVALS = 3
+_FEW_TRIALS = 5
 
 
 @dataclass
@@ -110,6 +111,11 @@ class Stages(Generic[C]):
         runner, trials = self.runner, self._trusted()
         self._predict(trials)
         done, late = sum(trial.finished for trial in self.study.last_read), self.late
+        if late and 0 < done < _FEW_TRIALS:
+            runner.reporter.note(
+                f"Warning: the time allowed only {done} trial{'s' * (done > 1)}, "
+                "so a longer --time may find a faster config."
+            )
         most_pairs = min(max(2 * done, _FEWEST_PAIRS_ALLOWED), _MOST_PAIRS)
         best = leader(trials)
         verifying_s = runner.target.verifying_runs(best.params) * runner.run_s if best else 0

@@ -118,8 +118,25 @@ def test_two_configs_are_gated_on_the_server(tuned):
 
 
 def test_llama_benchs_own_results_are_gated(model, tmp_path):
-    options = ["-m", model, "-t", "1", "-p", "16", "-n", "4", "-b", "32,64", "-r", "2", "-o", "json"]
-    (saved := tmp_path / "saved.json").write_bytes(subprocess.check_output(["llama-bench", *options]))
+    options = [
+        "-m",
+        model,
+        "-t",
+        "1",
+        "-p",
+        "16",
+        "-n",
+        "4",
+        "-b",
+        "32,64",
+        "-r",
+        "2",
+        "-o",
+        "json",
+    ]
+    (saved := tmp_path / "saved.json").write_bytes(
+        subprocess.check_output(["llama-bench", *options])
+    )
     checks = cli_json("gate", saved, saved)["checks"]
     assert [check["benchmark"].partition("::")[2] for check in checks] == [
         f"{test}[n_batch={batch}]" for batch in (32, 64) for test in ("pp16", "tg4")

@@ -81,7 +81,7 @@ def test_the_same_passes_and_a_slowdown_is_caught(machine, noise):
 @pytest.mark.parametrize("benchmarks", [1, 20])
 def test_at_the_threshold_repeated_looks_and_many_benchmarks_keep_the_risk(machine, benchmarks):
     """The hardest case: every benchmark is as slow as is allowed. One side has half the risk."""
-    runs, names = 1000 // (1 + benchmarks // 5), list(map(str, range(benchmarks)))
+    runs, names = 1000 // (1 + benchmarks // 2), list(map(str, range(benchmarks)))
     sides = dict.fromkeys(names, 1), dict.fromkeys(names, 1.05)
     most = intervals.RISK / 2 * runs
     assert verdicts(machine, *sides, normal, runs)["regression"] <= most + 2 * most**0.5
@@ -128,13 +128,13 @@ def test_counters_and_budgets_need_no_statistics(machine):
     assert machine.now == 4
     assert judge(10**9 + 1, 0.49999, 11, thresholds=["*=50%"]) == ["regression"] * 3
     assert judge(0, 0.6, math.nan) == ["improved", "improved", "regression"]
-    loosened = ["read_bytes=1%", "x:hit_rate=off", "peak=10%"]
+    loosened = ["read_bytes=1%", "x:hit_rate=off", "peak=10%", "x=50%"]
     assert judge(10**9 + 1, 0.1, 11, thresholds=loosened) == ["pass", "pass"]
 
 
 def test_a_counter_that_does_not_repeat_is_no_regression(machine):
     side = machine.side("", {"x": 1}, facts=lambda: Facts(counters={"n": machine.now}))
-    (check,) = race(side, side, timings=False).checks
+    (check,) = race(side, side, timings=False, time_s=1).checks
     assert (check.verdict, check.reason) == ("inconclusive", "it differs between runs of one side")
 
 

@@ -21,6 +21,10 @@ def test_it(benchmark, name):
     benchmark.pedantic(lambda: now.append(now.pop() + COSTS[name]), rounds=3)
 
 
+def test_skipped(benchmark):
+    pytest.skip()
+
+
 def test_no_benchmark():
     raise AssertionError
 """
@@ -57,7 +61,7 @@ def verdicts(result):
 def test_each_benchmark_of_two_revisions_gets_its_verdict(repository):
     before = dict.fromkeys(["same", "slower", "faster", "allowed", "lost", "dropped"], 1)
     after = {"same": 1.04, "slower": 1.06, "faster": 0.5, "allowed": 1.2, "new": 1}
-    ini = "[pytest]\naddopts = -n 2 --benchmark-disable\n"
+    ini = "[pytest]\naddopts = -n 2 --ff --benchmark-disable\n"
     files = {"perf/test_speed.py": SUITE, "perf/pytest.ini": ini}
     repository.commit(files | {"perf/costs.py": f"COSTS = {before}"})
     repository.commit({"perf/costs.py": f"COSTS = {after}"})
@@ -73,6 +77,7 @@ def test_each_benchmark_of_two_revisions_gets_its_verdict(repository):
     }
     assert result.returncode == 1
     assert "not compared: test_speed.py::test_it[new]" in result.stdout
+    assert "on both sides, so not compared: test_speed.py::test_skipped" in result.stdout
     assert "not committed" in result.stdout
     assert repository.git("status", "--porcelain") == " M perf/costs.py\n"
 
@@ -92,6 +97,21 @@ def test_a_copy_of_the_project_from_elsewhere_is_never_timed(repository):
         repository.commit({"test_speed.py": SUITE, "src/costs.py": f"COSTS = {{'x': {cost}}}"})
     result = repository.gate(env=os.environ | {"PYTHONPATH": str(repository.folder / "src")})
     assert result.returncode == 2
+    assert "costs.py, which is not of that revision" in result.stderr
+
+
+def test_nor_is_a_copy_that_pip_installed_from_the_checkout(repository, tmp_path):
+    for cost in (1, 2):
+        repository.commit({"test_speed.py": SUITE, "python/costs.py": f"COSTS = {{'x': {cost}}}"})
+    info = tmp_path / "site-packages" / "costs-1.dist-info"
+    info.mkdir(parents=True)
+    (info.parent / "costs.py").write_text("COSTS = {'x': 2}")
+    (info / "METADATA").write_text("Name: costs\nVersion: 1\n")
+    (info / "RECORD").write_text("costs.py,,\n")
+    (info / "direct_url.json").write_text(
+        json.dumps({"dir_info": {}, "url": (repository.folder / "python").as_uri()})
+    )
+    result = repository.gate(env=os.environ | {"PYTHONPATH": str(info.parent)})
     assert "costs.py, which is not of that revision" in result.stderr
 
 
@@ -134,20 +154,21 @@ def test_it(benchmark, name):
 """
 
 
-@pytest.mark.parametrize(("options", "most"), [((), 0.0101), (("--serial",), 0.23)])
-def test_the_sides_take_turns_round_by_round_unless_serial(repository, tmp_path, options, most):
+@pytest.mark.parametrize("serial", [False, True])
+def test_the_sides_take_turns_round_by_round_unless_serial(repository, tmp_path, serial):
     repository.commit({"test_speed.py": SHARED_NOISE, "costs.py": "COSTS = {'a': 1, 'b': 1}"})
     repository.commit({"costs.py": "COSTS = {'b': 1, 'c': 1, 'a': 1}"})
-    only_a = ["--suite", "-k 'not [b]'"] * bool(options)
     env = os.environ | {"ROUNDS": str(tmp_path / "rounds")}
-    result = repository.gate(*options, *only_a, "--time", "0.1", env=env)
-    for check in json.loads(result.stdout)["checks"]:
-        assert most / 2 < abs(check["change"]) < 2 * most
-    assert len((tmp_path / "rounds").read_text()) == (60 if options else 100)
+    result = repository.gate(*["--serial"] * serial, "--time", "0.1", env=env)
+    changes = [abs(check["change"]) for check in json.loads(result.stdout)["checks"]]
+    assert len(changes) == 2
+    assert min(changes) > 0.15 if serial else max(changes) < 0.0101
+    assert len((tmp_path / "rounds").read_text()) == 100
 
 
 def test_a_crash_in_the_middle_of_a_benchmark_is_that_sides(repository):
-    crashing = SUITE.replace("now.pop() +", "__import__('os').abort() or")
+    forked = "(os.abort() if os.fork() else time.sleep(600)) or"
+    crashing = "import os, time" + SUITE.replace("now.pop() +", forked)
     repository.commit({"test_speed.py": crashing, "costs.py": "COSTS = {'x': 1}"})
     repository.commit({"test_speed.py": SUITE})
     assert "the baseline: pytest failed (Aborted)" in repository.gate().stderr

@@ -117,6 +117,8 @@ def test_llama_bench_tests_are_told_apart_by_the_options_that_vary(save):
         "llama 1B Q4_0::pp512+tg128": "pass",
     }
     assert "build_commit: abc against def" in found.notes[1]
+    with_blas = llama_bench(rows[0] | {"cpu_info": "OpenBLAS, Some CPU"})
+    assert "BLAS: none against OpenBLAS" in compare(*save(llama_bench(rows[0]), with_blas)).notes[1]
     on_gpu = llama_bench(rows[0] | {"gpu_info": "Some GPU"})
     assert compare(*save(llama_bench(rows[0]), on_gpu)).verdict == "incomparable"
 
