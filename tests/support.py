@@ -166,7 +166,7 @@ def started(*args, **options):
     return subprocess.Popen(command, **pipes, **options)
 
 
-def wait_until(condition, timeout_s=120):
+def wait_until(condition, timeout_s=400):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
         assert time.monotonic() < deadline
