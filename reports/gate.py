@@ -183,6 +183,8 @@ def main() -> None:
     stored = options.out / "gate.json"
     results = {"cpu": device.cpu, "cores": device.cores, "peer": version("pytest-benchmark")}
     results = json.loads(stored.read_text()) if stored.exists() else results | {"cases": {}}
+    if (results["cpu"], results["cores"]) != (device.cpu, device.cores):
+        sys.exit(f"{stored} is from another machine; remove it, or name another --out")
     with TemporaryDirectory() as folder:
         make_repository(Path(folder))
         for name in options.only:
