@@ -148,6 +148,15 @@ def cli(*args, check=True, **options):
     return result
 
 
+def run_pytest(folder, source, *options):
+    """pytest-benchmark would turn itself off if it saw that we are a worker of pytest-xdist."""
+    (folder / "test_a.py").write_text(source)
+    command = [sys.executable, "-P", "-m", "pytest", *options]
+    env = os.environ | {"PYTEST_XDIST_WORKER": ""}
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
 def cli_json(*args, **options):
     return json.loads(cli(*args, "--json", **options).stdout)
 

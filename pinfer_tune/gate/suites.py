@@ -25,6 +25,8 @@ _PYTEST = (
     "--benchmark-only", "--benchmark-enable", "--benchmark-max-time=0.15",
     "--benchmark-min-rounds=3",
 )  # fmt: skip
+# With this from a test that calls the gate, pytest-benchmark would turn itself off.
+_HIDDEN = ("PYTEST_XDIST_WORKER=",)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Suite:
                 json.dumps(told | {"installed": self.installed, "channel": theirs.fileno()})
             )
             with theirs, chdir(self.project):
-                bounds = Bounds(timeout_s, descriptors=(theirs.fileno(),))
+                bounds = Bounds(timeout_s, hidden=_HIDDEN, descriptors=(theirs.fileno(),))
                 child = stack.enter_context(watched(launch, bounds, "pytest"))
             yield Player(child, ours)
 

@@ -2,12 +2,10 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support import cli, cli_json
+from support import cli, cli_json, run_pytest
 
 from pinfer_tune import InputError, compare
 
@@ -57,13 +55,6 @@ def test_quality_is_measured_again_and_not_taken_from_the_file(tuned, tmp_path):
 def test_configs_that_do_other_work_are_refused(tuned, other, words):
     with pytest.raises(InputError, match=words):
         compare(tuned, STORED / other)
-
-
-def run_pytest(folder, source, *options):
-    (folder / "test_it.py").write_text(source)
-    command = [sys.executable, "-P", "-m", "pytest", *options]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
 
 
 def test_the_fixture_records_what_bench_measures(tuned, tmp_path):

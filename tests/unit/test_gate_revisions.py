@@ -67,7 +67,8 @@ def test_each_benchmark_of_two_revisions_gets_its_verdict(repository):
     repository.commit({"perf/costs.py": f"COSTS = {after}"})
     (repository.folder / "perf" / "costs.py").write_text("not committed")
     thresholds = ["--threshold", "test_it[allowed]=25%", "--threshold", "*dropped*=off"]
-    result = repository.gate(*thresholds, within="perf")
+    in_a_worker = os.environ | {"PYTEST_XDIST_WORKER": "gw0"}
+    result = repository.gate(*thresholds, within="perf", env=in_a_worker)
     assert verdicts(result) == {
         "same": "pass",
         "slower": "regression",

@@ -3,8 +3,6 @@
 import codecs
 import json
 import os
-import subprocess
-import sys
 from copy import deepcopy
 from html import unescape
 from pathlib import Path
@@ -12,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from support import cli
+from support import cli, run_pytest
 
 from pinfer_tune import Comparison, InputError, compare
 from pinfer_tune.gate.thresholds import Thresholds, parse_thresholds
@@ -25,9 +23,8 @@ AWKWARD = "t.py::test[<b>a|b</b> *c* `d` & @you \x1b[0m 模型]"
 def real(tmp_path_factory):
     """What pytest-benchmark itself writes."""
     folder = tmp_path_factory.mktemp("suite")
-    (folder / "test_a.py").write_text("def test_a(benchmark):\n    benchmark(sum, range(999))\n")
-    options = ["--benchmark-json=saved.json", "--benchmark-max-time=0.01"]
-    subprocess.run([sys.executable, "-m", "pytest", *options], cwd=folder, check=True)
+    source = "def test_a(benchmark):\n    benchmark(sum, range(999))\n"
+    run_pytest(folder, source, "--benchmark-json=saved.json", "--benchmark-max-time=0.01")
     return json.loads((folder / "saved.json").read_text())
 
 
