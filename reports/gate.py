@@ -45,7 +45,6 @@ class Case:
     title: str
     candidate: str
     runs: int
-    time_s: int = 60
     bursty: bool = False
 
 
@@ -53,7 +52,7 @@ CASES = {
     "c": Case("C extension 15% slower", "slow-c", 10),
     "python": Case("Python 15% slower", "slow-python", 10),
     "idle": Case("Itself, idle", "base", 100),
-    "bursty": Case("Itself, bursty load", "base", 100, time_s=10, bursty=True),
+    "bursty": Case("Itself, bursty load", "base", 100, bursty=True),
 }
 
 
@@ -106,7 +105,7 @@ def background(processes: int) -> Iterator[None]:
 
 def ours(root: Path, case: Case) -> Result:
     command = [sys.executable, "-P", "-m", "pinfer_tune", "gate", "git:base"]
-    command += [f"git:{case.candidate}", "--build", BUILD, "--time", str(case.time_s), "--json"]
+    command += [f"git:{case.candidate}", "--build", BUILD, "--json"]
     done = subprocess.run(command, cwd=root / "repository", capture_output=True, text=True)
     if not done.stdout:
         sys.exit(done.stderr)
@@ -123,7 +122,8 @@ def peer(root: Path, branch: str, *, compare: bool) -> Result:
     if compare:
         latest.replace(earlier)
         command += [f"--benchmark-compare={earlier}"]
-        command += [f"--benchmark-compare-fail={field}:5%" for field in PEER_FIELDS]
+        # Given more than once, this option keeps only its last values.
+        command += ["--benchmark-compare-fail", *(f"{field}:5%" for field in PEER_FIELDS)]
     environment = os.environ | {"PYTHONSAFEPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run(command, cwd=root / branch, env=environment, capture_output=True)
     failed = sorted(
@@ -156,18 +156,17 @@ def page(results: Result) -> str:
             verdicts, saved = (Counter(run[key] for run in runs) for key in ("verdict", "saved"))
             times = [run["elapsed_s"] for run in runs]
             spent = f"{statistics.median(times):.0f} s, {max(times):.0f} s"
-            live.append(
-                [case.title, len(runs), *(verdicts[v] for v in VERDICTS), f"{case.time_s} s", spent]
-            )
+            live.append([case.title, len(runs), *(verdicts[v] for v in VERDICTS), spent])
             failed = [sum(field in run["peer"] for run in runs) for field in PEER_FIELDS]
             ours_saved = f"{saved['regression']} ({saved['inconclusive']} inconclusive)"
             others.append([case.title, len(runs), verdicts["regression"], *failed, ours_saved])
     peers = [f"`{field}:5%`" for field in PEER_FIELDS]
     parts = [
         "# The gate's error rates",
-        f"On {results['cores']} cores of {results['cpu']}, with a threshold of 5%. The suite is "
-        "**synthetic**, with two benchmarks. See [the method](../docs/benchmarks.md#the-gate).",
-        _table(["Candidate", "Runs", *VERDICTS, "`--time`", "Median and longest time"], live),
+        f"On {results['cores']} cores of {results['cpu']}, with the gate's defaults: a threshold "
+        "of 5%, and 60 s. The suite is **synthetic**, with two benchmarks. "
+        "See [the method](../docs/benchmarks.md#the-gate).",
+        _table(["Candidate", "Runs", *VERDICTS, "Median and longest time"], live),
         f"Runs that reported a regression, beside pytest-benchmark {results['peer']}'s "
         "`--benchmark-compare-fail`. The last column is our gate on the same two files.",
         _table(["Candidate", "Runs", "Ours, live", *peers, "Ours, saved"], others),
