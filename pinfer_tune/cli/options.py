@@ -77,6 +77,16 @@ def _config_value(option: click.Option, value: Any, folder: Path) -> object:
     return str(folder / user_path(text)) if option.type is PATH or is_description else text
 
 
+def _check_value(option: click.Option, value: object, place: str) -> None:
+    """click would blame a flag that nobody typed."""
+    if isinstance(value, dict | list):
+        raise InputError(f"{place} takes one value, not a list or a table")
+    try:
+        option.type(str(value))
+    except click.BadParameter as error:
+        raise InputError(f"{place}: {error.message}") from error
+
+
 def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
     """One file can serve every command: each takes the keys that it has options for."""
     if path is None:
@@ -97,8 +107,8 @@ def _read_config(context: click.Context, _: click.Parameter, path: Path | None) 
                 f"{path}: {unknown('option', key, [*sorted(known), 'schema_version'])}"
             )
         if option := own.get(name):
-            if isinstance(content[key], dict | list) and not option.multiple:
-                raise InputError(f"{path}: {key} takes one value, not a list or a table")
+            if not option.multiple:
+                _check_value(option, content[key], f"{path}: {key}")
             context.default_map[str(option.name)] = _config_value(option, content[key], path.parent)
 
 

@@ -73,6 +73,11 @@ def test_a_long_text_is_cut_at_the_same_place_however_it_was_saved(tmp_path, enc
     assert read_texts(tmp_path / "long") == read_texts(tmp_path / "cut")
 
 
+def test_a_bad_value_names_its_file_and_its_key(read):
+    with pytest.raises(InputError, match=r"options\.toml: memory: .*512 MiG"):
+        read("options", "512 MiB", "512 MiG")
+
+
 def test_a_bad_byte_far_into_a_text_is_located(tmp_path):
     (tmp_path / "text").write_bytes(b"a" + "é".encode() * 50_000 + b"\xe9 ")
     with pytest.raises(InputError, match="see byte 100001"):
