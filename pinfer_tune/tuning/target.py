@@ -78,7 +78,7 @@ class EngineTarget:
             Passage.of(choosing, tokens),
         )
         self.run_s = elapsed_s + max(len(self._search.tokens) - self.pilot.tokens, 0) / speed
-        self._token_s = 1 / speed
+        self._speeds: dict[Params, float] = {}  # in tokens/s, of each config's last trial
 
     def _first_run(
         self, passage: Passage, patience: Patience, reporter: Reporter
@@ -118,6 +118,7 @@ class EngineTarget:
         if least_tokens_per_s:
             patience = Patience(_DOUBT * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s)
         timed = self._timed(params, passage, patience, timeout_s)
+        self._speeds[params] = timed.measured.tokens_per_s
         if self._expected is None:
             if params != self.default:
                 return Run(timed.measured, timed.measured.tokens < passage.timed)
@@ -161,7 +162,9 @@ class EngineTarget:
             )
 
     def verifying_runs(self, params: Params) -> float:
-        return 1.5 + params.lossy * 2 * QUALITY_TOKENS * self._token_s / self.run_s
+        """A lossy config decodes at its own speed, and the reference gets as long again."""
+        speed = self._speeds.get(params, self.pilot.tokens_per_s)
+        return 1.5 + params.lossy * 2 * QUALITY_TOKENS / speed / self.run_s
 
     def verify(self, params: Params, timeout_s: float) -> Params:
         deadline = time.monotonic() + timeout_s

@@ -70,6 +70,17 @@ def test_a_hopeless_trial_is_cut_short(llama):
     assert hopeless.measured.tokens < whole.measured.tokens / 4
 
 
+def test_the_time_to_verify_a_lossy_config_goes_by_its_own_speed(llama):
+    """By the default's, a config that is several times faster would seem too slow to verify."""
+    setup = Setup(quant="f16", max_kl=0.02, knobs={"selector": "two_step"})
+    problem, _ = pose(Request(str(llama), Path()), setup, read_texts(None), Reporter())
+    target = EngineTarget(problem, 300, Reporter())
+    target.pilot = target.pilot.model_copy(update={"tokens_per_s": 0.001})
+    untried = target.verifying_runs(target.default)
+    target.trial(target.default, 60, 0)
+    assert target.verifying_runs(target.default) < untried / 10
+
+
 def test_time_to_first_token_searches_the_chunk_size(streaming, tmp_path):
     config = cli_json("run", *streaming, "--objective", "TTFT", "--trials", 4, "--out", tmp_path)
     with (tmp_path / "trials.csv").open() as file:
