@@ -22,12 +22,12 @@ from pinfer_tune.progress import Reporter
 from pinfer_tune.quoting import shell_line
 from pinfer_tune.tuning.deploy import device_warning, tuned_store
 from pinfer_tune.tuning.hot_set import hot_neurons
+from pinfer_tune.tuning.out_folder import check_writable
 from pinfer_tune.tuning.tuned import (
     FILE_NAME,
     AnyTuned,
     RuntimeTuned,
     Tuned,
-    check_writable,
     find_any_tuned,
 )
 

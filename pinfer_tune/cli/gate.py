@@ -16,7 +16,7 @@ from pinfer_tune.gate.thresholds import (
     parse_thresholds,
 )
 from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.tuned import check_writable
+from pinfer_tune.tuning.out_folder import check_writable
 
 _EXIT_CODES = {"regression": 1, "incomparable": 2}
 _STRICTLY_INCONCLUSIVE = 3

@@ -29,6 +29,7 @@ from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.tuning.conduct import Tuning, checked_database, started_clock
 from pinfer_tune.tuning.identity import code_digest, device_kind
+from pinfer_tune.tuning.out_folder import save_tuned
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import DEFAULT_CONTEXT, Setup
@@ -40,7 +41,6 @@ from pinfer_tune.tuning.tuned import (
     RuntimeKey,
     RuntimeTuned,
     Search,
-    save_tuned,
 )
 from pinfer_tune.units import format_size
 

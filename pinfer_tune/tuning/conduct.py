@@ -21,14 +21,12 @@ from pinfer_tune.search.stages import Stages
 from pinfer_tune.search.storage import Database, DatabaseError
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
+from pinfer_tune.tuning.out_folder import check_writable, confirmed_in, outranks
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.tuned import (
     FILE_NAME,
     AnyTuned,
     Search,
-    check_writable,
-    confirmed_in,
-    outranks,
     parse_tuned,
 )
 

@@ -22,6 +22,7 @@ from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.tuning.conduct import Tuning, checked_database, started_clock
 from pinfer_tune.tuning.identity import device_kind, identity
+from pinfer_tune.tuning.out_folder import save_tuned
 from pinfer_tune.tuning.posing import pose
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.request import Request
@@ -33,7 +34,6 @@ from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import (
     Search,
     Tuned,
-    save_tuned,
 )
 
 _SCREENING, _MOST_SCREENING_S = 0.03, 20  # a share of the time

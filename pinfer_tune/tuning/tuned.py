@@ -11,7 +11,7 @@ from pinfer_tune.engine.compute import Processor
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file, check_version, copy_file, read_settings, validate
+from pinfer_tune.files import check_version, read_settings, validate
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured
@@ -145,7 +145,7 @@ def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
     return validate(Tuned, content, source)
 
 
-def _read(path: Path) -> AnyTuned:
+def read_tuned(path: Path) -> AnyTuned:
     return parse_tuned(read_settings(path, "JSON"), path)
 
 
@@ -157,7 +157,7 @@ def find_any_tuned(target: str) -> tuple[AnyTuned, Path] | None:
             path /= FILE_NAME
     if path.suffix.lower() != ".json":
         return None
-    return _read(path), path.parent.absolute()
+    return read_tuned(path), path.parent.absolute()
 
 
 def find_tuned(target: str) -> tuple[Tuned, Path] | None:
@@ -170,48 +170,3 @@ def find_tuned(target: str) -> tuple[Tuned, Path] | None:
             f"{target} was tuned for {tuned.backend}; launch it with: {tuned.runtime.launch}"
         )
     return tuned, folder
-
-
-def confirmed_in(folder: Path) -> AnyTuned | None:
-    with suppress(InputError):
-        if (tuned := _read(folder / FILE_NAME)).search.confirmed:
-            return tuned
-    return None
-
-
-def outranks(earlier: AnyTuned, newer: AnyTuned) -> bool:
-    """In one study, a proof gives way only to another, or to as many pairs that find no gain."""
-    if not earlier.search.confirmed or earlier.search.study != newer.search.study:
-        return False
-    pairs = newer.search.unproven.pairs if newer.search.unproven else 0
-    weaker = not newer.speedup.pairs and pairs < earlier.speedup.pairs
-    return weaker or not newer.search.confirmed
-
-
-def check_writable(folder: Path) -> None:
-    """Fails now, not after the search."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"cannot write to {folder}: it is a file, and --out needs a folder")
-    probe = folder / ".pinfer-tune-probe"
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    with atomic_file(probe) as file:
-        file.write(b"\n")
-    probe.unlink()
-    for path in created:
-        with suppress(OSError):
-            path.rmdir()
-
-
-def save_tuned(tuned: AnyTuned, files: Mapping[str, Path], folder: Path) -> None:
-    """Its files come first and the old ones go last, so the folder is always deployable."""
-    earlier: list[str | None] = []
-    with suppress(InputError):
-        if isinstance(old := _read(folder / FILE_NAME), Tuned):
-            earlier = [old.profile, old.calibration]
-    for name, path in files.items():
-        copy_file(path, folder / name)
-    with atomic_file(folder / FILE_NAME) as file:
-        file.write(tuned.model_dump_json(indent=2).encode() + b"\n")
-    for stale in earlier:
-        if stale and stale not in files:
-            (folder / stale).unlink(missing_ok=True)

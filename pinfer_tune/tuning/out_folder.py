@@ -1,0 +1,54 @@
+"""Writing a search's result into its output folder."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import atomic_file, copy_file
+from pinfer_tune.tuning.tuned import FILE_NAME, AnyTuned, Tuned, read_tuned
+
+
+def confirmed_in(folder: Path) -> AnyTuned | None:
+    with suppress(InputError):
+        if (tuned := read_tuned(folder / FILE_NAME)).search.confirmed:
+            return tuned
+    return None
+
+
+def outranks(earlier: AnyTuned, newer: AnyTuned) -> bool:
+    """In one study, a proof gives way only to another, or to as many pairs that find no gain."""
+    if not earlier.search.confirmed or earlier.search.study != newer.search.study:
+        return False
+    pairs = newer.search.unproven.pairs if newer.search.unproven else 0
+    weaker = not newer.speedup.pairs and pairs < earlier.speedup.pairs
+    return weaker or not newer.search.confirmed
+
+
+def check_writable(folder: Path) -> None:
+    """Fails now, not after the search."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"cannot write to {folder}: it is a file, and --out needs a folder")
+    probe = folder / ".pinfer-tune-probe"
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    with atomic_file(probe) as file:
+        file.write(b"\n")
+    probe.unlink()
+    for path in created:
+        with suppress(OSError):
+            path.rmdir()
+
+
+def save_tuned(tuned: AnyTuned, files: Mapping[str, Path], folder: Path) -> None:
+    """Its files come first and the old ones go last, so the folder is always deployable."""
+    earlier: list[str | None] = []
+    with suppress(InputError):
+        if isinstance(old := read_tuned(folder / FILE_NAME), Tuned):
+            earlier = [old.profile, old.calibration]
+    for name, path in files.items():
+        copy_file(path, folder / name)
+    with atomic_file(folder / FILE_NAME) as file:
+        file.write(tuned.model_dump_json(indent=2).encode() + b"\n")
+    for stale in earlier:
+        if stale and stale not in files:
+            (folder / stale).unlink(missing_ok=True)
