@@ -33,7 +33,12 @@ def _optional_json(source: Source, name: str) -> dict[str, Any]:
     return read_json(path) if path else {}
 
 
-def text_config(source: Source, config: dict[str, Any]) -> TextConfig:
+def declared_text(source: Source) -> dict[str, Any]:
+    """The stop tokens, template and special tokens that three files state outright.
+
+    Tuned configs hold a digest of this, so it must never change for the same files.
+    """
+    config = read_json(source.config())
     generation = _optional_json(source, "generation_config.json")
     stops = validate(_Stops, config | generation, source.name).eos_token_id
     tokenizer = _optional_json(source, "tokenizer_config.json")
@@ -50,11 +55,15 @@ def text_config(source: Source, config: dict[str, Any]) -> TextConfig:
         token = tokenizer.get(name)
         if text := token.get("content") if isinstance(token, dict) else token:
             special[name] = str(text)
-    return TextConfig(
-        stop_tokens=(stops,) if isinstance(stops, int) else tuple(stops or ()),
-        chat_template=template if isinstance(template, str) else None,
-        special_tokens=special,
-    )
+    return {
+        "stop_tokens": (stops,) if isinstance(stops, int) else tuple(stops or ()),
+        "chat_template": template if isinstance(template, str) else None,
+        "special_tokens": special,
+    }
+
+
+def text_config(source: Source, config: dict[str, Any]) -> TextConfig:
+    return TextConfig(**declared_text(source))
 
 
 def tokenizer_files(source: Source, kind: str) -> list[Path]:
