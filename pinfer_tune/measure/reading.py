@@ -1,8 +1,8 @@
 """Reads a figure from what a program printed."""
 
 import json
-import math
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from pinfer_tune.errors import RunError
+from pinfer_tune.measure.printed_numbers import captured_number, printed_number
 
 
 def _documents(text: str) -> Iterator[Any]:
@@ -47,14 +48,11 @@ class Reading(BaseModel):
     def read(self, stdout: str, stderr: str) -> float:
         """Standard error comes first, since standard output may hold a model's own words."""
         if self.pattern is not None:
-            matches = re.findall(self.pattern, f"{stdout}\n{stderr}", re.MULTILINE)
-            found = matches[-1] if matches else None
+            matches = re.finditer(self.pattern, f"{stdout}\n{stderr}", re.MULTILINE)
+            if last := deque(matches, maxlen=1):
+                return captured_number(last[0])
         else:
-            values = (_at(document, self.key or "") for document in _documents(stdout))
-            found = next((value for value in values if value is not None), None)
-        if found is None:
-            raise RunError(f"its output has nothing for {self.pattern or self.key!r}")
-        with suppress(TypeError, ValueError, OverflowError):
-            if math.isfinite(number := float(found)):
-                return number
-        raise RunError(f"its output has {str(found)[:40]!r} where a number should be")
+            for document in _documents(stdout):
+                if (value := _at(document, self.key or "")) is not None:
+                    return printed_number(str(int(value) if isinstance(value, bool) else value))
+        raise RunError(f"its output has nothing for {self.pattern or self.key!r}")
