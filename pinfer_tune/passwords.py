@@ -1,8 +1,158 @@
-"""Keeps the password of a database URL out of any message that quotes it."""
+"""Finds the secrets in a command, and keeps them out of whatever quotes it or its output."""
 
+import json
 import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import quote, quote_plus
+
+MASK = "***"
+
+# These words make a name key-like wherever they stand. The next ones do so only at its end, since
+# --token-count and --key-length are ordinary settings. -hft is llama.cpp's short --hf-token.
+_ALWAYS = r"secret|passw(or)?d|passphrase|credential|authorization|bearer|cookie|api-?key"
+_LAST = r"(keys?|token|(^|-)(o?auth|pass|pwd?|pat|jwt|sig|signature|dsn|hft))(-?(id|value|\d+))?$"
+_HARMLESS = (
+    r"^no-|-(file|path|dir|env|stdin)$"
+    r"|(^|-)(bos|eos|eot|pad|unk|stop|min|max|new|num|n|per|first|last)-token(-id)?$"
+)
+
+_SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\$\([^)]*\)|[^\s;&|"'`\\])+"""
+_VARIABLE = r"[A-Z_][A-Z0-9_]*"
+_ANOTHER_FLAG = r"(?:--[a-z]|-[a-z]{1,3}(?!\S))"
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
+
+# A value that counts only if its name is key-like. The look-aheads let the matches overlap.
+_NAMED = (
+    rf"(?<![\w.-])(?P<name>-[\w.-]+)(?=(?:\s|\\\n)+(?!{_ANOTHER_FLAG})(?P<value>{_SHELL_WORD}))",
+    rf"{_NAME}=(?!=)(?=(?P<value>{_SHELL_WORD}))",
+    rf"""{_NAME}\\?["']\s*:\s*\\?["'](?=(?P<value>[^"'\\]+))""",  # in JSON
+    # In an HTTP header. "ms per token: 20" is none.
+    rf"""(?i)(?!(?:key|token|pass):){_NAME}:[ \t]*(?:(?:bearer|basic|token) )?"""
+    r"""(?=(?P<value>[^\s"'\\]+))""",
+)
+# A value that counts under any name.
+_UNCONDITIONAL = (
+    rf"""(?<![^\s;&|("'`])(?P<name>{_VARIABLE})=(?!=)(?P<value>{_SHELL_WORD})""",
+    r"://[^:/\s@]*:(?P<value>[^\s\"']+)@(?=[\w\[${])",
+    r"https?://(?P<value>[^:/\s@\"']+)@",
+    r"""(?<!\S)(?:-u|--user)[\s=]+["']?[^\s:]+:(?P<value>[^\s"']+)""",
+    r"\bBearer (?P<value>[\w.~+/=-]{8,})",
+    r"(?<![\w./-])(?P<value>(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)"
+    r"[\w-]{16,}+)(?![./])",
+)
+# Where a shell takes a lower-case name for a variable too.
+_ASSIGNMENTS = rf"(?:^|[;&|(]\s*|\b(?:env|export)\s+)((?:\w+={_SHELL_WORD}\s+)+)"
+_REFERENCE = r"\$\w+|\$\{\w+(:?\?[^}]*)?\}|\$\([^)]*\)"  # it names a value without giving it
+
+_FRAGMENT_CHARS = 8  # so much of a secret is hidden even where the rest was cut off
+_SHORTEST_CHARS = 3  # hiding every "1" would hide no secret, and spoil the message
+
+
+class Secret(NamedTuple):
+    """Where a value lies in a text."""
+
+    start: int
+    end: int
+    name: str  # of its flag or variable; empty if it has none
 
 
 def without_passwords(text: str) -> str:
+    """For a message that quotes a database's URL."""
     text = re.sub(r"(:/+[^:/\s]*:).*@", r"\1***@", text)
     return re.sub(r"(?i)(password=)[^&\s]+", r"\1***", text)
+
+
+def is_key_like(name: str) -> bool:
+    """Whether a flag or a variable, such as --api-key or HF_TOKEN, seems to take a secret."""
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "-", name).strip("-").lower()
+    return bool(re.search(f"{_ALWAYS}|{_LAST}", words)) and not re.search(_HARMLESS, words)
+
+
+def _candidates(line: str) -> Iterator[Secret]:
+    for pattern in (*_NAMED, *_UNCONDITIONAL):
+        for match in re.finditer(pattern, line):
+            name = match.groupdict().get("name", "")
+            if pattern in _UNCONDITIONAL or is_key_like(name):
+                yield Secret(*match.span("value"), name)
+    assignment = re.compile(rf"(\w+)=({_SHELL_WORD})")
+    for several in re.finditer(_ASSIGNMENTS, line):
+        for match in assignment.finditer(line, *several.span(1)):
+            yield Secret(*match.span(2), match[1])
+
+
+def find_in_line(line: str) -> list[Secret]:
+    """The literal values of variables and of key-like flags in a line for a shell, in order."""
+    found: list[Secret] = []
+    for start, end, name in sorted(_candidates(line), key=lambda one: (one.start, -one.end)):
+        quoted = bool(re.fullmatch(r"""'[^']*'|"[^"]*\"""", line[start:end]))
+        secret = Secret(start + quoted, end - quoted, name)
+        if not re.sub(_REFERENCE, "", line[secret.start : secret.end]):
+            continue
+        if found and secret.start < found[-1].end:
+            found[-1] = found[-1]._replace(end=max(secret.end, found[-1].end))
+        else:
+            found.append(secret)
+    return found
+
+
+def find_in_argument(argument: str, previous: str) -> list[Secret]:
+    """The same in one argument of a command that no shell splits."""
+    name, _, value = argument.partition("=")
+    after_flag = re.fullmatch(r"-[\w.-]+", previous) and is_key_like(previous)
+    if after_flag and argument and not re.match(_ANOTHER_FLAG, argument):
+        return [Secret(0, len(argument), previous)]
+    if previous in ("-u", "--user") and ":" in argument:
+        return [Secret(argument.index(":") + 1, len(argument), "")]
+    is_script = re.fullmatch(r"-[a-z]*c", previous)  # as in sh -c 'A=1 program'
+    if value and not is_script and re.fullmatch(r"[\w.-]+", name):
+        is_variable = re.fullmatch(_VARIABLE, name) or re.fullmatch(r"(.*/|--)?env", previous)
+        if is_variable or is_key_like(name):
+            return [Secret(len(name) + 1, len(argument), name)]
+    return find_in_line(argument)
+
+
+def masked_command(line: str) -> str:
+    """A line for a shell, with *** for the literal values of variables and of key-like flags."""
+    for start, end, _ in reversed(find_in_line(line)):
+        line = line[:start] + MASK + line[end:]
+    return line
+
+
+def secrets_of(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    """The values that must be hidden in the output of a command that was run with these."""
+    values = [
+        argument[start:end]
+        for previous, argument in zip(("", *command), command, strict=False)
+        for start, end, _ in find_in_argument(argument, previous)
+    ]
+    for name, value in environment.items():
+        if is_key_like(name) and name != "PWD":
+            values.append(value)
+        else:
+            values += (value[start:end] for start, end, _ in find_in_line(value))
+    return values
+
+
+def _spellings(value: str) -> set[str]:
+    """As a program may print it: plainly, in JSON or in a URL, and line by line."""
+    data = value.encode(errors="replace")
+    escaped = (json.dumps(value)[1:-1], quote(data, safe=""), quote_plus(data))
+    return {value, *escaped, *map(str.strip, value.splitlines())}
+
+
+def masked_output(text: str, values: Iterable[str]) -> str:
+    """What a program printed, with *** for these values and for any sizeable part of one."""
+    hidden = [False] * len(text)
+    for spelling in {spelling for value in values for spelling in _spellings(value)}:
+        size = min(len(spelling), _FRAGMENT_CHARS)
+        if size < _SHORTEST_CHARS:
+            continue
+        fragments = {spelling[start : start + size] for start in range(len(spelling) - size + 1)}
+        for start in range(len(text) - size + 1):
+            if text[start : start + size] in fragments:
+                hidden[start : start + size] = [True] * size
+    return "".join(
+        character if not hidden[at] else "" if at and hidden[at - 1] else MASK
+        for at, character in enumerate(text)
+    )

@@ -99,9 +99,11 @@ def pose(
     model, path = None if request.model == BUILTIN else request.model, user_path(request.model)
     if model and os.path.exists(path):  # noqa: PTH110 (Path's raises for long names)
         model = str(path.absolute())
+    # The limits in the user's own file are a budget that they asked for. A plugin has none.
+    max_kl = setup.max_kl if is_file else setup.max_kl or 0.0
     job = Job(
         model, folder and user_path(folder), read_texts(setup.text), request.objective.name,
-        setup.context or DEFAULT_CONTEXT, setup.memory_bytes, setup.max_kl, request.time_s,
+        setup.context or DEFAULT_CONTEXT, setup.memory_bytes, max_kl, request.time_s,
     )  # fmt: skip
     program = opened(job)
     space = Space(narrowed(program.knobs, knobs), program.allows)

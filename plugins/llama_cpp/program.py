@@ -18,7 +18,6 @@ from pinfer_tune.runtime.knobs import Values
 from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.runtime.program import Job, Program, Quality
 from pinfer_tune.runtime.watching import Bounds
-from pinfer_tune.tuning.setup import DEFAULT_MAX_KL
 
 _PROMPTS = {"speed": 128, "ttft": 1024}  # tokens; batch sizes differ only on a long one
 _FEWEST_TOKENS, _MOST_TOKENS, _CHECKED_TOKENS = 16, 256, 64
@@ -116,8 +115,8 @@ class LlamaServer(Program):
             return Quality()
         self._reference = self._reference or self._distributions({**values, **lossless}, bounds)
         pairs = zip(self._reference, self._distributions(values, bounds), strict=True)
-        kl, most = statistics.fmean(client.divergence(*pair) for pair in pairs), self._job.max_kl
-        most = DEFAULT_MAX_KL if most is None else most
+        kl = statistics.fmean(client.divergence(*pair) for pair in pairs)
+        most = self._job.max_kl or 0
         if kl > most or not most:
             raise WrongAnswerError(f"it has a KL divergence of {kl:.3g}, over --max-kl {most:g}")
         return Quality(kl=kl)
