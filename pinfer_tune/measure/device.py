@@ -11,6 +11,8 @@ from pinfer_tune import native
 from pinfer_tune.cores import cgroups, read_system_file, usable_cores
 
 _SAME_MEMORY = 0.1  # the kernels of identical devices keep a little more or less for themselves
+# Above memory.high nothing is killed, but the group is slowed to a crawl until it has shrunk.
+_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ def same_memory(one_bytes: int, other_bytes: int) -> bool:
 
 def _limits(root: Path) -> Iterator[tuple[Path, int]]:
     for group in cgroups(root):
-        names = ("memory.max", "memory.limit_in_bytes")
-        if (limit := "".join(read_system_file(group / name) for name in names).strip()).isdigit():
-            yield group, int(limit)
+        for name in _LIMIT_FILES:
+            if (limit := read_system_file(group / name).strip()).isdigit():
+                yield group, int(limit)
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
@@ -49,7 +51,7 @@ def available_memory(root: Path = Path("/")) -> int:
             r"^(?:anon|total_rss) (\d+)", read_system_file(group / "memory.stat"), re.MULTILINE
         )
         available = min(available, limit - (int(used[1]) if used else 0))
-    return int(available)
+    return max(int(available), 0)  # a group can be above its memory.high
 
 
 def _cpu_name() -> str:
