@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol
 
+from pinfer_tune import pauses
+
 _QUIET_S = 1  # a shorter task leaves no line
 _LOG_EVERY_S = 10
 
@@ -32,18 +34,18 @@ class Reporter:
     @contextmanager
     def task(self, label: str) -> Iterator[Update]:
         """Shows a bar on a terminal, and a line now and then in a log."""
-        started = time.monotonic()
+        started = pauses.awake_s()
         drawing = self.enabled and sys.stderr.isatty()
         with _bar(label) if drawing else self._log(label) as show:
 
             def update(share_done: float, detail: str = "") -> None:
                 share = min(max(share_done, 1e-6), 1)
-                left_s = (time.monotonic() - started) * (1 - share) / share
+                left_s = (pauses.awake_s() - started) * (1 - share) / share
                 eta = f"ETA {timedelta(seconds=round(left_s))}"
                 show(share, f"{eta}  {detail}".rstrip())
 
             yield update
-        if (elapsed_s := time.monotonic() - started) >= _QUIET_S:
+        if (elapsed_s := pauses.awake_s() - started) >= _QUIET_S:
             self.note(f"{label}: done in {elapsed_s:.0f} s")
 
     @contextmanager

@@ -18,8 +18,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, cast
 
+from pinfer_tune import pauses
 from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError
-from pinfer_tune.measure.process import resident_bytes_of
+from pinfer_tune.measure.process import is_stopped, resident_bytes_of
 from pinfer_tune.units import format_size
 
 T = TypeVar("T")
@@ -31,7 +32,8 @@ _WATCH_EVERY_S = 0.1
 def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float = math.inf) -> T:
     """Runs a picklable job. Its InputError is raised here; any other end is a RunError.
 
-    A job with a time-out must write no files, since it gets no time to clean up.
+    A job with a time-out must write no files, since it gets no time to clean up. A pause of
+    either process does not count towards the time-out, and shows in `pauses.count`.
     """
     # Not through PYTHONPATH, which the programs that it runs would inherit.
     start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
@@ -49,7 +51,8 @@ def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float
         with suppress(BrokenPipeError):
             pickle.dump(job, process.stdin)
             process.stdin.flush()
-        _await_answer(process, timeout_s, max_rss_bytes)
+        with pauses.watching():
+            _await_answer(process, timeout_s, max_rss_bytes)
         answer = process.stdout.read()
     except BaseException:
         _end(process, _CLEAN_UP_S if timeout_s == math.inf else 0)
@@ -61,17 +64,22 @@ def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float
             raise OutOfMemoryError("the worker was killed, most likely for lack of memory")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         raise RunError(f"the worker died ({cause})")
-    outcome = pickle.loads(answer)
+    outcome, paused = pickle.loads(answer)
+    if paused:
+        pauses.add()
     if isinstance(outcome, InputError | RunError):
         raise outcome
     return cast(T, outcome)
 
 
 def _await_answer(process: subprocess.Popen[bytes], timeout_s: float, max_rss_bytes: float) -> None:
-    started = time.monotonic()
+    started = last_look = pauses.awake_s()
     assert process.stdout
     while not select.select([process.stdout], [], [], _WATCH_EVERY_S)[0]:
-        if time.monotonic() - started > timeout_s:
+        if is_stopped(process.pid):
+            pauses.add(pauses.awake_s() - last_look)
+        last_look = pauses.awake_s()
+        if last_look - started > timeout_s:
             raise HangError(f"the worker gave no answer in {timeout_s:.0f} s")
         if max_rss_bytes < math.inf and (used := resident_bytes_of(process.pid)) > max_rss_bytes:
             raise OutOfMemoryError(f"the worker took {format_size(used)}, and was stopped")
@@ -103,6 +111,9 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a stray print cannot pass for the answer
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, removing partial files
+    continued: list[int] = []  # this shows even a stop that is too short for `pauses` to notice
+    signal.signal(signal.SIGCONT, lambda number, _: continued.append(number))
+    signal.siginterrupt(signal.SIGCONT, False)  # a read in C goes on, as it does without a handler
     outcome: object
     try:
         job = pickle.load(sys.stdin.buffer)
@@ -116,7 +127,7 @@ def serve() -> None:
         traceback.print_exc()
         outcome = RunError(f"{type(error).__name__}: {error}")
     with suppress(BrokenPipeError):
-        answers.write(pickle.dumps(outcome))
+        answers.write(pickle.dumps((outcome, bool(continued or pauses.count()))))
         answers.flush()
     sys.stdout.flush()
     os._exit(0)  # the kernel frees an engine faster than Python does

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from pinfer_tune import native, registry, worker
+from pinfer_tune import native, pauses, registry, worker
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.clusters import Ints
 from pinfer_tune.engine.compute import Backend, Task
@@ -236,9 +236,11 @@ def _storage(root: Path) -> Storage:
 
 def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
     adapter, key = TypeAdapter(kind), (*key, asdict(this_device()), str(date.today()))
-    return adapter.validate_json(
-        remembered(key, lambda: adapter.dump_json(worker.call(probe)).decode())
-    )
+
+    def measure() -> str:
+        return adapter.dump_json(pauses.unpaused(partial(worker.call, probe))).decode()
+
+    return adapter.validate_json(remembered(key, measure))
 
 
 def device_rates(backend: str, layout: Layout, root: Path) -> Rates:

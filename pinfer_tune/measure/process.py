@@ -3,15 +3,16 @@
 import re
 from pathlib import Path
 
+from pinfer_tune.cores import read_system_file
 from pinfer_tune.units import KIB
 
 
+def _read(file: str, process: int | str) -> str:
+    return read_system_file(Path("/proc", str(process), file))
+
+
 def _field(file: str, name: str, process: int | str = "self") -> int | None:
-    try:
-        text = Path("/proc", str(process), file).read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return None
-    match = re.search(rf"^{name}:\s*(\d+)", text, re.MULTILINE)
+    match = re.search(rf"^{name}:\s*(\d+)", _read(file, process), re.MULTILINE)
     return int(match[1]) if match else None
 
 
@@ -37,6 +38,11 @@ def resident_bytes_of(process: int) -> int:
 def peak_bytes_of(process: int) -> int:
     """The same."""
     return (_field("status", "VmHWM", process) or 0) * KIB
+
+
+def is_stopped(process: int) -> bool:
+    """Whether a signal, such as that of Ctrl-Z, has stopped it."""
+    return "\nState:\tT" in _read("status", process)
 
 
 def storage_read_bytes() -> int | None:

@@ -1,8 +1,8 @@
-"""The time that a search has. Waiting for another process's turn takes none of it."""
+"""The time that a search has. A pause, or a wait for another's turn, takes none of it."""
 
-import time
 from contextlib import AbstractContextManager
 
+from pinfer_tune import pauses
 from pinfer_tune.measure.turns import Turns
 
 
@@ -12,7 +12,7 @@ class Clock:
         self._origin = self._now()
 
     def _now(self) -> float:
-        return time.monotonic() - self._turns.waited_s
+        return pauses.awake_s() - self._turns.waited_s
 
     @property
     def elapsed_s(self) -> float:

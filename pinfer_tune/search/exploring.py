@@ -7,10 +7,11 @@ from typing import Generic
 from pinfer_tune.search.config import C
 from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
-from pinfer_tune.search.proposing import Sampling, propose, tpe
+from pinfer_tune.search.proposing import Sampling, hung_once, propose, tpe
 from pinfer_tune.search.runner import Fault, Runner
 from pinfer_tune.search.study import Study, Trial
 from pinfer_tune.search.suspects import unsound
+from pinfer_tune.search.target import Run
 
 _TRIALS_PER_CONTROL = 5
 _HOPELESS = 1.5  # times slower than the leaders
@@ -36,18 +37,27 @@ class Exploration(Generic[C]):
             return 0
         return (objective.min_tokens_per_s or default) / _HOPELESS**2
 
-    def _step(self, trials: Sequence[Trial[C]]) -> bool:
-        """False when the space is used up."""
+    def _measure(self, params: C, least_tokens_per_s: float) -> Run | Fault:
+        """One hang may be the machine's doing, so it takes two in a row to fail a trial."""
+        result = self.runner.trial(params, least_tokens_per_s)
+        if isinstance(result, Fault) and result.kind == "hang":
+            return self.runner.trial(params, least_tokens_per_s)
+        return result
+
+    def _step(self, trials: Sequence[Trial[C]], inherited: int) -> bool:
+        """False when the space is used up. The first `inherited` trials are of earlier runs."""
         study, runner = self.study, self.runner
         runner.distrusted |= unsound(trials)
-        found = propose(
-            runner.target, study.stored(), self.seeds, self.seed, self.sampling, runner.trusts
-        )
+        # What held the machine up in an earlier run may be gone, so its hangs get one more trial.
+        again = {t.number: t.coordinates for t in hung_once(trials) if t in trials[:inherited]}
+        stored = [trial for trial in study.stored() if trial.number not in again]
+        seeds = [*again.values(), *self.seeds]
+        found = propose(runner.target, stored, seeds, self.seed, self.sampling, runner.trusts)
         if not found:
             return False
         trial_id, result = study.begin(*found), None
         try:
-            result = runner.trial(found[1], self._least_tokens_per_s(trials))
+            result = self._measure(found[1], self._least_tokens_per_s(trials))
         finally:
             value = 0 if not result or isinstance(result, Fault) else self.control.value(result)
             study.end(trial_id, result, value)
@@ -68,7 +78,9 @@ class Exploration(Generic[C]):
                     done = sum(trial.finished for trial in trials)
                     best = max((trial.value or 0 for trial in trials), default=0)
                     by_time = (clock.elapsed_s - started) / max(until_s() - started, 1e-3)
-                    if made:
+                    if not made:
+                        inherited = len(trials)
+                    else:
                         update(
                             max(by_time, done / most_trials if most_trials else 0),
                             f"trial {done}, best single run {best:.2f}x the default",
@@ -79,7 +91,7 @@ class Exploration(Generic[C]):
                         return
                     if made and not made % _TRIALS_PER_CONTROL:
                         self.control.update()
-                    if not self._step(trials):
+                    if not self._step(trials, inherited):
                         return
                     made += 1
                     stepped()

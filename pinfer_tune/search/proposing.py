@@ -37,6 +37,12 @@ def _taken(trials: Sequence[Trial[C]]) -> set[C]:
     return taken | {params for params, count in losses.items() if count >= _MOST_LOSSES}
 
 
+def hung_once(trials: Sequence[Trial[C]]) -> list[Trial[C]]:
+    """The trials that hung, unless their config has had another trial."""
+    counts = Counter(trial.params for trial in trials if trial.outcome != "lost")
+    return [trial for trial in trials if trial.outcome == "hang" and counts[trial.params] == 1]
+
+
 def _for_sampler(trial: FrozenTrial) -> FrozenTrial:
     """TPE passes over a failed trial, and would go back to its region. So each gets a value."""
     ended = trial.state in (TrialState.COMPLETE, TrialState.PRUNED)

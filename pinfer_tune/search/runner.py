@@ -4,8 +4,10 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Literal
 
+from pinfer_tune import pauses
 from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.clock import Clock
@@ -71,20 +73,27 @@ class Runner(Generic[C]):
             self.distrusted.add(params.accelerator)
         return Fault.of(error)
 
+    def _in_time(self, run: Callable[[float], Run]) -> tuple[Run, float]:
+        """Also gives the seconds that it took."""
+        started, left_s = self.clock.elapsed_s, self.clock.left_s
+        hung_s = _HUNG * max(self.run_s, self._first_s) + _HUNG_EXTRA_S
+        if left_s <= 0:
+            raise TimeIsUp
+        try:
+            return run(min(hung_s, left_s)), self.clock.elapsed_s - started
+        except HangError as error:
+            if left_s < hung_s:
+                raise TimeIsUp from error
+            raise
+
     def _attempt(self, params: C, run: Callable[[float], Run]) -> Run | Fault:
         with self.clock.turn():
-            started, left_s = self.clock.elapsed_s, self.clock.left_s
-            hung_s = _HUNG * max(self.run_s, self._first_s) + _HUNG_EXTRA_S
-            if left_s <= 0:
-                raise TimeIsUp
             try:
-                result = run(min(hung_s, left_s))
+                result, length_s = pauses.unpaused(partial(self._in_time, run))
             except (RunError, InputError) as error:
-                if isinstance(error, HangError) and left_s < hung_s:
-                    raise TimeIsUp from error
                 return self.fault(params, error)
             if not result.cut_short:
-                self._lengths_s.append(max(self.clock.elapsed_s - started, math.ulp(1)))
+                self._lengths_s.append(max(length_s, math.ulp(1)))
             return result
 
     def trial(self, params: C, least_tokens_per_s: float = 0) -> Run | Fault:

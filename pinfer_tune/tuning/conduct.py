@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
+from pinfer_tune import pauses
 from pinfer_tune.errors import RunError
 from pinfer_tune.measure.speed import Speed
 from pinfer_tune.measure.turns import Turns
@@ -161,7 +162,8 @@ class Tuning(ABC, Generic[C, T]):
 
     def run(self) -> T:
         try:
-            verdict = self._search()
+            with pauses.watching():
+                verdict = self._search()
         except KeyboardInterrupt:
             self._study.abandon_transaction()
             self._keep_best()

@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from pinfer_tune import worker
+from pinfer_tune import pauses, worker
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.files import validate
@@ -118,7 +118,7 @@ def run(request: Request, setup: Setup, reporter: Reporter, started: float) -> T
         problem, notes = pose(request, setup, texts, reporter)
 
     clock = started_clock(request, turns, started)
-    with ExitStack() as stack:
+    with pauses.watching(), ExitStack() as stack:
         with clock.turn():
             target = EngineTarget(problem, clock.time_s, reporter)
             target.check_default()
