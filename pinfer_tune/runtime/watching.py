@@ -12,9 +12,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -25,7 +25,9 @@ import psutil
 from pinfer_tune import worker
 from pinfer_tune.errors import HangError, OutOfMemoryError, RunError
 from pinfer_tune.measure.device import available_memory
+from pinfer_tune.measure.printed_numbers import with_plain_numbers
 from pinfer_tune.measure.process import peak_bytes_of, peak_rss_bytes
+from pinfer_tune.passwords import masked_output, secrets_of
 from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.units import KIB, MIB, format_size
 
@@ -42,6 +44,18 @@ class Bounds:
     memory_bytes: int | None = None
     hidden: tuple[str, ...] = ()  # the starts of the NAME=value that it must not inherit
     descriptors: tuple[int, ...] = ()  # that it does inherit
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # beyond those of key-like names
+
+
+class QuotingError(RunError):
+    """A failure that quotes the program, which may have repeated the text that it was given."""
+
+    def __init__(self, summary: str, quote: str) -> None:
+        super().__init__(summary, quote)
+        self.summary, self.quote = summary, quote
+
+    def __str__(self) -> str:
+        return f"{self.summary}: {self.quote}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,7 @@ class Ended:
     stdout: str
     stderr: str
     peak_rss_bytes: int
+    secrets: tuple[str, ...] = field(repr=False)  # to hide in any quote of the two
 
 
 def _tail(file: IO[bytes]) -> str:
@@ -56,11 +71,13 @@ def _tail(file: IO[bytes]) -> str:
     return os.pread(file.fileno(), _KEPT_BYTES, start).decode(errors="replace")
 
 
-def last_words(*outputs: str) -> str:
-    """The last line about an error, or else the last line."""
+def last_words(*outputs: str, secrets: Iterable[str] = ()) -> str:
+    """The last line about an error, or else the last line, without any secret in it."""
     lines = [line.strip() for text in outputs for line in text.splitlines()[-40:] if line.strip()]
     errors = [line for line in lines if "error" in line.lower() and "exiting" not in line]
-    return (errors or lines or ["it printed nothing"])[-1][:_QUOTED_CHARS]
+    line = (errors or lines or ["it printed nothing"])[-1]
+    # A secret that the cut would split must still be whole enough to be found.
+    return masked_output(line[: 2 * _QUOTED_CHARS], secrets)[:_QUOTED_CHARS]
 
 
 def _end_descendants() -> None:
@@ -79,11 +96,13 @@ class Child:
         self.peak_rss_bytes = 0
         self.breach: RunError | None = None
         inherited = {k: v for k, v in os.environ.items() if not f"{k}=".startswith(bounds.hidden)}
+        environment = with_plain_numbers(inherited | launch.environment)
+        self.secrets = (*bounds.secrets, *secrets_of(launch.command, environment))
         self.started = time.perf_counter()
         try:
             self.process = subprocess.Popen(
                 launch.command,
-                env=inherited | launch.environment,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=outputs[0],
                 stderr=outputs[1],
@@ -140,6 +159,10 @@ class Child:
     def outputs(self) -> list[str]:
         return [_tail(file) for file in self._outputs]
 
+    def masked(self, text: str) -> str:
+        """Some of its output, without the secrets that it was given."""
+        return masked_output(text, self.secrets)
+
     def failure(self) -> RunError:
         """Why it ended, or stopped answering."""
         with suppress(subprocess.TimeoutExpired):
@@ -148,7 +171,8 @@ class Child:
             return OutOfMemoryError(f"{self._name} was killed, most likely for lack of memory")
         cause = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         how = "stopped answering" if code is None else f"failed ({cause})"
-        return RunError(f"{self._name} {how}: {last_words(*self.outputs())}")
+        quote = last_words(*self.outputs(), secrets=self.secrets)
+        return QuotingError(f"{self._name} {how}", quote)
 
 
 @contextmanager
@@ -174,7 +198,7 @@ def _run(launch: Launch, bounds: Bounds) -> Ended:
         if child.process.wait():
             raise child.failure()
         stdout, stderr = child.outputs()
-    return Ended(stdout, stderr, child.peak_rss_bytes)
+    return Ended(stdout, stderr, child.peak_rss_bytes, child.secrets)
 
 
 def run_to_end(launch: Launch, bounds: Bounds) -> Ended:
