@@ -3,14 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import platformdirs
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import atomic_file, read_json
+
+_unsaved: ContextVar[dict[str, str] | None] = ContextVar("unsaved", default=None)
 
 
 def cache_folder() -> Path:
@@ -26,16 +29,36 @@ def _path(key: object) -> Path:
     return cache_folder() / "memo" / f"{digest(key)}.json"
 
 
+@contextmanager
+def without_saving() -> Iterator[None]:
+    """What is remembered inside this block is forgotten at its end."""
+    token = _unsaved.set({})
+    try:
+        yield
+    finally:
+        _unsaved.reset(token)
+
+
 def remember(key: object, value: str) -> str:
+    if (unsaved := _unsaved.get()) is not None:
+        unsaved[digest(key)] = value
+        return value
     with suppress(InputError), atomic_file(_path(key)) as file:
         file.write(json.dumps({"value": value}).encode())
     return value
 
 
-def remembered(key: object, compute: Callable[[], str]) -> str:
+def recall(key: object) -> str | None:
+    if (unsaved := _unsaved.get()) and digest(key) in unsaved:
+        return unsaved[digest(key)]
     with suppress(InputError, KeyError):
         return str(read_json(_path(key))["value"])
-    return remember(key, compute())
+    return None
+
+
+def remembered(key: object, compute: Callable[[], str]) -> str:
+    value = recall(key)
+    return remember(key, compute()) if value is None else value
 
 
 def file_digest(path: Path) -> str:

@@ -29,11 +29,18 @@ _CLEAN_UP_S = 5
 _WATCH_EVERY_S = 0.1
 
 
-def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float = math.inf) -> T:
+def call(
+    job: Callable[[], T],
+    timeout_s: float = math.inf,
+    max_rss_bytes: float = math.inf,
+    *,
+    clean_up_s: float = _CLEAN_UP_S,
+) -> T:
     """Runs a picklable job. Its InputError is raised here; any other end is a RunError.
 
-    A job with a time-out must write no files, since it gets no time to clean up. A pause of
-    either process does not count towards the time-out, and shows in `pauses.count`.
+    A job that is interrupted gets `clean_up_s` to end. One with a time-out gets no time, so it
+    must write no files. A pause of either process does not count towards the time-out, and shows
+    in `pauses.count`.
     """
     # Not through PYTHONPATH, which the programs that it runs would inherit.
     start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
@@ -49,13 +56,13 @@ def call(job: Callable[[], T], timeout_s: float = math.inf, max_rss_bytes: float
     assert process.stdout
     try:
         with suppress(BrokenPipeError):
-            pickle.dump(job, process.stdin)
+            pickle.dump((job, clean_up_s), process.stdin)
             process.stdin.flush()
         with pauses.watching():
             _await_answer(process, timeout_s, max_rss_bytes)
         answer = process.stdout.read()
     except BaseException:
-        _end(process, _CLEAN_UP_S if timeout_s == math.inf else 0)
+        _end(process, clean_up_s if timeout_s == math.inf else 0)
         raise
     _end(process, _CLEAN_UP_S)
     if not answer or process.returncode:
@@ -99,10 +106,10 @@ def _end(process: subprocess.Popen[bytes], patience_s: float) -> None:
         process.wait()
 
 
-def _stop_with_caller() -> None:
+def _stop_with_caller(clean_up_s: float) -> None:
     os.read(0, 1)  # returns when the caller closes the pipe, or dies
     signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGTERM)
-    time.sleep(_CLEAN_UP_S)  # the main thread may be stuck in C
+    time.sleep(clean_up_s)  # the main thread may be stuck in C
     os.killpg(0, signal.SIGKILL)
 
 
@@ -116,8 +123,8 @@ def serve() -> None:
     signal.siginterrupt(signal.SIGCONT, False)  # a read in C goes on, as it does without a handler
     outcome: object
     try:
-        job = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_stop_with_caller, daemon=True).start()
+        job, clean_up_s = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_stop_with_caller, args=(clean_up_s,), daemon=True).start()
         outcome = job()
     except (InputError, RunError) as error:
         outcome = error

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 from pydantic_core import to_jsonable_python
 
-from pinfer_tune.api import tune
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import (
     DURATION,
@@ -21,7 +20,6 @@ from pinfer_tune.cli.options import (
 )
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.speed import PROMPT_TOKENS
-from pinfer_tune.measure.turns import Turns
 from pinfer_tune.progress import Reporter
 from pinfer_tune.report.wording import comparison_rows, deploy_command, memory_parts, verdict
 from pinfer_tune.search.objective import Objective, ObjectiveName
@@ -59,9 +57,7 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
     from pinfer_tune.tuning.forecast import forecast
 
     Database.of(request.storage, request.out)
-    reporter = Reporter(enabled=True)
-    with Turns(reporter.note).take():
-        found = forecast(request, setup, reporter)
+    found = forecast(request, setup, Reporter(enabled=True))
     if as_json:
         described = {"schema_version": SCHEMA_VERSION, "modelled": True, "search_s": request.time_s}
         output.print_json(described | to_jsonable_python(found))
@@ -177,4 +173,6 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **opt
     elif dry_run:
         _dry_run(request, setup, as_json)
     else:
-        _print_result(tune(model, setup, out=out, progress=True, **options), out, as_json)
+        from pinfer_tune.tuning.run import run as search
+
+        _print_result(search(request, setup, Reporter(enabled=True), started), out, as_json)

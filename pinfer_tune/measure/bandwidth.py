@@ -1,6 +1,8 @@
 """How fast this device reads its memory and its storage."""
 
+import os
 import random
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +20,6 @@ from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.paired import rounds
-from pinfer_tune.model import catalog
 from pinfer_tune.model.direct import DirectReader, DrainingWriter
 from pinfer_tune.model.quants import Bytes
 from pinfer_tune.model.records import Layout
@@ -53,7 +54,7 @@ def storage_bytes_per_s(
     file: DirectReader, read_bytes: int, depth: int, seconds: float = _STORAGE_S
 ) -> float:
     """Reads of whole pages at random places, through the engine's own reader and slots."""
-    pages, places = read_bytes // PAGE, file.path.stat().st_size // read_bytes
+    pages, places = read_bytes // PAGE, os.fstat(file.fd).st_size // read_bytes
     # One layer of one-page records, of which every second cluster is read, so that none merge.
     layout = Layout("f16", "neuron", "relu", False, PAGE // 4, 1, places * pages)
     count = max(min(_REQUEST_BYTES // read_bytes, _MAX_READS, places // 8), 1)
@@ -87,13 +88,19 @@ class StorageSpeed:
 def scratch_file(root: Path) -> Iterator[DirectReader]:
     """Random bytes on the disk of `root`, which a file system cannot compress or share."""
     try:
-        with catalog.staging(root) as folder:
-            with (folder / "probe").open("wb") as file:
-                writer, generator = DrainingWriter(file), np.random.default_rng(0)
-                for _ in range(_FILE_BYTES // MIB):
-                    writer.write(generator.bytes(MIB))
-                writer.drain()
-            yield DirectReader(folder / "probe")
+        root.mkdir(parents=True, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(prefix=".pinfer-tune-probe-", dir=root)
+        with os.fdopen(descriptor, "wb") as file:
+            try:
+                file.truncate(_FILE_BYTES)  # the reader tries a direct read when it opens
+                reader = DirectReader(Path(name))
+            finally:
+                Path(name).unlink()  # so its space comes back however this process ends
+            writer, generator = DrainingWriter(file), np.random.default_rng(0)
+            for _ in range(_FILE_BYTES // MIB):
+                writer.write(generator.bytes(MIB))
+            writer.drain()
+        yield reader
     except OSError as error:
         raise InputError(f"cannot write a test file in {root}: {error.strerror}") from error
 

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.predictor import Predictor
@@ -15,6 +15,8 @@ from pinfer_tune.engine.trace import Trace
 from pinfer_tune.measure.device import existing
 from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
+from pinfer_tune.measure.turns import turn_if_free
+from pinfer_tune.memo import without_saving
 from pinfer_tune.model import catalog
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.quants import K_QUANTS
@@ -69,7 +71,7 @@ def _packing_s(packing: Packing, store_bytes: int) -> float:
     return _PACKING_PASSES * min(times) * store_bytes / layout.layer_bytes
 
 
-def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     read_texts(setup.text)
     equipper = Equipper.finding(wish := Wish.of(setup), reporter)
     sized, root = size_up(request.model, setup, reporter), catalog.root_of(setup.store_dir)
@@ -127,3 +129,14 @@ def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
         time_to_first_token_s=prompt_s,
         notes=notes,
     )
+
+
+def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+    """It does not wait for the machine. Rates from a busy one must not mislead a later search."""
+    with turn_if_free() as holder:
+        if not holder:
+            return _forecast(request, setup, reporter)
+    with without_saving():
+        found = _forecast(request, setup, reporter)
+    caveat = f"The speeds may be too low, since {holder} is using this machine."
+    return replace(found, notes=[*found.notes, caveat])

@@ -32,6 +32,26 @@ def test_a_containers_limits_bound_cores_and_memory(tmp_path):
     assert (usable_cores(tmp_path), available_memory(tmp_path)) == (1, 70 * MIB)
 
 
+@pytest.mark.parametrize(
+    ("inner", "outer", "free_mib"),
+    [(60, "max", 50), ("max", 60, 30), (200, 200, 70), (5, "max", 0)],
+)
+def test_memory_high_bounds_memory_in_a_group_and_its_ancestors(tmp_path, inner, outer, free_mib):
+    write_files(
+        tmp_path,
+        {
+            "proc/self/cgroup": "0::/outer/inner",
+            "sys/fs/cgroup/outer/inner/memory.max": "max",
+            "sys/fs/cgroup/outer/inner/memory.high": inner if inner == "max" else inner * MIB,
+            "sys/fs/cgroup/outer/inner/memory.stat": f"anon {10 * MIB}",
+            "sys/fs/cgroup/outer/memory.max": 100 * MIB,
+            "sys/fs/cgroup/outer/memory.high": outer if outer == "max" else outer * MIB,
+            "sys/fs/cgroup/outer/memory.stat": f"anon {30 * MIB}",
+        },
+    )
+    assert available_memory(tmp_path) == free_mib * MIB
+
+
 def test_threads_go_to_the_biggest_allowed_cores_that_can_hold_them(tmp_path, monkeypatch):
     capacities = [300, 300, 300, 300, 800, 800, 800, 1024]
     write_files(
