@@ -48,6 +48,11 @@ class ReplayReader:
     def accepts(self, model: str) -> bool:
         return os.path.isfile(user_path(model) / REPLAY_FILE)  # noqa: PTH113 (for long names)
 
+    def local_files(self, model: str) -> list[Path]:
+        folder = user_path(model).resolve()
+        tensors = sorted(folder.glob("*.safetensors"))
+        return [folder / REPLAY_FILE, *tensors] if self.accepts(model) and tensors else []
+
     def describe(self, model: str) -> Description:
         folder = user_path(model).resolve()
         content = read_json(path := folder / REPLAY_FILE)

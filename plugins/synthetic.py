@@ -8,6 +8,7 @@ carry about 80% of the activations.
 
 import math
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -88,6 +89,9 @@ class SyntheticReader:
 
     def accepts(self, model: str) -> bool:
         return model == NAME
+
+    def local_files(self, model: str) -> list[Path]:
+        return []
 
     def describe(self, model: str) -> Description:
         return Description(NAME, WORKLOAD)

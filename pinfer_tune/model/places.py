@@ -1,7 +1,7 @@
 """Matches the tensors that an architecture needs with those that a file has."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -47,6 +47,17 @@ def layer_shapes(model: Architecture) -> dict[str, Shape]:
 def expert_shapes(model: Architecture) -> dict[str, Shape]:
     inward = dict.fromkeys(("gate", "up")[not model.gated :], (model.neurons, model.hidden))
     return {**inward, "down": (model.hidden, model.neurons)}
+
+
+def stacked_experts(model: Architecture, layer: int, gate_up: str, down: str) -> Iterator[Place]:
+    """A layer's experts in two tensors. In the first, each expert's gate comes before its up."""
+    hidden, neurons = model.hidden, model.neurons
+    inward = gate_up, (model.experts, 2 * neurons, hidden)
+    outward = down, (model.experts, hidden, neurons)
+    for expert in range(model.experts):
+        yield Place(f"{layer}.{expert}.gate", *inward, 2 * expert * neurons)
+        yield Place(f"{layer}.{expert}.up", *inward, (2 * expert + 1) * neurons)
+        yield Place(f"{layer}.{expert}.down", *outward, expert * hidden)
 
 
 def match(

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from pinfer_tune.errors import InputError
+from pinfer_tune.memo import remembered
 from pinfer_tune.model.quants import Bytes, Floats
 
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_COMPARED_VALUES = 1 << 19  # at a time
 
 
 def read_window(path: Path, offset: int, row_bytes: int, rows: range, part: range) -> Bytes:
@@ -64,3 +66,25 @@ class StoredTensor:
         if self.dtype == "BF16":  # the upper half of a float32
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two matrices are equal. They are read once for each state of their files."""
+    if first.shape != second.shape or len(first.shape) != 2 or 0 in first.shape:
+        return False
+
+    def compare() -> str:
+        rows, cols = first.shape
+        step = max(_COMPARED_VALUES // cols, 1)
+        for start in range(0, rows, step):
+            window = range(start, min(start + step, rows)), range(cols)
+            if not np.array_equal(first.read(*window), second.read(*window)):
+                return "different"
+        return "same"
+
+    key: list[object] = ["same values"]
+    for tensor in (first, second):
+        tensor.check(first.shape, first.name)
+        state = tensor.path.stat()
+        key += [str(tensor.path), tensor.name, state.st_size, state.st_mtime_ns, state.st_ctime_ns]
+    return remembered(key, compare) == "same"

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from pinfer_tune.files import user_path
 from pinfer_tune.model.checkpoint import Description, Weights
@@ -21,6 +22,16 @@ class GgufReader:
         with suppress(OSError), path.open("rb") as file:
             return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
         return True  # describing it says why it cannot be read
+
+    def local_files(self, model: str) -> list[Path]:
+        from pinfer_tune.plugins.gguf.paths import config_path, part_paths
+
+        parts = part_paths(path := user_path(model).absolute())
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for long names)
+            return []
+        if not all(part.is_file() for part in parts):
+            return []
+        return [file for file in (*parts, config_path(path)) if file.is_file()]
 
     def describe(self, model: str) -> Description:
         from pinfer_tune.plugins.gguf.describe import describe

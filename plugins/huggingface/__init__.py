@@ -1,6 +1,8 @@
 """Reads Hugging Face checkpoints, by name or from a folder."""
 
 import os
+from dataclasses import replace
+from pathlib import Path
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import read_json, user_path
@@ -19,10 +21,20 @@ class HuggingFaceReader:
             return not (path / REPLAY_FILE).exists()
         return not os.path.exists(path) and not model.lower().endswith(".gguf")  # noqa: PTH110
 
+    def local_files(self, model: str) -> list[Path]:
+        from pinfer_tune.plugins.huggingface.shards import local_shards
+        from pinfer_tune.plugins.huggingface.source import local_folder
+
+        folder = local_folder(model)
+        if not folder or not local_shards(folder):
+            return []
+        return sorted(path for path in folder.iterdir() if path.is_file())
+
     def describe(self, model: str) -> Description:
         from pinfer_tune.plugins.huggingface.config import architecture
         from pinfer_tune.plugins.huggingface.source import Source
         from pinfer_tune.plugins.huggingface.text import text_config, tokenizer_json
+        from pinfer_tune.plugins.huggingface.weights import has_own_head
 
         source = Source(model)
         config = read_json(source.config())
@@ -30,6 +42,9 @@ class HuggingFaceReader:
             shape = architecture(config)
         except InputError as error:
             raise InputError(f"{source.name}: {error}") from error
+        source.refuse_changes_to_weights()
+        if shape.transformer and shape.transformer.tied_head and has_own_head(source):
+            shape = replace(shape, transformer=replace(shape.transformer, tied_head=False))
         text = text_config(source, config)
         return Description(source.name, shape, tokenizer_json(source, shape.name, text), text)
 

@@ -1,18 +1,38 @@
 """A checkpoint's files, in a folder or on the hub."""
 
-import logging
 import os
 import re
-from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
+from pinfer_tune.plugins.huggingface.hub import (
+    Commit,
+    NotOnHubError,
+    downloaded_folder,
+    start_download,
+)
+from pinfer_tune.plugins.huggingface.shards import WEIGHT_FILES, local_shards
+
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import user_path
-from pinfer_tune.memo import remembered
+from pinfer_tune.files import read_json, user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_ADAPTER = "adapter_config.json"
+_ADAPTER, _HADAMARD = "adapter_config.json", "hadamard_packing.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# A file is not needed where tokenizer_config.json has one of these keys in its place.
+_REPLACING_KEYS = {
+    "chat_template.jinja": ("chat_template",),
+    "chat_template.json": ("chat_template",),
+    "special_tokens_map.json": ("eos_token", "added_tokens_decoder"),
+    "added_tokens.json": ("added_tokens_decoder",),
+}
+
+
+def local_folder(model: str) -> Path | None:
+    """Where the model's files are on this machine, if anywhere."""
+    if model and os.path.isdir(folder := user_path(model)):  # noqa: PTH112 (for long names)
+        return folder.resolve()
+    return downloaded_folder(model) if _HUB_NAME.fullmatch(model) else None
 
 
 class Source:
@@ -20,24 +40,14 @@ class Source:
 
     def __init__(self, model: str) -> None:
         folder = user_path(model)
-        self._revision: str | None = None
+        self._commit: Commit | None = None
         if model and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for long names)
-            self.name, self._folder = str(folder.resolve()), folder.resolve()
+            self.name, self.folder = str(folder.resolve()), folder.resolve()
         elif _HUB_NAME.fullmatch(model):
-            self.name = model
-            self._folder = _snapshot(model) or self._first_download().parent
-            self._revision = self._folder.name  # so that all files come from one commit
+            self.name, self.folder = model, downloaded_folder(model) or start_download(model)
+            self._commit = Commit(model, self.folder)
         else:
             raise InputError(f"the model {model!r} is neither a folder nor a Hugging Face name")
-
-    def _first_download(self) -> Path:
-        try:
-            return self._download("config.json")
-        except InputError as error:
-            if _cause(error) == "HTTP 404":
-                with suppress(InputError):
-                    return self._download(_ADAPTER)
-            raise
 
     def refuse_adapter(self) -> None:
         if self.find(_ADAPTER):
@@ -47,72 +57,66 @@ class Source:
                 "save_pretrained() the result and its tokenizer"
             )
 
+    def refuse_changes_to_weights(self) -> None:
+        """Some files beside the weights say that these are not to be used as they are."""
+        if self._surely_has(_HADAMARD):
+            raise InputError(f"{self.name}: rotated weights ({_HADAMARD}) are not supported")
+        if self._surely_has(_ADAPTER) and any(map(self._surely_has, _ADAPTER_WEIGHTS)):
+            raise InputError(
+                f"{self.name} holds a LoRA adapter ({_ADAPTER}), which transformers would add to "
+                "the weights; merge it first, or give a folder without it"
+            )
+
     def config(self) -> Path:
         if not self.find("config.json"):
             self.refuse_adapter()
-            if gguf := min(self._folder.glob("*.gguf"), default=None):
+            if gguf := min(self.folder.glob("*.gguf"), default=None):
                 raise InputError(f"{self.name} has no config.json; name a file, such as {gguf}")
         return self.file("config.json")
 
     def file(self, name: str) -> Path:
-        if path := self.find(name):
-            return path
+        if self._is_here(name):
+            return self.folder / name
+        if self._commit and self._commit.has(name) is not False:
+            return self._commit.download(name)
         raise InputError(f"{self.name} has no {name}")
 
     def find(self, name: str) -> Path | None:
-        if (self._folder / name).is_file():
-            return self._folder / name
-        return self._download(name) if name in self._hub_files else None
-
-    @cached_property
-    def _hub_files(self) -> list[str]:
-        def ask() -> str:
-            from huggingface_hub import list_repo_files
-
-            return "\n".join(list_repo_files(self.name, revision=self._revision))
-
-        if self._revision is None:
-            return []
+        """None for a file that the model lacks. One that it may have, out of reach, is an error."""
+        if self._surely_has(name):
+            return self.file(name)
+        if not self._commit or self._commit.has(name) is False or self._can_do_without(name):
+            return None
         try:
-            return remembered(("hub files", self.name, self._revision), ask).splitlines()
-        except Exception:  # offline, the downloaded files are all there is
-            return []
-
-    def _download(self, name: str) -> Path:
-        import huggingface_hub as hub
-        from huggingface_hub.errors import GatedRepoError
-
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
-        except GatedRepoError as error:
+            return self._commit.download(name)
+        except NotOnHubError:
+            return None
+        except InputError as error:
             raise InputError(
-                f"{self.name} is gated; accept its terms on Hugging Face, then run `hf auth login`"
+                f"{error}; it is not downloaded, and the model may need it. Try again online, "
+                f"or if the download is complete, give its folder as the model: {self.folder}"
             ) from error
-        except Exception as error:  # the hub's own, its HTTP client's, or the disk's
-            if self._revision is None:
-                raise InputError(
-                    f"the model {self.name!r} is not a folder, and Hugging Face did not supply it "
-                    f"({_cause(error)}); check the name and the connection"
-                ) from error
-            raise InputError(f"cannot download {name} of {self.name}: {_cause(error)}") from error
 
+    def _is_here(self, name: str) -> bool:
+        return (self.folder / name).is_file()
 
-def _snapshot(name: str) -> Path | None:
-    """The downloaded main branch, found without the hub's client, which is slow to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+    def _surely_has(self, name: str) -> bool:
+        return self._is_here(name) or bool(self._commit and self._commit.has(name))
 
-    repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    with suppress(OSError):
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        if (folder / "config.json").is_file():
-            return folder
-    return None
-
-
-def _cause(error: BaseException) -> str:
-    if status := getattr(getattr(error, "response", None), "status_code", None):
-        return f"HTTP {status}"
-    if error.__cause__:
-        return _cause(error.__cause__)
-    return str(getattr(error, "strerror", None) or error).partition("\n")[0] or type(error).__name__
+    def _can_do_without(self, name: str) -> bool:
+        """Whether the downloaded files are enough, where the hub cannot say if it has this one."""
+        has_weights = bool(local_shards(self.folder))
+        if has_weights and self._is_here(".gitattributes"):
+            return True  # only a download of the whole repository fetches that file
+        if name in WEIGHT_FILES:
+            return has_weights
+        if name in _TOKENIZERS:
+            return any(map(self._is_here, _TOKENIZERS))
+        if name == "added_tokens.json" and self._is_here("tokenizer.json"):
+            return True
+        if name.startswith("chat_template.") and self._is_here("chat_template.jinja"):
+            return True
+        if name in _REPLACING_KEYS and self._is_here("tokenizer_config.json"):
+            settings = read_json(self.folder / "tokenizer_config.json")
+            return any(settings.get(key) is not None for key in _REPLACING_KEYS[name])
+        return False

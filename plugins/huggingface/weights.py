@@ -1,68 +1,76 @@
 """A checkpoint's tensors, in safetensors or in torch's own files."""
 
-from collections.abc import Callable
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-from pinfer_tune.plugins.huggingface.places import places
+from pinfer_tune.plugins.huggingface.config import as_identified
+from pinfer_tune.plugins.huggingface.places import EMBEDDING, HEAD, places
 from pinfer_tune.plugins.huggingface.safetensors_file import read_header
+from pinfer_tune.plugins.huggingface.shards import first_files, local_shards, shard_names
 from pinfer_tune.plugins.huggingface.source import Source
-from pinfer_tune.plugins.huggingface.text import tokenizer_files
+from pinfer_tune.plugins.huggingface.text import declared_text, tokenizer_files
 from pinfer_tune.plugins.huggingface.torch_file import read_index
-from pydantic import BaseModel
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, validate
+from pinfer_tune.files import read_json
 from pinfer_tune.memo import digest, file_digest
 from pinfer_tune.model.architecture import identifying
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.places import match
 from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.stored import StoredTensor
+from pinfer_tune.model.stored import StoredTensor, same_values
 
-ShardReader = Callable[[Path], dict[str, StoredTensor]]
-
-_FORMATS: dict[str, ShardReader] = {
-    "model.safetensors": read_header,
-    "pytorch_model.bin": read_index,
-}
+# A head is left over only where it is tied, and `has_own_head` decides that.
 _HARMLESS_EXTRAS = r"lm_head\.weight|.*rotary_emb\.inv_freq|version"
 
 
-class _Index(BaseModel):
-    weight_map: dict[str, str]
-
-
-def _shards(source: Source) -> tuple[list[Path], ShardReader]:
-    for name, reader in _FORMATS.items():
-        if single := source.find(name):
-            return [single], reader
-        if index := source.find(f"{name}.index.json"):
-            names = sorted(set(validate(_Index, read_json(index), index).weight_map.values()))
-            if outside := [name for name in names if Path(name).name != name]:
-                raise InputError(f"{index} names a file outside the checkpoint: {outside[0]}")
-            return [source.file(name) for name in names], reader
+def _fetch_shards(source: Source) -> list[Path]:
+    names = first_files(source.folder)
+    for name in names:
+        if first := source.find(name):
+            return [source.file(shard) for shard in shard_names(first)]
     source.refuse_adapter()
-    raise InputError(f"{source.name} has no {' or '.join(_FORMATS)}, whole or in shards")
+    wanted = " or ".join(name for name in names if not name.endswith(".json")) or names[0]
+    raise InputError(f"{source.name} has no {wanted}, whole or in shards")
+
+
+def _tensors(source: Source, shards: list[Path]) -> dict[str, StoredTensor]:
+    """By their names without `model.` and `decoder.`."""
+    stored: dict[str, StoredTensor] = {}
+    for shard in shards:
+        read = read_header if shard.suffix == ".safetensors" else read_index
+        for name, tensor in read(shard).items():
+            short = name.removeprefix("model.").removeprefix("decoder.")
+            if stored.setdefault(short, tensor) is not tensor:
+                raise InputError(f"{source.name} has the tensor {name} twice")
+    return stored
+
+
+def has_own_head(source: Source) -> bool:
+    """Whether the weights on this machine hold a head that differs from their embedding.
+
+    transformers then keeps both, even where the config says that they are tied.
+    """
+    stored = _tensors(source, local_shards(source.folder))
+    if HEAD not in stored or EMBEDDING not in stored:
+        return False
+    return not same_values(stored[HEAD], stored[EMBEDDING])
 
 
 class Checkpoint:
     def __init__(self, source: Source, description: Description) -> None:
-        self._description, model = description, description.architecture
-        shards, reader = _shards(source)
-        self._files = [*shards, *tokenizer_files(source, model.name)]
-        stored: dict[str, StoredTensor] = {}
-        for name, tensor in (item for shard in shards for item in reader(shard).items()):
-            short = name.removeprefix("model.").removeprefix("decoder.")
-            if stored.setdefault(short, tensor) is not tensor:
-                raise InputError(f"{source.name} has the tensor {name} twice")
-        self._tensors = match(source.name, "config.json", places(model), stored, _HARMLESS_EXTRAS)
+        self._source, self._model = source, description.architecture
+        shards = _fetch_shards(source)
+        self._files = [*shards, *tokenizer_files(source, self._model.name)]
+        stored = _tensors(source, shards)
+        wanted = places(self._model, stored)
+        self._tensors = match(source.name, "config.json", wanted, stored, _HARMLESS_EXTRAS)
 
     @cached_property
     def identity(self) -> str:
-        described, contents = self._description, [file_digest(path) for path in self._files]
-        return digest(contents, identifying(described.architecture), asdict(described.text))
+        contents = [file_digest(path) for path in self._files]
+        model = as_identified(self._model, read_json(self._source.config()))
+        return digest(contents, identifying(model), declared_text(self._source))
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         tensor, first_row = self._tensors[name]
