@@ -59,8 +59,9 @@ class Secret(NamedTuple):
 
 def without_passwords(text: str) -> str:
     """For a message that quotes a database's URL."""
-    text = re.sub(r"(:/+[^:/\s]*:).*@", r"\1***@", text)
-    return re.sub(r"(?i)(password=)[^&\s]+", r"\1***", text)
+    literal = r"""(?!'?"\$\{\w+:\?\}")"""  # a launch command's reference must stay usable
+    text = re.sub(rf"(:/+[^:/\s]*:){literal}.*@", r"\1***@", text)
+    return re.sub(rf"(?i)(password=){literal}[^&\s]+", r"\1***", text)
 
 
 def is_key_like(name: str) -> bool:
@@ -119,6 +120,11 @@ def masked_command(line: str) -> str:
     return line
 
 
+def masked_model(model: str) -> str:
+    """A runtime's MODEL may be a URL with a password or a token in it. A path stays as it is."""
+    return masked_command(model) if "://" in model else model
+
+
 def secrets_of(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
     """The values that must be hidden in the output of a command that was run with these."""
     values = [
@@ -141,11 +147,11 @@ def _spellings(value: str) -> set[str]:
     return {value, *escaped, *map(str.strip, value.splitlines())}
 
 
-def masked_output(text: str, values: Iterable[str]) -> str:
+def masked_output(text: str, values: Iterable[str], fragment_chars: int = _FRAGMENT_CHARS) -> str:
     """What a program printed, with *** for these values and for any sizeable part of one."""
     hidden = [False] * len(text)
     for spelling in {spelling for value in values for spelling in _spellings(value)}:
-        size = min(len(spelling), _FRAGMENT_CHARS)
+        size = min(len(spelling), fragment_chars)
         if size < _SHORTEST_CHARS:
             continue
         fragments = {spelling[start : start + size] for start in range(len(spelling) - size + 1)}

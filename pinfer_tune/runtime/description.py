@@ -1,9 +1,9 @@
 """The TOML file that describes a runtime."""
 
+import difflib
 import math
 import re
-import string
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -15,6 +15,7 @@ from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.files import check_version, read_settings, validate
 from pinfer_tune.measure.reading import Reading
 from pinfer_tune.runtime.knobs import UNSET, Knob, Value
+from pinfer_tune.runtime.templates import VARIABLE_NAME, placeholders, variable_of
 from pinfer_tune.units import parse_duration
 
 SCHEMA_VERSION = 1
@@ -115,13 +116,17 @@ class LimitTable(_Table, Reading):
         return None
 
 
-def placeholders(template: str) -> list[str]:
-    try:
-        parts = list(string.Formatter().parse(template))
-    except ValueError as error:
-        raise ValueError(f"{template!r} has a lone brace; write it twice") from error
-    return [name + f":{form}" * bool(form) + f"!{how}" * bool(how)
-            for _, name, form, how in parts if name is not None]  # fmt: skip
+def _check_template(template: str, known: Collection[str]) -> None:
+    """The template may hold a secret, so only a name that is nearly a known one is quoted."""
+    for name in placeholders(template):
+        if name in known or variable_of(name):
+            continue
+        if re.fullmatch(r"[\w.]+", name) and difflib.get_close_matches(name, known):
+            raise ValueError(unknown("placeholder", name, known))
+        raise ValueError(
+            f"it has an unknown placeholder; choose from {', '.join(known)} and env:NAME, "
+            "or write a literal brace twice"
+        )
 
 
 class Description(_Table):
@@ -146,6 +151,21 @@ class Description(_Table):
         for template in (*self.environment.values(), *words):
             yield from placeholders(template)
 
+    def variables(self, *commands: Command) -> list[str]:
+        """Those of the user's that the environment and these commands name as {env:NAME}."""
+        return list(dict.fromkeys(filter(None, map(variable_of, self.used(*commands)))))
+
+    def _templates(self) -> Iterator[tuple[str, str]]:
+        """Each with its place in the file, in words."""
+        for name, template in self.environment.items():
+            yield f"environment.{name}", template
+        commands = {"command": self.command, "launch": self.launch}
+        commands |= {f"limits.{name}.command": one.command for name, one in self.limits.items()}
+        for key, command in commands.items():
+            words = (word for group in command or () for word in group)
+            for number, template in enumerate(words, 1):
+                yield f"word {number} of {key}", template
+
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
         for name in self.knobs:
@@ -155,11 +175,14 @@ class Description(_Table):
                     f"and none of {', '.join(GIVEN)}"
                 )
         for name in self.environment:
-            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                raise ValueError(f"{name!r} is no name for an environment variable")
-        known = [*self.knobs, *GIVEN]
-        if strange := set(self.used(*self.commands())) - set(known):
-            raise ValueError(unknown("placeholder", min(strange), known))
+            if not re.fullmatch(VARIABLE_NAME, name):
+                without_value = "".join(name.partition("=")[:2])
+                raise ValueError(f"{without_value!r} is no name for an environment variable")
+        for place, template in self._templates():
+            try:
+                _check_template(template, [*self.knobs, *GIVEN])
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from error
         if unused := self.knobs.keys() - set(self.used(self.command)):
             raise ValueError(f"neither the command nor the environment has {{{min(unused)}}}")
         for first, *_ in self.commands():

@@ -6,11 +6,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pinfer_tune.errors import InputError
+from pinfer_tune.passwords import masked_command
 from pinfer_tune.quoting import shell_line
+from pinfer_tune.runtime.templates import REFERENCE
+
+
+def _shell_word(argument: str) -> str:
+    """A reference becomes "${NAME:?}", at which a shell stops if the variable is not set."""
+    parts = REFERENCE.split(argument)  # literal text and variables, in turn
+    quoted = (
+        f'"${{{part}:?}}"' if at % 2 else shell_line([part])
+        for at, part in enumerate(parts)
+        if part
+    )
+    return "".join(quoted) or "''"
 
 
 @dataclass(frozen=True)
 class Launch:
+    """In one that is shown or stored, {env:NAME} stands for the value of that variable."""
+
     command: tuple[str, ...]
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -23,8 +38,14 @@ class Launch:
         through = ["nice", "-n", "0"] if "=" in self.command[0] else []
         return ["env", *variables, *through, *self.command]
 
+    @property
+    def variables(self) -> list[str]:
+        """Those that it refers to."""
+        names = (name for argument in self.arguments for name in REFERENCE.findall(argument))
+        return list(dict.fromkeys(names))
+
     def __str__(self) -> str:
-        return shell_line(self.arguments)
+        return " ".join(map(_shell_word, self.arguments))
 
 
 def find_program(name: str, folder: Path | None) -> str:
@@ -40,5 +61,5 @@ def find_program(name: str, folder: Path | None) -> str:
     else:
         found, where = shutil.which(name), " on PATH; name its folder with --runtime-path"
     if not found:
-        raise InputError(f"there is no program {name}{where}")
+        raise InputError(f"there is no program {masked_command(name)}{where}")
     return os.fspath(Path(found).absolute())

@@ -9,20 +9,24 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from pinfer_tune import registry
+from pinfer_tune import pauses, registry
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import user_path
 from pinfer_tune.measure.device import memory_limit, this_device
 from pinfer_tune.measure.speed import RuntimeMeasured, Speed
 from pinfer_tune.measure.turns import Turns
 from pinfer_tune.memo import digest, weights_digest
+from pinfer_tune.passwords import masked_model
 from pinfer_tune.progress import Reporter
 from pinfer_tune.report.findings import Findings
 from pinfer_tune.report.writing import write_reports
 from pinfer_tune.runtime.described import DescribedProgram
 from pinfer_tune.runtime.knobs import Setting, Space, narrowed
+from pinfer_tune.runtime.launch import Launch
+from pinfer_tune.runtime.private_text import PrivateText
 from pinfer_tune.runtime.program import Job, Program
 from pinfer_tune.runtime.target import RuntimeTarget
+from pinfer_tune.runtime.withholding import withheld_launch
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.runner import Runner
 from pinfer_tune.search.study import Study
@@ -58,7 +62,7 @@ class Posed:
 
     @property
     def model(self) -> str:
-        return self.job.model or self.program.name
+        return masked_model(self.job.model or self.program.name)
 
     @property
     def budget(self) -> RuntimeBudget:
@@ -70,7 +74,21 @@ class Posed:
         limit, budget = memory_limit(), self.job.memory_bytes
         return "enforced" if limit and budget and limit <= budget else "observed"
 
-    def notes(self) -> list[str]:
+    def _withheld(self, params: Setting) -> tuple[Launch, list[str]]:
+        launch = self.program.launch(params.root)
+        if isinstance(self.program, DescribedProgram):  # its templates tell what is literal
+            return launch, []
+        return withheld_launch(launch, [*params.root.values(), self.job.context, self.model])
+
+    def launch(self, params: Setting) -> Launch:
+        """The command to deploy, without any value that may be secret."""
+        return self._withheld(params)[0]
+
+    def plan_notes(self, params: Setting) -> list[str]:
+        """About the space, the program, and the launch of these params."""
+        return [*self.space.notes(), *self.program.notes, *self._withheld(params)[1]]
+
+    def notes(self, params: Setting) -> list[str]:
         about_memory = "Without --memory, memory was only observed."
         if budget := self.job.memory_bytes:
             about_memory = f"The budget of {format_size(budget)} was " + (
@@ -78,7 +96,7 @@ class Posed:
                 if self.memory == "enforced"
                 else "observed, not enforced: a run whose resident size passed it was rejected."
             )
-        return [about_memory, *self.space.notes(), *self.program.notes]
+        return [about_memory, *self.plan_notes(params)]
 
 
 def pose(
@@ -110,10 +128,11 @@ def pose(
     if not program.allows(space.default.root):
         values = ", ".join(f"{knob}={value}" for knob, value in space.default.root.items())
         raise InputError(f"the default config breaks a constraint of {program.name}: {values}")
-    for word in (model or "", *program.launch(space.default.root).arguments):
+    posed = Posed(job, program, space)
+    for word in (posed.model, *posed.launch(space.default).arguments):
         if word.encode(errors="replace").decode() != word:
             raise InputError(f"{word!a} or the locale is not UTF-8, so tuned.json cannot hold it")
-    return Posed(job, program, space)
+    return posed
 
 
 class _RuntimeTuning(Tuning[Setting, RuntimeTuned]):
@@ -148,7 +167,7 @@ class _RuntimeTuning(Tuning[Setting, RuntimeTuned]):
                 program=program.path,
                 weights=weights_digest(posed.model),
                 memory=posed.memory,
-                launch=program.launch(verdict.params.root),
+                launch=posed.launch(verdict.params),
             ),
             budget=posed.budget,
             params=verdict.params,
@@ -156,7 +175,7 @@ class _RuntimeTuning(Tuning[Setting, RuntimeTuned]):
             default=RuntimeDefault(params=default, **self._figures(default, verdict.default)),
             speedup=verdict.speedup,
             search=search,
-            notes=[*posed.notes(), *self._target.notes, *verdict.notes],
+            notes=[*posed.notes(verdict.params), *self._target.notes, *verdict.notes],
         )
 
     def _write(self, tuned: RuntimeTuned) -> None:
@@ -185,10 +204,11 @@ def run(request: Request, posed: Posed, reporter: Reporter, started: float) -> R
         "space": [asdict(knob) for knob in posed.space.knobs],
     }
     clock = started_clock(request, turns, started)
-    with ExitStack() as stack:
+    with pauses.watching(), ExitStack() as stack:
         with clock.turn():
             with reporter.task(f"Running {program.name} with its defaults"):
-                target = RuntimeTarget(program, posed.space, posed.job.memory_bytes, clock)
+                text = PrivateText(posed.job.texts, reporter)
+                target = RuntimeTarget(program, posed.space, posed.job.memory_bytes, clock, text)
             study = Study.open(stack.enter_context(database.open()), identity, about, Setting)
             study.bury_the_lost()
         runner = Runner(target, request.objective, clock, target.run_s, reporter)

@@ -1,11 +1,13 @@
 """A runtime as the target of a search."""
 
-import time
 from collections.abc import Sequence
+from functools import partial
 
+from pinfer_tune import pauses
 from pinfer_tune.errors import HangError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.measure.speed import Speed
 from pinfer_tune.runtime.knobs import Setting, Space, Value
+from pinfer_tune.runtime.private_text import PrivateText
 from pinfer_tune.runtime.program import Program, Quality
 from pinfer_tune.runtime.watching import Bounds
 from pinfer_tune.search.clock import Clock
@@ -23,17 +25,22 @@ class RuntimeTarget:
     """Making one runs and checks the default."""
 
     def __init__(
-        self, program: Program, space: Space, memory_bytes: int | None, clock: Clock
+        self,
+        program: Program,
+        space: Space,
+        memory_bytes: int | None,
+        clock: Clock,
+        text: PrivateText,
     ) -> None:
         self._program, self._space, self._memory_bytes = program, space, memory_bytes
-        self._clock, self.notes = clock, list[str]()
+        self._clock, self._text, self.notes = clock, text, list[str]()
         self.default, self.pilot, self.run_s = self._first_run()
-        started = time.monotonic()
+        started = pauses.awake_s()
         try:
             quality = program.check(self.default.root, Bounds(program.first_run_s))
         except RunError as error:
-            raise RunError(f"the default config fails its check: {error}") from error
-        self._check_s = max(time.monotonic() - started, _CHECK_RUNS * self.run_s)
+            raise RunError(f"the default config fails its check: {text.masked(error)}") from None
+        self._check_s = max(pauses.awake_s() - started, _CHECK_RUNS * self.run_s)
         # For each setting of the lossy knobs: its quality, or what is wrong with it.
         self._checked: dict[tuple[Value, ...], Quality | str] = {self._lossy(self.default): quality}
 
@@ -54,17 +61,20 @@ class RuntimeTarget:
     def _first_run(self) -> tuple[Setting, Speed, float]:
         program, faults = self._program, list[Fault]()
         for params in (self._space.default, *self._stand_ins()):
-            started = time.monotonic()
+            started = pauses.awake_s()
             try:
-                speed = self._run(params, program.first_run_s, confirming=False)
+                speed = pauses.unpaused(
+                    partial(self._run, params, program.first_run_s, confirming=False)
+                )
             except OutOfMemoryError as error:
-                faults.append(Fault.of(error))
+                faults.append(Fault("out_of_memory", self._text.stored(error)))
                 continue
             except RunError as error:
-                raise RunError(f"the first run of {program.name} failed: {error}") from error
+                cause = self._text.masked(error)
+                raise RunError(f"the first run of {program.name} failed: {cause}") from None
             if faults:
                 self.notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
-            return params, speed, time.monotonic() - started
+            return params, speed, pauses.awake_s() - started
         raise RunError(
             f"none of {len(faults)} configs of {program.name} fits in memory ({faults[0].detail}). "
             "Raise --memory, or have the system enforce it, so that mapped weights are paged"
@@ -95,7 +105,8 @@ class RuntimeTarget:
         )
 
     def trial(self, params: Setting, timeout_s: float, least_tokens_per_s: float) -> Run:
-        speed = self._run(params, timeout_s, confirming=False)
+        with self._text.kept_out_of_faults():
+            speed = self._run(params, timeout_s, confirming=False)
         try:
             self.verify(params, self._clock.left_s)
         except HangError:
@@ -105,7 +116,8 @@ class RuntimeTarget:
         return Run(speed)
 
     def confirm(self, params: Setting, timeout_s: float) -> Run:
-        return Run(self._run(params, timeout_s, confirming=True))
+        with self._text.kept_out_of_faults():
+            return Run(self._run(params, timeout_s, confirming=True))
 
     def predict(self, configs: Sequence[Setting], timeout_s: float) -> None:
         return None
@@ -118,7 +130,8 @@ class RuntimeTarget:
         if (key := self._lossy(params)) not in self._checked:
             bounds = Bounds(min(timeout_s, _HUNG * self._check_s))
             try:
-                self._checked[key] = self._program.check(params.root, bounds)
+                with self._text.kept_out_of_faults():
+                    self._checked[key] = self._program.check(params.root, bounds)
             except WrongAnswerError as error:
                 self._checked[key] = str(error)
         if isinstance(excess := self._checked[key], str):

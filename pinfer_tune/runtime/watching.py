@@ -22,12 +22,12 @@ from typing import IO
 
 import psutil
 
-from pinfer_tune import worker
+from pinfer_tune import pauses, worker
 from pinfer_tune.errors import HangError, OutOfMemoryError, RunError
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.printed_numbers import with_plain_numbers
 from pinfer_tune.measure.process import peak_bytes_of, peak_rss_bytes
-from pinfer_tune.passwords import masked_output, secrets_of
+from pinfer_tune.passwords import masked_command, masked_output, secrets_of
 from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.units import KIB, MIB, format_size
 
@@ -77,7 +77,7 @@ def last_words(*outputs: str, secrets: Iterable[str] = ()) -> str:
     errors = [line for line in lines if "error" in line.lower() and "exiting" not in line]
     line = (errors or lines or ["it printed nothing"])[-1]
     # A secret that the cut would split must still be whole enough to be found.
-    return masked_output(line[: 2 * _QUOTED_CHARS], secrets)[:_QUOTED_CHARS]
+    return masked_command(masked_output(line[: 2 * _QUOTED_CHARS], secrets))[:_QUOTED_CHARS]
 
 
 def _end_descendants() -> None:
@@ -132,13 +132,14 @@ class Child:
             return HangError(f"{self._name} gave no answer in {self._bounds.timeout_s:.0f} s")
         return None
 
+    @pauses.watching()
     def _watch(self) -> None:
-        started, samples = time.monotonic(), 0
+        started, samples = pauses.awake_s(), 0
         while not self._done.wait(_SAMPLE_S):
             if not samples % _SAMPLES_PER_SCAN:
                 self._family = psutil.Process().children(recursive=True)
             samples += 1
-            if breach := self._sample(time.monotonic() - started):
+            if breach := self._sample(pauses.awake_s() - started):
                 self.breach = breach
                 for process in self._family:
                     with suppress(psutil.Error):
