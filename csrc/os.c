@@ -166,3 +166,15 @@ bool pt_os_has_neon_dot(void) {
     return false;
 #endif
 }
+
+bool pt_os_has_crc32c(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_supports("sse4.2");
+#elif defined(__aarch64__) && defined(__APPLE__)
+    return true;
+#elif defined(__aarch64__)
+    return getauxval(AT_HWCAP) & (1ul << 7); /* HWCAP_CRC32 */
+#else
+    return false;
+#endif
+}

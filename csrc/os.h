@@ -36,5 +36,6 @@ int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset);
 void pt_os_relax(unsigned spins);
 void pt_os_confine(pthread_t thread, const int32_t *processors, size_t count);
 bool pt_os_has_neon_dot(void);
+bool pt_os_has_crc32c(void);
 
 #endif

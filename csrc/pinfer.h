@@ -19,7 +19,7 @@ typedef enum { PT_LRU, PT_DECAY, PT_WINDOW } pt_policy;
 typedef enum {
     PT_OK = 0,
     PT_SLOTS_FULL = -1,  /* finish with the lent slots, release them, and ask again */
-    PT_READ_FAILED = -2, /* pt_stats.read_errno has the cause */
+    PT_READ_FAILED = -2, /* pt_stats.read_errno has the cause; EBADMSG is a wrong checksum */
     PT_BAD_CLUSTER = -3  /* a cluster lies outside its buffer or its expert */
 } pt_status;
 
@@ -34,6 +34,21 @@ void *pt_os_map(size_t bytes);
 void pt_os_unmap(void *memory, size_t bytes);
 /* Gives the allocator's free memory back to the system. */
 void pt_os_trim(void);
+
+/* ---- Checksums: a CRC32C for each 4096-byte page of a file ---- */
+
+/* With `portable`, it does without the processor's CRC instructions. checksums: [pages] */
+void pt_checksum_pages(const uint8_t *data, size_t pages, bool portable, uint32_t *checksums);
+
+/* Where a file's checksums are stored. They are read as they are needed, and never held. */
+typedef struct {
+    int fd;
+    uint64_t offset; /* of the first page's */
+} pt_checksums;
+
+/* Checks whole pages that were read from `offset` of the file. Returns 0, EBADMSG where a page
+ * does not match, or the errno of a failed read of the checksums. */
+int pt_checksums_verify(const pt_checksums *stored, const uint8_t *data, uint64_t offset, size_t bytes);
 
 /* ---- Timeline: one for the whole process ---- */
 
@@ -256,6 +271,7 @@ typedef struct {
     size_t quota_bytes; /* of prefetches, per layer and token */
     int fd;             /* -1 counts reads without making them */
     bool direct;
+    const pt_checksums *checksums; /* or NULL; a cluster is checked the first time that it is read */
     size_t io_depth;
     size_t merge_bytes; /* neighbours join one read up to this size */
     pt_cluster *batch; /* out: [clusters in a layer] */
@@ -271,7 +287,7 @@ typedef struct {
 
 typedef struct pt_residency pt_residency;
 
-/* Upper bounds on the bookkeeping, for the memory plan. */
+/* Upper bounds on the bookkeeping, with the marks of checked clusters, for the memory plan. */
 enum { PT_BYTES_PER_CLUSTER = 64, PT_BYTES_PER_SLOT = 96 };
 
 pt_residency *pt_residency_create(const pt_residency_config *config);
@@ -291,6 +307,10 @@ size_t pt_residency_left(const pt_residency *residency);
 void pt_residency_release(pt_residency *residency);
 /* Waits for all reads, so that the counts are those the kernel has. */
 pt_stats pt_residency_stats(pt_residency *residency);
+
+/* For after a failed read, once the file is repaired: forgets the failure, and reads and checks
+ * the cached clusters again. The counts stay as they are. */
+void pt_residency_reload(pt_residency *residency);
 
 /* Which units each layer needed for some tokens, and which it guessed for the layers after it. */
 typedef struct {

@@ -17,7 +17,7 @@ typedef struct {
     uint64_t start, end; /* whole pages of the file */
     int32_t first, chained;
     int32_t before, after;
-    bool queued, urgent;
+    bool queued, urgent, verify;
     atomic_bool unfilled;
 } slot_read;
 
@@ -82,12 +82,17 @@ static int read_chain(const pt_reader *r, int32_t first, size_t thread) {
         if (r->slots[s].end > end)
             parts[count++] = (struct iovec){memory_of(r, s) + (end - r->slots[s].start), r->slots[s].end - end};
 
-    const int error = pt_os_read(r->config.fd, parts, count, start);
+    int error = pt_os_read(r->config.fd, parts, count, start);
     if (!r->config.direct) pt_os_drop_pages(r->config.fd, start, end - start);
 
     for (int32_t s = first, next; (next = r->slots[s].chained) != PT_NONE; s = next)
         memcpy(memory_of(r, next), memory_of(r, s) + (r->slots[next].start - r->slots[s].start),
                r->slots[s].end - r->slots[next].start);
+    for (int32_t s = first; s != PT_NONE && !error && r->config.checksums; s = r->slots[s].chained) {
+        const slot_read *read = &r->slots[s];
+        if (read->verify)
+            error = pt_checksums_verify(r->config.checksums, memory_of(r, s), read->start, read->end - read->start);
+    }
     pt_span_end(begin, r->slots[first].urgent ? PT_SPAN_READ : PT_SPAN_PREFETCH, thread, end - start);
     return error;
 }
@@ -141,7 +146,7 @@ void pt_reader_flush(pt_reader *r) {
     if (startable) pthread_cond_signal(&r->wanted);
 }
 
-void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bool urgent) {
+void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bool urgent, bool verify) {
     pt_reader_wait(r, slot); /* an evicted guess may still be arriving */
     slot_read *read = &r->slots[slot];
     read->start = offset - offset % PT_PAGE;
@@ -149,6 +154,7 @@ void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bo
     read->first = slot;
     read->chained = PT_NONE;
     read->urgent = urgent;
+    read->verify = verify;
 
     slot_read *last = r->open_last == PT_NONE ? NULL : &r->slots[r->open_last];
     if (last && r->open_end == offset && last->urgent == urgent && r->open_slots < MERGE_SLOTS &&
@@ -190,6 +196,19 @@ bool pt_reader_wait(pt_reader *r, int32_t slot) {
     }
     r->stats->read_errno = atomic_load(&r->error);
     return !r->stats->read_errno;
+}
+
+void pt_reader_reload(pt_reader *r) {
+    const int32_t slots = (int32_t)r->config.slot_count;
+    for (int32_t s = 0; s < slots; s++) pt_reader_wait(r, s);
+    int error = 0;
+    for (int32_t s = 0; s < slots && !error; s++) {
+        r->slots[s].chained = PT_NONE;
+        r->slots[s].verify = true;
+        if (r->slots[s].end) error = read_chain(r, s, 0);
+    }
+    atomic_store(&r->error, error);
+    r->stats->read_errno = error;
 }
 
 pt_reader *pt_reader_create(const pt_residency_config *config, pt_stats *stats) {

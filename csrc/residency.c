@@ -25,6 +25,7 @@ struct pt_residency {
     pt_cache *cache;
     pt_reader *reader;
     bool *guessed; /* [slots]: filled by a prefetch, and not needed since */
+    bool *checked; /* [clusters]: an earlier read verified it, or has made every later read fail */
     bool *listed;  /* [layer_clusters]: false between calls */
 
     /* The layer's clusters: those in memory, then the prefetched, then the missing. Each mark
@@ -94,7 +95,8 @@ static bool fetch(pt_residency *r, int32_t cluster, bool needed) {
     const int32_t slot = pt_cache_admit(r->cache, cluster);
     if (slot == PT_NONE) return false;
     const extent where = extent_of(r, cluster);
-    pt_reader_add(r->reader, slot, where.offset, where.bytes, needed);
+    pt_reader_add(r->reader, slot, where.offset, where.bytes, needed, !r->checked[cluster]);
+    r->checked[cluster] = true;
     r->guessed[slot] = !needed;
     return true;
 }
@@ -261,6 +263,11 @@ pt_stats pt_residency_stats(pt_residency *r) {
     return r->stats;
 }
 
+void pt_residency_reload(pt_residency *r) {
+    memset(r->checked, 0, r->config.layers * r->layer_clusters * sizeof *r->checked);
+    pt_reader_reload(r->reader);
+}
+
 static pt_units traced(const pt_residency *r, const pt_trace *trace, size_t token, size_t layer, size_t ahead) {
     const int64_t *span = trace->spans + 2 * ((token * r->config.layers + layer) * (1 + trace->guesses) + ahead);
     return (pt_units){trace->ids + span[0], (size_t)span[1], trace->width};
@@ -297,10 +304,11 @@ pt_residency *pt_residency_create(const pt_residency_config *c) {
     r->cache = pt_cache_create(c->layers * r->layer_clusters, c->slot_count, c->policy, c->window);
     r->reader = pt_reader_create(c, &r->stats);
     r->guessed = calloc(c->slot_count + 1, sizeof *r->guessed);
+    r->checked = calloc(c->layers * r->layer_clusters, sizeof *r->checked);
     r->listed = calloc(r->layer_clusters, sizeof *r->listed);
     r->quota_spent = calloc(c->layers, sizeof *r->quota_spent);
     r->needed.ids = calloc((3 + c->layers) * r->layer_clusters + c->slot_count, sizeof(int32_t));
-    if (!r->cache || !r->reader || !r->guessed || !r->listed || !r->quota_spent || !r->needed.ids) {
+    if (!r->cache || !r->reader || !r->guessed || !r->checked || !r->listed || !r->quota_spent || !r->needed.ids) {
         pt_residency_destroy(r);
         return NULL;
     }
@@ -316,6 +324,7 @@ void pt_residency_destroy(pt_residency *r) {
     pt_reader_destroy(r->reader);
     pt_cache_destroy(r->cache);
     free(r->guessed);
+    free(r->checked);
     free(r->listed);
     free(r->quota_spent);
     free(r->needed.ids);

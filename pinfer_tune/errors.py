@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -22,6 +23,22 @@ class OutOfMemoryError(RunError):
 
 class WrongAnswerError(RunError):
     """The work ended, with outputs that cannot be right."""
+
+
+class DamagedStoreError(InputError, RunError):
+    """A store does not hold what was written to it, which is no fault of the config that ran.
+
+    It is bad input when the store is opened, and failed work in the middle of a run.
+    """
+
+    def __init__(self, folder: Path, cause: str, obstacle: str | None = None) -> None:
+        super().__init__(folder, cause, obstacle)
+        self.folder, self.cause = folder, cause
+        self.obstacle = obstacle  # what stopped a repair; None until one has been tried
+
+    def __str__(self) -> str:
+        damaged = f"the store {self.folder} is damaged ({self.cause})"
+        return f"{damaged}, and cannot be repaired: {self.obstacle}" if self.obstacle else damaged
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -1,7 +1,8 @@
 """Builds an engine from a store and the knobs. engine/memory.py accounts for all it allocates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,9 @@ from pinfer_tune.engine.residency import Residency, pin_clusters
 from pinfer_tune.engine.scheduler import Scheduler
 from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selector
 from pinfer_tune.engine.support import check_support, lossy_selector
+from pinfer_tune.model.architecture import Activation
 from pinfer_tune.model.quants import Floats, pad
+from pinfer_tune.model.repair import with_repairs
 from pinfer_tune.model.store import RECORDS, Store
 
 
@@ -133,14 +136,22 @@ class _Parts:
         return skipping.mean if bias is None else skipping.mean + bias
 
 
-def open_engine(spec: EngineSpec, *, keep_activations: bool = False) -> Engine:
+def open_engine(
+    spec: EngineSpec, *, keep_activations: bool = False, activation: Activation | None = None
+) -> Engine:
+    """`activation` replaces the model's own, for a spec whose selector skips no neurons."""
+    return with_repairs(partial(_assemble, spec, keep_activations, activation))
+
+
+def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation | None) -> Engine:
     store, backend, params = Store.open(spec.store), registry.backend(spec.backend), spec.params
     model, layouts = store.architecture, store.packing.layouts
     check_support(backend, store.packing, params)
 
     # Residency comes first: its temporaries are gone before the rest is allocated.
     chunk = min(params.chunk_size, spec.context)
-    opened = {layout: backend.open(layout, chunk, params.threads) for layout in set(layouts)}
+    computed = {one: replace(one, activation=activation or one.activation) for one in layouts}
+    opened = {one: backend.open(layout, chunk, params.threads) for one, layout in computed.items()}
     residency, scheduler = _open_residency(spec, store, [opened[one] for one in layouts], chunk)
     native.lib.pt_os_trim()
 

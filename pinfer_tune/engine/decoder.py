@@ -11,7 +11,7 @@ from pinfer_tune import native
 from pinfer_tune.engine.ffn import StreamedFfn
 from pinfer_tune.engine.host import Buffers, DecoderOps
 from pinfer_tune.engine.residency import Counters
-from pinfer_tune.errors import InputError
+from pinfer_tune.errors import DamagedStoreError, InputError
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
 from pinfer_tune.model.quants import Floats, Quant
 from pinfer_tune.model.store import TENSORS, Loaded, Store
@@ -39,7 +39,11 @@ class Engine(ABC):
         for start in range(0, len(tokens), self.chunk_size):
             chunk = tokens[start : start + self.chunk_size]
             self.ffn.selector.begin(self.position)
-            self._forward(chunk)
+            try:
+                self._forward(chunk)
+            except DamagedStoreError as damage:
+                self.ffn.residency.recover(damage)
+                self._forward(chunk)
             self.position += len(chunk)
             self._last_chunk = len(chunk)
 

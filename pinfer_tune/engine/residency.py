@@ -1,6 +1,5 @@
 """Sets up the hot set and the cache. csrc/residency.c runs them."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
@@ -12,7 +11,8 @@ from pinfer_tune import native
 from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.compute import SLOTS, Clusters
 from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import RunError
+from pinfer_tune.errors import DamagedStoreError, RunError
+from pinfer_tune.model.checksums import CheckedReader
 from pinfer_tune.model.direct import DirectReader
 from pinfer_tune.model.quants import Bytes
 from pinfer_tune.native import PAGE, ffi, lib
@@ -126,6 +126,7 @@ class Residency:
             "quota_bytes": params.prefetch_quota or int(clustering.layer_offsets[-1]),
             "fd": file.fd if file else -1,
             "direct": file.direct if file else False,
+            "checksums": file.checksums if file else ffi.NULL,
             "io_depth": params.io_depth,
             "merge_bytes": params.merge_size,
             "batch": self.batch_pointer,
@@ -155,5 +156,11 @@ class Residency:
 
     def failure(self) -> RunError:
         assert self._file
-        cause = os.strerror(lib.pt_residency_stats(self.handle).read_errno)
-        return RunError(f"cannot read {self._file.path}: {cause}")
+        return self._file.failure(lib.pt_residency_stats(self.handle).read_errno)
+
+    def recover(self, damage: DamagedStoreError) -> None:
+        """Repairs the store, and then the cache. The layer that failed must be run again."""
+        assert isinstance(self._file, CheckedReader)
+        lib.pt_residency_stats(self.handle)  # waits for the reads in flight
+        self._file.recover(damage)
+        lib.pt_residency_reload(self.handle)

@@ -5,14 +5,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import user_path
 from pinfer_tune.memo import cache_folder
-from pinfer_tune.model.store import Store
+from pinfer_tune.model.store import Manifest
 
 # Users may point --store-dir at a folder that holds other things, which are never touched.
 _STORE_NAME = re.compile(r"[0-9a-f]{16}-\w+-(tile|neuron)(-frequency)?")
@@ -30,21 +30,32 @@ def root_of(store_dir: Path | None) -> Path:
     return user_path(store_dir) if store_dir else cache_folder() / "stores"
 
 
+def is_writable(folder: Path) -> bool:
+    return all(os.access(path, os.W_OK) for path in (folder, *folder.glob("*.bin")))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
 @contextmanager
 def staging(root: Path) -> Iterator[Path]:
     """An empty folder in `root` that is gone afterwards. One process has it at a time."""
     root.mkdir(parents=True, exist_ok=True)
-    partial, lock = root / _PARTIAL, os.open(root, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    partial = root / _PARTIAL
+    with locked(root):
         try:
             shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
             partial.mkdir()
             yield partial
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    finally:
-        os.close(lock)
 
 
 def entries(root: Path) -> list[Entry]:
@@ -52,7 +63,7 @@ def entries(root: Path) -> list[Entry]:
     for folder in sorted(root.iterdir()) if root.is_dir() else ():
         if folder.is_dir() and _STORE_NAME.fullmatch(folder.name):
             try:
-                model = Store.open(folder).manifest.model
+                model = Manifest.read(folder).model
             except InputError:
                 model = None
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
@@ -60,8 +71,23 @@ def entries(root: Path) -> list[Entry]:
     return found
 
 
-def delete(root: Path, name: str) -> None:
+@contextmanager
+def _removing(folder: Path) -> Iterator[None]:
     # Renaming first leaves no half of a store, and needs no free space.
-    doomed = root / f"{_PARTIAL}-{name}"
+    doomed = folder.with_name(f"{_PARTIAL}-{folder.name}")
     shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree((root / name).rename(doomed))
+    folder.rename(doomed)
+    yield
+    shutil.rmtree(doomed)
+    shutil.rmtree(cache_folder() / "private" / folder.name, ignore_errors=True)  # its profiles
+
+
+def install(partial: Path, folder: Path) -> None:
+    """Puts a whole store in place. One that it replaces goes, with all that was measured on it."""
+    with _removing(folder) if folder.exists() else nullcontext():
+        partial.rename(folder)
+
+
+def delete(root: Path, name: str) -> None:
+    with _removing(root / name):
+        pass

@@ -1,35 +1,79 @@
-"""Turns a checkpoint into a store's bytes, a slab at a time, so that memory stays flat."""
+"""Gives the store of a model: the one that is there, brought up to date, or a new one."""
 
-import math
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.blocks import PANEL, to_panels
-from pinfer_tune.model.checkpoint import Description, QuantisedWeights, Weights
-from pinfer_tune.model.packing import PLAIN_TYPES, Packing, Tensor, qkv_rows
-from pinfer_tune.model.quants import BLOCK, Blocks, Floats, Quant, dequantise, pad, quantise
-from pinfer_tune.model.store import RECORDS, SCHEMA_VERSION, TENSORS, Conversion, Manifest, Store
-from pinfer_tune.model.writing import write_store
+from pinfer_tune.errors import DamagedStoreError, InputError
+from pinfer_tune.model import catalog, restore
+from pinfer_tune.model.checkpoint import Description, Weights
+from pinfer_tune.model.origin import Origin, origin_at
+from pinfer_tune.model.packer import Packer
+from pinfer_tune.model.packing import Packing
+from pinfer_tune.model.store import RECORDS, TENSORS, Manifest, Store, sha256, store_name
+from pinfer_tune.model.writing import packed_as, write_small_files, write_store
 from pinfer_tune.progress import Reporter
 
-_SLAB_VALUES = 1 << 19
-_SAMPLE_ROWS = 4  # of each slab, for the conversion's error
-_F16_MAX = 65504
+
+def _model_name(manifest: Manifest, name: str) -> str:
+    """A store follows a model that has moved, so that it can still be repaired."""
+    if manifest.model != name:
+        with suppress(InputError):
+            origin_at(manifest.model, manifest.weights)
+            return manifest.model
+    return name
+
+
+def _with_current_text(store: Store, description: Description, reporter: Reporter) -> Store:
+    manifest = store.manifest
+    name = _model_name(manifest, description.name)
+    same_tokenizer = sha256(store.tokenizer) == sha256(description.tokenizer)
+    same_text = same_tokenizer and manifest.text == description.text
+    if same_text and name == manifest.model:
+        return store
+    if not (manifest.integrity and catalog.is_writable(store.folder)):
+        if not same_text:
+            reporter.note(
+                f"Warning: {store.folder} cannot be written, so it keeps an older reading of the "
+                "tokenizer and chat template; choose another folder with --store-dir."
+            )
+        return store
+    with catalog.locked(store.folder):
+        manifest = replace(manifest, model=name, text=description.text)
+        write_small_files(store.folder, manifest, description.tokenizer)
+        return Store.open(store.folder)
+
+
+def refreshed(
+    root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
+) -> Store | None:
+    """The existing store, repaired, upgraded and given the text config that the reader has now.
+
+    None if there is none, or if it has another architecture or other tensor types than `packing`.
+    """
+    folder = root / store_name(weights.identity, packing.quant, packing.record, packing.order)
+    if not folder.exists():
+        return None
+    with suppress(DamagedStoreError):
+        if not packed_as(Manifest.read(folder), packing):
+            return None
+    origin = Origin(description, weights)
+    try:
+        store = Store.open(folder)
+    except DamagedStoreError as damage:
+        restore.repair_from(origin, damage, reporter)
+    else:
+        restore.upgrade_from(origin, store, reporter)
+    return _with_current_text(Store.open(folder), description, reporter)
 
 
 def ensure_store(
     root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
 ) -> Store:
-    """Opens the store for these weights under `root`, packing it first if it is not there."""
-    manifest = Manifest(
-        SCHEMA_VERSION, description.name, weights.identity, packing.quant, packing.record,
-        packing.model, description.text, packing.tensors, own_quants=packing.own_quants,
-    )  # fmt: skip
-    packer = _Packer(packing, weights)
+    """The store for these weights under `root`, which is packed if it is missing or outdated."""
+    if store := refreshed(root, description, weights, packing, reporter):
+        return store
+    manifest, packer = Origin(description, weights).manifest(packing), Packer(packing, weights)
     # Records come first, because packing them yields the norms of down's columns.
     contents = {
         RECORDS: [packer.records()],
@@ -44,83 +88,3 @@ def ensure_store(
 
     label = "Packing" if packing.quant == "own" else f"Packing at {packing.quant}"
     return write_store(root, manifest, contents, description.tokenizer, label, reporter, finished)
-
-
-def _slabs(rows: int, cols: int, multiple: int = BLOCK) -> Iterator[range]:
-    step = max(1, _SLAB_VALUES // cols // multiple) * multiple
-    return (range(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-class _Packer:
-    def __init__(self, packing: Packing, weights: Weights) -> None:
-        self._packing, self._model, self._weights = packing, packing.model, weights
-        shape = (self._model.layers, self._model.experts, packing.layout.expert_neurons)
-        self._down_norms = np.zeros(shape, np.float32)
-        self._kept = self._converted = 0  # weights
-        self._squared_error = self._squared_size = 0.0
-
-    def conversion(self) -> Conversion:
-        error = math.sqrt(self._squared_error / self._squared_size) if self._squared_size else 0
-        return Conversion(self._converted / (self._converted + self._kept), error)
-
-    def _read(self, name: str, rows: range, cols: range) -> Floats:
-        values = self._weights.read(name, rows, cols)
-        if not (values.min() >= -_F16_MAX and values.max() <= _F16_MAX):  # a NaN fails both
-            raise InputError(f"the weights {name} hold NaN, or values too large for f16")
-        return values
-
-    def _convert(self, values: Floats, quant: Quant) -> Blocks:
-        blocks, sample = quantise(values, quant), values[:_SAMPLE_ROWS].astype(np.float64)
-        change = dequantise(blocks[:_SAMPLE_ROWS], quant)[:, : sample.shape[1]] - sample
-        self._converted += values.size
-        self._squared_error += float((change**2).mean()) * values.size
-        self._squared_size += float((sample**2).mean()) * values.size
-        return blocks
-
-    def _blocks(self, name: str, rows: range, cols: range, quant: Quant) -> tuple[Blocks, Floats]:
-        """The file's own blocks where it has them at this type; and their values."""
-        values = self._read(name, rows, cols)
-        if isinstance(self._weights, QuantisedWeights):
-            blocks = self._weights.blocks(name, rows, cols, quant)
-            if blocks is not None:
-                self._kept += values.size
-                return blocks, values
-        return self._convert(values, quant), values
-
-    def records(self) -> Iterator[bytes]:
-        model, across = self._model, range(self._model.hidden)
-        for layer, expert in np.ndindex(model.layers, model.experts):
-            layout, prefix = self._packing.layouts[layer], f"{layer}.{expert}"
-            for slab in _slabs(model.neurons, model.hidden, layout.tile_neurons):
-                inward = [
-                    self._blocks(f"{prefix}.{part}", slab, across, layout.quant)[0]
-                    for part in ("gate", "up")[not model.gated :]
-                ]
-                if layout.record == "tile":
-                    down, values = self._blocks(f"{prefix}.down", across, slab, layout.down_quant)
-                else:
-                    values = self._read(f"{prefix}.down", across, slab)
-                    down = self._convert(values.T, layout.quant)
-                self._down_norms[layer, expert, slab] = np.linalg.norm(values, axis=0)
-                yield layout.join(inward, down).tobytes()
-
-    def tensor(self, name: str, tensor: Tensor) -> Iterator[bytes]:
-        layer, _, part = name.rpartition(".")
-        if part == "down_norms":
-            yield self._down_norms[int(layer)].tobytes()
-            return
-        sources, row_step, cols = {name: tensor.rows}, PANEL, range(tensor.cols)
-        if part == "qkv":
-            sources = {f"{layer}.{kind}": rows for kind, rows in qkv_rows(self._model).items()}
-        elif part == "gate_first":
-            sources = {f"{layer}.0.{'gate' if self._model.gated else 'up'}": self._model.neurons}
-            row_step = self._packing.layout.record_neurons
-        elif part == "head" and self._model.transformer and self._model.transformer.tied_head:
-            sources = {"embedding": tensor.rows}
-        for source, rows in sources.items():
-            for slab in _slabs(rows, tensor.cols, self._packing.layout.tile_neurons):
-                if tensor.kind == "floats" or tensor.kind == "halves" or tensor.kind == "ints":
-                    yield self._read(source, slab, cols).astype(PLAIN_TYPES[tensor.kind]).tobytes()
-                else:
-                    blocks = pad(self._blocks(source, slab, cols, tensor.kind)[0], row_step)
-                    yield to_panels(blocks, tensor.kind).tobytes()

@@ -1,44 +1,54 @@
 """Copies a store of neuron records with each expert's busiest neurons first."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune import native
 from pinfer_tune.model.store import RECORDS, TENSORS, Store
 from pinfer_tune.model.writing import Contents, write_store
-from pinfer_tune.native import lib
+from pinfer_tune.native import PAGE
 from pinfer_tune.progress import Reporter
 from pinfer_tune.units import MIB
 
 _PIECE_BYTES = 4 * MIB
+_EXPERT_BYTES = 32 * MIB  # a larger one is read a record at a time, so that memory stays flat
+
+
+def busiest_first(counts: NDArray[np.uint32]) -> NDArray[np.int32]:
+    """[layers, experts, neurons]: the original id of each stored neuron."""
+    return np.argsort(-counts.astype(np.int64), axis=2, kind="stable").astype(np.int32)
 
 
 def _records(store: Store, order: NDArray[np.int32]) -> Iterator[bytes]:
-    with (store.folder / RECORDS).open("rb", buffering=0) as file:
-        start = 0
-        for layout, experts in zip(store.packing.layouts, order, strict=True):
-            size = layout.record_bytes
-            for ids in experts:
-                for part in np.array_split(ids, -(-len(ids) * size // _PIECE_BYTES)):
+    file, start = store.file(RECORDS), 0
+    pages = native.allocate(np.uint8, max(_EXPERT_BYTES, store.layout.record_bytes) + 2 * PAGE)
+    for layout, experts in zip(store.packing.layouts, order, strict=True):
+        size = layout.record_bytes
+        for ids in experts:
+            parts = np.array_split(ids, -(-len(ids) * size // _PIECE_BYTES))
+            if len(ids) * size <= _EXPERT_BYTES:
+                records = file.read(start, len(ids) * size, pages).reshape(-1, size)
+                yield from (records[part].tobytes() for part in parts)
+            else:
+                for part in parts:
                     places = (start + neuron * size for neuron in part.tolist())
-                    yield b"".join(os.pread(file.fileno(), size, at) for at in places)
-                start += len(ids) * size
-                lib.pt_os_drop_pages(file.fileno(), 0, start)
+                    yield b"".join(file.read(at, size, pages).tobytes() for at in places)
+            start += len(ids) * size
 
 
 def _tensors(store: Store) -> Iterator[bytes]:
-    with (store.folder / TENSORS).open("rb", buffering=0) as file:
-        while piece := file.read(_PIECE_BYTES):
-            lib.pt_os_drop_pages(file.fileno(), 0, file.tell())
-            yield piece
+    file, size = store.file(TENSORS), store.manifest.file_bytes[TENSORS]
+    pages = native.allocate(np.uint8, _PIECE_BYTES)
+    for start in range(0, size, _PIECE_BYTES):
+        yield file.read(start, min(_PIECE_BYTES, size - start), pages).tobytes()
 
 
 def by_frequency(store: Store, counts: NDArray[np.uint32], reporter: Reporter) -> Store:
     """`counts` is [layers, experts, neurons]. No value changes, since records are only moved."""
-    order = np.argsort(-counts.astype(np.int64), axis=2, kind="stable").astype(np.int32)
+    order = busiest_first(counts)
     tensors = replace(store.packing, order="frequency").tensors
     manifest = replace(store.manifest, order="frequency", tensors=tensors)
     contents: Contents = {

@@ -1,28 +1,35 @@
 """A model packed on disk for reading by cluster."""
 
-import shlex
+import hashlib
+import json
+import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from pinfer_tune import native
-from pinfer_tune.errors import InputError
+from pinfer_tune.errors import DamagedStoreError, InputError
 from pinfer_tune.files import check_version, read_json, validate
+from pinfer_tune.memo import cache_folder, digest
+from pinfer_tune.model import repair
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.blocks import Matrix
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.checksums import CheckedReader, Table, table_bytes
 from pinfer_tune.model.direct import DirectReader
 from pinfer_tune.model.packing import PLAIN_TYPES, Order, Packing, StoreQuant, Tensor
 from pinfer_tune.model.quants import Bytes, Floats, Quant
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.units import round_up
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 MANIFEST, RECORDS, TENSORS, TOKENIZER = "store.json", "records.bin", "tensors.bin", "tokenizer.json"
+CHECKSUMS = "checksums.bin"
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,13 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class Integrity:
+    tokenizer_sha256: str | None
+    # False where a version 1 store got its checksums from its own bytes, without its model.
+    from_model: bool
+
+
+@dataclass(frozen=True)
 class Manifest:
     schema_version: int
     model: str
@@ -57,6 +71,33 @@ class Manifest:
     order: Order = "original"
     own_quants: dict[str, Quant] = field(default_factory=dict)
     conversion: Conversion | None = None
+    integrity: Integrity | None = None  # None in version 1, which has no checksums
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            content = read_json(path)
+        except InputError as error:
+            raise DamagedStoreError(folder, str(error)) from error
+        if isinstance(version := content.get("schema_version"), int) and version > 0:
+            check_version(version, SCHEMA_VERSION, path)  # a newer store is not a damaged one
+        try:
+            manifest = validate(cls, content, MANIFEST)
+        except InputError as error:
+            raise DamagedStoreError(folder, str(error)) from error
+        checksum = content.pop("checksum", None)
+        if (version != 1 or checksum) and checksum != digest(content):
+            raise DamagedStoreError(folder, f"{MANIFEST} does not match its checksum")
+        # The kernels trust these shapes, so they must be the ones that the architecture implies.
+        if manifest.tensors != manifest.packing.tensors:
+            raise DamagedStoreError(folder, "its tensors do not fit its architecture")
+        return manifest
+
+    def to_json(self) -> bytes:
+        """With a checksum of its own values, so that the two are replaced in one step."""
+        content = TypeAdapter(Manifest).dump_python(self, mode="json")
+        return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()
 
     @cached_property
     def packing(self) -> Packing:
@@ -69,9 +110,32 @@ class Manifest:
             TENSORS: sum(tensor.paged_bytes for tensor in self.tensors.values()),
         }
 
+    @property
+    def checksum_bytes(self) -> int:
+        return table_bytes(sum(self.file_bytes.values()))
+
+
+def sha256(path: Path | None) -> str | None:
+    """Never remembered, since a file can be damaged without a change in its times."""
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
 
 def store_name(weights: str, quant: StoreQuant, record: Record, order: Order = "original") -> str:
     return f"{weights}-{quant}-{record}" + ("" if order == "original" else f"-{order}")
+
+
+def name_parts(folder: Path) -> dict[str, str]:
+    """What `store_name` was given, which tells how to pack a store whose manifest is lost."""
+    parts = re.fullmatch(
+        r"(?P<weights>.+)-(?P<quant>\w+)-(?P<record>tile|neuron)(-(?P<order>frequency))?",
+        folder.name,
+    )
+    if not parts:
+        raise InputError(f"{folder.name} is not the name that a store is given")
+    return parts.groupdict("original")
 
 
 class Loaded:
@@ -111,34 +175,35 @@ class Store:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        path = folder / MANIFEST
-        content = read_json(path)
-        check_version(content.get("schema_version"), SCHEMA_VERSION, path)
-        store = cls(folder, validate(Manifest, content, path))
+        """Checks the small files, and the sizes of the large ones. `open_store` also repairs."""
+        store = cls(folder, Manifest.read(folder))
         if damage := store._damage():
-            command = [
-                "pinfer-tune",
-                "cache",
-                "--store-dir",
-                str(folder.parent),
-                "--delete",
-                folder.name,
-            ]
-            raise InputError(
-                f"the store {folder} is damaged ({damage}); remove it with "
-                f"`{shlex.join(command)}`, and it will be packed again"
-            )
+            raise DamagedStoreError(folder, damage)
         return store
 
     def _damage(self) -> str | None:
-        # The kernels trust these shapes, so they must be the ones that the architecture implies.
-        if self.manifest.tensors != self.packing.tensors:
-            return "its tensors do not fit its architecture"
-        for name, size in self.manifest.file_bytes.items():
+        sizes, integrity = self.manifest.file_bytes, self.manifest.integrity
+        if integrity:
+            sizes[CHECKSUMS] = self.manifest.checksum_bytes
+        for name, size in sizes.items():
             path = self.folder / name
-            if not path.is_file() or path.stat().st_size != size:
+            if not path.is_file():
+                return f"{name} is missing"
+            if path.stat().st_size != size:
                 return f"{name} is not {size} bytes long"
+        if self.tokenizer and not self.tokenizer.is_file():
+            return f"{TOKENIZER} is missing"
+        if integrity and sha256(self.tokenizer) != integrity.tokenizer_sha256:
+            return f"{TOKENIZER} does not match its checksum"
         return None
+
+    @property
+    def checksums(self) -> Path:
+        """A version 1 store that cannot be written has its checksums in the user's cache."""
+        if self.manifest.integrity:
+            return self.folder / CHECKSUMS
+        written = [(self.folder / name).stat().st_mtime_ns for name in (RECORDS, TENSORS)]
+        return cache_folder() / "checksums" / f"{digest(str(self.folder.resolve()), written)}.bin"
 
     @property
     def architecture(self) -> Architecture:
@@ -156,8 +221,11 @@ class Store:
     def tokenizer(self) -> Path | None:
         return self.folder / TOKENIZER if self.architecture.transformer else None
 
-    def file(self, name: str) -> DirectReader:
-        return DirectReader(self.folder / name)
+    def file(self, name: str) -> CheckedReader:
+        before = self.manifest.file_bytes[RECORDS] if name == TENSORS else 0
+        has_table = self.manifest.integrity or self.checksums.exists()
+        table = Table(self.checksums, table_bytes(before)) if has_table else None
+        return CheckedReader(self.folder / name, table, self.manifest.model)
 
     def load(self, tensors: dict[str, Tensor]) -> Loaded:
         return Loaded(self.file(TENSORS), tensors)
@@ -169,11 +237,22 @@ class Store:
     def neuron_order(self) -> "NeuronOrder":
         if self.manifest.order == "original":
             return NeuronOrder(self.layout, None)
-        ids, width = self.read("order"), self.layout.expert_neurons
-        for layer in ids:  # C indexes with these
-            if (np.sort(layer.reshape(-1, width)) != np.arange(width)).any():
-                raise InputError(f"the store {self.folder} is damaged (its neuron order)")
-        return NeuronOrder(self.layout, ids)
+        order = NeuronOrder(self.layout, self.read("order"))
+        if not order.is_permutation():  # C indexes with these
+            raise DamagedStoreError(self.folder, "its neuron order repeats or misses a neuron")
+        return order
+
+
+def open_store(folder: Path, model: str | None = None) -> Store:
+    """Repairs a damaged store, and gives one of version 1 its checksums.
+
+    Both use the model, which is looked for at `model` and where the store was packed from.
+    """
+    store = repair.with_repairs(partial(Store.open, folder), model)
+    if store.manifest.integrity or store.checksums.exists():
+        return store
+    repair.upgrade(folder, model)
+    return Store.open(folder)
 
 
 @dataclass(frozen=True)
@@ -182,6 +261,12 @@ class NeuronOrder:
 
     layout: Layout
     ids: NDArray[np.int32] | None  # [layers, neurons]: each stored neuron's id in its expert
+
+    def is_permutation(self) -> bool:
+        width = self.layout.expert_neurons
+        return self.ids is None or all(
+            (np.sort(layer.reshape(-1, width)) == np.arange(width)).all() for layer in self.ids
+        )
 
     def originals(self, layer: int) -> NDArray[np.intp]:
         """[neurons]: each stored neuron's original place in the layer."""

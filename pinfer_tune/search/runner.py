@@ -8,7 +8,14 @@ from functools import partial
 from typing import Generic, Literal
 
 from pinfer_tune import pauses
-from pinfer_tune.errors import HangError, InputError, OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.errors import (
+    DamagedStoreError,
+    HangError,
+    InputError,
+    OutOfMemoryError,
+    RunError,
+    WrongAnswerError,
+)
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.config import C
@@ -33,6 +40,8 @@ class Fault:
 
     @classmethod
     def of(cls, error: Exception) -> "Fault":
+        if isinstance(error, DamagedStoreError):  # it says nothing of a config, and ends the search
+            raise error
         return cls(_KINDS.get(type(error), "crash"), str(error))
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic
 
-from pinfer_tune.errors import RunError
+from pinfer_tune.errors import DamagedStoreError, RunError
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio
 from pinfer_tune.measure.speed import Speed
 from pinfer_tune.search.config import C
@@ -60,10 +60,14 @@ class Shrinking(Generic[C]):
         return ratio if ratio.low >= 1 else None
 
     def _verified(self, share: float) -> C | None:
-        with suppress(RunError), self.runner.clock.turn():
-            if params := self._at(share):
-                return self.runner.target.verify(params, self.runner.clock.left_s)
-        return None
+        try:
+            with self.runner.clock.turn():
+                params = self._at(share)
+                return params and self.runner.target.verify(params, self.runner.clock.left_s)
+        except DamagedStoreError:
+            raise
+        except RunError:
+            return None
 
     def prove(self, share: float, until_s: float, most_pairs: int, control: Speed) -> Verdict[C]:
         """Each failure adds memory. The last attempt has all of it, and then comes the default."""

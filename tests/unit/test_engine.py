@@ -168,8 +168,9 @@ def test_prefill_reads_each_cluster_once_a_chunk_even_through_one_slot(stores):
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_a_store_that_is_cut_while_running_stops_the_engine(tmp_path, llama, backend):
-    store = pack(llama, tmp_path)
+def test_a_store_that_is_cut_while_running_stops_the_engine_without_its_model(tmp_path, backend):
+    store = pack(make_checkpoint(tmp_path / "model"), tmp_path)
+    (tmp_path / "model" / "model.safetensors").unlink()
     engine = engine_for(store, backend, hot_neuron_threshold=0)
     (store.folder / "records.bin").write_bytes(b"")
     with pytest.raises(RunError, match=r"cannot read .*records\.bin"):

@@ -27,7 +27,7 @@ def test_both_layouts_hold_exactly_ggufs_values(quant):
 
 @pytest.mark.parametrize("record", ["tile", "neuron"])
 def test_records_hold_each_neurons_weights(tmp_path, monkeypatch, record):
-    monkeypatch.setattr("pinfer_tune.model.pack._SLAB_VALUES", 64 * 76)  # several slabs an expert
+    monkeypatch.setattr("pinfer_tune.model.packer._SLAB_VALUES", 64 * 76)  # several slabs an expert
     model = make_checkpoint(tmp_path / "model", "granitemoe")
     store, tensors = pack(model, tmp_path, "f16", record), load_file(model / "model.safetensors")
     layout, layer, expert = store.layout, 2, 3
@@ -65,22 +65,13 @@ def test_a_store_follows_the_weights_and_not_their_path(tmp_path):
     assert pack(make_checkpoint(model, rope_theta=5e5), tmp_path).folder != first
 
 
-def test_a_cut_store_is_refused(tmp_path, llama):
-    folder = pack(llama, tmp_path).folder
-    (folder / "records.bin").write_bytes(bytes(4096))
-    with pytest.raises(
-        InputError, match=rf"damaged \(records.bin.* --store-dir {tmp_path} --delete"
-    ):
-        Store.open(folder)
-
-
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
         (lambda m: m["architecture"].update(hidden=999), "damaged"),
         (lambda m: m["architecture"]["transformer"].update(frequencies=[1.0]), "rotary"),
         (lambda m: m["architecture"].update(top_k=9), "experts"),
-        (lambda m: m.update(schema_version=2), "upgrade pinfer-tune"),
+        (lambda m: m.update(schema_version=3), "upgrade pinfer-tune"),
     ],
 )
 def test_a_manifest_that_would_mislead_the_kernels_is_refused(tmp_path, llama, edit, cause):
