@@ -5,7 +5,7 @@ VENV = .venv
 
 # Tunes the built-in workload, or whatever ARGS names.
 run: install
-	$(VENV)/bin/pinfer-tune run $(ARGS)
+	$(VENV)/bin/pinfer-tune run --out tuned-builtin $(ARGS)
 
 install: $(VENV)/.installed
 

@@ -49,3 +49,10 @@ class RuntimeExporter(Protocol):
     """An exporter that also takes a config from `run --runtime`. This is not public."""
 
     def export_runtime(self, tuned: "RuntimeTuned", out: Path, folder: Path | None) -> Export: ...
+
+
+@runtime_checkable
+class SlowExporter(Protocol):
+    """An exporter whose files are checked before its long work. This is not public."""
+
+    def slow_files(self, tuned: "Tuned") -> Sequence[str]: ...

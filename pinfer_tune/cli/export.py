@@ -15,12 +15,13 @@ from pinfer_tune import registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, SIZE, json_option, runtime_path_option, store_dir_option
 from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.exporting import Export, ExportJob, RuntimeExporter
+from pinfer_tune.exporting import Export, ExportJob, RuntimeExporter, SlowExporter
 from pinfer_tune.files import atomic_file
 from pinfer_tune.memo import weights_digest
 from pinfer_tune.progress import Reporter
 from pinfer_tune.quoting import shell_line
 from pinfer_tune.tuning.deploy import device_warning, tuned_store
+from pinfer_tune.tuning.exported import ExportedFiles
 from pinfer_tune.tuning.hot_set import hot_neurons
 from pinfer_tune.tuning.out_folder import check_writable
 from pinfer_tune.tuning.tuned import (
@@ -107,15 +108,18 @@ def _pieces(name: str, content: bytes | Iterator[bytes]) -> Generator[bytes, Non
             yield piece
 
 
-def _write(name: str, made: Export, out: Path) -> None:
+def _write(name: str, made: Export, files: ExportedFiles) -> None:
     """No file takes its place until all are whole, since an exporter may yet fail."""
+    out = files.folder
     missing = {path for file in made.files for path in (out / file).parents if not path.exists()}
     try:
         with ExitStack() as stack:
             for file, content in made.files.items():
                 opened = stack.enter_context(atomic_file(out / file))
-                opened.writelines(stack.enter_context(closing(_pieces(name, content))))
+                pieces = stack.enter_context(closing(_pieces(name, content)))
+                opened.writelines(stack.enter_context(closing(files.checked(file, pieces))))
                 opened.flush()
+            files.record()
     except BaseException:
         for path in sorted(missing, reverse=True):
             with suppress(OSError):
@@ -152,6 +156,10 @@ def export(
     (tuned, folder), exporter = found, registry.exporter(name)
     out = (out or folder / name).absolute()
     check_writable(out)
+    exported = ExportedFiles(out, exporter.name, tuned.model)
+    if isinstance(exporter, SlowExporter) and isinstance(tuned, Tuned):
+        for file in exporter.slow_files(tuned):
+            exported.check_replaceable(file)
     if warning := device_warning(tuned.device):
         Reporter(enabled=True).note(f"Warning: {warning}.")
     if isinstance(tuned, Tuned):
@@ -169,7 +177,7 @@ def export(
             f"{name} exports configs of pinfer-tune's engine, and this one was tuned for "
             f"{tuned.backend}; its {FILE_NAME} holds the knobs and the command"
         )
-    _write(exporter.name, made, out)
+    _write(exporter.name, made, exported)
 
     files = [str(out / file) for file in made.files]
     others = [

@@ -1,4 +1,4 @@
-"""Writes the report. In each format, a name from outside stays text."""
+"""Renders the report. In each format, a name from outside stays text."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 from xml.etree.ElementTree import tostring
 
 import jinja2
@@ -17,7 +18,16 @@ from pinfer_tune.report import resources, trials
 from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
 from pinfer_tune.report.wording import comparison_rows, deploy_command, verdict
 from pinfer_tune.tuning.tuned import AnyTuned
-from pinfer_tune.units import format_size
+from pinfer_tune.units import KIB, format_size
+
+# How each report starts, in every release so far.
+_LAYOUTS = {
+    "report.html": rb"<!doctype html>\n.*\n<title>pinfer-tune: ",
+    "report.md": rb"# [^\n]+\n\n    [^\n]+\n\nTuned: ",
+    "trials.csv": rb'\xef\xbb\xbf"trial",[^\n]*"outcome","over_default",',
+}
+REPORT_NAMES = tuple(_LAYOUTS)
+_START_BYTES = 64 * KIB
 
 _CSV_MEASURES = (
     "tokens_per_s", "latency_p99_s", "time_to_first_token_s", "peak_rss_bytes", "hit_rate",
@@ -131,13 +141,25 @@ def _csv(found: Findings) -> str:
     return text.getvalue()
 
 
-def write_reports(found: Findings) -> None:
+def report_files(found: Findings) -> dict[str, bytes]:
     page = _page(found)
     texts = {
         "report.html": _html(page),
         "report.md": "\n\n".join(_markdown(page)) + "\n",
         "trials.csv": "\ufeff" + _csv(found),  # or a spreadsheet guesses at the encoding
     }
-    for name, text in texts.items():
+    return {name: text.encode() for name, text in texts.items()}
+
+
+def has_our_layout(path: Path) -> bool:
+    """Whether a file that has a report's name also starts like that report."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(_LAYOUTS[path.name], file.read(_START_BYTES), re.DOTALL))
+
+
+def write_reports(found: Findings) -> None:
+    for name, content in report_files(found).items():
         with atomic_file(found.out / name) as file:
-            file.write(text.encode())
+            file.write(content)

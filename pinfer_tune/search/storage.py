@@ -12,7 +12,7 @@ from typing import cast
 import optuna
 from optuna.exceptions import OptunaError
 from optuna.storages import RDBStorage
-from sqlalchemy import URL, make_url
+from sqlalchemy import URL, create_engine, inspect, make_url
 from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
 
 from pinfer_tune.errors import InputError, RunError
@@ -22,6 +22,7 @@ from pinfer_tune.passwords import without_passwords
 FILE_NAME = "study.db"
 
 _CONNECT_S, _BUSY_S, _TRIES = 10, 30, 5
+_OPTUNA_TABLES = {"studies", "study_directions", "trials"}  # a few of them
 _FORMS = "postgresql://USER@HOST/DATABASE or sqlite:///FILE"
 
 
@@ -32,12 +33,13 @@ class DatabaseError(RunError):
 @dataclass(frozen=True)
 class Database:
     _url: URL = field(repr=False)
+    _named: bool = True  # by the user, who thereby lets us add our tables to it
 
     @classmethod
     def of(cls, url: str | None, folder: Path) -> "Database":
         """Without a URL, it is the file in `folder`."""
         if url is None:
-            return cls(URL.create("sqlite", database=str(folder.absolute() / FILE_NAME)))
+            return cls(URL.create("sqlite", database=str(folder.absolute() / FILE_NAME)), False)
         try:
             parsed = make_url(url.strip())
         except (ArgumentError, ValueError):
@@ -92,9 +94,21 @@ class Database:
             )
         empty.engine.dispose()
 
+    def _check_is_a_study(self) -> None:
+        """Optuna would add its tables to any database."""
+        engine = create_engine(self._url, connect_args={"timeout": _BUSY_S})
+        try:
+            tables = set(inspect(engine).get_table_names())
+        finally:
+            engine.dispose()
+        if tables and not tables >= _OPTUNA_TABLES:
+            raise InputError(f"{self} is a database that Optuna did not make; move it away")
+
     def _ready(self) -> RDBStorage:
         if self.file and not self.file.exists():
             self._create_file(self.file)
+        elif not self._named:
+            self._check_is_a_study()
         for _ in range(_TRIES - 1):
             with suppress(IntegrityError, ProgrammingError):  # another worker is making the tables
                 return self._connect(self._url)

@@ -1,5 +1,6 @@
-"""Writing a search's result into its output folder."""
+"""What an output folder holds, and whether a job may write there."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ def confirmed_in(folder: Path) -> AnyTuned | None:
 
 
 def outranks(earlier: AnyTuned, newer: AnyTuned) -> bool:
-    """In one study, a proof gives way only to another, or to as many pairs that find no gain."""
+    """Whether a confirmed config stays, since a newer result of its study has less evidence."""
     if not earlier.search.confirmed or earlier.search.study != newer.search.study:
         return False
     pairs = newer.search.unproven.pairs if newer.search.unproven else 0
@@ -26,10 +27,10 @@ def outranks(earlier: AnyTuned, newer: AnyTuned) -> bool:
 
 
 def check_writable(folder: Path) -> None:
-    """Fails now, not after the search."""
+    """Fails now, not after the slow work."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot write to {folder}: it is a file, and --out needs a folder")
-    probe = folder / ".pinfer-tune-probe"
+    probe = folder / f".pinfer-tune-probe-{os.getpid()}"
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     with atomic_file(probe) as file:
         file.write(b"\n")

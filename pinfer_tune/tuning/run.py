@@ -15,20 +15,21 @@ from pinfer_tune.measure.quality import Quality
 from pinfer_tune.measure.turns import Turns
 from pinfer_tune.progress import Reporter
 from pinfer_tune.report.findings import EngineFindings
-from pinfer_tune.report.writing import write_reports
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.runner import Runner
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.tuning.conduct import Tuning, checked_database, started_clock
 from pinfer_tune.tuning.identity import device_kind, identity
-from pinfer_tune.tuning.out_folder import save_tuned
+from pinfer_tune.tuning.ownership import check_out_folder
 from pinfer_tune.tuning.posing import pose
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.result import tuned_config, unpaid, unused
+from pinfer_tune.tuning.saving import save_result
 from pinfer_tune.tuning.screening import Screening, screen
 from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.tuning.subject import Subject
 from pinfer_tune.tuning.target import EngineTarget
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import (
@@ -88,13 +89,12 @@ class _EngineTuning(Tuning[Params, Tuned]):
 
     def _write(self, tuned: Tuned) -> None:
         problem, stages = self._problem, self._stages
-        save_tuned(tuned, self._files, self._request.out)
         ranking = problem.prepared_for(tuned.params).fitter().ranking(tuned.params.cluster_size)
         findings = EngineFindings(
             tuned, self._request.out, self._study.last_read, stages.control.rates, stages.predicted,
             self._screening, problem.prepared.fitter().plan(self._target.default), ranking,
         )  # fmt: skip
-        write_reports(findings)
+        save_result(findings, self._files, self._reporter)
 
 
 def _about(problem: Problem) -> dict[str, object]:
@@ -113,6 +113,7 @@ def _about(problem: Problem) -> dict[str, object]:
 def run(request: Request, setup: Setup, reporter: Reporter, started: float) -> Tuned:
     """`started` is when the user asked, by time.monotonic."""
     texts, turns = read_texts(setup.text), Turns(reporter.note)
+    check_out_folder(request.out, Subject(request.model))
     database = checked_database(request, turns)
     with turns.take():
         problem, notes = pose(request, setup, texts, reporter)

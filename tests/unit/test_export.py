@@ -213,3 +213,41 @@ def test_the_hot_set_of_a_reordered_store_is_by_original_ids(toy, tmp_path):
     tuned = tune(model, tmp_path / "tuned", "order=frequency")
     assert json.loads((tuned / "tuned.json").read_text())["store"]["order"] == "frequency"
     check_hot_set(tuned, toy(HOT_SET), by_frequency=True)
+
+
+def test_an_export_replaces_its_own_files_and_no_others(tuned, toy, tmp_path):
+    def writing(content):
+        return toy(f"return Export({{'first': b'1', 'a': {content}}})")
+
+    def refused(config, env):
+        before = contents(out)
+        message = refusal("export", config, "--to", "toy", "--out", out, env=env)
+        assert contents(out) == before
+        return f"{out / 'a'} was edited" in message and "another --out" in message
+
+    (out := tmp_path / "out").mkdir()
+    (out / "a").write_text("mine")
+    assert refused(tuned, writing("iter([b'mi'])"))
+    for content in (b"mine", b"new"):  # with the same bytes, nothing is lost
+        cli("export", tuned, "--to", "toy", "--out", out, env=writing(content))
+    assert (out / "a").read_text() == "new"
+
+    config = json.loads((tuned / "tuned.json").read_text())
+    (tuned / "other.json").write_text(json.dumps(config | {"model": "another/model"}))
+    assert refused(tuned / "other.json", writing(b"other"))
+    (out / "a").write_text("new, and edited")
+    assert refused(tuned, writing(b"new"))
+
+
+def test_a_file_that_appears_during_an_export_stays(tuned, toy):
+    env = toy(
+        "return Export({'a': b'1', 'b': (b'%d' % (job.out / n).write_text('x') for n in 'a')})"
+    )
+    assert "toy/a was edited" in refusal("export", tuned, "--to", "toy", env=env)
+    assert contents(tuned / "toy") == {tuned / "toy/a": b"x"}
+
+
+def test_a_slow_export_is_refused_before_its_work(tuned):
+    (tuned / "powerinfer").mkdir()
+    (tuned / "powerinfer/model.powerinfer.gguf").write_text("mine")
+    assert "model.powerinfer.gguf was edited" in refusal("export", tuned, "--to", "powerinfer")
