@@ -115,8 +115,8 @@ def tune(
 
 
 def compare(
-    baseline: str | os.PathLike[str],
-    candidate: str | os.PathLike[str],
+    baseline: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    candidate: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     threshold: float = DEFAULT_THRESHOLD,
     thresholds: Mapping[str, float | None] | None = None,
@@ -131,6 +131,7 @@ def compare(
 ) -> Comparison:
     """Compares two tuned configs, `git:` revisions, `cmd:` commands or saved results.
 
+    Saved timings need several runs a side: a folder, a pattern with *, or a list of files.
     Thresholds and `drift` are shares: 0.05 is 5%. In `thresholds`, None leaves a name out.
     """
     from pinfer_tune.gate import comparing
@@ -140,7 +141,11 @@ def compare(
     specs = [metrics] if isinstance(metrics, str) else metrics
     options = comparing.Options(build, suite, serial, specs, drift)
     terms = Terms(limits, time_s, Reporter(progress))
-    return comparing.compare(os.fspath(baseline), os.fspath(candidate), options, terms)
+    before, after = (
+        [os.fspath(one) for one in ([side] if isinstance(side, str | os.PathLike) else side)]
+        for side in (baseline, candidate)
+    )
+    return comparing.compare(before, after, options, terms)
 
 
 def capture(

@@ -43,6 +43,7 @@ def _write(path: Path, content: bytes) -> None:
 @click.command()
 @click.argument("baseline")
 @click.argument("candidate")
+@click.argument("more", nargs=-1, metavar="")  # where the shell has expanded two patterns
 @click.option(
     "--threshold",
     "thresholds",
@@ -80,7 +81,8 @@ def _write(path: Path, content: bytes) -> None:
 @click.option(
     "--drift",
     metavar="N%",
-    help="Saved results: how far two runs of the same thing lie apart.  [default: 4%]",
+    help="Saved results: how far the machine's speed may have moved between the two sides.  "
+    "[default: 0 if their runs took turns, and otherwise 4%]",
 )
 @click.option("--junit", type=PATH, metavar="FILE", help="Also write JUnit XML.")
 @click.option("--markdown", type=PATH, metavar="FILE", help="Also write Markdown.")
@@ -89,6 +91,7 @@ def _write(path: Path, content: bytes) -> None:
 def gate(
     baseline: str,
     candidate: str,
+    more: tuple[str, ...],
     thresholds: tuple[str, ...],
     time_s: float,
     strict: bool,
@@ -102,16 +105,18 @@ def gate(
     markdown: Path | None,
     as_json: bool,
 ) -> None:
-    """Fail if a candidate is slower than a baseline.
+    """Fail if a candidate is slower or worse than a baseline.
 
     Both are tuned configs, git:REF revisions with a pytest-benchmark suite, cmd:LINE commands, or
-    results saved by `bench --json`, pytest-benchmark or llama-bench.
+    results saved by `bench --json`, pytest-benchmark or llama-bench. Saved timings need several
+    runs a side: name a folder, or a pattern such as 'before-*.json'.
 
     Exits with 1 for a regression, and with 2 if the two cannot be compared.
     """
     from pinfer_tune.gate import writing  # a deployed process goes without these
     from pinfer_tune.gate.comparing import Options, compare
     from pinfer_tune.gate.live import Terms
+    from pinfer_tune.gate.operands import two_sides
 
     limits = Thresholds(*parse_thresholds(thresholds), timings=not counters_only)
     options = Options(
@@ -120,7 +125,8 @@ def gate(
     for path in filter(None, (junit, markdown)):
         _check_output(path)
     reporter = Reporter(enabled=True)
-    found = compare(baseline, candidate, options, Terms(limits, time_s, reporter))
+    sides = two_sides([baseline, candidate, *more])
+    found = compare(*sides, options, Terms(limits, time_s, reporter))
 
     if as_json:
         output.print_json(found.model_dump())

@@ -48,18 +48,22 @@ def failure_of(child: Child, reporter: Reporter) -> RunError:
     """Also shows the end of its output."""
     lines = [line for text in child.outputs() for line in text.splitlines()[-_SHOWN_LINES:]]
     for line in lines if len(lines) > 1 else ():
-        reporter.note(f"| {line.expandtabs()}")
+        reporter.note(f"| {child.masked(line).expandtabs()}")
     return child.failure()
 
 
 def execute(
-    name: str, launch: Launch, timeout_s: float, reporter: Reporter
-) -> tuple[float, list[str]]:
-    """Its seconds, and its two outputs."""
+    name: str, launch: Launch, timeout_s: float, reporter: Reporter, metrics: Sequence[Metric] = ()
+) -> tuple[float, list[float]]:
+    """Its seconds, and what it printed for each metric."""
     with watched(launch, Bounds(timeout_s), name) as child:
         if child.process.wait():
             raise failure_of(child, reporter)
-        return time.perf_counter() - child.started, child.outputs()
+        elapsed_s, outputs = time.perf_counter() - child.started, child.outputs()
+    try:
+        return elapsed_s, [metric.reading.read(*outputs) for metric in metrics]
+    except RunError as error:
+        raise RunError(child.masked(str(error))) from None
 
 
 def _run(
@@ -69,10 +73,10 @@ def _run(
     _: Collection[str] | None,
     timeout_s: float,
 ) -> Run:
-    elapsed_s, outputs = execute("its command", launch, timeout_s, reporter)
+    elapsed_s, values = execute("its command", launch, timeout_s, reporter, metrics)
     found = {}
-    for metric in metrics:
-        if (value := metric.reading.read(*outputs)) <= 0:
+    for metric, value in zip(metrics, values, strict=True):
+        if value <= 0:
             raise RunError(f"{metric.name} is {value:g}, and a ratio needs more than 0")
         found[metric.name] = Observed(Timing("value", value, metric.higher_is_better))
     return found or {"command": Observed(Timing("time_s", elapsed_s))}

@@ -14,10 +14,11 @@ from pinfer_tune.gate.workload import Workload
 from pinfer_tune.measure.speed import Patience, time_here
 from pinfer_tune.memo import weights_digest
 from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.program import Job
+from pinfer_tune.runtime.program import Job, Program
+from pinfer_tune.runtime.stored import kl_budget
 from pinfer_tune.runtime.watching import Bounds
 from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.setup import DEFAULT_MAX_KL, Setup
+from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.texts import builtin_texts
 from pinfer_tune.tuning.tuned import AnyTuned, RuntimeTuned, Tuned
 
@@ -51,7 +52,17 @@ def _engine_side(workload: Workload) -> Side:
     return run
 
 
-def _runtime_side(tuned: RuntimeTuned) -> Side:
+@dataclass(frozen=True)
+class _Checked:
+    """A runtime's config, with its quality measured."""
+
+    tuned: RuntimeTuned
+    program: Program
+    kl: float | None = None  # None for a lossless one
+    breach: str | None = None
+
+
+def _checked(tuned: RuntimeTuned) -> _Checked:
     try:
         runtime = registry.runtime(tuned.backend)
     except InputError as error:
@@ -63,17 +74,24 @@ def _runtime_side(tuned: RuntimeTuned) -> Side:
     budget, values, objective = tuned.budget, tuned.params.root, tuned.search.objective
     job = Job(
         tuned.model, Path(tuned.runtime.program).parent, builtin_texts(), objective,
-        budget.context, budget.memory_bytes, budget.max_kl, time_s=0,
+        budget.context, budget.memory_bytes, kl_budget(budget.max_kl), time_s=0,
     )  # fmt: skip
-    program, breach, budgets = runtime.open(job), None, {}
+    program = runtime.open(job)
     if unknown := {knob.name for knob in program.knobs} ^ values.keys():
         raise InputError(f"it does not fit this {program.name}, as to {min(unknown)}; tune again")
     try:
-        if (kl := program.check(values, Bounds(program.first_run_s)).kl) is not None:
-            most = DEFAULT_MAX_KL if budget.max_kl is None else budget.max_kl
-            budgets["kl"] = Budgeted(value=kl, budget=most)
+        return _Checked(tuned, program, kl=program.check(values, Bounds(program.first_run_s)).kl)
     except WrongAnswerError as error:
-        breach = str(error)
+        return _Checked(tuned, program, breach=str(error))
+
+
+def _runtime_side(checked: _Checked, *, with_kl: bool) -> Side:
+    """`with_kl` is for both sides or neither, since a lossless side's budget counts too."""
+    program, breach, budgets = checked.program, checked.breach, {}
+    budget, values = checked.tuned.budget, checked.tuned.params.root
+    objective = checked.tuned.search.objective
+    if with_kl and not breach:
+        budgets["kl"] = Budgeted(value=checked.kl or 0, budget=kl_budget(budget.max_kl))
 
     def run(_: Collection[str] | None, timeout_s: float) -> Run:
         speed, held = program.run(values, Bounds(timeout_s), confirming=True), dict(budgets)
@@ -93,18 +111,20 @@ def _runtime_side(tuned: RuntimeTuned) -> Side:
 def _sides(configs: Sequence[Config], reporter: Reporter) -> list[Side]:
     """Both decode the baseline's tokens."""
     sides: list[Side] = []
+    runtimes: list[_Checked] = []
     workload = None
     for role, config in zip(ROLES, configs, strict=True):
         with blaming(role), reporter.task(f"Checking the {role}'s quality"):
             if isinstance(config.tuned, RuntimeTuned):
-                sides.append(_runtime_side(config.tuned))
+                runtimes.append(_checked(config.tuned))
                 continue
             deployed = deployment(config.path, Setup(), reporter, measured=True)
             workload = (
                 replace(workload, deployed=deployed) if workload else Workload.of(deployed, Setup())
             )
             sides.append(_engine_side(workload))
-    return sides
+    with_kl = any(one.kl is not None for one in runtimes)
+    return sides or [_runtime_side(one, with_kl=with_kl) for one in runtimes]
 
 
 def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Judged:

@@ -1,6 +1,7 @@
 """Intervals for how much worse a candidate is, as the logarithm of a ratio."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,10 @@ from pinfer_tune.measure.paired import student_t
 RISK = 0.05
 LOOKS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)  # in pairs
 _TRIMMED_FROM, _TRIMMED_PART = 10, 5
+# Saved runs get one look. These are the chances that it reports a regression where every benchmark
+# is exactly at its threshold, and where nothing has changed, however noisy the machine is.
+SAVED_RISK, SAVED_RISK_IF_UNCHANGED = 0.05, 0.005
+_SPOILT = 0.6  # the slowest runs are outliers if the margin without them is under this share
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,44 @@ def paired(logs: Sequence[float], benchmarks: int, *, last: bool) -> Interval:
     return Interval(float(kept.mean()), student_t(len(kept) - 1, 1 - risk) * error)
 
 
-def unpaired(baseline: Timing, candidate: Timing, benchmarks: int, drift: float) -> Interval:
-    """Welch's t. One process's samples cannot show how far the next would be: that is `drift`."""
-    centre, sides = worsening(baseline, candidate), (baseline, candidate)
-    if min(side.samples for side in sides) < 2:
-        return Interval(centre, math.inf)
-    error = math.hypot(baseline.error, candidate.error)
-    spread = sum((side.error / error) ** 4 / (side.samples - 1) for side in sides) if error else 1
-    margin = student_t(max(int(1 / spread), 1), 1 - RISK / benchmarks) * error
-    return Interval(centre, math.hypot(margin, math.log1p(drift)))
+def _without_slowest(logs: Sequence[float], cut: int) -> tuple[float, float, int]:
+    """The mean of the others, its variance as Yuen estimates it, and its degrees of freedom."""
+    kept = np.sort(logs)[: len(logs) - cut]
+    squares = np.minimum(logs, kept[-1]).var() * len(logs)
+    return float(kept.mean()), float(squares) / (len(kept) * (len(kept) - 1)), len(kept) - 1
+
+
+def unpaired(
+    baseline: Sequence[Timing],
+    candidate: Sequence[Timing],
+    benchmarks: int,
+    threshold: float,
+    drift: float,
+) -> Interval:
+    """Welch's t, with one timing for each run. `drift` is what no run of one side can show.
+
+    A burst of load can spoil a whole run. If that is what widens the interval, the slowest fifth
+    of each side is set aside.
+    """
+    sign = -1 if baseline[0].higher_is_better else 1
+    sides = [[sign * math.log(one.value) for one in side] for side in (baseline, candidate)]
+    fewest = min(map(len, sides))
+    if fewest < 2:
+        return Interval(statistics.fmean(sides[1]) - statistics.fmean(sides[0]), math.inf)
+
+    def welch(*, trimmed: bool) -> Interval:
+        old, new = (_without_slowest(logs, trimmed * len(logs) // _TRIMMED_PART) for logs in sides)
+        if not (variance := old[1] + new[1]):
+            return Interval(new[0] - old[0], 0)
+        degrees = round(1 / sum((part / variance) ** 2 / count for _, part, count in (old, new)))
+        degrees = min(degrees, 2 * min(old[2], new[2]))  # Welch's is too bold for two runs and ten
+        at_threshold, if_unchanged = (
+            student_t(degrees, 1 - 2 * risk / benchmarks) * math.sqrt(variance)
+            for risk in (SAVED_RISK, SAVED_RISK_IF_UNCHANGED)
+        )
+        return Interval(new[0] - old[0], max(at_threshold, if_unchanged - math.log1p(threshold)))
+
+    found = welch(trimmed=False)
+    if fewest >= _TRIMMED_PART and (robust := welch(trimmed=True)).margin < _SPOILT * found.margin:
+        found = robust
+    return Interval(found.centre, math.hypot(found.margin, math.log1p(drift)))

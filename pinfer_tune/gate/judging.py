@@ -9,11 +9,24 @@ from functools import partial
 from pinfer_tune.errors import unknown
 from pinfer_tune.gate.intervals import Interval
 from pinfer_tune.gate.observed import Observed, Run
+from pinfer_tune.gate.precision import (
+    CACHE_BITS,
+    SOURCE_FLOORS,
+    cache_checks,
+    source_checks,
+    source_metric,
+)
 from pinfer_tune.gate.result import Check, Kind, Verdict
 from pinfer_tune.gate.thresholds import Thresholds
+from pinfer_tune.measure.quality import Quality, allowed_loss
 
 _ROUNDING = 1e-12  # of a counter that is a ratio, as another program may write it
 _NAMED = 5
+# The budgets for quality, each with the loss that even a lossless config may show.
+_ROUNDING_LOSS = {
+    "kl": allowed_loss(Quality(kl=0), 0, lossy=False),
+    "error": allowed_loss(Quality(error=0), 0, lossy=False),
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,10 @@ class Seen:
         for one in self.baseline + self.candidate:
             found |= dict.fromkeys(one.facts.counters, "counter")
             found |= dict.fromkeys(one.facts.budgets, "budget")
+            if source := source_metric(one.facts):
+                found[source] = "counter"
+            if one.cache_bits:
+                found[CACHE_BITS] = "counter"
         return found
 
 
@@ -140,11 +157,15 @@ def _budget_checks(seen: Seen, metric: str, threshold: float) -> Iterator[Check]
     if not after:
         yield incomparable(seen, "the candidate does not record it", metric, "budget")
         return
-    values, budget, reason = [one.value for one in after], after[0].budget, None
+    values, budget, reason = [one.value for one in after], min(one.budget for one in after), None
+    baselines = min((one.budget for one in before), default=budget)
+    if budget > baselines:
+        reason = "the candidate's budget is larger than the baseline's"
+        if metric in _ROUNDING_LOSS:  # or it could lose any quality, by allowing itself that
+            budget = min(budget, max(baselines, _ROUNDING_LOSS[metric]))
+            reason += ", so it is held to the baseline's"
     if not (finite := all(map(math.isfinite, values))):
         reason = "it is not a finite number"
-    elif before and budget > before[0].budget:
-        reason = "the candidate's budget is larger than the baseline's"
     yield Check(
         benchmark=seen.name,
         metric=metric,
@@ -165,6 +186,12 @@ def _checks(seen: Seen, timing: Check | None, thresholds: Thresholds) -> Iterato
         if exact or thresholds.of_timing(seen.name, seen.metric) is not None:
             yield incomparable(seen, seen.mismatch)
         return
+    sides = seen.baseline, seen.candidate
+    for metric in list(exact):  # first, since a speed means little at another precision
+        if metric in SOURCE_FLOORS:
+            yield from source_checks(seen.name, metric, *sides, exact.pop(metric))
+        elif metric == CACHE_BITS and any(one.cache_bits for one in seen.candidate):
+            yield from cache_checks(seen.name, *sides, exact.pop(metric))
     if timing:
         yield timing
     elif seen.baseline and thresholds.of_timing(seen.name, seen.metric) is not None:

@@ -2,12 +2,13 @@
 
 import math
 import random
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
+from pinfer_tune import pauses
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.gate import intervals
 from pinfer_tune.gate.judging import (
@@ -113,14 +114,15 @@ def _count_alike(baseline: Run, candidate: Run) -> bool:
 
 def race(pair: Pair, terms: Terms, *, warm_up: bool = True) -> Judged:
     """Every second pair reverses the one before, so a steady drift favours nobody."""
-    state, started, order = _Race(terms.thresholds), time.monotonic(), [0, 1]
+    state, started, order = _Race(terms.thresholds), pauses.awake_s(), [0, 1]
     timeout_s = max(terms.time_s, FIRST_RUN_S)
-    with terms.reporter.task("Comparing") as update:
+    with pauses.watching(), terms.reporter.task("Comparing") as update:
         for done in count(1):
             order = random.sample(order, 2) if done % 2 else order[::-1]
             # The second pair is whole too, to show that the counters repeat.
-            runs = pair(set(state.logs) if done > 2 else None, timeout_s, order)
-            elapsed_s = time.monotonic() - started
+            wanted = set(state.logs) if done > 2 else None
+            runs = pauses.unpaused(partial(pair, wanted, timeout_s, order))
+            elapsed_s = pauses.awake_s() - started
             if done == 1:
                 timeout_s = max(_HUNG * elapsed_s, _LEAST_PATIENCE_S)
             cold = warm_up and done == 1 and elapsed_s < _WARM_UP_SHARE * terms.time_s
@@ -131,4 +133,4 @@ def race(pair: Pair, terms: Terms, *, warm_up: bool = True) -> Judged:
             update(elapsed_s / terms.time_s, f"pair {done}, {len(state.logs)} still unclear")
     benchmarks = gathered(*state.runs)
     timings = {seen.name: state.check(seen) for seen in benchmarks if seen.name in state.limits}
-    return judged(benchmarks, timings, terms.thresholds, time.monotonic() - started)
+    return judged(benchmarks, timings, terms.thresholds, pauses.awake_s() - started)

@@ -1,11 +1,9 @@
 """Reads pytest-benchmark's JSON."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from pinfer_tune.errors import InputError
@@ -20,14 +18,10 @@ from pinfer_tune.gate.observed import (
     Timing,
 )
 
-_BATCHES = 10
-_MEDIAN_ERROR = math.sqrt(math.pi / 2) / 1.349  # in interquartile ranges, for one normal sample
-
 
 class _Stats(BaseModel):
     median: Annotated[Amount, Field(gt=0)]
-    iqr: Amount
-    rounds: int = Field(ge=1)
+    min: Amount = 0
     data: list[Amount] = []
 
 
@@ -42,14 +36,9 @@ class _Results(BaseModel):
 
 
 def _timing(stats: _Stats) -> Timing:
-    """Neighbouring rounds are alike, so a run counts as a few batches however many it has."""
-    batches = min(len(stats.data) or stats.rounds, _BATCHES)
-    if len(stats.data) > 1:
-        medians = [np.median(batch) for batch in np.array_split(stats.data, batches)]
-        spread = float(np.std(medians, ddof=1))
-    else:
-        spread = _MEDIAN_ERROR * stats.iqr
-    return Timing("time_s", stats.median, False, spread / stats.median / batches**0.5, batches)
+    """A round of 0 s was too short for the timer, and says nothing."""
+    rounds = filter(None, [*(stats.data or [stats.min]), stats.median])
+    return Timing("time_s", stats.median, best=min(rounds))
 
 
 def _facts(benchmark: _Benchmark, source: Path) -> Facts:

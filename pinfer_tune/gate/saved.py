@@ -1,10 +1,11 @@
-"""Saved results: `bench --json`'s, pytest-benchmark's and llama-bench's."""
+"""Reads saved results: `bench --json`'s, pytest-benchmark's and llama-bench's."""
 
 import json
+import math
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,30 +13,36 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import check_version, validate
-from pinfer_tune.gate import intervals
-from pinfer_tune.gate.judging import Judged, gathered, incomparable, judged, timed, timing_check
 from pinfer_tune.gate.observed import Amount, Budgeted, Facts, Observed, Run, Timing
+from pinfer_tune.gate.precision import SOURCE_FLOORS, packed_as
 from pinfer_tune.gate.pytest_results import benchmarks_of
-from pinfer_tune.gate.thresholds import Thresholds
-from pinfer_tune.measure.device import Device, same_memory
-from pinfer_tune.measure.speed import BENCH_SCHEMA_VERSION, STRETCHES
+from pinfer_tune.measure.device import Device
+from pinfer_tune.measure.speed import BENCH_SCHEMA_VERSION
+from pinfer_tune.model.store import Conversion
 
-DEFAULT_DRIFT = 0.04
-_FREQUENCY = re.compile(r"\s*(?:@|at)?\s*[\d.]+\s*[GM]Hz", re.IGNORECASE)
 _BLAS = re.compile(r"(?:(\w*BLAS|MKL|BLIS|NVPL|Accelerate), )?(.*)", re.DOTALL)  # then the CPU
 _LLAMA_TEST = ("model_type", "n_prompt", "n_gen", "n_depth")
 _LLAMA_RESULT = re.compile(r"test_time|(avg|stddev|samples)_.*")
-_UNCLEAR = "saved runs cannot settle it; compare the two live"
+_FULL_CACHE_BITS = 16  # more gains nothing
 
 Speed = Annotated[Amount, Field(gt=0)]
 
 
 @dataclass(frozen=True)
 class Saved:
+    """One file, which is one run."""
+
+    path: Path
     writer: str
+    date: str  # in UTC and ISO 8601, so that it sorts; empty where the file has none
     run: Run
     machine: Mapping[str, object]  # timings compare only where these agree
     setting: Mapping[str, object]  # and where these do not, that is said
+
+    @property
+    def fingerprint(self) -> str:
+        """A copy has the same, however it was saved."""
+        return repr((self.date, sorted((name, one.timing) for name, one in self.run.items())))
 
 
 class _Bench(BaseModel):
@@ -43,14 +50,17 @@ class _Bench(BaseModel):
     device: Device
     work: str
     limits: dict[Literal["peak_rss_bytes", "kl", "error"], Amount]
-    tokens: int = Field(ge=1)
-    tokens_per_s: Speed
-    speed_error: Amount
+    tokens_per_s: Speed | None
     hit_rate: Amount
     read_bytes_per_token: Amount
     peak_rss_bytes: int
     kl: float | None
     error: float | None
+    quant: str
+    conversion: Conversion | None = None
+    source_kl: Amount | None = None
+    source_error: Amount | None = None
+    datetime: str = ""
 
 
 def _bench(content: Mapping[str, Any], path: Path) -> Saved:
@@ -61,11 +71,17 @@ def _bench(content: Mapping[str, Any], path: Path) -> Saved:
         for name, limit in found.limits.items()
         if (value := getattr(found, name)) is not None
     }
-    counters = found.model_dump(include={"read_bytes_per_token", "hit_rate"})
-    facts = Facts(counters=counters, budgets=budgets, work=found.work, label=found.label)
-    samples = min(found.tokens, STRETCHES)
-    timing = Timing("tokens_per_s", found.tokens_per_s, True, found.speed_error, samples)
-    return Saved("pinfer-tune bench", {"decode": Observed(timing, facts)}, asdict(found.device), {})
+    counted = {"read_bytes_per_token", "hit_rate", *SOURCE_FLOORS}
+    facts = Facts(
+        counters=found.model_dump(include=counted, exclude_none=True),
+        budgets=budgets,
+        work=found.work,
+        label=found.label,
+        packed=packed_as(found.quant, found.conversion),
+    )
+    timing = Timing("tokens_per_s", found.tokens_per_s or math.nan, higher_is_better=True)
+    run = {"decode": Observed(timing, facts)}
+    return Saved(path, "pinfer-tune bench", found.datetime, run, asdict(found.device), {})
 
 
 class _Cpu(BaseModel):
@@ -87,7 +103,8 @@ def _pytest_benchmark(content: Mapping[str, Any], path: Path) -> Saved:
     machine = {"cpu": info.cpu.brand_raw, "cores": info.cpu.count}
     machine |= info.model_dump(include={"machine", "system"})
     setting = info.model_dump(include={"node", "python_implementation", "python_version"})
-    return Saved("pytest-benchmark", benchmarks_of(content, path), machine, setting)
+    date = str(content.get("datetime") or "")
+    return Saved(path, "pytest-benchmark", date, benchmarks_of(content, path), machine, setting)
 
 
 class _LlamaTest(BaseModel):
@@ -99,6 +116,9 @@ class _LlamaTest(BaseModel):
     n_prompt: int
     n_gen: int
     n_depth: int = 0
+    type_k: str = "f16"
+    type_v: str = "f16"
+    test_time: str = ""
     samples_ts: list[Speed] = Field(min_length=1)
 
     @property
@@ -111,9 +131,16 @@ class _LlamaTest(BaseModel):
 
     @property
     def timing(self) -> Timing:
-        mean, count = statistics.fmean(self.samples_ts), len(self.samples_ts)
-        error = statistics.stdev(self.samples_ts) / mean / count**0.5 if count > 1 else 0
-        return Timing("tokens_per_s", mean, True, error, count)
+        return Timing("tokens_per_s", statistics.fmean(self.samples_ts), True, max(self.samples_ts))
+
+    @property
+    def cache_bits(self) -> float:
+        """The first number in the name of a type, such as f16 or q4_0, is its bits."""
+        numbers = (re.search(r"\d+", name) for name in (self.type_k, self.type_v))
+        return statistics.fmean(
+            min(int(number[0]), _FULL_CACHE_BITS) if number else _FULL_CACHE_BITS
+            for number in numbers
+        )
 
 
 def _llama_bench(rows: Sequence[dict[str, Any]], path: Path) -> Saved:
@@ -132,12 +159,13 @@ def _llama_bench(rows: Sequence[dict[str, Any]], path: Path) -> Saved:
         told = ",".join(f"{key}={row.get(key)}" for key in apart[test.name])
         if (name := test.name + f"[{told}]" * bool(told)) in run:
             raise InputError(f"{path} has {name} twice")
-        run[name] = Observed(test.timing)
+        run[name] = Observed(test.timing, cache_bits=test.cache_bits)
     unshared = {"cpu_info", "gpu_info", *varying(rows)}
     setting = {key: rows[0][key] for key in options if key not in unshared}
     ((blas, cpu), *_) = _BLAS.findall(tests[0].cpu_info)
     machine = {"cpu": cpu, "gpu": tests[0].gpu_info}
-    return Saved("llama-bench", run, machine, setting | {"BLAS": blas or "none"})
+    setting["BLAS"] = blas or "none"
+    return Saved(path, "llama-bench", tests[0].test_time, run, machine, setting)
 
 
 def parse_saved(content: Any, path: Path) -> Saved:
@@ -151,42 +179,3 @@ def parse_saved(content: Any, path: Path) -> Saved:
         f"{path} is no tuned config, and holds no results of `pinfer-tune bench --json`, "
         "pytest-benchmark or `llama-bench -o json`"
     )
-
-
-def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
-    for name, one in before.items():
-        other = after.get(name, one)
-        if name == "cpu":
-            one, other = (_FREQUENCY.sub("", str(cpu)).strip() for cpu in (one, other))
-        if not (same_memory(one, other) if name == "memory_bytes" else one == other):
-            yield f"{name}: {one} against {other}"
-
-
-def compare_saved(
-    baseline: Saved, candidate: Saved, thresholds: Thresholds, drift: float
-) -> Judged:
-    if baseline.writer != candidate.writer:
-        raise InputError(
-            f"the baseline is from {baseline.writer} and the candidate from {candidate.writer}"
-        )
-    foreign = None
-    if not (baseline.machine["cpu"] and candidate.machine["cpu"]):
-        foreign = "a result does not name its processor, so it may be from another machine"
-    elif differences := "; ".join(_differences(baseline.machine, candidate.machine)):
-        foreign = f"the timings are from different machines ({differences})"
-
-    benchmarks, timings = gathered([baseline.run], [candidate.run]), {}
-    limits = timed(benchmarks, thresholds)
-    for seen in benchmarks:
-        if seen.name in limits and foreign:
-            timings[seen.name] = incomparable(seen, foreign)
-        elif seen.name in limits:
-            pair = seen.baseline[0].timing, seen.candidate[0].timing
-            interval = intervals.unpaired(*pair, len(limits), drift)
-            timings[seen.name] = timing_check(seen, interval, limits[seen.name], _UNCLEAR)
-    found, notes = judged(benchmarks, timings, thresholds), []
-    if limits and not foreign:
-        notes.append(f"The runs were not paired. Each interval allows {drift * 100:g}% for drift.")
-        if differences := "; ".join(_differences(baseline.setting, candidate.setting)):
-            notes.append(f"The two differ in {differences}.")
-    return replace(found, notes=[*notes, *found.notes])

@@ -1,9 +1,12 @@
 """The gate's statistics, on simulated sides, and its commands."""
 
+import json
 import math
+import os
 import random
 import sys
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -24,8 +27,14 @@ class Machine:
     def __init__(self, seed=0):
         self.now, self.order, self.chance = 0.0, [], np.random.default_rng(seed)
 
-    def monotonic(self):
+    def awake_s(self):
         return self.now
+
+    def watching(self):
+        return nullcontext()
+
+    def unpaused(self, measure):
+        return measure()
 
     def side(self, role, costs, noise=lambda machine: 1, facts=lambda: Facts()):
         def run(wanted, timeout_s):
@@ -43,7 +52,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(live, "time", machine)
+    monkeypatch.setattr(live, "pauses", machine)
     monkeypatch.setattr(live, "random", random.Random(0))
     return machine
 
@@ -182,6 +191,55 @@ def test_a_command_gets_the_users_environment_and_may_be_pinfer_tune(llama, monk
 )
 def test_what_cannot_be_compared_says_why(arguments, words):
     assert words in refusal("gate", *arguments)
+
+
+def test_a_command_prints_plain_numbers_and_keeps_its_encoding(monkeypatch):
+    """The script stands for a program that follows POSIX's order of these variables."""
+    numeric, encoding = (f"${{LC_ALL:-${{{name}:-$LANG}}}}" for name in ("LC_NUMERIC", "LC_CTYPE"))
+    line = f'cmd:echo "{numeric} {encoding}" | grep -x "C $WANTED"'
+    monkeypatch.setenv("PYTHONCOERCECLOCALE", "0")  # these locales need not be installed
+    for variable in ("LANG", "LC_NUMERIC", "LC_ALL"):
+        for name in ("LC_ALL", "LC_NUMERIC", "LC_CTYPE"):
+            monkeypatch.setenv(name, "")
+        monkeypatch.setenv("LANG", "en_GB.UTF-8")
+        monkeypatch.setenv(variable, "de_DE.ISO-8859-1")
+        monkeypatch.setenv("WANTED", os.environ["LC_ALL"] or os.environ["LANG"])
+        assert compare(line, line, time_s=0.001).checks[0].pairs == 1
+
+
+def test_a_command_that_prints_commas_regardless_is_read_whole():
+    lines = "cmd:echo 20,10 tok/s", "cmd:echo 10,90 tok/s"
+    (check,) = compare(*lines, metrics="higher:([0-9.]+) tok/s").checks
+    assert (check.verdict, check.baseline, check.candidate) == ("regression", 20.1, 10.9)
+
+
+def test_a_commands_secrets_are_in_no_output(tmp_path):
+    files = tmp_path / "gate.xml", tmp_path / "gate.md"
+    line = "cmd:SOME_NAME=hunter-one true --api-key hunter-two"
+    outputs = "--junit", files[0], "--markdown", files[1], "--json"
+    result = cli("gate", line, line, "--time", "0.001", *outputs)
+    assert json.loads(result.stdout)["baseline"] == "cmd:SOME_NAME=*** true --api-key ***"
+    assert "hunter" not in result.stdout + result.stderr + "".join(f.read_text() for f in files)
+
+
+@pytest.mark.parametrize(
+    ("line", "metrics"),
+    [
+        ("cmd:KEY=hunter-one sh -c 'echo $KEY; echo error $KEY; exit 1'", []),
+        ("cmd:KEY=hunter-one sh -c 'echo at $KEY'", [r"lower:at (\S+)"]),
+        ("KEY=hunter-one program", []),
+    ],
+)
+def test_nor_are_they_in_an_error(line, metrics, capfd):
+    with pytest.raises(InputError, match=r"\*\*\*") as error:
+        compare(line, line, metrics=metrics, progress=True)
+    assert "hunter" not in str(error.value) + "".join(capfd.readouterr())
+
+
+def test_a_pair_that_was_suspended_runs_again(tmp_path):
+    pause = f"mkdir {tmp_path}/once && kill -STOP $PPID && sleep 1.5; kill -CONT $PPID"
+    (check,) = compare("cmd:true", f"cmd:{pause}", time_s=0.001).checks
+    assert check.candidate < 1.5
 
 
 def test_the_api_refuses_no_time():

@@ -3,14 +3,16 @@
 import codecs
 import json
 import os
+import shutil
 from copy import deepcopy
 from html import unescape
+from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from support import cli, run_pytest
+from support import cli, refusal, run_pytest
 
 from pinfer_tune import Comparison, InputError, compare
 from pinfer_tune.gate.thresholds import Thresholds, parse_thresholds
@@ -58,6 +60,28 @@ def save(tmp_path):
     return save
 
 
+def dated(content, date):
+    if isinstance(content, list):
+        return [row | {"test_time": date} for row in content]
+    return content | {"datetime": date}
+
+
+@pytest.fixture
+def save_runs(tmp_path):
+    """Saves five runs a side, on a machine without noise. Unless `apart`, the sides take turns."""
+
+    def save_runs(baseline, candidate, *, apart=False):
+        folders = tmp_path / "before", tmp_path / "after"
+        for side, (folder, content) in enumerate(zip(folders, (baseline, candidate), strict=True)):
+            folder.mkdir(exist_ok=True)
+            for run in range(5):
+                date = f"2026-01-0{1 + side * apart}T10:0{run}:0{side}+00:00"
+                (folder / f"{run}.json").write_text(json.dumps(dated(content, date)))
+        return folders
+
+    return save_runs
+
+
 def verdicts(found):
     return [check.verdict for check in found.checks]
 
@@ -68,12 +92,89 @@ def test_pytest_benchmarks_own_file_is_read(real, save):
     assert check.baseline == real["benchmarks"][0]["stats"]["median"]
 
 
-def test_a_saved_slowdown_must_clear_the_threshold_the_noise_and_the_drift(real, save):
-    before = dict.fromkeys(["same", "slow", "fast", "drifted", "noisy", "once"], 1)
-    after = before | {"slow": 1.3, "fast": 0.7, "drifted": 1.07, "once": [2]}
-    paths = save(suite(real, before), suite(real, after | {"noisy": [0.8] * 10 + [1.3] * 10}))
-    assert verdicts(compare(*paths)) == ["pass", "regression", "improved", *["inconclusive"] * 3]
-    assert verdicts(compare(*paths, drift=0))[3] == "regression"
+def test_one_run_a_side_settles_no_timing(real, save):
+    before = dict.fromkeys(["same", "slow", "fast"], 1)
+    paths = save(suite(real, before), suite(real, before | {"slow": 2, "fast": 0.5}))
+    for drift in (None, 0):
+        found = compare(*paths, drift=drift)
+        assert verdicts(found) == ["inconclusive"] * 3
+    assert [(c.change, c.low) for c in found.checks] == [(0, None), (1, None), (-0.5, None)]
+    assert "save five a side" in found.checks[0].reason
+
+
+def test_drift_is_allowed_for_unless_the_sides_took_turns(real, save_runs):
+    before = dict.fromkeys(["same", "slow", "fast", "drifted"], 1)
+    sides = suite(real, before), suite(real, before | {"slow": 1.3, "fast": 0.7, "drifted": 1.07})
+    clear = ["pass", "regression", "improved"]
+    assert verdicts(compare(*save_runs(*sides))) == [*clear, "regression"]
+    assert verdicts(compare(*save_runs(*sides), drift=0.03)) == [*clear, "inconclusive"]
+    found = compare(*save_runs(*sides, apart=True))
+    assert verdicts(found) == [*clear, "inconclusive"]
+    assert "allows 4% for the machine's drift" in found.notes[-1]
+    assert verdicts(compare(*save_runs(*sides, apart=True), drift=0)) == [*clear, "regression"]
+
+
+def test_a_slowdown_that_spares_the_fastest_round_is_caught(real, save_runs):
+    sides = suite(real, {"x": 1}), suite(real, {"x": [1] + [1.5] * 19})
+    (check,) = compare(*save_runs(*sides)).checks
+    assert (check.verdict, check.candidate) == ("regression", 1.5)
+
+
+def test_several_runs_are_named_as_a_user_would(real, save_runs, tmp_path, monkeypatch):
+    before, after = save_runs(suite(real, {"x": 1}), suite(real, {"x": 1.2}))
+    (before / "._0.json").write_bytes(b"\0")
+    (before / "notes.txt").write_text("no result")
+    expected = compare(before, after).checks
+    assert (expected[0].verdict, expected[0].low) == ("regression", pytest.approx(0.2))
+
+    monkeypatch.chdir(tmp_path)
+    files = [[f"{side}/{run}.json" for run in range(5)] for side in ("before", "after")]
+    (storage := Path("storage/Linux-CPython-3.11-64bit")).mkdir(parents=True)
+    for run, file in enumerate(files[0]):
+        shutil.copy(file, storage / f"000{run}_main.json")
+    for sides in (
+        ("before/*.json", "after/[0-9].json"),
+        files,
+        (before.glob("?.json"), tuple(map(Path, files[1]))),
+        map(",".join, files),
+        ("storage", "after/"),
+    ):
+        assert compare(*sides).checks == expected
+
+    flat = [shutil.copy(file, f"v{1 + (file in files[1])}-{file[-6:]}") for file in chain(*files)]
+    for expanded in (chain(*files), flat):
+        result = cli("gate", *expanded, "--json", check=False)
+        assert Comparison.model_validate_json(result.stdout).checks == expected
+    assert "put quotes around" in refusal("gate", *files[0])
+
+
+def test_the_same_run_twice_is_no_evidence(real, save, save_runs):
+    one, copy, slow, slow_copy = save(*(suite(real, {"x": time}) for time in (1, 1, 2, 2)))
+    copy.write_text(json.dumps(json.loads(one.read_text()), indent=4))
+    found = compare([one, one, copy], [slow, slow_copy])
+    assert (found.verdict, found.notes[2][-15:]) == ("inconclusive", "3 of the files.")
+    before, _ = save_runs(suite(real, {"x": 1}), suite(real, {"x": 1}))
+    assert compare(before, before).verdict == "inconclusive"
+
+
+def test_runs_that_do_not_belong_together_are_not_pooled(real, save, save_runs, tmp_path):
+    before, after = save_runs(suite(real, {"x": 1}), suite(real, {"x": 1}))
+    elsewhere, other_tool = save(
+        suite(real, {"x": 1}, cpu={"count": 999}), llama_bench({"avg_ts": 9})
+    )
+    assert compare([before, elsewhere], after).verdict == "incomparable"
+    (tmp_path / "empty").mkdir()
+    for side, words in [
+        ([before, other_tool], "1.json from llama-bench"),
+        ([before, STORED.parent / "tile"], "must be alone on its side"),
+        ([before, "git:main"], "must be the only one"),
+        (f"{elsewhere},missing.json", "'missing.json' is no file"),
+        (tmp_path / "none-*.json", "no file matches"),
+        (tmp_path / "empty", "no results in .json files"),
+        ([], "at least one file"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            compare(side, after)
 
 
 @pytest.mark.parametrize(
@@ -87,9 +188,9 @@ def test_a_saved_slowdown_must_clear_the_threshold_the_noise_and_the_drift(real,
     ],
 )
 def test_another_machine_never_passes_but_another_frequency_does(
-    real, save, machine, verdict, words
+    real, save_runs, machine, verdict, words
 ):
-    found = compare(*save(suite(real, {"x": 1}), suite(real, {"x": 1}, **machine)))
+    found = compare(*save_runs(suite(real, {"x": 1}), suite(real, {"x": 1}, **machine)))
     assert found.verdict == verdict
     assert words in found.model_dump_json()
 
@@ -104,27 +205,27 @@ def test_a_renamed_benchmark_fails_until_it_is_left_out(real, save):
     assert "7.5%" in cli("gate", *paths, "--config", config).stdout
 
 
-def test_llama_bench_tests_are_told_apart_by_the_options_that_vary(save):
+def test_llama_bench_tests_are_told_apart_by_the_options_that_vary(save, save_runs):
     rows = [{"avg_ts": 400}, {"avg_ts": 300, "n_threads": 1}, {"avg_ts": 900, "n_prompt": 512}]
     slower = [row | {"build_commit": "def"} for row in (rows[0] | {"avg_ts": 300}, *rows[1:])]
-    found = compare(*save(llama_bench(*rows), llama_bench(*slower)))
+    found = compare(*save_runs(llama_bench(*rows), llama_bench(*slower)))
     assert {check.benchmark: check.verdict for check in found.checks} == {
         "llama 1B Q4_0::tg128[n_threads=2]": "regression",
         "llama 1B Q4_0::tg128[n_threads=1]": "pass",
         "llama 1B Q4_0::pp512+tg128": "pass",
     }
-    assert "build_commit: abc against def" in found.notes[1]
+    assert "build_commit: abc against def" in found.notes[-1]
     with_blas = llama_bench(rows[0] | {"cpu_info": "OpenBLAS, Some CPU"})
-    assert "BLAS: none against OpenBLAS" in compare(*save(llama_bench(rows[0]), with_blas)).notes[1]
+    assert "BLAS: none against OpenBLAS" in compare(*save(llama_bench(rows[0]), with_blas)).notes[0]
     on_gpu = llama_bench(rows[0] | {"gpu_info": "Some GPU"})
     assert compare(*save(llama_bench(rows[0]), on_gpu)).verdict == "incomparable"
 
 
-def test_our_own_results_gate_counters_on_any_machine_but_only_on_the_same_tokens(save):
+def test_our_own_results_gate_counters_on_any_machine_but_only_on_the_same_tokens(save_runs):
     ours = json.loads((STORED / "bench.json").read_text()) | {"speed_error": 0}
 
     def judge(**changes):
-        return {c.metric: c.verdict for c in compare(*save(ours, ours | changes)).checks}
+        return {c.metric: c.verdict for c in compare(*save_runs(ours, ours | changes)).checks}
 
     passing = judge()
     assert set(passing.values()) == {"pass"}
@@ -159,7 +260,7 @@ def test_a_result_that_windows_saved_is_the_same(tmp_path, encode):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda ours: ours | {"schema_version": 2}, "upgrade pinfer-tune"),
+        (lambda ours: ours | {"schema_version": 99}, "upgrade pinfer-tune"),
         (lambda ours: ours | {"tokens_per_s": 0}, "tokens_per_s: Input should be greater than 0"),
         (lambda ours: {k.replace("hit_rate", "hitrate"): v for k, v in ours.items()}, "hitrate"),
         (lambda ours: {"some": "thing"}, "holds no results"),
@@ -191,9 +292,10 @@ def test_a_threshold_names_benchmarks_or_metrics(setting, timing, counter):
     assert (limits.of_timing(name, "time_s"), limits.of_exact(name, "reads")) == (timing, counter)
 
 
-def test_every_output_has_every_verdict_and_names_stay_text(real, save, tmp_path):
+def test_every_output_has_every_verdict_and_names_stay_text(real, save_runs, tmp_path):
     before = dict.fromkeys([AWKWARD, "same", "unclear", "lost"], 1)
-    paths = save(suite(real, before), suite(real, {AWKWARD: 2, "same": 1, "unclear": 1.05}))
+    after = {AWKWARD: 2, "same": 1, "unclear": 1.05}
+    paths = save_runs(suite(real, before), suite(real, after), apart=True)
     junit, summary = tmp_path / "new" / "gate.xml", tmp_path / "summary.md"
     summary.write_text("Earlier.\n")
     options = ["--junit", junit, "--markdown", summary, "--build", "make"]

@@ -1,0 +1,145 @@
+"""Tells what an operand is: a revision, a command, a tuned config, or some saved runs."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import read_json_value, user_path
+from pinfer_tune.gate.configs import Config
+from pinfer_tune.gate.saved import Saved, parse_saved
+from pinfer_tune.passwords import masked_command
+from pinfer_tune.tuning.tuned import FILE_NAME, find_any_tuned
+
+
+@dataclass(frozen=True)
+class Revision:
+    ref: str
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+
+
+@dataclass(frozen=True)
+class SavedRuns:
+    runs: Sequence[Saved]
+
+
+Operand = Revision | Command | Config | SavedRuns
+KINDS = {
+    Revision: "a git revision",
+    Command: "a command",
+    Config: "a tuned config",
+    SavedRuns: "a saved result",
+}
+
+
+def _prefix(text: str) -> str | None:
+    return text[:3].lower() if text[:4].lower() in ("git:", "cmd:") else None
+
+
+def shown(texts: Sequence[str]) -> str:
+    """One side as it was named, without the secrets of a command."""
+    return " ".join(
+        text[:4] + masked_command(text[4:]) if _prefix(text) == "cmd" else text for text in texts
+    )
+
+
+def two_sides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Tells the sides apart again where a shell has expanded `before/*.json after/*.json`."""
+    if len(arguments) == 2:
+        return [arguments[0]], [arguments[1]]
+    if not any(map(_prefix, arguments)):
+        by_folder = groupby(arguments, lambda text: Path(text).parent)
+        by_name = groupby(arguments, lambda text: re.sub(r"\d+(\D*)$", r"\1", text))
+        for grouping in (by_folder, by_name):
+            if len(groups := [list(group) for _, group in grouping]) == 2:
+                return groups[0], groups[1]
+    raise InputError(
+        f"these {len(arguments)} operands do not fall into a baseline and a candidate; put "
+        "quotes around a command or a pattern, such as 'before-*.json'"
+    )
+
+
+def _exists(text: str) -> bool:
+    return bool(text) and os.path.exists(user_path(text))  # noqa: PTH110 (Path's raises for long names)
+
+
+def _paths(text: str) -> list[Path]:
+    """What a name, a pattern, or several of them with commas between stand for."""
+    if _exists(text):
+        return [user_path(text)]
+    if matches := glob.glob(str(user_path(text)), recursive=True) if text else []:  # noqa: PTH207
+        return sorted(map(Path, matches))
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > 1 and any(map(_exists, parts)):
+        return [path for part in parts if part for path in _paths(part)]
+    if "*" in text:
+        raise InputError(f"no file matches {masked_command(text)!r}")
+    raise InputError(
+        f"{masked_command(text)!r} is no file or folder; write a revision as git:REF, "
+        "and a command as cmd:LINE"
+    )
+
+
+def _results_in(folder: Path) -> list[Path]:
+    def listed(pattern: str) -> list[Path]:
+        return sorted(path for path in folder.glob(pattern) if path.is_file())
+
+    # pytest's --benchmark-storage saves into a folder for the interpreter, as 0001_name.json.
+    found = listed("[!.]*.[jJ][sS][oO][nN]") or listed("*-*bit/[0-9]*_*.json")
+    if not found:
+        raise InputError(f"{folder} holds no {FILE_NAME}, and no results in .json files")
+    return found
+
+
+def _content(path: Path) -> object:
+    try:
+        return read_json_value(path)
+    except InputError as error:
+        if "Extra data" not in str(error):
+            raise
+        raise InputError(
+            f"{error}; save each run in a file of its own, and for llama-bench use -o json"
+        ) from error
+
+
+def _config(path: Path) -> Config:
+    if not (found := find_any_tuned(str(path))):
+        raise InputError(f"{path} is no {FILE_NAME}, and no folder that holds one")
+    return Config(str(path), found[0])
+
+
+def _read(path: Path) -> list[Config | Saved]:
+    if _exists(str(path / FILE_NAME)):
+        return [_config(path)]
+    if path.is_dir():
+        return [one for file in _results_in(path) for one in _read(file)]
+    content = _content(path)
+    if isinstance(content, dict) and {"speedup", "search"} & content.keys():
+        return [_config(path)]
+    return [parse_saved(content, path)]
+
+
+def operand(texts: Sequence[str]) -> Operand:
+    """Only saved results can be several."""
+    if not texts:
+        raise InputError("a side needs at least one file")
+    if prefix := next(filter(None, map(_prefix, texts)), None):
+        if len(texts) > 1:
+            raise InputError(f"a {prefix}: operand must be the only one on its side")
+        if not (rest := texts[0][4:]).strip():
+            raise InputError(f"{texts[0]!r} has nothing after its colon")
+        return Revision(rest.strip()) if prefix == "git" else Command(rest)
+    found = [one for text in texts for path in _paths(text) for one in _read(path)]
+    if config := next((one for one in found if isinstance(one, Config)), None):
+        if len(found) > 1:
+            raise InputError(f"{config.path} is a tuned config, so it must be alone on its side")
+        return config
+    return SavedRuns([one for one in found if isinstance(one, Saved)])
