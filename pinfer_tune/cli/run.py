@@ -91,20 +91,21 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
 
 def _print_space(posed: "Posed", as_json: bool) -> None:
     """Another runtime has no cost model, so its dry run predicts nothing."""
-    space, launch = posed.space, posed.program.launch(posed.space.default.root)
+    space, launch = posed.space, posed.launch(posed.space.default)
+    notes = posed.plan_notes(space.default)
     knobs = {
         knob.name: {"default": knob.default, "searched": [] if knob.idle else knob.choices}
         for knob in space.knobs
     }
     if as_json:
-        described = {"knobs": knobs, "launch": launch, "notes": [*space.notes()]}
+        described = {"knobs": knobs, "launch": launch, "notes": notes}
         output.print_json({"schema_version": SCHEMA_VERSION, **to_jsonable_python(described)})
         return
     rows = (
         [k.name, k.default, "-" if k.idle else ", ".join(map(str, k.choices))] for k in space.knobs
     )
     output.print_table(rows, ["knob", "default", "searched"])
-    for line in ("", *space.notes(), f"The default is: {launch}"):
+    for line in ("", *notes, f"The default is: {launch}"):
         output.print_line(line)
 
 

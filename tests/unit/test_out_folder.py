@@ -55,7 +55,7 @@ def toy(tmp_path):
     """The arguments of a search on another runtime, to be run in tmp_path."""
     (tmp_path / "toy.toml").write_text(PROGRAM)
     (tmp_path / "hook").touch()
-    return ("--runtime", "toy.toml", "--trials", 1)
+    return ("--runtime", "toy.toml", "--set", "width=1")
 
 
 @pytest.mark.parametrize("name", [*REPORTS, "tuned.json", RECORD])

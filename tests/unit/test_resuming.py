@@ -28,6 +28,8 @@ from pinfer_tune.engine.profile import Profile
 from pinfer_tune.model.store import Store
 from pinfer_tune.tuning.tuned import find_tuned
 
+KILL_SEED = 13  # of the waits before each kill
+
 LOGGING = """
 import os
 from pinfer_tune.backends.native import NativeBackend
@@ -81,7 +83,7 @@ def kill(process, whole_tree):
 
 
 def test_twenty_kills_lose_no_finished_trial_and_damage_no_file(streaming, tmp_path):
-    stores, out, chance = tmp_path / "stores", tmp_path / "tuned", random.Random()
+    stores, out, chance = tmp_path / "stores", tmp_path / "tuned", random.Random(KILL_SEED)
     args = ("run", *streaming, "--store-dir", stores, "--out", out)
     signs = [".pinfer-tune-partial/records.bin"] * 3 + ["[0-9a-f]*/store.json"] * 2
     kept, while_packing = {}, 0

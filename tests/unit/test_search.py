@@ -109,6 +109,28 @@ def test_a_fault_is_one_trials_outcome_and_the_search_leaves_its_region(fault, o
     assert stages.conclude().speedup.low > 1.5
 
 
+def test_one_hang_fails_no_trial():
+    class Hiccuping(Simulated):
+        def speed(self, params):
+            if params != self.default and self.runs.count(("trial", params)) == 1:
+                raise HangError("no answer")
+            return 10
+
+    trials = explored(Hiccuping(), trials=3).study.trials()
+    assert [trial.outcome for trial in trials] == ["ok"] * 3
+
+
+@pytest.mark.parametrize(("later_fault", "outcome"), [(None, "ok"), (HangError, "hang")])
+def test_a_config_that_hung_gets_one_more_trial_in_a_later_run(later_fault, outcome):
+    study, seeds = new_study(), [{"threshold": 0.9}]
+    for run, fault in enumerate([HangError, later_fault, later_fault], 1):
+        target = Hill()
+        target.fault = fault
+        explored(target, trials=2 * run, study=study, seeds=seeds)
+    outcomes = [trial.outcome for trial in study.trials() if trial.coordinates == seeds[0]]
+    assert outcomes == ["hang", outcome]
+
+
 @pytest.mark.parametrize("stage", ["trial", "verify", "confirm"])
 def test_a_leader_that_fails_later_gives_way_to_the_next(stage):
     class Fickle(Needle):
