@@ -19,7 +19,7 @@ from pinfer_tune.measure.speed import (
 )
 from pinfer_tune.measure.turns import Turns
 from pinfer_tune.progress import Reporter
-from pinfer_tune.report.wording import knob_rows, measured_rows
+from pinfer_tune.report.wording import knob_rows, measured_rows, source_rows
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.prepare import BUILTIN
@@ -67,14 +67,15 @@ def bench(
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
     workload = Workload.of(deployed, setup, tokens)
-    passage = workload.passage
+    passage, source = workload.passage, workload.source_loss(reporter)
     reporter.note(f"Measuring {prepared.model} on {passage.timed} tokens.")
     if trace_path:
         trace(deployed.spec, passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
     measured, details = measure_fully(deployed.spec, passage)
     quality = workload.quality()
-    measured, layers = measured.model_copy(update=asdict(quality)), selector_layers(deployed.spec)
+    measured = measured.model_copy(update=asdict(quality) | asdict(source))
+    layers = selector_layers(deployed.spec)
     conversion = prepared.store.manifest.conversion
 
     label, offload = prepared.label(params), prepared.offloads.get(params.accelerator)
@@ -97,7 +98,9 @@ def bench(
         }
         output.print_json(described | measured.model_dump() | asdict(details))
     else:
-        rows = knob_rows(params) | measured_rows(measured, label)
+        rows = (
+            source_rows(measured, conversion) | knob_rows(params) | measured_rows(measured, label)
+        )
         output.print_table((rows | _detail_rows(measured, details)).items())
         output.print_selector(params, layers)
         output.print_conversion(conversion)

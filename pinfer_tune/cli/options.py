@@ -164,7 +164,7 @@ _SETUP_OPTIONS = (
     click.option(
         "--max-kl",
         type=NUMBER,
-        help="Most KL divergence that skipping may cost; 0 is lossless.  [default: 0.01]",
+        help="Most KL divergence that skipping may cost; 0 is lossless.  [default: 0]",
     ),
     click.option(
         "--max-error",

@@ -44,9 +44,20 @@ class Profile:
                 evaluation=np.array(evaluation, np.int32),
             )
 
+    def copy_with_text_of(self, other: "Profile", path: Path) -> None:
+        """Copies the counts, with the held-out tokens and the trace of another profile."""
+        weights, counts = self._read("weights", "counts")
+        width, spans, ids = other._read("trace_width", "trace_spans", "trace_ids")
+        trace = Trace(int(width), spans, ids)
+        Profile(path).write(weights.item(), counts, trace, other.evaluation())
+
     def _read(self, *names: str) -> Iterator[NDArray[Any]]:
         with read_archive(self.path, SCHEMA_VERSION, "profile") as archive:
             return iter([archive[name] for name in names])
+
+    def original_counts(self) -> Counts:
+        """By the neurons' original ids."""
+        return next(self._read("counts"))
 
     def counts(self, store: Store) -> Counts:
         """In the order of the store's records."""

@@ -1,14 +1,16 @@
 """A config of our engine on fixed tokens, and what it is held to beside its speed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from pinfer_tune.gate.observed import Budgeted, Facts
-from pinfer_tune.measure.quality import Quality, allowed_loss, measure_quality
-from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage
+from pinfer_tune.measure.quality import Quality, SourceLoss, allowed_loss, measure_quality
+from pinfer_tune.measure.speed import DEFAULT_TOKENS, LEAST_TOKENS, Measured, Passage
 from pinfer_tune.memo import digest
+from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import Deployment
 from pinfer_tune.tuning.setup import Setup, max_loss
+from pinfer_tune.tuning.source_loss import source_loss
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Workload:
 
     @classmethod
     def of(cls, deployed: Deployment, setup: Setup, tokens: int | None = None) -> "Workload":
-        tokens = tokens or (deployed.tuned.measured.tokens if deployed.tuned else DEFAULT_TOKENS)
+        tuned = deployed.tuned
+        tokens = tokens or (max(tuned.measured.tokens, LEAST_TOKENS) if tuned else DEFAULT_TOKENS)
         confirming, choosing = deployed.prepared.evaluation()
         passage = Passage.of(confirming + choosing, tokens)
         text = confirming + choosing if len(passage.tokens) > len(confirming) else confirming
@@ -31,10 +34,21 @@ class Workload:
         reference = self.deployed.prepared.reference(spec.params)
         return measure_quality(spec, reference, self.judged, len(self.passage.tokens))
 
+    def source_loss(self, reporter: Reporter) -> SourceLoss:
+        """Where it can no longer be measured, a tuned config still has its store's."""
+        loss, tuned = source_loss(self.deployed.prepared, reporter), self.deployed.tuned
+        if tuned and loss == SourceLoss():
+            return SourceLoss(**tuned.measured.model_dump(include=set(asdict(loss))))
+        return loss
+
     def counted(self, read_bytes_per_token: float, hit_rate: float) -> Facts:
         prepared = self.deployed.prepared
+        loss = self.source_loss(Reporter())
+        losses = {"source_kl": loss.source_kl, "source_error": loss.source_error}
+        counters = {name: value for name, value in losses.items() if value is not None}
         return Facts(
-            counters={"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate},
+            counters=counters
+            | {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate},
             work=digest(prepared.store.manifest.weights, self.passage.tokens),
             label=prepared.label(self.deployed.spec.params),
         )

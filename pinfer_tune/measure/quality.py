@@ -38,6 +38,15 @@ class Quality:
         return math.inf if loss is None or math.isnan(loss) else loss
 
 
+@dataclass(frozen=True)
+class SourceLoss:
+    """A store with nothing skipped, against the user's file. Measured has the same fields."""
+
+    source_kl: float | None = None
+    source_top1_agreement: float | None = None
+    source_error: float | None = None
+
+
 def allowed_loss(quality: Quality, budget: float, *, lossy: bool) -> float:
     return budget if lossy else max(budget, _ROUNDING_ERROR if quality.kl is None else _ROUNDING_KL)
 
@@ -86,6 +95,22 @@ def _reopened(spec: EngineSpec) -> Engine:
     return open_engine(spec)
 
 
+def compare_outputs(
+    spec: EngineSpec, passages: Sequence[Sequence[int]], expected: BinaryIO, *, decode: bool
+) -> Quality:
+    """Against each token's float32 output in a file. Without `decode`, it reads in chunks."""
+    engine = _reopened(spec)
+    expected.seek(0)
+    pairs = (
+        (np.frombuffer(expected.read(found.nbytes), np.float32).reshape(found.shape), found)
+        for passage in passages
+        for found in outputs(engine, passage, 1 if decode else engine.chunk_size)
+    )
+    if engine.store.architecture.transformer:
+        return _of_logits(pairs, [token for passage in passages for token in passage])
+    return Quality(error=float(np.mean([_mean_layer_error(*pair) for pair in pairs])))
+
+
 @dataclass(frozen=True)
 class Judge:
     """Compares configs with one reference, each in a new engine in this process."""
@@ -95,15 +120,7 @@ class Judge:
 
     def quality(self, spec: EngineSpec, *, decode: bool, limit: int | None = None) -> Quality:
         """Without `decode`, the text is read in chunks, which is faster."""
-        engine, tokens, file = _reopened(spec), self.tokens[:limit], self._expected
-        file.seek(0)
-        pairs = (
-            (np.frombuffer(file.read(found.nbytes), np.float32).reshape(found.shape), found)
-            for found in outputs(engine, tokens, 1 if decode else engine.chunk_size)
-        )
-        if engine.store.architecture.transformer:
-            return _of_logits(pairs, tokens)
-        return Quality(error=float(np.mean([_mean_layer_error(*pair) for pair in pairs])))
+        return compare_outputs(spec, [self.tokens[:limit]], self._expected, decode=decode)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from pinfer_tune import worker
+from pinfer_tune import pauses, worker
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.errors import WrongAnswerError
@@ -21,8 +21,11 @@ from pinfer_tune.measure.timeline import Timeline, TimeSplit
 from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.store import RECORDS, Store
 
-BENCH_SCHEMA_VERSION = 1
+BENCH_SCHEMA_VERSION = 2
 DEFAULT_TOKENS = 192
+# A few tokens share their routes, so their speed is not the model's. And the slowest of fewer than
+# 100 is no 99th percentile.
+LEAST_TOKENS, LEAST_TOKENS_FOR_P99 = 32, 100
 STRETCHES = 8  # of the timed tokens, to tell how well their speed is known
 PROMPT_TOKENS = 256
 _TRACE_TOKENS = 32
@@ -37,7 +40,7 @@ class Speed(BaseModel):
     tokens_per_s: float
     peak_rss_bytes: int = Field(description="Of the whole process, with its KV cache resident")
     kl: float | None = Field(default=None, description="From the model with nothing skipped")
-    latency_p99_s: float | None = Field(default=None, description="Of the timed tokens")
+    latency_p99_s: float | None = Field(default=None, description="Of 100 or more timed tokens")
     time_to_first_token_s: float | None = Field(
         default=None, description="Where a prompt was timed"
     )
@@ -48,6 +51,11 @@ class RuntimeMeasured(Speed):
 
 
 class Measured(Speed):
+    source_kl: float | None = Field(
+        default=None, description="Of the store with nothing skipped, from the model's own file"
+    )
+    source_top1_agreement: float | None = Field(default=None, description="With the same file")
+    source_error: float | None = Field(default=None, description="A replay's, in place of KL")
     top1_agreement: float | None = Field(
         default=None, description="Share of the positions whose likeliest token is the same"
     )
@@ -64,6 +72,11 @@ class Measured(Speed):
     accelerator_share: float | None = Field(
         default=None, description="Of the neurons in the needed clusters, where one is used"
     )
+
+    @property
+    def loss(self) -> float:
+        """What the quality budget bounds."""
+        return self.kl or self.error or 0
 
 
 @dataclass(frozen=True)
@@ -143,6 +156,11 @@ def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tup
     return len(prompt) / (read - started), time.perf_counter() - started
 
 
+def p99_of(times: Sequence[float]) -> float | None:
+    """None where there are too few for it."""
+    return float(np.quantile(times, 0.99)) if len(times) >= LEAST_TOKENS_FOR_P99 else None
+
+
 def _speed_error(times: Sequence[float]) -> float:
     means = [part.mean() for part in np.array_split(times, min(len(times), STRETCHES))]
     return float(np.std(means, ddof=1) / np.mean(means) / len(means) ** 0.5) if means[1:] else 0
@@ -177,7 +195,7 @@ def time_here(
         kernel_read_bytes_per_token=kernel_bytes,
         direct_io=store.file(RECORDS).direct,
         tokens=len(times),
-        latency_p99_s=float(np.quantile(times, 0.99)),
+        latency_p99_s=p99_of(times),
         time_to_first_token_s=first_token_s,
         time_split=timeline.split(sum(times)),
         accelerator_share=timeline.accelerator_share,
@@ -193,13 +211,18 @@ def time_here(
     return Timed(measured, details, np.array(answer))
 
 
+def _time_in_worker(spec: EngineSpec, passage: Passage, *, with_prompt: bool) -> Timed:
+    job = partial(time_here, spec, passage, Patience(), with_prompt)
+    return pauses.unpaused(partial(worker.call, job))
+
+
 def measure(spec: EngineSpec, passage: Passage) -> Measured:
-    return worker.call(partial(time_here, spec, passage, Patience())).measured
+    return _time_in_worker(spec, passage, with_prompt=False).measured
 
 
 def measure_fully(spec: EngineSpec, passage: Passage) -> tuple[Measured, Details]:
     """Also times a prompt."""
-    timed = worker.call(partial(time_here, spec, passage, Patience(), with_prompt=True))
+    timed = _time_in_worker(spec, passage, with_prompt=True)
     return timed.measured, timed.details
 
 

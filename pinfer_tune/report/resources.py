@@ -5,7 +5,7 @@ import numpy as np
 from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.report.charts import Series, bars, plot
 from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
-from pinfer_tune.report.wording import memory_parts
+from pinfer_tune.report.wording import memory_parts, source_sentence
 from pinfer_tune.units import MIB, format_size
 
 _CURVE_POINTS = 120
@@ -91,15 +91,16 @@ def speed_by_quality(found: EngineFindings) -> Section:
         [kind, str(len(points)), *(f"{median:.1f}" for median in np.median(points, axis=0))]
         for kind, points in kinds.items()
     ]
-    text = "Each trial's outputs are compared with the default's."
+    sentences = [source_sentence(tuned), "Each trial's outputs are compared with the default's."]
+    text = " ".join(filter(None, sentences))
     if kinds.keys() == {"lossless"}:
-        text += " Every config that was tried is lossless."
+        text += " No config that was tried skips anything."
     for name, loss, most in (
         ("KL divergence", tuned.measured.kl, tuned.budget.max_kl),
         ("relative error", tuned.measured.error, tuned.budget.max_error),
     ):
         if loss is not None:
-            text += f" The tuned config's {name} is {loss:.2g}, with a budget of {most:g}."
+            text += f" Skipping costs a {name} of {loss:.2g}, with a budget of {most:g}."
     series = [
         Series("lossless", "runs", kinds.pop("lossless", [])),
         Series("lossy", "tuned", [point for points in kinds.values() for point in points]),

@@ -7,7 +7,8 @@ from typing import get_args
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.params import ACCELERATOR_KNOBS, LayersKnob, Params
 from pinfer_tune.measure.paired import Ratio
-from pinfer_tune.measure.speed import Speed
+from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99, Speed
+from pinfer_tune.model.store import Conversion
 from pinfer_tune.runtime.knobs import Setting
 from pinfer_tune.tuning.tuned import AnyTuned, RuntimeTuned
 from pinfer_tune.units import format_size
@@ -19,11 +20,29 @@ _FIGURES = (
     ("accelerator's share", "accelerator_share", ".1%"),
     ("token latency, p99 (s)", "latency_p99_s", ".3g"),
     ("time to first token (s)", "time_to_first_token_s", ".3g"),
-    ("KL divergence", "kl", ".2g"),
-    ("top-1 agreement", "top1_agreement", ".1%"),
-    ("perplexity change", "perplexity_change", "+.2%"),
-    ("relative error", "error", ".2g"),
+    ("KL divergence from skipping", "kl", ".2g"),
+    ("top-1 agreement after skipping", "top1_agreement", ".1%"),
+    ("perplexity change from skipping", "perplexity_change", "+.2%"),
+    ("relative error from skipping", "error", ".2g"),
 )
+_SOURCE_FIGURES = (
+    ("KL divergence from the model's file", "source_kl", ".2g"),
+    ("top-1 agreement with the model's file", "source_top1_agreement", ".1%"),
+    ("relative error from the replay's file", "source_error", ".2g"),
+)
+
+
+def source_rows(measured: Speed, conversion: Conversion | None) -> dict[str, str]:
+    """What packing lost. These come first, since a loss of 0 from skipping says nothing of it."""
+    found = measured.model_dump()
+    rows = {
+        name: format(value, form)
+        for name, key, form in _SOURCE_FIGURES
+        if (value := found.get(key)) is not None
+    }
+    if not rows and conversion and conversion.notable and found.get("error") is None:
+        return {_SOURCE_FIGURES[0][0]: "not measured"}
+    return rows
 
 
 def knob_rows(params: Params | Setting) -> dict[str, str]:
@@ -63,6 +82,8 @@ def knob_rows(params: Params | Setting) -> dict[str, str]:
 
 def measured_rows(measured: Speed, label: str | None) -> dict[str, str]:
     found = measured.model_dump()
+    if found.get("tokens", LEAST_TOKENS_FOR_P99) < LEAST_TOKENS_FOR_P99:
+        found["latency_p99_s"] = None  # version 1 of tuned.json has one for any sample
     rows = {
         f"tokens/s ({label})" if label else "tokens/s": f"{measured.tokens_per_s:.2f}",
         "peak memory": format_size(measured.peak_rss_bytes),
@@ -75,8 +96,14 @@ def measured_rows(measured: Speed, label: str | None) -> dict[str, str]:
 
 def comparison_rows(tuned: AnyTuned) -> list[list[str]]:
     """A name, the default's value, and the tuned one."""
-    default = knob_rows(tuned.default.params) | measured_rows(tuned.default, tuned.label)
-    best = knob_rows(tuned.params) | measured_rows(tuned.measured, tuned.label)
+    conversion = None if isinstance(tuned, RuntimeTuned) else tuned.store.conversion
+    default, best = (
+        source_rows(measured, conversion) | knob_rows(params) | measured_rows(measured, tuned.label)
+        for params, measured in (
+            (tuned.default.params, tuned.default),
+            (tuned.params, tuned.measured),
+        )
+    )
     return [[name, default.get(name, "-"), value] for name, value in best.items()]
 
 
@@ -120,6 +147,24 @@ def verdict(tuned: AnyTuned) -> str:
     if not search.confirmed:
         return "The default is kept: the search ended before it could confirm another config."
     return "The default is kept: no other config was left to race it."
+
+
+def source_sentence(tuned: AnyTuned) -> str | None:
+    """None where the weights are unchanged, or their loss is not known."""
+    if isinstance(tuned, RuntimeTuned):
+        return None
+    measured, quant = tuned.measured, tuned.store.quant
+    packed = "As packed" if quant == "own" else f"At {quant}"
+    if measured.source_error:
+        return (
+            f"{packed}, the relative error from the replay's file is {measured.source_error:.2g}."
+        )
+    if not measured.source_kl:
+        return None
+    return (
+        f"{packed}, the KL divergence from the model's file is {measured.source_kl:.2g}, and the "
+        f"likeliest token is the same at {measured.source_top1_agreement or 0:.0%} of positions."
+    )
 
 
 def deploy_command(tuned: AnyTuned, out: Path) -> str:

@@ -89,26 +89,15 @@ class Bench:
 
     def once(self, job: Callable[[], Any], *key: object) -> Any:
         """Runs a job that gives plain data in a worker, unless its answer is remembered."""
-        return _remembered(self.prepared, partial(worker.call, job), *key)
-
-
-def _remembered(prepared: Prepared, measure: Callable[[], Any], *key: object) -> Any:
-    terms = (prepared.store.folder.name, prepared.calibration and prepared.calibration.name)
-    key = (*key, *terms, prepared.backend, prepared.context, prepared.evaluation())
-    return json.loads(remembered(key, lambda: json.dumps(measure())))
+        prepared = self.prepared
+        terms = (prepared.store.folder.name, prepared.calibration and prepared.calibration.name)
+        key = (*key, *terms, prepared.backend, prepared.context, prepared.evaluation())
+        return json.loads(remembered(key, lambda: json.dumps(worker.call(job))))
 
 
 def _confirmed_quality(prepared: Prepared, params: Params) -> Quality:
     spec, reference = prepared.spec(params), prepared.reference(params)
     return measure_quality(spec, reference, prepared.evaluation()[0], 0)
-
-
-def decoded_loss(prepared: Prepared, params: Params, reporter: Reporter) -> float:
-    def measure() -> float:
-        with reporter.task("Verifying quality"):
-            return _confirmed_quality(prepared, params).loss
-
-    return float(_remembered(prepared, measure, "loss", params.model_dump()))
 
 
 def _sensitivities(bench: Bench, selector: str) -> list[float]:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pinfer_tune import registry
 from pinfer_tune.cores import usable_cores
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.params import ACCELERATOR_KNOBS, Params
+from pinfer_tune.engine.params import ACCELERATOR_KNOBS, LossyKnob, Params
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.measure.backends import vet
@@ -19,9 +19,18 @@ from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
+from pinfer_tune.tuning.lossy_budget import asked_loss, held_to_budget
 from pinfer_tune.tuning.offloading import Equipper, checked, processor_of
-from pinfer_tune.tuning.prepare import Prepared, check_applies, choose_context, pack, with_profile
+from pinfer_tune.tuning.prepare import (
+    Prepared,
+    TunedWeights,
+    check_applies,
+    choose_context,
+    pack,
+    with_profile,
+)
 from pinfer_tune.tuning.setup import Knobs, Setup
+from pinfer_tune.tuning.source import may_differ
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import Tuned, find_tuned
 from pinfer_tune.tuning.wish import Wish
@@ -73,19 +82,19 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     budget = tuned.budget.memory_bytes if setup.memory_bytes is None else setup.memory_bytes
 
     roots = [setup.store_dir] if setup.store_dir else [Path(key.folder), catalog.root_of(None)]
-    for folder in (
-        root / store_name(key.weights, key.quant, key.record, key.order) for root in roots
-    ):
-        if folder.is_dir():
-            store = Store.open(folder)
-            if store.manifest.weights != key.weights:
-                raise InputError(f"the store {folder} holds other weights than the tuned ones")
-            check_applies(setup, store.architecture, reporter)
-            context = choose_context(store.architecture, context, reporter)
-            if not lacking(registry.backend(backend), store.packing):
-                vet(backend, store.packing.layouts)
-            process_bytes, _ = process_footprint(store.tokenizer)
-            return Prepared(tuned.model, store, backend, context, budget, process_bytes)
+    name = store_name(key.weights, key.quant, key.record, key.order)
+    store = next((Store.open(root / name) for root in roots if (root / name).is_dir()), None)
+    if store and store.manifest.weights != key.weights:
+        raise InputError(f"the store {store.folder} holds other weights than the tuned ones")
+    if store and not may_differ(tuned.model, store.folder):
+        check_applies(setup, store.architecture, reporter)
+        context = choose_context(store.architecture, context, reporter)
+        if not lacking(registry.backend(backend), store.packing):
+            vet(backend, store.packing.layouts)
+        process_bytes, _ = process_footprint(store.tokenizer)
+        return Prepared(tuned.model, store, backend, context, budget, process_bytes)
+
+    root = store.folder.parent if store else next(filter(Path.is_dir, roots), roots[-1])
     again = Setup(
         # Only the caller knows the least that the tuned knobs need, so it refuses a lower budget.
         memory_bytes=max(budget, tuned.budget.memory_bytes),
@@ -93,12 +102,26 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         quant=None if key.quant == "own" else key.quant,
         backend=backend,
         knobs={"record": key.record, "order": key.order},
-        store_dir=next((root for root in roots if root.is_dir()), roots[-1]),
+        store_dir=root,
     )
+    wanted = TunedWeights(key.weights, store.architecture if store else None)
     try:
-        return replace(pack(tuned.model, again, reporter, weights=key.weights), memory_bytes=budget)
+        prepared = pack(tuned.model, again, reporter, tuned=wanted)
     except InputError as error:
+        if store:
+            raise
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
+    check_applies(setup, prepared.store.architecture, reporter)
+    return replace(prepared, memory_bytes=budget)
+
+
+def _with_tuned_profile(
+    tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
+) -> Prepared:
+    """The folder's own, unless the user gives another, or it is of a model that was misread."""
+    if setup.text or setup.profile or prepared.store.manifest.weights != tuned.store.weights:
+        return with_profile(prepared, read_texts(setup.text), setup.profile, reporter)
+    return replace(prepared, profile=folder / tuned.profile)
 
 
 def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
@@ -132,13 +155,9 @@ def _with_accelerator(
     return prepared, fixed | {"accelerator": ""}
 
 
-def _asked_loss(setup: Setup, model: Architecture) -> float | None:
-    return setup.max_kl if model.transformer else setup.max_error
-
-
 def _overrides(tuned: Tuned, setup: Setup, fixed: Fixed, model: Architecture) -> Fixed:
     """The user's knobs, with what they imply for the tuned lossy ones."""
-    if _asked_loss(setup, model) == 0 and tuned.params.lossy:
+    if asked_loss(setup, model) == 0 and tuned.params.lossy:
         lossless = model.selectors[0 if tuned.params.hot_neuron_threshold == 1 else -1]
         return {"selector": lossless, "sparsity": (), "routing_slack": (), **fixed}
     if "selector" in fixed and not lossy_selector(fixed["selector"]):
@@ -220,56 +239,31 @@ def _tuned_params(
     return params
 
 
-def _loss_terms(params: Params) -> Fixed:
-    """The knobs that the loss depends on."""
-    if any(params.routing_slack):
-        return params.model_dump(exclude={"threads", "io_depth", "merge_size", "chunk_size"})
-    lossy = {"selector", "sparsity", "mean_stand_in", "force_full_precision_layers"}
-    return params.model_dump(include=lossy)
-
-
-def _check_loss(deployed: Deployment, setup: Setup, settled: bool, reporter: Reporter) -> None:
-    """Holds lossy knobs to a budget that the user gave, unless they were just `settled` on it."""
-    tuned, params = deployed.tuned, deployed.spec.params
-    asked = _asked_loss(setup, deployed.prepared.store.architecture)
-    if not params.lossy or (settled and not any(params.routing_slack)):
-        return
-    as_tuned = tuned and _loss_terms(params) == _loss_terms(tuned.params)
-    if asked is None:
-        if tuned and not as_tuned:
-            reporter.note(
-                "The tuned config's loss no longer applies; `bench` measures the new one."
-            )
-        return
-    if not asked:
-        raise InputError("a quality budget of 0 allows no sparsity and no routing_slack")
-    if tuned and as_tuned and not (setup.text or setup.profile):
-        loss = tuned.measured.kl or tuned.measured.error or 0
-    else:
-        from pinfer_tune.tuning.calibrating import decoded_loss  # a tuned config runs without it
-
-        loss = decoded_loss(deployed.prepared, params, reporter)
-    if loss > asked:
-        raise InputError(
-            f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "
-            "lower the lossy knobs, tune the model again, or give 0 to run it lossless"
-        )
-
-
 def _with_lossy_terms(
     tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
-) -> tuple[Prepared, Fixed, bool]:
-    """Also gives the user's knobs, and whether the lossy ones were just settled on a budget."""
+) -> tuple[Prepared, Fixed]:
+    """With any calibration that the selector needs. Also gives the user's knobs."""
     fixed = _overrides(tuned, setup, Knobs.parse(setup.knobs).fixed, prepared.store.architecture)
     selector = fixed.get("selector", tuned.params.selector)
-    settled = selector != tuned.params.selector and "sparsity" not in fixed
-    if tuned.calibration and selector == tuned.params.selector:
-        return replace(prepared, calibration=folder / tuned.calibration), fixed, settled
+    same_model = prepared.store.manifest.weights == tuned.store.weights
+    if tuned.calibration and selector == tuned.params.selector and same_model:
+        return replace(prepared, calibration=folder / tuned.calibration), fixed
     budget: Fixed = {"max_kl": tuned.budget.max_kl, "max_error": tuned.budget.max_error}
     unset = {name: value for name, value in budget.items() if getattr(setup, name) is None}
     kept = {} if selector != tuned.params.selector else {"sparsity": tuned.params.sparsity}
     fixed = {"selector": selector, **kept, **fixed}
-    return *_with_selector(prepared, fixed, replace(setup, **unset), reporter), settled
+    return _with_selector(prepared, fixed, replace(setup, **unset), reporter)
+
+
+def held_params(tuned: Tuned, folder: Path, store_dir: Path | None, reporter: Reporter) -> Params:
+    """The config's knobs in the setup that it was tuned for, held to its quality budget."""
+    setup = Setup(store_dir=store_dir)
+    prepared = _reopen(tuned, setup, Knobs(), reporter)
+    prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
+    prepared, _ = _with_lossy_terms(tuned, folder, prepared, setup, reporter)
+    prepared, fixed = _with_accelerator(tuned, prepared, Wish.of(setup), {}, reporter)
+    here = held_to_budget(prepared, tuned.params.model_copy(update=fixed), tuned, setup, reporter)
+    return tuned.params.model_copy(update=here.model_dump(include=set(get_args(LossyKnob))))
 
 
 def deployment(
@@ -294,18 +288,14 @@ def deployment(
     if found := find_tuned(target):
         tuned, folder = found
         prepared = _reopen(tuned, on_cpu, knobs, reporter)
-        if setup.text or setup.profile:
-            prepared = with_profile(prepared, texts, setup.profile, reporter)
-        else:
-            prepared = replace(prepared, profile=folder / tuned.profile)
-        prepared, fixed, settled = _with_lossy_terms(tuned, folder, prepared, on_cpu, reporter)
+        prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
+        prepared, fixed = _with_lossy_terms(tuned, folder, prepared, on_cpu, reporter)
         prepared, fixed = _with_accelerator(tuned, prepared, wish, knobs.fixed | fixed, reporter)
         params = _tuned_params(tuned, prepared, fixed, server_bytes, reporter)
-        deployed = Deployment(prepared, prepared.spec(params), tuned)
-        _check_loss(deployed, setup, settled, reporter)
+        params = held_to_budget(prepared, params, tuned, setup, reporter)
         if warning := device_warning(tuned.device):
             reporter.note(f"Warning: {warning}.")
-        return deployed
+        return Deployment(prepared, prepared.spec(params), tuned)
 
     equipper = Equipper.finding(replace(wish, free=False), reporter)
     prepared, fixed = pack(target, setup, reporter, prompt=prompt), Knobs.parse(on_cpu.knobs).fixed
@@ -317,6 +307,6 @@ def deployment(
         prepared = with_profile(prepared, texts, setup.profile, reporter)
     prepared, fixed = _with_selector(prepared, fixed, on_cpu, reporter)
     prepared = equipper.prepared(prepared, fixed := knobs.fixed | fixed)
-    deployed = Deployment(prepared, prepared.spec(prepared.fitter().default(fixed)), None)
-    _check_loss(deployed, setup, "sparsity" not in knobs.fixed, reporter)
-    return deployed
+    params = prepared.spec(prepared.fitter().default(fixed)).params
+    params = held_to_budget(prepared, params, None, setup, reporter)
+    return Deployment(prepared, prepared.spec(params), None)

@@ -154,6 +154,10 @@ def with_selector(
         return prepared, dict(fixed)
     budget, nothing = max_loss(setup, prepared.store.architecture), {"sparsity": (0.0,)}
     if not (any(fixed["sparsity"]) if "sparsity" in fixed else budget):
+        if "sparsity" not in fixed:
+            reporter.note(
+                f"The quality budget is 0, so {selector.name} skips nothing; see --max-kl."
+            )
         return prepared, {**nothing, **fixed}
     by_selector = calibrated(prepared, [selector], texts, reporter)
     prepared = by_selector[selector.name]

@@ -12,7 +12,9 @@ from pinfer_tune.tuning.offloading import Equipper
 from pinfer_tune.tuning.prepare import Prepared, pack, with_profile, with_trace
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.setup import DEFAULT_MAX_ERROR, DEFAULT_MAX_KL, Knobs, Setup
+from pinfer_tune.tuning.setup import DEFAULT_MAX_ERROR, Knobs, Setup
+from pinfer_tune.tuning.sharing import profile_to_share
+from pinfer_tune.tuning.source_loss import source_loss
 from pinfer_tune.tuning.texts import Texts
 from pinfer_tune.tuning.tuned import Budget
 from pinfer_tune.tuning.wish import Wish
@@ -39,6 +41,7 @@ def pose(
     wish = Wish.of(setup)
     equipper = Equipper.finding(wish, reporter)
     prepared = with_profile(pack(request.model, setup, reporter), texts, setup.profile, reporter)
+    shared_profile = profile_to_share(prepared, setup, reporter)
     setup, knobs = wish.on_cpu, wish.knobs
     prepared, fixed = with_selector(
         prepared, Knobs.parse(setup.knobs).fixed, setup, texts, reporter
@@ -48,11 +51,13 @@ def pose(
     prepared = equipper.prepared(prepared, fixed)
     budget = Budget(
         memory_bytes=prepared.memory_bytes,
-        max_kl=DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl,
+        max_kl=setup.max_kl or 0,
         max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
         context=prepared.context,
     )
-    problem = Problem(prepared, replace(knobs, fixed=fixed), budget, request.objective)
+    problem = Problem(
+        prepared, replace(knobs, fixed=fixed), budget, request.objective, shared_profile
+    )
     space = problem.space()
     _announce(prepared, wish.named, reporter)
     left_out = [] if request.objective.name == "memory" else space.left_out()
@@ -61,11 +66,13 @@ def pose(
     offers = Offers(prepared, setup, texts, reporter)
     offers.collect(space.default, decoding=request.objective.name != "ttft")
     offers.adapt(lambda option: equipper.prepared(option.prepared, fixed | option.setting.knobs))
-    problem = replace(problem, options=tuple(offers.options))
+    every = (prepared, *(option.prepared for option in offers.options))
+    losses = {one.store.folder: source_loss(one, reporter) for one in every}
+    problem = replace(problem, options=tuple(offers.options), source_losses=losses)
     with (
         reporter.task("Measuring the device"),
         suppress(InputError, RunError),
     ):  # screening says why
-        for one in (prepared, *(option.prepared for option in offers.options)):
+        for one in every:
             device_rates(one.backend, one.store.layout, one.store.folder.parent)
     return problem, left_out + offers.notes + equipper.notes

@@ -1,6 +1,7 @@
 """The one-off work before an engine can run: checking the budget, packing and profiling."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,10 +22,10 @@ from pinfer_tune.files import copy_file
 from pinfer_tune.measure.backends import TRUSTED, fastest_backend, vet
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import process_footprint
-from pinfer_tune.memo import digest, remember, remembered
+from pinfer_tune.memo import cache_folder, digest, remember, remembered
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.model.checkpoint import Description, Weights
 from pinfer_tune.model.pack import ensure_store
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.reorder import by_frequency
@@ -34,6 +35,7 @@ from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.profiler import make_profile, retrace
 from pinfer_tune.tuning.setup import DEFAULT_CONTEXT, Knobs, Setup
+from pinfer_tune.tuning.source import local_files, note_match
 from pinfer_tune.tuning.texts import Texts, builtin_texts
 from pinfer_tune.tuning.wish import Wish, check_able
 from pinfer_tune.units import MIB, format_size, round_up
@@ -133,9 +135,9 @@ def _default_budget() -> int:
     """It stays put while the free memory only wavers, since another budget is another study."""
     fresh = int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
     last = int(remembered("default budget", lambda: str(fresh)))
-    return (
-        last if abs(last / fresh - 1) <= _WAVERING else int(remember("default budget", str(fresh)))
-    )
+    if abs(last - fresh) <= _WAVERING * fresh:
+        return last
+    return int(remember("default budget", str(fresh)))
 
 
 def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
@@ -169,7 +171,10 @@ def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) 
 
 def _choose_packing(description: Description, setup: Setup, knobs: Knobs) -> Packing:
     model = description.architecture
-    skips = model.rectified or lossy_selector(knobs.fixed.get("selector", "dense"))
+    # Neuron records would quantise a quantised file again, which only the user may ask for.
+    keeps_blocks = not setup.quant and set(description.own_quants.values()) - {"f16"}
+    named = lossy_selector(knobs.fixed.get("selector", "dense"))
+    skips = named or (model.rectified and not keeps_blocks)
     record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
     # Only a ReLU's neurons differ much in how often they fire. The built-in ones are in order.
     skewed = record == "neuron" and model.rectified and description.name != BUILTIN
@@ -222,15 +227,41 @@ def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None =
     return Sized(description, fitter)
 
 
+@dataclass(frozen=True)
+class TunedWeights:
+    """What a tuned config knows of the model that it was made for."""
+
+    identity: str
+    architecture: Architecture | None  # as it was read then, where its store is still there
+
+
+def _check_same(tuned: TunedWeights, description: Description, weights: Weights) -> None:
+    """An identity covers the architecture too, which an earlier release may have misread."""
+    if weights.identity == tuned.identity:
+        return
+    if tuned.architecture and tuned.architecture != description.architecture:
+        with suppress(InputError):
+            as_then = replace(description, architecture=tuned.architecture)
+            if registry.reader(description.name).weights(as_then).identity == tuned.identity:
+                return
+    raise InputError(
+        f"{description.name} now has other weights than it was tuned with; tune it again"
+    )
+
+
 def _pack(
-    name: str, setup: Setup, reporter: Reporter, weights_wanted: str | None, prompt: Prompt | None
+    name: str, setup: Setup, reporter: Reporter, tuned: TunedWeights | None, prompt: Prompt | None
 ) -> Prepared:
+    reader, was_local = registry.reader(name), bool(local_files(name))
     sized = size_up(name, setup, reporter, prompt)
-    description, memory, reader = sized.description, sized.fitter.memory, registry.reader(name)
-    packing = memory.packing
-    weights, root = reader.weights(description), catalog.root_of(setup.store_dir)
-    if weights_wanted not in (None, weights.identity):
-        raise InputError(f"{name} now has other weights than it was tuned with; tune it again")
+    weights = reader.weights(sized.description)
+    if not was_local and reader.describe(name) != sized.description:  # the weights tell more
+        sized = size_up(name, setup, reporter, prompt)
+        weights = reader.weights(sized.description)
+    description, memory = sized.description, sized.fitter.memory
+    packing, root = memory.packing, catalog.root_of(setup.store_dir)
+    if tuned:
+        _check_same(tuned, description, weights)
 
     def prepared(store: Store) -> Prepared:
         terms = (memory.context, sized.fitter.budget_bytes, memory.process_bytes)
@@ -254,14 +285,16 @@ def pack(
     setup: Setup,
     reporter: Reporter,
     *,
-    weights: str | None = None,
+    tuned: TunedWeights | None = None,
     prompt: Prompt | None = None,
 ) -> Prepared:
     """Refuses what cannot work before any large download, then packs the store if it is missing.
 
     It works in another process, so that the readers' libraries stay out of this one.
     """
-    return worker.call(partial(_pack, name, setup, reporter, weights, prompt))
+    prepared = worker.call(partial(_pack, name, setup, reporter, tuned, prompt))
+    note_match(prepared.model, prepared.store.folder)
+    return prepared
 
 
 def profiling_spec(prepared: Prepared) -> EngineSpec:
@@ -284,6 +317,21 @@ def only_profile(folder: Path) -> Path:
     return found[0]
 
 
+def private_folder(store: Store) -> Path:
+    """For what could give a user's text back. A store may be copied or shared, and this is not."""
+    root = cache_folder() / "private"
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root / store.folder.name).mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write in {root}: {error.strerror}") from error
+    return root / store.folder.name
+
+
+def _folder_for(store: Store, *, private: bool) -> Path:
+    return private_folder(store) if private else store.folder
+
+
 def with_profile(
     prepared: Prepared, texts: Texts, given: Path | None, reporter: Reporter
 ) -> Prepared:
@@ -293,7 +341,7 @@ def with_profile(
     manifest = prepared.store.manifest
     any_order = store_name(manifest.weights, manifest.quant, manifest.record)
     name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
-    path = prepared.store.folder / f"profile-{name}.npz"
+    path = _folder_for(prepared.store, private=texts != builtin_texts()) / f"profile-{name}.npz"
     if not path.exists():
         worker.call(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
     return replace(prepared, profile=path)
@@ -306,7 +354,8 @@ def with_trace(prepared: Prepared, params: Params) -> Prepared:
         return prepared
     sparsity = params.by_layer("sparsity", prepared.store.architecture.layers)
     name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
-    path = prepared.store.folder / f"trace-{name}.npz"
+    private = prepared.profile is None or prepared.profile.parent != prepared.store.folder
+    path = _folder_for(prepared.store, private=private) / f"trace-{name}.npz"
     if not path.exists():
         worker.call(partial(retrace, prepared.spec(params), path))
     return replace(prepared, trace=path)

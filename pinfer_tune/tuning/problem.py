@@ -1,10 +1,13 @@
 """All that decides a search on our own engine. It can be sent to a worker."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
+from pinfer_tune.measure.quality import SourceLoss
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.tuning.calibrating import Option
 from pinfer_tune.tuning.prepare import Prepared
@@ -19,7 +22,9 @@ class Problem:
     knobs: Knobs
     budget: Budget
     objective: Objective
+    shared_profile: Path | None = None  # for the tuned folder, where the profile has a user's text
     options: tuple[Option, ...] = ()
+    source_losses: Mapping[Path, SourceLoss] = field(default_factory=dict)  # by store
 
     def space(self, option: Option | None = None, accelerator: str = "") -> Space:
         fixed = self.knobs.fixed | (option.setting.knobs if option else {})
@@ -50,3 +55,11 @@ class Problem:
     def prepared_for(self, params: Params) -> Prepared:
         option = self.option(params)
         return option.prepared if option else self.prepared
+
+    def deployed_for(self, params: Params) -> Prepared:
+        """The same, with the profile that the tuned folder gets."""
+        prepared = self.prepared_for(params)
+        return replace(prepared, profile=self.shared_profile or prepared.profile)
+
+    def source_loss(self, params: Params) -> SourceLoss:
+        return self.source_losses[self.prepared_for(params).store.folder]

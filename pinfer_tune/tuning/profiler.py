@@ -14,6 +14,7 @@ from pinfer_tune.engine.profile import REPLAYED_TOKENS, TRACE_TOKENS, Profile, h
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.store import Store
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter, Update
 from pinfer_tune.tuning.texts import Texts
@@ -106,10 +107,14 @@ def calibration_tokens(engine: Engine, texts: Texts) -> list[int]:
     return list(range(max(recorded // 3, recorded - _MAX_EVALUATION_TOKENS)))
 
 
+def _evaluation_tokens(engine: Engine, texts: Texts) -> list[int]:
+    return _encode(engine, texts.evaluation, _MAX_EVALUATION_TOKENS, seed=2)
+
+
 def _tokens(engine: Engine, texts: Texts) -> tuple[list[int], list[int]]:
     model, calibration = engine.store.architecture, calibration_tokens(engine, texts)
     if model.transformer:
-        return calibration, _encode(engine, texts.evaluation, _MAX_EVALUATION_TOKENS, seed=2)
+        return calibration, _evaluation_tokens(engine, texts)
     return calibration, list(range(len(calibration), model.replay_tokens))
 
 
@@ -147,6 +152,21 @@ def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter)
         engine = open_engine(spec, keep_activations=True)
         calibration, evaluation = _tokens(engine, texts)
         _write(engine, _count(engine, calibration, update), evaluation, TRACE_TOKENS, path)
+
+
+def evaluates_on(profile: Path, store: Store, texts: Texts) -> bool:
+    """Whether its held-out tokens are these texts', with at most the model's own continuation."""
+    tokens = Tokenizer.of(store).encode(texts.evaluation)[:_MAX_EVALUATION_TOKENS]
+    held_out = Profile(profile).evaluation()
+    return held_out[: len(tokens)] == tokens and len(held_out) == max(len(tokens), _MIN_TOKENS)
+
+
+def reevaluate(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -> None:
+    """Writes the profile's counts, with the held-out tokens and trace of other texts."""
+    assert spec.profile
+    with reporter.task("Tracing the built-in text"):
+        engine, counts = open_engine(spec), Profile(spec.profile).original_counts()
+        _write(engine, counts, _evaluation_tokens(engine, texts), TRACE_TOKENS, path)
 
 
 def retrace(spec: EngineSpec, path: Path) -> None:

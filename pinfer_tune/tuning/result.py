@@ -13,6 +13,7 @@ from pinfer_tune.memo import file_digest
 from pinfer_tune.search.study import Trial
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.sparsity.layers import selector_layers
+from pinfer_tune.tuning.lossy_budget import loss_digest
 from pinfer_tune.tuning.prepare import Prepared
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.tuned import SCHEMA_VERSION, Default, Search, StoreKey, Tuned
@@ -76,7 +77,7 @@ def tuned_config(
 ) -> tuple[Tuned, dict[str, Path]]:
     """With the files that must lie beside it, by their names there."""
     params, budget = verdict.params, problem.budget
-    prepared = problem.prepared_for(params)
+    prepared = problem.deployed_for(params)
     plan = prepared.fitter().plan(params)
     if problem.objective.name == "memory":
         startup_bytes = process_footprint(prepared.store.tokenizer)[1]
@@ -87,6 +88,9 @@ def tuned_config(
         budget = budget.model_copy(update={"vram_bytes": offload.vram_bytes})
     kept = {"profile": prepared.profile, "calibration": prepared.calibration}
     names = {kind: f"{kind}-{file_digest(path)[:16]}.npz" for kind, path in kept.items() if path}
+    source, default_source = (asdict(problem.source_loss(one)) for one in (params, default))
+    measured = Measured(**verdict.measured.model_dump() | asdict(quality) | source)
+    verified = params.lossy and quality != Quality()
     tuned = Tuned(
         schema_version=SCHEMA_VERSION,
         model=prepared.model,
@@ -101,10 +105,11 @@ def tuned_config(
         budget=budget,
         params=params,
         memory=plan,
-        measured=Measured(**verdict.measured.model_dump() | asdict(quality)),
-        default=Default(params=default, **verdict.default.model_dump()),
+        measured=measured,
+        default=Default(params=default, **verdict.default.model_dump() | default_source),
         speedup=verdict.speedup,
         search=search,
+        loss_digest=loss_digest(prepared, params, measured.loss) if verified else None,
         selector_layers=selector_layers(prepared.spec(params)),
         notes=list(notes),
     )

@@ -17,7 +17,7 @@ from pinfer_tune.model.records import Record
 from pinfer_tune.units import parse_number, parse_size
 
 DEFAULT_CONTEXT, MAX_CONTEXT = 2048, 1 << 20
-DEFAULT_MAX_KL, DEFAULT_MAX_ERROR = 0.01, 0.05
+DEFAULT_MAX_KL, DEFAULT_MAX_ERROR = 0.0, 0.05
 
 Setting = str | float | Sequence[float]  # text is as --set takes it
 
@@ -68,7 +68,7 @@ class Setup:
 def max_loss(setup: Setup, model: Architecture) -> float:
     """The quality budget that applies to this model."""
     if model.transformer:
-        return DEFAULT_MAX_KL if setup.max_kl is None else setup.max_kl
+        return setup.max_kl or 0
     return DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error
 
 

@@ -1,22 +1,31 @@
 """A whole model or a replay, on our own engine, as the target of a search."""
 
 import math
-import time
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from pinfer_tune import worker
+from pinfer_tune import pauses, worker
 from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, allowed_loss, measure_quality
-from pinfer_tune.measure.speed import DEFAULT_TOKENS, Measured, Passage, Patience, Timed, time_here
+from pinfer_tune.measure.speed import (
+    DEFAULT_TOKENS,
+    LEAST_TOKENS,
+    LEAST_TOKENS_FOR_P99,
+    Measured,
+    Passage,
+    Patience,
+    Timed,
+    time_here,
+)
 from pinfer_tune.model.quants import Floats
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.search.runner import Fault
 from pinfer_tune.search.target import Run
+from pinfer_tune.tuning.prepare import Prepared
 from pinfer_tune.tuning.problem import Problem
 from pinfer_tune.tuning.screening import predict
 from pinfer_tune.tuning.tuned import Budget
@@ -24,7 +33,6 @@ from pinfer_tune.units import format_size
 
 _RUNS_IN_THE_TIME = 250  # a run's timed part takes about this share of --time
 _TAIL_LENGTH = 3  # p99 needs so many times the tokens
-_MIN_TOKENS = 6
 _DOUBT = 0.3  # a trial may fall behind by this share of its length before it is cut short
 _RUNAWAY = 1.25  # a worker is stopped at this many budgets; its true peak is checked at its end
 # Until the default has run, only a disk this slow could tell how long that may take.
@@ -69,30 +77,33 @@ class EngineTarget:
 
         confirming, choosing = problem.prepared.evaluation()
         name, share_s = problem.objective.name, time_s / _RUNS_IN_THE_TIME
-        passage = Passage.of(choosing, _MIN_TOKENS if name == "ttft" else DEFAULT_TOKENS // 4)
-        self.pilot, elapsed_s = self._first_run(passage, Patience(share_s), reporter)
+        least = LEAST_TOKENS_FOR_P99 if name == "p99" else LEAST_TOKENS
+        self.pilot, elapsed_s = self._first_run(Passage.of(choosing, least), reporter)
         speed, length = self.pilot.tokens_per_s, {"ttft": 0, "p99": _TAIL_LENGTH}.get(name, 1)
-        tokens = min(max(round(length * speed * share_s), _MIN_TOKENS), DEFAULT_TOKENS)
+        tokens = min(max(round(length * speed * share_s), least), DEFAULT_TOKENS)
         self._confirmation, self._search = (
             Passage.of(confirming, tokens),
             Passage.of(choosing, tokens),
         )
-        self.run_s = elapsed_s + max(len(self._search.tokens) - self.pilot.tokens, 0) / speed
+        self.run_s = (
+            elapsed_s + (len(self._search.tokens) - len(Passage.of(choosing, least).tokens)) / speed
+        )
         self._speeds: dict[Params, float] = {}  # in tokens/s, of each config's last trial
 
-    def _first_run(
-        self, passage: Passage, patience: Patience, reporter: Reporter
-    ) -> tuple[Measured, float]:
+    def _first_run(self, passage: Passage, reporter: Reporter) -> tuple[Measured, float]:
         """A default that fails twice gives way to the first sound start that runs."""
         prepared, faults = self.problem.prepared, list[Fault]()
         starts = (self.suggest(Point(start)) for start in self.starts())
-        read_bytes = 3 * sum(prepared.store.manifest.file_bytes.values())
+        model = prepared.store.architecture
+        share = (model.top_k or 1) / model.experts  # of the store, that a token may read
+        read_bytes = max(3, len(passage.tokens) * share) * sum(
+            prepared.store.manifest.file_bytes.values()
+        )
+        limit_s = _START_S + read_bytes / _SLOWEST_BYTES_PER_S
         for params in (self.default, self.default, *(p for p in starts if p and not p.lossy)):
-            started = time.monotonic()
+            started = pauses.awake_s()
             try:
-                timed = self._timed(
-                    params, passage, patience, _START_S + read_bytes / _SLOWEST_BYTES_PER_S
-                )
+                timed = pauses.unpaused(partial(self._timed, params, passage, Patience(), limit_s))
             except RunError as error:
                 faults.append(Fault.of(error))
                 reporter.note(f"A first run failed ({faults[-1]}).")
@@ -100,7 +111,7 @@ class EngineTarget:
             if params != self.default:
                 self.notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
             self.default = params
-            return timed.measured, time.monotonic() - started
+            return timed.measured, pauses.awake_s() - started
         raise RunError(f"no config runs; the default's fault was {faults[0]}")
 
     def _timed(
@@ -115,7 +126,8 @@ class EngineTarget:
 
     def trial(self, params: Params, timeout_s: float, least_tokens_per_s: float) -> Run:
         patience, passage = Patience(), self._search
-        if least_tokens_per_s:
+        # A run that is cut short has no p99 to be ranked by.
+        if least_tokens_per_s and self.problem.objective.name != "p99":
             patience = Patience(_DOUBT * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s)
         timed = self._timed(params, passage, patience, timeout_s)
         self._speeds[params] = timed.measured.tokens_per_s
@@ -137,15 +149,20 @@ class EngineTarget:
     def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
         return worker.call(partial(predict, self.problem, configs), timeout_s)
 
+    def _judged_on(self, params: Params) -> list[Prepared]:
+        """A lossy config must also keep its budget on the text that its folder is deployed with."""
+        tuning, deployed = self.problem.prepared_for(params), self.problem.deployed_for(params)
+        return [tuning, deployed] if params.lossy and self.problem.shared_profile else [tuning]
+
     def quality(self, params: Params, timeout_s: float = math.inf) -> Quality:
         if params not in self.qualities:
-            prepared, decoded = self.problem.prepared_for(params), len(self._confirmation.tokens)
-            spec, reference, text = (
-                prepared.spec(params),
-                prepared.reference(params),
-                prepared.evaluation()[0],
-            )
-            self.qualities[params] = measure_quality(spec, reference, text, decoded, timeout_s)
+            decoded, found = len(self._confirmation.tokens), list[Quality]()
+            judged_on = self._judged_on(params)
+            for prepared in judged_on:
+                spec, reference = prepared.spec(params), prepared.reference(params)
+                text, share_s = prepared.evaluation()[0], timeout_s / len(judged_on)
+                found.append(measure_quality(spec, reference, text, decoded, share_s))
+            self.qualities[params] = max(found, key=lambda quality: quality.loss)
         return self.qualities[params]
 
     def check_default(self) -> None:
@@ -153,7 +170,8 @@ class EngineTarget:
         if over := _excess(self.quality(self.default), self.problem.budget, lossy=lossy):
             if lossy:
                 raise InputError(
-                    f"the knobs that are set give {over}; lower them, or raise the budget"
+                    f"the knobs that are set give {over}; lower them, or raise the budget "
+                    "with --max-kl (--max-error for a replay)"
                 )
             backend = self.default.accelerator or self.problem.prepared.backend
             raise RunError(
@@ -164,13 +182,14 @@ class EngineTarget:
     def verifying_runs(self, params: Params) -> float:
         """A lossy config decodes at its own speed, and the reference gets as long again."""
         speed = self._speeds.get(params, self.pilot.tokens_per_s)
-        return 1.5 + params.lossy * 2 * QUALITY_TOKENS / speed / self.run_s
+        tokens = 2 * QUALITY_TOKENS * len(self._judged_on(params))
+        return 1.5 + params.lossy * tokens / speed / self.run_s
 
     def verify(self, params: Params, timeout_s: float) -> Params:
-        deadline = time.monotonic() + timeout_s
+        deadline = pauses.awake_s() + timeout_s
         if option := self.problem.option(params):
             found = option.verified(
-                params, lambda one: self.quality(one, deadline - time.monotonic())
+                params, lambda one: self.quality(one, deadline - pauses.awake_s())
             )
             if not found:
                 raise RunError(f"with {option.name}, the quality budget did not hold on other text")

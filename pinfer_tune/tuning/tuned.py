@@ -24,7 +24,7 @@ from pinfer_tune.search.objective import ObjectiveName
 from pinfer_tune.sparsity.layers import SelectorLayer
 from pinfer_tune.tuning.setup import MAX_CONTEXT
 
-SCHEMA_VERSION: Literal[1] = 1
+SCHEMA_VERSION: Literal[2] = 2
 FILE_NAME = "tuned.json"
 
 
@@ -72,7 +72,7 @@ class Search(_Section):
 class Tuned(_Section):
     """A config that `pinfer-tune run` found, with the measurements behind it."""
 
-    schema_version: Literal[1]
+    schema_version: Literal[1, 2]
     model: str
     label: str | None = Field(
         description="What qualifies the speeds, such as 'synthetic, FFN-only'"
@@ -92,6 +92,9 @@ class Tuned(_Section):
     search: Search
     calibration: str | None = Field(
         default=None, pattern=r"^calibration-[\w.-]+\.npz$", description="A file beside this one"
+    )
+    loss_digest: str | None = Field(
+        default=None, description="Of a lossy config's measured loss, and all that it depends on"
     )
     selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
     notes: list[str] = Field(default=[], description="What was left out of the search, and why")
@@ -118,7 +121,7 @@ class RuntimeDefault(RuntimeMeasured):
 class RuntimeTuned(_Section):
     """A config that `pinfer-tune run --runtime` found, with the measurements behind it."""
 
-    schema_version: Literal[1]
+    schema_version: Literal[1, 2]
     model: str
     label: str | None = Field(description="What qualifies the speeds")
     device: Device

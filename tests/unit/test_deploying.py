@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import tokenizers
-from support import cli, make_checkpoint
+from support import cli, make_checkpoint, refusal
 from tokenizers import decoders
 
 import pinfer_tune
@@ -89,6 +89,21 @@ def test_load_refuses_a_model_whose_weights_have_changed(tuned, tmp_path):
     moved = edited(tuned, tmp_path, model=str(retrained))
     with pytest.raises(InputError, match="other weights than it was tuned with"):
         pinfer_tune.load(moved, Setup(store_dir=tmp_path / "stores"))
+
+
+def test_a_config_does_not_run_its_old_store_after_the_weights_were_replaced(tmp_path):
+    model, out = make_checkpoint(tmp_path / "model", seed=2), tmp_path / "tuned"
+    cli("run", model, "--context", 64, "--trials", 1, "--time", "0.1s", "--out", out)
+    expected = tokens(pinfer_tune.load(out))
+
+    make_checkpoint(model, seed=3)
+    for command in (["generate", out, "Hi"], ["bench", out], ["export", out, "--to", "json"]):
+        assert "other weights than it was tuned with" in refusal(*command)
+
+    make_checkpoint(model, seed=2)  # the same content in newer files
+    assert tokens(pinfer_tune.load(out)) == expected
+    shutil.rmtree(model)
+    assert tokens(pinfer_tune.load(out)) == expected
 
 
 def test_a_store_of_other_weights_is_refused_under_the_tuned_name(tuned, tmp_path):

@@ -39,7 +39,8 @@ def test_there_is_a_sample_of_each_kind():
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample):
+def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample, tmp_path):
+    sample = shutil.copytree(sample, tmp_path / "sample")  # opening a store may upgrade it
     deployed = deployment(str(sample), Setup(store_dir=sample), Reporter())
     stored = json.loads((sample / "tuned.json").read_text())
     assert as_stored(deployed.tuned) == stored
@@ -100,7 +101,7 @@ def test_the_published_schema_is_the_current_one(name, kind):
     ("edit", "cause"),
     [
         (
-            lambda text: text.replace('"schema_version": 1', '"schema_version": 2'),
+            lambda text: text.replace('"schema_version": 1', '"schema_version": 99'),
             "upgrade pinfer-tune",
         ),
         (lambda text: text.replace('"threads"', '"treads"'), "did you mean threads?"),

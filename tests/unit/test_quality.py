@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import all_outputs, cli, cli_json, make_checkpoint, refusal
+from support import all_outputs, cli, cli_json, make_checkpoint, refusal, streaming_setup
 
 from pinfer_tune import Setup
 from pinfer_tune.engine.assembly import open_engine
@@ -68,7 +68,7 @@ def test_a_tighter_budget_than_the_tuned_loss_is_refused(tuned):
 
 def test_changed_knobs_are_measured_again_and_held_to_the_budget(tuned, llama):
     harsher = ("Hi", "--set", "sparsity=0.99", "--max-tokens", 1)
-    assert "no longer applies" in cli("generate", tuned[0], *harsher).stderr
+    assert "turned back" in cli("generate", tuned[0], *harsher).stderr
     refused = cli("generate", tuned[0], *harsher, "--max-kl", 0.02, check=False)
     assert (refused.returncode, "over the budget of 0.02" in refused.stderr) == (2, True)
     cli("generate", tuned[0], "Hi", "--set", "sparsity=0.1", "--max-kl", 0.001)
@@ -76,17 +76,62 @@ def test_changed_knobs_are_measured_again_and_held_to_the_budget(tuned, llama):
     assert "budget of 0 allows no sparsity" in refusal("generate", llama, *harsher, *named)
 
 
+def edited(folder, copy, section, **changes):
+    shutil.copytree(folder, copy)
+    config = json.loads((copy / "tuned.json").read_text())
+    config[section] |= changes
+    (copy / "tuned.json").write_text(json.dumps(config))
+    return copy
+
+
+def test_a_knob_that_was_edited_by_hand_is_turned_back_to_the_tuned_budget(tuned, tmp_path):
+    bench = cli_json("bench", edited(tuned[0], tmp_path / "harsh", "params", sparsity=[0.99]))
+    assert 0.005 < bench["kl"] <= bench["limits"]["kl"] == 0.02
+
+
+def test_a_budget_that_was_edited_by_hand_holds(tuned, tmp_path):
+    bench = cli_json("bench", edited(tuned[0], tmp_path / "strict", "budget", max_kl=0.002))
+    assert 0 < bench["kl"] <= 0.002
+
+
+def test_routing_slack_is_turned_back_when_the_cache_shrinks(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    experts = {"num_local_experts": 32, "num_experts_per_tok": 4}
+    model, out = (
+        make_checkpoint(tmp_path / "model", "mixtral", **sizes, **experts),
+        tmp_path / "out",
+    )
+    *setup, _, memory = streaming_setup(model, 10, "--set", "hot_neuron_threshold=0")
+    setup += ["--set", "routing_slack=0.3", "--memory", memory]
+    budget = 1.2 * cli_json("bench", *setup, "--max-kl", 1)["kl"]
+    cli("run", *setup, "--max-kl", budget, *QUICK[4:], "--out", out)
+
+    less = f"{int(memory.split()[0]) - 8} MiB"
+    assert cli_json("bench", *setup, "--max-kl", 1, "--memory", less)["kl"] > 1.5 * budget
+    bench = cli_json("bench", out, "--memory", less)
+    assert 0 < bench["kl"] <= budget
+    assert 0 < bench["params"]["routing_slack"][0] < 0.3
+
+
+def test_no_quality_is_spent_unasked(tmp_path):
+    model = make_checkpoint(tmp_path / "model", hidden_act="relu")
+    config = cli_json("run", model, *QUICK, "--out", tmp_path / "tuned")
+    assert config["budget"]["max_kl"] == 0
+    bench = cli_json("bench", model, *QUICK[:4], "--set", "selector=low_bit", "--tokens", 4)
+    assert not any(bench["params"]["sparsity"])
+
+
 def test_knobs_that_pass_the_budget_are_not_saved(llama, tmp_path):
     lossy = ("--set", "selector=two_step", "--set", "sparsity=0.9")
     result = cli("run", llama, *QUICK, *lossy, "--out", tmp_path / "tuned", check=False)
     assert result.returncode == 2
-    assert "over the budget of 0.01" in result.stderr
+    assert "over the budget of 0;" in result.stderr
     assert not (tmp_path / "tuned").exists()
 
 
 def test_where_sparsity_does_not_pay_the_tuner_stays_dense_and_says_why(tmp_path):
     model = make_checkpoint(tmp_path / "model", intermediate_size=32, vocab_size=4000)
-    config = cli_json("run", model, *QUICK, "--out", tmp_path / "tuned")
+    config = cli_json("run", model, *QUICK, "--max-kl", 0.01, "--out", tmp_path / "tuned")
     assert (config["params"]["selector"], config["measured"]["kl"]) == ("dense", 0)
     assert re.search(r"would save only \d.\d% of a token's bytes", config["notes"][1])
 
