@@ -1,6 +1,8 @@
-"""Makes a tokenizer.json for a checkpoint that has only a list of tokens."""
+"""Builds a tokenizer for a model that has only a list of tokens."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -20,7 +22,8 @@ from pinfer_tune.errors import InputError
 from pinfer_tune.files import atomic_file
 from pinfer_tune.memo import cache_folder, digest
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
+_LLAMA_LONGEST_RUN = SPACE * 16  # a token of Llama's vocabulary, and of those made like it
 
 
 class Kind(IntEnum):
@@ -38,7 +41,6 @@ class Kind(IntEnum):
 class Vocabulary:
     tokens: Sequence[str]
     kinds: Sequence[int]
-    first: int | None = None  # the token that begins every document
 
     def ids(self) -> dict[str, int]:
         return {token: index for index, token in reversed(list(enumerate(self.tokens)))}
@@ -51,26 +53,12 @@ class Vocabulary:
 class Splitting:
     """How a byte-level tokenizer cuts text into words."""
 
-    pattern: str | None = None  # None is GPT-2's
-    single_digits: bool = False
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     composed: bool = False  # text is put in Unicode's form NFC
     whole_words: bool = False  # a word in the vocabulary needs no merges
 
 
-def _save(tokenizer: Tokenizer, vocabulary: Vocabulary) -> Path:
-    special = vocabulary.of_kind(Kind.UNKNOWN, Kind.CONTROL)
-    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
-    plain = vocabulary.of_kind(Kind.USER_DEFINED)
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in plain])
-    if (first := vocabulary.first) is not None:
-        opening = {"id": "first", "ids": [first], "tokens": [vocabulary.tokens[first]]}
-        tokenizer.post_processor = processors.TemplateProcessing("first $A", None, [opening])
-    text = tokenizer.to_str()
-    path = cache_folder() / "tokenizers" / f"{digest(text)}.json"
-    if not path.is_file():
-        with atomic_file(path) as file:
-            file.write(text.encode())
-    return path
+GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **options: object) -> Tokenizer:
@@ -79,38 +67,104 @@ def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **options: object) 
     return Tokenizer(models.BPE(ids, merges, **options))
 
 
-def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Path:
+def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
     """Each merge is two tokens with a space between them."""
     pairs = [merge.partition(" ")[::2] for merge in merges]
     tokenizer = _bpe(vocabulary.ids(), pairs, ignore_merges=splitting.whole_words)
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    if splitting.single_digits:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if splitting.pattern:
-        steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+    # The library's last step has GPT-2's pattern built in, and exporters know it in that form.
+    built_in = splitting.patterns[-1] == GPT_2
+    patterns = splitting.patterns[:-1] if built_in else splitting.patterns
+    steps: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns
+    ]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=built_in))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if splitting.composed:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
-    return _save(tokenizer, vocabulary)
+    return tokenizer
 
 
-def sentence_piece(vocabulary: Vocabulary, scores: Sequence[float], *, space_first: bool) -> Path:
+def _scores_by_id(ids: dict[str, int]) -> dict[str, float]:
+    """A converter that has no scores writes one for all, but tokens are numbered best first."""
+    scores = {token: -float(index) for token, index in ids.items()}
+    if _LLAMA_LONGEST_RUN in ids:  # there, runs of spaces have the worst score, wherever they lie
+        scores |= {token: -math.inf for token in ids if not token.strip(SPACE)}
+    return scores
+
+
+def _merges_by_score(vocabulary: Vocabulary, scores: Sequence[float]) -> list[tuple[str, str]]:
     """SentencePiece's BPE joins the pair that makes the best token, and of equals, the leftmost."""
-    ids, normal = vocabulary.ids(), set(vocabulary.of_kind(Kind.NORMAL))
+    ids = vocabulary.ids()
+    score_of = {token: scores[ids[token]] for token in vocabulary.of_kind(Kind.NORMAL)}
+    if len(set(score_of.values())) == 1:
+        score_of = _scores_by_id({token: ids[token] for token in score_of})
     ranked = sorted(
-        (-scores[ids[token]], -cut, -len(token), token)
-        for token in normal
+        (-score, -cut, -len(token), token)
+        for token, score in score_of.items()
         for cut in range(1, len(token))
-        if token[:cut] in normal and token[cut:] in normal
+        if token[:cut] in score_of and token[cut:] in score_of
     )
-    merges = [(token[:-cut], token[-cut:]) for _, cut, _, token in ranked]
+    return [(token[:-cut], token[-cut:]) for _, cut, _, token in ranked]
+
+
+def sentence_piece(vocabulary: Vocabulary, scores: Sequence[float]) -> Tokenizer:
+    """It still needs to be told how spaces are marked."""
     unknown = next(iter(vocabulary.of_kind(Kind.UNKNOWN)), None)
-    tokenizer = _bpe(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * space_first, normalizers.Replace(" ", _SPACE)]
-    )
-    joined = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*joined, decoders.Strip(" ", int(space_first), 0)])
-    return _save(tokenizer, vocabulary)
+    merges = _merges_by_score(vocabulary, scores)
+    return _bpe(vocabulary.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+
+
+def _unmark_spaces(*, space_first: bool) -> decoders.Decoder:
+    joined = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*joined, decoders.Strip(" ", int(space_first), 0)])
+
+
+def mark_spaces(tokenizer: Tokenizer, *, space_first: bool) -> None:
+    """With `space_first`, each stretch of text between added tokens gains a leading space."""
+    steps: list[normalizers.Normalizer] = [normalizers.Prepend(SPACE)] if space_first else []
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    tokenizer.decoder = _unmark_spaces(space_first=space_first)
+
+
+def mark_spaces_by_scheme(tokenizer: Tokenizer, prepend_scheme: str) -> None:
+    """A stretch of text that lacks a leading space gains one `always`, `never`, or if `first`."""
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme, split=False)
+    tokenizer.decoder = _unmark_spaces(space_first=prepend_scheme != "never")
+
+
+def keep_whole(tokenizer: Tokenizer, pieces: Collection[str]) -> None:
+    """Unlike added tokens, these are found after spaces are marked, so no space follows them."""
+    longest_first = "|".join(map(re.escape, sorted(pieces, key=len, reverse=True)))
+    steps = [tokenizer.pre_tokenizer] if tokenizer.pre_tokenizer else []
+    steps.append(pre_tokenizers.Split(Regex(longest_first), "isolated"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.model.ignore_merges = True
+
+
+def added_token(content: str, *, special: bool, **matching: bool) -> AddedToken:
+    """A token that is found in the text as it was typed, before that is cut into words."""
+    return AddedToken(content, special=special, normalized=False, **matching)
+
+
+def surround_documents(tokenizer: Tokenizer, first: str | None, last: str | None) -> None:
+    """Makes each document begin with the token `first`, and end with `last`, where given."""
+    ends = [
+        {"id": name, "ids": [tokenizer.token_to_id(token)], "tokens": [token]}
+        for name, token in (("first", first), ("last", last))
+        if token
+    ]
+    if ends:
+        template = f"{'first ' if first else ''}$A{' last' if last else ''}"
+        tokenizer.post_processor = processors.TemplateProcessing(template, None, ends)
+
+
+def save(tokenizer: Tokenizer) -> Path:
+    """The file is named by its content, so one that an older rule made is never taken for it."""
+    text = tokenizer.to_str()
+    path = cache_folder() / "tokenizers" / f"{digest(text)}.json"
+    if not path.is_file():
+        with atomic_file(path) as file:
+            file.write(text.encode())
+    return path

@@ -146,7 +146,7 @@ def describe(path: Path) -> Description:
     file = read_parts(path)
     try:
         _check_kind(file.values)
-        vocab, tokenizer, text = read_text_parts(_under("tokenizer.", file.values))
+        vocab, tokenizer, text = read_text_parts(file.values)
         model = _architecture(file, vocab)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

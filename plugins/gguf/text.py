@@ -1,39 +1,65 @@
-"""A GGUF's tokenizer, stop tokens and chat template."""
+"""A GGUF's tokenizer, stop tokens and chat template, as llama.cpp reads them."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt
+from pinfer_tune.plugins.gguf.splitting import ADDING_BOS, SPLITTINGS
+from pydantic import BaseModel, Field, NonNegativeInt
+from tokenizers import AddedToken, Tokenizer
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import validate
 from pinfer_tune.model.checkpoint import TextConfig
-from pinfer_tune.model.vocabulary import Kind, Splitting, Vocabulary, byte_level, sentence_piece
+from pinfer_tune.model.stop_tokens import CODE_ENDS, ends_only_a_message, stops_by_name
+from pinfer_tune.model.vocabulary import (
+    Kind,
+    Vocabulary,
+    added_token,
+    byte_level,
+    mark_spaces,
+    save,
+    sentence_piece,
+    surround_documents,
+)
 
-# A file only names its way of splitting words, so each model's published pattern stands here.
-_LEAD, _ENDINGS = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
-_CASED_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_LLAMA_3 = Splitting(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}", whole_words=True)
-_QWEN = Splitting(rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", composed=True)
-_TEKKEN = Splitting(rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True)
-_SPLITTINGS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA_3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
-    **dict.fromkeys(("smollm", "starcoder"), Splitting(single_digits=True)),
-    "gpt-2": Splitting(),
-    "refact": Splitting(),  # as Granite 3.1's own tokenizer; llama.cpp would split digits first
-    "olmo": Splitting(composed=True),
-    "tekken": _TEKKEN,
+# A role's token has its id under the key ROLE_token_id. The format misspells "separator".
+_STOP_ROLES = ("eos", "eot", "eom", *CODE_ENDS)
+_VARIABLES = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "eot": "eot_token",
+    "padding": "pad_token",
+    "unknown": "unk_token",
+    "seperator": "sep_token",
+    "cls": "cls_token",
+    "mask": "mask_token",
 }
-# A file has one id to stop at, where a chat model may end its turn with any of these.
-_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_FALCON_END = 11
+
+# llama.cpp takes these for control tokens, whatever type the file gives them.
+_INFILL_MARKERS = (
+    "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>",
+    "<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim-prefix>", "<fim-suffix>", "<fim-middle>",
+    "<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>",
+    "<|prefix|>", "<|suffix|>", "<|middle|>",
+    "<PRE>", "<SUF>", "<MID>", "\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>",
+    *(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),  # DeepSeek's
+)  # fmt: skip
+# And these it always shows, since they part a turn's thinking from its answer.
+_CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
+
+_CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class _Keys(BaseModel):
-    """Those under tokenizer.ggml."""
+    """Those under tokenizer.ggml, apart from the ids of single tokens."""
 
     model: str
     pre: str = "default"
@@ -41,53 +67,136 @@ class _Keys(BaseModel):
     token_type: list[int] = []
     scores: list[float] = []
     merges: list[str] = []
-    bos_token_id: NonNegativeInt | None = None
-    eos_token_id: NonNegativeInt | None = None
-    eot_token_id: NonNegativeInt | None = None
-    padding_token_id: NonNegativeInt | None = None
-    unknown_token_id: NonNegativeInt | None = None
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_space_prefix: bool = True
+    suppress_tokens: list[int] = []
+    nfc: bool | None = Field(None, alias="normalizer.nfc")
+    lowercase: bool = Field(False, alias="normalizer.lowercase")
+    strip_accents: bool = Field(False, alias="normalizer.strip_accents")
+    prepend_scheme: str = Field("never", alias="metaspace.prepend_scheme")
 
-    def special(self) -> dict[str, int]:
-        ids = {
-            "bos_token": self.bos_token_id,
-            "eos_token": self.eos_token_id,
-            "eot_token": self.eot_token_id,
-            "pad_token": self.padding_token_id,
-            "unk_token": self.unknown_token_id,
-        }
-        return {name: i for name, i in ids.items() if i is not None and i < len(self.tokens)}
+    @property
+    def adds_bos(self) -> bool:
+        if self.add_bos_token is None:
+            return self.model == "llama" or self.pre in ADDING_BOS
+        return self.add_bos_token
 
 
-def _tokenizer(keys: _Keys, kinds: list[int]) -> Path:
-    splitting, begins = _SPLITTINGS.get(keys.pre), keys.add_bos_token
-    if begins is None:
-        begins = keys.model == "llama" or splitting in (_LLAMA_3, _TEKKEN)
-    vocabulary = Vocabulary(keys.tokens, kinds, keys.special().get("bos_token") if begins else None)
-    if keys.model == "llama" and len(keys.scores) == len(keys.tokens):
-        return sentence_piece(vocabulary, keys.scores, space_first=keys.add_space_prefix)
-    if keys.model != "gpt2":
-        raise InputError(f"the tokenizer {keys.model!r} is not supported, or lacks its scores")
-    if not splitting:
+def _check(keys: _Keys) -> None:
+    if keys.model not in ("llama", "gpt2"):
+        raise InputError(f"the tokenizer {keys.model!r} is not supported; llama and gpt2 are")
+    if keys.model == "gpt2" and keys.pre not in SPLITTINGS:
+        remedy = "convert the model again, or give" if keys.pre == "default" else "give"
         raise InputError(
-            f"the pre-tokenizer {keys.pre!r} is not supported; these are: {', '.join(_SPLITTINGS)}"
+            f"the pre-tokenizer {keys.pre!r} is not supported; {remedy} its checkpoint instead"
         )
+    for name, listed in (("types", keys.token_type), ("scores", keys.scores)):
+        if listed and len(listed) < len(keys.tokens):
+            raise InputError(
+                f"the tokenizer has {len(keys.tokens)} tokens and {len(listed)} {name}"
+            )
+    for name, is_set in (
+        ("suppress_tokens", keys.suppress_tokens),
+        ("normalizer.lowercase", keys.lowercase),
+        ("normalizer.strip_accents", keys.strip_accents),
+        # llama.cpp reads this key for byte-level tokenizers only.
+        ("metaspace.prepend_scheme", keys.model == "gpt2" and keys.prepend_scheme != "never"),
+    ):
+        if is_set:
+            raise InputError(f"tokenizer.ggml.{name} is not supported")
+
+
+def _roles(keys: _Keys, values: dict[str, Any]) -> dict[str, int]:
+    """The id of each token that has a role. One that is outside the vocabulary is passed over."""
+    named = {key: value for key, value in values.items() if key.endswith("_token_id")}
+    given = validate(dict[str, NonNegativeInt], named, "tokenizer")
+    defaults = {}
+    if keys.model == "llama":
+        defaults = _SENTENCE_PIECE_IDS
+    elif keys.token_type[_FALCON_END : _FALCON_END + 1] == [Kind.CONTROL]:
+        # llama.cpp assumes Falcon's id, which in most other vocabularies is a comma.
+        defaults = {"bos": _FALCON_END, "eos": _FALCON_END}
+    return {
+        key.removesuffix("_token_id"): index
+        for key, index in (*defaults.items(), *given.items())
+        if index < len(keys.tokens)
+    }
+
+
+def _kinds(keys: _Keys, named_stops: list[str]) -> list[int]:
+    """The file's token types, with llama.cpp's corrections."""
+    corrected = dict.fromkeys((*named_stops, *_INFILL_MARKERS), Kind.CONTROL)
+    corrected |= dict.fromkeys(_CHANNEL_MARKERS, Kind.USER_DEFINED)
+    if ends_only_a_message(keys.tokens):
+        corrected["<|end|>"] = Kind.USER_DEFINED
+    kinds = keys.token_type or [Kind.NORMAL] * len(keys.tokens)
+    return [corrected.get(token, kind) for token, kind in zip(keys.tokens, kinds, strict=False)]
+
+
+def _added_tokens(vocabulary: Vocabulary, keys: _Keys, model_name: str) -> list[AddedToken]:
+    """No key says which tokens swallow the spaces beside them, so llama.cpp goes by names."""
+    is_phi_3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+    is_jina = keys.pre.startswith("jina-v2")
+    return [
+        added_token(
+            token,
+            special=kind != Kind.USER_DEFINED,
+            lstrip=is_jina and token == "<mask>",
+            rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, kind in zip(vocabulary.tokens, vocabulary.kinds, strict=True)
+        if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+    ]
+
+
+def _tokenizer(vocabulary: Vocabulary, keys: _Keys) -> Tokenizer:
+    if keys.model == "llama":
+        tokenizer = sentence_piece(vocabulary, keys.scores or [0.0] * len(keys.tokens))
+        mark_spaces(tokenizer, space_first=keys.add_space_prefix)
+        return tokenizer
+    splitting = SPLITTINGS[keys.pre]
+    if keys.nfc is not None:
+        splitting = replace(splitting, composed=keys.nfc)
     return byte_level(vocabulary, keys.merges, splitting)
 
 
-def read_text_parts(values: dict[str, Any]) -> tuple[int, Path, TextConfig]:
-    """From the keys under `tokenizer`: the vocabulary's size, a tokenizer.json, and the rest."""
-    keys = validate(_Keys, {k.removeprefix("ggml."): v for k, v in values.items()}, "tokenizer")
-    kinds = keys.token_type or [Kind.NORMAL] * len(keys.tokens)
-    if len(kinds) != len(keys.tokens):
-        raise InputError(f"the tokenizer has {len(keys.tokens)} tokens and {len(kinds)} types")
-    special, template = keys.special(), values.get("chat_template")
-    stops = {special[name] for name in ("eos_token", "eot_token") if name in special}
-    stops |= {i for i, t in enumerate(keys.tokens) if t in _STOPS and kinds[i] == Kind.CONTROL}
-    text = TextConfig(
-        tuple(sorted(stops)),
-        template if isinstance(template, str) else None,
-        {name: keys.tokens[index] for name, index in special.items()},
-    )
-    return len(keys.tokens), _tokenizer(keys, kinds), text
+def _chat_template(values: dict[str, Any], first: str | None) -> str | None:
+    """`first` is the token that begins every document. llama.cpp begins a chat with it too."""
+    template = values.get("chat_template")
+    if template == "chatml":
+        template = values.get("chat_template.tool_use") or _CHATML
+    elif not template:
+        template = values.get("chat_template.tool_use")
+    if not isinstance(template, str) or "{" not in template:  # a bare name holds no message
+        return None
+    if first and "bos_token" not in template and first not in template:
+        # Jinja drops the line break after a comment, and the template still starts a line.
+        return "{{ bos_token }}{# add_bos_token #}\n" + template
+    return template
+
+
+def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
+    """From all of a file's keys: the vocabulary's size, a tokenizer.json, and the rest."""
+    values = {
+        key.removeprefix("tokenizer.").removeprefix("ggml."): value
+        for key, value in header.items()
+        if key.startswith("tokenizer.")
+    }
+    keys = validate(_Keys, values, "tokenizer")
+    _check(keys)
+    roles = _roles(keys, values)
+    variables = {name: keys.tokens[roles[r]] for r, name in _VARIABLES.items() if r in roles}
+    first = variables.get("bos_token") if keys.adds_bos else None
+    last = variables.get("eos_token") if keys.add_eos_token else None
+
+    named_stops = stops_by_name(set(keys.tokens), except_roles=roles)
+    stops = {keys.tokens.index(token) for token in named_stops}
+    stops |= {roles[role] for role in _STOP_ROLES if role in roles}
+
+    vocabulary = Vocabulary(keys.tokens, _kinds(keys, named_stops))
+    tokenizer = _tokenizer(vocabulary, keys)
+    tokenizer.add_tokens(_added_tokens(vocabulary, keys, str(header.get("general.name", ""))))
+    surround_documents(tokenizer, first, last)
+    text = TextConfig(tuple(sorted(stops)), _chat_template(values, first), variables)
+    return len(keys.tokens), save(tokenizer), text

@@ -33,7 +33,7 @@ class HuggingFaceReader:
     def describe(self, model: str) -> Description:
         from pinfer_tune.plugins.huggingface.config import architecture
         from pinfer_tune.plugins.huggingface.source import Source
-        from pinfer_tune.plugins.huggingface.text import text_config, tokenizer_json
+        from pinfer_tune.plugins.huggingface.text import read_text_parts
         from pinfer_tune.plugins.huggingface.weights import has_own_head
 
         source = Source(model)
@@ -45,8 +45,8 @@ class HuggingFaceReader:
         source.refuse_changes_to_weights()
         if shape.transformer and shape.transformer.tied_head and has_own_head(source):
             shape = replace(shape, transformer=replace(shape.transformer, tied_head=False))
-        text = text_config(source, config)
-        return Description(source.name, shape, tokenizer_json(source, shape.name, text), text)
+        tokenizer, text = read_text_parts(source, config, shape)
+        return Description(source.name, shape, tokenizer, text)
 
     def weights(self, description: Description) -> Weights:
         from pinfer_tune.plugins.huggingface.source import Source

@@ -1,36 +1,49 @@
-"""A checkpoint's tokenizer, stop tokens and chat template."""
+"""A checkpoint's stop tokens and chat template, and the tokenizer that goes with them."""
 
 from pathlib import Path
 from typing import Any
 
 from pinfer_tune.plugins.huggingface.source import Source
-from pydantic import BaseModel, NonNegativeInt
+from pinfer_tune.plugins.huggingface.tokenizer import (
+    SENTENCE_PIECE,
+    WHOLE_TOKENIZER,
+    CheckpointTokenizer,
+    read_tokenizer,
+)
+from pinfer_tune.plugins.huggingface.tokenizer_settings import optional_json, read_settings
+from pydantic import BaseModel
+from tokenizers import AddedToken, Tokenizer
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import read_json, read_text, validate
+from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import TextConfig
-from pinfer_tune.model.vocabulary import Kind, Splitting, Vocabulary, byte_level, sentence_piece
+from pinfer_tune.model.stop_tokens import stops_by_name
 
-_SENTENCE_PIECE = "tokenizer.model"
+# These keys of generation_config.json forbid or force tokens, however a request samples.
+_TOKEN_RULES = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "exponential_decay_length_penalty",
+)
+
+# The eos_token_id that transformers assumes where config.json leaves it out.
+_LLAMA_STOP = 2
+_FAMILY_STOPS = {"olmoe": 50279, "qwen2": None, "qwen3": None, "qwen3_moe": None}
 
 
 class _Stops(BaseModel):
     eos_token_id: int | list[int] | None = None
 
 
-class _Added(BaseModel):
-    content: str
-    special: bool = False
-
-
-class _Settings(BaseModel):
-    add_bos_token: bool = True
-    added_tokens_decoder: dict[NonNegativeInt, _Added] = {}
-
-
-def _optional_json(source: Source, name: str) -> dict[str, Any]:
-    path = source.find(name)
-    return read_json(path) if path else {}
+class _Generation(_Stops):
+    stop_strings: str | list[str] | None = None
+    min_length: int | None = None
+    min_new_tokens: int | None = None
 
 
 def declared_text(source: Source) -> dict[str, Any]:
@@ -39,9 +52,9 @@ def declared_text(source: Source) -> dict[str, Any]:
     Tuned configs hold a digest of this, so it must never change for the same files.
     """
     config = read_json(source.config())
-    generation = _optional_json(source, "generation_config.json")
+    generation = optional_json(source, "generation_config.json")
     stops = validate(_Stops, config | generation, source.name).eos_token_id
-    tokenizer = _optional_json(source, "tokenizer_config.json")
+    tokenizer = optional_json(source, "tokenizer_config.json")
 
     template = tokenizer.get("chat_template")
     if path := source.find("chat_template.jinja"):
@@ -62,74 +75,83 @@ def declared_text(source: Source) -> dict[str, Any]:
     }
 
 
-def text_config(source: Source, config: dict[str, Any]) -> TextConfig:
-    return TextConfig(**declared_text(source))
-
-
 def tokenizer_files(source: Source, kind: str) -> list[Path]:
     """Those that the tokenizer comes from."""
-    if path := source.find("tokenizer.json") or source.find(_SENTENCE_PIECE):
+    if path := source.find(WHOLE_TOKENIZER) or source.find(SENTENCE_PIECE):
         return [path]
     if kind == "opt":  # these two do not say how words are split, and OPT's way is known
         return [source.file("vocab.json"), source.file("merges.txt")]
-    raise InputError(f"{source.name} has no tokenizer.json or {_SENTENCE_PIECE}")
+    raise InputError(f"{source.name} has no {WHOLE_TOKENIZER} or {SENTENCE_PIECE}")
 
 
-def _vocabulary(
-    source: Source, text: TextConfig, own: list[tuple[str, int]], bos: str
-) -> Vocabulary:
-    """The model's own tokens and their kinds, with those that the other files add."""
-    settings = validate(_Settings, _optional_json(source, "tokenizer_config.json"), source.name)
-    older = validate(dict[str, int], _optional_json(source, "added_tokens.json"), source.name)
-    added = {index: _Added(content=token) for token, index in older.items()}
-    for index, token in sorted((added | settings.added_tokens_decoder).items()):
-        if index > len(own):
-            raise InputError(f"{source.name} adds the token {index}, but none before it")
-        if index == len(own):
-            own.append((token.content, Kind.CONTROL if token.special else Kind.USER_DEFINED))
-    bos = text.special_tokens.get("bos_token", bos)
-    tokens, special = [token for token, _ in own], {bos, *text.special_tokens.values()}
-    kinds = [Kind.CONTROL if t in special and kind != Kind.UNKNOWN else kind for t, kind in own]
-    begins = settings.add_bos_token and bos in tokens
-    return Vocabulary(tokens, kinds, tokens.index(bos) if begins else None)
+def _read_generation(source: Source) -> _Generation:
+    given = optional_json(source, "generation_config.json")
+    generation = validate(_Generation, given, f"{source.name}: generation_config.json")
+    refused = [name for name in _TOKEN_RULES if given.get(name) not in (None, [], {})]
+    if (generation.min_length or 0) > 1:  # it counts the prompt, which has at least one token
+        refused.append("min_length")
+    if generation.min_new_tokens:
+        refused.append("min_new_tokens")
+    if refused:
+        raise InputError(f"{source.name}: {refused[0]} in generation_config.json is not supported")
+    return generation
 
 
-def _from_sentence_piece(source: Source, text: TextConfig, path: Path) -> Path:
-    try:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
-    except ImportError as error:
+def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokenizer) -> list[int]:
+    generation, tokenizer = _read_generation(source), read.tokenizer
+    # The two are not joined: config.json often keeps an id from another model's vocabulary.
+    given = generation.eos_token_id
+    if given is None or given == []:
+        given = validate(_Stops, config, source.name).eos_token_id
+    stops = [given] if isinstance(given, int) else list(given or ())
+    by_id = tokenizer.get_added_tokens_decoder()
+    if not stops and "eos_token_id" not in config:
+        usual = _FAMILY_STOPS.get(config["model_type"], _LLAMA_STOP)
+        stops = [i for i in by_id if i == usual]  # in another vocabulary, that id is a word
+
+    added = {token.content for token in by_id.values()}
+    strings = generation.stop_strings or []
+    strings = [strings] if isinstance(strings, str) else strings
+    if longer := [string for string in strings if string not in added]:
         raise InputError(
-            f"{source.name} has only a {_SENTENCE_PIECE}; install pinfer-tune's "
-            "sentencepiece extra to read it"
-        ) from error
-    try:
-        model = ModelProto.FromString(path.read_bytes())
-    except Exception as error:  # protobuf's own
-        raise InputError(f"{path} is not a SentencePiece model") from error
-    trainer, normaliser = model.trainer_spec, model.normalizer_spec
-    for found, what in (
-        (not model.pieces, "is not a SentencePiece model"),
-        (trainer.model_type != trainer.BPE, "is not a BPE model"),
-        (normaliser.precompiled_charsmap, f"normalises text by {normaliser.name}"),
-        (normaliser.remove_extra_whitespaces, "removes extra spaces"),
-    ):
-        if found:
-            raise InputError(f"{path} {what}, which is not supported; add a tokenizer.json")
-    vocabulary = _vocabulary(source, text, [(p.piece, p.type) for p in model.pieces], "<s>")
-    scores = [piece.score for piece in model.pieces]
-    return sentence_piece(vocabulary, scores, space_first=normaliser.add_dummy_prefix)
+            f"{source.name}: stop_strings in generation_config.json is supported for added "
+            f"tokens only, and {longer[0]!r} is not one"
+        )
+    own = [read.special_tokens.get(name) for name in ("eos_token", "eot_token", "eom_token")]
+    ids = [
+        tokenizer.token_to_id(token) for token in (*own, *strings, *stops_by_name(added)) if token
+    ]
+    return list(dict.fromkeys(stops + [index for index in ids if index is not None]))
 
 
-def tokenizer_json(source: Source, kind: str, text: TextConfig) -> Path:
-    path, *others = tokenizer_files(source, kind)
-    if path.name == _SENTENCE_PIECE:
-        return _from_sentence_piece(source, text, path)
-    if not others:
-        return path
-    ids = validate(dict[str, int], read_json(path), path)
-    if sorted(ids.values()) != list(range(len(ids))):
-        raise InputError(f"{path} does not number its tokens from 0")
-    own: list[tuple[str, int]] = [(t, Kind.NORMAL) for t in sorted(ids, key=ids.__getitem__)]
-    lines = read_text(others[0]).split("\n")
-    merges = [line for line in lines if line and not line.startswith("#version")]
-    return byte_level(_vocabulary(source, text, own, "</s>"), merges, Splitting())
+def _make_special(tokenizer: Tokenizer, stops: list[int]) -> None:
+    """A marker that ends a turn is no part of the answer, even if its file calls it ordinary."""
+    added = tokenizer.get_added_tokens_decoder()
+    ordinary = [added[index] for index in stops if index in added and not added[index].special]
+    tokenizer.add_tokens([AddedToken(**t.__getstate__() | {"special": True}) for t in ordinary])
+
+
+def _chat_template(source: Source) -> str | None:
+    if template := declared_text(source)["chat_template"]:
+        return str(template)
+    if (path := source.folder / "additional_chat_templates" / "default.jinja").is_file():
+        return read_text(path)
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        template = optional_json(source, name).get("chat_template")
+        if isinstance(template, dict):  # several, by name
+            template = template.get("default")
+        if template and isinstance(template, str):
+            return template
+    return None
+
+
+def read_text_parts(
+    source: Source, config: dict[str, Any], model: Architecture
+) -> tuple[Path, TextConfig]:
+    """A tokenizer.json, and the rest."""
+    assert model.transformer
+    files, settings = tokenizer_files(source, model.name), read_settings(source, config)
+    read = read_tokenizer(files, settings, model.transformer.vocab)
+    stops = _stop_tokens(source, config, read)
+    _make_special(read.tokenizer, stops)
+    return read.file(), TextConfig(tuple(stops), _chat_template(source), read.special_tokens)

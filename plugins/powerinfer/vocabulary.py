@@ -9,10 +9,10 @@ import tokenizers
 from pinfer_tune.plugins.powerinfer.container import Value
 
 from pinfer_tune.errors import InputError
+from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.store import Store
-from pinfer_tune.model.vocabulary import Kind
+from pinfer_tune.model.vocabulary import SPACE, Kind
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 
 Json = dict[str, Any]
@@ -38,9 +38,9 @@ def _steps(step: Json | None) -> list[Json]:
 
 def _marks_spaces(step: Json) -> bool:
     return step in (
-        {"type": "Prepend", "prepend": _SPACE},
-        {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
-    ) or (step["type"] == "Metaspace" and step["replacement"] == _SPACE and not step["split"])
+        {"type": "Prepend", "prepend": SPACE},
+        {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+    ) or (step["type"] == "Metaspace" and step["replacement"] == SPACE and not step["split"])
 
 
 def _splits_as_gpt2(step: Json) -> bool:
@@ -86,6 +86,22 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> Value:
     return np.array([-ranks.get(token, len(merges)) for token in tokens], np.float32)
 
 
+def _first_tokens(tokenizer: tokenizers.Tokenizer) -> list[int]:
+    """Those that begin every document."""
+    if tokenizer.encode("a").special_tokens_mask[-1:] == [1]:
+        raise _refusal("it puts no token after a text, and this model does")
+    first: list[int] = tokenizer.encode("").ids
+    return first
+
+
+def _stop_token(tokenizer: tokenizers.Tokenizer, text: TextConfig) -> int:
+    """PowerInfer stops at one only. The tokenizer's own is the one that a fine-tune updates."""
+    if not text.stop_tokens:
+        raise _refusal("the model names no token to stop at, so it would choose one itself")
+    own: int | None = tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))
+    return text.stop_tokens[0] if own is None else own
+
+
 def vocabulary(store: Store) -> Vocabulary:
     assert store.architecture.transformer
     # Through the library, which fills in defaults and brings older spellings up to date.
@@ -98,14 +114,12 @@ def vocabulary(store: Store) -> Vocabulary:
     )
     _check(model, steps)
     tokens, kinds = _listed(content, store.architecture.transformer.vocab)
-    first, stops = tokenizer.encode("").ids, store.manifest.text.stop_tokens
-    if not stops:
-        raise _refusal("the model names no token to stop at, so it would choose one itself")
+    first, stop = _first_tokens(tokenizer), _stop_token(tokenizer, store.manifest.text)
     values: dict[str, Value] = {
         "tokens": tokens,
         "token_type": np.array(kinds, np.int32),
-        "bos_token_id": np.uint32([*first, *stops][0]),
-        "eos_token_id": np.uint32(stops[0]),
+        "bos_token_id": np.uint32([*first, stop][0]),
+        "eos_token_id": np.uint32(stop),
     }
     if Kind.UNKNOWN in kinds:
         values["unknown_token_id"] = np.uint32(kinds.index(Kind.UNKNOWN))
