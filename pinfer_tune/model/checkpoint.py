@@ -75,6 +75,12 @@ class Reader(Protocol):
 
     def accepts(self, model: str) -> bool: ...
 
+    def local_files(self, model: str) -> list[Path]:
+        """The files on this machine that the model is read from, found without the network.
+
+        Empty unless its weights are among them.
+        """
+
     def describe(self, model: str) -> Description:
         """Quick: a budget is checked against this before any large download."""
 
