@@ -39,7 +39,7 @@ class _Graph:
             for tokens in shapes
         }
         # Any other provider has compiled its own copies, and the budget has room for only those.
-        self._weights = weights if provider.kind == "cpu" else None
+        self._weights = weights if provider.uses_weights_in_place else None
 
     def run(self, inputs: Floats, scales: Floats, biases: Floats, threshold: float) -> Floats:
         tokens = 1 if len(inputs) == 1 else BATCH

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime as ort
 from pinfer_tune.backends.onnx.graph import graph
+from pinfer_tune.backends.onnx.registration import plugin_devices
 
 from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.model.quants import Floats
@@ -26,11 +28,27 @@ class Provider:
     name: str
     kind: Literal["npu", "cpu", "unknown"]
     options: Mapping[str, str]
+    plugin: str = ""  # the module that brings it, where it is no part of onnxruntime's build
+    device: Any = field(default=None, repr=False)  # of a plugin, once that is registered
+
+    @property
+    def is_installed(self) -> bool:
+        if self.plugin:
+            return find_spec(self.plugin) is not None
+        return self.name + _SUFFIX in ort.get_available_providers()
+
+    @property
+    def uses_weights_in_place(self) -> bool:
+        """Any other compiles its own copy, even where a CPU emulates its device."""
+        return self.name == "CPU"
 
 
 _CORE_ML = {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndNeuralEngine"}
 _PROVIDERS = (  # the best first
+    # The plugin refuses enable_htp_fp16_precision unless the chip's model is given too.
+    Provider("QNN", "npu", {"backend_type": "htp"}, "onnxruntime_qnn"),
     Provider("QNN", "npu", {"backend_type": "htp", "enable_htp_fp16_precision": "1"}),
+    Provider("OpenVINO", "npu", {}, "onnxruntime_ep_openvino"),
     Provider("OpenVINO", "npu", {"device_type": "NPU"}),
     Provider("CoreML", "unknown", _CORE_ML),  # it may use the CPU, and does not tell
     Provider("CPU", "cpu", {}),
@@ -45,7 +63,7 @@ def session(
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
     options.enable_cpu_mem_arena = False
     options.add_external_initializers(list(weights), list(weights.values()))
-    if provider.kind == "cpu":
+    if provider.uses_weights_in_place:
         options.add_session_config_entry("session.disable_prepacking", "1")
         for name, value in weights.items():
             options.add_initializer(name, value)
@@ -53,6 +71,9 @@ def session(
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    if provider.plugin:
+        options.add_provider_for_devices([provider.device], dict(provider.options))
+        return ort.InferenceSession(model, options, enable_fallback=False)
     wanted = [(provider.name + _SUFFIX, dict(provider.options))]
     return ort.InferenceSession(model, options, providers=wanted, enable_fallback=False)
 
@@ -78,30 +99,51 @@ def _ran_on(provider: Provider) -> set[str]:
     return {name.removesuffix(_SUFFIX) for name in named if name}
 
 
-def _failure(provider: Provider) -> str | None:
-    if provider.name + _SUFFIX not in ort.get_available_providers():
-        return "this build of onnxruntime lacks it"
+def _on_its_device(provider: Provider, *, named: bool) -> Provider:
+    """Without an NPU, a plugin may offer to emulate one on the CPU. That is used only if named."""
+    devices = plugin_devices(provider.plugin, provider.name + _SUFFIX)
+    if "npu" in devices:
+        return replace(provider, device=devices["npu"])
+    if named and "cpu" in devices:
+        return replace(provider, device=devices["cpu"], kind="cpu")
+    raise InputError("its plugin finds no NPU")
+
+
+def _tried(provider: Provider, *, named: bool) -> Provider | str:
+    """The provider, ready for use, or else why it cannot run the graph."""
     try:
-        ran = _ran_on(provider)
+        ready = _on_its_device(provider, named=named) if provider.plugin else provider
+        ran = _ran_on(ready)
     except Exception as error:  # the runtime's errors have no class in common
         return " ".join(str(error).split())
-    return None if ran == {provider.name} else f"the graph ran on {' and '.join(sorted(ran))}"
+    return ready if ran == {provider.name} else f"the graph ran on {' and '.join(sorted(ran))}"
+
+
+def _installed() -> list[Provider]:
+    """A plugin stands in for the built-in provider of its name."""
+    found: dict[str, Provider] = {}
+    for provider in _PROVIDERS:
+        if provider.name not in found and provider.is_installed:
+            found[provider.name] = provider
+    return list(found.values())
 
 
 @cache
 def chosen_provider() -> tuple[Provider, Processor]:
     """The best that runs a whole graph, or the one that the user names."""
     wanted = os.environ.get(_VARIABLE, "").strip().lower().removesuffix(_SUFFIX.lower())
-    candidates = [one for one in _PROVIDERS if wanted in ("", one.name.lower())]
-    if not candidates:
-        raise unknown(_VARIABLE, wanted, [one.name.lower() for one in _PROVIDERS])
+    names = {provider.name.lower(): provider.name for provider in _PROVIDERS}
+    if wanted and wanted not in names:
+        raise unknown(_VARIABLE, wanted, names)
     failures: list[str] = []
-    for provider in candidates:
-        if not (failure := _failure(provider)):
-            name = f"{provider.name}{_SUFFIX} of ONNX Runtime {ort.__version__}"
-            if provider.kind == "cpu" and not wanted:
-                name += f" ({'; '.join(failures) or 'an NPU needs its QNN or OpenVINO build'})"
-            return provider, Processor(provider.kind, name)
-        if wanted or provider.name + _SUFFIX in ort.get_available_providers():
-            failures.append(f"{provider.name}: {failure}")
-    raise InputError(f"no provider runs the graph ({'; '.join(failures)})")
+    for candidate in (one for one in _installed() if wanted in ("", one.name.lower())):
+        provider = _tried(candidate, named=bool(wanted))
+        if isinstance(provider, str):
+            failures.append(f"{candidate.name}: {provider}")
+            continue
+        name = f"{provider.name}{_SUFFIX} of ONNX Runtime {ort.__version__}"
+        if provider.kind == "cpu" and not wanted:
+            name += f" ({'; '.join(failures) or 'an NPU needs its QNN or OpenVINO provider'})"
+        return provider, Processor(provider.kind, name)
+    cause = "; ".join(failures) or f"{names[wanted]}: it is not installed"
+    raise InputError(f"no provider runs the graph ({cause})")

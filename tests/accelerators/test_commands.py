@@ -1,6 +1,7 @@
 """The opencl and onnx backends as a user meets them, on whatever processor they find."""
 
 import os
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -127,7 +128,8 @@ class TestOpencl:
 def test_a_provider_that_did_not_run_the_graph_is_not_reported(accelerator):
     import onnxruntime
 
-    if "QNNExecutionProvider" in onnxruntime.get_available_providers():
+    built_in = "QNNExecutionProvider" in onnxruntime.get_available_providers()
+    if built_in or find_spec("onnxruntime_qnn"):
         pytest.skip("needs a build without QNN")
     found = sighting(accelerator, PINFER_TUNE_ONNX_PROVIDER="qnn")
     assert found["processor"] is None
