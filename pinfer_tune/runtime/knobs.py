@@ -47,6 +47,9 @@ class Knob:
     idle: str = ""  # why it is searched only where the user asks
     lossy: bool = False
     start: Value | None = None  # of the search, where the default is no choice
+    redundant: tuple[Value, ...] = ()  # values that act like a choice, so only --set tries them
+    rounds: bool = False  # it changes how results are rounded, so a winner is checked
+    locked: str = ""  # why even --set cannot move it from its default
 
     @property
     def numbers(self) -> list[int | float]:
@@ -57,7 +60,8 @@ class Knob:
         return len(self.numbers) == len(self.choices)
 
     def _value(self, text: str) -> Value:
-        named = {str(value).lower() or "unset": value for value in (*self.choices, self.default)}
+        values = (*self.choices, *self.redundant, self.default)
+        named = {str(value).lower() or "unset": value for value in values}
         if (word := text.strip().lower() or "unset") in named:
             return named[word]
         if not self.numbers:
@@ -87,6 +91,8 @@ class Knob:
     def narrowed(self, text: str) -> "Knob":
         """To one value, a list or a range. As for our own knobs, that holds for the default too."""
         choices = self._asked(text)
+        if self.locked and choices != [self.default]:
+            raise InputError(f"{self.name}={text} {self.locked}")
         default, numbers = self.default, [one for one in choices if not isinstance(one, str)]
         if default not in choices:
             near = self.start if isinstance(default, str) else default

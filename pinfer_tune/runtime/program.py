@@ -22,7 +22,7 @@ class Job:
     objective: str
     context: int
     memory_bytes: int | None
-    max_kl: float | None
+    max_kl: float | None  # None leaves a description to its own limits, and is 0 for a plugin
     time_s: float
 
 
@@ -49,7 +49,10 @@ class Program(Protocol):
         """Raises RunError, or one of its kinds."""
 
     def check(self, values: "Values", bounds: "Bounds") -> Quality:
-        """Once for each setting of the lossy knobs. Raises WrongAnswerError if it is poor."""
+        """Once for each setting of the knobs that are lossy or round.
+
+        Raises WrongAnswerError if its quality is poor.
+        """
 
     def launch(self, values: "Values") -> "Launch":
         """The command to deploy."""

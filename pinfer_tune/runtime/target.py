@@ -34,6 +34,7 @@ class RuntimeTarget:
     ) -> None:
         self._program, self._space, self._memory_bytes = program, space, memory_bytes
         self._clock, self._text, self.notes = clock, text, list[str]()
+        self._lossless = tuple(knob.default for knob in program.knobs if knob.lossy)
         self.default, self.pilot, self.run_s = self._first_run()
         started = pauses.awake_s()
         try:
@@ -41,8 +42,8 @@ class RuntimeTarget:
         except RunError as error:
             raise RunError(f"the default config fails its check: {text.masked(error)}") from None
         self._check_s = max(pauses.awake_s() - started, _CHECK_RUNS * self.run_s)
-        # For each setting of the lossy knobs: its quality, or what is wrong with it.
-        self._checked: dict[tuple[Value, ...], Quality | str] = {self._lossy(self.default): quality}
+        # For each setting of the knobs that change the outputs: its quality, or what is wrong.
+        self._checked: dict[tuple[Value, ...], Quality | str] = {self._key(self.default): quality}
 
     def _stand_ins(self) -> list[Setting]:
         """For a default that takes too much memory, the most frugal first."""
@@ -91,8 +92,12 @@ class RuntimeTarget:
     def _lossy(self, params: Setting) -> tuple[Value, ...]:
         return tuple(params.root[knob.name] for knob in self._space.knobs if knob.lossy)
 
+    def _key(self, params: Setting) -> tuple[Value, ...]:
+        knobs = (knob for knob in self._space.knobs if knob.lossy or knob.rounds)
+        return tuple(params.root[knob.name] for knob in knobs)
+
     def quality(self, params: Setting) -> Quality:
-        found = self._checked.get(self._lossy(params))
+        found = self._checked.get(self._key(params))
         return found if isinstance(found, Quality) else Quality()
 
     def suggest(self, chooser: Chooser) -> Setting | None:
@@ -100,13 +105,13 @@ class RuntimeTarget:
         if params and self.default != self._space.default:  # keep what made the stand-in fit
             idle = {k.name: self.default.root[k.name] for k in self._space.knobs if k.idle}
             params = Setting(params.root | idle)
-        return (
-            None if params and isinstance(self._checked.get(self._lossy(params)), str) else params
-        )
+        return None if params and isinstance(self._checked.get(self._key(params)), str) else params
 
     def trial(self, params: Setting, timeout_s: float, least_tokens_per_s: float) -> Run:
         with self._text.kept_out_of_faults():
             speed = self._run(params, timeout_s, confirming=False)
+        if self._lossy(params) == self._lossy(self.default) == self._lossless:
+            return Run(speed)  # a change of rounding is checked only if it becomes a finalist
         try:
             self.verify(params, self._clock.left_s)
         except HangError:
@@ -123,11 +128,11 @@ class RuntimeTarget:
         return None
 
     def verifying_runs(self, params: Setting) -> float:
-        """A trial has done it, unless that was in an earlier run."""
-        return 0 if self._lossy(params) in self._checked else self._check_s / self.run_s
+        """None, where a trial of this run has checked the same outputs."""
+        return 0 if self._key(params) in self._checked else self._check_s / self.run_s
 
     def verify(self, params: Setting, timeout_s: float) -> Setting:
-        if (key := self._lossy(params)) not in self._checked:
+        if (key := self._key(params)) not in self._checked:
             bounds = Bounds(min(timeout_s, _HUNG * self._check_s))
             try:
                 with self._text.kept_out_of_faults():

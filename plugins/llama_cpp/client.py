@@ -18,7 +18,7 @@ from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES
 
 from pinfer_tune.errors import RunError, WrongAnswerError
 from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.watching import Bounds, Child, watched
+from pinfer_tune.runtime.watching import Bounds, Child, QuotingError, last_words, watched
 
 _LIKELIEST, _POLL_S, _LONGEST_SOCKET_FOLDER = 40, 0.02, 70
 _TINY = 1e-9
@@ -55,9 +55,8 @@ class _Client:
         except (OSError, http.client.HTTPException) as error:
             raise self.child.failure() from error
         if status != http.HTTPStatus.OK:
-            raise RunError(
-                f"llama-server answered {status}: {content[:200].decode(errors='replace')}"
-            )
+            quote = last_words(content.decode(errors="replace"), secrets=self.child.secrets)
+            raise QuotingError(f"llama-server answered {status}", quote)
         return json.loads(content.decode(errors="replace"))
 
     def tokens(self, text: str, count: int) -> list[int]:
@@ -78,15 +77,23 @@ class _Client:
 
 
 @contextmanager
-def _serving(launch: Launch, bounds: Bounds) -> Iterator[_Client]:
-    bounds = replace(bounds, hidden=VARIABLES)
+def private_socket() -> Iterator[str]:
+    """An address for a server, in a new folder that only this user can enter."""
     too_long = len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_SOCKET_FOLDER
     with TemporaryDirectory(dir="/tmp" if too_long else None) as folder:
-        address = str(Path(folder, "server.sock"))
-        with watched(Launch((*launch.command, "--host", address)), bounds) as child:
-            client = _Client(child, address)
-            client.await_model()
-            yield client
+        yield str(Path(folder, "server.sock"))
+
+
+@contextmanager
+def _serving(launch: Launch, bounds: Bounds) -> Iterator[_Client]:
+    bounds = replace(bounds, hidden=VARIABLES)
+    with (
+        private_socket() as address,
+        watched(Launch((*launch.command, "--host", address)), bounds) as child,
+    ):
+        client = _Client(child, address)
+        client.await_model()
+        yield client
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,8 @@ def time_server(launch: Launch, bounds: Bounds, text: str, prompt: int, tokens: 
             found = client.complete(ids, tokens, ignore_eos=True)
         except RunError:
             found = client.complete(ids, tokens, grammar=_ASCII)
+    if (timed := found["timings"]["predicted_n"]) < tokens:
+        raise RunError(f"llama-server stopped after {timed} of the {tokens} tokens to be timed")
     speed = found["timings"]["predicted_per_second"]
     return Timing(speed, prompt_s, client.child.peak_rss_bytes, likeliest)
 

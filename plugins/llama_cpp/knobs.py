@@ -1,9 +1,11 @@
 """The knobs that are worth a search, for one llama-server, model and objective."""
 
 import os
+import resource
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from pinfer_tune.plugins.llama_cpp.build import Build
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect
 
 from pinfer_tune.cores import usable_cores
@@ -14,46 +16,101 @@ FRUGAL: Values = {"repack": "off", "load_mode": "auto", "ubatch_size": 128, "fla
 _STEPS = 8
 
 
+@dataclass(frozen=True)
+class Situation:
+    """All that decides which knobs can change anything."""
+
+    build: Build
+    gpus: int
+    objective: str
+    prompt_tokens: int
+    allows_loss: bool
+    layers: int
+    experts: bool
+    quantised: bool
+    weight_bytes: int
+
+
 def _ladder(most: int, *others: int) -> tuple[int, ...]:
     return tuple(sorted({*(round(most * step / _STEPS) for step in range(_STEPS + 1)), *others}))
 
 
 def _knob(name: str, *choices: Value, idle: str = "", start: Value | None = None) -> Knob:
-    return Knob(name, KNOBS[name][1], choices, idle, name.startswith("cache_type"), start)
+    return Knob(name, KNOBS[name][1], choices, idle, start=start)
 
 
-def _all(objective: str, layers: int, *, experts: bool, gpu: bool) -> Iterator[Knob]:
-    cores = usable_cores()
+def _without(knob: Knob, *redundant: Value) -> Knob:
+    choices = tuple(choice for choice in knob.choices if choice not in redundant)
+    return replace(knob, choices=choices, redundant=redundant)
+
+
+def _can_lock(size_bytes: int) -> bool:
+    """Otherwise llama.cpp only warns, and runs as it would without locking."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return limit == resource.RLIM_INFINITY or limit >= size_bytes or os.geteuid() == 0
+
+
+def _threads_and_batches(situation: Situation) -> Iterator[Knob]:
+    cores, objective = usable_cores(), situation.objective
     logical = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     threads = [n for n in _ladder(cores, cores - 1, min(logical, 2 * cores)) if n]
     decoding = "" if objective == "speed" else "since they change only decoding"
     prompts = "" if objective == "ttft" else "since they change only prompts (see --objective ttft)"
     yield _knob("threads", *threads, idle=decoding, start=cores)
     yield _knob("threads_batch", *threads, idle=prompts, start=cores)
-    yield _knob("batch_size", 128, 256, 512, 1024, 2048, 4096, idle=prompts)
-    yield _knob("ubatch_size", 32, 64, 128, 256, 512, 1024, 2048, idle=prompts)
-    yield _knob("flash_attn", "auto", "off", "on")
-    yield _knob("load_mode", "auto", "none", "dio", "mmap+mlock")
-    yield _knob("repack", "on", "off")
-    yield _knob("poll", 0, 50, 100)
-    if gpu:
-        yield _knob("gpu_layers", "auto", *reversed(_ladder(layers + 1)))
-    if gpu and experts:
-        yield _knob("cpu_moe_layers", *_ladder(layers))
+
+    # Work is done a ubatch at a time. A larger batch only lets several GPUs overlap theirs.
+    capping = "" if situation.gpus > 1 else "since it only caps ubatch_size"
+    yield _knob("batch_size", 128, 256, 512, 1024, 2048, 4096, idle=prompts or capping)
+    ubatch = _knob("ubatch_size", 32, 64, 128, 256, 512, 1024, 2048, idle=prompts)
+    whole = [size for size in ubatch.numbers if size >= situation.prompt_tokens]
+    yield ubatch if prompts else _without(ubatch, *whole[1:])
+
+
+def _kernels_and_loading(situation: Situation) -> Iterator[Knob]:
+    # A CPU always has flash attention, so there auto is on.
+    flash = replace(_knob("flash_attn", "auto", "off", "on"), rounds=True)
+    yield flash if situation.gpus else _without(flash, "on")
+
+    # dio leaves the weights where none does. It differs only in the load, which is not timed.
+    loading = _knob("load_mode", "auto", "none", "dio", "mmap+mlock")
+    yield _without(loading, "dio", *([] if _can_lock(situation.weight_bytes) else ["mmap+mlock"]))
+
+    repacks = situation.build.repacks(quantised=situation.quantised)
+    unpacked = "" if repacks else "since this build repacks none of this model's weights"
+    yield replace(_knob("repack", "on", "off", idle=unpacked), rounds=True)
+    openmp = "" if situation.build.polls else "since a build with OpenMP ignores it"
+    yield _knob("poll", 0, 50, 100, idle=openmp)
+
+
+def _offloading(situation: Situation) -> Iterator[Knob]:
+    if situation.gpus:
+        yield _knob("gpu_layers", "auto", *reversed(_ladder(situation.layers + 1)))
+    if situation.gpus and situation.experts:
+        yield _knob("cpu_moe_layers", *_ladder(situation.layers))
         yield _knob("moe_cache_mib", 0, 256, 512, 1024, 2048, 4096, 8192)
+
+
+def _lossy(situation: Situation) -> Iterator[Knob]:
+    idle = "since they are lossy, unless --set lists values and --max-kl is above 0"
+    locked = "" if situation.allows_loss else "is lossy, so it needs a --max-kl above 0"
     for name in ("cache_type_k", "cache_type_v"):
-        yield _knob(
-            name, "f16", "q8_0", "q4_0", idle="since they are lossy, unless --set lists values"
-        )
+        yield replace(_knob(name, "f16", "q8_0", "q4_0", idle=idle), lossy=True, locked=locked)
 
 
-def knobs(dialect: Dialect, objective: str, layers: int, *, experts: bool, gpu: bool) -> list[Knob]:
-    """Less the choices that this build lacks."""
+def knobs(dialect: Dialect, situation: Situation) -> list[Knob]:
+    """Less the values that this build lacks."""
+
+    def taken(name: str, values: tuple[Value, ...]) -> tuple[Value, ...]:
+        return tuple(value for value in values if dialect.takes(name, value))
+
+    kinds = (_threads_and_batches, _kernels_and_loading, _offloading, _lossy)
     kept = (
-        replace(knob, choices=tuple(c for c in knob.choices if dialect.takes(knob.name, c)))
-        for knob in _all(objective, layers, experts=experts, gpu=gpu)
+        replace(k, choices=taken(k.name, k.choices), redundant=taken(k.name, k.redundant))
+        for kind in kinds
+        for k in kind(situation)
     )
-    return [knob for knob in kept if set(knob.choices) - {knob.default}]
+    return [knob for knob in kept if {*knob.choices, *knob.redundant} - {knob.default}]
 
 
 def allows(values: Values) -> bool:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from pinfer_tune.plugins.gguf.header import read_parts
 from pinfer_tune.plugins.llama_cpp import NAME, client, knobs
+from pinfer_tune.plugins.llama_cpp.build import build_of
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
 
 from pinfer_tune import worker
 from pinfer_tune.errors import InputError, WrongAnswerError
+from pinfer_tune.measure import quality
 from pinfer_tune.measure.speed import RuntimeMeasured
 from pinfer_tune.memo import digest, file_digest
 from pinfer_tune.runtime.knobs import Values
@@ -20,8 +22,9 @@ from pinfer_tune.runtime.program import Job, Program, Quality
 from pinfer_tune.runtime.watching import Bounds
 
 _PROMPTS = {"speed": 128, "ttft": 1024}  # tokens; batch sizes differ only on a long one
-_FEWEST_TOKENS, _MOST_TOKENS, _CHECKED_TOKENS = 16, 256, 64
+_FEWEST_TOKENS, _MOST_TOKENS, _CHECKED_TOKENS = 32, 256, 64
 _LEAST_CONTEXT = 256
+_FLOATS = ("F32", "F16", "BF16")
 _RUNS_IN_THE_TIME = 150  # a run's timed part takes about this share of --time
 _WRONG_DISTANCE = 0.5  # far above rounding; a wrong output is about 1 off
 _SLOWEST_BYTES_PER_S, _START_S = 3e6, 120  # with the passes of a first run over the weights
@@ -54,20 +57,30 @@ class LlamaServer(Program):
             value = gguf.values.get(f"{gguf.values.get('general.architecture')}.{key}")
             return value if isinstance(value, int) else 0
 
-        gpus = self._dialect.gpus()
-        self.knobs = knobs.knobs(
-            self._dialect, job.objective, size("block_count"),
-            experts=size("expert_count") > 1, gpu=bool(gpus),
-        )  # fmt: skip
-        self.version = digest(self._dialect.version(), file_digest(Path(self.path)), gpus)
-        self.notes = [*_notes(), f"{NAME} found {'; '.join(gpus) or 'no GPU to offload to'}."]
-        weight_bytes = sum(path.stat().st_size for path in gguf.paths)
-        self.first_run_s = _START_S + weight_bytes / _SLOWEST_BYTES_PER_S
-
         self._room = min(job.context, size("context_length") or job.context) - 2
         self._prompt = min(_PROMPTS[job.objective], self._room // 2)
+        if self._room - self._prompt < _FEWEST_TOKENS:
+            raise InputError(f"{job.model} has too short a context to time {_FEWEST_TOKENS} tokens")
+        gpus, weight_bytes = self._dialect.gpus(), sum(path.stat().st_size for path in gguf.paths)
+        situation = knobs.Situation(
+            build=build_of(self._dialect),
+            gpus=len(gpus),
+            objective=job.objective,
+            prompt_tokens=self._prompt,
+            allows_loss=bool(job.max_kl),
+            layers=size("block_count"),
+            experts=size("expert_count") > 1,
+            quantised=any(tensor.kind.name not in _FLOATS for tensor in gguf.tensors.values()),
+            weight_bytes=weight_bytes,
+        )
+        self.knobs = knobs.knobs(self._dialect, situation)
+        self.version = digest(self._dialect.version(), file_digest(Path(self.path)), gpus)
+        self.notes = [*_notes(), f"{NAME} found {'; '.join(gpus) or 'no GPU to offload to'}."]
+        self.first_run_s = _START_S + weight_bytes / _SLOWEST_BYTES_PER_S
+
         self._tokens = _FEWEST_TOKENS
         self._likeliest: client.Distribution | None = None
+        self._baseline: Values = {}  # the default, without any loss that --set has put in it
         self._reference: list[client.Distribution] | None = None
 
     def allows(self, values: Values) -> bool:
@@ -111,12 +124,17 @@ class LlamaServer(Program):
 
     def check(self, values: Values, bounds: Bounds) -> Quality:
         lossless = {knob.name: KNOBS[knob.name][1] for knob in self.knobs if knob.lossy}
-        if lossless.items() <= values.items():
+        self._baseline = self._baseline or {**values, **lossless}
+        changed = [knob for knob in self.knobs if values[knob.name] != self._baseline[knob.name]]
+        lossy = any(knob.lossy for knob in changed)
+        if not lossy and not any(knob.rounds for knob in changed):
             return Quality()
-        self._reference = self._reference or self._distributions({**values, **lossless}, bounds)
+        self._reference = self._reference or self._distributions(self._baseline, bounds)
         pairs = zip(self._reference, self._distributions(values, bounds), strict=True)
         kl = statistics.fmean(client.divergence(*pair) for pair in pairs)
-        most = self._job.max_kl or 0
-        if kl > most or not most:
-            raise WrongAnswerError(f"it has a KL divergence of {kl:.3g}, over --max-kl {most:g}")
+        budget = self._job.max_kl or 0
+        most = quality.allowed_loss(quality.Quality(kl=kl), budget, lossy=lossy)
+        if kl > most:
+            limit = f"--max-kl {most:g}" if most == budget else f"the {most:g} of rounding"
+            raise WrongAnswerError(f"it has a KL divergence of {kl:.3g}, over {limit}")
         return Quality(kl=kl)

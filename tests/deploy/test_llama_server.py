@@ -69,7 +69,16 @@ def test_the_search_measures_the_real_server(tuned):
     assert (found["search"]["trials"], found["search"]["failed_trials"]) == (1, 0)
     assert found["search"]["confirmed"]
     assert 0 < found["measured"]["peak_rss_bytes"] <= found["budget"]["memory_bytes"]
+    assert (found["budget"]["max_kl"], found["measured"]["latency_p99_s"]) == (0, None)
     assert "without LLAMA_ARG_CACHE_TYPE_K" in " ".join(found["notes"])
+
+
+def test_poll_is_searched_only_in_a_build_without_openmp(model):
+    libraries = subprocess.check_output(["ldd", shutil.which("llama-server")], text=True)
+    need("libggml-cpu" in libraries, "needs a llama-server that links its CPU backend")
+    openmp = any(name in libraries for name in ("libgomp", "libomp", "libiomp"))
+    knobs = cli_json("run", model, "--runtime", "llama.cpp", "--dry-run")["knobs"]
+    assert knobs["poll"]["searched"] == ([] if openmp else [0, 50, 100])
 
 
 @pytest.mark.parametrize("form", ["With the preset", "With the environment file", "Launch it with"])

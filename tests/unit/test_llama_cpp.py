@@ -6,12 +6,19 @@ import os
 import shutil
 import subprocess
 
+import gguf
 import pytest
 from gguf_files import convert
 from pinfer_tune.plugins.llama_cpp.client import divergence
 from pinfer_tune.plugins.llama_cpp.dialect import Dialect, arguments
 from pinfer_tune.plugins.llama_cpp.knobs import allows
+from pinfer_tune.plugins.llama_cpp.program import LlamaServer
 from support import cli, cli_json, make_checkpoint, refusal
+
+from pinfer_tune.errors import WrongAnswerError
+from pinfer_tune.runtime.program import Job
+from pinfer_tune.runtime.watching import Bounds
+from pinfer_tune.tuning.texts import builtin_texts
 
 COMMON = {
     "-m,    --model FNAME": "MODEL",
@@ -23,6 +30,9 @@ COMMON = {
     "-ngl,  --gpu-layers, --n-gpu-layers N": "N_GPU_LAYERS",
     "-ncmoe, --n-cpu-moe N": "N_CPU_MOE",
     "--list-devices": None,
+    "-b,    --batch-size N": "BATCH",
+    "-ub,   --ubatch-size N": "UBATCH",
+    "-ctk,  --cache-type-k TYPE": "CACHE_TYPE_K",
     "--models-preset PATH": "MODELS_PRESET",
 }
 DIALECTS = {
@@ -31,7 +41,7 @@ DIALECTS = {
 }
 
 
-def stand_in(folder, dialect, device="BLAS: MKL (0 MiB, 0 MiB free)"):
+def stand_in(folder, dialect, device="BLAS: MKL (0 MiB, 0 MiB free)", features=""):
     entries = (
         f"{flags:40}unlike --mmap or --load-mode\n"
         + f"{'':40}(env: LLAMA_ARG_{name})\n" * bool(name)
@@ -39,7 +49,10 @@ def stand_in(folder, dialect, device="BLAS: MKL (0 MiB, 0 MiB free)"):
     )
     (folder / "llama-server").write_text(
         f"#!/bin/sh\ncase $1 in\n--help) echo '{''.join(entries)}';;\n"
-        f"--list-devices) echo 'Available devices:\n  {device}';;\nesac\n"
+        f"--list-devices) echo 'Available devices:\n  {device}';;\n"
+        + f"--model) echo 'I system_info: n_threads = 1 / 2 | CPU : {features} |' >&2; exit 1;;\n"
+        * bool(features)
+        + "esac\n"
     )
     (folder / "llama-server").chmod(0o755)
     return folder
@@ -74,6 +87,71 @@ def test_offloading_is_searched_only_with_a_gpu(tmp_path, dialect, device, offlo
     found = cli_json("run", model, "--runtime", "llama.cpp", "--runtime-path", folder, "--dry-run")
     searched = {name for name, knob in found["knobs"].items() if knob["searched"]}
     assert searched == {"threads", "flash_attn", "load_mode", "repack", "poll"} | offloading
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_hidden_layers": 1}
+
+    def converted(kind):
+        checkpoint = make_checkpoint(tmp_path_factory.mktemp("gguf") / "model", **sizes)
+        return convert(checkpoint, lambda name: gguf.GGMLQuantizationType[kind])
+
+    return {kind: converted(kind) for kind in ("F16", "Q4_0")}
+
+
+def opened(model, folder, objective="speed", max_kl=None):
+    return LlamaServer(Job(str(model), folder, builtin_texts(), objective, 1024, None, max_kl, 1))
+
+
+def searched_values(program):
+    return {knob.name: knob.choices for knob in program.knobs if not knob.idle}
+
+
+@pytest.mark.parametrize(
+    ("features", "kind", "expected"),
+    [
+        ("SSE3 = 1 | AVX2 = 1 | OPENMP = 1 | REPACK = 1", "Q4_0", {"repack"}),
+        ("SSE3 = 1 | AVX2 = 1 | REPACK = 1", "F16", {"poll"}),
+        ("SSE3 = 1 | OPENMP = 1 | REPACK = 1", "Q4_0", set()),
+        ("NEON = 1 | OPENMP = 0 | KLEIDIAI = 1", "F16", {"poll", "repack"}),
+    ],
+)
+def test_a_knob_that_the_build_ignores_is_not_searched(models, tmp_path, features, kind, expected):
+    program = opened(models[kind], stand_in(tmp_path, "newer", features=features))
+    assert searched_values(program).keys() & {"poll", "repack"} == expected
+
+
+def test_values_that_act_alike_are_searched_once_but_can_be_set(models, tmp_path):
+    program = opened(models["F16"], stand_in(tmp_path, "newer"), "ttft")
+    searched = searched_values(program)
+    assert searched["flash_attn"] == ("auto", "off")
+    assert searched["ubatch_size"] == (32, 64, 128, 256, 512)  # the prompt has 511 tokens
+    assert "dio" not in searched["load_mode"]
+    assert "batch_size" not in searched
+    (loading,) = (knob for knob in program.knobs if knob.name == "load_mode")
+    assert loading.narrowed("dio").default == "dio"
+
+
+def test_a_lossy_cache_needs_a_budget(models, tmp_path):
+    run = ["run", models["F16"], "--runtime", "llama.cpp", "--dry-run"]
+    run += ["--runtime-path", stand_in(tmp_path, "newer"), "--set", "cache_type_k=f16,q8_0"]
+    assert "is lossy, so it needs a --max-kl above 0" in refusal(*run)
+    assert cli_json(*run, "--max-kl", 0.01)["knobs"]["cache_type_k"]["searched"] == ["f16", "q8_0"]
+
+
+def test_without_a_budget_another_kernel_may_differ_only_by_rounding(models, tmp_path, monkeypatch):
+    def made_up(self, values, bounds):
+        moved = 0.01 * (values["repack"] == "off") + 0.1 * (values["flash_attn"] == "off")
+        return [{0: 0.5 + moved, 1: 0.5 - moved}]
+
+    monkeypatch.setattr(LlamaServer, "_distributions", made_up)
+    program = opened(models["F16"], stand_in(tmp_path, "newer"))
+    default = {knob.name: knob.default for knob in program.knobs}
+    assert program.check(default, Bounds(60)).kl is None
+    assert program.check(default | {"repack": "off"}, Bounds(60)).kl == pytest.approx(2e-4, 0.01)
+    with pytest.raises(WrongAnswerError, match=r"of 0\.0204, over the 0\.005 of rounding"):
+        program.check(default | {"flash_attn": "off"}, Bounds(60))
 
 
 def test_an_older_build_lacks_a_load_mode_that_it_has_no_flags_for(tmp_path):

@@ -303,7 +303,7 @@ def test_a_figure_is_read_by_a_pattern_or_a_key():
 
 def test_the_manuals_descriptions_and_the_shipped_one_are_valid(tmp_path):
     examples = re.findall(r"```toml\n(.*?)```", (DOCS / "runtimes.md").read_text(), re.DOTALL)
-    assert len(examples) == 4
+    assert len(examples) == 5
     for text in examples:
         file = read_description(describe(tmp_path, text))
         assert all(Constraint(one, [*file.knobs, "cores"]) for one in file.constraints)
@@ -312,3 +312,20 @@ def test_the_manuals_descriptions_and_the_shipped_one_are_valid(tmp_path):
     options = ["--runtime-path", tmp_path, "--set", "vram_budget=4", "--dry-run"]
     launch = cli_json("run", "m", "--runtime", "powerinfer", *options)["launch"]
     assert "--vram-budget 4.0 --reset-gpu-index" in " ".join(launch["command"])
+
+
+def test_powerinfers_lossy_threshold_is_searched_only_with_a_budget(tmp_path):
+    for name in ("main", "perplexity"):
+        (tmp_path / name).touch(0o755)
+    run = ["run", "m", "--runtime", "powerinfer", "--runtime-path", tmp_path, "--dry-run"]
+    unasked, asked = (cli_json(*run, *more)["knobs"] for more in ([], ["--max-kl", 0.01]))
+    assert unasked["predictor_threshold"]["searched"] == []
+    assert asked["predictor_threshold"]["searched"] == [0.1, 0.25, 0.5, 1.0, 2.0]
+
+
+def test_a_program_prints_in_the_c_locale_and_a_decimal_comma_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "de_DE.UTF-8")
+    text = "command = ['sh', '-c', 'echo took $LC_ALL$LC_NUMERIC {width},50 ms']\n"
+    text += "speed = {pattern = 'took C .*?([0-9.]+) ms'}\nknobs.width = {values = [20]}"
+    program = opened(describe(tmp_path, text))
+    assert program.run({"width": 20}, Bounds(60), confirming=False).tokens_per_s == 20.5
