@@ -1,6 +1,7 @@
 """Measures the gate's error rates, beside pytest-benchmark's --benchmark-compare-fail.
 
-Writes gate.json, from which it resumes, and gate.md. See docs/benchmarks.md for the method.
+Writes gate.json, from which it resumes, and gate.md. With --saved, it measures the rates on saved
+files instead, and keeps the rest. See docs/benchmarks.md for the method.
 """
 
 import argparse
@@ -25,7 +26,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import pinfer_tune
+import gate_saved
+from gate_saved import VERDICTS, Plan, table
+
 from pinfer_tune.files import atomic_file
 from pinfer_tune.measure.device import this_device
 
@@ -34,7 +37,6 @@ INCLUDE = shlex.quote(sysconfig.get_path("include"))
 BUILD = f"cc -O2 -shared -fPIC -I{INCLUDE} checksum.c -o checksum.so"
 SLOWED = {"slow-c": "checksum.c", "slow-python": "words.py"}
 PEER_FIELDS = ("min", "median", "mean")
-VERDICTS = ("regression", "inconclusive", "pass", "improved")
 BURST_S, CALM_S = 0.5, 1.0  # means
 
 Result = dict[str, Any]
@@ -131,9 +133,7 @@ def peer(root: Path, branch: str, *, compare: bool) -> Result:
     )
     if bool(done.returncode) != bool(failed):
         sys.exit(done.stdout.decode() + done.stderr.decode())
-    return (
-        {"peer": failed, "saved": pinfer_tune.compare(earlier, latest).verdict} if compare else {}
-    )
+    return {"peer": failed}
 
 
 def measure(root: Path, case: Case, done: int) -> Iterator[Result]:
@@ -144,57 +144,90 @@ def measure(root: Path, case: Case, done: int) -> Iterator[Result]:
             yield ours(root, case) | peer(root, case.candidate, compare=True)
 
 
-def _table(headers: list[str], rows: list[list[object]]) -> str:
-    lines = [headers, ["---"] * len(headers), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-
-
 def page(results: Result) -> str:
     live, others = [], []
     for name, case in CASES.items():
         if runs := results["cases"].get(name):
-            verdicts, saved = (Counter(run[key] for run in runs) for key in ("verdict", "saved"))
+            verdicts = Counter(run["verdict"] for run in runs)
             times = [run["elapsed_s"] for run in runs]
             spent = f"{statistics.median(times):.0f} s, {max(times):.0f} s"
             live.append([case.title, len(runs), *(verdicts[v] for v in VERDICTS), spent])
             failed = [sum(field in run["peer"] for run in runs) for field in PEER_FIELDS]
-            ours_saved = f"{saved['regression']} ({saved['inconclusive']} inconclusive)"
-            others.append([case.title, len(runs), verdicts["regression"], *failed, ours_saved])
+            others.append([case.title, len(runs), verdicts["regression"], *failed])
     peers = [f"`{field}:5%`" for field in PEER_FIELDS]
     parts = [
         "# The gate's error rates",
-        f"On {results['cores']} cores of {results['cpu']}, with the gate's defaults: a threshold "
-        "of 5%, and 60 s. The suite is **synthetic**, with two benchmarks. "
+        "With the gate's default threshold of 5%. The suite is **synthetic**, with two benchmarks. "
         "See [the method](../docs/benchmarks.md#the-gate).",
-        _table(["Candidate", "Runs", *VERDICTS, "Median and longest time"], live),
+        "## Live revisions",
+        f"On {results['cores']} cores of {results['cpu']}, with the default of 60 s.",
+        table(["Candidate", "Runs", *VERDICTS, "Median and longest time"], live),
         f"Runs that reported a regression, beside pytest-benchmark {results['peer']}'s "
-        "`--benchmark-compare-fail`. The last column is our gate on the same two files.",
-        _table(["Candidate", "Runs", "Ours, live", *peers, "Ours, saved"], others),
+        "`--benchmark-compare-fail`.",
+        table(["Candidate", "Runs", "Ours, live", *peers], others),
+        *(gate_saved.section(results["saved"]) if "saved" in results else ()),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _check_machine(about: Result, source: Path) -> None:
+    device = this_device()
+    if (about["cpu"], about["cores"]) != (device.cpu, device.cores):
+        sys.exit(f"{source} is from another machine; remove it, or name another folder")
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def measure_live(results: Result, names: list[str], stored: Path) -> None:
+    _check_machine(results, stored)
+    with TemporaryDirectory() as folder:
+        make_repository(Path(folder))
+        for name in names:
+            runs = results["cases"].setdefault(name, [])
+            for result in measure(Path(folder), CASES[name], len(runs)):
+                runs.append(result)
+                print(name, len(runs), result, flush=True)
+                _write(stored, json.dumps(results) + "\n")
+
+
+def measure_saved(runs: Path, wanted: Plan) -> Result:
+    """Records only the rounds that the folder lacks, and then judges them all."""
+    about = gate_saved.begin(runs, wanted)
+    plan = Plan(**about["plan"])
+    if missing := gate_saved.missing_rounds(runs, plan):
+        _check_machine(about, runs)
+        with TemporaryDirectory() as folder:
+            make_repository(Path(folder))
+            for round_ in missing:
+                gate_saved.record(Path(folder), runs, plan, round_)
+                print(f"round {round_ + 1} of {plan.rounds}", flush=True)
+    return about | {"verdicts": gate_saved.judge(runs, plan)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--out", type=Path, default=HERE)
+    saved = parser.add_argument_group("saved files")
+    saved.add_argument("--saved", type=Path, metavar="FOLDER", help="where the runs are kept")
+    saved.add_argument("--unchanged", type=int, default=100, help="trials")
+    saved.add_argument("--slowed", type=int, default=20, help="trials")
+    saved.add_argument("--step", type=int, default=1, help="with 5, no two trials share a run")
+    saved.add_argument("--max-time", type=float, default=0.7, help="seconds for each benchmark")
     options, device = parser.parse_args(), this_device()
     stored = options.out / "gate.json"
     results = {"cpu": device.cpu, "cores": device.cores, "peer": version("pytest-benchmark")}
     results = json.loads(stored.read_text()) if stored.exists() else results | {"cases": {}}
-    if (results["cpu"], results["cores"]) != (device.cpu, device.cores):
-        sys.exit(f"{stored} is from another machine; remove it, or name another --out")
-    with TemporaryDirectory() as folder:
-        make_repository(Path(folder))
-        for name in options.only:
-            runs = results["cases"].setdefault(name, [])
-            for result in measure(Path(folder), CASES[name], len(runs)):
-                runs.append(result)
-                print(name, len(runs), result, flush=True)
-                with atomic_file(stored) as file:
-                    file.write(json.dumps(results).encode() + b"\n")
-    with atomic_file(options.out / "gate.md") as file:
-        file.write(page(results).encode())
+    if options.saved:
+        plan = Plan(options.unchanged, options.slowed, options.step, options.max_time)
+        results["saved"] = measure_saved(options.saved, plan)
+        _write(stored, json.dumps(results) + "\n")
+    else:
+        measure_live(results, options.only, stored)
+    _write(options.out / "gate.md", page(results))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import cli, cli_json, run_pytest
 
-from pinfer_tune import InputError, compare
+from pinfer_tune import InputError, compare, registry
+from pinfer_tune.measure.speed import RuntimeMeasured
+from pinfer_tune.runtime.program import Quality
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
 
@@ -55,6 +58,28 @@ def test_quality_is_measured_again_and_not_taken_from_the_file(tuned, tmp_path):
 def test_configs_that_do_other_work_are_refused(tuned, other, words):
     with pytest.raises(InputError, match=words):
         compare(tuned, STORED / other)
+
+
+def test_a_runtimes_lossy_config_is_held_to_the_baselines_budget(tmp_path, monkeypatch):
+    stored = json.loads((STORED / "runtime" / "tuned.json").read_text())
+    stored["runtime"]["weights"] = None
+    for name, max_kl in (("lossless", 0), ("lossy", 0.1)):
+        budget = stored["budget"] | {"max_kl": max_kl}
+        (tmp_path / f"{name}.json").write_text(json.dumps(stored | {"budget": budget}))
+
+    def spending_half_its_budget(job):
+        return SimpleNamespace(
+            knobs=[SimpleNamespace(name=name) for name in stored["params"]],
+            first_run_s=1,
+            check=lambda *_: Quality(kl=job.max_kl / 2 if job.max_kl else None),
+            run=lambda *_, confirming: RuntimeMeasured(tokens_per_s=1, peak_rss_bytes=1),
+        )
+
+    runtime = SimpleNamespace(open=spending_half_its_budget)
+    monkeypatch.setattr(registry, "runtime", lambda _: runtime)
+    sides = tmp_path / "lossless.json", tmp_path / "lossy.json"
+    assert verdicts(compare(*sides, counters_only=True))["kl"] == "regression"
+    assert verdicts(compare(*sides[::-1], counters_only=True))["kl"] == "pass"
 
 
 def test_the_fixture_records_what_bench_measures(tuned, tmp_path):
