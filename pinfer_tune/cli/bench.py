@@ -1,6 +1,7 @@
 """`pinfer-tune bench`"""
 
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -83,6 +84,7 @@ def bench(
         facts = workload.facts(measured, quality)
         described = {
             "schema_version": BENCH_SCHEMA_VERSION,
+            "datetime": datetime.now(UTC).isoformat(),
             "model": prepared.model,
             "label": label,
             "quant": prepared.store.manifest.quant,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from pinfer_tune.gate.observed import Budgeted, Facts
+from pinfer_tune.gate.precision import packed_as
 from pinfer_tune.measure.quality import Quality, SourceLoss, allowed_loss, measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, LEAST_TOKENS, Measured, Passage
 from pinfer_tune.memo import digest
@@ -43,13 +44,15 @@ class Workload:
 
     def counted(self, read_bytes_per_token: float, hit_rate: float) -> Facts:
         prepared = self.deployed.prepared
+        manifest = prepared.store.manifest
         loss = self.source_loss(Reporter())
         losses = {"source_kl": loss.source_kl, "source_error": loss.source_error}
         counters = {name: value for name, value in losses.items() if value is not None}
         return Facts(
             counters=counters
             | {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate},
-            work=digest(prepared.store.manifest.weights, self.passage.tokens),
+            work=digest(manifest.weights, self.passage.tokens),
+            packed=packed_as(manifest.quant, manifest.conversion),
             label=prepared.label(self.deployed.spec.params),
         )
 

@@ -10,6 +10,7 @@ from pinfer_tune.engine.params import Params
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Speed
+from pinfer_tune.passwords import masked_model
 from pinfer_tune.runtime.knobs import Setting
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.storage import Database
@@ -74,9 +75,9 @@ def _of_study(study: Study[Any]) -> Best | None:
     else:
         return None
     return Best(
-        about["device"], about["model"], about["label"], about.get("quant"), about["budget"],
-        objective, study.name, sum(t.finished for t in trials), params, measured, speedup,
-        about.get("runtime"),
+        about["device"], masked_model(about["model"]), about["label"], about.get("quant"),
+        about["budget"], objective, study.name, sum(t.finished for t in trials), params, measured,
+        speedup, about.get("runtime"),
     )  # fmt: skip
 
 

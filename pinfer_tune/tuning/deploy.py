@@ -15,7 +15,7 @@ from pinfer_tune.measure.device import Device, same_memory, this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.store import Store, store_name
+from pinfer_tune.model.store import Store, open_store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.fitting import Fitter, too_small
@@ -83,7 +83,8 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
 
     roots = [setup.store_dir] if setup.store_dir else [Path(key.folder), catalog.root_of(None)]
     name = store_name(key.weights, key.quant, key.record, key.order)
-    store = next((Store.open(root / name) for root in roots if (root / name).is_dir()), None)
+    folder = next(filter(Path.is_dir, (root / name for root in roots)), None)
+    store = open_store(folder, tuned.model) if folder else None
     if store and store.manifest.weights != key.weights:
         raise InputError(f"the store {store.folder} holds other weights than the tuned ones")
     if store and not may_differ(tuned.model, store.folder):

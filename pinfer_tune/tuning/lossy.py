@@ -9,7 +9,7 @@ from pinfer_tune import registry
 from pinfer_tune.engine.lossy import Threshold
 from pinfer_tune.engine.params import Params
 from pinfer_tune.engine.support import lossy_selector
-from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.errors import DamagedStoreError, InputError, RunError
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.calibrating import (
@@ -81,6 +81,8 @@ class Offers:
     def _try(self, what: str, offer: Callable[[], None]) -> None:
         try:
             offer()
+        except DamagedStoreError:
+            raise
         except (InputError, RunError) as error:
             self.notes.append(f"{what.capitalize()} is left out: {error}.")
             self.reporter.note(self.notes[-1])

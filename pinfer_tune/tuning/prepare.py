@@ -26,7 +26,7 @@ from pinfer_tune.memo import cache_folder, digest, remember, remembered
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import Description, Weights
-from pinfer_tune.model.pack import ensure_store
+from pinfer_tune.model.pack import ensure_store, refreshed
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.reorder import by_frequency
 from pinfer_tune.model.store import Store, store_name
@@ -267,10 +267,9 @@ def _pack(
         terms = (memory.context, sized.fitter.budget_bytes, memory.process_bytes)
         return Prepared(description.name, store, memory.backend.name, *terms)
 
-    key = (weights.identity, packing.quant, packing.record)
-    if (wanted := root / store_name(*key, packing.order)).exists():
-        return prepared(Store.open(wanted))
-    had_unordered = (root / store_name(*key)).exists()
+    if existing := refreshed(root, description, weights, packing, reporter):
+        return prepared(existing)
+    had_unordered = (root / store_name(weights.identity, packing.quant, packing.record)).exists()
     store = ensure_store(root, description, weights, replace(packing, order="original"), reporter)
     if packing.order == "original":
         return prepared(store)

@@ -20,6 +20,7 @@ from pinfer_tune.model.records import Record
 from pinfer_tune.model.store import Conversion
 from pinfer_tune.runtime.knobs import Setting
 from pinfer_tune.runtime.launch import Launch
+from pinfer_tune.runtime.stored import without_secrets
 from pinfer_tune.search.objective import ObjectiveName
 from pinfer_tune.sparsity.layers import SelectorLayer
 from pinfer_tune.tuning.setup import MAX_CONTEXT
@@ -144,7 +145,8 @@ def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
     if "schema_version" in content or "speedup" not in content:
         check_version(content.get("schema_version"), SCHEMA_VERSION, source)
     if "runtime" in content or not content.keys() & {"store", "profile"}:
-        return validate(RuntimeTuned, content, source)
+        tuned = validate(RuntimeTuned, content, source)
+        return without_secrets(tuned) if tuned.schema_version == 1 else tuned
     return validate(Tuned, content, source)
 
 
