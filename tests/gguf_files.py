@@ -55,15 +55,45 @@ def add_header(writer, folder, config):
     writer.add_chat_template(TEMPLATE)
 
 
-def convert(folder, kind_of=lambda name: Type.F16, edit=None, **options):
+def _fuse(writer, parts, fused, axis):
+    """As the converter's --fuse-qkv and --fuse-gate-up-exps do."""
+    (tensors,) = writer.tensors
+    for first in [name for name in tensors if f".{parts[0]}." in name]:
+        infos = [tensors.pop(first.replace(parts[0], part)) for part in parts]
+        values = np.concatenate([info.tensor for info in infos], axis)
+        writer.add_tensor(first.replace(parts[0], fused), values, raw_dtype=infos[0].dtype)
+
+
+def fuse(writer):
+    _fuse(writer, ("attn_q", "attn_k", "attn_v"), "attn_qkv", 0)
+    _fuse(writer, ("ffn_gate_exps", "ffn_up_exps"), "ffn_gate_up_exps", 1)
+
+
+def with_keys(keys):
+    """An edit that sets keys, or with None removes them. A leading dot is the architecture's."""
+
+    def edit(writer):
+        for key, value in keys.items():
+            name = writer.arch + key if key.startswith(".") else key
+            writer.kv_data[0].pop(name, None)
+            if value is not None:
+                writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+
+    return edit
+
+
+def convert(folder, kind_of=lambda name: Type.F16, edit=None, architecture="llama", **options):
     """Writes model.gguf beside a checkpoint, which is then given the values that the file has."""
     config, tensors = json.loads((folder / "config.json").read_text()), {}
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama", **options)
+    writer = gguf.GGUFWriter(folder / "model.gguf", architecture, **options)
     add_header(writer, folder, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    llama, qwen = (
+        gguf.get_tensor_name_map(family, config["num_hidden_layers"])
+        for family in (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.QWEN3)
+    )
     checkpoint, stacks = load_file(folder / "model.safetensors"), {}
     for source in checkpoint:
-        name = names.get_name(source, [".weight"])
+        name = llama.get_name(source, [".weight", ".bias"]) or qwen.get_name(source, [".weight"])
         if "experts" in source:
             _, _, layer, *_, part, _ = source.split(".")
             name = f"blk.{layer}.ffn_{EXPERT_PARTS[part]}_exps.weight"
@@ -73,7 +103,7 @@ def convert(folder, kind_of=lambda name: Type.F16, edit=None, **options):
         kind = kind_of(name) if values.ndim > 2 and "gate_inp" not in name else Type.F32
         blocks = stored_blocks(values, kind)
         tensors |= zip(sorted(sources), gguf.dequantize(blocks, kind), strict=True)
-        if "attn_q" in name or "attn_k" in name:
+        if (".attn_q." in name or ".attn_k." in name) and not architecture.startswith("qwen"):
             blocks = blocks[:, paired(blocks.shape[1], config["head_dim"])]
         writer.add_tensor(name, blocks if "exps" in name else blocks[0], raw_dtype=kind)
     if edit:

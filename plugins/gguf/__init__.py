@@ -39,10 +39,9 @@ class GgufReader:
         return describe(user_path(model).absolute())
 
     def weights(self, description: Description) -> Weights:
-        from pinfer_tune.plugins.gguf.header import read_parts
-        from pinfer_tune.plugins.gguf.weights import GgufWeights
+        from pinfer_tune.plugins.gguf.describe import open_weights
 
-        return GgufWeights(read_parts(user_path(description.name)), description.architecture)
+        return open_weights(user_path(description.name), description.architecture)
 
 
 @hookimpl

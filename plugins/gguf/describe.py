@@ -1,80 +1,53 @@
-"""Describes a model from a GGUF's header, and refuses what the engine would compute wrongly."""
+"""Describes a model from a GGUF's header, as llama.cpp reads it, and from a config beside it."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Literal
 
 import numpy as np
+from pinfer_tune.plugins.gguf.beside import read_beside
 from pinfer_tune.plugins.gguf.header import Gguf, read_parts
+from pinfer_tune.plugins.gguf.keys import Keys, read_keys, read_kind
+from pinfer_tune.plugins.gguf.paths import config_path
 from pinfer_tune.plugins.gguf.text import read_text_parts
 from pinfer_tune.plugins.gguf.weights import ROPE_FACTORS, GgufWeights
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import validate
-from pinfer_tune.model.architecture import Architecture, Transformer
-from pinfer_tune.model.checkpoint import Count, Description, Size
+from pinfer_tune.model.architecture import Activation, Architecture, Transformer, identifying
+from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.rope import Rope
 
-# With how they differ from Llama, under whose name Mistral and Mixtral are stored too.
-_ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "granite": {},
-    "granitemoe": {},
-    "qwen2": {},
-    "qwen3": {"qk_norm": "head"},
-    "qwen3moe": {"qk_norm": "head"},
-    "olmoe": {"qk_norm": "whole"},
-}
-_ROPE_KEYS = {
-    "freq_base": "rope_theta",
-    "scaling.type": "rope_type",
-    "scaling.factor": "factor",
-    "scaling.original_context_length": "original_max_position_embeddings",
-    "scaling.yarn_beta_fast": "beta_fast",
-    "scaling.yarn_beta_slow": "beta_slow",
-    "scaling.yarn_attn_factor": "attention_factor",
-}
-_HARMLESS_ROPE_KEYS = ("dimension_count", "scaling.finetuned")
+_QK_NORMS: dict[str, Literal["head", "whole"]] = {
+    "qwen3": "head", "qwen3moe": "head", "olmoe": "whole",
+}  # fmt: skip
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu", "swish": "silu", "swiglu": "silu", "relu": "relu", "reglu": "relu",
+}  # fmt: skip
+_GRANITE_SCALES = ("attention_scale", "embedding_scale", "residual_scale", "logit_scale")
 
 
-class _Keys(BaseModel):
-    """The keys that start with the architecture's name."""
+def _in_effect(kind: str, keys: Keys) -> Keys:
+    """Clears the keys that llama.cpp passes over in this family, and that have no one meaning.
 
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    block_count: Count
-    embedding_length: Size
-    feed_forward_length: Size
-    expert_feed_forward_length: Size | None = None
-    context_length: Annotated[int, Field(gt=0)]
-    expert_count: Annotated[int, Field(ge=0, le=4096)] = 0
-    expert_used_count: int = 0
-    heads: Count = Field(alias="attention.head_count")
-    kv_heads: Count | None = Field(None, alias="attention.head_count_kv")
-    head_dim: Count | None = Field(None, alias="attention.key_length")
-    norm_eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
-    window: Annotated[int, Field(ge=0)] = Field(0, alias="attention.sliding_window")
-    attention_scale: NonNegativeFloat = Field(0, alias="attention.scale")
-    embedding_scale: NonNegativeFloat = 0  # 0 stands for none
-    residual_scale: NonNegativeFloat = 0
-    logit_scale: NonNegativeFloat = 0  # a divisor
+    The converter writes a whole scale or a multiplier as yarn_attn_factor, under the one name.
+    """
+    ignored = ["yarn_attn_factor", *(() if kind.startswith("granite") else _GRANITE_SCALES)]
+    return keys.model_copy(update=dict.fromkeys(ignored, 0))
 
 
-def _under(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
-
-
-def _rope(own: dict[str, Any], keys: _Keys, head_dim: int) -> Rope:
-    given = _under("rope.", own)
-    if strange := given.keys() - {*_ROPE_KEYS, *_HARMLESS_ROPE_KEYS}:
-        raise InputError(f"rope.{min(strange)} is not supported")
-    settings = {"original_max_position_embeddings": keys.context_length, "rope_type": "linear"}
-    settings |= {name: given[key] for key, name in _ROPE_KEYS.items() if key in given}
-    if settings["rope_type"] == "none":
-        settings["rope_type"] = "default"
-    if given.get("dimension_count", head_dim) != head_dim:
-        settings["partial_rotary_factor"] = 0
-    return validate(Rope, settings)
+def _rope(keys: Keys) -> Rope:
+    factor = keys.older_rope_factor if keys.rope_factor is None else keys.rope_factor
+    return Rope(
+        rope_type="default" if keys.rope_type == "none" else keys.rope_type,
+        rope_theta=keys.rope_theta,
+        factor=factor or 1,
+        original_max_position_embeddings=keys.original_context or keys.context_length,
+        beta_fast=keys.yarn_beta_fast or 32,
+        beta_slow=keys.yarn_beta_slow or 1,
+        truncate=keys.yarn_truncate,
+        attention_factor=keys.yarn_attn_factor or None,
+    )
 
 
 def _frequencies(file: Gguf, rope: Rope, head_dim: int) -> tuple[float, ...]:
@@ -88,16 +61,25 @@ def _frequencies(file: Gguf, rope: Rope, head_dim: int) -> tuple[float, ...]:
     return tuple((np.array(frequencies, np.float32) / factors).tolist())
 
 
-def _architecture(file: Gguf, vocab: int) -> Architecture:
-    kind = str(file.values.get("general.architecture"))
-    own = _under(f"{kind}.", file.values)
-    keys = validate(_Keys, own)
-    if own.get("attention.clamp_kqv"):
-        raise InputError("attention.clamp_kqv is not supported")
-    if (activation := own.get("hidden_activation", "silu")) not in ("silu", "swish", "swiglu"):
-        raise InputError(f"the activation {activation!r} is not supported in a GGUF")
-    head_dim = keys.head_dim or max(keys.embedding_length // keys.heads, 1)
-    rope = _rope(own, keys, head_dim)
+def _neurons(file: Gguf, keys: Keys) -> int:
+    if keys.expert_count and keys.expert_feed_forward_length:
+        return keys.expert_feed_forward_length
+    # Without that key, an older Qwen3-MoE gives the width of all the experts that a token uses.
+    down = file.tensors.get("blk.0.ffn_down_exps.weight")
+    if down and down.shape[-1] * keys.expert_used_count == keys.feed_forward_length:
+        return down.shape[-1]
+    return keys.feed_forward_length
+
+
+def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> Architecture:
+    """Applies every key that it is given."""
+    kind, head_dim = read_kind(file.values), keys.head_dim
+    if keys.hidden_activation not in _ACTIVATIONS:
+        raise InputError(f"the activation {keys.hidden_activation!r} is not supported in a GGUF")
+    renormalise = kind != "olmoe"
+    if keys.expert_count and keys.expert_weights_norm not in (None, renormalise):
+        raise InputError(f"{kind}.expert_weights_norm = {not renormalise} is not supported")
+    rope_scale = rope.attention_scale * keys.rope_length**2
     transformer = Transformer(
         vocab=vocab,
         heads=keys.heads,
@@ -105,50 +87,74 @@ def _architecture(file: Gguf, vocab: int) -> Architecture:
         head_dim=head_dim,
         frequencies=_frequencies(file, rope, head_dim),
         norm_eps=keys.norm_eps,
-        attention_scale=rope.attention_scale * (keys.attention_scale or head_dim**-0.5),
+        attention_scale=rope_scale * (keys.attention_scale or head_dim**-0.5),
         tied_head="output.weight" not in file.tensors,
         trained_context=keys.context_length,
         sliding_window=keys.window or None,
         embedding_scale=keys.embedding_scale or 1,
         residual_scale=keys.residual_scale or 1,
         logit_scale=1 / (keys.logit_scale or 1),
-        qkv_bias="blk.0.attn_q.bias" in file.tensors,
+        qkv_bias=any(f"blk.0.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),
         out_bias="blk.0.attn_output.bias" in file.tensors,
-        **_ARCHITECTURES[kind],
+        qk_norm=_QK_NORMS.get(kind),
     )
     return Architecture(
         name=kind,
         layers=keys.block_count,
         hidden=keys.embedding_length,
-        neurons=keys.expert_feed_forward_length or keys.feed_forward_length,
-        activation="silu",
+        neurons=_neurons(file, keys),
+        activation=_ACTIVATIONS[keys.hidden_activation],
         experts=keys.expert_count or 1,
         top_k=keys.expert_used_count,
         transformer=transformer,
-        renormalise=kind != "olmoe",
+        renormalise=renormalise,
     )
 
 
-def _check_kind(values: dict[str, Any]) -> None:
-    if values.get("general.type") == "adapter":
-        raise InputError(
-            "this is a LoRA adapter, not a whole model; merge it first, with llama.cpp's "
-            "llama-export-lora"
-        )
-    if (kind := str(values.get("general.architecture"))) not in _ARCHITECTURES:
-        raise InputError(
-            f"the architecture {kind!r} is not supported in a GGUF; "
-            f"these are: {', '.join(_ARCHITECTURES)}"
-        )
+def _without_rope(model: Architecture, keys: Keys) -> Architecture:
+    assert model.transformer
+    shape = replace(
+        model.transformer,
+        frequencies=(0.0,) * len(model.transformer.frequencies),
+        attention_scale=keys.attention_scale or keys.head_dim**-0.5,
+    )
+    return replace(model, transformer=shape)
+
+
+def _model(file: Gguf, vocab: int) -> Architecture:
+    keys = _in_effect(read_kind(file.values), read_keys(file.values))
+    rope, config = _rope(keys), config_path(file.paths[0])
+    model = _architecture(file, keys, rope, vocab)
+    try:
+        if beside := read_beside(config, model, rope):
+            model = beside.complete(_architecture(file, keys, beside.rope(rope), vocab))
+    except InputError as error:
+        raise InputError(f"in the config.json beside it: {error}") from error
+    if model.name == "granite" and not keys.rope_finetuned:  # Granite's switch for RoPE
+        return _without_rope(model, keys)
+    return model
 
 
 def describe(path: Path) -> Description:
     file = read_parts(path)
     try:
-        _check_kind(file.values)
+        read_kind(file.values)
         vocab, tokenizer, text = read_text_parts(file.values)
-        model = _architecture(file, vocab)
+        model = _model(file, vocab)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     quants = GgufWeights(file, model).own_quants()
     return Description(str(file.paths[0]), model, tokenizer, text, quants)
+
+
+def open_weights(path: Path, model: Architecture) -> GgufWeights:
+    """The files alone identify a model that is just what their keys say, read literally."""
+    assert model.transformer
+    file = read_parts(path)
+    keys = read_keys(file.values)
+    literal = _architecture(file, keys, _rope(keys), model.transformer.vocab)
+    assert literal.transformer
+    scale = model.transformer.attention_scale
+    if math.isclose(scale, literal.transformer.attention_scale, rel_tol=1e-6):  # a header rounds
+        literal = replace(literal, transformer=replace(literal.transformer, attention_scale=scale))
+    return GgufWeights(file, model, is_literal=identifying(literal) == identifying(model))

@@ -5,13 +5,13 @@ The format's own reader maps the file, believes its sizes, and takes seconds ove
 
 import math
 import os
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from pinfer_tune.plugins.gguf.paths import part_paths
 from pinfer_tune.plugins.gguf.tensor import GgufTensor
 
 from pinfer_tune.errors import InputError
@@ -33,7 +33,6 @@ _SCALARS = {
 }
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_ITEMS, _MAX_ENTRIES, _MAX_DIMENSIONS = 128 * MIB, 1 << 22, 1 << 17, 4
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,11 @@ def _read(path: Path) -> Gguf:
         entry_count, value_count = (
             parser.count(what, _MAX_ENTRIES) for what in ("tensors", "keys")
         )
-        values = {parser.string(): parser.value() for _ in range(value_count)}
+        values: dict[str, Any] = {}
+        for _ in range(value_count):
+            if (key := parser.string()) in values:
+                raise parser.damaged(f"it has the key {key!r} twice")
+            values[key] = parser.value()
         entries = [parser.entry() for _ in range(entry_count)]
     alignment = values.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
@@ -136,14 +139,16 @@ def read_parts(path: Path) -> Gguf:
         given = _read(path)
         if (count := given.values.get("split.count", 1)) in (0, 1):
             return given
-        named = _PART.fullmatch(path.name)
-        if not named or int(named[2]) != count:
+        if len(paths := part_paths(path)) != count:
             raise InputError(
                 f"{path} is one of {count} parts, whose names must end as in -00001-of-00002.gguf"
             )
-        names = (f"{named[1]}-{n:05}-of-{named[2]}.gguf" for n in range(1, count + 1))
-        parts = [given if name == path.name else _read(path.with_name(name)) for name in names]
+        parts = [given if other == path else _read(other) for other in paths]
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    return Gguf([part.paths[0] for part in parts], parts[0].values, tensors)
+    tensors: dict[str, GgufTensor] = {}
+    for number, part in enumerate(parts):
+        if part.values.get("split.no", number) != number or tensors.keys() & part.tensors.keys():
+            raise InputError(f"{part.paths[0]} is not part {number + 1} of this model")
+        tensors |= part.tensors
+    return Gguf(paths, parts[0].values, tensors)

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from pinfer_tune.plugins.huggingface.config import architecture
+from safetensors.torch import load_file, save_file
 from support import (
     all_outputs,
     edit_config,
@@ -116,6 +118,77 @@ def assert_matches(folder, theirs, root):
 def test_logits_of_a_small_random_model(tmp_path, name, dtype):
     theirs = save_random(tmp_path / "model", *CONFIGS[name], dtype)
     assert_matches(tmp_path / "model", theirs, tmp_path)
+
+
+def quickly_matches(folder, root):
+    """Against what transformers makes of the files as they are now."""
+    found = all_outputs(engine_for(pack(folder, root)), TOKENS, 16)
+    assert relative_error(found, their_logits(load_theirs(folder), TOKENS)) < 3e-3
+
+
+def save_as_in_memory(folder, theirs, edit=lambda tensors: None):
+    for path in folder.glob("model*"):
+        path.unlink()
+    tensors = {name: tensor.clone() for name, tensor in theirs.state_dict().items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granite moe", "qwen3 moe", "olmoe"])
+def test_stacked_experts(tmp_path, name):
+    save_as_in_memory(tmp_path, save_random(tmp_path, *CONFIGS[name]))
+    assert any("experts.gate_up_proj" in key for key in load_file(tmp_path / "model.safetensors"))
+    quickly_matches(tmp_path, tmp_path / "stores")
+
+
+HEADS = {
+    "differs": lambda tensors: tensors["lm_head.weight"].neg_(),
+    "is the same": lambda tensors: None,
+    "stands alone": lambda tensors: tensors.pop("model.embed_tokens.weight"),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_tied_config_with_a_stored_head(tmp_path, head):
+    theirs = save_random(tmp_path, "llama", {"tie_word_embeddings": True})
+    save_as_in_memory(tmp_path, theirs, HEADS[head])
+    quickly_matches(tmp_path, tmp_path / "stores")
+    store = pack(tmp_path, tmp_path / "stores")
+    assert store.architecture.transformer.tied_head == (head != "differs")
+
+
+NULL_YARN = YARN | {"factor": None, "original_max_position_embeddings": 64}
+MANY = {"num_experts": 12, "num_experts_per_tok": 3, "eos_token_id": 256}
+TOP_K, POSITIONS = "num_experts_per_tok", "max_position_embeddings"
+# A model, a key that its config.json loses, and those that it gains.
+EDITS = {
+    "qwen3 moe, top k": ("qwen3_moe", MANY | {"moe_intermediate_size": 8}, TOP_K, {}),
+    "olmoe, top k": ("olmoe", MANY, TOP_K, {}),
+    "olmoe, experts": ("olmoe", {"intermediate_size": 8, "eos_token_id": 256}, "num_experts", {}),
+    "mixtral, alias": ("mixtral", MANY, "num_local_experts", {"num_experts": 12}),
+    "null yarn factor": ("qwen2", {}, "", {"rope_parameters": NULL_YARN}),
+    "mistral, positions": ("mistral", {}, POSITIONS, {"rope_parameters": NULL_YARN}),
+    "outer positions": ("llama", {"rope_parameters": LLAMA3}, "", {f"original_{POSITIONS}": 512}),
+    "opt, Llama's keys": (*CONFIGS["opt"], "", {"rms_norm_eps": 0.1, "head_dim": 6}),
+    "qwen2, Llama's keys": ("qwen2", {}, "", {"attention_bias": True, "logits_scaling": 4}),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_omitted_null_and_foreign_keys(tmp_path, name):
+    kind, settings, omitted, added = EDITS[name]
+    save_random(tmp_path, kind, settings | {"num_hidden_layers": 1}, torch.float16)
+    config = json.loads((tmp_path / "config.json").read_text())
+    if omitted:
+        del config[omitted]
+    (tmp_path / "config.json").write_text(json.dumps(config | added))
+    quickly_matches(tmp_path, tmp_path / "stores")
+
+
+@pytest.mark.parametrize("kind", sorted({kind for kind, _ in CONFIGS.values()}))
+def test_every_default_is_the_familys_own(kind):
+    written_out = transformers.AutoConfig.for_model(kind).to_dict()
+    assert architecture({"model_type": kind}) == architecture(written_out)
 
 
 # These two come with code of their own, which differs from a known model in the FFN alone.

@@ -1,0 +1,129 @@
+"""Takes what a GGUF cannot carry from the config.json beside it, if that is the same model's."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pinfer_tune.plugins.huggingface.config import Config, check_values, read_config
+from pinfer_tune.plugins.huggingface.families import FAMILIES
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import read_json, read_text
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.rope import Rope
+from pinfer_tune.units import MIB
+
+# The model types that become each of a GGUF's architectures. The first stands in for any other.
+_MODEL_TYPES = {
+    "llama": ("mistral", "llama", "sparsellama", "mixtral", "bamboo"),
+    "qwen3moe": ("qwen3_moe",),
+}
+_YARN_DETAILS = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
+
+
+@dataclass(frozen=True)
+class Beside:
+    model_type: str
+    config: Config
+    stated: set[str]  # the keys that count; the header has the last word on the others
+
+    def rope(self, in_header: Rope) -> Rope:
+        """The converter drops some of YaRN's details, and all of it where its factor is null."""
+        if "yarn" not in (self.config.scaling.get("rope_type"), self.config.scaling.get("type")):
+            return in_header
+        wanted = self.config.rope()
+        if "factor" not in self.config.scaling and in_header.factor == 1:
+            return wanted
+        if in_header.rope_type == "yarn" and _same(wanted.factor, in_header.factor):
+            given = [key for key in _YARN_DETAILS if key in self.config.scaling]
+            return in_header.model_copy(update={key: getattr(wanted, key) for key in given})
+        return in_header
+
+    def complete(self, model: Architecture) -> Architecture:
+        assert model.transformer
+        if "hidden_act" in self.stated:
+            activation, threshold = self.config.activation(self.model_type)
+            model = replace(model, activation=activation, relu_threshold=threshold)
+        if "norm_topk_prob" in self.stated:
+            model = replace(model, renormalise=self.config.norm_topk_prob)
+        if self.stated & {"sliding_window", "use_sliding_window"} and self.config.window:
+            assert model.transformer
+            shape = replace(model.transformer, sliding_window=self.config.window)
+            model = replace(model, transformer=shape)
+        return model
+
+
+def _same(stated: object, in_header: float) -> bool:
+    """A header rounds to single precision."""
+    return isinstance(stated, int | float) and math.isclose(stated, in_header, rel_tol=1e-6)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Empty where the file is some other program's."""
+    try:
+        content = read_json(path)
+    except InputError:
+        if _mentions_a_model(path):
+            raise
+        return {}
+    inner = content.get("text_config")  # the converter keeps only this part of a larger model
+    return inner if isinstance(inner, dict) else content
+
+
+def _mentions_a_model(path: Path) -> bool:
+    try:
+        text = read_text(path, first_bytes=MIB)
+    except InputError:
+        return False
+    return "model_type" in text or "hidden_act" in text
+
+
+def _header_values(model: Architecture, rope: Rope) -> dict[str, float]:
+    assert model.transformer
+    return {
+        "vocab_size": model.transformer.vocab,
+        "hidden_size": model.hidden,
+        "intermediate_size": model.neurons,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.transformer.heads,
+        "num_key_value_heads": model.transformer.kv_heads,
+        "head_dim": model.transformer.head_dim,
+        "num_local_experts": model.experts,
+        "rope_theta": rope.rope_theta,
+    }
+
+
+def _agrees(stated: dict[str, Any], in_header: dict[str, float]) -> bool:
+    if isinstance(newer := stated.get("rope_parameters"), dict):
+        stated = stated | newer
+    return all(
+        stated.get(key) is None or _same(stated[key], value) for key, value in in_header.items()
+    )
+
+
+def read_beside(path: Path, model: Architecture, rope: Rope) -> Beside | None:
+    """None unless the file is there, and agrees with the header wherever both speak."""
+    if not path.is_file() or not (content := _read(path)):
+        return None
+    types, named = _MODEL_TYPES.get(model.name, (model.name,)), str(content.get("model_type"))
+    has_sizes = {"hidden_size", "num_hidden_layers"} <= content.keys()
+    # Many model types that we do not know are converted as a Llama, and only sizes can tell.
+    if named not in types and "model_type" in content and (named in FAMILIES or not has_sizes):
+        return None
+    model_type = named if named in types else types[0]
+    family, in_header = FAMILIES[model_type], _header_values(model, rope)
+    stated = family.stated(content)
+    if not _agrees(stated, in_header):
+        return None
+
+    counted = set(stated)
+    # A stub that gives no sizes, as many GGUF downloads have, does not imply the family's defaults.
+    if has_sizes and named in types:
+        if ("num_local_experts" in family.defaults) != bool(model.top_k):
+            return None
+        counted |= family.defaults.keys() - {"hidden_act"}  # a header may state that one
+    check_values(family, content)
+    assert model.transformer
+    known = {**in_header, "max_position_embeddings": model.transformer.trained_context}
+    return Beside(model_type, read_config(family, known | content), counted)

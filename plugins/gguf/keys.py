@@ -1,0 +1,142 @@
+"""The keys of a GGUF's header. Each is used, known to change nothing, or refused by name."""
+
+import reprlib
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import validate
+from pinfer_tune.model.checkpoint import Count, Size
+
+# Mistral and Mixtral are stored under Llama's name.
+ARCHITECTURES = ("llama", "granite", "granitemoe", "qwen2", "qwen3", "qwen3moe", "olmoe")
+
+# llama.cpp takes one value of these for each layer, or one for all.
+_PER_LAYER = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_used_count",
+    "attention.rope_pattern",
+)
+# The only values at which the engine computes what the key asks for.
+_ONLY: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (True,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "expert_gating_func": (0, 1),  # none given, and softmax
+    "expert_group_count": (0, 1),
+    "expert_shared_count": (0,),
+    "expert_weights_scale": (0, 1),
+    "leading_dense_block_count": (0,),
+    "nextn_predict_layers": (0,),
+    "rope.scaling.alpha": (0,),
+}
+_HARMLESS = {
+    # The tensors' names and shapes say the same, and those are checked.
+    "vocab_size",
+    "attention.value_length",
+    "expert_shared_feed_forward_length",
+    # For embeddings or images, and not for the logits of a text.
+    "pooling_type",
+    "deepstack_mapping",
+    # The context never passes the window, so it does not matter which layers have one.
+    "attention.sliding_window_pattern",
+    # Converters write these, and neither llama.cpp nor transformers uses them in these families.
+    "attention.layer_norm_epsilon",
+    "expert_group_used_count",
+    "rope.freq_base_swa",
+    "rope.scaling.yarn_ext_factor",
+    "tensor_data_layout",
+}
+# Of the keys outside the architecture's and the tokenizer's, llama.cpp computes only with these.
+_ROTATED_WEIGHTS = "prism."
+
+
+class Keys(BaseModel):
+    """Those that start with the architecture's name. Where 0 is allowed, it stands for none."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    block_count: Count
+    embedding_length: Size
+    feed_forward_length: Size
+    expert_feed_forward_length: Annotated[int, Field(ge=0, le=1 << 21)] = 0
+    context_length: Annotated[int, Field(gt=0)]
+    expert_count: Annotated[int, Field(ge=0, le=4096)] = 0
+    expert_used_count: int = 0
+    expert_weights_norm: bool | None = None
+    hidden_activation: str = "silu"
+    heads: Count = Field(alias="attention.head_count")
+    kv_heads: Count | None = Field(None, alias="attention.head_count_kv")
+    key_length: Count | None = Field(None, alias="attention.key_length")
+    norm_eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
+    window: NonNegativeInt = Field(0, alias="attention.sliding_window")
+
+    attention_scale: NonNegativeFloat = Field(0, alias="attention.scale")
+    embedding_scale: NonNegativeFloat = 0
+    residual_scale: NonNegativeFloat = 0
+    logit_scale: NonNegativeFloat = 0  # a divisor
+
+    rope_dimensions: int | None = Field(None, alias="rope.dimension_count")
+    rope_theta: Annotated[float, Field(gt=1)] = Field(1e4, alias="rope.freq_base")
+    rope_type: Literal["none", "linear", "yarn"] = Field("linear", alias="rope.scaling.type")
+    rope_factor: NonNegativeFloat | None = Field(None, alias="rope.scaling.factor")
+    older_rope_factor: NonNegativeFloat = Field(0, alias="rope.scale_linear")
+    rope_length: PositiveFloat = Field(1, alias="rope.scaling.attn_factor")  # of queries and keys
+    rope_finetuned: bool = Field(True, alias="rope.scaling.finetuned")
+    original_context: NonNegativeInt = Field(0, alias="rope.scaling.original_context_length")
+    yarn_attn_factor: NonNegativeFloat = Field(0, alias="rope.scaling.yarn_attn_factor")
+    yarn_beta_fast: NonNegativeFloat = Field(0, alias="rope.scaling.yarn_beta_fast")
+    yarn_beta_slow: NonNegativeFloat = Field(0, alias="rope.scaling.yarn_beta_slow")
+    yarn_truncate: bool = Field(True, alias="rope.scaling.yarn_truncate")
+
+    @property
+    def head_dim(self) -> int:
+        return self.key_length or max(self.embedding_length // self.heads, 1)
+
+
+def read_kind(values: dict[str, Any]) -> str:
+    if values.get("general.type") == "adapter":
+        raise InputError(
+            "this is a LoRA adapter, not a whole model; merge it first, with llama.cpp's "
+            "llama-export-lora"
+        )
+    if (kind := str(values.get("general.architecture"))) not in ARCHITECTURES:
+        raise InputError(
+            f"the architecture {kind!r} is not supported in a GGUF; "
+            f"these are: {', '.join(ARCHITECTURES)}"
+        )
+    return kind
+
+
+def read_keys(values: dict[str, Any]) -> Keys:
+    kind = read_kind(values)
+    if rotated := [key for key in values if key.startswith(_ROTATED_WEIGHTS)]:
+        raise InputError(f"rotated weights ({rotated[0]}) are not supported")
+    prefix = f"{kind}."
+    own = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+    for key in _PER_LAYER:
+        if isinstance(layers := own.get(key), list):
+            if len(layers) != own.get("block_count") or len(set(layers)) != 1:
+                raise InputError(f"{kind}.{key} is supported only with one value for all layers")
+            own[key] = layers[0]
+    keys = validate(Keys, own)
+
+    used = {field.alias or name for name, field in Keys.model_fields.items()}
+    for key, value in own.items():
+        if key not in used | _HARMLESS and value not in _ONLY.get(key, ()):
+            raise InputError(f"{kind}.{key} = {reprlib.repr(value)} is not supported")
+    if keys.rope_dimensions not in (None, keys.head_dim):
+        raise InputError(
+            f"RoPE on a part of each head ({kind}.rope.dimension_count) is not supported"
+        )
+    # To the converter this means no RoPE, and llama.cpp applies RoPE all the same.
+    if kind == "granitemoe" and not keys.rope_finetuned:
+        raise InputError(f"{kind}.rope.scaling.finetuned = False is not supported")
+    return keys
