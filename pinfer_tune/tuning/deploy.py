@@ -18,6 +18,7 @@ from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.store import Store, open_store, store_name
 from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.activation import check_activation
 from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.lossy_budget import asked_loss, held_to_budget
 from pinfer_tune.tuning.offloading import Equipper, checked, processor_of
@@ -93,7 +94,9 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         if not lacking(registry.backend(backend), store.packing):
             vet(backend, store.packing.layouts)
         process_bytes, _ = process_footprint(store.tokenizer)
-        return Prepared(tuned.model, store, backend, context, budget, process_bytes)
+        prepared = Prepared(tuned.model, store, backend, context, budget, process_bytes)
+        check_activation(prepared)
+        return prepared
 
     root = store.folder.parent if store else next(filter(Path.is_dir, roots), roots[-1])
     again = Setup(

@@ -32,6 +32,7 @@ from pinfer_tune.model.reorder import by_frequency
 from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
+from pinfer_tune.tuning.activation import check_activation
 from pinfer_tune.tuning.fitting import Fitter, too_small
 from pinfer_tune.tuning.profiler import make_profile, retrace
 from pinfer_tune.tuning.setup import DEFAULT_CONTEXT, Knobs, Setup
@@ -292,6 +293,7 @@ def pack(
     It works in another process, so that the readers' libraries stay out of this one.
     """
     prepared = worker.call(partial(_pack, name, setup, reporter, tuned, prompt))
+    check_activation(prepared)
     note_match(prepared.model, prepared.store.folder)
     return prepared
 
