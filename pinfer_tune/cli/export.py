@@ -20,7 +20,7 @@ from pinfer_tune.files import atomic_file
 from pinfer_tune.memo import weights_digest
 from pinfer_tune.progress import Reporter
 from pinfer_tune.quoting import shell_line
-from pinfer_tune.tuning.deploy import device_warning, tuned_store
+from pinfer_tune.tuning.deploy import device_warning, held_params, tuned_store
 from pinfer_tune.tuning.exported import ExportedFiles
 from pinfer_tune.tuning.hot_set import hot_neurons
 from pinfer_tune.tuning.out_folder import check_writable
@@ -163,6 +163,9 @@ def export(
     if warning := device_warning(tuned.device):
         Reporter(enabled=True).note(f"Warning: {warning}.")
     if isinstance(tuned, Tuned):
+        if tuned.params.lossy:  # a knob that was edited must still keep the quality budget
+            params = held_params(tuned, folder, store_dir, Reporter(enabled=True))
+            tuned = tuned.model_copy(update={"params": params})
         hot_set, vram_bytes = (
             partial(_hot_set, tuned, folder, store_dir),
             vram_bytes or tuned.budget.vram_bytes,

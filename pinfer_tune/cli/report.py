@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, config_option, json_option, storage_option
 from pinfer_tune.errors import InputError
+from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.report.wording import knob_rows
 from pinfer_tune.units import format_size
 
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 
 SCHEMA_VERSION = 1
 _KNOBS = ("cluster_size", "cache_size", "hot_neuron_threshold", "prefetch_depth")
-_HEADERS = ("device", "model", "budget", "objective", "trials", *_KNOBS, "tokens/s", "speed-up")
+_HEADERS = (
+    "device", "model", "loss from the file", "budget", "objective", "trials", *_KNOBS, "tokens/s",
+    "speed-up",
+)  # fmt: skip
 
 
 def _objective(best: "Best") -> str:
@@ -31,6 +35,16 @@ def _objective(best: "Best") -> str:
     return f"{objective.name} of {1000 / objective.rate(best.measured):.0f} ms"
 
 
+def _source_loss(measured: Speed) -> str:
+    """What packing the weights cost, where that was measured."""
+    if isinstance(measured, Measured):
+        if measured.source_kl is not None:
+            return f"KL {measured.source_kl:.2g}"
+        if measured.source_error is not None:
+            return f"error {measured.source_error:.2g}"
+    return "-"
+
+
 def _row(best: "Best") -> list[object]:
     device, knobs, gain = best.device, knob_rows(best.params), best.speedup
     proof = "unconfirmed" if not gain else "default kept"
@@ -39,6 +53,7 @@ def _row(best: "Best") -> list[object]:
     return [
         ", ".join(filter(None, [device["cpu"], f"{device['cores']} cores", device.get("disk")])),
         f"{best.model}, {best.quant or best.runtime}",
+        _source_loss(best.measured),
         format_size(memory) if (memory := best.budget["memory_bytes"]) else "-",
         _objective(best),
         best.trials,

@@ -21,7 +21,13 @@ from pinfer_tune.cli.options import (
 from pinfer_tune.errors import InputError
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.progress import Reporter
-from pinfer_tune.report.wording import comparison_rows, deploy_command, memory_parts, verdict
+from pinfer_tune.report.wording import (
+    comparison_rows,
+    deploy_command,
+    memory_parts,
+    source_sentence,
+    verdict,
+)
 from pinfer_tune.search.objective import Objective, ObjectiveName
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.request import Request
@@ -43,7 +49,7 @@ def _print_result(tuned: AnyTuned, out: Path, as_json: bool) -> None:
     if isinstance(tuned, Tuned):
         output.print_selector(tuned.params, tuned.selector_layers)
     click.echo()
-    for line in (verdict(tuned), *tuned.notes):
+    for line in filter(None, (verdict(tuned), source_sentence(tuned), *tuned.notes)):
         output.print_line(line)
     if isinstance(tuned, Tuned):
         output.print_conversion(tuned.store.conversion)

@@ -16,7 +16,7 @@ from pinfer_tune.progress import printable
 from pinfer_tune.quoting import markdown_table, markdown_text
 from pinfer_tune.report import resources, trials
 from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
-from pinfer_tune.report.wording import comparison_rows, deploy_command, verdict
+from pinfer_tune.report.wording import comparison_rows, deploy_command, source_sentence, verdict
 from pinfer_tune.tuning.tuned import AnyTuned
 from pinfer_tune.units import KIB, format_size
 
@@ -31,7 +31,7 @@ _START_BYTES = 64 * KIB
 
 _CSV_MEASURES = (
     "tokens_per_s", "latency_p99_s", "time_to_first_token_s", "peak_rss_bytes", "hit_rate",
-    "read_bytes_per_token",
+    "read_bytes_per_token", "tokens",
 )  # fmt: skip
 
 
@@ -75,9 +75,9 @@ def _page(found: Findings) -> _Page:
         terms = f"{tuned.model} with {tuned.backend}, on {device.cpu} ({device.cores} cores)."
         sections = [_config(tuned, f"runs of {tuned.backend}"), resources.speed_by_memory(found)]
     sections += [trials.knob_effects(found), trials.trial_list(found)]
-    return _Page(
-        tuned.model, verdict(tuned), deploy_command(tuned, found.out), terms, tuned.notes, sections
-    )
+    notes = [*filter(None, [source_sentence(tuned)]), *tuned.notes]
+    command = deploy_command(tuned, found.out)
+    return _Page(tuned.model, verdict(tuned), command, terms, notes, sections)
 
 
 def _html(page: _Page) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from pinfer_tune.engine.profile import Profile
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.files import MAX_SETTINGS_BYTES, copy_file, read_text
 from pinfer_tune.progress import Reporter
@@ -58,6 +59,16 @@ def _is_named_by_a_config(folder: Path, name: str) -> bool:
     return False
 
 
+def _hide_text(earlier: AnyTuned | None, tuned: AnyTuned, kept: Path) -> None:
+    """A profile of the first release may hold the user's --text, which the new one never does."""
+    if not (isinstance(earlier, Tuned) and isinstance(tuned, Tuned)) or earlier.schema_version > 1:
+        return
+    old, new = Profile(kept / earlier.profile), Profile(kept.parent / tuned.profile)
+    with suppress(InputError):  # a profile that is missing or damaged stays as it is
+        if old.evaluation() != new.evaluation():
+            old.copy_with_text_of(new, old.path)
+
+
 def _remove_unused(folder: Path, names: Iterable[str]) -> None:
     """A file that we wrote has its digest in its name. An edited config may name any other."""
     for name in names:
@@ -100,6 +111,8 @@ def save_result(found: Findings, files: Mapping[str, Path], reporter: Reporter) 
     if kept := _keep_earlier(folder, earlier, tuned, reports):
         reporter.note(f"The earlier result is kept in {kept}.")
     _write_config(tuned, files, folder)
+    if kept:
+        _hide_text(earlier, tuned, kept)
     _remove_unused(folder, _named_files(earlier))
     contents = report_files(found)
     for name in reports:

@@ -72,7 +72,8 @@ def test_bench_accounts_for_its_time_and_its_trace_for_its_bytes(tmp_path):
     assert min(split.values()) > 0
     assert split["python"] < split["overhead"]
     assert 0 < bench["prefetch_precision"] < 1
-    assert bench["latency_p50_s"] <= bench["latency_p99_s"] <= 12 / bench["tokens_per_s"]
+    assert bench["latency_p50_s"] <= 2 / bench["tokens_per_s"]
+    assert bench["latency_p99_s"] is None  # test_sample_sizes.py has enough tokens for one
     assert bench["time_to_first_token_s"] > bench["prompt_tokens"] / bench["prefill_tokens_per_s"]
 
     spans = [
