@@ -19,6 +19,7 @@ from pinfer_tune.files import read_json, read_text, validate
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.stop_tokens import stops_by_name
+from pinfer_tune.native import lib
 
 # These keys of generation_config.json forbid or force tokens, however a request samples.
 _TOKEN_RULES = (
@@ -154,4 +155,7 @@ def read_text_parts(
     read = read_tokenizer(files, settings, model.transformer.vocab)
     stops = _stop_tokens(source, config, read)
     _make_special(read.tokenizer, stops)
-    return read.file(), TextConfig(tuple(stops), _chat_template(source), read.special_tokens)
+    path, text = read.file(), TextConfig(tuple(stops), _chat_template(source), read.special_tokens)
+    del read
+    lib.pt_os_trim()  # or a large vocabulary leaves about 90 MiB in a process that goes on to pack
+    return path, text
