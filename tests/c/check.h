@@ -27,8 +27,11 @@ double half_at(const uint8_t *at);
 /* Reads one weight, following the description in kernels.h. */
 double panel_weight(pt_type type, const uint8_t *panels, size_t cols, size_t row, size_t col);
 double row_weight(pt_type type, const uint8_t *row, size_t col);
-/* Whether found is within a relative error of expected: 1e-4 at f16, and 2e-2 quantised. */
-bool is_close(pt_type type, const double *found, const double *expected, size_t count);
+/* The values that a product with weights of this type takes x for: x itself at f16, and otherwise
+ * each 32 of them rounded to 255 levels between their extremes. */
+void dequantised(pt_type type, const float *x, size_t count, double *out);
+/* Whether found is within a relative error of 1e-5, which only single-precision sums can use up. */
+bool is_close(const double *found, const double *expected, size_t count);
 
 void test_product(size_t isa);
 void test_pruned(size_t isa);
@@ -39,5 +42,6 @@ void test_router(size_t isa);
 void test_predictor(size_t isa);
 void test_pool(size_t isa);
 void test_residency(size_t isa);
+void test_checksums(size_t isa);
 
 #endif

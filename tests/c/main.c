@@ -73,20 +73,30 @@ double row_weight(pt_type type, const uint8_t *row, size_t col) {
     return type == PT_F16 ? half_at(row + 2 * col) : panel_weight(type, row, 32, col / 32, col % 32);
 }
 
-bool is_close(pt_type type, const double *found, const double *expected, size_t count) {
+void dequantised(pt_type type, const float *x, size_t count, double *out) {
+    for (size_t i = 0; i < count; i++) {
+        const size_t first = i - i % PT_BLOCK;
+        float most = 0;
+        for (size_t j = first; j < pt_min(first + PT_BLOCK, count); j++) most = fmaxf(most, fabsf(x[j]));
+        const float step = most / 127;
+        out[i] = type == PT_F16 || step == 0 ? x[i] : (double)step * nearbyintf(x[i] * (1 / step));
+    }
+}
+
+bool is_close(const double *found, const double *expected, size_t count) {
     double error = 0, size = 0;
     for (size_t i = 0; i < count; i++) {
         error += (found[i] - expected[i]) * (found[i] - expected[i]);
         size += expected[i] * expected[i];
     }
-    return size > 0 && sqrt(error / size) < (type == PT_F16 ? 1e-4 : 2e-2);
+    return size > 0 && sqrt(error / size) < 1e-5;
 }
 
 /* An argument names the instruction set that this processor should choose. */
 int main(int count, char **arguments) {
     CHECK(count < 2 || !strcmp(pt_isa_name(0), arguments[1]));
     void (*const tests[])(size_t) = {test_product, test_pruned,    test_elementwise, test_ffn,      test_decoder,
-                                     test_router,  test_predictor, test_pool,        test_residency};
+                                     test_router,  test_predictor, test_pool,        test_residency, test_checksums};
     size_t passed = 0;
     for (size_t isa = 0; pt_isa_name(isa); isa++) {
         for (size_t i = 0; i < sizeof tests / sizeof *tests; i++, passed++) tests[i](isa);

@@ -47,19 +47,38 @@ static double weight(const layer *l, size_t neuron, size_t part, size_t index) {
                                   : panel_weight(l->shape.down_type, data, l->step, index, neuron % l->step);
 }
 
-static void expect(const layer *l, const pt_task *task, size_t token, double *out) {
+static void check_activations(const layer *l, const pt_task *task, size_t token) {
     const size_t hidden = l->shape.hidden;
+    double input[RAGGED], found[NEURONS], expected[NEURONS] = {0};
+    dequantised(l->shape.type, task->inputs + token * hidden, hidden, input);
     for (size_t n = 0; n < NEURONS; n++) {
-        if (task->mask && !task->mask[token * NEURONS + n]) continue;
+        found[n] = task->activations[token * NEURONS + n];
+        const double scale = task->scales[token * EXPERTS + n / WIDTH];
+        if (scale == 0 || (task->mask && !task->mask[token * NEURONS + n])) continue;
         double dots[2] = {task->biases ? task->biases[n] : 0, !l->shape.gated};
         for (size_t part = 0; part <= l->shape.gated; part++)
-            for (size_t i = 0; i < hidden; i++) dots[part] += weight(l, n, part, i) * task->inputs[token * hidden + i];
-        double a = l->shape.activation == PT_SILU ? dots[0] / (1 + exp(-dots[0])) : fmax(dots[0], 0);
-        a *= task->scales[token * EXPERTS + n / WIDTH];
-        const double scaled = a * (l->shape.activation == PT_DRELU ? fmax(dots[1], 0) : dots[1]);
-        if (task->floors && (fabs(a) <= task->floors[n] || fabs(scaled) <= task->floors[NEURONS + n])) continue;
-        for (size_t i = 0; i < hidden; i++) out[i] += scaled * weight(l, n, 1 + l->shape.gated, i);
+            for (size_t i = 0; i < hidden; i++) dots[part] += weight(l, n, part, i) * input[i];
+        const double gate = l->shape.activation == PT_SILU ? dots[0] / (1 + exp(-dots[0])) : fmax(dots[0], 0);
+        const double value = gate * (l->shape.activation == PT_DRELU ? fmax(dots[1], 0) : dots[1]);
+        if (task->floors && (fabs(scale * gate) <= task->floors[n] || fabs(scale * value) <= task->floors[NEURONS + n]))
+            continue;
+        expected[n] = value;
     }
+    CHECK(is_close(found, expected, NEURONS));
+}
+
+/* It starts from the kernels' own activations, since a last bit of difference in one could round
+ * it to another level. Only tiles round them. */
+static void check_outputs(const layer *l, const pt_task *task, size_t token) {
+    const size_t hidden = l->shape.hidden;
+    float scaled[NEURONS];
+    for (size_t n = 0; n < NEURONS; n++)
+        scaled[n] = task->activations[token * NEURONS + n] * task->scales[token * EXPERTS + n / WIDTH];
+    double factors[NEURONS], expected[RAGGED] = {0};
+    dequantised(l->shape.record == PT_TILE ? l->shape.down_type : PT_F16, scaled, NEURONS, factors);
+    for (size_t n = 0; n < NEURONS; n++)
+        for (size_t i = 0; i < hidden; i++) expected[i] += factors[n] * weight(l, n, 1 + l->shape.gated, i);
+    CHECK(is_close(task->outputs + token * hidden, expected, hidden));
 }
 
 static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool masked) {
@@ -68,7 +87,7 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
     bool *mask = malloc(tokens * NEURONS);
     for (size_t i = 0; i < tokens * NEURONS; i++) mask[i] = random_below(3);
     float *inputs = random_floats(tokens * hidden), *scales = random_floats(tokens * EXPERTS);
-    float *activations = random_floats(tokens * NEURONS);
+    float *activations = calloc(tokens * NEURONS, sizeof *activations);
     float *biases = random_floats(NEURONS), *floors = random_floats(2 * NEURONS);
     /* Far from any value, so that rounding decides nothing. */
     for (size_t i = 0; i < 2 * NEURONS; i++) floors[i] = floors[i] > 0.5f ? 1e6f : 0;
@@ -89,9 +108,8 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
     pt_ffn_destroy(ffn);
 
     for (size_t t = 0; t < tokens; t++) {
-        double expected[RAGGED] = {0};
-        expect(&l, &task, t, expected);
-        CHECK(is_close(shape.type, found + t * hidden, expected, hidden));
+        check_activations(&l, &task, t);
+        check_outputs(&l, &task, t);
     }
     free(l.records), free(mask), free(inputs), free(scales), free(activations), free(found);
     free(biases), free(floors);

@@ -9,16 +9,17 @@ static void check_product(pt_cpu *cpu, pt_type type, size_t rows, size_t cols, s
     void *scratch = malloc(pt_multiply_bytes(cols, tokens));
     pt_multiply(cpu, &(pt_matrix){data, type, rows, cols}, x, NULL, tokens, scratch, out, stride);
 
-    double *found = calloc(2 * rows, sizeof *found), *expected = found + rows;
+    double *found = calloc(2 * rows, sizeof *found), *expected = found + rows, *input = malloc(cols * sizeof *input);
     for (size_t t = 0; t < tokens; t++) {
+        dequantised(type, x + t * cols, cols, input);
         for (size_t r = 0; r < rows; r++) {
             found[r] = out[t * stride + r];
             expected[r] = 0;
-            for (size_t c = 0; c < cols; c++) expected[r] += panel_weight(type, data, cols, r, c) * x[t * cols + c];
+            for (size_t c = 0; c < cols; c++) expected[r] += panel_weight(type, data, cols, r, c) * input[c];
         }
-        CHECK(is_close(type, found, expected, rows));
+        CHECK(is_close(found, expected, rows));
     }
-    free(data), free(x), free(out), free(scratch), free(found);
+    free(data), free(x), free(out), free(scratch), free(found), free(input);
 }
 
 void test_product(size_t isa) {
@@ -46,7 +47,7 @@ static void check_pruned(pt_cpu *cpu, size_t side) {
     }
     pt_pruned_multiply(cpu, &(pt_pruned){side, ROWS, starts, columns, (uint16_t *)values}, x, out);
     for (size_t r = 0; r < ROWS * side; r++) found[r] = out[r];
-    CHECK(is_close(PT_F16, found, expected, ROWS * side));
+    CHECK(is_close(found, expected, ROWS * side));
     free(columns), free(values), free(x), free(out);
 }
 

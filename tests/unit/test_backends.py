@@ -1,9 +1,10 @@
-"""One layer on the native backend, against the reference; and the reference against the formula."""
+"""One layer on the native and reference backends, against the formula in double precision."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rounding import TIGHT, kernel_error
 from support import relative_error
 
 from pinfer_tune import registry
@@ -12,8 +13,6 @@ from pinfer_tune.measure.pruning import break_even
 from pinfer_tune.model.pruned import Pruned
 from pinfer_tune.model.records import Neurons
 from pinfer_tune.plugin import SLOTS, Layout
-
-TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}
 
 
 def run(case, backend, cluster_size, threads=2, seed=0):
@@ -24,7 +23,7 @@ def run(case, backend, cluster_size, threads=2, seed=0):
 def layouts(draw, records=("tile", "neuron")):
     record = draw(st.sampled_from(records))
     return Layout(
-        quant=draw(st.sampled_from(list(TOLERANCE))),
+        quant=draw(st.sampled_from(["f16", "q8_0", "q4_0"])),
         record=record,
         activation=draw(st.sampled_from(["silu", "relu", "gelu", "drelu"])),
         gated=draw(st.booleans()),
@@ -45,13 +44,32 @@ def layouts(draw, records=("tile", "neuron")):
     st.integers(1, 4),
     st.integers(0, 99),
 )
-def test_native_agrees_with_the_reference(isa, layout, tokens, density, records, threads, seed):
+def test_native_computes_the_formula_on_its_dequantised_inputs(
+    isa, layout, tokens, density, records, threads, seed
+):
     case = Case(layout, tokens, density, seed=seed)
     found = run(case, "native", records * layout.record_neurons, threads, seed)
-    expected = run(case, "reference", layout.expert_neurons)
-    assert expected.outputs.any() == (density != 0)
-    assert relative_error(found.outputs, expected.outputs) <= TOLERANCE[layout.quant]
-    assert relative_error(found.activations, expected.activations) <= TOLERANCE[layout.quant]
+    assert found.outputs.any() == (density != 0)
+    assert kernel_error(layout, case.records, found) < TIGHT
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize(
+    ("up", "down"), [("q4_k", None), ("q5_k", None), ("q6_k", None), ("q4_k", "q6_k")]
+)
+def test_k_quant_kernels_compute_the_formula_on_their_dequantised_inputs(isa, up, down, tokens):
+    case = Case(Layout(up, "tile", "silu", True, 512, 2, 256, down, 256), tokens)
+    assert kernel_error(case.layout, case.records, run(case, "native", 256)) < TIGHT
+
+
+@given(layouts(), st.integers(1, 3), st.sampled_from([None, 0.5]))
+def test_the_reference_computes_the_formula_on_unrounded_inputs(layout, tokens, density):
+    case = Case(layout, tokens, density)
+    found = run(case, "reference", layout.expert_neurons)
+    outputs, activations = case.expected(found)
+    used = found.scales.repeat(layout.expert_neurons, axis=1) != 0
+    assert relative_error(found.outputs, outputs) < TIGHT
+    assert relative_error(found.activations, activations * used) < TIGHT
 
 
 @given(

@@ -1,11 +1,13 @@
 """Whole small models: no knob changes the answer, and each changes what happens."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rounding import TIGHT, kernel_error
 from support import all_outputs, engine_for, make_checkpoint, pack, relative_error
 
 from pinfer_tune import InputError, RunError
@@ -20,7 +22,6 @@ MODELS = {
         {"embedding_multiplier": 3, "residual_multiplier": 0.4, "logits_scaling": 2},
     ),
 }
-TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ KNOBS = st.fixed_dictionaries(
         "chunk_size": st.integers(1, 24),
     }
 )
-CASES = (st.sampled_from(list(MODELS)), st.sampled_from(list(TOLERANCE)), KNOBS)
+CASES = (st.sampled_from(list(MODELS)), st.sampled_from(["f16", "q8_0", "q4_0"]), KNOBS)
 
 
 @settings(max_examples=80)
@@ -62,33 +63,32 @@ def test_with_tiles_any_knobs_give_the_same_bits(stores, isa, model, quant, knob
 
 @settings(max_examples=120)
 @given(*CASES, st.sampled_from(["tile", "neuron"]), st.integers(1, 160), st.booleans())
-def test_with_any_knobs_each_layer_is_within_tolerance_of_the_reference(
+def test_with_any_knobs_each_layer_computes_the_formula(
     stores, isa, model, quant, knobs, record, size, sparse
 ):
     store = stores(model, quant, record)
     size = size if record == "neuron" else 32 * (1 + size % 6)
     selector = store.architecture.selectors[-1 if sparse else 0]
     engine = engine_for(store, cluster_size=size, selector=selector, **knobs)
-    reference = engine_for(
-        store, "reference", cluster_size=160, selector=store.architecture.selectors[0]
-    )
-    errors = []
+    layout, errors = store.layout, []
+    records = np.fromfile(store.folder / "records.bin", np.uint8)
+    activations = np.zeros((engine.chunk_size, layout.neurons), np.float32)
+    for layer in engine.ffn.layers:
+        layer.task.activations = activations
 
     def compare(layer, tokens):
-        reference.buffers.normed[:tokens] = engine.buffers.normed[:tokens]
-        reference.buffers.ffn_inputs[:tokens] = engine.buffers.ffn_inputs[:tokens]
-        reference.buffers.ffn_outputs[:] = 0
-        reference.ffn.run(layer, tokens)
-        errors.append(
-            relative_error(*(e.buffers.ffn_outputs[:tokens] for e in (engine, reference)))
-        )
+        # Without its mask, the formula also shows any neuron that was wrongly left out.
+        task = replace(engine.ffn.layers[layer].task, mask=None)
+        own = records[layer * layout.layer_bytes :][: layout.layer_bytes]
+        errors.append(kernel_error(layout, own, task))
+        activations[:] = 0
 
     engine.ffn.after_layer = compare
     engine.feed(TOKENS[:5])
     for token in TOKENS[5:9]:
         engine.feed([token])
     assert len(errors) >= 15
-    assert max(errors) <= TOLERANCE[quant]
+    assert max(errors) < TIGHT
 
 
 @pytest.mark.parametrize("model", MODELS)
