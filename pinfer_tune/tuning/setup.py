@@ -17,7 +17,7 @@ from pinfer_tune.model.records import Record
 from pinfer_tune.units import parse_number, parse_size
 
 DEFAULT_CONTEXT, MAX_CONTEXT = 2048, 1 << 20
-DEFAULT_MAX_KL, DEFAULT_MAX_ERROR = 0.0, 0.05
+DEFAULT_MAX_ERROR = 0.05
 
 Setting = str | float | Sequence[float]  # text is as --set takes it
 
