@@ -129,7 +129,14 @@ def _with_tuned_profile(
 
 
 def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
-    return _reopen(tuned, Setup(store_dir=store_dir), Knobs(), reporter).store
+    """For an export, which needs the folder's own profile to describe that store."""
+    store = _reopen(tuned, Setup(store_dir=store_dir), Knobs(), reporter).store
+    if store.manifest.weights != tuned.store.weights:
+        raise InputError(
+            f"the release that tuned this config misread {tuned.model}, so its hot set is wrong; "
+            "tune it again"
+        )
+    return store
 
 
 def _with_accelerator(

@@ -26,9 +26,7 @@ from pinfer_tune.memo import cache_folder, digest, remember, remembered
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import Description, Weights
-from pinfer_tune.model.pack import ensure_store, refreshed
 from pinfer_tune.model.packing import Packing
-from pinfer_tune.model.reorder import by_frequency
 from pinfer_tune.model.store import Store, store_name
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 from pinfer_tune.progress import Reporter
@@ -187,6 +185,8 @@ def _choose_packing(description: Description, setup: Setup, knobs: Knobs) -> Pac
 
 def _ordered(unordered: Prepared, reporter: Reporter) -> Store:
     """The order is always that of the built-in text, so that one store serves every text."""
+    from pinfer_tune.model.reorder import by_frequency  # a deployed process never packs
+
     profile = with_profile(unordered, builtin_texts(), None, reporter).profile
     assert profile
     store = by_frequency(unordered.store, Profile(profile).counts(unordered.store), reporter)
@@ -253,6 +253,8 @@ def _check_same(tuned: TunedWeights, description: Description, weights: Weights)
 def _pack(
     name: str, setup: Setup, reporter: Reporter, tuned: TunedWeights | None, prompt: Prompt | None
 ) -> Prepared:
+    from pinfer_tune.model.pack import ensure_store, refreshed  # a deployed process never packs
+
     reader, was_local = registry.reader(name), bool(local_files(name))
     sized = size_up(name, setup, reporter, prompt)
     weights = reader.weights(sized.description)
