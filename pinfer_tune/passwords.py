@@ -10,14 +10,17 @@ MASK = "***"
 
 # These words make a name key-like wherever they stand. The next ones do so only at its end, since
 # --token-count and --key-length are ordinary settings. -hft is llama.cpp's short --hf-token.
-_ALWAYS = r"secret|passw(or)?d|passphrase|credential|authorization|bearer|cookie|api-?key"
-_LAST = r"(keys?|token|(^|-)(o?auth|pass|pwd?|pat|jwt|sig|signature|dsn|hft))(-?(id|value|\d+))?$"
+_ALWAYS = (
+    r"secret|passw(or)?d|passphrase|credential|authorization|bearer|cookie|(^|-)o?auth(-|$)"
+    r"|(api|access|private|hf)-?(key|token(?!izer))"
+)
+_LAST = r"(keys?|token|(^|-)(pass|pwd?|pat|jwt|sig|signature|dsn|hft))(-?(id|value|\d+))?$"
 _HARMLESS = (
-    r"^no-|-(file|path|dir|env|stdin)$"
+    r"^no-|-(file|path|dir|env|stdin|sock)$"
     r"|(^|-)(bos|eos|eot|pad|unk|stop|min|max|new|num|n|per|first|last)-token(-id)?$"
 )
 
-_SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\$\([^)]*\)|[^\s;&|"'`\\])+"""
+_SHELL_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|\$\([^()]*\)|[^\s;&|"'`\\])++"""
 _VARIABLE = r"[A-Z_][A-Z0-9_]*"
 _ANOTHER_FLAG = r"(?:--[a-z]|-[a-z]{1,3}(?!\S))"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
@@ -28,8 +31,8 @@ _NAMED = (
     rf"{_NAME}=(?!=)(?=(?P<value>{_SHELL_WORD}))",
     rf"""{_NAME}\\?["']\s*:\s*\\?["'](?=(?P<value>[^"'\\]+))""",  # in JSON
     # In an HTTP header. "ms per token: 20" is none.
-    rf"""(?i)(?!(?:key|token|pass):){_NAME}:[ \t]*(?:(?:bearer|basic|token) )?"""
-    r"""(?=(?P<value>[^\s"'\\]+))""",
+    rf"""(?i)(?!(?:key|token|pass):){_NAME}:[ \t]*+(?:(?:bearer|basic|token) )?+"""
+    r"""(?=(?P<value>(?<=\s)[^\n"'\\]+|[^\s"'\\]+))""",
 )
 # A value that counts under any name.
 _UNCONDITIONAL = (
@@ -42,7 +45,7 @@ _UNCONDITIONAL = (
     r"[\w-]{16,}+)(?![./])",
 )
 # Where a shell takes a lower-case name for a variable too.
-_ASSIGNMENTS = rf"(?:^|[;&|(]\s*|\b(?:env|export)\s+)((?:\w+={_SHELL_WORD}\s+)+)"
+_ASSIGNMENTS = rf"(?:^|[;&|(]\s*|\b(?:env|export)\s+)((?:\w+={_SHELL_WORD}\s+)++)"
 _REFERENCE = r"\$\w+|\$\{\w+(:?\?[^}]*)?\}|\$\([^)]*\)"  # it names a value without giving it
 
 _FRAGMENT_CHARS = 8  # so much of a secret is hidden even where the rest was cut off

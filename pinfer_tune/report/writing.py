@@ -11,7 +11,6 @@ from xml.etree.ElementTree import tostring
 
 import jinja2
 
-from pinfer_tune.files import atomic_file
 from pinfer_tune.progress import printable
 from pinfer_tune.quoting import markdown_table, markdown_text
 from pinfer_tune.report import resources, trials
@@ -157,9 +156,3 @@ def has_our_layout(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return bool(re.match(_LAYOUTS[path.name], file.read(_START_BYTES), re.DOTALL))
-
-
-def write_reports(found: Findings) -> None:
-    for name, content in report_files(found).items():
-        with atomic_file(found.out / name) as file:
-            file.write(content)

@@ -19,7 +19,6 @@ from pinfer_tune.memo import digest, weights_digest
 from pinfer_tune.passwords import masked_model
 from pinfer_tune.progress import Reporter
 from pinfer_tune.report.findings import Findings
-from pinfer_tune.report.writing import write_reports
 from pinfer_tune.runtime.described import DescribedProgram
 from pinfer_tune.runtime.knobs import Setting, Space, narrowed
 from pinfer_tune.runtime.launch import Launch
@@ -33,10 +32,12 @@ from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
 from pinfer_tune.tuning.conduct import Tuning, checked_database, started_clock
 from pinfer_tune.tuning.identity import code_digest, device_kind
-from pinfer_tune.tuning.out_folder import save_tuned
+from pinfer_tune.tuning.ownership import check_out_folder
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.request import Request
+from pinfer_tune.tuning.saving import save_result
 from pinfer_tune.tuning.setup import DEFAULT_CONTEXT, Setup
+from pinfer_tune.tuning.subject import Subject
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import (
     SCHEMA_VERSION,
@@ -180,12 +181,13 @@ class _RuntimeTuning(Tuning[Setting, RuntimeTuned]):
 
     def _write(self, tuned: RuntimeTuned) -> None:
         out, trials = self._request.out, self._study.last_read
-        save_tuned(tuned, {}, out)
-        write_reports(Findings(tuned, out, trials, self._stages.control.rates, {}, None))
+        found = Findings(tuned, out, trials, self._stages.control.rates, {}, None)
+        save_result(found, {}, self._reporter)
 
 
 def run(request: Request, posed: Posed, reporter: Reporter, started: float) -> RuntimeTuned:
     turns, program = Turns(reporter.note), posed.program
+    check_out_folder(request.out, Subject(posed.model, program.name))
     database = checked_database(request, turns)
     with turns.take(), reporter.task("Reading the model"):
         weights = weights_digest(posed.model)

@@ -1,13 +1,12 @@
 """What an output folder holds, and whether a job may write there."""
 
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file, copy_file
-from pinfer_tune.tuning.tuned import FILE_NAME, AnyTuned, Tuned, read_tuned
+from pinfer_tune.files import atomic_file
+from pinfer_tune.tuning.tuned import FILE_NAME, AnyTuned, read_tuned
 
 
 def confirmed_in(folder: Path) -> AnyTuned | None:
@@ -38,18 +37,3 @@ def check_writable(folder: Path) -> None:
     for path in created:
         with suppress(OSError):
             path.rmdir()
-
-
-def save_tuned(tuned: AnyTuned, files: Mapping[str, Path], folder: Path) -> None:
-    """Its files come first and the old ones go last, so the folder is always deployable."""
-    earlier: list[str | None] = []
-    with suppress(InputError):
-        if isinstance(old := read_tuned(folder / FILE_NAME), Tuned):
-            earlier = [old.profile, old.calibration]
-    for name, path in files.items():
-        copy_file(path, folder / name)
-    with atomic_file(folder / FILE_NAME) as file:
-        file.write(tuned.model_dump_json(indent=2).encode() + b"\n")
-    for stale in earlier:
-        if stale and stale not in files:
-            (folder / stale).unlink(missing_ok=True)

@@ -19,11 +19,21 @@ from pinfer_tune.passwords import masked_command, masked_output, secrets_of
         "curl -H 'Authorization: Bearer @' -H \"X-Api-Key: @\" -u me:@ example.invalid",
         "bench 'https://example.invalid/v1?n=1&api_key=@&m=2'",
         """bench --options '{"n": 1, "api_key": "@"}'""",
+        "curl -H 'Cookie: @' -H X-Token:@ --auth-header @ example.invalid",
         "bench client.token=@ n=1",
     ],
 )
 def test_a_literal_secret_is_masked_and_the_rest_stays(line):
     assert masked_command(line.replace("@", "made-up/S3cret+1")) == line.replace("@", "***")
+
+
+def test_a_headers_value_is_masked_to_its_end():
+    assert masked_command("curl -H 'Cookie: a=1; b=2' -v") == "curl -H 'Cookie: ***' -v"
+
+
+def test_many_substitutions_take_no_time_to_read():
+    line = "a=$(x)" * 200
+    assert masked_command(line) == line
 
 
 def test_a_secret_is_known_by_its_place_in_a_url_or_by_its_shape():

@@ -70,8 +70,8 @@ def leaked(*outputs):
 
 
 def tune(folder, *options):
-    out, run = folder / "out", ["run", "--runtime", describe(folder), "--trials", 3]
-    printed = cli(*run, "--time", "4s", "--out", out, *options, env=os.environ | INHERITED)
+    out, run = folder / "out", ["run", "--runtime", describe(folder), "--trials", 2]
+    printed = cli(*run, "--time", "10m", "--out", out, *options, env=os.environ | INHERITED)
     return out, printed.stdout + printed.stderr
 
 
@@ -85,7 +85,7 @@ def launched(line, **variables):
 
 
 def test_no_secret_is_shown_or_stored_and_the_launch_works_with_its_variables(tmp_path):
-    out, printed = tune(tmp_path, "--set", "width=1..3", "--time", "1m")
+    out, printed = tune(tmp_path, "--set", "width=1..3")
     shown = [printed, cli("report", out, "--json").stdout, refusal("generate", out, "hi")]
     assert leaked(stored(out), *shown) == []
     assert "too narrow for 1 1GB *** *** --api-key ***" in (out / "trials.csv").read_text()
