@@ -213,3 +213,18 @@ def test_powerinfer_stops_at_a_fine_tunes_own_eos_token(model, tmp_path):
     add_tokens(model, "<turn>")
     write_json(model, tokenizer_config={"eos_token": "<turn>"})
     assert vocabulary(pack(model, tmp_path)).values["tokenizer.ggml.eos_token_id"] == 257
+
+
+def test_powerinfer_is_refused_a_tokenizer_that_ends_each_text(tmp_path):
+    with_sentence_piece(model := tmp_path / "model")
+    write_json(model, tokenizer_config={"add_eos_token": True, "add_bos_token": False})
+    with pytest.raises(InputError, match="no token after a text"):
+        vocabulary(pack(model, tmp_path))
+
+
+def test_an_omitted_eos_token_id_is_the_familys_usual_one(tmp_path):
+    with_sentence_piece(tmp_path, eos_piece="[END]")
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["eos_token_id"]
+    write_json(tmp_path, config=config, tokenizer_config={"eos_token": None})
+    assert read(tmp_path)[1].stop_tokens == (2,)
