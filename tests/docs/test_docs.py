@@ -172,6 +172,8 @@ def run(block, folder):
 
 @each([page for page in PAGES if runnable(page)])
 def test_the_blocks_run(page, scratch):
+    if any("ibm-granite/" in block.code for block in runnable(page)):
+        shutil.rmtree(scratch / "tuned")  # the page makes its own, which another model's would stop
     for block in runnable(page):
         if re.search(r"--(runtime|to) llama\.cpp", block.code):
             need(shutil.which("llama-server"), "needs llama-server on PATH")
