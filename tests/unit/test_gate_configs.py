@@ -23,10 +23,11 @@ def tuned(streaming, tmp_path_factory):
     return out
 
 
-def edited(tuned, folder, **params):
+def edited(tuned, folder, max_kl=0, **params):
     shutil.copytree(tuned, folder)
     config = json.loads((folder / "tuned.json").read_text())
     config["params"] |= params
+    config["budget"]["max_kl"] = max_kl
     (folder / "tuned.json").write_text(json.dumps(config))
     return folder
 
@@ -38,17 +39,26 @@ def verdicts(found):
 def test_a_config_repeats_its_counters_and_keeps_its_budgets(tuned):
     found = compare(tuned, tuned / "tuned.json", threshold=1e6, time_s=600)
     metrics = ["tokens_per_s", "read_bytes_per_token", "hit_rate", "peak_rss_bytes", "kl"]
-    assert verdicts(found) == dict.fromkeys(metrics, "pass")
-    assert found.checks[1].candidate == cli_json("bench", tuned)["read_bytes_per_token"] > 0
+    assert verdicts(found) == dict.fromkeys(["source_kl", *metrics], "pass")
+    assert found.checks[2].candidate == cli_json("bench", tuned)["read_bytes_per_token"] > 0
 
 
 def test_a_smaller_cache_regresses_the_counters(tuned, tmp_path):
     found = compare(tuned, edited(tuned, tmp_path / "small", cache_size=0), counters_only=True)
-    assert [check.verdict for check in found.checks] == ["regression"] * 2 + ["pass"] * 2
+    regressed = [check.metric for check in found.checks if check.verdict != "pass"]
+    assert (found.verdict, regressed) == ("regression", ["read_bytes_per_token", "hit_rate"])
 
 
-def test_quality_is_measured_again_and_not_taken_from_the_file(tuned, tmp_path):
-    lossy = edited(tuned, tmp_path / "lossy", routing_slack=[0.9])
+def test_the_same_model_at_a_lower_precision_is_a_regression(streaming, tuned, tmp_path):
+    options = [*streaming, "--quant", "q4_0", "--set", "prefetch_depth=0"]
+    cli("run", *options, "--trials", 1, "--time", "1s", "--out", tmp_path)
+    first = compare(tuned, tmp_path, counters_only=True).checks[0]
+    assert (first.metric, first.baseline, first.verdict) == ("source_kl", 0, "regression")
+    assert first.candidate > 0.001
+
+
+def test_quality_is_measured_again_and_held_to_the_baselines_budget(tuned, tmp_path):
+    lossy = edited(tuned, tmp_path / "lossy", max_kl=100, routing_slack=[0.9])
     assert verdicts(compare(tuned, lossy, counters_only=True))["kl"] == "regression"
 
 
@@ -96,12 +106,13 @@ def test_backend(pinfer_benchmark):
         one["extra_info"]["pinfer_tune"] for one in json.loads(saved.read_text())["benchmarks"]
     )
     bench = cli_json("bench", tuned, "--tokens", 24)
-    assert config["counters"] == {key: bench[key] for key in ("read_bytes_per_token", "hit_rate")}
+    counted = "source_kl", "read_bytes_per_token", "hit_rate"
+    assert config["counters"] == {key: bench[key] for key in counted}
     assert {name: held["budget"] for name, held in config["budgets"].items()} == bench["limits"]
     assert backend["counters"] == {"weight_bytes": 3 * 64 * 160 * 18 // 32}
     assert backend["label"] == "synthetic, FFN-only"
     found = compare(saved, saved, counters_only=True)
-    assert [check.verdict for check in found.checks] == ["pass"] * 5
+    assert [check.verdict for check in found.checks] == ["pass"] * 6
 
 
 def test_an_unrelated_test_run_imports_nothing_but_the_plugin(tmp_path):
