@@ -3,26 +3,29 @@
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pinfer_tune.engine.assembly import EngineSpec, open_engine
+from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
 from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.gate.result import Comparison
 from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
-from pinfer_tune.model.store import Store
-from pinfer_tune.model.tokenizer import Prompt, Tokenizer
+from pinfer_tune.model.prompts import NoRoomError, Prompt
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.native import lib
 from pinfer_tune.progress import Reporter
 from pinfer_tune.search.objective import Objective, ObjectiveName
-from pinfer_tune.tuning.deploy import deployment, device_warning
+from pinfer_tune.tuning.apart import run_apart
+from pinfer_tune.tuning.deploy import Deployment, deployment, device_warning
 from pinfer_tune.tuning.prepare import BUILTIN
 from pinfer_tune.tuning.request import Request
 from pinfer_tune.tuning.setup import Setup
 from pinfer_tune.tuning.tuned import Tuned
+from pinfer_tune.units import KIB
 
 __all__ = [
     "Comparison", "InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture",
@@ -31,21 +34,30 @@ __all__ = [
 
 DEFAULT_MAX_TOKENS = 128
 
+FinishReason = Literal["stop", "length", "context"]
+
 
 @dataclass(frozen=True)
 class Token:
     id: int
-    text: str  # empty for a special token, and while a character is incomplete
+    text: str  # empty for most control tokens, and while a character is incomplete
+    # On the last token: it is a stop token, or the last of `max_tokens`, or the context is full.
+    finish_reason: FinishReason | None = None
 
 
 class Model:
     """Made by `load`. It runs one generation at a time, and takes its memory at the first."""
 
-    def __init__(self, spec: EngineSpec) -> None:
-        self._spec = spec
-        self._tokenizer = Tokenizer.of(Store.open(spec.store))
+    def __init__(self, deployed: Deployment) -> None:
+        prepared, self._spec = deployed.prepared, deployed.spec
+        self._tokenizer = Tokenizer.of(prepared.store)
+        self._tokenizer.keep_no_words()
+        planned_bytes = prepared.fitter().plan(self._spec.params).total_bytes
+        # What the budget leaves for reading a prompt. The plan has a KiB a position for that.
+        self._bytes_beside_engine = prepared.memory_bytes - planned_bytes + KIB * self._spec.context
+        self._bytes_without_engine = prepared.memory_bytes - prepared.process_bytes
         self._engine: Engine | None = None
-        self._generations = 0
+        self._new_tokens: Generator[int, None, None] | None = None
 
     def generate(
         self,
@@ -61,21 +73,45 @@ class Model:
         sampler = Sampler(temperature, top_p, seed)
         if max_tokens < 1:
             raise InputError(f"max_tokens must be 1 or more, not {max_tokens}")
-        ids = self._tokenizer.encode_prompt(Prompt(prompt, chat), self._spec.context)
+        ids, stops = self._encode(Prompt(prompt, chat)), self._tokenizer.config.stop_tokens
+        lib.pt_os_trim()  # what reading the prompt took is the engine's now
         self._engine = self._engine or open_engine(self._spec)
-        self._generations += 1
-        new = continuation(
-            self._engine, ids, sampler, max_tokens, self._tokenizer.config.stop_tokens
-        )
-        return self._stream(new, [] if chat else ids, self._generations)
+        self._end_generation()
+        self._new_tokens = continuation(self._engine, ids, sampler, max_tokens, stops)
+        return self._stream(self._new_tokens, ids, max_tokens, chat=chat)
 
-    def _stream(self, new: Iterator[int], before: list[int], generation: int) -> Iterator[Token]:
-        text_of = self._tokenizer.streamer(before)
-        while generation == self._generations:
-            if (token := next(new, None)) is None:
+    def _encode(self, prompt: Prompt) -> list[int]:
+        context = self._spec.context
+        if self._engine:
+            try:
+                return self._tokenizer.encode_prompt(prompt, context, self._bytes_beside_engine)
+            except NoRoomError:
+                self._end_generation()
+                self._engine = None
+        return self._tokenizer.encode_prompt(prompt, context, self._bytes_without_engine)
+
+    def _end_generation(self) -> None:
+        if self._new_tokens:
+            self._new_tokens.close()  # an iterator that the caller keeps must not hold the engine
+        self._new_tokens = None
+
+    def _stream(
+        self, new: Iterator[int], prompt: list[int], max_tokens: int, *, chat: bool
+    ) -> Iterator[Token]:
+        text_of = self._tokenizer.streamer([] if chat else prompt)
+        for count, token in enumerate(new, start=1):
+            reason: FinishReason | None = None
+            if token in self._tokenizer.config.stop_tokens:
+                reason = "stop"
+            elif count == max_tokens:
+                reason = "length"
+            elif len(prompt) + count > self._spec.context:  # the last token needs no place
+                reason = "context"
+            yield Token(token, text_of(token), reason)
+            if reason:
                 return
-            yield Token(token, text_of(token))
-        raise RuntimeError("a later generation has taken over this model's context")
+        if new is not self._new_tokens:
+            raise RuntimeError("a later generation has taken over this model's context")
 
 
 def load(
@@ -85,7 +121,7 @@ def load(
     deployed = deployment(os.fspath(model), setup or Setup(), Reporter(progress))
     if not progress and deployed.tuned and (warning := device_warning(deployed.tuned.device)):
         warnings.warn(warning, stacklevel=2)
-    return Model(deployed.spec)
+    return Model(deployed)
 
 
 def tune(
@@ -109,9 +145,7 @@ def tune(
     request = Request(
         name, Path(out), Objective(objective, min_speed), time_s, trials, seed, storage
     )
-    from pinfer_tune.tuning.run import run  # Optuna stays out of a deployed process
-
-    return run(request, setup or Setup(), Reporter(progress), started)
+    return run_apart(request, setup or Setup(), Reporter(progress), started)
 
 
 def compare(

@@ -62,15 +62,15 @@ class Served:
         connection.connect()
         return connection
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """A GET, or with a body a POST. Gives the connection, without waiting for the answer."""
-        connection, method = self.connect(), "GET" if body is None else "POST"
+        connection, method = self.connect(), method or ("GET" if body is None else "POST")
         body = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method, path, body, self._headers | (headers or {}))
         return connection
 
-    def ask(self, path, body=None, headers=None):
-        return answer_of(self.send(path, body, headers))
+    def ask(self, path, body=None, headers=None, method=None):
+        return answer_of(self.send(path, body, headers, method))
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.ask("/metrics").body.decode())

@@ -10,7 +10,7 @@ from pinfer_tune.api import DEFAULT_MAX_TOKENS, Model
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import NUMBER, json_option, setup_options
 from pinfer_tune.engine.generation import Sampler
-from pinfer_tune.model.tokenizer import Prompt
+from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.setup import Setup
@@ -55,7 +55,7 @@ def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: A
     Sampler(options["temperature"], options["top_p"], options["seed"])  # refused before packing
     reporter = Reporter(enabled=True)
     deployed = deployment(target, setup, reporter, prompt=Prompt(prompt, options["chat"]))
-    stream = Model(deployed.spec).generate(prompt, **options)
+    stream = Model(deployed).generate(prompt, **options)
     ids, pieces, times = [], [], [time.perf_counter()]
     for token in stream:
         times.append(time.perf_counter())
@@ -69,7 +69,13 @@ def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: A
     decoding = times[1:] if len(ids) > 1 else times
     tokens_per_s = (len(decoding) - 1) / (decoding[-1] - decoding[0])
     if as_json:
-        output.print_json({"text": "".join(pieces), "tokens": ids, "tokens_per_s": tokens_per_s})
+        answer = {"text": "".join(pieces), "tokens": ids, "finish_reason": token.finish_reason}
+        output.print_json(answer | {"tokens_per_s": tokens_per_s})
     else:
         click.echo()
         reporter.note(f"{len(ids)} tokens, {tokens_per_s:.1f} tokens/s")
+    if token.finish_reason == "context":
+        reporter.note(
+            f"The text was cut off, because the context of {deployed.spec.context} tokens is full. "
+            "Raise --context for more."
+        )

@@ -42,6 +42,20 @@ def _check_key(key: str | None) -> None:
     help=f"What clients must send. Other users can read a command line, so prefer {_KEY_VARIABLE}.",
 )
 @click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="URL",
+    help="A site whose pages may use the server, such as http://localhost:3000. Repeats.",
+)
+@click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Another name by which clients reach the server. Repeats.",
+)
+@click.option(
     "--queue",
     type=click.IntRange(0, 512),
     metavar="N",
@@ -50,14 +64,25 @@ def _check_key(key: str | None) -> None:
     help="Requests that may wait beside the one that runs.",
 )
 @setup_options
-def serve(target: str, host: str, port: int, api_key: str | None, queue: int, setup: Setup) -> None:
+def serve(
+    target: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    origins: tuple[str, ...],
+    hosts: tuple[str, ...],
+    queue: int,
+    setup: Setup,
+) -> None:
     """Serve a tuned config over OpenAI's HTTP API."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise InputError(f"serve needs {', '.join(missing)}; install pinfer-tune's serve extra")
     _check_key(api_key)
+    from pinfer_tune.serve.access import Access
     from pinfer_tune.serve.running import run
 
-    run(target, setup, (host, port), api_key, queue, Reporter(enabled=True))
+    access = Access.of(api_key, origins, hosts)
+    run(target, setup, (host, port), access, queue, Reporter(enabled=True))
 
 
 serve.params = [param for param in serve.params if param.name not in _FOR_TUNING]

@@ -1,7 +1,7 @@
 """Choosing tokens from logits, one after another."""
 
 import random
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Generator, Sequence
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def continuation(
     max_tokens: int,
     stop: Container[int] = (),
     start: int = 0,
-) -> Iterator[int]:
+) -> Generator[int, None, None]:
     """New tokens after a prompt, up to and including a stop token, or until the context is full.
 
     The engine holds the first `start` tokens of the prompt already.

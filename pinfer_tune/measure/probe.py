@@ -10,8 +10,11 @@ from pinfer_tune import registry, worker
 from pinfer_tune.measure.process import peak_rss_bytes, rss_bytes
 from pinfer_tune.memo import file_digest, remembered
 from pinfer_tune.model.checkpoint import TextConfig
-from pinfer_tune.model.tokenizer import Tokenizer, render_chat
+from pinfer_tune.model.prompts import Prompt
+from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.units import MIB, round_up
+
+_ANY_CONTEXT = 1024
 
 
 def load_as_deployed(tokenizer: Path | None) -> Tokenizer | None:
@@ -22,7 +25,7 @@ def load_as_deployed(tokenizer: Path | None) -> Tokenizer | None:
     if not tokenizer:
         return None
     loaded = Tokenizer(tokenizer, TextConfig(chat_template="{{ messages }}"), sys.maxsize)
-    loaded.streamer(loaded.encode(render_chat(loaded.config, "Hello")))(0)
+    loaded.streamer(loaded.encode_prompt(Prompt("Hello", chat=True), _ANY_CONTEXT))(0)
     return loaded
 
 

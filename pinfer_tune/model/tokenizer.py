@@ -1,46 +1,28 @@
-"""Text to tokens and back, and the model's chat template."""
+"""Text and conversations to tokens, and tokens back to text."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Self
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from pinfer_tune.chat.encoding import ChatEncoder, Message
+from pinfer_tune.chat.markers import Markers
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.prompts import Prompt, PromptLimits, TooLongError
 from pinfer_tune.model.store import TOKENIZER, Store
 from pinfer_tune.native import lib
+from pinfer_tune.units import MIB
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from pinfer_tune.chat.template import ChatTemplate
 
-_ADDED_TOKENS = 4  # such as the one that begins a document
+__all__ = ["Prompt", "Tokenizer"]
+
 _PARTIAL_TOKENS = 8  # more than the bytes of a character
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    chat: bool = False  # a user's turn, for the model's chat template
-
-    def __post_init__(self) -> None:
-        if not self.text:
-            raise InputError("the prompt is empty")
-        try:
-            self.text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the prompt is not valid UTF-8 (see character {error.start})"
-            ) from error
-
-    def surely_fits(self, context: int) -> bool:
-        """Known without a tokenizer, since no token is shorter than a byte."""
-        return not self.chat and len(self.text.encode()) + _ADDED_TOKENS <= context
 
 
 class Tokenizer:
@@ -53,6 +35,10 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self._vocab = vocab
         self.config = config
+        markers = Markers.of(self._tokenizer.get_added_tokens_decoder(), config)
+        self._unseen = markers.unseen
+        self._chat_encoder = ChatEncoder(self._tokenizer, markers, config.chat_template or "")
+        self._template: ChatTemplate | None = None
         lib.pt_os_trim()  # parsing leaves more memory free than the tokenizer keeps
 
     @classmethod
@@ -70,42 +56,71 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, the ids begin as the model expects a document to."""
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
+        return self._known(self._tokenizer.encode(text, add_special_tokens=special).ids)
+
+    def encode_prompt(
+        self, prompt: Prompt, context: int, memory_bytes: int = 32 * MIB
+    ) -> list[int]:
+        """The prompt of `generate`."""
+        limits = PromptLimits.generous(context, memory_bytes)
+        if prompt.chat and self.config.chat_template is None:
+            raise InputError("this model has no chat template; leave out --chat")
+        try:
+            if not prompt.chat:
+                return self.encode_text(prompt.text, limits)
+            limits.check_size(prompt.text, self._count)
+            return self.encode_chat([{"role": "user", "content": prompt.text}], limits)
+        except TooLongError as error:
+            raise TooLongError(f"{error}; shorten it, or raise --context") from None
+
+    def encode_text(self, text: str, limits: PromptLimits) -> list[int]:
+        """A control token that is spelt out in `text` becomes that token."""
+        limits.check_size(text, self._count)
+        limits.check_count(ids := self.encode(text))
+        return ids
+
+    def encode_chat(self, messages: Sequence[Message], limits: PromptLimits) -> list[int]:
+        """A control token that is spelt out in a message stays text."""
+        render = partial(self.template(limits.memory_bytes).render, limits=limits)
+        check_size = partial(limits.check_size, count_tokens=self._count)
+        limits.check_count(ids := self._chat_encoder.encode(messages, render, check_size))
+        return self._known(ids)
+
+    def template(self, memory_bytes: int) -> "ChatTemplate":
+        """The first call compiles it, in at most `memory_bytes`."""
+        from pinfer_tune.chat.template import ChatTemplate  # most processes need no Jinja
+
+        self._template = self._template or ChatTemplate(self.config, memory_bytes)
+        return self._template
+
+    def _count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _known(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self._vocab:
             raise InputError(
                 f"the tokenizer gives token {max(ids)}, but the model has only {self._vocab}"
             )
         return ids
 
-    def encode_prompt(self, prompt: Prompt, context: int) -> list[int]:
-        if not prompt.chat:
-            ids = self.encode(prompt.text)
-        elif self.config.chat_template is None:
-            raise InputError("this model has no chat template; leave out --chat")
-        else:
-            ids = self.encode(render_chat(self.config, prompt.text), special=False)
-        if not ids:
-            raise InputError("the model's tokenizer finds no tokens in the prompt")
-        if len(ids) > context:
-            raise InputError(
-                f"the prompt has {len(ids)} tokens, more than the context of {context}; "
-                "shorten it, or raise --context"
-            )
-        return ids
-
     def streamer(self, before: Sequence[int]) -> Callable[[int], str]:
-        """The text that each token adds after `before`; none while a character is partial."""
-        stream = self._stream_after(before)
+        """The text that each token adds after `before`; none while a character is partial.
+
+        A control token adds none either, unless it marks the model's thinking.
+        """
+        stream = self._stream_after([token for token in before if token not in self._unseen])
         unsaid: list[int] = []
 
         def text_of(token: int) -> str:
             nonlocal stream
+            if token in self._unseen:
+                return ""
             unsaid.append(token)
             try:
                 text: str = stream.step(self._tokenizer, token) or ""
             except Exception:  # the library raises nothing narrower
                 # Byte fallback spoils a whole run of bytes for one bad one, even those given out.
-                text, stream = self._tokenizer.decode(unsaid), self._stream_after([token])
+                text, stream = self._decode(unsaid), self._stream_after([token])
             if text:
                 unsaid.clear()
             return text
@@ -113,51 +128,14 @@ class Tokenizer:
         return text_of
 
     def _stream_after(self, ids: Sequence[int]) -> DecodeStream:
-        return DecodeStream(ids=self._whole_characters(ids), skip_special_tokens=True)
+        return DecodeStream(ids=self._whole_characters(ids), skip_special_tokens=False)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def _whole_characters(self, ids: Sequence[int]) -> list[int]:
         """A stream that starts after what looks like a partial character repeats all before it."""
         for end in range(len(ids), max(len(ids) - _PARTIAL_TOKENS, 0), -1):
-            if not self._tokenizer.decode(kept := list(ids[:end])).endswith("\ufffd"):
+            if not self._decode(kept := list(ids[:end])).endswith("\ufffd"):
                 return kept
         return []
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(value: object, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-@lru_cache(maxsize=1)
-def _compiled(template: str) -> "Template":
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    # The template comes with the checkpoint, so it runs in a sandbox.
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json  # Jinja's own escapes for HTML
-    return environment.from_string(template)
-
-
-def render_chat(config: TextConfig, message: str) -> str:
-    return render_messages(config, [{"role": "user", "content": message}])
-
-
-def render_messages(config: TextConfig, messages: Sequence[Mapping[str, str]]) -> str:
-    """The conversation, up to where the model's next turn begins."""
-    try:
-        return _compiled(config.chat_template or "").render(
-            config.special_tokens,
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            raise_exception=_refuse,
-            strftime_now=datetime.now().strftime,
-        )
-    except Exception as error:  # a template can raise anything
-        raise InputError(f"the model's chat template failed: {error}") from error

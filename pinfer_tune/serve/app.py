@@ -1,43 +1,21 @@
-"""The routes, and the key that guards them."""
+"""The routes, and what every request passes on its way to them."""
 
-import hashlib
-import hmac
 import time
 from dataclasses import dataclass
 
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.errors import ApiError, json_response
 from pinfer_tune.serve.exchange import Exchange, Service
+from pinfer_tune.serve.guard import HEALTH, Guard
 from pinfer_tune.serve.metrics import Metrics
-
-_HEALTH = "/health"
-
-
-def _hashed(key: str) -> bytes:
-    """Digests have one length, so comparing them does not even tell the key's."""
-    return hashlib.sha256(key.encode()).digest()
-
-
-class _KeyCheck:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._digest = app, _hashed(key)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Request(scope).headers.get("authorization", "").partition(" ")
-        known = hmac.compare_digest(_hashed(key.strip()), self._digest)
-        if (known and scheme.lower() == "bearer") or scope["path"] == _HEALTH:
-            await self._app(scope, receive, send)
-        else:
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
 
 
 @dataclass(frozen=True)
@@ -94,7 +72,7 @@ async def _crash(request: Request, error: Exception) -> Response:
     return ApiError(500, "the request failed; the server's log says why").response()
 
 
-def make_app(service: Service, metrics: Metrics, key: str | None) -> Starlette:
+def make_app(service: Service, metrics: Metrics, access: Access) -> ASGIApp:
     card = {
         "id": service.model,
         "object": "model",
@@ -125,11 +103,8 @@ def make_app(service: Service, metrics: Metrics, key: str | None) -> Starlette:
         Route("/v1/chat/completions", _Completions(service, metrics, True), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route(_HEALTH, health),
+        Route(HEALTH, health),
         Route("/metrics", scrape),
     ]
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(_ReadToTheEnd), *([Middleware(_KeyCheck, key)] if key else [])],
-        exception_handlers={HTTPException: _no_route, Exception: _crash},
-    )
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, Exception: _crash})
+    return _ReadToTheEnd(Guard(app, access))

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Coroutine
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
@@ -13,7 +15,9 @@ from pinfer_tune.serve.generator import Outcome
 from pinfer_tune.serve.prompts import Prompts
 from pinfer_tune.serve.queue import Queue
 from pinfer_tune.serve.replies import Reply, event
-from pinfer_tune.serve.requests import Job, parse
+from pinfer_tune.serve.requests import parse
+
+T = TypeVar("T")
 
 _CLIENT_LEFT = 499  # never sent; the usual name for it in metrics
 _STREAM_HEADERS = [
@@ -28,6 +32,8 @@ class Service:
     model: str
     prompts: Prompts
     queue: Queue
+    # A chat template can take seconds. One thread, since the memory allows one request at a time.
+    parser: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "parser"))
 
 
 class Exchange:
@@ -59,9 +65,7 @@ class Exchange:
         service = self._service
         self._check_size(int(self._request.headers.get("content-length", 0)))
         with service.queue.place():  # before the body, so that the queue bounds those too
-            job = parse(await self._body(), service.prompts, chat=chat)
-            reply = Reply(job, service.model)
-            return reply, await self._while_wanted(self._generate(job, reply))
+            return await self._while_wanted(self._answer(await self._body(), chat=chat))
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > (limit := self._service.prompts.limits.body_bytes):
@@ -78,27 +82,36 @@ class Exchange:
     async def _write(self, events: bytes, *, last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
-    async def _generate(self, job: Job, reply: Reply) -> Outcome:
-        async def on_text(text: str) -> None:
-            if job.stream:
-                await self._write(reply.piece(text))
-            else:
-                self._pieces.append(text)
+    async def _answer(self, body: bytearray, *, chat: bool) -> tuple[Reply, Outcome]:
+        service = self._service
+        job = await asyncio.wrap_future(
+            service.parser.submit(parse, body, service.prompts, chat=chat)
+        )
+        body.clear()
+        reply = Reply(job, service.model)
+        on_text = partial(self._stream, reply) if job.stream else self._collect
+        return reply, await service.queue.run(job, on_text)
 
-        if job.stream:
+    async def _collect(self, text: str) -> None:
+        self._pieces.append(text)
+
+    async def _stream(self, reply: Reply, text: str) -> None:
+        """Even the headers wait for the first token, since clients time it by what comes first."""
+        if not self._streaming:
             start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
             await self._send(start)
             self._streaming = True
             await self._write(reply.opening())
-        return await self._service.queue.run(job, on_text)
+        if text:
+            await self._write(reply.piece(text))
 
     async def _disconnect(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
 
-    async def _while_wanted(self, generating: Coroutine[Any, Any, Outcome]) -> Outcome:
+    async def _while_wanted(self, answering: Coroutine[Any, Any, T]) -> T:
         """Gives up when the client leaves, or the server stops."""
-        work, left = asyncio.create_task(generating), asyncio.create_task(self._disconnect())
+        work, left = asyncio.create_task(answering), asyncio.create_task(self._disconnect())
         tasks = [work, left, asyncio.create_task(self._service.queue.closing.wait())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

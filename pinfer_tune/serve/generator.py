@@ -27,7 +27,10 @@ class Generator:
         self._tokens: list[int] = []  # the KV cache holds the first `engine.position` of them
 
     def run(self, job: Job, emit: Callable[[str], object], abandoned: Event) -> Outcome | None:
-        """Gives None soon after `abandoned` is set: within a token, or a chunk of the prompt."""
+        """Gives None soon after `abandoned` is set: within a token, or a chunk of the prompt.
+
+        The first token is always emitted, even if it has no text yet.
+        """
         engine, prompt = self._engine, job.prompt
         read_bytes = engine.counters().read_bytes
         cached = engine.position = self._reusable(prompt)
@@ -61,7 +64,8 @@ class Generator:
             self._metrics.generated_tokens.inc()
             if abandoned.is_set():
                 return None
-            if token not in ends and (text := scanner.feed(text_of(token))):
+            text = "" if token in ends else scanner.feed(text_of(token))
+            if text or len(self._tokens) == len(job.prompt) + 1:
                 emit(text)
             if ended := token in ends or scanner.stopped:
                 break

@@ -9,14 +9,14 @@ from pinfer_tune import worker
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.process import rss_bytes
 from pinfer_tune.memo import remembered
+from pinfer_tune.model.prompts import LEAST_MEMORY_BYTES, TOKENISING_BYTES_PER_BYTE, PromptLimits
 from pinfer_tune.units import KIB, MIB, round_up
 
 _SPARE_CONNECTIONS = 32  # for health checks, refusals, and clients between two requests
 _CONNECTION_BYTES = 64 * KIB  # headers, buffers in both directions, and tasks
 _PARSING_BYTES_PER_BYTE = 32  # JSON that is all empty objects
-_TOKENISING_BYTES_PER_BYTE = 256  # up to 200 was measured, on long runs of white space
 _UNSENT_BYTES_PER_TOKEN = 96  # a string for each, while the client is behind with reading
-_RUNNING_BYTES = 2 * MIB  # the event loop, and the engine's thread with its own heap
+_RUNNING_BYTES = 2 * MIB  # the event loop, and two threads with their own heaps
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class Limits:
         return self.places + _SPARE_CONNECTIONS
 
     @property
-    def prompt_bytes(self) -> int:
-        """Of UTF-8. English has about 4 bytes to a token."""
-        return KIB + 12 * self.context
+    def prompt(self) -> PromptLimits:
+        max_bytes = KIB + 12 * self.context  # English has about 4 bytes to a token
+        memory_bytes = max(max_bytes * TOKENISING_BYTES_PER_BYTE, LEAST_MEMORY_BYTES)
+        return PromptLimits(self.context, max_bytes, memory_bytes)
 
     @property
     def body_bytes(self) -> int:
@@ -51,7 +52,7 @@ class Limits:
             + self.connections * _CONNECTION_BYTES
             + self.places * max(arriving, self.context * _UNSENT_BYTES_PER_TOKEN)
             + self.body_bytes * _PARSING_BYTES_PER_BYTE
-            + self.prompt_bytes * _TOKENISING_BYTES_PER_BYTE
+            + self.prompt.memory_bytes
         )
 
 

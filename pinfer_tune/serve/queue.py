@@ -56,12 +56,13 @@ class Queue:
         work = loop.run_in_executor(self._thread, self._generate, job, emit, abandoned)
         work.add_done_callback(end_turn)
         try:
-            if (text := await pieces.get()) is not None:
-                self._metrics.first_text.observe(time.monotonic() - joined)
-            while text is not None:
+            has_text = False
+            while (text := await pieces.get()) is not None:
+                if text and not has_text:
+                    has_text = True
+                    self._metrics.first_text.observe(time.monotonic() - joined)
                 await on_text(text)
                 await asyncio.sleep(0)  # with a backlog of pieces, nothing else would yield
-                text = await pieces.get()
         finally:
             abandoned.set()
             await asyncio.wait([work])  # the job keeps its place for as long as it has the engine

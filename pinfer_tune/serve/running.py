@@ -11,6 +11,7 @@ from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
+from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.limits import Limits, libraries_bytes
 from pinfer_tune.serve.server import Server
 from pinfer_tune.tuning.deploy import deployment
@@ -48,23 +49,36 @@ def exposure_warning(address: str, key: str | None) -> str | None:
     return f"Warning: there is no --api-key, so anyone who can reach {address} can use the model."
 
 
-def _load(target: str, setup: Setup, limits: Limits, key: str | None, reporter: Reporter) -> Server:
+def _compile_template(tokenizer: Tokenizer, memory_bytes: int, reporter: Reporter) -> None:
+    """Before the engine opens, since a large template needs some of its memory for a moment."""
+    if tokenizer.config.chat_template is None:
+        reporter.note("Warning: this model has no chat template, so only /v1/completions works.")
+        return
+    try:
+        tokenizer.template(memory_bytes)
+    except InputError as error:
+        reporter.note(f"Warning: only /v1/completions works, because {error}.")
+
+
+def _load(target: str, setup: Setup, limits: Limits, access: Access, reporter: Reporter) -> Server:
     server_bytes = libraries_bytes() + limits.memory_bytes
     deployed = deployment(target, setup, reporter, server_bytes=server_bytes)
     prepared = deployed.prepared
     tokenizer = Tokenizer.of(prepared.store)
-    if tokenizer.config.chat_template is None:
-        reporter.note("Warning: this model has no chat template, so only /v1/completions works.")
+    free_bytes = prepared.memory_bytes - prepared.process_bytes - libraries_bytes()
+    _compile_template(tokenizer, free_bytes, reporter)
     path = Path(prepared.model)
     name = path.name if path.is_absolute() else prepared.model  # its folder is no client's business
-    return Server(name, open_engine(deployed.spec), tokenizer, limits, prepared.memory_bytes, key)
+    return Server(
+        name, open_engine(deployed.spec), tokenizer, limits, prepared.memory_bytes, access
+    )
 
 
 def run(
     target: str,
     setup: Setup,
     address: tuple[str, int],
-    key: str | None,
+    access: Access,
     queue: int,
     reporter: Reporter,
 ) -> None:
@@ -73,9 +87,9 @@ def run(
     tuned = _tuned(target)
     limits = Limits(setup.context or tuned.budget.context, queue)
     with _listen(*address) as listener:  # a port in use is refused before the slow work
-        server = _load(target, setup, limits, key, reporter)
         host, port = listener.getsockname()[:2]
-        if warning := exposure_warning(host, key):
+        server = _load(target, setup, limits, access.listening_at(address[0], host), reporter)
+        if warning := exposure_warning(host, access.key):
             reporter.note(warning)
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         print(f"Serving at {url}", flush=True)

@@ -9,6 +9,7 @@ import uvicorn
 
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.app import make_app
 from pinfer_tune.serve.connections import BUFFER_BYTES, Connection
 from pinfer_tune.serve.exchange import Service
@@ -30,7 +31,7 @@ class Server(uvicorn.Server):
         tokenizer: Tokenizer,
         limits: Limits,
         budget_bytes: int,
-        key: str | None,
+        access: Access,
     ) -> None:
         assert engine.store.architecture.transformer
         tokenizer.keep_no_words()
@@ -39,9 +40,10 @@ class Server(uvicorn.Server):
         self._queue = Queue(Generator(engine, tokenizer, metrics), limits.places, metrics)
         # Nothing is left to "auto": what happens to be installed must not change the memory.
         config = uvicorn.Config(
-            make_app(Service(model, prompts, self._queue), metrics, key),
+            make_app(Service(model, prompts, self._queue), metrics, access),
             loop="asyncio",
             http=cast(Any, partial(Connection, limits.connections)),
+            interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -320,6 +321,16 @@ def test_a_full_queue_gets_429_and_those_in_it_get_their_turn(idle):
     assert [answer_of(one).json["choices"][0]["text"] for one in waiting] == [expected] * QUEUE
 
 
+def test_nothing_is_streamed_before_the_first_token(idle):
+    with closing(idle.send(COMPLETIONS, ENDLESS)):
+        idle.wait_for_active(1)
+        waiting = idle.send(CHAT, GREEDY | {"messages": [user("Hi")], "stream": True})
+        idle.wait_for_active(2)
+        assert select.select([waiting.sock], [], [], 0.3)[0] == []
+    first = json.loads(answer_of(waiting).body.split(b"\n")[0].removeprefix(b"data: "))
+    assert first["choices"][0]["delta"]["role"] == "assistant"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_engine_and_leaves_its_cache_sound(idle, stream):
     expected = text_of(idle, "Hi")
@@ -394,12 +405,16 @@ def test_metrics_count_requests_and_tokens(server):
     assert server.metric("peak_rss_bytes") == pytest.approx(server.peak_bytes(), rel=0.05)
 
 
-def test_a_failing_disk_gets_500_and_shows_in_the_health_check(tuned, tmp_path):
+def test_a_damaged_store_is_repaired_or_else_gets_500_and_fails_the_health_check(tuned, tmp_path):
     stores = shutil.copytree(tuned.parent / "stores", tmp_path / "stores")
-    (records,) = stores.glob(f"*/{RECORDS}")
-    with serving(tuned, "--store-dir", stores, *STREAMED) as server:
-        complete(server)
+    (records,), model = stores.glob(f"*/{RECORDS}"), tuned.parent / "tiny"
+    with serving(tuned, "--store-dir", stores, *STREAMED) as server, ExitStack() as afterwards:
+        expected = text_of(server)
         assert server.metric("read_bytes_total") > 0
+        records.write_bytes(b"")
+        assert (text_of(server), server.ask("/health").status) == (expected, 200)
+
+        afterwards.callback(model.rename(tuned.parent / "gone").rename, model)
         records.write_bytes(b"")
         for stream in (False, True):
             with pytest.raises(openai.APIError, match="the generation failed") as failed:

@@ -3,14 +3,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import END, make_checkpoint, pack
+from support import END, cli, make_checkpoint, pack
 
 import pinfer_tune
-from pinfer_tune import InputError, Setup
+from pinfer_tune import Setup
 from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.checkpoint import TextConfig
-from pinfer_tune.model.tokenizer import Prompt, Tokenizer, render_chat
+from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 
 LOGITS = np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
 
@@ -56,11 +55,6 @@ def test_chat_uses_the_template_and_keeps_the_users_text_as_text(llama, tmp_path
     )
 
 
-def test_a_template_cannot_reach_python():
-    with pytest.raises(InputError, match="unsafe"):
-        render_chat(TextConfig(chat_template="{{ messages.__class__.__mro__ }}"), "hi")
-
-
 @pytest.fixture(scope="module")
 def model(llama):
     return pinfer_tune.load(llama, Setup(context=16))
@@ -76,11 +70,28 @@ def test_generation_ends_at_max_tokens_or_a_full_context(model):
     assert len(ids(model, "x" * 16)) == 1
 
 
+def test_the_last_token_says_why_it_is_the_last(model):
+    for max_tokens, count, reason in [(3, 3, "length"), (12, 12, "length"), (13, 12, "context")]:
+        reasons = [token.finish_reason for token in model.generate("Hello", max_tokens=max_tokens)]
+        assert reasons == [None] * (count - 1) + [reason]
+
+
+def test_the_command_says_that_the_context_is_full(llama):
+    plain, as_json = (
+        cli("generate", llama, "Hello", "--context", 16, *j) for j in ([], ["--json"])
+    )
+    for result in (plain, as_json):
+        assert "cut off, because the context of 16 tokens is full" in result.stderr
+    assert json.loads(as_json.stdout)["finish_reason"] == "context"
+
+
 def test_generation_ends_at_a_stop_token(model, tmp_path):
     free = ids(model)
     folder = make_checkpoint(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, free[2]]}))
-    assert ids(pinfer_tune.load(folder, Setup(context=16))) == free[: free.index(free[2]) + 1]
+    tokens = list(pinfer_tune.load(folder, Setup(context=16)).generate("Hello"))
+    assert [token.id for token in tokens] == free[: free.index(free[2]) + 1]
+    assert tokens[-1].finish_reason == "stop"
 
 
 def test_a_seed_repeats_a_sample(model):

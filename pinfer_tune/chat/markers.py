@@ -1,0 +1,53 @@
+"""Which of a tokenizer's added tokens shape a conversation, and which of them a reader sees."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from tokenizers import AddedToken
+
+from pinfer_tune.model.checkpoint import TextConfig
+
+# Such as <think>, [/THINK], <seed:think>, <|END_THINKING|>, <|begin_of_thought|> and <|channel|>.
+_THINKING = re.compile(
+    r"(?<![a-z])(think(ing)?|thoughts?|reason(ing)?|reflection|scratch_?pad|channel"
+    r"|inner_(prefix|suffix|monologue))(?![a-z])",
+    re.IGNORECASE,
+)
+# Where there are channels, this ends a channel's name, which would otherwise run into its text.
+_CHANNEL, _AFTER_CHANNEL = "<|channel|>", "<|message|>"
+# Files often leave the flag `special` off a turn's markers, and templates build them from parts.
+_TURN_MARKER = re.compile(
+    r"<[|\uff5c].*>|<.*[|\uff5c]>"
+    r"|[<\[](.*[^a-z])?(system|user|human|assistant|bot|model|tool|turn|inst|sys)([^a-z].*)?[>\]]",
+    re.IGNORECASE,
+)
+
+
+def _marks_a_turn(text: str, config: TextConfig) -> bool:
+    if _TURN_MARKER.fullmatch(text) or text in config.special_tokens.values():
+        return True
+    # Words and white space that were added to a vocabulary are text, in a template too.
+    return bool(re.search(r"[^\w\s]", text)) and text in (config.chat_template or "")
+
+
+@dataclass(frozen=True)
+class Markers:
+    control: Mapping[str, int]  # only the template may write these
+    thinking: frozenset[str]  # and these, the assistant too
+    unseen: frozenset[int]  # they add nothing to an answer's text
+
+    @classmethod
+    def of(cls, added: Mapping[int, AddedToken], config: TextConfig) -> Self:
+        ids = {token.content: index for index, token in added.items()}
+        stops = added.keys() & config.stop_tokens
+        flagged = stops | {index for index, token in added.items() if token.special}
+        thinking = {text for text in ids if _THINKING.search(text) and not text.isalpha()}
+        thinking |= {_AFTER_CHANNEL} & ids.keys() if _CHANNEL in ids else set()
+        thinking = {text for text in thinking if ids[text] not in stops}
+        return cls(
+            {text: i for text, i in ids.items() if i in flagged or _marks_a_turn(text, config)},
+            frozenset(thinking),
+            frozenset(flagged - {ids[text] for text in thinking}),
+        )

@@ -1,0 +1,80 @@
+"""Refuses a foreign Host, a foreign Origin and a wrong key, and answers a browser's CORS checks."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+from functools import partial
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pinfer_tune.serve.access import Access
+from pinfer_tune.serve.errors import ApiError
+
+HEALTH = "/health"
+
+
+def _hashed(key: str) -> bytes:
+    """Digests have one length, so comparing them does not even tell the key's."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _preflight(headers: Headers) -> Response:
+    """A browser asks this before it sends a page's request, and without the page's key."""
+    allowed = {
+        "access-control-allow-methods": "GET, POST",
+        "access-control-allow-headers": headers.get("access-control-request-headers", ""),
+        "access-control-allow-private-network": "true",  # for a public site that calls loopback
+        "access-control-max-age": "600",
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+async def _send_to_page(send: Send, origin: str, message: Message) -> None:
+    """Without these headers, the browser keeps the answer from the page."""
+    if message["type"] == "http.response.start":
+        message = {**message, "headers": list(message["headers"])}
+        headers = MutableHeaders(scope=message)
+        headers["access-control-allow-origin"] = origin
+        headers["access-control-expose-headers"] = "retry-after"
+        headers.add_vary_header("origin")
+    await send(message)
+
+
+@dataclass(frozen=True)
+class Guard:
+    app: ASGIApp
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, answer = Headers(scope=scope), self.app
+        if refusal := self._foreign(headers):
+            await refusal.response()(scope, receive, send)
+            return
+        if origin := headers.get("origin"):
+            send = partial(_send_to_page, send, origin)
+        if origin and scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
+            answer = _preflight(headers)
+        elif scope["path"] != HEALTH and not self._has_key(headers):
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            answer = ApiError(401, message, code="invalid_api_key").response()
+        await answer(scope, receive, send)
+
+    def _foreign(self, headers: Headers) -> ApiError | None:
+        host = headers.get("host", "localhost")  # HTTP/1.0 may have none, but a browser has
+        if not self.access.allows_host(host):
+            message = f"the Host {host!r} is not this server's; `serve --allow-host` adds a name"
+            return ApiError(403, message, code="host_not_allowed")
+        for origin in headers.getlist("origin"):
+            if not self.access.allows_origin(origin, host):
+                message = f"the Origin {origin!r} is foreign; `serve --allow-origin` allows one"
+                return ApiError(403, message, code="origin_not_allowed")
+        return None
+
+    def _has_key(self, headers: Headers) -> bool:
+        if not self.access.key:
+            return True
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        known = hmac.compare_digest(_hashed(key.strip()), _hashed(self.access.key))
+        return known and scheme.lower() == "bearer"
