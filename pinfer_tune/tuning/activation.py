@@ -35,7 +35,7 @@ _SETTINGS: dict[Activation, str] = {
 _NAMES = {"silu": "SiLU", "relu": "ReLU", "drelu": "a ReLU on both gate and up"}
 
 _TEXT_CHARS, _CONTEXT = 300, 128
-_GOOD_LOSS_PER_CHAR = 1.0  # in nats; no other activation is tried for a model that does this well
+_GOOD_LOSS_PER_CHAR = 0.7  # in nats; no other activation is tried for a model that does this well
 # Another activation must cut the perplexity by this factor, and by this many standard errors.
 _MIN_GAIN, _MIN_STANDARD_ERRORS = 1.5, 3
 _MAX_SHARE_OF_GUESSING = 0.85  # of a blind guess's loss, which random weights do not get under
