@@ -7,6 +7,7 @@ import logging
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.files import read_json
@@ -25,13 +26,18 @@ def _cause(error: BaseException) -> str:
     return str(getattr(error, "strerror", None) or error).partition("\n")[0] or type(error).__name__
 
 
+def _client() -> Any:
+    import huggingface_hub.utils  # it sets its own level of logging, so it comes first
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it would log every retry
+    return huggingface_hub
+
+
 def _download(model: str, name: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
     from huggingface_hub.errors import GatedRepoError
 
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return Path(hub.hf_hub_download(model, name, revision=revision))
+        return Path(_client().hf_hub_download(model, name, revision=revision))
     except GatedRepoError as error:
         raise InputError(
             f"{model} is gated; accept its terms on Hugging Face, then run `hf auth login`"
@@ -87,9 +93,7 @@ class Commit:
     @cached_property
     def _names(self) -> list[str] | None:
         def ask() -> str:
-            from huggingface_hub import list_repo_files
-
-            return "\n".join(list_repo_files(self._model, revision=self._revision))
+            return "\n".join(_client().list_repo_files(self._model, revision=self._revision))
 
         with suppress(InputError, KeyError):  # the list that `hf download` keeps
             return list(read_json(self._repository / "trees" / f"{self._revision}.json")["files"])

@@ -22,7 +22,6 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # A file is not needed where tokenizer_config.json has one of these keys in its place.
 _REPLACING_KEYS = {
     "chat_template.jinja": ("chat_template",),
-    "chat_template.json": ("chat_template",),
     "special_tokens_map.json": ("eos_token", "added_tokens_decoder"),
     "added_tokens.json": ("added_tokens_decoder",),
 }
@@ -114,8 +113,8 @@ class Source:
             return any(map(self._is_here, _TOKENIZERS))
         if name == "added_tokens.json" and self._is_here("tokenizer.json"):
             return True
-        if name.startswith("chat_template.") and self._is_here("chat_template.jinja"):
-            return True
+        if name == "chat_template.json":
+            return True  # an image processor's file, which transformers' tokenizers never fetch
         if name in _REPLACING_KEYS and self._is_here("tokenizer_config.json"):
             settings = read_json(self.folder / "tokenizer_config.json")
             return any(settings.get(key) is not None for key in _REPLACING_KEYS[name])
