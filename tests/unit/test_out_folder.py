@@ -35,13 +35,14 @@ width = {default = 1, values = [1, 2]}
 
 def run(*args):
     """In this process, which spares each run a second of imports. Gives the config it wrote."""
-    handler, printed = signal.getsignal(signal.SIGTERM), io.StringIO()
+    handler, printed = signal.getsignal(signal.SIGTERM), io.TextIOWrapper(io.BytesIO(), "utf-8")
     try:
         with contextlib.redirect_stdout(printed):
             command.main(["run", *map(str, args), "--json"], standalone_mode=False)
     finally:
         signal.signal(signal.SIGTERM, handler)
-    return json.loads(printed.getvalue())
+    printed.seek(0)
+    return json.load(printed)
 
 
 def refusal(*args):
