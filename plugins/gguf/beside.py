@@ -54,9 +54,12 @@ class Beside:
         return model
 
 
-def _same(stated: object, in_header: float) -> bool:
-    """A header rounds to single precision."""
-    return isinstance(stated, int | float) and math.isclose(stated, in_header, rel_tol=1e-6)
+def _same(stated: Any, in_header: float) -> bool:
+    """A header rounds to single precision, and a config may have its numbers in quotes."""
+    try:
+        return math.isclose(float(stated), in_header, rel_tol=1e-7)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def _read(path: Path) -> dict[str, Any]:

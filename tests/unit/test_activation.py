@@ -60,11 +60,11 @@ def check(file):
 
 def test_a_relu_llama_is_refused_until_a_config_says_so(tmp_path):
     file = bigram_model(tmp_path / "model", "relu")
-    args = ("generate", file, "q", "--max-tokens", 1)
+    args = ("generate", file, "h", "--max-tokens", 1)
     complaint = refusal(*args)
     assert "its activation is ReLU" in complaint
     (tmp_path / "config.json").write_text(re.search(r"\{.*\}", complaint)[0])
-    assert cli_json(*args)["text"] == "u"
+    assert cli_json(*args)["text"] == "e"
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,8 @@ def test_only_a_config_that_describes_the_file_counts(tmp_path):
     (tmp_path / "config.json").write_text("// not JSON, and not about a model")
     assert describe(file) == plain
 
-    for own in (relu, {"hidden_act": "relu"}, {"model_type": "llava", "text_config": relu}):
+    quoted = relu | {"hidden_size": "76"}
+    for own in (relu, quoted, {"hidden_act": "relu"}, {"model_type": "llava", "text_config": relu}):
         put_beside(file, **own)
         assert describe(file).architecture == replace(plain.architecture, activation="relu")
         assert identity(file) != name
