@@ -32,9 +32,11 @@ def source_metric(facts: Facts) -> str | None:
     return "source_error" if "error" in facts.budgets else "source_kl"
 
 
+def _is_exact(packed: Packed) -> bool:
+    return packed.error is not None and packed.error <= _WEIGHT_ERROR_FLOOR
+
+
 def _is_coarser(baseline: Packed, candidate: Packed, tolerance: float) -> bool:
-    if candidate.error is not None and candidate.error <= _WEIGHT_ERROR_FLOOR:
-        return False
     if baseline.error is not None and candidate.error is not None:
         return candidate.error > baseline.error * (1 + tolerance) + _WEIGHT_ERROR_FLOOR
     return _BITS.get(candidate.quant, _FULL_BITS) < _BITS.get(baseline.quant, _FULL_BITS)
@@ -78,7 +80,8 @@ def source_checks(
         dict.fromkeys(one.facts.packed for one in side if one.facts.packed)
         for side in (baseline, candidate)
     )
-    if not baseline or (new is not None and new <= floor):
+    is_exact = new <= floor if new is not None else after and all(map(_is_exact, after))
+    if is_exact or not baseline:
         return
     coarser = [(a, b) for a in before for b in after if _is_coarser(a, b, tolerance)]
     if coarser:

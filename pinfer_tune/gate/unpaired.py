@@ -27,6 +27,8 @@ from pinfer_tune.measure.device import same_memory
 DEFAULT_DRIFT = 0.04
 _FREQUENCY = re.compile(r"\s*(?:@|at)?\s*[\d.]+\s*[GM]Hz", re.IGNORECASE)
 _TYPICAL_STRICTNESS = 10  # a second look at the same runs may add only a little to the risk
+# Another instruction set rounds otherwise, which can send a few tokens to other experts.
+_ROUTED, _REROUTED_SHARE = ("read_bytes_per_token", "hit_rate"), 0.02
 _TOO_FEW = (
     "one run cannot show the noise between runs; save five a side, or compare live, "
     "or use --counters-only"
@@ -115,6 +117,14 @@ def _timing(seen: Seen, threshold: float, benchmarks: int, drift: float) -> Chec
     return best
 
 
+def _across_instruction_sets(check: Check) -> Check:
+    is_small = abs(check.change or math.inf) <= _REROUTED_SHARE
+    if check.metric in _ROUTED and check.verdict != "pass" and is_small:
+        reason = "another instruction set may round, and so route, that differently"
+        return check.model_copy(update={"verdict": "inconclusive", "reason": reason})
+    return check
+
+
 def _described(role: str, runs: Sequence[Saved]) -> str:
     if len(runs) == 1:
         return f"The {role} has 1 run, {runs[0].path}."
@@ -160,4 +170,6 @@ def compare_saved(
         elif runs and runs.baseline and runs.candidate:
             timings[seen.name] = _timing(runs, limits[seen.name], len(limits), drift)
     found = judged(benchmarks, timings, thresholds)
+    if len({(one.machine.get("machine"), one.machine.get("isa")) for one in every}) > 1:
+        found = replace(found, checks=[*map(_across_instruction_sets, found.checks)])
     return replace(found, notes=[*notes, *found.notes])

@@ -32,7 +32,8 @@ def _change(check: Check) -> str:
     if check.change is None:
         return "-"
     if check.kind == "counter":  # the least change counts, so it must show
-        return f"{check.change * 100:+.3g}%" if check.change else "0"
+        percent = f"{check.change:+.0%}" if check.change >= 1 else f"{check.change * 100:+.3g}%"
+        return percent if check.change else "0"
     interval = f" ({check.low:+.1%} to {check.high:+.1%})" if check.low is not None else ""
     return f"{check.change:+.1%}{interval}"
 

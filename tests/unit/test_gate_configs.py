@@ -108,6 +108,7 @@ def test_backend(pinfer_benchmark):
     bench = cli_json("bench", tuned, "--tokens", 24)
     counted = "source_kl", "read_bytes_per_token", "hit_rate"
     assert config["counters"] == {key: bench[key] for key in counted}
+    assert config["packed"] == {"quant": "f16", "error": 0}
     assert {name: held["budget"] for name, held in config["budgets"].items()} == bench["limits"]
     assert backend["counters"] == {"weight_bytes": 3 * 64 * 160 * 18 // 32}
     assert backend["label"] == "synthetic, FFN-only"

@@ -85,6 +85,21 @@ def test_a_suite_that_recorded_no_precision_cannot_vouch_for_a_lossy_one(judge):
     assert judge(with_loss(0.01), PYTEST).verdict == "incomparable"
 
 
+def test_a_suite_records_its_precision_for_when_the_model_is_gone(judge):
+    def stored(**packed):
+        content = json.loads((FORMATS / "2" / "results" / "pytest.json").read_text())
+        facts = content["benchmarks"][0]["extra_info"]["pinfer_tune"]
+        if packed:
+            facts["packed"] = packed
+            del facts["counters"]["source_kl"]
+        return content
+
+    assert [check.verdict for check in judge(stored(), stored()).checks] == ["pass"] * 5
+    first = judge(stored(quant="q8_0", error=0.005), stored()).checks[0]
+    assert first.verdict == "regression"
+    assert "from q8_0 (a relative error of 0.50%) to q4_0" in first.reason
+
+
 def test_a_looser_budget_of_its_own_does_not_excuse_a_loss(judge):
     looser = BENCH | {"limits": BENCH["limits"] | {"kl": 0.5}}
     found = judge(BENCH, looser | {"kl": 0.3})

@@ -234,6 +234,9 @@ def test_our_own_results_gate_counters_on_any_machine_but_only_on_the_same_token
     assert judge(kl=0.5)["kl"] == "regression"
     elsewhere = judge(device=ours["device"] | {"cpu": "Other"})
     assert elsewhere == passing | {"tokens_per_s": "incomparable"}
+    on_arm = ours["device"] | {"isa": "neon"}
+    for hit_rate, verdict in ((0.99, "inconclusive"), (0.9, "regression")):
+        assert judge(device=on_arm, hit_rate=hit_rate)["hit_rate"] == verdict
     assert judge(work="other") == {"tokens_per_s": "incomparable"}
 
 
