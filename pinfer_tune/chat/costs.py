@@ -19,7 +19,7 @@ Measure = Callable[[object], int]
 # These make at most a few times what they are given, or make it one item at a time.
 LINEAR = frozenset(
     """
-    + - / // == != < <= > >= abs attr boolean callable capitalize casefold copy count d default
+    + / // == != < <= > >= abs attr boolean callable capitalize casefold copy count d default
     defined e endswith eq equalto escape escaped false filesizeformat filter find first float
     forceescape ge get greaterthan gt in index int integer isalnum isalpha isascii isdecimal isdigit
     isidentifier islower isnumeric isprintable isspace istitle isupper items iterable keys last le
@@ -89,6 +89,8 @@ def cost(name: str, positional: Sequence[object], named: Sequence[object], size:
     searching = size(first) * texts // _COMPARISONS_PER_CHARACTER
     if name == "~":
         return sum(map(size, positional))
+    if name == "-":  # with a mapping's keys on one side, it makes a set
+        return 2 * ITEM * (_length(first) + _length(second))
     if name == "*":
         return _multiplied(first, second, size)
     if name == "**":
@@ -112,7 +114,7 @@ def cost(name: str, positional: Sequence[object], named: Sequence[object], size:
     if name in _ITEMISING:
         return ITEM * _length(first)
     if name in _SORTING:
-        return ITEM * _length(first) * (2 + texts // 16)
+        return ITEM * (_length(first) * (2 + texts // 16) + texts)
     if name in _SEARCHING:
         return searching
     if name in _PADDING:

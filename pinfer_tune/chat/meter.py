@@ -127,11 +127,11 @@ class Meter:
             return known
         if isinstance(value, int) and value.bit_length() > costs.MAX_INTEGER_BITS:
             raise LimitError(f"makes a number of more than {costs.MAX_INTEGER_BITS} bits")
-        if value is None or isinstance(value, int | float | complex | range):
-            return _Entry(value, len(str(value)), 0, 0)
         size, depth, held_bytes = 0, 0, _ENTRY_BYTES + sys.getsizeof(value)
         if isinstance(value, str | bytes):
             size = len(value)
+        elif value is None or isinstance(value, int | float | complex | range):
+            size = len(str(value))
         elif isinstance(value, list | tuple | Set | Mapping | MappingView):
             size, depth = self._measure_items(value)
         elif not isinstance(value, Undefined):

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from datetime import datetime
 from functools import partial, wraps
 from itertools import islice
+from types import BuiltinFunctionType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes, pass_context
@@ -51,6 +52,15 @@ class _Generation(Extension):
 class _Namespace(Namespace):
     def __repr__(self) -> str:
         return "<Namespace>"  # its attributes can grow after it was measured
+
+
+class _Dict:
+    """With the class itself, a template could call `dict.update` and change what was measured."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*args, **items)
 
 
 def _raise_exception(message: object) -> NoReturn:
@@ -125,6 +135,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._call_depth = 0
         self.concat = lambda pieces: self.meter.join(pieces)  # type: ignore[method-assign]
         self.globals |= {
+            "dict": _Dict(),
             "namespace": _Namespace,
             "raise_exception": _raise_exception,
             "strftime_now": _strftime_now,
@@ -165,8 +176,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return template.render(self.meter.keep(variables))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        self.meter.tick()  # a filter calls this for each part of an attribute's path
-        return super().getitem(obj, argument)
+        return self.meter.keep(super().getitem(obj, argument))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         self.meter.check(operator, [left, right], {})
@@ -187,17 +197,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """A macro meters itself, but a method of a text, a number or a list does not."""
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
         owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
-        if function is generate_lorem_ipsum or owner is dict:
-            self.meter.check(name, args, options)
-        elif isinstance(owner, str) and name in ("format", "format_map"):
+        if isinstance(owner, str) and name in ("format", "format_map"):
             named = args[0] if name == "format_map" and args else options
             _TrialFormatter(self).vformat(str(owner), args, named)
         elif isinstance(owner, _DATA) and name == "join":
             self.meter.check(name, operands := [*args, owner], options)  # as the filter takes them
             return operands[:-1]
-        elif isinstance(owner, (*_DATA, type)):
+        elif isinstance(owner, _DATA):
             self.meter.check(name, operands := [owner, *args], options)
             return operands[1:]
+        elif isinstance(method, BuiltinFunctionType) or function is generate_lorem_ipsum:
+            self.meter.check(name, args, options)
         return args
 
     @contextmanager

@@ -68,9 +68,11 @@ def test_a_templates_own_refusal_is_passed_on(render):
         render("{{ raise_exception('Roles must alternate') }}")
 
 
-def test_a_template_cannot_reach_python(render):
+def test_a_template_can_neither_reach_python_nor_change_a_value(render):
     with pytest.raises(InputError, match="unsafe"):
         render("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(InputError, match="update"):
+        render("{{ dict.update(messages[0], role='system') }}")
 
 
 # Each would take 8 MiB or more, and then give a short text.
@@ -96,6 +98,7 @@ GREEDY = {
     "sharing": STATE + repeated("{% set ns.v = [ns.v, ns.v] %}", 21) + "{{ (ns.v ~ '')[0] }}",
     "many values": LONG + "".join(f"{{% set v{i} = s ~ s %}}" for i in range(70)),
     "chain": STATE + LONG + repeated("{% set ns.v = namespace(a=ns.v, b=s ~ i) %}", 500),
+    "undefined": STATE + repeated(repeated("{% set ns.v = messages[ns.v] %}", 500), 500),
     "block": LONG + "{% set b %}" + repeated("{{ s }}", 500) + "{% endset %}",
     "recursion": LONG + "{% macro m(t) %}{{ m(t ~ 'a') }}{% endmacro %}{{ m(s ~ s) }}",
     "source": "{#" + "a\n" * 400_000 + "#}",

@@ -7,8 +7,9 @@ from support import make_checkpoint
 from tokenizer_files import LINES, PIECES, read, trained_sentence_piece
 from tokenizers.pre_tokenizers import ByteLevel
 
+from pinfer_tune.chat.template import ChatTemplate
 from pinfer_tune.errors import InputError
-from pinfer_tune.model.tokenizer import render_chat
+from pinfer_tune.model.prompts import PromptLimits
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 BYTES = sorted(ByteLevel.alphabet())
@@ -163,4 +164,6 @@ SAY = "  {% if true %}{{ messages[0].content }}{% endif %}"
 )
 def test_a_chat_begins_as_it_does_in_llama_cpp(read_keys, adds_bos, key, template, expected):
     text = read_keys(byte_level(add_bos_token=adds_bos), {f"tokenizer.{key}": template})[1]
-    assert render_chat(text, "Hi") == expected
+    limits = PromptLimits.generous(64, 0)
+    messages = [{"role": "user", "content": "Hi"}]
+    assert ChatTemplate(text, limits.memory_bytes).render(messages, limits) == expected
