@@ -20,7 +20,7 @@ from pinfer_tune.errors import RunError, WrongAnswerError
 from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.runtime.watching import Bounds, Child, QuotingError, last_words, watched
 
-_LIKELIEST, _POLL_S, _LONGEST_SOCKET_FOLDER = 40, 0.02, 70
+_LIKELIEST, _POLL_S, _LONGEST_SOCKET_FOLDER = 1000, 0.02, 70
 _TINY = 1e-9
 # A reply fails if its text is not whole UTF-8. A grammar does not touch the listed probabilities.
 _ASCII = r"root ::= [\t-~] root"  # it never ends, so neither can the reply
