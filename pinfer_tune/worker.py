@@ -122,6 +122,14 @@ def _stop_with_caller(clean_up_s: float) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _receive_job() -> tuple[Callable[[], object], float]:
+    try:
+        job, clean_up_s = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the caller was interrupted while it sent the job
+        sys.exit(1)
+    return job, clean_up_s
+
+
 def serve() -> None:
     """The worker's side of `call`."""
     repair.leave_to_caller()
@@ -133,7 +141,7 @@ def serve() -> None:
     signal.siginterrupt(signal.SIGCONT, False)  # a read in C goes on, as it does without a handler
     outcome: object
     try:
-        job, clean_up_s = pickle.load(sys.stdin.buffer)
+        job, clean_up_s = _receive_job()
         threading.Thread(target=_stop_with_caller, args=(clean_up_s,), daemon=True).start()
         outcome = job()
     except (InputError, RunError) as error:

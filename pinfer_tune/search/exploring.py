@@ -16,6 +16,7 @@ from pinfer_tune.search.target import Run
 _TRIALS_PER_CONTROL = 5
 _HOPELESS = 1.5  # times slower than the leaders
 _LEADERS = 3
+_REPEAT_SHARE = 0.2  # of the time that is left for trials: the most that a second hang may cost
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,16 @@ class Exploration(Generic[C]):
             return 0
         return (objective.min_tokens_per_s or default) / _HOPELESS**2
 
-    def _measure(self, params: C, least_tokens_per_s: float) -> Run | Fault:
-        """One hang may be the machine's doing, so it takes two in a row to fail a trial."""
+    def _measure(self, params: C, least_tokens_per_s: float, until_s: float) -> Run | Fault:
+        """One hang may be the machine's doing, so the run is repeated if there is time for that."""
+        clock, started = self.runner.clock, self.runner.clock.elapsed_s
         result = self.runner.trial(params, least_tokens_per_s)
-        if isinstance(result, Fault) and result.kind == "hang":
+        affordable = clock.elapsed_s - started <= _REPEAT_SHARE * (until_s - clock.elapsed_s)
+        if isinstance(result, Fault) and result.kind == "hang" and affordable:
             return self.runner.trial(params, least_tokens_per_s)
         return result
 
-    def _step(self, trials: Sequence[Trial[C]], inherited: int) -> bool:
+    def _step(self, trials: Sequence[Trial[C]], inherited: int, until_s: float) -> bool:
         """False when the space is used up. The first `inherited` trials are of earlier runs."""
         study, runner = self.study, self.runner
         runner.distrusted |= unsound(trials)
@@ -57,7 +60,7 @@ class Exploration(Generic[C]):
             return False
         trial_id, result = study.begin(*found), None
         try:
-            result = self._measure(found[1], self._least_tokens_per_s(trials))
+            result = self._measure(found[1], self._least_tokens_per_s(trials), until_s)
         finally:
             value = 0 if not result or isinstance(result, Fault) else self.control.value(result)
             study.end(trial_id, result, value)
@@ -91,7 +94,7 @@ class Exploration(Generic[C]):
                         return
                     if made and not made % _TRIALS_PER_CONTROL:
                         self.control.update()
-                    if not self._step(trials, inherited):
+                    if not self._step(trials, inherited, until_s()):
                         return
                     made += 1
                     stepped()

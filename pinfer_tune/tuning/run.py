@@ -64,7 +64,7 @@ class _EngineTuning(Tuning[Params, Tuned]):
             if self._stages.late:
                 return None
             try:
-                found = worker.call(job, clock.left_s / 3)
+                found = pauses.unpaused(partial(worker.call, job, clock.left_s / 3))
             except (InputError, RunError) as error:
                 self._reporter.note(f"The search has no cost model: {error}.")
                 return None

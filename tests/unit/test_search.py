@@ -116,7 +116,7 @@ def test_one_hang_fails_no_trial():
                 raise HangError("no answer")
             return 10
 
-    trials = explored(Hiccuping(), trials=3).study.trials()
+    trials = explored(Hiccuping(), time_s=900, trials=3).study.trials()
     assert [trial.outcome for trial in trials] == ["ok"] * 3
 
 

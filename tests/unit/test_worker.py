@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -50,6 +51,12 @@ def test_a_hung_worker_takes_its_children_with_it(tmp_path):
     with pytest.raises(HangError):
         worker.call(partial(subprocess.run, ["sh", "-c", script]), timeout_s=3)
     wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+def test_a_worker_that_gets_half_a_job_ends_quietly():
+    command = [sys.executable, "-P", "-c", "import pinfer_tune.worker as w; w.serve()"]
+    ended = subprocess.run(command, input=pickle.dumps((os.getpid, 5))[:-9], capture_output=True)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (1, b"", b"")
 
 
 def test_a_worker_ends_when_its_caller_is_killed():
