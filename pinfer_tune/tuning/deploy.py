@@ -15,8 +15,8 @@ from pinfer_tune.measure.device import Device, same_memory, this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.store import Store, open_store, store_name
-from pinfer_tune.model.tokenizer import Prompt
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.activation import check_activation
 from pinfer_tune.tuning.fitting import Fitter, too_small

@@ -27,8 +27,9 @@ from pinfer_tune.model import catalog
 from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import Description, Weights
 from pinfer_tune.model.packing import Packing
+from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.store import Store, store_name
-from pinfer_tune.model.tokenizer import Prompt, Tokenizer
+from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.activation import check_activation
 from pinfer_tune.tuning.fitting import Fitter, too_small
@@ -217,14 +218,14 @@ def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None =
     if setup.backend and not lacking(backend, packing):
         vet(backend.name, packing.layouts)
     context = choose_context(model, setup.context, reporter)
-    if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
-        tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
-        tokenizer.encode_prompt(prompt, context)
 
     process_bytes, startup_bytes = process_footprint(description.tokenizer)
     memory = MemoryModel(packing, backend, context, process_bytes)
     fitter = Fitter(memory, _choose_budget(name, memory, setup.memory_bytes, reporter), None)
     _check_budget(fitter, knobs.fixed, startup_bytes)
+    if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
+        tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
+        tokenizer.encode_prompt(prompt, context, fitter.budget_bytes - process_bytes)
     return Sized(description, fitter)
 
 
