@@ -1,7 +1,10 @@
 """Real models, split between the native backend and each accelerator, against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from rounding import expected_activations, expected_outputs
 from support import all_outputs, engine_for, need, pack, relative_error
 
 from pinfer_tune import registry
@@ -15,7 +18,8 @@ from pinfer_tune.model.tokenizer import Tokenizer
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = "Tides are caused by the Moon. Ein Satz auf Deutsch.\n\ndef add(a, b):\n    return a + b\n"
-TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}
+TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}  # of a layer, over the text
+MOST_KL = {"f16": 1e-5, "q8_0": 2e-2, "q4_0": 1e-2}  # SmolLM2 at q8_0 has 0.010 to 0.013
 CASES = [(SMOL, "f16"), (SMOL, "q8_0"), (GRANITE, "f16"), (GRANITE, "q4_0")]
 
 
@@ -27,17 +31,31 @@ def store(request, tmp_path_factory):
     (store.folder / RECORDS).unlink()
 
 
-def by_the_reference(store, layer, task):
+def layer_records(store, layer):
+    size = store.layout.layer_bytes
+    return np.fromfile(store.folder / RECORDS, np.uint8, size, offset=layer * size)
+
+
+def by_the_reference(layout, records, task):
     """The layer's outputs for the task's own inputs and routes."""
-    layout, tokens = store.layout, task.tokens
-    records = np.fromfile(
-        store.folder / RECORDS, np.uint8, layout.layer_bytes, offset=layer * layout.layer_bytes
-    )
+    tokens = task.tokens
     again = Task(task.inputs, task.scales, np.zeros(task.outputs.shape), records, tokens=tokens)
     firsts = np.flatnonzero(task.scales[:tokens].any(axis=0)) * layout.expert_neurons
     clusters = [[SLOTS, layout.bytes_of(first), first, layout.expert_neurons] for first in firsts]
     registry.backend("reference").open(layout, tokens, 1).submit(again, np.array(clusters))
     return again.outputs[:tokens]
+
+
+def with_rounding(layout, records, task):
+    """The same in double precision, but for the rounding of each product's inputs to 8 bits."""
+    outputs, expert = np.zeros((task.tokens, layout.hidden)), replace(layout, experts=1)
+    for index in np.flatnonzero(task.scales[: task.tokens].any(axis=0)):
+        weights = expert.unpack(records[index * expert.layer_bytes :][: expert.layer_bytes])
+        own = replace(task, scales=task.scales[:, index : index + 1])
+        outputs += expected_outputs(
+            expert, weights, own, expected_activations(expert, weights, own)
+        )
+    return outputs
 
 
 def split_engine(store, accelerator, folder):
@@ -63,7 +81,13 @@ def test_a_split_model_agrees_with_the_reference(store, accelerator, tmp_path):
 
     def compare(layer, count):
         task = engine.ffn.layers[layer].task
-        calls.append(np.stack([task.outputs[:count], by_the_reference(store, layer, task)]))
+        records = layer_records(store, layer)
+        exact = by_the_reference(store.layout, records, task)
+        calls.append(np.stack([task.outputs[:count], exact]))
+        # One input far above its 31 neighbours leaves few of the 8 bits for them. So a single
+        # call may pass the tolerance, but only by as much as that rounding accounts for.
+        if (error := relative_error(*calls[-1])) > TOLERANCE[quant]:
+            assert error < 1.1 * relative_error(with_rounding(store.layout, records, task), exact)
 
     engine.ffn.after_layer = compare
     for some in (tokens[:-2], tokens[-2:-1], tokens[-1:]):  # a prompt, and then decoding
@@ -81,15 +105,9 @@ def test_a_split_model_agrees_with_the_reference(store, accelerator, tmp_path):
     found, expected = (all_outputs(one, tokens, len(tokens)) for one in (engine, reference))
     divergence = np.mean(list(map(kl_divergence, expected, found)))
     print(f"logits' error: {relative_error(found, expected):.2g}, mean KL: {divergence:.2g}")
-    if quant == "q8_0" and (divergence >= 1e-2 or of_call > TOLERANCE[quant]):
-        alone = all_outputs(engine_for(store), tokens, len(tokens))
-        own = np.mean(list(map(kl_divergence, expected, alone)))
-        assert divergence < 1.25 * own
-        pytest.xfail(
-            f"native's 8-bit inputs put one of SmolLM2's tokens at {of_call:.3g}, and the KL at "
-            f"{divergence:.2g}; without an accelerator, it is {own:.2g}"
-        )
-    assert divergence < (1e-5 if quant == "f16" else 1e-2)
+    assert divergence < MOST_KL[quant]
     if quant == "f16":
         assert relative_error(found, expected) < TOLERANCE[quant]
-    assert of_call <= TOLERANCE[quant]
+    if quant == "q8_0":  # that KL is the cost of native's 8-bit inputs, and not of the split
+        alone = all_outputs(engine_for(store), tokens, len(tokens))
+        assert divergence < 1.25 * np.mean(list(map(kl_divergence, expected, alone)))
