@@ -30,10 +30,6 @@ def root_of(store_dir: Path | None) -> Path:
     return user_path(store_dir) if store_dir else cache_folder() / "stores"
 
 
-def is_writable(folder: Path) -> bool:
-    return all(os.access(path, os.W_OK) for path in (folder, *folder.glob("*.bin")))
-
-
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     lock = os.open(folder, os.O_RDONLY)

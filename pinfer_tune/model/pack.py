@@ -5,13 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.errors import DamagedStoreError, InputError
+from pinfer_tune.files import copy_file
 from pinfer_tune.model import catalog, restore
 from pinfer_tune.model.checkpoint import Description, Weights
 from pinfer_tune.model.origin import Origin, origin_at
 from pinfer_tune.model.packer import Packer
 from pinfer_tune.model.packing import Packing
-from pinfer_tune.model.store import RECORDS, TENSORS, Manifest, Store, sha256, store_name
-from pinfer_tune.model.writing import packed_as, write_small_files, write_store
+from pinfer_tune.model.store import (
+    CHECKSUMS,
+    RECORDS,
+    TENSORS,
+    Manifest,
+    Store,
+    is_writable,
+    overlay_of,
+    store_name,
+)
+from pinfer_tune.model.writing import has_text_of, packed_as, write_small_files, write_store
 from pinfer_tune.progress import Reporter
 
 
@@ -24,24 +34,18 @@ def _model_name(manifest: Manifest, name: str) -> str:
     return name
 
 
-def _with_current_text(store: Store, description: Description, reporter: Reporter) -> Store:
-    manifest = store.manifest
-    name = _model_name(manifest, description.name)
-    same_tokenizer = sha256(store.tokenizer) == sha256(description.tokenizer)
-    same_text = same_tokenizer and manifest.text == description.text
-    if same_text and name == manifest.model:
+def _with_current_text(store: Store, description: Description) -> Store:
+    folder, name = store.folder, _model_name(store.manifest, description.name)
+    writable = is_writable(folder)
+    if has_text_of(store, description) and (name == store.manifest.model or not writable):
         return store
-    if not (manifest.integrity and catalog.is_writable(store.folder)):
-        if not same_text:
-            reporter.note(
-                f"Warning: {store.folder} cannot be written, so it keeps an older reading of the "
-                "tokenizer and chat template; choose another folder with --store-dir."
-            )
-        return store
-    with catalog.locked(store.folder):
-        manifest = replace(manifest, model=name, text=description.text)
-        write_small_files(store.folder, manifest, description.tokenizer)
-        return Store.open(store.folder)
+    manifest = replace(store.manifest, model=name, text=description.text)
+    place = folder if writable else overlay_of(folder)
+    with catalog.locked(folder):
+        if store.checksums != place / CHECKSUMS:
+            copy_file(store.checksums, place / CHECKSUMS)
+        write_small_files(place, manifest, description.tokenizer)
+        return Store.open(folder)
 
 
 def refreshed(
@@ -64,7 +68,7 @@ def refreshed(
         restore.repair_from(origin, damage, reporter)
     else:
         restore.upgrade_from(origin, store, reporter)
-    return _with_current_text(Store.open(folder), description, reporter)
+    return _with_current_text(Store.open(folder), description)
 
 
 def ensure_store(

@@ -32,9 +32,17 @@ from pinfer_tune.model.store import (
     Manifest,
     NeuronOrder,
     Store,
+    is_writable,
     name_parts,
+    overlay_of,
 )
-from pinfer_tune.model.writing import check_space, in_whole_pages, packed_as, write_small_files
+from pinfer_tune.model.writing import (
+    check_space,
+    has_text_of,
+    in_whole_pages,
+    packed_as,
+    write_small_files,
+)
 from pinfer_tune.progress import Reporter
 
 # A repair is rare, can be long, and may mean a failing disk, so it is never silent.
@@ -138,7 +146,7 @@ def _restore(folder: Path, origin: Origin, reporter: Reporter) -> None:
 
 def repair_from(origin: Origin, damage: DamagedStoreError, reporter: Reporter) -> None:
     folder = damage.folder
-    if not catalog.is_writable(folder):
+    if not is_writable(folder):
         raise DamagedStoreError(folder, damage.cause, _READ_ONLY)
     reporter.note(f"Warning: {damage}; repairing it from {origin.description.name}.")
     try:
@@ -183,18 +191,29 @@ def _compare(store: Store, origin: Origin, reporter: Reporter) -> None:
             raise DamagedStoreError(folder, f"{part.file} differs from its model", _READ_ONLY)
 
 
+def _upgrade_in_overlay(store: Store, origin: Origin | None, reporter: Reporter) -> None:
+    manifest, tokenizer, overlay = store.manifest, store.tokenizer, overlay_of(store.folder)
+    if origin:
+        _compare(store, origin, reporter)
+        manifest = replace(manifest, text=origin.description.text)
+        tokenizer = origin.description.tokenizer
+    try:
+        with reporter.task("Writing checksums") as update:
+            write_checksums(store.folder, manifest, overlay / CHECKSUMS, update)
+        write_small_files(overlay, manifest, tokenizer, from_model=origin is not None)
+    except InputError:
+        # With nowhere to write, it opens as it is, unless its text config is known to be wrong.
+        if origin and not has_text_of(store, origin.description):
+            raise
+
+
 def upgrade_from(origin: Origin | None, store: Store, reporter: Reporter) -> None:
     """Gives checksums to a store that has none, or whose own were made without its model."""
     folder, integrity = store.folder, store.manifest.integrity
     if integrity and (integrity.from_model or not origin):
         return
-    if not catalog.is_writable(folder):
-        if not store.checksums.exists():
-            if origin:
-                _compare(store, origin, reporter)
-            # Without a cache to write them in either, the store opens as it did in version 1.
-            with suppress(InputError), reporter.task("Writing checksums") as update:
-                write_checksums(folder, store.manifest, store.checksums, update)
+    if not is_writable(folder):
+        _upgrade_in_overlay(store, origin, reporter)
         return
     with catalog.locked(folder):
         if Manifest.read(folder).integrity != integrity:  # another process was first

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -138,6 +140,17 @@ def name_parts(folder: Path) -> dict[str, str]:
     return parts.groupdict("original")
 
 
+def is_writable(folder: Path) -> bool:
+    return all(os.access(path, os.W_OK) for path in (folder, *folder.glob("*.bin")))
+
+
+def overlay_of(folder: Path) -> Path:
+    """A place in the user's cache for newer small files of a store that cannot be written."""
+    paths = [folder / name for name in (MANIFEST, RECORDS, TENSORS)]
+    written = [path.stat().st_mtime_ns for path in paths if path.exists()]
+    return cache_folder() / "overlays" / digest(str(folder.resolve()), written)
+
+
 class Loaded:
     """Tensors in memory."""
 
@@ -172,10 +185,16 @@ class Loaded:
 class Store:
     folder: Path
     manifest: Manifest
+    overlay: Path | None = None  # holds the small files in use, where `folder` cannot be written
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Checks the small files, and the sizes of the large ones. `open_store` also repairs."""
+        if folder.is_dir() and not is_writable(folder):
+            overlay = overlay_of(folder)
+            with suppress(DamagedStoreError):  # there is none yet, or it will be made again
+                if not (store := cls(folder, Manifest.read(overlay), overlay))._damage():
+                    return store
         store = cls(folder, Manifest.read(folder))
         if damage := store._damage():
             raise DamagedStoreError(folder, damage)
@@ -186,7 +205,7 @@ class Store:
         if integrity:
             sizes[CHECKSUMS] = self.manifest.checksum_bytes
         for name, size in sizes.items():
-            path = self.folder / name
+            path = self.checksums if name == CHECKSUMS else self.folder / name
             if not path.is_file():
                 return f"{name} is missing"
             if path.stat().st_size != size:
@@ -199,11 +218,7 @@ class Store:
 
     @property
     def checksums(self) -> Path:
-        """A version 1 store that cannot be written has its checksums in the user's cache."""
-        if self.manifest.integrity:
-            return self.folder / CHECKSUMS
-        written = [(self.folder / name).stat().st_mtime_ns for name in (RECORDS, TENSORS)]
-        return cache_folder() / "checksums" / f"{digest(str(self.folder.resolve()), written)}.bin"
+        return (self.overlay or self.folder) / CHECKSUMS
 
     @property
     def architecture(self) -> Architecture:
@@ -219,12 +234,11 @@ class Store:
 
     @property
     def tokenizer(self) -> Path | None:
-        return self.folder / TOKENIZER if self.architecture.transformer else None
+        return (self.overlay or self.folder) / TOKENIZER if self.architecture.transformer else None
 
     def file(self, name: str) -> CheckedReader:
         before = self.manifest.file_bytes[RECORDS] if name == TENSORS else 0
-        has_table = self.manifest.integrity or self.checksums.exists()
-        table = Table(self.checksums, table_bytes(before)) if has_table else None
+        table = Table(self.checksums, table_bytes(before)) if self.manifest.integrity else None
         return CheckedReader(self.folder / name, table, self.manifest.model)
 
     def load(self, tensors: dict[str, Tensor]) -> Loaded:
@@ -249,7 +263,7 @@ def open_store(folder: Path, model: str | None = None) -> Store:
     Both use the model, which is looked for at `model` and where the store was packed from.
     """
     store = repair.with_repairs(partial(Store.open, folder), model)
-    if store.manifest.integrity or store.checksums.exists():
+    if store.manifest.integrity:
         return store
     repair.upgrade(folder, model)
     return Store.open(folder)

@@ -11,6 +11,7 @@ from pathlib import Path
 from pinfer_tune.errors import DamagedStoreError, InputError
 from pinfer_tune.files import atomic_file, copy_file
 from pinfer_tune.model import catalog
+from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.checksums import page_checksums
 from pinfer_tune.model.direct import DrainingWriter
 from pinfer_tune.model.packing import Packing
@@ -41,6 +42,11 @@ def packed_as(manifest: Manifest, packing: Packing) -> bool:
         if old.head_dim == new.head_dim and all(math.isclose(*p, rel_tol=1e-6) for p in pairs):
             wanted = replace(wanted, transformer=replace(new, frequencies=old.frequencies))
     return stored == replace(packing, model=wanted)
+
+
+def has_text_of(store: Store, description: Description) -> bool:
+    same_tokenizer = sha256(store.tokenizer) == sha256(description.tokenizer)
+    return same_tokenizer and store.manifest.text == description.text
 
 
 def write_store(

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 from damage import contents, flip, hide
+from pinfer_tune.plugins.powerinfer.weights import slabs
 from simulation import Simulated, explored, new_study
 from support import (
     all_outputs,
@@ -29,6 +30,7 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.model.reorder import by_frequency
 from pinfer_tune.progress import Reporter
+from pinfer_tune.sparsity.sample import LayerWeights
 
 TOKENS = [3, 250, 77, 3]
 STREAMED = {"hot_neuron_threshold": 0, "cache_size": 100_000, "prefetch_depth": 1}
@@ -172,6 +174,18 @@ def test_reordering_copies_no_damage(model, tmp_path):
     DAMAGE["a record"](source)
     found = contents(ordered(model, tmp_path).folder)
     assert found["records.bin"] == sound["records.bin"]
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("damage", ["a record", "attention"])
+def test_an_export_reads_no_damage(store, damage):
+    def exported():
+        return np.vstack([*slabs(store, "1.query"), LayerWeights(store, 1).gate(0)])
+
+    expected, sound = exported(), contents(store.folder)
+    DAMAGE[damage](store)
+    np.testing.assert_array_equal(exported(), expected)
+    assert contents(store.folder) == sound
 
 
 def test_generate_repairs_outside_its_own_process(model, store):

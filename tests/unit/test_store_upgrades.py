@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from damage import contents, flip, hide
-from support import all_outputs, cli, engine_for, make_checkpoint, pack
+from support import all_outputs, cli, engine_for, make_checkpoint, pack, relative_error
 
 from pinfer_tune import InputError, registry, worker
 from pinfer_tune.cli.cache import cache
@@ -21,7 +21,7 @@ from pinfer_tune.model.packing import Packing
 from pinfer_tune.progress import Reporter
 
 TOKENS = [3, 250, 77]
-SAMPLE = Path(__file__).parents[1] / "formats" / "1" / "predictor"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 @pytest.fixture(autouse=True)
@@ -125,14 +125,15 @@ def test_checksums_that_were_made_without_the_model_are_checked_once_it_is_back(
 
 @pytest.mark.parametrize("writable", [True, False])
 def test_a_released_store_gains_checksums_that_catch_later_damage(tmp_path, monkeypatch, writable):
-    (folder,) = shutil.copytree(SAMPLE, tmp_path / "sample").glob("*-frequency")
+    (folder,) = shutil.copytree(FORMATS / "1" / "predictor", tmp_path / "sample").glob(
+        "*-frequency"
+    )
     before = contents(folder)
     expected = all_outputs(engine_for(stores.Store.open(folder)), TOKENS)
     if not writable:
         read_only(monkeypatch)
     store = stores.open_store(folder)
     np.testing.assert_array_equal(all_outputs(engine_for(store), TOKENS), expected)
-    assert store.manifest.schema_version == (2 if writable else 1)
     assert (contents(folder) == before) != writable
 
     state = (folder / "records.bin").stat()
@@ -142,9 +143,18 @@ def test_a_released_store_gains_checksums_that_catch_later_damage(tmp_path, monk
         engine_for(store)
 
 
+def test_the_frozen_version_2_store_passes_its_checksums_and_gives_its_logits(tmp_path):
+    sample = shutil.copytree(FORMATS / "2" / "store", tmp_path / "sample")
+    (folder,) = sample.glob("*-tile")
+    before, store = contents(folder), stores.open_store(folder)
+    found = all_outputs(engine_for(store, "reference"), TOKENS)
+    assert relative_error(found, np.load(sample / "first-logits.npy")) < 1e-3
+    assert contents(folder) == before
+
+
 def test_a_read_only_store_is_compared_with_its_model_and_never_written(store, monkeypatch):
     read_only(monkeypatch)
-    assert stores.open_store(as_version_1(store.folder)).manifest.schema_version == 1
+    stores.open_store(as_version_1(store.folder))
     flip(store.folder / "records.bin", 100_001)
     before = contents(store.folder)
     with pytest.raises(InputError, match=r"records\.bin differs from its model.*--store-dir"):
