@@ -15,7 +15,7 @@ from pinfer_tune.serve.generator import Outcome
 from pinfer_tune.serve.prompts import Prompts
 from pinfer_tune.serve.queue import Queue
 from pinfer_tune.serve.replies import Reply, event
-from pinfer_tune.serve.requests import parse
+from pinfer_tune.serve.requests import Job, parse
 
 T = TypeVar("T")
 
@@ -34,6 +34,16 @@ class Service:
     queue: Queue
     # A chat template can take seconds. One thread, since the memory allows one request at a time.
     parser: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "parser"))
+
+
+def _parsed(body: bytearray, prompts: Prompts, chat: bool) -> Job | ApiError:
+    """A refusal comes without its traceback, or a future would keep the parsed body alive."""
+    try:
+        return parse(body, prompts, chat=chat)
+    except ApiError as error:
+        return ApiError(error.status, str(error), param=error.param, code=error.code)
+    finally:
+        body.clear()
 
 
 class Exchange:
@@ -84,10 +94,9 @@ class Exchange:
 
     async def _answer(self, body: bytearray, *, chat: bool) -> tuple[Reply, Outcome]:
         service = self._service
-        job = await asyncio.wrap_future(
-            service.parser.submit(parse, body, service.prompts, chat=chat)
-        )
-        body.clear()
+        job = await asyncio.wrap_future(service.parser.submit(_parsed, body, service.prompts, chat))
+        if isinstance(job, ApiError):
+            raise job
         reply = Reply(job, service.model)
         on_text = partial(self._stream, reply) if job.stream else self._collect
         return reply, await service.queue.run(job, on_text)

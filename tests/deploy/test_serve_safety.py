@@ -23,6 +23,12 @@ TEMPLATE = """
         {%- for i in range(20000) -%}{%- for j in range(20000) -%}{%- endfor -%}{%- endfor -%}
     {%- elif m.content == 'allocate' -%}
         {{- ('a' * 200000000) | length -}}
+    {%- elif m.content == 'hoard' -%}
+        {%- set ns = namespace(held=none) -%}
+        {%- set ns.cycle = ns -%}
+        {%- for i in range(1000) -%}
+            {%- set ns.held = namespace(older=ns.held, text='a' * (50000 + i)) -%}
+        {%- endfor -%}
     {%- endif -%}
     {{- m.name -}}{{- m.content -}}
 {%- endfor -%}
@@ -104,9 +110,10 @@ def test_thinking_is_set_off_from_the_answer(server):
 
 
 def test_a_template_that_allocates_is_refused_within_the_budget(server):
-    answer = server.ask(CHAT, asking("allocate"))
-    assert answer.status == 400
-    assert "chat template needs more memory" in answer.error["message"]
+    for content in ["allocate", "hoard"] * 30:  # nothing may be left behind either
+        answer = server.ask(CHAT, asking(content))
+        assert answer.status == 400
+        assert "chat template needs more memory" in answer.error["message"]
     assert 64 * MIB < server.peak_bytes() <= server.metric("memory_budget_bytes")
 
 
