@@ -13,7 +13,7 @@ from pinfer_tune.chat.markers import Markers
 from pinfer_tune.errors import InputError
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.prompts import Prompt, PromptLimits, TooLongError
-from pinfer_tune.model.store import TOKENIZER, Store
+from pinfer_tune.model.store import Store
 from pinfer_tune.native import lib
 from pinfer_tune.units import MIB
 
@@ -43,11 +43,9 @@ class Tokenizer:
 
     @classmethod
     def of(cls, store: Store) -> Self:
-        if not store.architecture.transformer:
+        if not (store.architecture.transformer and store.tokenizer):
             raise InputError("a replay has FFN layers only, so it cannot read or write text")
-        return cls(
-            store.folder / TOKENIZER, store.manifest.text, store.architecture.transformer.vocab
-        )
+        return cls(store.tokenizer, store.manifest.text, store.architecture.transformer.vocab)
 
     def keep_no_words(self) -> None:
         """The library caches each word that it has split, which grows to tens of MiB in time."""
