@@ -20,6 +20,7 @@ from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
 from pinfer_tune.tuning.conduct import result_of
 from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.tuning.source_loss import source_loss
 from pinfer_tune.tuning.tuned import RuntimeTuned, find_any_tuned
 
 TESTS = Path(__file__).parents[1]
@@ -29,12 +30,13 @@ SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/logits.npy"))
 def as_stored(tuned):
     """Without the defaults of keys that its file lacks."""
     found = tuned.model_dump(mode="json", exclude_unset=True)
-    assert found["memory"].pop("accelerator_bytes") == 0
+    if tuned.schema_version == 1:
+        assert found["memory"].pop("accelerator_bytes") == 0
     return found
 
 
 def test_there_is_a_sample_of_each_kind():
-    kinds = {"tile", "neuron", "gguf", "predictor", "threshold"}
+    kinds = {"tile", "neuron", "gguf", "predictor", "threshold", "lossy"}
     assert {sample.name for sample in SAMPLES} == kinds
 
 
@@ -50,6 +52,22 @@ def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample, tm
     assert len(profile.trace(deployed.prepared.store).units(token=5, layer=0, ahead=ahead)) > 0
     logits = all_outputs(open_engine(deployed.spec), profile.evaluation()[:4])
     assert relative_error(logits, np.load(sample / "logits.npy")) < 2e-2
+
+
+def test_a_stored_source_loss_and_result_are_read_without_the_model(tmp_path):
+    sample = shutil.copytree(TESTS / "formats" / "2" / "lossy", tmp_path / "sample")
+    deployed = deployment(str(sample), Setup(store_dir=sample), Reporter())
+    assert source_loss(deployed.prepared, Reporter()).source_kl == deployed.tuned.measured.source_kl
+    saved = TESTS / "formats" / "2" / "results" / "bench.json"
+    first = cli_json("gate", saved, saved, "--counters-only")["checks"][0]
+    assert (first["metric"], first["baseline"]) == ("source_kl", deployed.tuned.measured.source_kl)
+
+
+def test_a_runtimes_stored_config_keeps_its_references_to_variables():
+    folder = TESTS / "formats" / "2" / "runtime"
+    tuned, _ = find_any_tuned(str(folder))
+    assert tuned.model_dump(mode="json") == json.loads((folder / "tuned.json").read_text())
+    assert "${SERVICE_KEY:?}" in str(tuned.runtime.launch)
 
 
 def test_a_stored_replay_gives_its_layers_outputs(tmp_path):
