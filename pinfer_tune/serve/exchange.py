@@ -42,8 +42,6 @@ def _parsed(body: bytearray, prompts: Prompts, chat: bool) -> Job | ApiError:
         return parse(body, prompts, chat=chat)
     except ApiError as error:
         return ApiError(error.status, str(error), param=error.param, code=error.code)
-    finally:
-        body.clear()
 
 
 class Exchange:
@@ -94,7 +92,11 @@ class Exchange:
 
     async def _answer(self, body: bytearray, *, chat: bool) -> tuple[Reply, Outcome]:
         service = self._service
-        job = await asyncio.wrap_future(service.parser.submit(_parsed, body, service.prompts, chat))
+        parsing = service.parser.submit(_parsed, body, service.prompts, chat)
+        try:
+            job = await asyncio.wrap_future(parsing)
+        finally:
+            body.clear()  # if the client has left, the thread's queue would still hold it
         if isinstance(job, ApiError):
             raise job
         reply = Reply(job, service.model)

@@ -89,9 +89,9 @@ for size in (10_000_000, 16_000):
 print(json.dumps([causes, time.process_time() - started, status("VmHWM") - 10_000_000]))
 """
     causes, elapsed_s, peak_bytes = printed(source, *tight)  # without the caller's own text
-    assert ["the context of 128 tokens; shorten it" in cause for cause in causes] == [True] * 4
-    assert elapsed_s < 1
     assert peak_bytes <= tight[1]
+    assert elapsed_s < 1
+    assert ["the context of 128 tokens; shorten it" in cause for cause in causes] == [True] * 4
 
 
 def test_a_large_template_borrows_the_engines_memory(tight, tmp_path):
