@@ -20,7 +20,6 @@ from support import (
     make_checkpoint,
     make_params,
     pack,
-    refusal,
     stored_trials,
 )
 
@@ -220,9 +219,10 @@ def test_damage_is_no_fault_of_a_config_and_never_passes_a_benchmark(model, stor
 
     DAMAGE["a record"](store)
     shutil.rmtree(model)
-    assert "records.bin does not match its checksums" in refusal("bench", out)
-    gated = cli("gate", out, out, check=False)
-    assert (gated.returncode, "is damaged" in gated.stderr) == (2, True)
+    for command in (("bench", out), ("gate", out, out)):
+        done = cli(*command, check=False)
+        assert (done.returncode, done.stdout) == (2, "")
+        assert "records.bin does not match its checksums" in done.stderr
 
 
 def test_damage_that_cannot_be_repaired_ends_a_search_and_is_not_recorded(model, store):

@@ -18,6 +18,7 @@ from pinfer_tune.cli.cache import cache
 from pinfer_tune.model import store as stores
 from pinfer_tune.model.pack import ensure_store
 from pinfer_tune.model.packing import Packing
+from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
 
 TOKENS = [3, 250, 77]
@@ -71,6 +72,21 @@ def test_a_store_takes_its_readers_new_text_config_without_being_packed_again(mo
     assert (found.manifest.text.stop_tokens, found.tokenizer.read_text()) == ((7, 256), "{}")
     assert (store.folder / "records.bin").stat().st_mtime_ns == written
     assert (store.folder / "profile-0.npz").exists()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_that_cannot_be_written_gets_its_new_text_config_in_the_users_cache(
+    model, store, monkeypatch, version
+):
+    before = contents(as_version_1(store.folder) if version == 1 else store.folder)
+    read_only(monkeypatch)
+    tokenizer = model.parent / "tokenizer.json"
+    tokenizer.write_text(store.tokenizer.read_text().replace("<end>", "<fin>"))
+    text = replace(store.manifest.text, stop_tokens=(7, 256))
+    packed_from(model, store.folder.parent, text=text, tokenizer=tokenizer)
+    found = Tokenizer.of(stores.Store.open(store.folder))
+    assert (found.config.stop_tokens, found.encode("<fin>")) == ((7, 256), [256])
+    assert contents(store.folder) == before
 
 
 def test_another_architecture_replaces_a_store_only_once_the_new_one_is_whole(model, store):
