@@ -20,8 +20,6 @@ from pinfer_tune.units import MIB
 if TYPE_CHECKING:
     from pinfer_tune.chat.template import ChatTemplate
 
-__all__ = ["Prompt", "Tokenizer"]
-
 _PARTIAL_TOKENS = 8  # more than the bytes of a character
 
 

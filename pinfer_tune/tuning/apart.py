@@ -1,6 +1,6 @@
 """Runs a search in a process of its own, for a caller that goes on to run the model.
 
-The search's libraries take about 40 MiB, which Python would never give back.
+The search's libraries take tens of MiB, which Python would never give back.
 """
 
 import signal
