@@ -108,13 +108,19 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
         knobs={"record": key.record, "order": key.order},
         store_dir=root,
     )
-    wanted = TunedWeights(key.weights, store.architecture if store else None)
+    read_as = store.architecture if store and tuned.schema_version == 1 else None
+    wanted = TunedWeights(key.weights, read_as)
     try:
         prepared = pack(tuned.model, again, reporter, tuned=wanted)
     except InputError as error:
         if store:
             raise
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
+    if prepared.store.manifest.weights != key.weights:
+        reporter.note(
+            f"Warning: {tuned.model} is read with other settings than when it was tuned, "
+            "so the measured figures do not apply; tune it again for the best speed."
+        )
     check_applies(setup, prepared.store.architecture, reporter)
     return replace(prepared, memory_bytes=budget)
 

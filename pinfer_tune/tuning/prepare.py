@@ -234,20 +234,21 @@ class TunedWeights:
     """What a tuned config knows of the model that it was made for."""
 
     identity: str
-    architecture: Architecture | None  # as it was read then, where its store is still there
+    read_as: Architecture | None = None  # by a release that may have misread it
 
 
 def _check_same(tuned: TunedWeights, description: Description, weights: Weights) -> None:
     """An identity covers the architecture too, which an earlier release may have misread."""
     if weights.identity == tuned.identity:
         return
-    if tuned.architecture and tuned.architecture != description.architecture:
+    if tuned.read_as and tuned.read_as != description.architecture:
         with suppress(InputError):
-            as_then = replace(description, architecture=tuned.architecture)
+            as_then = replace(description, architecture=tuned.read_as)
             if registry.reader(description.name).weights(as_then).identity == tuned.identity:
                 return
     raise InputError(
-        f"{description.name} now has other weights than it was tuned with; tune it again"
+        f"{description.name} now has other weights than it was tuned with, or other settings; "
+        "tune it again"
     )
 
 

@@ -9,15 +9,18 @@ from dataclasses import replace
 
 import pytest
 import tokenizers
-from support import cli, make_checkpoint, refusal
+from support import cli, edit_config, make_checkpoint, refusal
 from tokenizers import decoders
 
 import pinfer_tune
-from pinfer_tune import InputError, Setup
+from pinfer_tune import InputError, Setup, registry
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.pack import ensure_store
+from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.store import store_name
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.deploy import device_warning
 
 # Python finds no module whose entry is None, so this also holds where the extra is installed.
@@ -102,8 +105,26 @@ def test_a_config_does_not_run_its_old_store_after_the_weights_were_replaced(tmp
 
     make_checkpoint(model, seed=2)  # the same content in newer files
     assert tokens(pinfer_tune.load(out)) == expected
+    edit_config(model, rope_theta=500)
+    assert "or other settings" in refusal("generate", out, "Hi")
     shutil.rmtree(model)
     assert tokens(pinfer_tune.load(out)) == expected
+
+
+def test_a_version_1_config_of_a_misread_model_runs_the_right_one(tuned, tmp_path):
+    """That release tied the head of this model, although it stores one of its own."""
+    model, stores = make_checkpoint(tmp_path / "model", seed=4), tmp_path / "stores"
+    edit_config(model, tie_word_embeddings=True)
+    reader = registry.reader(str(model))
+    right = reader.describe(str(model))
+    tied = replace(right.architecture.transformer, tied_head=True)
+    wrong = replace(right, architecture=replace(right.architecture, transformer=tied))
+    packing = Packing(wrong.architecture, "q8_0", "tile")
+    store = ensure_store(stores, wrong, reader.weights(wrong), packing, Reporter())
+    key = {"weights": store.manifest.weights, "folder": str(stores)}
+    old = edited(tuned, tmp_path, schema_version=1, model=str(model), store=key)
+    assert tokens(pinfer_tune.load(old)) == tokens(pinfer_tune.load(model))
+    assert "misread" in cli("export", old, "--to", "json", check=False).stderr
 
 
 def test_a_store_of_other_weights_is_refused_under_the_tuned_name(tuned, tmp_path):
