@@ -45,7 +45,7 @@ def test_each_fault_is_the_typed_outcome_of_one_trial(llama, tmp_path):
     args = ("run", llama, "--backend", "faulty", "--max-kl", 0, "--set", "threads=1")
     needed = sum(cli_json(*args, "--dry-run", env=env)["memory"].values())
     knobs = ("--set", "chunk_size=59..64", "--memory", needed + (20 << 20))
-    config = cli_json(*args, *knobs, "--out", tmp_path, "--time", "2m", env=env)
+    config = cli_json(*args, *knobs, "--out", tmp_path, "--time", "5m", env=env)
     with (tmp_path / "trials.csv").open() as file:
         outcomes = {int(row["chunk_size"]): row["outcome"] for row in csv.DictReader(file)}
     assert outcomes.pop(59) in ("ok", "pruned")

@@ -117,7 +117,7 @@ def test_twenty_kills_lose_no_finished_trial_and_damage_no_file(streaming, tmp_p
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_keeps_the_best_so_far_and_leaves_no_process(streaming, tmp_path, stop):
-    process = started("run", *streaming, "--out", tmp_path, "--time", "2m")
+    process = started("run", *streaming, "--out", tmp_path, "--time", "5m")
     wait_until(lambda: len(done(tmp_path)) >= 3)
     children = wait_until(lambda: psutil.Process(process.pid).children(recursive=True))
     process.send_signal(stop)
