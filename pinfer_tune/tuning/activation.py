@@ -26,13 +26,18 @@ from pinfer_tune.tuning.texts import builtin_texts
 if TYPE_CHECKING:
     from pinfer_tune.tuning.prepare import Prepared
 
-# What a config.json says for each.
+_NAMES: dict[Activation, str] = {
+    "silu": "SiLU",
+    "relu": "ReLU",
+    "drelu": "a ReLU on both gate and up",
+    "gelu": "GELU",
+}
+# What a config says for each that is supported.
 _SETTINGS: dict[Activation, str] = {
     "silu": '"hidden_act": "silu"',
     "relu": '"hidden_act": "relu"',
     "drelu": '"model_type": "bamboo", "hidden_act": "relu"',
 }
-_NAMES = {"silu": "SiLU", "relu": "ReLU", "drelu": "a ReLU on both gate and up"}
 
 _TEXT_CHARS, _CONTEXT = 300, 128
 _GOOD_LOSS_PER_CHAR = 0.7  # in nats; no other activation is tried for a model that does this well
@@ -72,15 +77,21 @@ def _complaint(spec: EngineSpec) -> str:
     own = _losses(spec, model.activation, tokens)
     if own.sum() <= _GOOD_LOSS_PER_CHAR * len(text):
         return ""
-    others = {name: _losses(spec, name, tokens) for name in _SETTINGS if name != model.activation}
+    others = {name: _losses(spec, name, tokens) for name in _NAMES if name != model.activation}
     best = min(others, key=lambda name: others[name].mean())
     if not _is_clearly_better(others[best], own, model.transformer.vocab):
         return ""
     before, after = (math.exp(min(losses.mean(), 30)) for losses in (own, others[best]))
+    remedy = "That activation is not supported"
+    if best in _SETTINGS:
+        remedy = (
+            "Beside NAME.gguf, put a NAME.config.json that holds the model's own config, "
+            f"or just {{{_SETTINGS[best]}}}"
+        )
     return (
         f"its activation is {_NAMES[best]}, which a GGUF cannot say: on a sample text its "
         f"perplexity is {after:,.1f} with that, and {before:,.1f} with {_NAMES[model.activation]}. "
-        f"Put the model's own config.json beside it, or one that holds {{{_SETTINGS[best]}}}"
+        f"{remedy}"
     )
 
 

@@ -1,10 +1,11 @@
-"""Takes what a GGUF cannot carry from the config.json beside it, if that is the same model's."""
+"""Takes what a GGUF cannot carry from the config beside it, if that is the same model's."""
 
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG
 from pinfer_tune.plugins.huggingface.config import Config, check_values, read_config
 from pinfer_tune.plugins.huggingface.families import FAMILIES
 
@@ -28,14 +29,25 @@ class Beside:
     config: Config
     stated: set[str]  # the keys that count; the header has the last word on the others
 
+    @property
+    def _has_yarn(self) -> bool:
+        return "yarn" in (self.config.scaling.get("rope_type"), self.config.scaling.get("type"))
+
+    def describes_yarn(self, rope: Rope) -> bool:
+        return (
+            self._has_yarn
+            and rope.rope_type == "yarn"
+            and _same(self.config.rope().factor, rope.factor)
+        )
+
     def rope(self, in_header: Rope) -> Rope:
         """The converter drops some of YaRN's details, and all of it where its factor is null."""
-        if "yarn" not in (self.config.scaling.get("rope_type"), self.config.scaling.get("type")):
+        if not self._has_yarn:
             return in_header
         wanted = self.config.rope()
         if "factor" not in self.config.scaling and in_header.factor == 1:
             return wanted
-        if in_header.rope_type == "yarn" and _same(wanted.factor, in_header.factor):
+        if self.describes_yarn(in_header):
             given = [key for key in _YARN_DETAILS if key in self.config.scaling]
             return in_header.model_copy(update={key: getattr(wanted, key) for key in given})
         return in_header
@@ -67,7 +79,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         content = read_json(path)
     except InputError:
-        if _mentions_a_model(path):
+        if path.name != SHARED_CONFIG or _mentions_a_model(path):
             raise
         return {}
     inner = content.get("text_config")  # the converter keeps only this part of a larger model
@@ -109,6 +121,16 @@ def read_beside(path: Path, model: Architecture, rope: Rope) -> Beside | None:
     """None unless the file is there, and agrees with the header wherever both speak."""
     if not path.is_file() or not (content := _read(path)):
         return None
+    is_shared = path.name == SHARED_CONFIG
+    if is_shared and model.name != "llama" and not {"model_type", "hidden_size"} & content.keys():
+        return None  # such a stub is for a ReLU Llama, and a folder may hold other models too
+    beside = _matching(content, model, rope)
+    if not beside and not is_shared:
+        raise InputError("its model_type, its sizes or its rope_theta are another model's")
+    return beside
+
+
+def _matching(content: dict[str, Any], model: Architecture, rope: Rope) -> Beside | None:
     types, named = _MODEL_TYPES.get(model.name, (model.name,)), str(content.get("model_type"))
     has_sizes = {"hidden_size", "num_hidden_layers"} <= content.keys()
     # Many model types that we do not know are converted as a Llama, and only sizes can tell.

@@ -1,7 +1,8 @@
 """Describes a model from a GGUF's header, as llama.cpp reads it, and from a config beside it."""
 
+import json
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 from pinfer_tune.plugins.gguf.beside import read_beside
 from pinfer_tune.plugins.gguf.header import Gguf, read_parts
 from pinfer_tune.plugins.gguf.keys import Keys, read_keys, read_kind
-from pinfer_tune.plugins.gguf.paths import config_path
+from pinfer_tune.plugins.gguf.paths import config_path, own_config_path
 from pinfer_tune.plugins.gguf.text import read_text_parts
 from pinfer_tune.plugins.gguf.weights import ROPE_FACTORS, GgufWeights
 
@@ -77,8 +78,9 @@ def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> Architectur
     if keys.hidden_activation not in _ACTIVATIONS:
         raise InputError(f"the activation {keys.hidden_activation!r} is not supported in a GGUF")
     renormalise = kind != "olmoe"
-    if keys.expert_count and keys.expert_weights_norm not in (None, renormalise):
-        raise InputError(f"{kind}.expert_weights_norm = {not renormalise} is not supported")
+    for key in ("expert_weights_norm", "norm_top_k_prob"):
+        if keys.expert_count and getattr(keys, key) not in (None, renormalise):
+            raise InputError(f"{kind}.{key} = {not renormalise} is not supported")
     rope_scale = rope.attention_scale * keys.rope_length**2
     transformer = Transformer(
         vocab=vocab,
@@ -121,18 +123,59 @@ def _without_rope(model: Architecture, keys: Keys) -> Architecture:
     return replace(model, transformer=shape)
 
 
-def _model(file: Gguf, vocab: int) -> Architecture:
+@dataclass(frozen=True)
+class Reading:
+    keys: Keys
+    rope: Rope
+    model: Architecture
+    config_has_yarn: bool = False
+
+
+def read_header(file: Gguf, vocab: int) -> Reading:
     keys = _in_effect(read_kind(file.values), read_keys(file.values))
-    rope, config = _rope(keys), config_path(file.paths[0])
-    model = _architecture(file, keys, rope, vocab)
+    rope = _rope(keys)
+    return Reading(keys, rope, _architecture(file, keys, rope, vocab))
+
+
+def with_config(file: Gguf, header: Reading) -> Reading:
+    """Adds what the config beside the file says, if there is one."""
+    assert header.model.transformer
+    config = config_path(file.paths[0])
     try:
-        if beside := read_beside(config, model, rope):
-            model = beside.complete(_architecture(file, keys, beside.rope(rope), vocab))
+        if not (beside := read_beside(config, header.model, header.rope)):
+            return header
+        rope = beside.rope(header.rope)
+        model = _architecture(file, header.keys, rope, header.model.transformer.vocab)
+        return Reading(header.keys, rope, beside.complete(model), beside.describes_yarn(rope))
     except InputError as error:
-        raise InputError(f"in the config.json beside it: {error}") from error
-    if model.name == "granite" and not keys.rope_finetuned:  # Granite's switch for RoPE
-        return _without_rope(model, keys)
-    return model
+        raise InputError(f"in the {config.name} beside it: {error}") from error
+
+
+def _refuse_unclear_yarn(file: Gguf, read: Reading) -> None:
+    """yarn_attn_factor is a checkpoint's attention_factor, or its attn_factor, which has no effect.
+
+    YaRN's scale lengthens queries and keys, so a value below 1 is taken for the second.
+    """
+    rope, value = read.rope, read_keys(file.values).yarn_attn_factor
+    if rope.rope_type != "yarn" or read.config_has_yarn or value < 1:
+        return
+    if math.isclose(value**2, rope.attention_scale, rel_tol=1e-3):  # both meanings agree
+        return
+    scaling = {"rope_type": "yarn", "factor": rope.factor, "attention_factor": round(value, 6)}
+    raise InputError(
+        f"{read.model.name}.rope.scaling.yarn_attn_factor = {value:g} may be YaRN's whole scale, "
+        f"or a multiplier that has no effect. Save the model's own config.json as "
+        f"{own_config_path(file.paths[0])}; for the whole scale, "
+        f"{json.dumps({'rope_scaling': scaling})} is enough"
+    )
+
+
+def _model(file: Gguf, vocab: int) -> Architecture:
+    read = with_config(file, read_header(file, vocab))
+    _refuse_unclear_yarn(file, read)
+    if read.model.name == "granite" and not read.keys.rope_finetuned:  # Granite's switch for RoPE
+        return _without_rope(read.model, read.keys)
+    return read.model
 
 
 def describe(path: Path) -> Description:

@@ -27,15 +27,20 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "attention.rope_pattern": (True,),
+    "attention.temperature_scale": (0,),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
     "expert_gating_func": (0, 1),  # none given, and softmax
     "expert_group_count": (0, 1),
     "expert_shared_count": (0,),
     "expert_weights_scale": (0, 1),
+    "interleave_moe_layer_step": (0, 1),
     "leading_dense_block_count": (0,),
+    "moe_every_n_layers": (0, 1),
     "nextn_predict_layers": (0,),
     "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
 }
 _HARMLESS = {
     # The tensors' names and shapes say the same, and those are checked.
@@ -45,14 +50,25 @@ _HARMLESS = {
     # For embeddings or images, and not for the logits of a text.
     "pooling_type",
     "deepstack_mapping",
+    "n_deepstack_layers",
+    "rope.dimension_sections",
+    # Granite 4.0 has these even where no layer is Mamba's. Such a layer's tensors are refused.
+    "ssm.conv_kernel",
+    "ssm.group_count",
+    "ssm.inner_size",
+    "ssm.state_size",
+    "ssm.time_step_rank",
     # The context never passes the window, so it does not matter which layers have one.
     "attention.sliding_window_pattern",
     # Converters write these, and neither llama.cpp nor transformers uses them in these families.
     "attention.layer_norm_epsilon",
+    "attention.temperature_length",
+    "decoder_start_token_id",
     "expert_group_used_count",
     "rope.freq_base_swa",
     "rope.scaling.yarn_ext_factor",
     "tensor_data_layout",
+    "use_parallel_residual",
 }
 # Of the keys outside the architecture's and the tokenizer's, llama.cpp computes only with these.
 _ROTATED_WEIGHTS = "prism."
@@ -71,6 +87,7 @@ class Keys(BaseModel):
     expert_count: Annotated[int, Field(ge=0, le=4096)] = 0
     expert_used_count: int = 0
     expert_weights_norm: bool | None = None
+    norm_top_k_prob: bool | None = None  # another name for expert_weights_norm
     hidden_activation: str = "silu"
     heads: Count = Field(alias="attention.head_count")
     kv_heads: Count | None = Field(None, alias="attention.head_count_kv")

@@ -1,8 +1,10 @@
-"""The files that belong to a GGUF, by their names alone."""
+"""The files that belong to a GGUF."""
 
+import os
 import re
 from pathlib import Path
 
+SHARED_CONFIG = "config.json"
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -14,5 +16,15 @@ def part_paths(path: Path) -> list[Path]:
     return [path.with_name(f"{named[1]}-{number:05}-of-{named[2]}.gguf") for number in numbers]
 
 
+def own_config_path(path: Path) -> Path:
+    """NAME.config.json for NAME.gguf, or for any part of it."""
+    named = _PART.fullmatch(path.name)
+    name = named[1] if named else re.sub(r"(?i)\.gguf$", "", path.name)
+    return path.with_name(f"{name}.{SHARED_CONFIG}")
+
+
 def config_path(path: Path) -> Path:
-    return path.parent / "config.json"
+    """The file's own config if it has one, or else the one that its whole folder shares."""
+    own = own_config_path(path)
+    has_own = os.path.isfile(own)  # noqa: PTH113 (Path's raises for long names)
+    return own if has_own else path.with_name(SHARED_CONFIG)

@@ -66,3 +66,10 @@ _NAMES = {
 SPLITTINGS = {name: splitting for splitting, names in _NAMES.items() for name in names}
 # With these, a document begins with the BOS token unless the file says otherwise.
 ADDING_BOS = (*_LLAMA_3_NAMES, *_TEKKEN_NAMES)
+
+
+def splitting_of(name: str, architecture: str) -> Splitting:
+    """Granite 3 has Refact's vocabulary, and so its name, but does not split off digits first."""
+    if name == "refact" and architecture in ("granite", "granitemoe"):
+        return SPLITTINGS["gpt-2"]
+    return SPLITTINGS[name]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.plugins.gguf.splitting import ADDING_BOS, SPLITTINGS
+from pinfer_tune.plugins.gguf.splitting import ADDING_BOS, SPLITTINGS, splitting_of
 from pydantic import BaseModel, Field, NonNegativeInt
 from tokenizers import AddedToken, Tokenizer
 
@@ -150,12 +150,12 @@ def _added_tokens(vocabulary: Vocabulary, keys: _Keys, model_name: str) -> list[
     ]
 
 
-def _tokenizer(vocabulary: Vocabulary, keys: _Keys) -> Tokenizer:
+def _tokenizer(vocabulary: Vocabulary, keys: _Keys, architecture: str) -> Tokenizer:
     if keys.model == "llama":
         tokenizer = sentence_piece(vocabulary, keys.scores or [0.0] * len(keys.tokens))
         mark_spaces(tokenizer, space_first=keys.add_space_prefix)
         return tokenizer
-    splitting = SPLITTINGS[keys.pre]
+    splitting = splitting_of(keys.pre, architecture)
     if keys.nfc is not None:
         splitting = replace(splitting, composed=keys.nfc)
     return byte_level(vocabulary, keys.merges, splitting)
@@ -195,7 +195,7 @@ def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
     stops |= {roles[role] for role in _STOP_ROLES if role in roles}
 
     vocabulary = Vocabulary(keys.tokens, _kinds(keys, named_stops))
-    tokenizer = _tokenizer(vocabulary, keys)
+    tokenizer = _tokenizer(vocabulary, keys, str(header.get("general.architecture")))
     tokenizer.add_tokens(_added_tokens(vocabulary, keys, str(header.get("general.name", ""))))
     surround_documents(tokenizer, first, last)
     text = TextConfig(tuple(sorted(stops)), _chat_template(values, first), variables)

@@ -85,21 +85,27 @@ def tokenizer_files(source: Source, kind: str) -> list[Path]:
     raise InputError(f"{source.name} has no {WHOLE_TOKENIZER} or {SENTENCE_PIECE}")
 
 
-def _read_generation(source: Source) -> _Generation:
-    given = optional_json(source, "generation_config.json")
-    generation = validate(_Generation, given, f"{source.name}: generation_config.json")
+def _generation_file(source: Source) -> str:
+    """Older checkpoints keep these settings in config.json, which transformers then reads."""
+    return "generation_config.json" if source.find("generation_config.json") else "config.json"
+
+
+def _read_generation(source: Source, file: str) -> _Generation:
+    given = optional_json(source, file)
+    generation = validate(_Generation, given, f"{source.name}: {file}")
     refused = [name for name in _TOKEN_RULES if given.get(name) not in (None, [], {})]
     if (generation.min_length or 0) > 1:  # it counts the prompt, which has at least one token
         refused.append("min_length")
     if generation.min_new_tokens:
         refused.append("min_new_tokens")
     if refused:
-        raise InputError(f"{source.name}: {refused[0]} in generation_config.json is not supported")
+        raise InputError(f"{source.name}: {refused[0]} in {file} is not supported")
     return generation
 
 
 def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokenizer) -> list[int]:
-    generation, tokenizer = _read_generation(source), read.tokenizer
+    file = _generation_file(source)
+    generation, tokenizer = _read_generation(source, file), read.tokenizer
     # The two are not joined: config.json often keeps an id from another model's vocabulary.
     given = generation.eos_token_id
     if given is None or given == []:
@@ -115,7 +121,7 @@ def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokeniz
     strings = [strings] if isinstance(strings, str) else strings
     if longer := [string for string in strings if string not in added]:
         raise InputError(
-            f"{source.name}: stop_strings in generation_config.json is supported for added "
+            f"{source.name}: stop_strings in {file} is supported for added "
             f"tokens only, and {longer[0]!r} is not one"
         )
     own = [read.special_tokens.get(name) for name in ("eos_token", "eot_token", "eom_token")]

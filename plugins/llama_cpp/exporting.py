@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pinfer_tune.plugins.gguf import GgufReader
+from pinfer_tune.plugins.gguf.header import read_parts
 from pinfer_tune.plugins.llama_cpp import NAME
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, SERVER, Dialect, Options, arguments
+from pinfer_tune.plugins.llama_cpp.fidelity import check_checkpoint, check_gguf
 
 from pinfer_tune.errors import InputError
 from pinfer_tune.plugin import Export, ExportJob
@@ -68,6 +70,8 @@ def _export(
 def of_runtime(tuned: RuntimeTuned, out: Path, folder: Path | None) -> Export:
     if tuned.backend != NAME or not tuned.params.root.keys() <= KNOBS.keys():
         raise InputError(f"this config was tuned for {tuned.backend}, whose knobs are not {NAME}'s")
+    if GgufReader().local_files(tuned.model):
+        check_gguf(read_parts(Path(tuned.model)), tuned.budget.context)
     measured_on = Path(tuned.runtime.program)
     dialect = Dialect.of(folder or (measured_on if measured_on.is_file() else None))
     values = {k: value for k, value in tuned.params.root.items() if dialect.takes(k, value)}
@@ -81,22 +85,26 @@ def of_runtime(tuned: RuntimeTuned, out: Path, folder: Path | None) -> Export:
 
 
 def of_engine(job: ExportJob) -> Export:
-    tuned, dialect = job.tuned, Dialect.of(job.runtime_path)
+    tuned, reader = job.tuned, GgufReader()
     model, params = tuned.model, tuned.params
     if "FFN-only" in (tuned.label or ""):
         raise InputError(f"{model} is a replay of FFN layers, and {NAME} needs a whole model")
+    # A GGUF that is not here may be where the export is going.
+    if is_gguf_here := reader.accepts(model) and Path(model).is_file():
+        check_gguf(read_parts(Path(model)), tuned.budget.context)
+    else:
+        check_checkpoint(tuned, job.store_dir)
     notes = [
         f"These values were measured on pinfer-tune's engine, and are not proven on {NAME}. "
         f"`run MODEL.gguf --runtime {NAME}` measures its own."
     ]
-    if not GgufReader().accepts(model):
+    if not reader.accepts(model):
         model = str(job.out / "model.gguf")
         notes.append(f"{NAME} needs a GGUF file of {tuned.model}: put one at {model}.")
-    elif Path(model).is_file():  # one that is not here may be where the export is going
-        reader = GgufReader()
-        if reader.weights(reader.describe(model)).identity != tuned.store.weights:
-            raise InputError(f"{model} holds other weights than the tuned ones; tune it again")
+    elif is_gguf_here and reader.weights(reader.describe(model)).identity != tuned.store.weights:
+        raise InputError(f"{model} holds other weights than the tuned ones; tune it again")
     model = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-00001\1", model)
+    dialect = Dialect.of(job.runtime_path)
     values: dict[str, Value] = {"threads": params.threads}
     if params.hot_neuron_threshold < 1 and dialect.takes("repack", "off"):
         values["repack"] = "off"

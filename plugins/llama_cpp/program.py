@@ -10,6 +10,7 @@ from pinfer_tune.plugins.gguf.header import read_parts
 from pinfer_tune.plugins.llama_cpp import NAME, client, knobs
 from pinfer_tune.plugins.llama_cpp.build import build_of
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
+from pinfer_tune.plugins.llama_cpp.fidelity import check_gguf
 
 from pinfer_tune import worker
 from pinfer_tune.errors import InputError, WrongAnswerError
@@ -51,6 +52,7 @@ class LlamaServer(Program):
         if job.context < _LEAST_CONTEXT:
             raise InputError(f"timing {NAME} needs a --context of {_LEAST_CONTEXT} or more")
         gguf, self._job, self._dialect = read_parts(Path(job.model)), job, Dialect.of(job.folder)
+        check_gguf(gguf, job.context)
         self._model, self.path = str(gguf.paths[0]), self._dialect.program
 
         def size(key: str) -> int:

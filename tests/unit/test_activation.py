@@ -35,6 +35,7 @@ def bigram_model(folder, activation):
         "relu": ((-1, -1), (1, 1), (1, 1)),
         "drelu": ((1, 1), (-1, -1), (1, 1)),
         "silu": ((1, -1), (1, 1), (1, np.e)),  # silu(1) = -e silu(-1)
+        "gelu": ((1, -1), (1, 1), (1, 5.3)),  # gelu(1) = -5.3 gelu(-1)
     }[activation]
 
     def edit(tensors):
@@ -63,13 +64,18 @@ def test_a_relu_llama_is_refused_until_a_config_says_so(tmp_path):
     args = ("generate", file, "h", "--max-tokens", 1)
     complaint = refusal(*args)
     assert "its activation is ReLU" in complaint
-    (tmp_path / "config.json").write_text(re.search(r"\{.*\}", complaint)[0])
+    assert "NAME.config.json" in complaint
+    (tmp_path / "model.config.json").write_text(re.search(r"\{.*\}", complaint)[0])
     assert cli_json(*args)["text"] == "e"
 
 
 @pytest.mark.parametrize(
     ("activation", "stated", "found"),
-    [("drelu", "silu", "a ReLU on both gate and up"), ("silu", "relu", "SiLU")],
+    [
+        ("drelu", "silu", "a ReLU on both gate and up"),
+        ("silu", "relu", "SiLU"),
+        ("gelu", "silu", "GELU.*not supported"),
+    ],
 )
 def test_any_wrong_activation_is_named(tmp_path, activation, stated, found):
     file = bigram_model(tmp_path / "model", activation)

@@ -82,6 +82,11 @@ SAME = {
         {".attention.causal": True, ".rope.scaling.finetuned": False, "uploader.version": "2"},
         {},
     ),
+    "keys that converters write for other families": (
+        {f".ssm.{key}": 4 for key in ("conv_kernel", "state_size", "group_count", "inner_size")}
+        | {".ssm.time_step_rank": 128, ".use_parallel_residual": True, ".norm_top_k_prob": True},
+        {},
+    ),
     "a stated ReLU": ({".hidden_activation": "relu"}, {"hidden_act": "relu"}),
 }
 
@@ -120,6 +125,7 @@ def test_granite_keeps_its_scales_and_can_switch_rope_off(tmp_path):
         (".expert_gating_func", 2),
         (".expert_weights_scale", 2.5),
         (".expert_weights_norm", False),
+        (".norm_top_k_prob", False),
         (".final_logit_softcapping", 30.0),
         (".nextn_predict_layers", 1),
         (".rope.dimension_count", 6),
@@ -237,3 +243,40 @@ def test_a_config_beside_the_file_that_cannot_be_honoured_is_refused(tmp_path, t
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(InputError, match=cause):
         describe(file)
+
+
+def test_a_yarn_attn_factor_with_two_meanings_is_refused_until_a_config_settles_it(tmp_path):
+    def scale(file):
+        return describe(file).architecture.transformer.attention_scale / PLAIN_SCALE
+
+    file = alone(tmp_path, YARN_KEYS | {".rope.scaling.yarn_attn_factor": 1.0}, "qwen2")
+    with pytest.raises(InputError, match=r"yarn_attn_factor = 1 .*model\.config\.json") as refused:
+        describe(file)
+    (tmp_path / "model.config.json").write_text(re.search(r"\{.*\}", str(refused.value))[0])
+    assert scale(file) == pytest.approx(1)
+    multiplier = {"rope_scaling": YARN | {"attn_factor": 1.0}}
+    (tmp_path / "model.config.json").write_text(json.dumps(multiplier))
+    assert scale(file) == pytest.approx(1.296, abs=1e-3)
+
+    usual = alone(tmp_path / "usual", YARN_KEYS | {".rope.scaling.yarn_attn_factor": 1.1386})
+    assert scale(usual) == pytest.approx(1.296, abs=1e-3)
+
+
+def test_a_config_for_one_file_leaves_its_neighbours_alone(tmp_path):
+    llama = alone(tmp_path / "a").rename(tmp_path / "llama.v2.gguf")
+    relu = alone(tmp_path / "b").rename(tmp_path / "relu.gguf")
+    qwen = alone(tmp_path / "c", architecture="qwen2").rename(tmp_path / "qwen.gguf")
+
+    def activations():
+        return [describe(file).architecture.activation for file in (llama, relu, qwen)]
+
+    (tmp_path / "relu.config.json").write_text('{"hidden_act": "relu"}')
+    assert activations() == ["silu", "relu", "silu"]
+    put_beside(relu, hidden_act="relu")
+    assert activations() == ["relu", "relu", "silu"]
+    (tmp_path / "llama.v2.config.json").write_text('{"hidden_act": "silu"}')
+    assert activations() == ["silu", "relu", "silu"]
+
+    (tmp_path / "relu.config.json").write_text('{"hidden_act": "relu", "hidden_size": 8}')
+    with pytest.raises(InputError, match=r"relu\.config\.json .* another model's"):
+        describe(relu)

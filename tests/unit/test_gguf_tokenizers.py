@@ -2,7 +2,7 @@
 
 import gguf
 import pytest
-from gguf_files import convert
+from gguf_files import convert, with_keys
 from support import make_checkpoint
 from tokenizer_files import LINES, PIECES, read, trained_sentence_piece
 from tokenizers.pre_tokenizers import ByteLevel
@@ -167,3 +167,14 @@ def test_a_chat_begins_as_it_does_in_llama_cpp(read_keys, adds_bos, key, templat
     limits = PromptLimits.generous(64, 0)
     messages = [{"role": "user", "content": "Hi"}]
     assert ChatTemplate(text, limits.memory_bytes).render(messages, limits) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tokens"),
+    [("granite", "Ġ1 Ġ 2"), ("granitemoe", "Ġ1 Ġ 2"), ("llama", "Ġ 1 Ġ 2")],
+)
+def test_granite_splits_words_as_its_checkpoint_does(tmp_path, architecture, tokens):
+    keys = {f"tokenizer.ggml.{key}": value for key, value in byte_level(pre="refact").items()}
+    model = make_checkpoint(tmp_path, vocab_size=len(WORDS), num_hidden_layers=1)
+    ours = read(convert(model, edit=with_keys(keys), architecture=architecture))[0]
+    assert ours.encode(" 1 2").tokens == tokens.split()

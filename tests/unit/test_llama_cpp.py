@@ -8,14 +8,15 @@ import subprocess
 
 import gguf
 import pytest
-from gguf_files import convert
+from gguf_files import convert, with_keys
 from pinfer_tune.plugins.llama_cpp.client import divergence
 from pinfer_tune.plugins.llama_cpp.dialect import Dialect, arguments
 from pinfer_tune.plugins.llama_cpp.knobs import allows
 from pinfer_tune.plugins.llama_cpp.program import LlamaServer
-from support import cli, cli_json, make_checkpoint, refusal
+from support import cli, cli_json, edit_config, make_checkpoint, pack, refusal
 
-from pinfer_tune.errors import WrongAnswerError
+from pinfer_tune.errors import InputError, WrongAnswerError
+from pinfer_tune.model.store import name_parts
 from pinfer_tune.runtime.program import Job
 from pinfer_tune.runtime.watching import Bounds
 from pinfer_tune.tuning.texts import builtin_texts
@@ -230,6 +231,69 @@ def test_a_gguf_that_is_here_must_hold_the_tuned_weights(tuned, tmp_path):
     assert "other weights" in refusal(
         "export", tmp_path, "--to", "llama.cpp", "--runtime-path", tmp_path
     )
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+YARN_KEYS = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("keys", "config", "cause"),
+    [
+        ({}, {"hidden_act": "relu"}, r"activation \(relu\)"),
+        ({}, {"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({".hidden_activation": "gelu"}, {}, r"activation \(gelu\)"),
+        ({"tokenizer.ggml.pre": "unknown"}, {"hidden_act": "relu"}, "activation"),
+        ({".attention.sliding_window": 512}, {}, "sliding_window; use a --context of 512"),
+        ({}, {"rope_scaling": YARN | {"factor": None}}, "null factor"),
+        (YARN_KEYS, {"rope_scaling": YARN | {"attention_factor": 1}}, "attention_factor"),
+        (YARN_KEYS | {".rope.scaling.yarn_truncate": False}, {}, "truncate"),
+    ],
+)
+def test_a_gguf_that_llama_cpp_would_compute_wrongly_is_not_tuned(tmp_path, keys, config, cause):
+    model = convert(make_checkpoint(tmp_path), edit=with_keys(keys))
+    edit_config(tmp_path, **config)
+    with pytest.raises(InputError, match=cause):
+        opened(model, stand_in(tmp_path, "newer"))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("gemma3", {".hidden_activation": "gelu"}),
+        ("llama", {".rope.scaling.type": "longrope"}),
+        ("llama", {".attention.sliding_window": 1024}),
+        ("llama", YARN_KEYS | {".rope.scaling.yarn_beta_fast": 32.0}),
+    ],
+)
+def test_any_other_gguf_is_tuned_even_if_our_engine_lacks_it(tmp_path, architecture, keys):
+    model = convert(make_checkpoint(tmp_path), edit=with_keys(keys), architecture=architecture)
+    assert "flash_attn" in searched_values(opened(model, stand_in(tmp_path, "newer")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "cause"),
+    [
+        ("gguf", {"hidden_act": "relu"}, "its activation (relu)"),
+        ("llama", {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}}, "YaRN's mscale"),
+        ("mixtral", {"model_type": "olmoe", "norm_topk_prob": True}, "norm_topk_prob = True"),
+    ],
+)
+def test_a_model_that_llama_cpp_would_compute_wrongly_is_not_exported(
+    tuned, tmp_path, kind, config, cause
+):
+    folder = make_checkpoint(tmp_path / "model", "llama" if kind == "gguf" else kind)
+    model = convert(folder) if kind == "gguf" else folder
+    edit_config(folder, **config)
+    (tmp_path / "tuned.json").write_text(json.dumps(tuned | {"model": str(model)}))
+    assert f"passes over {cause}" in refusal("export", tmp_path, "--to", "llama.cpp")
+
+
+def test_the_store_speaks_for_a_model_that_is_gone(tuned, tmp_path):
+    store = pack(make_checkpoint(tmp_path / "model", hidden_act="relu"), tmp_path / "stores")
+    key = name_parts(store.folder) | {"folder": str(store.folder.parent)}
+    (tmp_path / "tuned.json").write_text(json.dumps(tuned | {"model": "/gone", "store": key}))
+    assert "its activation (relu)" in refusal("export", tmp_path, "--to", "llama.cpp")
 
 
 def test_a_checkpoints_config_says_where_its_gguf_must_go(tuned, tmp_path):

@@ -177,6 +177,16 @@ def test_a_setting_that_we_cannot_honour_is_refused_by_name(model, file, key, va
         read(write_json(model, **{file: {key: value}}))
 
 
+@pytest.mark.parametrize("rule", [{"suppress_tokens": [5]}, {"min_new_tokens": 4}])
+def test_without_a_generation_config_the_rules_in_config_json_count(tmp_path, rule):
+    usual = {"min_length": 0, "max_length": 20, "bad_words_ids": None, "forced_eos_token_id": None}
+    assert read(make_checkpoint(tmp_path / "usual", **usual))[1].stop_tokens == (END,)
+    model = make_checkpoint(tmp_path / "model", **rule)
+    with pytest.raises(InputError, match=f"{min(rule)} in config.json"):
+        read(model)
+    assert read(write_json(model, generation_config={}))[1].stop_tokens == (END,)
+
+
 def test_settings_at_their_defaults_are_accepted(model):
     usual = {"min_length": 0, "bad_words_ids": None, "suppress_tokens": [], "temperature": 0.6}
     assert read(write_json(model, generation_config=usual))[1].stop_tokens == (END,)

@@ -1,0 +1,89 @@
+"""Refuses a model that llama.cpp would run without complaint, and compute wrongly."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from pinfer_tune.plugins.gguf.describe import read_header, with_config
+from pinfer_tune.plugins.gguf.header import Gguf
+from pinfer_tune.plugins.gguf.keys import ARCHITECTURES
+from pinfer_tune.plugins.huggingface.config import architecture, read_config
+from pinfer_tune.plugins.huggingface.families import FAMILIES
+from pinfer_tune.plugins.huggingface.source import local_folder
+from pinfer_tune.plugins.llama_cpp import NAME
+
+from pinfer_tune.errors import InputError
+from pinfer_tune.files import read_json
+from pinfer_tune.model import catalog
+from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.model.rope import Rope
+from pinfer_tune.model.store import Manifest, store_name
+from pinfer_tune.tuning.tuned import Tuned
+
+_SILU_NAMES = ("silu", "swish", "swiglu")
+_YARN_DETAILS = (
+    "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate",
+)  # fmt: skip
+
+
+def _refusal(model: object, setting: str) -> InputError:
+    return InputError(f"{NAME} would compute {model} wrongly, since it passes over {setting}")
+
+
+def _check_architecture(name: object, model: Architecture, context: int) -> None:
+    if model.activation != "silu":
+        raise _refusal(name, f"its activation ({model.activation}) and uses SiLU")
+    if model.top_k and model.renormalise != (model.name != "olmoe"):
+        raise _refusal(name, f"norm_topk_prob = {model.renormalise}")
+    if (window := model.transformer and model.transformer.sliding_window) and window < context:
+        raise _refusal(name, f"its sliding_window; use a --context of {window} or less")
+
+
+def _check_yarn(name: object, model: Architecture, rope: Rope, *, has_factor: bool) -> None:
+    """`has_factor` is whether the GGUF has YaRN's factor. The converter drops a null one."""
+    if rope.rope_type != "yarn" or not model.transformer:
+        return
+    if not has_factor and rope.factor != 1:
+        raise _refusal(name, "YaRN with a null factor")
+    head_dim = model.transformer.head_dim
+    for detail in _YARN_DETAILS:
+        without = rope.model_copy(update={detail: Rope.model_fields[detail].default})
+        same_scale = math.isclose(without.attention_scale, rope.attention_scale, rel_tol=1e-3)
+        if not same_scale or without.frequencies(head_dim) != rope.frequencies(head_dim):
+            raise _refusal(name, f"YaRN's {detail} = {getattr(rope, detail)}")
+
+
+def check_gguf(file: Gguf, context: int) -> None:
+    name, kind = file.paths[0], file.values.get("general.architecture")
+    stated = file.values.get(f"{kind}.hidden_activation", "silu")
+    if kind in ARCHITECTURES and stated not in _SILU_NAMES:
+        raise _refusal(name, f"its activation ({stated}) and uses SiLU")
+    tokens = file.values.get("tokenizer.ggml.tokens")
+    try:
+        header = read_header(file, len(tokens) if isinstance(tokens, list) else 0)
+    except InputError:
+        return  # llama.cpp runs many models that our engine does not
+    read = with_config(file, header)
+    _check_architecture(name, read.model, context)
+    _check_yarn(name, read.model, read.rope, has_factor=header.rope.factor != 1)
+
+
+def _stored_architecture(tuned: Tuned, store_dir: Path | None) -> Architecture | None:
+    key = tuned.store
+    folder = store_name(key.weights, key.quant, key.record, key.order)
+    for root in [store_dir] if store_dir else [Path(key.folder), catalog.root_of(None)]:
+        with suppress(InputError):
+            return Manifest.read(root / folder).architecture
+    return None
+
+
+def check_checkpoint(tuned: Tuned, store_dir: Path | None) -> None:
+    """By its config.json. Where a model's files are not here, its store knows most of that."""
+    name, context, folder = tuned.model, tuned.budget.context, local_folder(tuned.model)
+    if folder and (folder / "config.json").is_file():
+        model = architecture(content := read_json(folder / "config.json"))
+        config = read_config(FAMILIES[model.name], content)
+        _check_architecture(name, model, context)
+        _check_yarn(name, model, config.rope(), has_factor="factor" in config.scaling)
+    elif stored := _stored_architecture(tuned, store_dir):
+        _check_architecture(name, stored, context)
