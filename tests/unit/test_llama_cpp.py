@@ -212,7 +212,11 @@ def test_the_printed_commands_survive_an_awkward_folder(tuned, tmp_path):
     lines = [note.partition(": ")[2] for note in found["notes"] if note.startswith("With the")]
     sourced, preset = (subprocess.check_output(["bash", "-c", one], text=True) for one in lines)
     assert (sourced, f"model = {model}\n" in preset) == (f"{model}\n", True)
-    assert "preset.ini is left from before" in export(tuned, folder, "/a#b.gguf")["notes"][-1]
+
+    server = stand_in(folder, "older") / "llama-server"
+    server.write_text(server.read_text().replace("--models-preset", "--another-flag"))
+    again = cli_json("export", folder, "--to", "llama.cpp", "--runtime-path", folder)
+    assert "preset.ini is left from before" in again["notes"][-1]
 
 
 @pytest.mark.parametrize(("name", "file"), [("llama.cpp", "llama.env"), ("env", "pinfer-tune.env")])
