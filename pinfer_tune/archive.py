@@ -44,6 +44,15 @@ def read_archive(path: Path, newest: int, what: str) -> Iterator[Any]:
         raise InputError(f"the {what} {path} is damaged; delete it and tune again") from error
 
 
+def is_sound(path: Path) -> bool:
+    """Whether an archive is there, and matches its own checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+        return False
+
+
 def read_bytes(archive: Any, name: str, size: int) -> NDArray[np.uint8]:
     """An array of `size` bytes, read into huge pages without a second copy."""
     data = native.allocate(np.uint8, size)

@@ -45,7 +45,7 @@ _UNCONDITIONAL = (
     r"[\w-]{16,}+)(?![./])",
 )
 # Where a shell takes a lower-case name for a variable too.
-_ASSIGNMENTS = rf"(?:^|[;&|(]\s*|\b(?:env|export)\s+)((?:\w+={_SHELL_WORD}\s+)++)"
+_ASSIGNMENTS = rf"(?:^|[;&|(]\s*|(?:\b(?:env|export)|\s-e)\s+)((?:\w+={_SHELL_WORD}\s+)++)"
 _REFERENCE = r"\$\w+|\$\{\w+(:?\?[^}]*)?\}|\$\([^)]*\)"  # it names a value without giving it
 
 _FRAGMENT_CHARS = 8  # so much of a secret is hidden even where the rest was cut off
@@ -100,6 +100,18 @@ def find_in_line(line: str) -> list[Secret]:
     return found
 
 
+def with_leaders(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each argument, with the earlier one that says what it is. That is usually the one before."""
+    leader = ""
+    for argument in command:
+        yield argument, leader
+        more_variables = re.fullmatch(r"(.*/)?env", leader) and re.match(r"-|\w+=", argument)
+        takes_several = leader.startswith("--") and leader.endswith("s") and is_key_like(leader)
+        more_keys = takes_several and not argument.startswith("-")
+        if not (more_variables or more_keys):
+            leader = argument
+
+
 def find_in_argument(argument: str, previous: str) -> list[Secret]:
     """The same in one argument of a command that no shell splits."""
     name, _, value = argument.partition("=")
@@ -108,9 +120,13 @@ def find_in_argument(argument: str, previous: str) -> list[Secret]:
         return [Secret(0, len(argument), previous)]
     if previous in ("-u", "--user") and ":" in argument:
         return [Secret(argument.index(":") + 1, len(argument), "")]
+    if previous in ("-H", "--header") and (header := re.match(r"([\w.-]+):\s*(?=\S)", argument)):
+        found = find_in_line(argument)
+        if not found and is_key_like(header[1]) and not re.search(_REFERENCE, argument):
+            return [Secret(header.end(), len(argument), header[1])]
     is_script = re.fullmatch(r"-[a-z]*c", previous)  # as in sh -c 'A=1 program'
     if value and not is_script and re.fullmatch(r"[\w.-]+", name):
-        is_variable = re.fullmatch(_VARIABLE, name) or re.fullmatch(r"(.*/|--)?env", previous)
+        is_variable = re.fullmatch(_VARIABLE, name) or re.fullmatch(r"(.*/|--)?env|-e", previous)
         if is_variable or is_key_like(name):
             return [Secret(len(name) + 1, len(argument), name)]
     return find_in_line(argument)
@@ -132,7 +148,7 @@ def secrets_of(command: Sequence[str], environment: Mapping[str, str]) -> list[s
     """The values that must be hidden in the output of a command that was run with these."""
     values = [
         argument[start:end]
-        for previous, argument in zip(("", *command), command, strict=False)
+        for argument, previous in with_leaders(command)
         for start, end, _ in find_in_argument(argument, previous)
     ]
     for name, value in environment.items():

@@ -39,7 +39,7 @@ def origin_at(model: str, identity: str) -> Origin:
     description = reader.describe(model)
     weights = reader.weights(description)
     if weights.identity != identity:
-        raise InputError(f"its model, {model}, now has other weights")
+        raise InputError(f"its model, {model}, now has other weights or settings")
     return Origin(description, weights)
 
 

@@ -82,13 +82,14 @@ class Manifest:
             content = read_json(path)
         except InputError as error:
             raise DamagedStoreError(folder, str(error)) from error
-        if isinstance(version := content.get("schema_version"), int) and version > 0:
+        version, checksum = content.get("schema_version"), content.pop("checksum", None)
+        written_by_us = checksum == digest(content | {"schema_version": SCHEMA_VERSION})
+        if isinstance(version, int) and version > 0 and not written_by_us:
             check_version(version, SCHEMA_VERSION, path)  # a newer store is not a damaged one
         try:
             manifest = validate(cls, content, MANIFEST)
         except InputError as error:
             raise DamagedStoreError(folder, str(error)) from error
-        checksum = content.pop("checksum", None)
         if (version != 1 or checksum) and checksum != digest(content):
             raise DamagedStoreError(folder, f"{MANIFEST} does not match its checksum")
         # The kernels trust these shapes, so they must be the ones that the architecture implies.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
-from pinfer_tune.passwords import Secret, find_in_argument
+from pinfer_tune.passwords import Secret, find_in_argument, with_leaders
 from pinfer_tune.runtime.launch import Launch
 from pinfer_tune.runtime.templates import REFERENCE, Filler, escaped, pieces, reference
 
@@ -95,7 +95,8 @@ class Withholder:
     def command(self, groups: Sequence[Sequence[str]]) -> list[list[str]]:
         """A flag and its value may lie in different groups."""
         words = [word for group in groups for word in group]
-        rewritten = iter([words[0], *map(self.argument, words[1:], words)])
+        _, *arguments = with_leaders(words)
+        rewritten = iter([words[0], *(self.argument(*pair) for pair in arguments)])
         return [[next(rewritten) for _ in group] for group in groups]
 
     def notes(self, variables: Iterable[str]) -> list[str]:

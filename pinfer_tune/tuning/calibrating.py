@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune import registry, worker
+from pinfer_tune.archive import is_sound
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.calibration import SCHEMA_VERSION, Calibration, Doubles
 from pinfer_tune.engine.lossy import LossySelector, Threshold, stage_shapes
@@ -59,7 +60,7 @@ def calibrated(
         form = one if isinstance(one, Threshold) else stage_shapes(one, store.layout)
         name = digest(SCHEMA_VERSION, store.folder.name, texts.calibration, one.name, repr(form))
         paths[store.folder / f"calibration-{name}.npz"] = one.name
-    if missing := {path: name for path, name in paths.items() if not path.exists()}:
+    if missing := {path: name for path, name in paths.items() if not is_sound(path)}:
         worker.call(partial(_calibrate, prepared, missing, texts, reporter))
     return {name: replace(prepared, calibration=path) for path, name in paths.items()}
 

@@ -31,7 +31,7 @@ from pinfer_tune.tuning.prepare import (
     with_profile,
 )
 from pinfer_tune.tuning.setup import Knobs, Setup
-from pinfer_tune.tuning.source import may_differ
+from pinfer_tune.tuning.source import local_files, may_differ
 from pinfer_tune.tuning.texts import read_texts
 from pinfer_tune.tuning.tuned import Tuned, find_tuned
 from pinfer_tune.tuning.wish import Wish
@@ -66,6 +66,19 @@ def device_warning(tuned_on: Device) -> str | None:
     )
 
 
+def _roots(tuned: Tuned, setup: Setup) -> list[Path]:
+    """The folders in which the config's store may lie."""
+    if setup.store_dir:
+        return [setup.store_dir]
+    return [Path(tuned.store.folder), catalog.root_of(None)]
+
+
+def _store_folder(tuned: Tuned, setup: Setup) -> Path | None:
+    key = tuned.store
+    name = store_name(key.weights, key.quant, key.record, key.order)
+    return next(filter(Path.is_dir, (root / name for root in _roots(tuned, setup))), None)
+
+
 def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Prepared:
     """Finds the tuned config's store, or packs it again."""
     key = tuned.store
@@ -82,9 +95,7 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
     context = setup.context or tuned.budget.context
     budget = tuned.budget.memory_bytes if setup.memory_bytes is None else setup.memory_bytes
 
-    roots = [setup.store_dir] if setup.store_dir else [Path(key.folder), catalog.root_of(None)]
-    name = store_name(key.weights, key.quant, key.record, key.order)
-    folder = next(filter(Path.is_dir, (root / name for root in roots)), None)
+    roots, folder = _roots(tuned, setup), _store_folder(tuned, setup)
     store = open_store(folder, tuned.model) if folder else None
     if store and store.manifest.weights != key.weights:
         raise InputError(f"the store {store.folder} holds other weights than the tuned ones")
@@ -275,6 +286,9 @@ def _with_lossy_terms(
 def held_params(tuned: Tuned, folder: Path, store_dir: Path | None, reporter: Reporter) -> Params:
     """The config's knobs in the setup that it was tuned for, held to its quality budget."""
     setup = Setup(store_dir=store_dir)
+    if not (_store_folder(tuned, setup) or local_files(tuned.model)):  # an export may need neither
+        reporter.note("Neither the store nor the model is here, so the loss is not checked.")
+        return tuned.params
     prepared = _reopen(tuned, setup, Knobs(), reporter)
     prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
     prepared, _ = _with_lossy_terms(tuned, folder, prepared, setup, reporter)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfer_tune import registry, worker
+from pinfer_tune.archive import is_sound
 from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.lossy import stage_shapes
@@ -347,7 +348,7 @@ def with_profile(
     any_order = store_name(manifest.weights, manifest.quant, manifest.record)
     name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
     path = _folder_for(prepared.store, private=texts != builtin_texts()) / f"profile-{name}.npz"
-    if not path.exists():
+    if not is_sound(path):
         worker.call(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
     return replace(prepared, profile=path)
 
@@ -361,6 +362,6 @@ def with_trace(prepared: Prepared, params: Params) -> Prepared:
     name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
     private = prepared.profile is None or prepared.profile.parent != prepared.store.folder
     path = _folder_for(prepared.store, private=private) / f"trace-{name}.npz"
-    if not path.exists():
+    if not is_sound(path):
         worker.call(partial(retrace, prepared.spec(params), path))
     return replace(prepared, trace=path)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pinfer_tune import worker
+from pinfer_tune.archive import is_sound
 from pinfer_tune.memo import file_digest
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.prepare import Prepared, private_folder, profiling_spec
@@ -26,6 +27,6 @@ def profile_to_share(prepared: Prepared, setup: Setup, reporter: Reporter) -> Pa
     if worker.call(partial(evaluates_on, profile, store, texts)):
         return None
     path = private_folder(store) / f"shared-{file_digest(profile)[:16]}.npz"
-    if not path.exists():
+    if not is_sound(path):
         worker.call(partial(reevaluate, profiling_spec(prepared), texts, path, reporter))
     return path

@@ -15,7 +15,7 @@ def local_files(model: str) -> list[Path]:
         reader = registry.reader(model)
     except InputError:
         return []
-    return reader.local_files(model)
+    return reader.local_files(model) if hasattr(reader, "local_files") else []
 
 
 def _state(model: str, files: list[Path], store_folder: Path) -> object:

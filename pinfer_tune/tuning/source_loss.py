@@ -16,8 +16,9 @@ from pinfer_tune.files import atomic_file, check_version, read_json, validate
 from pinfer_tune.measure.backends import TRUSTED
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, SourceLoss, compare_outputs
 from pinfer_tune.measure.source_model import SourceModel
+from pinfer_tune.memo import digest
 from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Manifest, Store
+from pinfer_tune.model.store import Manifest, Store, is_writable, overlay_of
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.prepare import Prepared
@@ -92,19 +93,28 @@ def _measure(prepared: Prepared, reporter: Reporter) -> SourceLoss:
     return SourceLoss(quality.kl, quality.top1_agreement, quality.error)
 
 
+def _read(path: Path) -> SourceLoss | None:
+    """None if the file is missing or damaged."""
+    with suppress(InputError):
+        content = read_json(path)
+        check_version(content.get("schema_version"), SCHEMA_VERSION, path)
+        if content.pop("checksum", None) == digest(content):
+            return validate(SourceLoss, content, path)
+    return None
+
+
 def source_loss(prepared: Prepared, reporter: Reporter) -> SourceLoss:
     """Its figures are None for made-up weights, and where the model's file is no longer here."""
     store = prepared.store
     if _unchanged(store.manifest):
         return SourceLoss(0, 1) if store.architecture.transformer else SourceLoss(source_error=0)
-    path = store.folder / FILE_NAME
-    with suppress(InputError):  # a missing or damaged file is made again
-        content = read_json(path)
-        check_version(content.get("schema_version"), SCHEMA_VERSION, path)
-        return validate(SourceLoss, content, path)
+    folder = store.folder if is_writable(store.folder) else overlay_of(store.folder)
+    if kept := _read(store.folder / FILE_NAME) or _read(folder / FILE_NAME):
+        return kept
     if not local_files(prepared.model):
         return SourceLoss()
     loss = _measure(prepared, reporter)
-    with suppress(InputError), atomic_file(path) as file:  # the store may be read-only
-        file.write(json.dumps({"schema_version": SCHEMA_VERSION, **asdict(loss)}).encode())
+    content = {"schema_version": SCHEMA_VERSION, **asdict(loss)}
+    with suppress(InputError), atomic_file(folder / FILE_NAME) as file:  # it only saves time
+        file.write(json.dumps(content | {"checksum": digest(content)}).encode())
     return loss

@@ -22,6 +22,7 @@ from pinfer_tune.tuning.conduct import result_of
 from pinfer_tune.tuning.deploy import deployment
 from pinfer_tune.tuning.source_loss import source_loss
 from pinfer_tune.tuning.tuned import RuntimeTuned, find_any_tuned
+from pinfer_tune.tuning.written import WrittenFiles
 
 TESTS = Path(__file__).parents[1]
 SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/logits.npy"))
@@ -68,6 +69,10 @@ def test_a_runtimes_stored_config_keeps_its_references_to_variables():
     tuned, _ = find_any_tuned(str(folder))
     assert tuned.model_dump(mode="json") == json.loads((folder / "tuned.json").read_text())
     assert "${SERVICE_KEY:?}" in str(tuned.runtime.launch)
+
+
+def test_a_stored_record_of_written_files_knows_its_config():
+    assert WrittenFiles(TESTS / "formats" / "2" / "runtime").is_unchanged("tuned.json")
 
 
 def test_a_stored_replay_gives_its_layers_outputs(tmp_path):

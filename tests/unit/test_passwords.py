@@ -54,6 +54,20 @@ def test_ordinary_settings_and_references_stay(line):
     assert masked_command(line) == line
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["env", "-i", "region=@", "zone=@", "bench", "threads=4"],
+        ["docker", "run", "-e", "my_name=@", "image", "threads=4"],
+        ["curl", "-H", "token: @", "-H", "Accept: text/plain"],
+        ["bench", "--api-keys", "@", "@", "--threads", "4"],
+    ],
+)
+def test_each_secret_among_separate_arguments_is_found(arguments):
+    command = [argument.replace("@", "made-up") for argument in arguments]
+    assert secrets_of(command, {}) == ["made-up"] * "".join(arguments).count("@")
+
+
 def test_output_loses_a_secret_that_is_cut_short_or_escaped():
     environment = {"MY_TOKEN": 'tok"en/one', "PWD": "/home/me", "DB": "db://me:hunter2@host"}
     values = secrets_of(["bench", "--key", "0123456789abcdef"], environment)

@@ -56,6 +56,17 @@ def test_the_loss_comes_first_and_outlasts_the_model(tmp_path):
     assert first_row.split() == f"KL divergence from the model's file {loss:.2g}".split()
 
 
+def test_a_damaged_figure_or_profile_in_the_store_is_made_again(llama, tmp_path):
+    args = ("bench", llama, "--quant", "q4_0", *QUICK, "--store-dir", tmp_path)
+    expected = cli_json(*args)["source_kl"]
+    (figure,), (profile,) = tmp_path.glob("*/source-loss.json"), tmp_path.glob("*/profile-*")
+    figure.write_text(figure.read_text().replace('"source_kl": 0', '"source_kl": 1'))
+    data = bytearray(profile.read_bytes())
+    data[600] ^= 1
+    profile.write_bytes(data)
+    assert cli_json(*args)["source_kl"] == expected
+
+
 def test_a_replay_is_measured_against_its_own_layers(request):
     replay = request.config.rootpath / "tests" / "formats" / "1" / "replay"
     eight, four = (cli_json("bench", replay, "--quant", q, *QUICK) for q in ("q8_0", "q4_0"))
