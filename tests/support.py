@@ -248,6 +248,11 @@ def watched(*args):
     return Usage(json.loads(result.stdout), *map(int, result.stderr.split()[-2:]))
 
 
+def weight_files(stores):
+    """A store's checksums, a thousandth of it, are meant to be read through the page cache."""
+    return [path for name in ("records.bin", "tensors.bin") for path in stores.glob(f"*/{name}")]
+
+
 def page_cache_bytes(*paths):
     """How much of the files is in the page cache."""
     command = ["fincore", "--bytes", "--noheadings", "--output", "RES", *map(str, paths)]

@@ -18,6 +18,7 @@ from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.measure.turns import turn_if_free
 from pinfer_tune.memo import without_saving
 from pinfer_tune.model import catalog
+from pinfer_tune.model.checksums import table_bytes
 from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.quants import K_QUANTS
 from pinfer_tune.model.records import Layout, Neurons
@@ -101,7 +102,7 @@ def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     if max_loss(setup, model):
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
     needed, free = (
-        store_bytes * (1 + (packing.order != "original")),
+        (store_bytes + table_bytes(store_bytes)) * (1 + (packing.order != "original")),
         shutil.disk_usage(existing(root)).free,
     )
     if needed > free:

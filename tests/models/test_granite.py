@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support import COMMAND, cli_json, need, page_cache_bytes, watched
+from support import COMMAND, cli_json, need, page_cache_bytes, watched, weight_files
 
 from pinfer_tune.units import GIB, MIB
 
@@ -19,7 +19,7 @@ BUDGET = 512 * MIB
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("granite")
-    setup = "--quant q4_0 --memory 512MiB --context 512 --max-kl 0 --store-dir stores --time 60s"
+    setup = "--quant q4_0 --memory 512MiB --context 512 --store-dir stores --time 60s"
     process, peak = (
         psutil.Popen(
             [*COMMAND, "run", GRANITE, *setup.split()], cwd=root, stdout=subprocess.DEVNULL
@@ -63,4 +63,4 @@ def test_generate_stays_within_the_budget_with_the_context_full(run):
     )
     assert 480 + len(usage.output["tokens"]) == 512 + 1
     assert 0.7 * BUDGET < usage.peak_rss_bytes <= BUDGET
-    assert page_cache_bytes(*run.root.glob("stores/*/*.bin")) == 0
+    assert page_cache_bytes(*weight_files(run.root / "stores")) == 0

@@ -11,8 +11,18 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
-from support import cli, cli_json, make_checkpoint, need, page_cache_bytes, refusal, watched
+from support import (
+    cli,
+    cli_json,
+    make_checkpoint,
+    need,
+    page_cache_bytes,
+    refusal,
+    watched,
+    weight_files,
+)
 
+from pinfer_tune.memo import cache_folder
 from pinfer_tune.units import MIB
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "tuned.schema.json"
@@ -89,7 +99,7 @@ def test_the_store_stays_out_of_the_page_cache_and_the_kernel_counts_the_same_by
         measured["read_bytes_per_token"], rel=0.01
     )
     assert benches[1].storage_read_bytes > 300 * measured["read_bytes_per_token"] > 100 * MIB
-    assert page_cache_bytes(*run.root.glob("stores/*/*.bin")) == 0
+    assert page_cache_bytes(*weight_files(run.root / "stores")) == 0
 
 
 def test_bench_repeats_the_tuned_counters(run):
@@ -154,10 +164,11 @@ def test_other_text_gives_a_new_profile_on_the_same_store(run, tmp_path):
     text = "".join(f"Row {n} holds {n**3} apples.\n" for n in range(99))
     (tmp_path / "plain").write_text(text)
     (tmp_path / "windows").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
-    before = len(list(run.root.glob("stores/*/profile-*")))
+    private = cache_folder() / "private"
+    before = len(list(private.glob("*/profile-*")))
     for name in ("plain", "windows"):
         cli("bench", run.model, *run.setup, "--text", tmp_path / name, "--tokens", 3)
-        assert len(list(run.root.glob("stores/*/profile-*"))) == before + 1
+        assert len(list(private.glob("*/profile-*"))) == before + 1
     assert len(list(run.root.glob("stores/*"))) == 1
 
 

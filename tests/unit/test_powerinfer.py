@@ -69,6 +69,7 @@ def job_for(tuned, tmp_path):
         Profile(path).write(store.manifest.weights, counts, Trace(1, counts, counts), tokens)
         key = {"weights": store.manifest.weights, "quant": quant, "record": record}
         changes = {
+            "model": str(model),
             "store": config.store.model_copy(update=key | {"order": "original"}),
             "budget": config.budget.model_copy(update={"max_kl": max_kl}),
             "params": config.params.model_copy(update=knobs),

@@ -114,7 +114,7 @@ def test_a_misspelt_key_gets_a_suggestion(read, kind, place, key, typed):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("version", "cause"),
-    [("2", "schema_version 2, and this release reads up to 1"), ('"1"', "no quotes")],
+    [("3", "schema_version 3, and this release reads up to [12]"), ('"1"', "no quotes")],
 )
 def test_another_version_is_refused_before_its_keys_are(read, kind, version, cause):
     old, new = "schema_version = 1", f"novelty = 1\nschema_version = {version}"
