@@ -2,14 +2,16 @@
 
 import json
 import threading
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 import pytest
+from damage import contents, flip
 from made_up import Card, PacedCard, PacedCpu
 from support import all_outputs, engine_for, make_checkpoint, make_params, pack, relative_error
 
-from pinfer_tune import registry
+from pinfer_tune import registry, worker
 from pinfer_tune.cost import rates
 from pinfer_tune.cost.rates import Compute
 from pinfer_tune.cost.split import Planner
@@ -307,3 +309,23 @@ def test_an_accelerator_holds_a_cluster_however_little_memory_is_free(store, ins
         space = SplitSpace(tight, Knobs(), params, streams=True, prompts=False)
         searched = space.suggest(Point({"vram_share": 0}), params)
         assert min(searched.vram_size, tight.offloaded(params, {}).vram_size) >= cluster_bytes
+
+
+@pytest.mark.parametrize("holder", ["the accelerator", "the cache"])
+def test_a_damaged_cluster_is_repaired_on_either_side(
+    llama, tmp_path, install, monkeypatch, holder
+):
+    install(Card())
+    monkeypatch.setattr(worker, "call", lambda job: job())
+    store, tokens = pack(llama, tmp_path), [3, 250, 77]
+    knobs = {"vram_size": ALL, "hot_neuron_threshold": 0.5, "cache_size": 100_000}
+    split = partial(engine_for, store, accelerator="card", **knobs)
+    sound, expected = contents(store.folder), all_outputs(split(), tokens)
+    # The first clusters are the hot ones, and the last is read while the accelerator computes.
+    held = holder == "the accelerator"
+    flip(store.folder / "records.bin", 7 if held else store.packing.record_bytes - 7)
+    engine = split()
+    assert (contents(store.folder) == sound) == held
+    np.testing.assert_array_equal(all_outputs(engine, tokens), expected)
+    assert engine.ffn.scheduler.totals.device_neurons > 0
+    assert contents(store.folder) == sound

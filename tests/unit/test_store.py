@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 from support import make_checkpoint, pack
 
 from pinfer_tune import InputError
+from pinfer_tune.memo import digest
 from pinfer_tune.model import blocks
 from pinfer_tune.model.quants import quantise
 from pinfer_tune.model.store import Store
@@ -68,7 +69,7 @@ def test_a_store_follows_the_weights_and_not_their_path(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda m: m["architecture"].update(hidden=999), "damaged"),
+        (lambda m: m["architecture"].update(hidden=999), "do not fit its architecture"),
         (lambda m: m["architecture"]["transformer"].update(frequencies=[1.0]), "rotary"),
         (lambda m: m["architecture"].update(top_k=9), "experts"),
         (lambda m: m.update(schema_version=3), "upgrade pinfer-tune"),
@@ -77,8 +78,9 @@ def test_a_store_follows_the_weights_and_not_their_path(tmp_path):
 def test_a_manifest_that_would_mislead_the_kernels_is_refused(tmp_path, llama, edit, cause):
     path = pack(llama, tmp_path).folder / "store.json"
     manifest = json.loads(path.read_text())
+    del manifest["checksum"]
     edit(manifest)
-    path.write_text(json.dumps(manifest))
+    path.write_text(json.dumps(manifest | {"checksum": digest(manifest)}))
     with pytest.raises(InputError, match=cause):
         Store.open(path.parent)
 

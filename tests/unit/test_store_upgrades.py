@@ -183,7 +183,7 @@ def run_cache(store, *args):
     return CliRunner().invoke(cache, arguments, catch_exceptions=False).stdout
 
 
-@pytest.mark.parametrize("fate", ["is not on this machine", "now has other weights"])
+@pytest.mark.parametrize("fate", ["is not on this machine", "now has other weights or settings"])
 def test_the_only_copy_of_some_weights_is_shown_and_deleted_only_on_purpose(model, store, fate):
     other = pack(make_checkpoint(model.parent / "other", seed=2), store.folder.parent)
     hide(model) if "not" in fate else make_checkpoint(model, seed=1)
