@@ -124,6 +124,7 @@ def find_in_argument(argument: str, previous: str) -> list[Secret]:
         found = find_in_line(argument)
         if not found and is_key_like(header[1]) and not re.search(_REFERENCE, argument):
             return [Secret(header.end(), len(argument), header[1])]
+        return found
     is_script = re.fullmatch(r"-[a-z]*c", previous)  # as in sh -c 'A=1 program'
     if value and not is_script and re.fullmatch(r"[\w.-]+", name):
         is_variable = re.fullmatch(_VARIABLE, name) or re.fullmatch(r"(.*/|--)?env|-e", previous)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import make_checkpoint, streaming_setup
 
-from pinfer_tune import native
+from pinfer_tune import native, worker
 
 settings.register_profile(
     "project",
@@ -40,6 +40,12 @@ def interruptible():
 def isa(request, monkeypatch):
     monkeypatch.setenv("PINFER_TUNE_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """A worker for each repair of a store would take most of a test's time."""
+    monkeypatch.setattr(worker, "call", lambda job: job())
 
 
 @pytest.fixture(scope="session")

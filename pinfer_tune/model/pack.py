@@ -17,8 +17,7 @@ from pinfer_tune.model.store import (
     TENSORS,
     Manifest,
     Store,
-    is_writable,
-    overlay_of,
+    small_files_folder,
     store_name,
 )
 from pinfer_tune.model.writing import has_text_of, packed_as, write_small_files, write_store
@@ -36,11 +35,10 @@ def _model_name(manifest: Manifest, name: str) -> str:
 
 def _with_current_text(store: Store, description: Description) -> Store:
     folder, name = store.folder, _model_name(store.manifest, description.name)
-    writable = is_writable(folder)
-    if has_text_of(store, description) and (name == store.manifest.model or not writable):
+    place = small_files_folder(folder)
+    if has_text_of(store, description) and (name == store.manifest.model or place != folder):
         return store
     manifest = replace(store.manifest, model=name, text=description.text)
-    place = folder if writable else overlay_of(folder)
     with catalog.locked(folder):
         if store.checksums != place / CHECKSUMS:
             copy_file(store.checksums, place / CHECKSUMS)

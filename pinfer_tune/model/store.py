@@ -152,6 +152,11 @@ def overlay_of(folder: Path) -> Path:
     return cache_folder() / "overlays" / digest(str(folder.resolve()), written)
 
 
+def small_files_folder(folder: Path) -> Path:
+    """Where a store's small files are written: in the store if possible, or else in its overlay."""
+    return folder if is_writable(folder) else overlay_of(folder)
+
+
 class Loaded:
     """Tensors in memory."""
 

@@ -18,7 +18,7 @@ from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, SourceLoss, com
 from pinfer_tune.measure.source_model import SourceModel
 from pinfer_tune.memo import digest
 from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Manifest, Store, is_writable, overlay_of
+from pinfer_tune.model.store import Manifest, Store, small_files_folder
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.progress import Reporter
 from pinfer_tune.tuning.prepare import Prepared
@@ -108,7 +108,7 @@ def source_loss(prepared: Prepared, reporter: Reporter) -> SourceLoss:
     store = prepared.store
     if _unchanged(store.manifest):
         return SourceLoss(0, 1) if store.architecture.transformer else SourceLoss(source_error=0)
-    folder = store.folder if is_writable(store.folder) else overlay_of(store.folder)
+    folder = small_files_folder(store.folder)
     if kept := _read(store.folder / FILE_NAME) or _read(folder / FILE_NAME):
         return kept
     if not local_files(prepared.model):

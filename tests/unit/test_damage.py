@@ -73,12 +73,6 @@ def store(model, tmp_path):
     return pack(model, tmp_path / "stores")
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    """A worker for each repair would take most of these tests' time."""
-    monkeypatch.setattr(worker, "call", lambda job: job())
-
-
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("knobs", [{}, STREAMED], ids=["pinned", "streamed"])
 @pytest.mark.parametrize("damage", DAMAGE)

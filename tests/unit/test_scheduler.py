@@ -11,7 +11,7 @@ from damage import contents, flip
 from made_up import Card, PacedCard, PacedCpu
 from support import all_outputs, engine_for, make_checkpoint, make_params, pack, relative_error
 
-from pinfer_tune import registry, worker
+from pinfer_tune import registry
 from pinfer_tune.cost import rates
 from pinfer_tune.cost.rates import Compute
 from pinfer_tune.cost.split import Planner
@@ -311,12 +311,10 @@ def test_an_accelerator_holds_a_cluster_however_little_memory_is_free(store, ins
         assert min(searched.vram_size, tight.offloaded(params, {}).vram_size) >= cluster_bytes
 
 
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("holder", ["the accelerator", "the cache"])
-def test_a_damaged_cluster_is_repaired_on_either_side(
-    llama, tmp_path, install, monkeypatch, holder
-):
+def test_a_damaged_cluster_is_repaired_on_either_side(llama, tmp_path, install, holder):
     install(Card())
-    monkeypatch.setattr(worker, "call", lambda job: job())
     store, tokens = pack(llama, tmp_path), [3, 250, 77]
     knobs = {"vram_size": ALL, "hot_neuron_threshold": 0.5, "cache_size": 100_000}
     split = partial(engine_for, store, accelerator="card", **knobs)

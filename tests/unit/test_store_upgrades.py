@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from damage import contents, flip, hide
 from support import all_outputs, cli, engine_for, make_checkpoint, pack, relative_error
 
-from pinfer_tune import InputError, registry, worker
+from pinfer_tune import InputError, registry
 from pinfer_tune.cli.cache import cache
 from pinfer_tune.model import store as stores
 from pinfer_tune.model.pack import ensure_store
@@ -24,10 +24,7 @@ from pinfer_tune.progress import Reporter
 TOKENS = [3, 250, 77]
 FORMATS = Path(__file__).parents[1] / "formats"
 
-
-@pytest.fixture(autouse=True)
-def in_process(monkeypatch):
-    monkeypatch.setattr(worker, "call", lambda job: job())
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 @pytest.fixture
