@@ -17,7 +17,7 @@ tox: $(VENV)/bin/tox
 	$(VENV)/bin/tox run $(ARGS)
 
 clean:
-	rm -rf $(VENV) .tox build dist *.egg-info pinfer_tune/*.so
+	rm -rf $(VENV) .tox build dist *.egg-info pinfer_tune/system/*.so
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \

@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pinfer_tune import native
-from pinfer_tune.engine.compute import EVERYTHING
 from pinfer_tune.engine.residency import Residency
+from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.model.pruned import Pruned
-from pinfer_tune.model.quants import Bytes, Floats
-from pinfer_tune.native import ffi, lib, pointer
+from pinfer_tune.model.weight_types import Bytes, Floats
 from pinfer_tune.plugin import Clusters, Layout, Task, hookimpl
+from pinfer_tune.system import native
+from pinfer_tune.system.native import ffi, lib, pointer
 
 _CLUSTERS = ffi.typeof("pt_cluster[]")
 _BAD_CLUSTER = "a cluster lies outside its buffer or its expert"

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pinfer_tune.engine.compute import EVERYTHING
+from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.pruned import Pruned
-from pinfer_tune.model.quants import Bytes, Floats
+from pinfer_tune.model.weight_types import Bytes, Floats
 from pinfer_tune.plugin import SLOTS, Clusters, Layout, Task, hookimpl
-from pinfer_tune.units import MIB
+from pinfer_tune.system.units import MIB
 
 _STEP = 64  # neurons unpacked at once, which bounds the memory
 

@@ -10,7 +10,7 @@ header = (SOURCES / "pinfer.h").read_text(encoding="utf-8")
 builder = FFI()
 builder.cdef("\n".join(line for line in header.splitlines() if not line.startswith("#")))
 builder.set_source(
-    "pinfer_tune._native",
+    "pinfer_tune.system._native",
     '#include "pinfer.h"',
     sources=sorted(map(str, SOURCES.glob("*.c"))),
     depends=sorted(map(str, SOURCES.rglob("*.h"))),

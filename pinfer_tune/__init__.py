@@ -13,10 +13,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from pinfer_tune.api import Model, Token, capture, compare, load, tune
-    from pinfer_tune.errors import InputError, RunError
+    from pinfer_tune.deploy.options import Setup
     from pinfer_tune.gate.result import Comparison
-    from pinfer_tune.tuning.setup import Setup
-    from pinfer_tune.tuning.tuned import Tuned
+    from pinfer_tune.results.tuned import Tuned
+    from pinfer_tune.system.errors import InputError, RunError
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pinfer_tune.deploy.load import Deployment, deployment, device_warning
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
-from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.gate.result import Comparison
 from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
 from pinfer_tune.model.prompts import NoRoomError, Prompt
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.native import lib
-from pinfer_tune.progress import Reporter
+from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.search.objective import Objective, ObjectiveName
-from pinfer_tune.tuning.apart import run_apart
-from pinfer_tune.tuning.deploy import Deployment, deployment, device_warning
-from pinfer_tune.tuning.prepare import BUILTIN
-from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.tuning.tuned import Tuned
-from pinfer_tune.units import KIB
+from pinfer_tune.search.request import Request
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.native import lib
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import KIB
+from pinfer_tune.targets.apart import run_apart
 
 __all__ = [
     "Comparison", "InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture",

@@ -1,6 +1,6 @@
 """What a plugin imports to offer a backend, a selector or an exporter."""
 
-from pinfer_tune.engine.compute import (
+from pinfer_tune.hooks.backend import (
     SLOTS,
     Accelerator,
     Backend,
@@ -10,11 +10,11 @@ from pinfer_tune.engine.compute import (
     Processor,
     Task,
 )
-from pinfer_tune.engine.lossy import Predictor, Stage, Threshold
-from pinfer_tune.errors import InputError
-from pinfer_tune.exporting import Export, Exporter, ExportJob
+from pinfer_tune.hooks.registry import hookimpl
+from pinfer_tune.hooks.selector import Predictor, Stage, Threshold
 from pinfer_tune.model.records import Layout
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.results.exporting import Export, Exporter, ExportJob
+from pinfer_tune.system.errors import InputError
 
 __all__ = [
     "SLOTS",

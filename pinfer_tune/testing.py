@@ -13,11 +13,11 @@ from typing import ClassVar
 import numpy as np
 import pytest
 
-from pinfer_tune import registry
-from pinfer_tune.engine.compute import Accelerator, Backend, Capabilities, Task
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Accelerator, Backend, Capabilities, Task
 from pinfer_tune.measure.checking import Case
-from pinfer_tune.model.quants import BLOCK, K_BLOCK, K_QUANTS
 from pinfer_tune.model.records import Layout
+from pinfer_tune.model.weight_types import BLOCK, K_BLOCK, K_QUANTS
 
 __all__ = ["BackendSuite"]
 

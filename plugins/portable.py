@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune.plugin import Export, ExportJob, InputError, hookimpl
-from pinfer_tune.quoting import system_bytes
+from pinfer_tune.system.quoting import system_bytes
 
 SCHEMA_VERSION = 1
 _HOT_SET_FILE = "hot-set.txt"

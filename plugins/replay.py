@@ -4,20 +4,20 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import check_version, read_json, user_path, validate
-from pinfer_tune.memo import digest, file_digest
-from pinfer_tune.model.architecture import Architecture, identifying
+from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Description
 from pinfer_tune.model.places import Place, expert_shapes, layer_shapes, match
-from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.replay import INPUTS_FILE, SCHEMA_VERSION, ReplayInfo, layer_file
-from pinfer_tune.model.stored import StoredTensor
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.model.spec import ModelSpec, identifying
+from pinfer_tune.model.tensor_files import StoredTensor
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import check_version, read_json, user_path, validate
+from pinfer_tune.system.memo import digest, file_digest
 
 
 class ReplayWeights:
-    def __init__(self, folder: Path, model: Architecture) -> None:
+    def __init__(self, folder: Path, model: ModelSpec) -> None:
         from pinfer_tune.plugins.huggingface.safetensors_file import read_header
 
         inputs = Place("inputs", "inputs", (model.replay_tokens, model.layers * model.hidden))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pinfer_tune.model.quants import BLOCK, Floats
+from pinfer_tune.model.weight_types import BLOCK, Floats
 from pinfer_tune.plugin import Predictor, Stage, Threshold, hookimpl
-from pinfer_tune.units import round_up
+from pinfer_tune.system.units import round_up
 
 _RANK_SHARE = 8  # of the narrower side of the gate
 _SHRINKAGE = 0.1  # of the inputs' covariance, towards its diagonal, for directions not yet seen

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pinfer_tune.memo import digest
-from pinfer_tune.model.architecture import Architecture
+from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import Description
-from pinfer_tune.model.quants import BLOCK, Floats
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import BLOCK, Floats
+from pinfer_tune.system.memo import digest
 
 NAME = "builtin"
-WORKLOAD = Architecture(
+WORKLOAD = ModelSpec(
     NAME, layers=12, hidden=1024, neurons=8192, activation="relu", replay_tokens=768, synthetic=True
 )
 
@@ -31,7 +31,7 @@ _PARTS = ("inputs", "direction", "gate", "up", "down")
 
 
 class SyntheticWeights:
-    def __init__(self, model: Architecture) -> None:
+    def __init__(self, model: ModelSpec) -> None:
         self._model = model
         self.identity = digest(
             NAME, _RECIPE, model.layers, model.hidden, model.neurons, model.replay_tokens

@@ -21,17 +21,17 @@ import gguf
 from tables import render
 
 from pinfer_tune import InputError, Setup, tune
+from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.files import atomic_file
 from pinfer_tune.measure.bandwidth import DEPTHS, storage_bytes_per_s
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.measure.speed import PROMPT_TOKENS, Passage, measure_fully
-from pinfer_tune.model.store import RECORDS
-from pinfer_tune.native import PAGE
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import Deployment, deployment
-from pinfer_tune.units import GIB, MIB, round_up
+from pinfer_tune.store.store import RECORDS
+from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.native import PAGE
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import GIB, MIB, round_up
 
 HERE = Path(__file__).parent
 COMMAND = [sys.executable, "-P", "-m", "pinfer_tune"]

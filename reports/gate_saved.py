@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import pinfer_tune
-from pinfer_tune.files import atomic_file
 from pinfer_tune.measure.device import this_device
+from pinfer_tune.system.files import atomic_file
 
 FILES = 5  # a side
 VERDICTS = ("regression", "inconclusive", "pass", "improved")

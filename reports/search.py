@@ -23,21 +23,21 @@ from search_tables import render
 
 from pinfer_tune import Setup, tune
 from pinfer_tune.cost.replay import replay
+from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.files import atomic_file
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.measure.speed import Passage, measure
-from pinfer_tune.progress import Reporter
 from pinfer_tune.search.coordinates import Coordinates, Point
-from pinfer_tune.tuning.posing import pose
-from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.screening import predict
-from pinfer_tune.tuning.target import EngineTarget
-from pinfer_tune.tuning.texts import builtin_texts
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.search.request import Request
+from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import KIB, MIB
+from pinfer_tune.targets.engine.build import build_problem
+from pinfer_tune.targets.engine.seeds import predict
+from pinfer_tune.targets.engine.target import EngineTarget
 
 HERE = Path(__file__).parent
 OUT = HERE.parent / "tuned"
@@ -114,7 +114,9 @@ class Trials:
 
     def __init__(self, workload: Workload, done: dict[str, Any]) -> None:
         self._workload, self._done = workload, done
-        self._problem, _ = pose(Request(workload.model, HERE), workload.setup, builtin_texts(), LOG)
+        self._problem, _ = build_problem(
+            Request(workload.model, HERE), workload.setup, builtin_texts(), LOG
+        )
         self._spaces, self._prepared = self._problem.spaces(), self._problem.prepared
         # The end of the confirming text, which no search decodes.
         self._passage = Passage.of(self._prepared.evaluation()[0][-128:], workload.tokens)

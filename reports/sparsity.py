@@ -19,19 +19,19 @@ from sparsity_tables import render
 from synthetic_replay import write_synthetic
 
 from pinfer_tune import Setup, capture, load, tune
+from pinfer_tune.deploy.load import Deployment, deployment
+from pinfer_tune.deploy.lossy import Offers
+from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.texts import builtin_texts, read_texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
-from pinfer_tune.engine.lossy import predictor_bytes
 from pinfer_tune.engine.support import lossy_selector
-from pinfer_tune.files import atomic_file
+from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.measure.speed import Passage, measure
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.tuning.deploy import Deployment, deployment
-from pinfer_tune.tuning.lossy import Offers
-from pinfer_tune.tuning.prepare import Prepared
-from pinfer_tune.tuning.texts import builtin_texts, read_texts
-from pinfer_tune.units import GIB, MIB
+from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.units import GIB, MIB
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

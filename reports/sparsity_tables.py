@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tables import Row, Run, column, faster_peer, judged, mean, shown, table
 
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio
-from pinfer_tune.units import MIB
+from pinfer_tune.system.units import MIB
 
 SIDES = {
     "gguf": {"ours": "pinfer-tune", "peer": "llama.cpp", "peer_flash": "with flash attention"},

@@ -14,10 +14,10 @@ from unittest.mock import patch
 
 from tabulate import tabulate
 
-from pinfer_tune import registry
-from pinfer_tune.files import atomic_file
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.timeline import Timeline
+from pinfer_tune.system.files import atomic_file
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from made_up import PacedCard, PacedCpu

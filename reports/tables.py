@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio
-from pinfer_tune.units import MIB
+from pinfer_tune.system.units import MIB
 
 Run = dict[str, Any]
 Row = tuple[str, ...]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import make_checkpoint, streaming_setup
 
-from pinfer_tune import native, worker
+from pinfer_tune.system import native, worker
 
 settings.register_profile(
     "project",

@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 from pinfer_tune.backends.native import NativeBackend
 
-from pinfer_tune import native
 from pinfer_tune.plugin import Processor, hookimpl
+from pinfer_tune.system import native
 
 CHECKED_NEURONS = 128  # the size of a spot check's layer
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from pinfer_tune.measure.checking import relative_error
 from pinfer_tune.model.activations import activate
-from pinfer_tune.model.quants import BLOCK
+from pinfer_tune.model.weight_types import BLOCK
 
 TIGHT = 1e-5  # a relative error that leaves room for single-precision sums, and for nothing else
 

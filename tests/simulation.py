@@ -7,17 +7,17 @@ import numpy as np
 import optuna
 from support import make_params
 
-from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import HangError
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.speed import Measured
-from pinfer_tune.progress import Reporter
+from pinfer_tune.search.baseline import Control
 from pinfer_tune.search.clock import Clock
-from pinfer_tune.search.control import Control
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.runner import Runner
 from pinfer_tune.search.stages import Stages
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.target import Run
+from pinfer_tune.system.errors import HangError
+from pinfer_tune.system.progress import Reporter
 
 RUN_S = 2
 

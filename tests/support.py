@@ -14,14 +14,14 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pinfer_tune import registry
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.checking import relative_error  # noqa: F401  # for the tests
 from pinfer_tune.measure.quality import outputs
-from pinfer_tune.model.pack import ensure_store
-from pinfer_tune.model.packing import Packing
-from pinfer_tune.progress import Reporter
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.packer import ensure_store
+from pinfer_tune.system.progress import Reporter
 
 END = 256  # the stop token; the others are bytes
 TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}[bot]"

@@ -8,8 +8,8 @@ import sentencepiece
 import tokenizers
 from support import make_checkpoint
 
-from pinfer_tune import registry
-from pinfer_tune.tuning.texts import builtin_texts
+from pinfer_tune.deploy.texts import builtin_texts
+from pinfer_tune.hooks import registry
 
 LINES = builtin_texts().calibration.splitlines()
 PIECES = 900

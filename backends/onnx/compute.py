@@ -9,9 +9,9 @@ from pinfer_tune.backends.onnx.graph import graph
 from pinfer_tune.backends.onnx.providers import chosen_provider, ort_values, session
 from pinfer_tune.backends.onnx.sizes import BATCH, graph_neurons
 
-from pinfer_tune.model.quants import Bytes, Floats, pad
-from pinfer_tune.native import allocate
+from pinfer_tune.model.weight_types import Bytes, Floats, pad
 from pinfer_tune.plugin import Clusters, Layout, Task
+from pinfer_tune.system.native import allocate
 
 
 @contextmanager

@@ -15,9 +15,9 @@ import onnxruntime as ort
 from pinfer_tune.backends.onnx.graph import graph
 from pinfer_tune.backends.onnx.registration import plugin_devices
 
-from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.plugin import Layout, Processor
+from pinfer_tune.system.errors import InputError, unknown
 
 _VARIABLE, _SUFFIX = "PINFER_TUNE_ONNX_PROVIDER", "ExecutionProvider"
 _FATAL_ONLY = 4  # the exception says the rest

@@ -1,7 +1,7 @@
 """The static shapes."""
 
 from pinfer_tune.plugin import Layout
-from pinfer_tune.units import KIB
+from pinfer_tune.system.units import KIB
 
 BATCH = 16  # tokens in a prompt's graph; decoding has a graph for one
 GRAPH_BYTES = 768 * KIB  # what the sessions of one graph take beside its weights

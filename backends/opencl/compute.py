@@ -13,9 +13,9 @@ from pinfer_tune.backends.opencl.device import chosen_device, context
 from pinfer_tune.backends.opencl.geometry import BATCH, SLICE_ROWS, UNIT, WORK_GROUP_SIZES, Geometry
 
 from pinfer_tune.model.blocks import PANEL
-from pinfer_tune.model.quants import BLOCK, Bytes
+from pinfer_tune.model.weight_types import BLOCK, Bytes
 from pinfer_tune.plugin import SLOTS, Clusters, Task
-from pinfer_tune.units import round_up
+from pinfer_tune.system.units import round_up
 
 _LEAST_GROUP = 16
 _SLICE_NEURONS = 64  # a slice with fewer would write more than it reads

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import pyopencl as cl
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.plugin import Processor
+from pinfer_tune.system.errors import InputError
 
 _VARIABLE = "PINFER_TUNE_OPENCL_DEVICE"
 # These run on the CPU, and can call themselves a GPU or an accelerator.

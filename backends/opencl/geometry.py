@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pinfer_tune.model.blocks import PANEL, panel_bytes, row_bytes
-from pinfer_tune.model.quants import BLOCK
+from pinfer_tune.model.weight_types import BLOCK
 from pinfer_tune.plugin import Layout
-from pinfer_tune.units import round_up
+from pinfer_tune.system.units import round_up
 
 WORK_GROUP_SIZES = (64, 128, 256)  # the first is a whole number of warps or waves on any GPU
 UNIT = 16  # bytes

@@ -8,6 +8,9 @@ import click
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, json_option, setup_options
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.gate.workload import Workload
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.speed import (
@@ -18,13 +21,10 @@ from pinfer_tune.measure.speed import (
     measure_fully,
     trace,
 )
-from pinfer_tune.measure.turns import Turns
-from pinfer_tune.progress import Reporter
 from pinfer_tune.report.wording import knob_rows, measured_rows, source_rows
 from pinfer_tune.sparsity.layers import selector_layers
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.prepare import BUILTIN
-from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import Turns
 
 
 def _detail_rows(measured: Measured, details: Details) -> dict[str, str]:

@@ -8,11 +8,11 @@ import click
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
-from pinfer_tune.errors import InputError
-from pinfer_tune.model import catalog
-from pinfer_tune.model.origin import find_origin
-from pinfer_tune.progress import printable
-from pinfer_tune.units import format_size
+from pinfer_tune.store import catalog
+from pinfer_tune.store.origin import find_origin
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.progress import printable
+from pinfer_tune.system.units import format_size
 
 
 def _matching(entries: list[catalog.Entry], name: str, root: Path) -> list[catalog.Entry]:

@@ -8,9 +8,9 @@ from typing import Any
 import click
 import numpy as np
 
-from pinfer_tune import native, registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import Sighting, survey
 from pinfer_tune.measure.bandwidth import (
     DEPTHS,
@@ -20,10 +20,11 @@ from pinfer_tune.measure.bandwidth import (
     storage_table,
 )
 from pinfer_tune.measure.device import available_memory, this_device
-from pinfer_tune.measure.turns import Turns
-from pinfer_tune.model import catalog
-from pinfer_tune.progress import Reporter
-from pinfer_tune.units import MIB, format_size
+from pinfer_tune.store import catalog
+from pinfer_tune.system import native
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import Turns
+from pinfer_tune.system.units import MIB, format_size
 
 _SWEEP_BYTES, _SWEEPS = 512 * MIB, 9
 

@@ -11,26 +11,26 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune import registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, SIZE, json_option, runtime_path_option, store_dir_option
-from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.exporting import Export, ExportJob, RuntimeExporter, SlowExporter
-from pinfer_tune.files import atomic_file
-from pinfer_tune.memo import weights_digest
-from pinfer_tune.progress import Reporter
-from pinfer_tune.quoting import shell_line
-from pinfer_tune.tuning.deploy import device_warning, held_params, tuned_store
-from pinfer_tune.tuning.exported import ExportedFiles
-from pinfer_tune.tuning.hot_set import hot_neurons
-from pinfer_tune.tuning.out_folder import check_writable
-from pinfer_tune.tuning.tuned import (
+from pinfer_tune.deploy.hot_set import hot_neurons
+from pinfer_tune.deploy.load import device_warning, held_params, tuned_store
+from pinfer_tune.hooks import registry
+from pinfer_tune.results.exported import ExportedFiles
+from pinfer_tune.results.exporting import Export, ExportJob, RuntimeExporter, SlowExporter
+from pinfer_tune.results.out_folder import check_writable
+from pinfer_tune.results.tuned import (
     FILE_NAME,
     AnyTuned,
     RuntimeTuned,
     Tuned,
     find_any_tuned,
 )
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.memo import weights_digest
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.quoting import shell_line
 
 SCHEMA_VERSION = 1
 

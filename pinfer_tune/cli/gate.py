@@ -7,16 +7,16 @@ import click
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import DURATION, PATH, config_option, json_option
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file
 from pinfer_tune.gate.thresholds import (
     DEFAULT_TIME_S,
     Thresholds,
     parse_percentage,
     parse_thresholds,
 )
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.out_folder import check_writable
+from pinfer_tune.results.out_folder import check_writable
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.progress import Reporter
 
 _EXIT_CODES = {"regression": 1, "incomparable": 2}
 _STRICTLY_INCONCLUSIVE = 3

@@ -9,11 +9,11 @@ import click
 from pinfer_tune.api import DEFAULT_MAX_TOKENS, Model
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import NUMBER, json_option, setup_options
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.options import Setup
 from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.model.prompts import Prompt
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.system.progress import Reporter
 
 # A model's text must not steer the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})

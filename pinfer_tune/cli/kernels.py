@@ -5,20 +5,20 @@ from typing import get_args
 
 import click
 
-from pinfer_tune import registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import DURATION, SIZE, json_option
-from pinfer_tune.engine.lane import blaming
-from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.engine.accelerator.lane import blaming
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import Sighting, survey, vet
 from pinfer_tune.measure.device import available_memory, this_device
 from pinfer_tune.measure.kernels import KernelResult, Shape, ffn_layout, measure_kernels
 from pinfer_tune.measure.pruning import SPARSITIES, PruningResult, measure_pruning
-from pinfer_tune.measure.turns import Turns
-from pinfer_tune.model.quants import BLOCK, Precision, Quant
 from pinfer_tune.model.records import Record
-from pinfer_tune.progress import Reporter
-from pinfer_tune.units import GIB, MIB, format_size, round_up
+from pinfer_tune.model.weight_types import BLOCK, Precision, Quant
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import Turns
+from pinfer_tune.system.units import GIB, MIB, format_size, round_up
 
 SCHEMA_VERSION = 1
 _HEADERS = (

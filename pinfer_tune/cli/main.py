@@ -19,9 +19,9 @@ from pinfer_tune.cli import (
     run,
     serve,
 )
-from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.passwords import without_passwords
-from pinfer_tune.progress import printable
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.passwords import without_passwords
+from pinfer_tune.system.progress import printable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

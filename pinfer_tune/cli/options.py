@@ -9,11 +9,11 @@ from typing import Any, get_args
 import click
 from click.core import ParameterSource
 
-from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.files import check_version, read_settings, user_path
-from pinfer_tune.model.quants import Precision
-from pinfer_tune.tuning.setup import Setup, knob_name
-from pinfer_tune.units import parse_duration, parse_number, parse_size
+from pinfer_tune.deploy.options import Setup, knob_name
+from pinfer_tune.model.weight_types import Precision
+from pinfer_tune.system.errors import InputError, unknown
+from pinfer_tune.system.files import check_version, read_settings, user_path
+from pinfer_tune.system.units import parse_duration, parse_number, parse_size
 
 Command = Callable[..., None]
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.speed import Measured
-from pinfer_tune.model.store import Conversion
-from pinfer_tune.progress import printable
 from pinfer_tune.sparsity.layers import SelectorLayer
-from pinfer_tune.units import format_size
+from pinfer_tune.store.store import Conversion
+from pinfer_tune.system.progress import printable
+from pinfer_tune.system.units import format_size
 
 
 def print_json(content: object) -> None:

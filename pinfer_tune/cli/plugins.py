@@ -2,9 +2,9 @@
 
 import click
 
-from pinfer_tune import registry
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option
+from pinfer_tune.hooks import registry
 
 
 def _offers(plugin: registry.Plugin) -> str:

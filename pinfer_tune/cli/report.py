@@ -8,10 +8,10 @@ from pydantic_core import to_jsonable_python
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import PATH, config_option, json_option, storage_option
-from pinfer_tune.errors import InputError
 from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.report.wording import knob_rows
-from pinfer_tune.units import format_size
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import format_size
 
 if TYPE_CHECKING:
     from pinfer_tune.report.devices import Best

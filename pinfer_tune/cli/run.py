@@ -18,9 +18,9 @@ from pinfer_tune.cli.options import (
     setup_options,
     storage_option,
 )
-from pinfer_tune.errors import InputError
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.measure.speed import PROMPT_TOKENS
-from pinfer_tune.progress import Reporter
 from pinfer_tune.report.wording import (
     comparison_rows,
     deploy_command,
@@ -28,15 +28,15 @@ from pinfer_tune.report.wording import (
     source_sentence,
     verdict,
 )
+from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned
 from pinfer_tune.search.objective import Objective, ObjectiveName
-from pinfer_tune.tuning.prepare import BUILTIN
-from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.tuning.tuned import FILE_NAME, AnyTuned, Tuned
-from pinfer_tune.units import format_duration, format_size
+from pinfer_tune.search.request import Request
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from pinfer_tune.runtime.run import Posed
+    from pinfer_tune.targets.external.run import Posed
 
 SCHEMA_VERSION = 1  # of a dry run's JSON
 
@@ -60,7 +60,7 @@ def _print_result(tuned: AnyTuned, out: Path, as_json: bool) -> None:
 
 def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
     from pinfer_tune.search.storage import Database  # these stay out of a deployed process
-    from pinfer_tune.tuning.forecast import forecast
+    from pinfer_tune.targets.engine.dry_run import forecast
 
     Database.of(request.storage, request.out)
     found = forecast(request, setup, Reporter(enabled=True))
@@ -167,10 +167,12 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **opt
     request, started = Request(model, out, objective, *rest), time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
     if runtime:
-        from pinfer_tune.runtime import run as tuning  # Optuna stays out of a deployed process
+        from pinfer_tune.targets.external import (
+            run as tuning,  # Optuna stays out of a deployed process
+        )
 
         reporter = Reporter(enabled=True)
-        posed = tuning.pose(request, setup, runtime, folder, options["knobs"], reporter)
+        posed = tuning.build_problem(request, setup, runtime, folder, options["knobs"], reporter)
         if dry_run:
             _print_space(posed, as_json)
         else:
@@ -180,6 +182,6 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **opt
     elif dry_run:
         _dry_run(request, setup, as_json)
     else:
-        from pinfer_tune.tuning.run import run as search
+        from pinfer_tune.targets.engine.run import run as search
 
         _print_result(search(request, setup, Reporter(enabled=True), started), out, as_json)

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 import click
 
 from pinfer_tune.cli.options import setup_options
-from pinfer_tune.errors import InputError
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.setup import Setup
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.progress import Reporter
 
 _KEY_VARIABLE = "PINFER_TUNE_API_KEY"
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")

@@ -5,11 +5,11 @@ import numpy as np
 from pinfer_tune.cost.rates import Doubles, Rates, on_threads, operations
 from pinfer_tune.cost.replay import Work
 from pinfer_tune.cost.split import Sharing, unit_seconds
-from pinfer_tune.engine.lossy import predictor_bytes
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.engine.trace import Trace
-from pinfer_tune.model.packing import Packing
+from pinfer_tune.hooks.selector import predictor_bytes
+from pinfer_tune.store.layout import Packing
 
 _SELECTOR_TENSORS = ("router", "gate_first")
 _ATTENTION_CALLS = 4  # in a layer

@@ -9,7 +9,7 @@ from pinfer_tune.cost.rates import Doubles
 from pinfer_tune.cost.replay import Work, replay
 from pinfer_tune.cost.split import Sharing
 from pinfer_tune.engine.clusters import Clustering, Ranking
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import REPLAYED_TOKENS
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.measure.speed import PROMPT_TOKENS

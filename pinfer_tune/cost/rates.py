@@ -15,19 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from pinfer_tune import native, pauses, registry, worker
-from pinfer_tune.cores import usable_cores
+from pinfer_tune.engine.accelerator.lane import blaming
+from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.clusters import Ints
-from pinfer_tune.engine.compute import Backend, Task
-from pinfer_tune.engine.lane import blaming
-from pinfer_tune.engine.placement import Offload
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Backend, Task
 from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_bytes_per_s
 from pinfer_tune.measure.device import disk_of, existing, this_device
 from pinfer_tune.measure.paired import rounds
-from pinfer_tune.memo import remembered
-from pinfer_tune.model.direct import DirectReader
 from pinfer_tune.model.records import Layout
-from pinfer_tune.units import GIB, KIB, MIB
+from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.system import native, pauses, worker
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.units import GIB, KIB, MIB
 
 T = TypeVar("T")
 Doubles = NDArray[np.float64]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import Counters, Residency
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
-from pinfer_tune.native import ffi, lib, pointer
+from pinfer_tune.system.native import ffi, lib, pointer
 
 
 @dataclass(frozen=True)

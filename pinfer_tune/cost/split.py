@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune.cost.rates import Compute, Doubles
+from pinfer_tune.engine.accelerator.placement import Placement
 from pinfer_tune.engine.clusters import Clustering, Ranking
-from pinfer_tune.engine.params import Params
-from pinfer_tune.engine.placement import Placement
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.model.records import Layout
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from pinfer_tune.engine.clusters import Counts
 from pinfer_tune.engine.profile import REPLAYED_TOKENS
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
-from pinfer_tune.model.packing import Packing
+from pinfer_tune.store.layout import Packing
 
 # A unit is needed when its own leaning plus noise is among the highest. With these spreads, the
 # busiest fifth take 40% of the routes, as in granite, or 80% of a ReLU's activations, as in t5.

@@ -7,26 +7,27 @@ from pathlib import Path
 
 import numpy as np
 
-from pinfer_tune import native, registry
+from pinfer_tune.engine.accelerator.placement import Placement
+from pinfer_tune.engine.accelerator.scheduler import Scheduler
 from pinfer_tune.engine.calibration import Calibration, Skipping
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
-from pinfer_tune.engine.compute import Backend, ClusterCompute, Task
 from pinfer_tune.engine.decoder import Decoder, Engine, Replay
 from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn, look_ahead
 from pinfer_tune.engine.host import Buffers, Host, Norm, Prediction
 from pinfer_tune.engine.host_native import NativeHost
 from pinfer_tune.engine.host_numpy import NumpyHost
-from pinfer_tune.engine.params import Params
-from pinfer_tune.engine.placement import Placement
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.residency import Residency, pin_clusters
-from pinfer_tune.engine.scheduler import Scheduler
 from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selector
 from pinfer_tune.engine.support import check_support, lossy_selector
-from pinfer_tune.model.architecture import Activation
-from pinfer_tune.model.quants import Floats, pad
-from pinfer_tune.model.repair import with_repairs
-from pinfer_tune.model.store import RECORDS, Store
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Backend, ClusterCompute, Task
+from pinfer_tune.model.spec import Activation
+from pinfer_tune.model.weight_types import Floats, pad
+from pinfer_tune.store.repair import with_repairs
+from pinfer_tune.store.store import RECORDS, Store
+from pinfer_tune.system import native
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.archive import read_archive, read_bytes
-from pinfer_tune.engine.lossy import LossySelector, stage_shapes
-from pinfer_tune.errors import InputError
+from pinfer_tune.hooks.selector import LossySelector, stage_shapes
 from pinfer_tune.model.blocks import PANEL, Matrix, matrix_bytes
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Store
-from pinfer_tune.units import round_up
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.archive import read_archive, read_bytes
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import round_up
 
 SCHEMA_VERSION = 1
 

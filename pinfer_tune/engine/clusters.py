@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.model.records import Layout
-from pinfer_tune.native import PAGE
-from pinfer_tune.units import round_up
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.native import PAGE
+from pinfer_tune.system.units import round_up
 
 Counts = NDArray[np.uint32]  # [layers, experts, neurons]: how often each neuron fired
 Ints = NDArray[np.int64]

@@ -7,14 +7,14 @@ from typing import cast
 
 import numpy as np
 
-from pinfer_tune import native
 from pinfer_tune.engine.ffn import StreamedFfn
 from pinfer_tune.engine.host import Buffers, DecoderOps
 from pinfer_tune.engine.residency import Counters
-from pinfer_tune.errors import DamagedStoreError, InputError
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
-from pinfer_tune.model.quants import Floats, Quant
-from pinfer_tune.model.store import TENSORS, Loaded, Store
+from pinfer_tune.model.weight_types import Floats, Quant
+from pinfer_tune.store.store import TENSORS, Loaded, Store
+from pinfer_tune.system import native
+from pinfer_tune.system.errors import DamagedStoreError, InputError
 
 
 class Engine(ABC):

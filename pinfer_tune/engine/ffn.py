@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pinfer_tune.engine.compute import ClusterCompute, Task
+from pinfer_tune.engine.accelerator.scheduler import Drain, Scheduler
 from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
-from pinfer_tune.engine.scheduler import Drain, Scheduler
 from pinfer_tune.engine.selectors import Selector
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.hooks.backend import ClusterCompute, Task
+from pinfer_tune.model.weight_types import Floats
 
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:

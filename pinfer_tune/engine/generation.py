@@ -6,8 +6,8 @@ from collections.abc import Container, Generator, Sequence
 import numpy as np
 
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system.errors import InputError, RunError
 
 
 class Sampler:

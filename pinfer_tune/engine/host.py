@@ -7,11 +7,11 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pinfer_tune import native
-from pinfer_tune.model.architecture import Activation, Architecture
 from pinfer_tune.model.blocks import Matrix
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Loaded
+from pinfer_tune.model.spec import Activation, ModelSpec
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.store import Loaded
+from pinfer_tune.system import native
 
 
 @dataclass(frozen=True)
@@ -122,15 +122,15 @@ class DecoderOps(Protocol):
 
 class Host(Protocol):
     def decoder(
-        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+        self, model: ModelSpec, weights: Loaded, buffers: Buffers, context: int
     ) -> DecoderOps: ...
 
     def picker(self, normed: Floats, selection: Selection, *, ranked: bool) -> Picker:
         """`ranked` lists the best units first."""
 
-    def kv_bytes(self, model: Architecture, context: int) -> int: ...
+    def kv_bytes(self, model: ModelSpec, context: int) -> int: ...
 
-    def scratch_bytes(self, model: Architecture, context: int, max_tokens: int) -> int:
+    def scratch_bytes(self, model: ModelSpec, context: int, max_tokens: int) -> int:
         """The most that the decoder uses beside the KV cache."""
 
     def picker_bytes(self, units: int, hidden: int, max_tokens: int) -> int: ...

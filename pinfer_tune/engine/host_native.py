@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pinfer_tune import native
 from pinfer_tune.engine.host import Buffers, Norm, Prediction, Routing, Selection
-from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.blocks import PANEL, Matrix
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Loaded
-from pinfer_tune.native import ffi, lib, pointer
-from pinfer_tune.units import round_up
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.store import Loaded
+from pinfer_tune.system import native
+from pinfer_tune.system.native import ffi, lib, pointer
+from pinfer_tune.system.units import round_up
 
 
 def _matrix(matrix: Matrix, rows: int | None = None) -> list[Any]:
@@ -25,7 +25,7 @@ def _norm(norm: Norm) -> list[Any]:
     return [pointer(norm.weights), pointer(norm.bias)]
 
 
-def _config(model: Architecture, context: int, max_tokens: int) -> Any:
+def _config(model: ModelSpec, context: int, max_tokens: int) -> Any:
     shape = model.transformer
     assert shape
     sizes = [model.hidden, shape.heads, shape.kv_heads, shape.head_dim, context, max_tokens]
@@ -51,7 +51,7 @@ def _layer(weights: Loaded, layer: int) -> dict[str, Any]:
 
 class _Decoder:
     def __init__(
-        self, cpu: Any, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+        self, cpu: Any, model: ModelSpec, weights: Loaded, buffers: Buffers, context: int
     ) -> None:
         assert model.transformer
         frequencies = np.array(model.transformer.frequencies, np.float32)
@@ -140,17 +140,17 @@ class NativeHost:
     threads: int
 
     def decoder(
-        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+        self, model: ModelSpec, weights: Loaded, buffers: Buffers, context: int
     ) -> _Decoder:
         return _Decoder(native.cpu(self.threads), model, weights, buffers, context)
 
     def picker(self, normed: Floats, selection: Selection, *, ranked: bool) -> _Picker:
         return _Picker(native.cpu(self.threads), normed, selection, ranked)
 
-    def kv_bytes(self, model: Architecture, context: int) -> int:
+    def kv_bytes(self, model: ModelSpec, context: int) -> int:
         return int(model.layers * lib.pt_decoder_kv_bytes(_config(model, context, 1)))
 
-    def scratch_bytes(self, model: Architecture, context: int, max_tokens: int) -> int:
+    def scratch_bytes(self, model: ModelSpec, context: int, max_tokens: int) -> int:
         return int(lib.pt_decoder_bytes(_config(model, context, max_tokens), self.threads))
 
     def picker_bytes(self, units: int, hidden: int, max_tokens: int) -> int:

@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from pinfer_tune import native
 from pinfer_tune.engine.host import Buffers, Norm, Prediction, Routing, Selection
 from pinfer_tune.model.activations import activate
-from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.blocks import PANEL, Matrix
-from pinfer_tune.model.packing import qkv_rows
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Loaded
-from pinfer_tune.units import MIB, round_up
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.layout import qkv_rows
+from pinfer_tune.store.store import Loaded
+from pinfer_tune.system import native
+from pinfer_tune.system.units import MIB, round_up
 
 _SLAB_VALUES = 1 << 18
 _SLAB_BYTES = 16 * MIB  # a slab's temporaries, and the buffers of NumPy's BLAS
@@ -39,9 +39,7 @@ def _softmax(x: Floats) -> Floats:
 
 
 class _Decoder:
-    def __init__(
-        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
-    ) -> None:
+    def __init__(self, model: ModelSpec, weights: Loaded, buffers: Buffers, context: int) -> None:
         assert model.transformer
         self._shape = shape = model.transformer
         self._weights, self._buffers = weights, buffers
@@ -167,17 +165,17 @@ class _Picker:
 
 class NumpyHost:
     def decoder(
-        self, model: Architecture, weights: Loaded, buffers: Buffers, context: int
+        self, model: ModelSpec, weights: Loaded, buffers: Buffers, context: int
     ) -> _Decoder:
         return _Decoder(model, weights, buffers, context)
 
     def picker(self, normed: Floats, selection: Selection, *, ranked: bool) -> _Picker:
         return _Picker(normed, selection, ranked)
 
-    def kv_bytes(self, model: Architecture, context: int) -> int:
+    def kv_bytes(self, model: ModelSpec, context: int) -> int:
         return 2 * 2 * model.layers * context * qkv_rows(model)["key"]
 
-    def scratch_bytes(self, model: Architecture, context: int, max_tokens: int) -> int:
+    def scratch_bytes(self, model: ModelSpec, context: int, max_tokens: int) -> int:
         assert model.transformer
         widths = sum(qkv_rows(model).values()) + model.hidden + context
         return _SLAB_BYTES + 16 * (max_tokens * widths + context * model.transformer.head_dim)

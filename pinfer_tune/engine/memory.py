@@ -5,23 +5,23 @@ from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
-from pinfer_tune import registry
+from pinfer_tune.engine.accelerator.placement import Offload
+from pinfer_tune.engine.accelerator.scheduler import BYTES_PER_CLUSTER
 from pinfer_tune.engine.assembly import host_for
 from pinfer_tune.engine.clusters import Clustering
-from pinfer_tune.engine.compute import Backend
 from pinfer_tune.engine.host import Buffers, Host
-from pinfer_tune.engine.lossy import predictor_bytes
-from pinfer_tune.engine.params import Params
-from pinfer_tune.engine.placement import Offload
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import LOAD_BYTES
-from pinfer_tune.engine.scheduler import BYTES_PER_CLUSTER
 from pinfer_tune.engine.selectors import selection_bytes
 from pinfer_tune.engine.support import lossy_selector
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.packing import Packing
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Backend
+from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.model.records import Layout
-from pinfer_tune.native import PAGE, lib
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.native import PAGE, lib
+from pinfer_tune.system.units import KIB, MIB
 
 _HEAP_BYTES = 3 * MIB  # Python objects, and library code that is paged in as it first runs
 _STACK_BYTES = 64 * KIB  # that each thread touches
@@ -55,7 +55,7 @@ class MemoryModel:
     offloads: Mapping[str, Offload] = field(default_factory=dict)
 
     @property
-    def model(self) -> Architecture:
+    def model(self) -> ModelSpec:
         return self.packing.model
 
     @property

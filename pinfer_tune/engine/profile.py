@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.archive import read_archive
 from pinfer_tune.engine.clusters import Counts
 from pinfer_tune.engine.trace import Trace
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file
-from pinfer_tune.model.store import Store
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.archive import read_archive
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import atomic_file
 
 SCHEMA_VERSION = 1
 TRACE_TOKENS = 256

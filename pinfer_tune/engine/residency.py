@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from pinfer_tune import native
 from pinfer_tune.engine.clusters import Clustering, Ints
-from pinfer_tune.engine.compute import SLOTS, Clusters
-from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import DamagedStoreError, RunError
-from pinfer_tune.model.checksums import CheckedReader
-from pinfer_tune.model.direct import DirectReader
-from pinfer_tune.model.quants import Bytes
-from pinfer_tune.native import PAGE, ffi, lib
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.hooks.backend import SLOTS, Clusters
+from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.store.checksums import CheckedReader
+from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.system import native
+from pinfer_tune.system.errors import DamagedStoreError, RunError
+from pinfer_tune.system.native import PAGE, ffi, lib
+from pinfer_tune.system.units import KIB, MIB
 
 LOAD_BYTES = 2 * MIB  # the buffer that hot clusters pass through
 _MIN_READ_BYTES = 128 * KIB  # covers small neighbours, which would cost a read each

@@ -6,12 +6,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune import native
 from pinfer_tune.engine.host import Host, Norm, Prediction, Routing, Selection
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.records import Layout
-from pinfer_tune.model.store import Loaded
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.store import Loaded
+from pinfer_tune.system import native
 
 # Every later token attends to a text's first few, so an error in them lasts.
 _OPENING_TOKENS = 4
@@ -64,7 +64,7 @@ class Routed:
     def __init__(
         self,
         host: Host,
-        model: Architecture,
+        model: ModelSpec,
         layout: Layout,
         weights: Loaded,
         normed: Floats,

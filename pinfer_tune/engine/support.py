@@ -1,12 +1,12 @@
 """Refuses a config that the model or the backend cannot run, by name."""
 
-from pinfer_tune import registry
-from pinfer_tune.engine.compute import Backend
-from pinfer_tune.engine.lossy import LOSSLESS_SELECTORS, LossySelector, Threshold
-from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import InputError, unknown
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.packing import Packing
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Backend
+from pinfer_tune.hooks.selector import LOSSLESS_SELECTORS, LossySelector, Threshold
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.errors import InputError, unknown
 
 
 def lossy_selector(name: str) -> LossySelector | None:
@@ -32,7 +32,7 @@ def lacking(backend: Backend, packing: Packing) -> str | None:
     return next((what for lacks, what in needs if lacks), None)
 
 
-def _check_knobs(model: Architecture, params: Params) -> None:
+def _check_knobs(model: ModelSpec, params: Params) -> None:
     lossy = lossy_selector(params.selector)
     if not lossy and params.selector not in model.selectors:
         raise InputError(

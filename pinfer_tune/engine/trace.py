@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pinfer_tune.model.store import NeuronOrder
+from pinfer_tune.store.store import NeuronOrder
 
 TRACE_DEPTH = 3  # there are guesses for this many layers ahead
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.watching import Child
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.targets.external.watching import Child
 
 _TURN_S, _LONG_TURN_S = 0.004, 60
 _ALL = 0  # rounds, once there is nobody to take turns with

@@ -6,26 +6,27 @@ from typing import Any, get_args
 
 import numpy as np
 
-from pinfer_tune import native, registry
-from pinfer_tune.cores import usable_cores
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.engine.assembly import open_engine
-from pinfer_tune.engine.compute import Accelerator
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.residency import Counters
-from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.gate.observed import EXTRA_INFO_KEY, Facts
 from pinfer_tune.gate.workload import Workload
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Accelerator
 from pinfer_tune.measure.backends import vet
 from pinfer_tune.measure.kernels import FfnLayers, Shape, ffn_layout, held_bytes
 from pinfer_tune.measure.speed import Patience, decode, measure
-from pinfer_tune.memo import digest
-from pinfer_tune.model.quants import BLOCK, Precision
 from pinfer_tune.model.records import Record
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.prepare import BUILTIN
-from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.units import MIB
+from pinfer_tune.model.weight_types import BLOCK, Precision
+from pinfer_tune.system import native
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.errors import InputError, unknown
+from pinfer_tune.system.memo import digest
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import MIB
 
 
 class Benchmarker:

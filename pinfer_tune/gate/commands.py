@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.files import validate
 from pinfer_tune.gate.judging import Judged
 from pinfer_tune.gate.live import Terms, in_sequence, race
 from pinfer_tune.gate.observed import Observed, Run, Timing
 from pinfer_tune.measure.reading import Reading
-from pinfer_tune.measure.turns import LOCK_VARIABLE
-from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.watching import Bounds, Child, watched
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.files import validate
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import LOCK_VARIABLE
+from pinfer_tune.targets.external.watching import Bounds, Child, watched
 
 _SHOWN_LINES = 30
 

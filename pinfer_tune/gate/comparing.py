@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pinfer_tune import worker
-from pinfer_tune.errors import InputError
 from pinfer_tune.gate.commands import Metric, compare_commands
 from pinfer_tune.gate.configs import Config, compare_configs
 from pinfer_tune.gate.judging import Judged
@@ -16,8 +14,10 @@ from pinfer_tune.gate.operands import KINDS, Command, Operand, Revision, SavedRu
 from pinfer_tune.gate.result import Comparison, overall
 from pinfer_tune.gate.revisions import compare_revisions
 from pinfer_tune.gate.unpaired import compare_saved
-from pinfer_tune.measure.turns import Turns
-from pinfer_tune.passwords import masked_command
+from pinfer_tune.system import worker
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.passwords import masked_command
+from pinfer_tune.system.turns import Turns
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from pinfer_tune import registry, worker
-from pinfer_tune.errors import InputError, WrongAnswerError
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.gate.judging import Judged
 from pinfer_tune.gate.live import ROLES, Side, Terms, blaming, in_sequence, race
 from pinfer_tune.gate.observed import Budgeted, Facts, Observed, Run, Timing
 from pinfer_tune.gate.workload import Workload
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import Patience, time_here
-from pinfer_tune.memo import weights_digest
-from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.program import Job, Program
-from pinfer_tune.runtime.stored import kl_budget
-from pinfer_tune.runtime.watching import Bounds
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.tuning.texts import builtin_texts
-from pinfer_tune.tuning.tuned import AnyTuned, RuntimeTuned, Tuned
+from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Tuned
+from pinfer_tune.results.version1 import kl_budget
+from pinfer_tune.system import worker
+from pinfer_tune.system.errors import InputError, WrongAnswerError
+from pinfer_tune.system.memo import weights_digest
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.targets.external.program import Job, Program
+from pinfer_tune.targets.external.watching import Bounds
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pinfer_tune.errors import unknown
 from pinfer_tune.gate.intervals import Interval
 from pinfer_tune.gate.observed import Observed, Run
 from pinfer_tune.gate.precision import (
@@ -19,6 +18,7 @@ from pinfer_tune.gate.precision import (
 from pinfer_tune.gate.result import Check, Kind, Verdict
 from pinfer_tune.gate.thresholds import Thresholds
 from pinfer_tune.measure.quality import Quality, allowed_loss
+from pinfer_tune.system.errors import unknown
 
 _ROUNDING = 1e-12  # of a counter that is a ratio, as another program may write it
 _NAMED = 5

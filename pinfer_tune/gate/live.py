@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from pinfer_tune import pauses
-from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.gate import intervals
 from pinfer_tune.gate.judging import (
     Judged,
@@ -23,7 +21,9 @@ from pinfer_tune.gate.judging import (
 from pinfer_tune.gate.observed import Run
 from pinfer_tune.gate.result import Check
 from pinfer_tune.gate.thresholds import Thresholds
-from pinfer_tune.progress import Reporter
+from pinfer_tune.system import pauses
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.progress import Reporter
 
 ROLES = ("baseline", "candidate")
 FIRST_RUN_S = 3600

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json_value, user_path
 from pinfer_tune.gate.configs import Config
 from pinfer_tune.gate.saved import Saved, parse_saved
-from pinfer_tune.passwords import masked_command
-from pinfer_tune.tuning.tuned import FILE_NAME, find_any_tuned
+from pinfer_tune.results.tuned import FILE_NAME, find_any_tuned
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json_value, user_path
+from pinfer_tune.system.passwords import masked_command
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import partial
 
 from pinfer_tune.gate.observed import Facts, Observed, Packed
 from pinfer_tune.gate.result import Check
-from pinfer_tune.model.store import Conversion
+from pinfer_tune.store.store import Conversion
 
 CACHE_BITS = "kv_cache_bits"
 # A loss against the user's file may rise by this much, which is about what f16 rounds away.

@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import check_version, validate
 from pinfer_tune.gate.observed import (
     EXTRA_INFO_KEY,
     SCHEMA_VERSION,
@@ -17,6 +15,8 @@ from pinfer_tune.gate.observed import (
     Run,
     Timing,
 )
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import check_version, validate
 
 
 class _Stats(BaseModel):

@@ -18,14 +18,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.gate.commands import execute, in_shell
 from pinfer_tune.gate.judging import Judged, listed
 from pinfer_tune.gate.live import FIRST_RUN_S, ROLES, Terms, blaming, race
 from pinfer_tune.gate.suites import HELPER, Suite, run_pair
-from pinfer_tune.measure.turns import LOCK_VARIABLE
-from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.watching import last_words
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import LOCK_VARIABLE
+from pinfer_tune.targets.external.watching import last_words
 
 _INSTALL = "pip install --quiet --editable ."
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")  # they name the user's checkout

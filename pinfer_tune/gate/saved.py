@@ -11,14 +11,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import check_version, validate
 from pinfer_tune.gate.observed import Amount, Budgeted, Facts, Observed, Run, Timing
 from pinfer_tune.gate.precision import SOURCE_FLOORS, packed_as
 from pinfer_tune.gate.pytest_results import benchmarks_of
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.speed import BENCH_SCHEMA_VERSION
-from pinfer_tune.model.store import Conversion
+from pinfer_tune.store.store import Conversion
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import check_version, validate
 
 _BLAS = re.compile(r"(?:(\w*BLAS|MKL|BLIS|NVPL|Accelerate), )?(.*)", re.DOTALL)  # then the CPU
 _LLAMA_TEST = ("model_type", "n_prompt", "n_gen", "n_depth")

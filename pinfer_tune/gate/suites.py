@@ -7,16 +7,16 @@ from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json
 from pinfer_tune.gate.alternating import LeftError, Player, alternate
 from pinfer_tune.gate.commands import failure_of
 from pinfer_tune.gate.live import ROLES, blaming
 from pinfer_tune.gate.observed import Run
 from pinfer_tune.gate.pytest_results import benchmarks_of
-from pinfer_tune.progress import Reporter
-from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.watching import Bounds, watched
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.targets.external.watching import Bounds, watched
 
 HELPER = "_pinfer_tune_gate"  # in_suite.py, as a revision's pytest imports it
 # Short runs leave time for many pairs, and it is the pairs that show the noise.

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.units import parse_number
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import parse_number
 
 DEFAULT_THRESHOLD, DEFAULT_TIME_S = 0.05, 60
 OFF = "off"

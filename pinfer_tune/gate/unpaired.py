@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.gate import intervals
 from pinfer_tune.gate.judging import (
     Judged,
@@ -23,6 +22,7 @@ from pinfer_tune.gate.result import Check
 from pinfer_tune.gate.saved import Saved
 from pinfer_tune.gate.thresholds import Thresholds
 from pinfer_tune.measure.device import same_memory
+from pinfer_tune.system.errors import InputError
 
 DEFAULT_DRIFT = 0.04
 _FREQUENCY = re.compile(r"\s*(?:@|at)?\s*[\d.]+\s*[GM]Hz", re.IGNORECASE)

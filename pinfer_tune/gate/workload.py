@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from pinfer_tune.deploy.load import Deployment
+from pinfer_tune.deploy.options import Setup, max_loss
+from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.gate.observed import Budgeted, Facts
 from pinfer_tune.gate.precision import packed_as
 from pinfer_tune.measure.quality import Quality, SourceLoss, allowed_loss, measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, LEAST_TOKENS, Measured, Passage
-from pinfer_tune.memo import digest
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import Deployment
-from pinfer_tune.tuning.setup import Setup, max_loss
-from pinfer_tune.tuning.source_loss import source_loss
+from pinfer_tune.system.memo import digest
+from pinfer_tune.system.progress import Reporter
 
 
 @dataclass(frozen=True)

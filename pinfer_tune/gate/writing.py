@@ -5,9 +5,9 @@ from typing import get_args
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from pinfer_tune.gate.result import Check, Comparison, Verdict
-from pinfer_tune.progress import printable
-from pinfer_tune.quoting import markdown_table, markdown_text
-from pinfer_tune.units import format_size
+from pinfer_tune.system.progress import printable
+from pinfer_tune.system.quoting import markdown_table, markdown_text
+from pinfer_tune.system.units import format_size
 
 HEADERS = ("benchmark", "metric", "baseline", "candidate", "worse by", "limit", "verdict")
 _MARKDOWN_ROWS = 200  # a pull request's comment holds 65,536 characters

@@ -13,21 +13,22 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from pinfer_tune import native, registry, worker
-from pinfer_tune.cores import usable_cores
-from pinfer_tune.engine.compute import Accelerator, Processor, Task
-from pinfer_tune.engine.lane import Lane, blaming
+from pinfer_tune.engine.accelerator.lane import Lane, blaming
 from pinfer_tune.engine.support import lacking
-from pinfer_tune.errors import InputError, RunError, WrongAnswerError
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Accelerator, Processor, Task
 from pinfer_tune.measure.checking import spot_check
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.probe import load_as_deployed
-from pinfer_tune.measure.process import peak_rss_bytes, rss_bytes
-from pinfer_tune.memo import remembered
-from pinfer_tune.model.packing import Packing
 from pinfer_tune.model.records import Layout
-from pinfer_tune.progress import Reporter
-from pinfer_tune.units import MIB, round_up
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system import native, worker
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.errors import InputError, RunError, WrongAnswerError
+from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.process import peak_rss_bytes, rss_bytes
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import MIB, round_up
 
 TRUSTED = ("native", "reference")  # the test suite vouches for these on any device
 

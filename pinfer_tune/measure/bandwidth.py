@@ -13,18 +13,18 @@ from pathlib import Path
 
 import numpy as np
 
-from pinfer_tune import native
 from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.host import Selection
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
-from pinfer_tune.errors import InputError
 from pinfer_tune.measure.paired import rounds
-from pinfer_tune.model.direct import DirectReader, DrainingWriter
-from pinfer_tune.model.quants import Bytes
 from pinfer_tune.model.records import Layout
-from pinfer_tune.native import PAGE, lib
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.store.direct import DirectReader, DrainingWriter
+from pinfer_tune.system import native
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.native import PAGE, lib
+from pinfer_tune.system.units import KIB, MIB
 
 READ_SIZES = (4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, 1 * MIB)
 DEPTHS = (1, 8, 32)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.engine.compute import SLOTS, Accelerator, Backend, Clusters, Task
+from pinfer_tune.hooks.backend import SLOTS, Accelerator, Backend, Clusters, Task
 from pinfer_tune.model.activations import activate
-from pinfer_tune.model.quants import (
+from pinfer_tune.model.records import Layout
+from pinfer_tune.model.weight_types import (
     BLOCK,
     BLOCK_BYTES,
     K_BLOCK,
@@ -21,8 +22,7 @@ from pinfer_tune.model.quants import (
     dequantise,
     quantise,
 )
-from pinfer_tune.model.records import Layout
-from pinfer_tune.units import round_up
+from pinfer_tune.system.units import round_up
 
 _EXACT, _QUANTISED = 1e-3, 2e-2  # a layer's relative error at f16, and where inputs may be rounded
 _CHECKED_NEURONS = 128

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfer_tune import native
-from pinfer_tune.cores import cgroups, read_system_file, usable_cores
+from pinfer_tune.system import native
+from pinfer_tune.system.cores import cgroups, read_system_file, usable_cores
 
 _SAME_MEMORY = 0.1  # the kernels of identical devices keep a little more or less for themselves
 # Above memory.high nothing is killed, but the group is slowed to a crawl until it has shrunk.

@@ -8,15 +8,15 @@ from itertools import cycle
 
 import numpy as np
 
-from pinfer_tune import native
 from pinfer_tune.engine.assembly import host_for
-from pinfer_tune.engine.compute import Accelerator, Backend, Task
 from pinfer_tune.engine.host import Norm, Prediction, Selection
+from pinfer_tune.hooks.backend import Accelerator, Backend, Task
 from pinfer_tune.measure.bandwidth import MemoryProbe
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
 from pinfer_tune.model.blocks import Matrix, matrix_bytes, pack_panels
-from pinfer_tune.model.quants import BLOCK, Bytes, Floats, Quant
 from pinfer_tune.model.records import Layout, Neurons, Record
+from pinfer_tune.model.weight_types import BLOCK, Bytes, Floats, Quant
+from pinfer_tune.system import native
 
 Step = Callable[[], int]  # does one call on the next layer, and returns the bytes that it used
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from pinfer_tune.errors import RunError
+from pinfer_tune.system.errors import RunError
 
 _OTHER_CATEGORIES = (
     "LC_CTYPE", "LC_COLLATE", "LC_MESSAGES", "LC_MONETARY", "LC_TIME", "LC_ADDRESS",

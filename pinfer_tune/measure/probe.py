@@ -6,13 +6,14 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from pinfer_tune import registry, worker
-from pinfer_tune.measure.process import peak_rss_bytes, rss_bytes
-from pinfer_tune.memo import file_digest, remembered
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.units import MIB, round_up
+from pinfer_tune.system import worker
+from pinfer_tune.system.memo import file_digest, remembered
+from pinfer_tune.system.process import peak_rss_bytes, rss_bytes
+from pinfer_tune.system.units import MIB, round_up
 
 _ANY_CONTEXT = 1024
 

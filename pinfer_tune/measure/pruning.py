@@ -8,14 +8,14 @@ from itertools import cycle, pairwise
 
 import numpy as np
 
-from pinfer_tune import native
-from pinfer_tune.engine.compute import Backend
+from pinfer_tune.hooks.backend import Backend
 from pinfer_tune.measure.kernels import Shape, Step, noise, row_products, speed_of
 from pinfer_tune.measure.paired import Ratio, paired_ratio, rounds
 from pinfer_tune.model.blocks import matrix_bytes
 from pinfer_tune.model.pruned import Pruned, PrunedBackend, Side
-from pinfer_tune.model.quants import BLOCK, Bytes
-from pinfer_tune.units import round_up
+from pinfer_tune.model.weight_types import BLOCK, Bytes
+from pinfer_tune.system import native
+from pinfer_tune.system.units import round_up
 
 SPARSITIES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 _FORMATS: dict[str, Side] = {"CSR": 1, "4x4 blocks": 4}

@@ -12,10 +12,10 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune import worker
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system import worker
 
 QUALITY_TOKENS = 256
 # Summing in another order can move a quantised activation by one step. That is not a loss.

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from pinfer_tune.errors import RunError
 from pinfer_tune.measure.printed_numbers import captured_number, printed_number
+from pinfer_tune.system.errors import RunError
 
 
 def _documents(text: str) -> Iterator[Any]:

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pinfer_tune.model.activations import activate
-from pinfer_tune.model.architecture import Architecture, Transformer
 from pinfer_tune.model.checkpoint import Weights
-from pinfer_tune.model.packing import layer_vectors, qkv_rows
-from pinfer_tune.model.quants import BLOCK, Floats
-from pinfer_tune.progress import Update
+from pinfer_tune.model.spec import ModelSpec, Transformer
+from pinfer_tune.model.weight_types import BLOCK, Floats
+from pinfer_tune.store.layout import layer_vectors, qkv_rows
+from pinfer_tune.system.progress import Update
 
 _SLAB_VALUES = 1 << 18
 
@@ -25,7 +25,7 @@ def _softmax(x: Floats) -> Floats:
 
 
 class SourceModel:
-    def __init__(self, model: Architecture, weights: Weights) -> None:
+    def __init__(self, model: ModelSpec, weights: Weights) -> None:
         self._model, self._weights = model, weights
         self._vectors = layer_vectors(model)
 

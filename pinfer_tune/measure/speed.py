@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from pinfer_tune import pauses, worker
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.errors import WrongAnswerError
 from pinfer_tune.measure.probe import load_as_deployed
-from pinfer_tune.measure.process import peak_rss_bytes, storage_read_bytes
 from pinfer_tune.measure.timeline import Timeline, TimeSplit
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import RECORDS, Store
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.store import RECORDS, Store
+from pinfer_tune.system import pauses, worker
+from pinfer_tune.system.errors import WrongAnswerError
+from pinfer_tune.system.process import peak_rss_bytes, storage_read_bytes
 
 BENCH_SCHEMA_VERSION = 2
 DEFAULT_TOKENS = 192

@@ -1,1 +1,1 @@
-"""What a model is, and how it lies on disk."""
+"""What a model is: its layers, its weight types and its tokenizer."""

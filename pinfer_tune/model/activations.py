@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pinfer_tune.model.architecture import Activation
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.spec import Activation
+from pinfer_tune.model.weight_types import Floats
 
 
 def activate(activation: Activation, x: Floats) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.quants import (
+from pinfer_tune.model.weight_types import (
     BLOCK,
     BLOCK_BYTES,
     Blocks,
@@ -18,7 +18,7 @@ from pinfer_tune.model.quants import (
     pad,
     quantise,
 )
-from pinfer_tune.units import round_up
+from pinfer_tune.system.units import round_up
 
 PANEL = 8  # rows
 _HALVES_BYTES: dict[Quant, int] = {"f16": 64, "q4_k": 4, "q5_k": 4}  # that open a block; or 2

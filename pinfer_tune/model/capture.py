@@ -16,10 +16,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.model.activations import activate
-from pinfer_tune.model.architecture import Activation
-from pinfer_tune.model.quants import Floats
 from pinfer_tune.model.replay import (
     INPUTS_FILE,
     MIN_TOKENS,
@@ -28,6 +25,9 @@ from pinfer_tune.model.replay import (
     layer_file,
     new_replay,
 )
+from pinfer_tune.model.spec import Activation
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system.errors import InputError
 
 Batch = Mapping[str, Any]
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.quants import Blocks, Quant
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Blocks, Quant
 
 REPLAY_FILE = "replay.json"  # marks a folder that `capture` wrote
 
@@ -61,7 +61,7 @@ class Description:
     """All that is known of a model before its weights are fetched."""
 
     name: str  # what opens it again, from any working folder
-    architecture: Architecture
+    architecture: ModelSpec
     tokenizer: Path | None = None
     text: TextConfig = field(default_factory=TextConfig)
     # The type that keeps the file's values best, for embedding, head, L.query, L.key, L.value,

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.packing import layer_vectors, qkv_rows
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.store.layout import layer_vectors, qkv_rows
+from pinfer_tune.system.errors import InputError
 
 Shape = tuple[int, ...]
 
@@ -32,7 +32,7 @@ class _Stored(Protocol):
 T = TypeVar("T", bound=_Stored)
 
 
-def layer_shapes(model: Architecture) -> dict[str, Shape]:
+def layer_shapes(model: ModelSpec) -> dict[str, Shape]:
     """Of all that a layer has beside its experts."""
     shapes: dict[str, Shape] = {name: (size,) for name, size in layer_vectors(model).items()}
     if model.transformer:
@@ -44,12 +44,12 @@ def layer_shapes(model: Architecture) -> dict[str, Shape]:
     return shapes
 
 
-def expert_shapes(model: Architecture) -> dict[str, Shape]:
+def expert_shapes(model: ModelSpec) -> dict[str, Shape]:
     inward = dict.fromkeys(("gate", "up")[not model.gated :], (model.neurons, model.hidden))
     return {**inward, "down": (model.hidden, model.neurons)}
 
 
-def stacked_experts(model: Architecture, layer: int, gate_up: str, down: str) -> Iterator[Place]:
+def stacked_experts(model: ModelSpec, layer: int, gate_up: str, down: str) -> Iterator[Place]:
     """A layer's experts in two tensors. In the first, each expert's gate comes before its up."""
     hidden, neurons = model.hidden, model.neurons
     inward = gate_up, (model.experts, 2 * neurons, hidden)

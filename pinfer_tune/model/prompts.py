@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.units import KIB, MIB, format_size
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import KIB, MIB, format_size
 
 TOKENISING_BYTES_PER_BYTE = 256  # up to 200 was measured, on long runs of white space
 LEAST_MEMORY_BYTES = 2 * MIB  # an ordinary template needs this, however short the context is

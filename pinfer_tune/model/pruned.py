@@ -7,7 +7,7 @@ from typing import Literal, Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.quants import Floats
+from pinfer_tune.model.weight_types import Floats
 
 Side = Literal[1, 4]
 _CSR_STEP = 8  # entries that the kernel takes at once

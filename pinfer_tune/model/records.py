@@ -6,9 +6,18 @@ from typing import Literal
 import numpy as np
 
 from pinfer_tune.model import blocks
-from pinfer_tune.model.architecture import Activation
 from pinfer_tune.model.blocks import PANEL
-from pinfer_tune.model.quants import BLOCK, Blocks, Bytes, Floats, Quant, block_cols, pad, quantise
+from pinfer_tune.model.spec import Activation
+from pinfer_tune.model.weight_types import (
+    BLOCK,
+    Blocks,
+    Bytes,
+    Floats,
+    Quant,
+    block_cols,
+    pad,
+    quantise,
+)
 
 Record = Literal["tile", "neuron"]
 

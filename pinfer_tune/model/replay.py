@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.architecture import Activation, Architecture
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Size
+from pinfer_tune.model.spec import Activation, ModelSpec
+from pinfer_tune.system.errors import InputError
 
 SCHEMA_VERSION: Literal[1] = 1
 INPUTS_FILE = "inputs.safetensors"
@@ -36,8 +36,8 @@ class ReplayInfo(BaseModel):
     tokens: Annotated[int, Field(ge=MIN_TOKENS, le=1 << 21)]
     synthetic: bool = False
 
-    def architecture(self) -> Architecture:
-        return Architecture(
+    def architecture(self) -> ModelSpec:
+        return ModelSpec(
             "replay", len(self.layers), self.hidden, self.neurons, self.activation,
             gated=self.gated, replay_tokens=self.tokens, synthetic=self.synthetic,
             biased=self.biased,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from pinfer_tune.errors import InputError
+from pinfer_tune.system.errors import InputError
 
 
 class Rope(BaseModel):

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Self
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from pinfer_tune.chat.encoding import ChatEncoder, Message
-from pinfer_tune.chat.markers import Markers
-from pinfer_tune.errors import InputError
+from pinfer_tune.model.chat.encoding import ChatEncoder, Message
+from pinfer_tune.model.chat.markers import Markers
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.prompts import Prompt, PromptLimits, TooLongError
-from pinfer_tune.model.store import Store
-from pinfer_tune.native import lib
-from pinfer_tune.units import MIB
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.native import lib
+from pinfer_tune.system.units import MIB
 
 if TYPE_CHECKING:
-    from pinfer_tune.chat.template import ChatTemplate
+    from pinfer_tune.model.chat.template import ChatTemplate
 
 _PARTIAL_TOKENS = 8  # more than the bytes of a character
 
@@ -84,7 +84,7 @@ class Tokenizer:
 
     def template(self, memory_bytes: int) -> "ChatTemplate":
         """The first call compiles it, in at most `memory_bytes`."""
-        from pinfer_tune.chat.template import ChatTemplate  # most processes need no Jinja
+        from pinfer_tune.model.chat.template import ChatTemplate  # most processes need no Jinja
 
         self._template = self._template or ChatTemplate(self.config, memory_bytes)
         return self._template

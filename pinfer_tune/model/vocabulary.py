@@ -18,9 +18,9 @@ from tokenizers import (
     processors,
 )
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import atomic_file
-from pinfer_tune.memo import cache_folder, digest
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.memo import cache_folder, digest
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
 _LLAMA_LONGEST_RUN = SPACE * 16  # a token of Llama's vocabulary, and of those made like it

@@ -6,19 +6,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.engine.params import Params
-from pinfer_tune.errors import InputError
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Speed
-from pinfer_tune.passwords import masked_model
-from pinfer_tune.runtime.knobs import Setting
+from pinfer_tune.results.tuned import FILE_NAME, Tuned, find_any_tuned
+from pinfer_tune.search.driver import result_of
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.suspects import unsound
 from pinfer_tune.search.verdict import best_single_run
-from pinfer_tune.tuning.conduct import result_of
-from pinfer_tune.tuning.tuned import FILE_NAME, Tuned, find_any_tuned
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.passwords import masked_model
+from pinfer_tune.targets.external.knobs import Setting
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 from pinfer_tune.engine.clusters import Ranking
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.measure.speed import Speed
+from pinfer_tune.results.tuned import AnyTuned, Tuned
 from pinfer_tune.search.objective import Objective
 from pinfer_tune.search.study import Trial
-from pinfer_tune.tuning.screening import Screening
-from pinfer_tune.tuning.tuned import AnyTuned, Tuned
+from pinfer_tune.targets.engine.seeds import Screening
 
 _LATENCIES = {"p99": "p99 latency, ms", "ttft": "first token, ms"}
 

@@ -6,7 +6,7 @@ from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.report.charts import Series, bars, plot
 from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
 from pinfer_tune.report.wording import memory_parts, source_sentence
-from pinfer_tune.units import MIB, format_size
+from pinfer_tune.system.units import MIB, format_size
 
 _CURVE_POINTS = 120
 _SHARES = (1, 5, 10, 20, 50)

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.paired import rank_correlation
 from pinfer_tune.report.charts import Series, plot
 from pinfer_tune.report.findings import Findings, Section, Table
 from pinfer_tune.report.wording import knob_rows
 from pinfer_tune.search.study import Trial
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.system.units import KIB, MIB
 
 _UNITS = {
     **dict.fromkeys(["cache_size", "vram_size", "shared_size"], (MIB, "MiB")),

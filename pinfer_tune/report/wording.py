@@ -4,14 +4,14 @@ import shlex
 from pathlib import Path
 from typing import get_args
 
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LayersKnob, Params
 from pinfer_tune.engine.memory import MemoryPlan
-from pinfer_tune.engine.params import ACCELERATOR_KNOBS, LayersKnob, Params
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99, Speed
-from pinfer_tune.model.store import Conversion
-from pinfer_tune.runtime.knobs import Setting
-from pinfer_tune.tuning.tuned import AnyTuned, RuntimeTuned
-from pinfer_tune.units import format_size
+from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned
+from pinfer_tune.store.store import Conversion
+from pinfer_tune.system.units import format_size
+from pinfer_tune.targets.external.knobs import Setting
 
 _SPEED_UPS = {"p99": "Speed-up of the p99 latency", "ttft": "Speed-up of the first token"}
 _FIGURES = (

@@ -11,13 +11,13 @@ from xml.etree.ElementTree import tostring
 
 import jinja2
 
-from pinfer_tune.progress import printable
-from pinfer_tune.quoting import markdown_table, markdown_text
 from pinfer_tune.report import resources, trials
 from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
 from pinfer_tune.report.wording import comparison_rows, deploy_command, source_sentence, verdict
-from pinfer_tune.tuning.tuned import AnyTuned
-from pinfer_tune.units import KIB, format_size
+from pinfer_tune.results.tuned import AnyTuned
+from pinfer_tune.system.progress import printable
+from pinfer_tune.system.quoting import markdown_table, markdown_text
+from pinfer_tune.system.units import KIB, format_size
 
 # How each report starts, in every release so far.
 _LAYOUTS = {

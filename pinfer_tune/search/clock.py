@@ -2,8 +2,8 @@
 
 from contextlib import AbstractContextManager
 
-from pinfer_tune import pauses
-from pinfer_tune.measure.turns import Turns
+from pinfer_tune.system import pauses
+from pinfer_tune.system.turns import Turns
 
 
 class Clock:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+from pinfer_tune.search.baseline import Control
 from pinfer_tune.search.config import C
-from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.proposing import Sampling, hung_once, propose, tpe
 from pinfer_tune.search.runner import Fault, Runner
@@ -76,7 +76,7 @@ class Exploration(Generic[C]):
         with self.runner.reporter.task("Searching") as update:
             while True:
                 with clock.turn():
-                    self.study.bury_the_lost()
+                    self.study.mark_abandoned_trials()
                     trials = self.study.trials()
                     done = sum(trial.finished for trial in trials)
                     best = max((trial.value or 0 for trial in trials), default=0)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from pinfer_tune.errors import InputError, unknown
 from pinfer_tune.measure.speed import Speed
+from pinfer_tune.system.errors import InputError, unknown
 
 ObjectiveName = Literal["speed", "p99", "ttft", "memory"]
 

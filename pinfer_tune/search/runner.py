@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Literal
 
-from pinfer_tune import pauses
-from pinfer_tune.errors import (
+from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.config import C
+from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.target import Run, Target
+from pinfer_tune.system import pauses
+from pinfer_tune.system.errors import (
     DamagedStoreError,
     HangError,
     InputError,
@@ -16,11 +20,7 @@ from pinfer_tune.errors import (
     RunError,
     WrongAnswerError,
 )
-from pinfer_tune.progress import Reporter
-from pinfer_tune.search.clock import Clock
-from pinfer_tune.search.config import C
-from pinfer_tune.search.objective import Objective
-from pinfer_tune.search.target import Run, Target
+from pinfer_tune.system.progress import Reporter
 
 FaultKind = Literal["crash", "hang", "out_of_memory", "wrong_answer"]
 

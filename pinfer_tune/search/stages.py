@@ -5,18 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from pinfer_tune.errors import InputError, RunError
+from pinfer_tune.search.baseline import Control
 from pinfer_tune.search.config import C
 from pinfer_tune.search.confirming import LEAST_PAIRS, Pairs, confirm, summary
-from pinfer_tune.search.control import Control
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.exploring import Exploration
-from pinfer_tune.search.racing import merits, race
+from pinfer_tune.search.least_memory import Shrinking
 from pinfer_tune.search.runner import Runner, TimeIsUp
-from pinfer_tune.search.shrinking import Shrinking
 from pinfer_tune.search.study import Study, Trial
+from pinfer_tune.search.successive_halving import merits, race
 from pinfer_tune.search.suspects import unsound
 from pinfer_tune.search.verdict import Verdict, best_single_run, leader
+from pinfer_tune.system.errors import InputError, RunError
 
 _WARM_UP, _RACE, _END = 0.1, 0.25, 0.02  # shares of the time
 # A gain that is not proved is lost, so confirmation gets these pairs, within two more shares.

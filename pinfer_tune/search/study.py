@@ -12,13 +12,13 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured, Speed
-from pinfer_tune.memo import digest
 from pinfer_tune.search.config import C
 from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.runner import Fault, FaultKind
 from pinfer_tune.search.target import Run
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.memo import digest
 
 SCHEMA_VERSION = 1
 PREFIX = "pinfer-tune-"
@@ -120,7 +120,7 @@ class Study(Generic[C]):
         """Ctrl-C may have come in the middle of one."""
         self._storage.remove_session()
 
-    def bury_the_lost(self) -> None:
+    def mark_abandoned_trials(self) -> None:
         """For the holder of this machine's turn, who knows that no other trial is running on it."""
         for trial in self._storage.get_all_trials(self._id, False, [TrialState.RUNNING]):
             host, started = trial.user_attrs.get("host"), trial.user_attrs.get("started", 0)

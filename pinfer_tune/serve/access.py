@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from pinfer_tune.errors import InputError
+from pinfer_tune.system.errors import InputError
 
 ANY = "*"
 _NO_SITE = "null"  # the origin of a local file, but also of any site's sandboxed frame

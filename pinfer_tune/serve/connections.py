@@ -7,7 +7,7 @@ from typing import Any, cast
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from pinfer_tune.serve.errors import busy
-from pinfer_tune.units import KIB
+from pinfer_tune.system.units import KIB
 
 BUFFER_BYTES = 16 * KIB  # for a request's headers, for one read, and for what waits to be written
 _PATIENCE_S = 30  # for a client to send its whole request, or to read on

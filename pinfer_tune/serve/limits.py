@@ -5,12 +5,12 @@ import sys
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from pinfer_tune import worker
 from pinfer_tune.measure.probe import load_as_deployed
-from pinfer_tune.measure.process import rss_bytes
-from pinfer_tune.memo import remembered
 from pinfer_tune.model.prompts import LEAST_MEMORY_BYTES, TOKENISING_BYTES_PER_BYTE, PromptLimits
-from pinfer_tune.units import KIB, MIB, round_up
+from pinfer_tune.system import worker
+from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.process import rss_bytes
+from pinfer_tune.system.units import KIB, MIB, round_up
 
 _SPARE_CONNECTIONS = 32  # for health checks, refusals, and clients between two requests
 _CONNECTION_BYTES = 64 * KIB  # headers, buffers in both directions, and tasks

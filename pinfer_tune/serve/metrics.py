@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from pinfer_tune.measure.process import peak_rss_bytes
+from pinfer_tune.system.process import peak_rss_bytes
 
 _WAITS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 

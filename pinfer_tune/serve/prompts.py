@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.model.prompts import TooLongError, check_text
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.serve.errors import ApiError
 from pinfer_tune.serve.fields import Fields
 from pinfer_tune.serve.limits import Limits
+from pinfer_tune.system.errors import InputError
 
 # Templates know the developer by the older name.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}

@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from pinfer_tune.errors import InputError, RunError
 from pinfer_tune.serve.errors import ApiError, busy
 from pinfer_tune.serve.generator import Generator, Outcome
 from pinfer_tune.serve.metrics import Metrics
 from pinfer_tune.serve.requests import Job
+from pinfer_tune.system.errors import InputError, RunError
 
 _LOG = logging.getLogger(__name__)
 

@@ -7,16 +7,16 @@ import socket
 import sys
 from pathlib import Path
 
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.options import Setup
 from pinfer_tune.engine.assembly import open_engine
-from pinfer_tune.errors import InputError
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.progress import Reporter
+from pinfer_tune.results.tuned import Tuned, find_tuned
 from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.limits import Limits, libraries_bytes
 from pinfer_tune.serve.server import Server
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.setup import Setup
-from pinfer_tune.tuning.tuned import Tuned, find_tuned
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.progress import Reporter
 
 
 def _tuned(target: str) -> Tuned:

@@ -8,15 +8,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.archive import write_archive
 from pinfer_tune.engine.calibration import SCHEMA_VERSION
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.lossy import LossySelector, Threshold, predictor_bytes
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Store
-from pinfer_tune.progress import Reporter
+from pinfer_tune.hooks.selector import LossySelector, Threshold, predictor_bytes
+from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample
 from pinfer_tune.sparsity.scores import Mask, Scores, score
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.archive import write_archive
+from pinfer_tune.system.progress import Reporter
 
 # A ReLU's useful levels lie close together, near the top.
 LEVELS = np.array([0, *range(10, 70, 5), *range(70, 90, 2), *range(90, 100)]) / 100

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pinfer_tune.engine.calibration import Curves, Doubles
-from pinfer_tune.engine.params import MAX_SLACK
+from pinfer_tune.engine.knobs import MAX_SLACK
 
 # Slack costs about KL = (slack / _UNIT_SLACK) ** _SLACK_POWER. Measurements correct it.
 _UNIT_SLACK, _SLACK_POWER = 3.0, 1.3

@@ -6,9 +6,9 @@ import numpy as np
 
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.calibration import Calibration
-from pinfer_tune.engine.lossy import predictor_bytes
 from pinfer_tune.engine.support import lossy_selector
-from pinfer_tune.model.store import Store
+from pinfer_tune.hooks.selector import predictor_bytes
+from pinfer_tune.store.store import Store
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune import native
 from pinfer_tune.model.activations import activate
-from pinfer_tune.model.quants import Floats, pad
 from pinfer_tune.model.records import Neurons
-from pinfer_tune.model.store import RECORDS, Store
-from pinfer_tune.units import round_up
+from pinfer_tune.model.weight_types import Floats, pad
+from pinfer_tune.store.store import RECORDS, Store
+from pinfer_tune.system import native
+from pinfer_tune.system.units import round_up
 
 _HELD_OUT, _RUN = 256, 16  # tokens; neighbours are alike, so they are held out together
 _FEWEST_TO_FIT, _MOST_FOR_SIZES = 64, 256

@@ -6,12 +6,12 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.engine.lossy import LossySelector, Predictor, Threshold, stage_shapes
-from pinfer_tune.errors import RunError
+from pinfer_tune.hooks.selector import LossySelector, Predictor, Threshold, stage_shapes
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.blocks import to_panels
-from pinfer_tune.model.quants import Bytes, Floats, dequantise, quantise
+from pinfer_tune.model.weight_types import Bytes, Floats, dequantise, quantise
 from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample, spread
+from pinfer_tune.system.errors import RunError
 
 Mask = NDArray[np.bool_]
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune.engine.calibration import Curves, Doubles
-from pinfer_tune.progress import Update
 from pinfer_tune.sparsity.dials import Dial
+from pinfer_tune.system.progress import Update
 
 Knobs = dict[str, Any]
 Loss = Callable[[Knobs], float]

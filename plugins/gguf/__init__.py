@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from pinfer_tune.files import user_path
+from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import Description, Weights
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.system.files import user_path
 
 
 class GgufReader:

@@ -9,11 +9,11 @@ from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG
 from pinfer_tune.plugins.huggingface.config import Config, check_values, read_config
 from pinfer_tune.plugins.huggingface.families import FAMILIES
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, read_text
-from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.units import MIB
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, read_text
+from pinfer_tune.system.units import MIB
 
 # The model types that become each of a GGUF's architectures. The first stands in for any other.
 _MODEL_TYPES = {
@@ -52,7 +52,7 @@ class Beside:
             return in_header.model_copy(update={key: getattr(wanted, key) for key in given})
         return in_header
 
-    def complete(self, model: Architecture) -> Architecture:
+    def complete(self, model: ModelSpec) -> ModelSpec:
         assert model.transformer
         if "hidden_act" in self.stated:
             activation, threshold = self.config.activation(self.model_type)
@@ -94,7 +94,7 @@ def _mentions_a_model(path: Path) -> bool:
     return "model_type" in text or "hidden_act" in text
 
 
-def _header_values(model: Architecture, rope: Rope) -> dict[str, float]:
+def _header_values(model: ModelSpec, rope: Rope) -> dict[str, float]:
     assert model.transformer
     return {
         "vocab_size": model.transformer.vocab,
@@ -117,7 +117,7 @@ def _agrees(stated: dict[str, Any], in_header: dict[str, float]) -> bool:
     )
 
 
-def read_beside(path: Path, model: Architecture, rope: Rope) -> Beside | None:
+def read_beside(path: Path, model: ModelSpec, rope: Rope) -> Beside | None:
     """None unless the file is there, and agrees with the header wherever both speak."""
     if not path.is_file() or not (content := _read(path)):
         return None
@@ -130,7 +130,7 @@ def read_beside(path: Path, model: Architecture, rope: Rope) -> Beside | None:
     return beside
 
 
-def _matching(content: dict[str, Any], model: Architecture, rope: Rope) -> Beside | None:
+def _matching(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Beside | None:
     types, named = _MODEL_TYPES.get(model.name, (model.name,)), str(content.get("model_type"))
     has_sizes = {"hidden_size", "num_hidden_layers"} <= content.keys()
     # Many model types that we do not know are converted as a Llama, and only sizes can tell.

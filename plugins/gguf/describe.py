@@ -14,10 +14,10 @@ from pinfer_tune.plugins.gguf.paths import config_path, own_config_path
 from pinfer_tune.plugins.gguf.text import read_text_parts
 from pinfer_tune.plugins.gguf.weights import ROPE_FACTORS, GgufWeights
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.architecture import Activation, Architecture, Transformer, identifying
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.rope import Rope
+from pinfer_tune.model.spec import Activation, ModelSpec, Transformer, identifying
+from pinfer_tune.system.errors import InputError
 
 _QK_NORMS: dict[str, Literal["head", "whole"]] = {
     "qwen3": "head", "qwen3moe": "head", "olmoe": "whole",
@@ -72,7 +72,7 @@ def _neurons(file: Gguf, keys: Keys) -> int:
     return keys.feed_forward_length
 
 
-def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> Architecture:
+def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
     """Applies every key that it is given."""
     kind, head_dim = read_kind(file.values), keys.head_dim
     if keys.hidden_activation not in _ACTIVATIONS:
@@ -100,7 +100,7 @@ def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> Architectur
         out_bias="blk.0.attn_output.bias" in file.tensors,
         qk_norm=_QK_NORMS.get(kind),
     )
-    return Architecture(
+    return ModelSpec(
         name=kind,
         layers=keys.block_count,
         hidden=keys.embedding_length,
@@ -113,7 +113,7 @@ def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> Architectur
     )
 
 
-def _without_rope(model: Architecture, keys: Keys) -> Architecture:
+def _without_rope(model: ModelSpec, keys: Keys) -> ModelSpec:
     assert model.transformer
     shape = replace(
         model.transformer,
@@ -127,7 +127,7 @@ def _without_rope(model: Architecture, keys: Keys) -> Architecture:
 class Reading:
     keys: Keys
     rope: Rope
-    model: Architecture
+    model: ModelSpec
     config_has_yarn: bool = False
 
 
@@ -170,7 +170,7 @@ def _refuse_unclear_yarn(file: Gguf, read: Reading) -> None:
     )
 
 
-def _model(file: Gguf, vocab: int) -> Architecture:
+def _model(file: Gguf, vocab: int) -> ModelSpec:
     read = with_config(file, read_header(file, vocab))
     _refuse_unclear_yarn(file, read)
     if read.model.name == "granite" and not read.keys.rope_finetuned:  # Granite's switch for RoPE
@@ -190,7 +190,7 @@ def describe(path: Path) -> Description:
     return Description(str(file.paths[0]), model, tokenizer, text, quants)
 
 
-def open_weights(path: Path, model: Architecture) -> GgufWeights:
+def open_weights(path: Path, model: ModelSpec) -> GgufWeights:
     """The files alone identify a model that is just what their keys say, read literally."""
     assert model.transformer
     file = read_parts(path)

@@ -14,9 +14,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from pinfer_tune.plugins.gguf.paths import part_paths
 from pinfer_tune.plugins.gguf.tensor import GgufTensor
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.stored import refuse_pointer
-from pinfer_tune.units import MIB
+from pinfer_tune.model.tensor_files import refuse_pointer
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import MIB
 
 _SCALARS = {
     0: "B",

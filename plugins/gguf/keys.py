@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import validate
 from pinfer_tune.model.checkpoint import Count, Size
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import validate
 
 # Mistral and Mixtral are stored under Llama's name.
 ARCHITECTURES = ("llama", "granite", "granitemoe", "qwen2", "qwen3", "qwen3moe", "olmoe")

@@ -9,9 +9,9 @@ from typing import cast
 import gguf
 import numpy as np
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.quants import BLOCK_BYTES, Blocks, Bytes, Floats, Quant, dequantise
-from pinfer_tune.model.stored import read_window
+from pinfer_tune.model.tensor_files import read_window
+from pinfer_tune.model.weight_types import BLOCK_BYTES, Blocks, Bytes, Floats, Quant, dequantise
+from pinfer_tune.system.errors import InputError
 
 _FLOATS = ("F32", "F16", "BF16")
 

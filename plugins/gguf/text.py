@@ -8,8 +8,6 @@ from pinfer_tune.plugins.gguf.splitting import ADDING_BOS, SPLITTINGS, splitting
 from pydantic import BaseModel, Field, NonNegativeInt
 from tokenizers import AddedToken, Tokenizer
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import validate
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.stop_tokens import CODE_ENDS, ends_only_a_message, stops_by_name
 from pinfer_tune.model.vocabulary import (
@@ -22,6 +20,8 @@ from pinfer_tune.model.vocabulary import (
     sentence_piece,
     surround_documents,
 )
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import validate
 
 # A role's token has its id under the key ROLE_token_id. The format misspells "separator".
 _STOP_ROLES = ("eos", "eot", "eom", *CODE_ENDS)

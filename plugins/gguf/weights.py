@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pinfer_tune.plugins.gguf.header import Gguf
 
-from pinfer_tune.memo import digest, file_digest
-from pinfer_tune.model.architecture import Architecture, identifying
-from pinfer_tune.model.packing import qkv_rows
 from pinfer_tune.model.places import Place, expert_shapes, layer_shapes, match, stacked_experts
-from pinfer_tune.model.quants import Blocks, Floats, Quant
+from pinfer_tune.model.spec import ModelSpec, identifying
+from pinfer_tune.model.weight_types import Blocks, Floats, Quant
+from pinfer_tune.store.layout import qkv_rows
+from pinfer_tune.system.memo import digest, file_digest
 
 ROPE_FACTORS = "rope_freqs.weight"
 
@@ -32,7 +32,7 @@ _MODULES = {
 _PAIRED = ("llama", "granite", "granitemoe")
 
 
-def _layer(model: Architecture, layer: int, stored: Container[str]) -> Iterator[Place]:
+def _layer(model: ModelSpec, layer: int, stored: Container[str]) -> Iterator[Place]:
     """On request, the converter fuses Q, K and V, and each expert's gate with its up."""
     rows = qkv_rows(model)
     starts = dict(zip(rows, accumulate(rows.values(), initial=0), strict=False))
@@ -53,7 +53,7 @@ def _layer(model: Architecture, layer: int, stored: Container[str]) -> Iterator[
             yield Place(f"{layer}.{expert}.{part}", name, whole, expert * shape[0])
 
 
-def _places(model: Architecture, stored: Container[str]) -> Iterator[Place]:
+def _places(model: ModelSpec, stored: Container[str]) -> Iterator[Place]:
     assert model.transformer
     table = (model.transformer.vocab, model.hidden)
     yield Place("embedding", "token_embd.weight", table)
@@ -65,7 +65,7 @@ def _places(model: Architecture, stored: Container[str]) -> Iterator[Place]:
 
 
 class GgufWeights:
-    def __init__(self, file: Gguf, model: Architecture, *, is_literal: bool = False) -> None:
+    def __init__(self, file: Gguf, model: ModelSpec, *, is_literal: bool = False) -> None:
         """`is_literal` says that the architecture adds nothing to what the files identify."""
         self._paths, self._model, self._is_literal = file.paths, model, is_literal
         wanted = _places(model, file.tensors)

@@ -4,10 +4,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, user_path
+from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, Weights
-from pinfer_tune.registry import hookimpl
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, user_path
 
 
 class HuggingFaceReader:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pinfer_tune.plugins.huggingface.families import FAMILIES, Family
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import validate
-from pinfer_tune.model.architecture import Activation, Architecture, Transformer
 from pinfer_tune.model.checkpoint import Count, Size
 from pinfer_tune.model.rope import Rope
+from pinfer_tune.model.spec import Activation, ModelSpec, Transformer
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import validate
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu", "swish": "silu", "relu": "relu", "fatrelu": "relu",
@@ -144,7 +144,7 @@ def _transformer(family: Family, config: Config) -> Transformer:
     return replace(plain, **family.transformer)
 
 
-def architecture(content: dict[str, Any]) -> Architecture:
+def architecture(content: dict[str, Any]) -> ModelSpec:
     if (kind := str(content.get("model_type"))) not in FAMILIES:
         raise InputError(
             f"the architecture {kind!r} is not supported; these are: {', '.join(FAMILIES)}. "
@@ -158,7 +158,7 @@ def architecture(content: dict[str, Any]) -> Architecture:
     if (width := content.get("word_embed_proj_dim")) not in (None, config.hidden_size):
         raise InputError(f"word_embed_proj_dim = {width} is not supported")
     activation, threshold = config.activation(kind)
-    return Architecture(
+    return ModelSpec(
         name=kind,
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -174,7 +174,7 @@ def architecture(content: dict[str, Any]) -> Architecture:
     )
 
 
-def as_identified(model: Architecture, content: dict[str, Any]) -> Architecture:
+def as_identified(model: ModelSpec, content: dict[str, Any]) -> ModelSpec:
     """The architecture as it enters a checkpoint's identity, which tuned configs hold.
 
     Two limits on the context, which change no result, enter in a fixed form: the window even where

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json
-from pinfer_tune.memo import remembered
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json
+from pinfer_tune.system.memo import remembered
 
 
 class NotOnHubError(InputError):

@@ -2,8 +2,8 @@
 
 from collections.abc import Container, Iterator
 
-from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.places import Place, expert_shapes, layer_shapes, stacked_experts
+from pinfer_tune.model.spec import ModelSpec
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -39,7 +39,7 @@ _GRANITE_STACKED = ("input_linear.weight", "output_linear.weight")
 _OPT_FIRST_POSITION = 2
 
 
-def _layer(model: Architecture, layer: int, stored: Container[str]) -> Iterator[Place]:
+def _layer(model: ModelSpec, layer: int, stored: Container[str]) -> Iterator[Place]:
     modules, prefix = _MODULES | _OWN_MODULES.get(model.name, {}), f"layers.{layer}"
     ffn = "block_sparse_moe" if model.name in ("mixtral", "granitemoe") else "mlp"
     # transformers 5 renamed these two, and saves either name.
@@ -65,7 +65,7 @@ def _layer(model: Architecture, layer: int, stored: Container[str]) -> Iterator[
             yield Place(f"{layer}.{expert}.{part}", stored_name(part, expert), shape)
 
 
-def places(model: Architecture, stored: Container[str]) -> Iterator[Place]:
+def places(model: ModelSpec, stored: Container[str]) -> Iterator[Place]:
     """`stored` has the checkpoint's own names, without their `model.` and `decoder.`."""
     shape, hidden = model.transformer, model.hidden
     assert shape

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import validate
-from pinfer_tune.model.stored import StoredTensor, refuse_pointer
+from pinfer_tune.model.tensor_files import StoredTensor, refuse_pointer
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import validate
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 

@@ -6,7 +6,6 @@ from typing import Any
 from pinfer_tune.plugins.huggingface.tokenizer_settings import Settings
 from tokenizers import Tokenizer
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.model.vocabulary import (
     Kind,
     Vocabulary,
@@ -16,6 +15,7 @@ from pinfer_tune.model.vocabulary import (
     mark_spaces_by_scheme,
     sentence_piece,
 )
+from pinfer_tune.system.errors import InputError
 
 
 def _parse(path: Path) -> Any:

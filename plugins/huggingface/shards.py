@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, validate
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, validate
 
 _INDEX = ".index.json"
 WEIGHT_FILES = (  # in the order in which transformers looks for them

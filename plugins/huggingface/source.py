@@ -12,8 +12,8 @@ from pinfer_tune.plugins.huggingface.hub import (
 )
 from pinfer_tune.plugins.huggingface.shards import WEIGHT_FILES, local_shards
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, user_path
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ADAPTER, _HADAMARD = "adapter_config.json", "hadamard_packing.json"

@@ -14,12 +14,12 @@ from pinfer_tune.plugins.huggingface.tokenizer_settings import optional_json, re
 from pydantic import BaseModel
 from tokenizers import AddedToken, Tokenizer
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, read_text, validate
-from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.stop_tokens import stops_by_name
-from pinfer_tune.native import lib
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, read_text, validate
+from pinfer_tune.system.native import lib
 
 # These keys of generation_config.json forbid or force tokens, however a request samples.
 _TOKEN_RULES = (
@@ -153,7 +153,7 @@ def _chat_template(source: Source) -> str | None:
 
 
 def read_text_parts(
-    source: Source, config: dict[str, Any], model: Architecture
+    source: Source, config: dict[str, Any], model: ModelSpec
 ) -> tuple[Path, TextConfig]:
     """A tokenizer.json, and the rest."""
     assert model.transformer

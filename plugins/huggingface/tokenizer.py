@@ -7,8 +7,6 @@ from pinfer_tune.plugins.huggingface.sentence_piece import read_sentence_piece
 from pinfer_tune.plugins.huggingface.tokenizer_settings import Settings, Token
 from tokenizers import Tokenizer, pre_tokenizers
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, read_text, validate
 from pinfer_tune.model.vocabulary import (
     GPT_2,
     Kind,
@@ -19,6 +17,8 @@ from pinfer_tune.model.vocabulary import (
     save,
     surround_documents,
 )
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, read_text, validate
 
 WHOLE_TOKENIZER, SENTENCE_PIECE = "tokenizer.json", "tokenizer.model"
 

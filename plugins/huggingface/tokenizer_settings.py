@@ -7,8 +7,8 @@ from pinfer_tune.plugins.huggingface.source import Source
 from pydantic import BaseModel, NonNegativeInt, model_validator
 from tokenizers import AddedToken
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json, validate
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json, validate
 
 _STANDARD_NAMES = (
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",

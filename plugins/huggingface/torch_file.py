@@ -13,9 +13,9 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.stored import StoredTensor, refuse_pointer
-from pinfer_tune.units import MIB
+from pinfer_tune.model.tensor_files import StoredTensor, refuse_pointer
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import MIB
 
 _MAX_INDEX_BYTES = 16 * MIB
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C

@@ -11,14 +11,14 @@ from pinfer_tune.plugins.huggingface.source import Source
 from pinfer_tune.plugins.huggingface.text import declared_text, tokenizer_files
 from pinfer_tune.plugins.huggingface.torch_file import read_index
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json
-from pinfer_tune.memo import digest, file_digest
-from pinfer_tune.model.architecture import identifying
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.places import match
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.stored import StoredTensor, same_values
+from pinfer_tune.model.spec import identifying
+from pinfer_tune.model.tensor_files import StoredTensor, same_values
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json
+from pinfer_tune.system.memo import digest, file_digest
 
 # A head is left over only where it is tied, and `has_own_head` decides that.
 _HARMLESS_EXTRAS = r"lm_head\.weight|.*rotary_emb\.inv_freq|version"

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from pinfer_tune.plugin import Export, ExportJob, hookimpl
-from pinfer_tune.runtime.program import Job, Program
+from pinfer_tune.targets.external.program import Job, Program
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from pinfer_tune.tuning.tuned import RuntimeTuned
+    from pinfer_tune.results.tuned import RuntimeTuned
 
 NAME = "llama.cpp"
 

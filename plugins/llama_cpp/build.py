@@ -10,10 +10,10 @@ from pathlib import Path
 from pinfer_tune.plugins.llama_cpp.client import private_socket
 from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES, Dialect
 
-from pinfer_tune import worker
-from pinfer_tune.errors import RunError
-from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.watching import Bounds, watched
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.system import worker
+from pinfer_tune.system.errors import RunError
+from pinfer_tune.targets.external.watching import Bounds, watched
 
 _ASKING_S, _POLL_S = 60, 0.02
 _SYSTEM_INFO = re.compile(r"system.info:.*\n")

@@ -16,9 +16,9 @@ from typing import Any
 
 from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES
 
-from pinfer_tune.errors import RunError, WrongAnswerError
-from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.watching import Bounds, Child, QuotingError, last_words, watched
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.system.errors import RunError, WrongAnswerError
+from pinfer_tune.targets.external.watching import Bounds, Child, QuotingError, last_words, watched
 
 _LIKELIEST, _POLL_S, _LONGEST_SOCKET_FOLDER = 1000, 0.02, 70
 _TINY = 1e-9

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfer_tune.errors import InputError, RunError
-from pinfer_tune.runtime.knobs import Value, Values
-from pinfer_tune.runtime.launch import Launch, find_program
-from pinfer_tune.runtime.watching import Bounds, run_to_end
+from pinfer_tune.results.launch import Launch, find_program
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.targets.external.knobs import Value, Values
+from pinfer_tune.targets.external.watching import Bounds, run_to_end
 
 SERVER = "llama-server"
 VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # the user's would change what is measured

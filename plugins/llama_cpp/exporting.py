@@ -11,11 +11,11 @@ from pinfer_tune.plugins.llama_cpp import NAME
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, SERVER, Dialect, Options, arguments
 from pinfer_tune.plugins.llama_cpp.fidelity import check_checkpoint, check_gguf
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.plugin import Export, ExportJob
-from pinfer_tune.quoting import shell_line, system_bytes
-from pinfer_tune.runtime.knobs import Value
-from pinfer_tune.tuning.tuned import RuntimeTuned
+from pinfer_tune.results.tuned import RuntimeTuned
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.quoting import shell_line, system_bytes
+from pinfer_tune.targets.external.knobs import Value
 
 _ENVIRONMENT, _PRESET = "llama.env", "preset.ini"
 _PAGED = "the kernel pages llama.cpp's mapped file, and it has no cache of its own"

@@ -12,13 +12,13 @@ from pinfer_tune.plugins.huggingface.families import FAMILIES
 from pinfer_tune.plugins.huggingface.source import local_folder
 from pinfer_tune.plugins.llama_cpp import NAME
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.files import read_json
-from pinfer_tune.model import catalog
-from pinfer_tune.model.architecture import Architecture
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.model.store import Manifest, store_name
-from pinfer_tune.tuning.tuned import Tuned
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.results.tuned import Tuned
+from pinfer_tune.store import catalog
+from pinfer_tune.store.store import Manifest, store_name
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import read_json
 
 _SILU_NAMES = ("silu", "swish", "swiglu")
 _YARN_DETAILS = (
@@ -30,7 +30,7 @@ def _refusal(model: object, setting: str) -> InputError:
     return InputError(f"{NAME} would compute {model} wrongly, since it passes over {setting}")
 
 
-def _check_architecture(name: object, model: Architecture, context: int) -> None:
+def _check_architecture(name: object, model: ModelSpec, context: int) -> None:
     if model.activation != "silu":
         raise _refusal(name, f"its activation ({model.activation}) and uses SiLU")
     if model.top_k and model.renormalise != (model.name != "olmoe"):
@@ -39,7 +39,7 @@ def _check_architecture(name: object, model: Architecture, context: int) -> None
         raise _refusal(name, f"its sliding_window; use a --context of {window} or less")
 
 
-def _check_yarn(name: object, model: Architecture, rope: Rope, *, has_factor: bool) -> None:
+def _check_yarn(name: object, model: ModelSpec, rope: Rope, *, has_factor: bool) -> None:
     """`has_factor` is whether the GGUF has YaRN's factor. The converter drops a null one."""
     if rope.rope_type != "yarn" or not model.transformer:
         return
@@ -68,7 +68,7 @@ def check_gguf(file: Gguf, context: int) -> None:
     _check_yarn(name, read.model, read.rope, has_factor=header.rope.factor != 1)
 
 
-def _stored_architecture(tuned: Tuned, store_dir: Path | None) -> Architecture | None:
+def _stored_architecture(tuned: Tuned, store_dir: Path | None) -> ModelSpec | None:
     key = tuned.store
     folder = store_name(key.weights, key.quant, key.record, key.order)
     for root in [store_dir] if store_dir else [Path(key.folder), catalog.root_of(None)]:

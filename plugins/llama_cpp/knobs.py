@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pinfer_tune.plugins.llama_cpp.build import Build
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect
 
-from pinfer_tune.cores import usable_cores
-from pinfer_tune.runtime.knobs import Knob, Value, Values
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.targets.external.knobs import Knob, Value, Values
 
 FRUGAL: Values = {"repack": "off", "load_mode": "auto", "ubatch_size": 128, "flash_attn": "on"}
 

@@ -12,15 +12,15 @@ from pinfer_tune.plugins.llama_cpp.build import build_of
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
 from pinfer_tune.plugins.llama_cpp.fidelity import check_gguf
 
-from pinfer_tune import worker
-from pinfer_tune.errors import InputError, WrongAnswerError
 from pinfer_tune.measure import quality
 from pinfer_tune.measure.speed import RuntimeMeasured
-from pinfer_tune.memo import digest, file_digest
-from pinfer_tune.runtime.knobs import Values
-from pinfer_tune.runtime.launch import Launch
-from pinfer_tune.runtime.program import Job, Program, Quality
-from pinfer_tune.runtime.watching import Bounds
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.system import worker
+from pinfer_tune.system.errors import InputError, WrongAnswerError
+from pinfer_tune.system.memo import digest, file_digest
+from pinfer_tune.targets.external.knobs import Values
+from pinfer_tune.targets.external.program import Job, Program, Quality
+from pinfer_tune.targets.external.watching import Bounds
 
 _PROMPTS = {"speed": 128, "ttft": 1024}  # tokens; batch sizes differ only on a long one
 _FEWEST_TOKENS, _MOST_TOKENS, _CHECKED_TOKENS = 32, 256, 64

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pinfer_tune.plugin import Export, ExportJob, hookimpl
 
 if TYPE_CHECKING:
-    from pinfer_tune.tuning.tuned import Tuned
+    from pinfer_tune.results.tuned import Tuned
 
 
 class PowerInferExporter:

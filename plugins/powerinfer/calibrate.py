@@ -15,12 +15,12 @@ from pinfer_tune.plugins.powerinfer.forward import Forward, Run
 from pinfer_tune.plugins.powerinfer.predictor import Predictor, kept
 from pinfer_tune.plugins.powerinfer.weights import vector
 
-from pinfer_tune.errors import RunError
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.quants import Floats, Precision
-from pinfer_tune.model.store import Store
-from pinfer_tune.progress import Update
+from pinfer_tune.model.weight_types import Floats, Precision
 from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.errors import RunError
+from pinfer_tune.system.progress import Update
 
 # A level's damage, over the KL budget: the squared share of the residual that all layers may lose.
 _DAMAGES = 3.0 ** np.arange(-5, 2)

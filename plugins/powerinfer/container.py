@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.quants import BLOCK, BLOCK_BYTES, Precision
-from pinfer_tune.units import round_up
+from pinfer_tune.model.weight_types import BLOCK, BLOCK_BYTES, Precision
+from pinfer_tune.system.units import round_up
 
 Kind = Precision | Literal["f32", "i32"]
 Value = str | list[str] | np.generic | NDArray[Any]  # a number's NumPy type is its type in the file

@@ -6,9 +6,9 @@ import numpy as np
 from pinfer_tune.plugins.powerinfer.container import Value
 from pinfer_tune.plugins.powerinfer.gpu_index import GROUP
 
-from pinfer_tune.errors import InputError
-from pinfer_tune.model.architecture import Architecture, Transformer
-from pinfer_tune.units import round_up
+from pinfer_tune.model.spec import ModelSpec, Transformer
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import round_up
 
 OPT_POSITIONS, OPT_FIRST_POSITION = 2048, 2
 _FEWEST_NEURONS = 1001  # with fewer, a kernel for attention heads runs, which misreads predictors
@@ -18,12 +18,12 @@ def refusal(reason: str) -> InputError:
     return InputError(f"PowerInfer would compute this model wrongly: {reason}")
 
 
-def padded_neurons(model: Architecture) -> int:
+def padded_neurons(model: ModelSpec) -> int:
     """Neurons of zeros change nothing, and give a width that the solver and the kernels take."""
     return round_up(max(model.neurons, _FEWEST_NEURONS), GROUP)
 
 
-def check_ffn(model: Architecture) -> None:
+def check_ffn(model: ModelSpec) -> None:
     if model.top_k:
         raise refusal("it has no router for a mixture of experts")
     if not model.rectified:
@@ -40,7 +40,7 @@ def _rope(shape: Transformer) -> tuple[float, float]:
     raise refusal("only plain and linear RoPE scaling can be written in its format")
 
 
-def _faults(model: Architecture, shape: Transformer, context: int) -> dict[str, bool]:
+def _faults(model: ModelSpec, shape: Transformer, context: int) -> dict[str, bool]:
     scales = (shape.embedding_scale, shape.residual_scale, shape.logit_scale)
     faults = {
         f"its heads must add up to the hidden size, and {shape.heads} of {shape.head_dim} "
@@ -66,7 +66,7 @@ def _faults(model: Architecture, shape: Transformer, context: int) -> dict[str, 
     }
 
 
-def describe(model: Architecture, context: int) -> dict[str, Value]:
+def describe(model: ModelSpec, context: int) -> dict[str, Value]:
     """The header's keys, but for the tokenizer's."""
     check_ffn(model)
     shape = model.transformer

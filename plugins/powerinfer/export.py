@@ -16,16 +16,16 @@ from pinfer_tune.plugins.powerinfer.tensors import FfnTypes, dense_vram_bytes, m
 from pinfer_tune.plugins.powerinfer.torch_file import saved_vector
 from pinfer_tune.plugins.powerinfer.vocabulary import vocabulary
 
+from pinfer_tune.deploy.load import tuned_store
+from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
+from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.model.packing import qkv_rows
-from pinfer_tune.model.store import Store
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.plugin import Export, ExportJob, InputError
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import tuned_store
-from pinfer_tune.tuning.profiler import MAX_CALIBRATION_TOKENS
-from pinfer_tune.tuning.texts import read_texts
-from pinfer_tune.units import GIB, format_size
+from pinfer_tune.store.layout import qkv_rows
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import GIB, format_size
 
 MODEL_FILE = "model.powerinfer.gguf"
 INDEX_FILE = f"{MODEL_FILE}.generated.gpuidx"

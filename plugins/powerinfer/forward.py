@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pinfer_tune.plugins.powerinfer.weights import slabs, vector
 
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Store
+from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.sparsity.sample import LayerWeights
+from pinfer_tune.store.store import Store
 
 _TINY = 1e-30
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pinfer_tune.plugins.selectors import LowRank
 
-from pinfer_tune.model.quants import BLOCK, Floats, Precision, dequantise, pad, quantise
+from pinfer_tune.model.weight_types import BLOCK, Floats, Precision, dequantise, pad, quantise
 
 _CERTAIN = 1000  # a logit that no useful LLAMA_SPARSE_PRED_THRESHOLD reaches
 _LEAST_ERROR = 0.01  # of the gates' RMS, so that a perfect estimate still fits f16

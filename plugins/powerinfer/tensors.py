@@ -17,10 +17,10 @@ from pinfer_tune.plugins.powerinfer.describe import (
 from pinfer_tune.plugins.powerinfer.predictor import Predictor
 from pinfer_tune.plugins.powerinfer.weights import slabs, vector
 
-from pinfer_tune.model.packing import layer_vectors, qkv_rows
-from pinfer_tune.model.quants import BLOCK, Bytes, Floats, Precision, Quant, quantise
-from pinfer_tune.model.store import Store
+from pinfer_tune.model.weight_types import BLOCK, Bytes, Floats, Precision, Quant, quantise
 from pinfer_tune.sparsity.sample import LayerWeights
+from pinfer_tune.store.layout import layer_vectors, qkv_rows
+from pinfer_tune.store.store import Store
 
 Part = Literal["gate", "up", "down"]
 Parts = Iterator[NDArray[Any]]

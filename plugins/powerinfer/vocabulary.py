@@ -8,10 +8,10 @@ import numpy as np
 import tokenizers
 from pinfer_tune.plugins.powerinfer.container import Value
 
-from pinfer_tune.errors import InputError
 from pinfer_tune.model.checkpoint import TextConfig
-from pinfer_tune.model.store import Store
 from pinfer_tune.model.vocabulary import SPACE, Kind
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.errors import InputError
 
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 

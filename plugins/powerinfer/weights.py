@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from pinfer_tune.model.blocks import PANEL
-from pinfer_tune.model.packing import qkv_rows
-from pinfer_tune.model.quants import Floats
-from pinfer_tune.model.store import Store
-from pinfer_tune.units import round_up
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.layout import qkv_rows
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.units import round_up
 
 _SLAB_VALUES = 1 << 20
 

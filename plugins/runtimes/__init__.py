@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfer_tune.plugin import hookimpl
-from pinfer_tune.runtime.program import Job, Program
+from pinfer_tune.targets.external.program import Job, Program
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Shipped:
     name: str
 
     def open(self, job: Job) -> Program:
-        from pinfer_tune.runtime.described import DescribedProgram
+        from pinfer_tune.targets.external.described import DescribedProgram
 
         return DescribedProgram(Path(__file__).with_name(f"{self.name}.toml"), job)
 

@@ -1,7 +1,7 @@
 import pytest
 from support import need
 
-from pinfer_tune import registry
+from pinfer_tune.hooks import registry
 
 
 @pytest.fixture(scope="module", params=["opencl", "onnx"])

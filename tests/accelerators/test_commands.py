@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from support import cli, cli_json, make_checkpoint, need, refusal, watched
 
-from pinfer_tune import registry
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.checking import Case
 from pinfer_tune.plugin import Layout
-from pinfer_tune.units import MIB
+from pinfer_tune.system.units import MIB
 
 LOSSLESS = ("--quant", "f16", "--context", 128, "--max-kl", 0)
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from support import need
 
-from pinfer_tune import registry
+from pinfer_tune.hooks import registry
 
 MODULES = {"QNN": "onnxruntime_qnn", "OpenVINO": "onnxruntime_ep_openvino"}
 

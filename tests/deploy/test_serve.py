@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from serving import CHAT, COMPLETIONS, KEY_VARIABLE, answer_of, least_mib, serving
 from support import END, cli, cli_json, make_checkpoint, refusal, wait_until
 
-from pinfer_tune.model.store import RECORDS
 from pinfer_tune.serve.running import exposure_warning
 from pinfer_tune.serve.stops import StopScanner
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.store.store import RECORDS
+from pinfer_tune.system.units import KIB, MIB
 
 CONTEXT, QUEUE, KEY = 256, 2, "s3cret"
 BODY_BYTES = 16 * KIB + 36 * CONTEXT

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from serving import CHAT, COMPLETIONS, answer_of, least_mib, serving
 from support import END, cli, need, refusal
 
-from pinfer_tune.units import MIB
+from pinfer_tune.system.units import MIB
 
 KEY, ALLOWED = "s3cret", "https://chat.example"
 ANSWER = "<think>hm</think>OK"

@@ -27,7 +27,7 @@ from repository import Repository
 from support import TEMPLATE, cli, make_checkpoint, need
 
 from pinfer_tune.cli.main import cli as commands
-from pinfer_tune.tuning.texts import builtin_texts
+from pinfer_tune.deploy.texts import builtin_texts
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -8,7 +8,7 @@ import pytest
 from install.isolation import copy_repository, new_environment, run
 from support import cli_json
 
-from pinfer_tune import native
+from pinfer_tune.system import native
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])

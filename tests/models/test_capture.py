@@ -9,7 +9,7 @@ import transformers
 from support import all_outputs, cli_json, engine_for, pack, relative_error
 
 import pinfer_tune
-from pinfer_tune.tuning.texts import builtin_texts
+from pinfer_tune.deploy.texts import builtin_texts
 
 LLAMA = {"hidden_size": 64, "intermediate_size": 100, "num_attention_heads": 4}
 NO_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}

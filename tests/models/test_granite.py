@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support import COMMAND, cli_json, need, page_cache_bytes, watched, weight_files
 
-from pinfer_tune.units import GIB, MIB
+from pinfer_tune.system.units import GIB, MIB
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BUDGET = 512 * MIB

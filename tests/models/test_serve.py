@@ -8,7 +8,7 @@ import pytest
 from serving import CHAT, serving
 from support import cli, cli_json
 
-from pinfer_tune.units import KIB, MIB
+from pinfer_tune.system.units import KIB, MIB
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGET, CONTEXT = 176 * MIB, 256

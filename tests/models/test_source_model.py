@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import cli_json, relative_error
 
-from pinfer_tune import registry
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.source_model import SourceModel
 
 from .test_transformers import CONFIGS, SMOL, TOKENS, save_random, their_logits

@@ -7,13 +7,13 @@ import pytest
 from rounding import expected_activations, expected_outputs
 from support import all_outputs, engine_for, need, pack, relative_error
 
-from pinfer_tune import registry
 from pinfer_tune.cost.typical import dense_trace
-from pinfer_tune.engine.compute import SLOTS, Task
 from pinfer_tune.engine.profile import Profile
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import SLOTS, Task
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.store import RECORDS
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.store.store import RECORDS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

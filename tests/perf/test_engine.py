@@ -5,8 +5,8 @@ import pytest
 from support import engine_for, make_checkpoint, pack
 
 from pinfer_tune import Setup
-from pinfer_tune.cores import usable_cores
-from pinfer_tune.units import MIB
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.units import MIB
 
 STREAMED = {"hot_neuron_threshold": 0.2, "cache_size": 8 * MIB, "prefetch_depth": 0}
 RESIDENCY = {

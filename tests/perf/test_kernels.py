@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from pinfer_tune import native, registry
-from pinfer_tune.cores import usable_cores
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.kernels import Shape, ffn_layout, row_products
 from pinfer_tune.model.blocks import matrix_bytes
-from pinfer_tune.units import MIB
+from pinfer_tune.system import native
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.units import MIB
 
 QUANTS = ["f16", "q8_0", "q4_0"]
 SHAPE = Shape(4096, 11008)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rounding import TIGHT, kernel_error
 from support import relative_error
 
-from pinfer_tune import registry
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.checking import Case
 from pinfer_tune.measure.pruning import break_even
 from pinfer_tune.model.pruned import Pruned

@@ -10,7 +10,7 @@ from chat_models import byte_tokenizer
 from pinfer_tune import InputError
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
-from pinfer_tune.units import MIB
+from pinfer_tune.system.units import MIB
 
 CONTEXT = 256
 LONG = "{% set s = '世' * 30000 %}"

@@ -9,8 +9,8 @@ import huggingface_hub
 import pytest
 from support import END, TEMPLATE, edit_config, make_checkpoint, refusal
 
-from pinfer_tune import registry
-from pinfer_tune.errors import InputError
+from pinfer_tune.hooks import registry
+from pinfer_tune.system.errors import InputError
 
 NAME, COMMIT = "someone/model", "c" * 40
 BARE = ("config.json", "model.safetensors", "tokenizer.json")

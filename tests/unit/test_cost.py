@@ -14,20 +14,20 @@ from pinfer_tune.cost.predictor import Predictor
 from pinfer_tune.cost.rates import Compute, Drag, Rates, Storage
 from pinfer_tune.cost.replay import replay
 from pinfer_tune.cost.typical import dense_trace, typical
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.prepare import with_trace
+from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.bandwidth import READ_SIZES
-from pinfer_tune.model.architecture import Architecture
-from pinfer_tune.model.packing import Packing
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.posing import pose
-from pinfer_tune.tuning.prepare import with_trace
-from pinfer_tune.tuning.request import Request
-from pinfer_tune.tuning.screening import Modelled, screen
-from pinfer_tune.tuning.texts import read_texts
-from pinfer_tune.units import MIB
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.search.request import Request
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import MIB
+from pinfer_tune.targets.engine.build import build_problem
+from pinfer_tune.targets.engine.seeds import Modelled, screen
 
 CASES = {
     "experts": ({"kind": "mixtral"}, {}),
@@ -77,8 +77,8 @@ def test_a_trace_that_points_outside_the_model_never_reaches_c(tmp_path):
             Profile(tmp_path / "bad.npz").trace(prepared.store)
 
 
-MOE = Packing(Architecture("moe", 8, 1024, 512, "silu", experts=32, top_k=8), "q8_0", "tile")
-DENSE = Packing(Architecture("dense", 8, 1024, 4096, "silu"), "q8_0", "tile")
+MOE = Packing(ModelSpec("moe", 8, 1024, 512, "silu", experts=32, top_k=8), "q8_0", "tile")
+DENSE = Packing(ModelSpec("dense", 8, 1024, 4096, "silu"), "q8_0", "tile")
 
 
 def token_s(packing, disk_bytes_per_s, drag_s=0.0, **knobs):
@@ -118,10 +118,12 @@ def test_look_ahead_gains_less_where_reads_drag_on_compute():
 def test_a_model_that_is_wrong_about_threads_does_not_choose_them_for_every_seed(
     streaming, monkeypatch
 ):
-    monkeypatch.setattr("pinfer_tune.tuning.fitting.usable_cores", lambda: 2)
+    monkeypatch.setattr("pinfer_tune.deploy.budget.usable_cores", lambda: 2)
     monkeypatch.setattr(Modelled, "rate", lambda _, params: 100 / params.threads)
     setup = Setup(quant="f16", max_kl=0, knobs={"hot_neuron_threshold": 0.3})
-    problem, _ = pose(Request(str(streaming[0]), Path()), setup, read_texts(None), Reporter())
+    problem, _ = build_problem(
+        Request(str(streaming[0]), Path()), setup, read_texts(None), Reporter()
+    )
     threads = [seed["threads"] for seed in screen(problem, 50, 2, 0).seeds]
     assert threads[:4] == [1, 2, 1, 2]
 

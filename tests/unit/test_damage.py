@@ -23,13 +23,14 @@ from support import (
     stored_trials,
 )
 
-from pinfer_tune import InputError, RunError, Setup, load, worker
+from pinfer_tune import InputError, RunError, Setup, load
 from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.model.reorder import by_frequency
-from pinfer_tune.progress import Reporter
 from pinfer_tune.sparsity.sample import LayerWeights
+from pinfer_tune.store.reorder import by_frequency
+from pinfer_tune.system import worker
+from pinfer_tune.system.progress import Reporter
 
 TOKENS = [3, 250, 77, 3]
 STREAMED = {"hot_neuron_threshold": 0, "cache_size": 100_000, "prefetch_depth": 1}
@@ -115,7 +116,7 @@ def test_a_running_engine_goes_on_once_its_model_is_back(model, store, backend):
 
 @pytest.mark.usefixtures("in_process")
 def test_a_repair_packs_only_what_is_damaged(tmp_path, monkeypatch):
-    from pinfer_tune.model.packer import Packer
+    from pinfer_tune.store.conversion import Packer
 
     model = make_checkpoint(tmp_path / "model", num_hidden_layers=4, intermediate_size=4096)
     store, packed, expert = pack(model, tmp_path), set(), Packer.expert

@@ -1,8 +1,8 @@
 import pytest
 
 from pinfer_tune import InputError
-from pinfer_tune.files import MAX_TEXT_BYTES, atomic_file, read_text
-from pinfer_tune.tuning.texts import builtin_texts, read_texts
+from pinfer_tune.deploy.texts import builtin_texts, read_texts
+from pinfer_tune.system.files import MAX_TEXT_BYTES, atomic_file, read_text
 
 TEXT = "Grüße, 世界 and a few more plain words\nsecond line\n"
 

@@ -12,17 +12,17 @@ from safetensors.numpy import load_file
 from support import all_outputs, cli, cli_json, engine_for, pack, refusal, relative_error
 
 from pinfer_tune import Setup, Tuned
+from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.engine.assembly import open_engine
-from pinfer_tune.engine.params import Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.progress import Reporter
+from pinfer_tune.results.tuned import RuntimeTuned, find_any_tuned
+from pinfer_tune.results.written import WrittenFiles
+from pinfer_tune.search.driver import result_of
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
-from pinfer_tune.tuning.conduct import result_of
-from pinfer_tune.tuning.deploy import deployment
-from pinfer_tune.tuning.source_loss import source_loss
-from pinfer_tune.tuning.tuned import RuntimeTuned, find_any_tuned
-from pinfer_tune.tuning.written import WrittenFiles
+from pinfer_tune.system.progress import Reporter
 
 TESTS = Path(__file__).parents[1]
 SAMPLES = sorted(path.parent for path in TESTS.glob("formats/*/*/logits.npy"))

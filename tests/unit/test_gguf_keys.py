@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf_files import convert, fuse, with_keys
 from support import all_outputs, edit_config, engine_for, make_checkpoint, pack
 
-from pinfer_tune import registry
-from pinfer_tune.errors import InputError
+from pinfer_tune.hooks import registry
+from pinfer_tune.system.errors import InputError
 
 YARN_KEYS = {
     ".rope.scaling.type": "yarn",

@@ -7,9 +7,9 @@ from support import make_checkpoint
 from tokenizer_files import LINES, PIECES, read, trained_sentence_piece
 from tokenizers.pre_tokenizers import ByteLevel
 
-from pinfer_tune.chat.template import ChatTemplate
-from pinfer_tune.errors import InputError
+from pinfer_tune.model.chat.template import ChatTemplate
 from pinfer_tune.model.prompts import PromptLimits
+from pinfer_tune.system.errors import InputError
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 BYTES = sorted(ByteLevel.alphabet())

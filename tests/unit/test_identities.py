@@ -5,7 +5,7 @@ from gguf_files import convert, with_keys
 from relu_models import opt
 from support import edit_config, make_checkpoint
 
-from pinfer_tune import registry
+from pinfer_tune.hooks import registry
 
 YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
 WHOLE_SCALE = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.9}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pinfer_tune.passwords import masked_command, masked_output, secrets_of
+from pinfer_tune.system.passwords import masked_command, masked_output, secrets_of
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import os
 import pytest
 from support import cli, cli_json
 
-from pinfer_tune import native
+from pinfer_tune.system import native
 
 EXTRA = """
 import sys

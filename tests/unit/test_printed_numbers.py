@@ -2,8 +2,8 @@
 
 import pytest
 
-from pinfer_tune.errors import RunError
 from pinfer_tune.measure.reading import Reading
+from pinfer_tune.system.errors import RunError
 
 SPEED = r"([0-9.]+) tok/s"
 

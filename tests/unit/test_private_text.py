@@ -7,9 +7,9 @@ import pytest
 from support import cli, cli_json
 
 from pinfer_tune import Setup
+from pinfer_tune.deploy.load import deployment
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.deploy import deployment
+from pinfer_tune.system.progress import Reporter
 
 SEARCH = ("--quant", "f16", "--context", 64, "--time", 1, "--trials", 1)
 NOTES = "".join(f"Patient {number} has diagnosis {number * 7919}.\n" for number in range(120))

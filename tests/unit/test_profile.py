@@ -4,14 +4,14 @@ from pinfer_tune.plugins.synthetic import WORKLOAD, SyntheticWeights
 from support import engine_for, make_checkpoint, make_params, pack
 
 from pinfer_tune import InputError
+from pinfer_tune.deploy.profiler import make_profile
+from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.plugin import Layout
-from pinfer_tune.progress import Reporter
-from pinfer_tune.tuning.profiler import make_profile
-from pinfer_tune.tuning.texts import Texts
+from pinfer_tune.system.progress import Reporter
 
 TEXTS = Texts("All work and no play makes a dull day. " * 14, "Something else entirely.")
 

@@ -12,8 +12,8 @@ from support import make_params
 from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency, pin_clusters
-from pinfer_tune.model.direct import DirectReader
 from pinfer_tune.plugin import SLOTS, Layout
+from pinfer_tune.store.direct import DirectReader
 
 LAYERS = 4
 LAYOUT = Layout("q8_0", "neuron", "relu", True, hidden=200, experts=2, expert_neurons=23)

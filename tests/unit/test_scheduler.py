@@ -11,24 +11,24 @@ from damage import contents, flip
 from made_up import Card, PacedCard, PacedCpu
 from support import all_outputs, engine_for, make_checkpoint, make_params, pack, relative_error
 
-from pinfer_tune import registry
 from pinfer_tune.cost import rates
 from pinfer_tune.cost.rates import Compute
 from pinfer_tune.cost.split import Planner
 from pinfer_tune.cost.typical import dense_trace
-from pinfer_tune.engine import scheduler
+from pinfer_tune.deploy.budget import Fitter
+from pinfer_tune.deploy.options import Knobs
+from pinfer_tune.engine.accelerator import scheduler
+from pinfer_tune.engine.accelerator.lane import Lane
+from pinfer_tune.engine.accelerator.placement import Offload, Placement
 from pinfer_tune.engine.clusters import Clustering, Ranking
-from pinfer_tune.engine.lane import Lane
 from pinfer_tune.engine.memory import MemoryModel
-from pinfer_tune.engine.placement import Offload, Placement
-from pinfer_tune.errors import OutOfMemoryError, RunError
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.timeline import Timeline
 from pinfer_tune.plugin import Layout
 from pinfer_tune.search.coordinates import Point
-from pinfer_tune.tuning.fitting import Fitter
-from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.tuning.split_space import SplitSpace
-from pinfer_tune.units import MIB
+from pinfer_tune.system.errors import OutOfMemoryError, RunError
+from pinfer_tune.system.units import MIB
+from pinfer_tune.targets.engine.split_space import SplitSpace
 
 ALL = 1 << 30
 NEURONS, LAYERS = 4096, 4

@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 from support import all_outputs, engine_for, make_checkpoint, make_params, pack, relative_error
 
-from pinfer_tune import Setup, registry
+from pinfer_tune import Setup
+from pinfer_tune.deploy import prepare
+from pinfer_tune.deploy.calibrating import calibrated
+from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.calibration import Curves
-from pinfer_tune.progress import Reporter
+from pinfer_tune.hooks import registry
 from pinfer_tune.sparsity.dials import SparsityDial
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.sparsity.settle import settle
-from pinfer_tune.tuning import prepare
-from pinfer_tune.tuning.calibrating import calibrated
-from pinfer_tune.tuning.texts import builtin_texts
+from pinfer_tune.system.progress import Reporter
 
 SELECTORS = ["exact", "gate", "two_step", "low_rank", "low_bit"]
 MODELS = {"silu": {}, "relu": {"hidden_act": "relu"}, "experts": {"kind": "mixtral"}}

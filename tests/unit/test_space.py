@@ -6,18 +6,19 @@ import numpy as np
 import optuna
 import pytest
 
-from pinfer_tune import InputError, registry
+from pinfer_tune import InputError
+from pinfer_tune.deploy.budget import Fitter
+from pinfer_tune.deploy.options import Knobs
 from pinfer_tune.engine.memory import MemoryModel
-from pinfer_tune.model.architecture import Architecture, Transformer
-from pinfer_tune.model.packing import Packing
+from pinfer_tune.hooks import registry
+from pinfer_tune.model.spec import ModelSpec, Transformer
 from pinfer_tune.search.coordinates import Point
-from pinfer_tune.tuning.fitting import Fitter
-from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.tuning.space import Space, Spaces
-from pinfer_tune.units import MIB
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.units import MIB
+from pinfer_tune.targets.engine.space import Space, Spaces
 
 SHAPE = Transformer(49155, 16, 8, 64, (1.0,) * 32, 1e-6, 1, True, 4096)
-MODEL = Architecture("granitemoe", 24, 1024, 512, "silu", experts=32, top_k=8, transformer=SHAPE)
+MODEL = ModelSpec("granitemoe", 24, 1024, 512, "silu", experts=32, top_k=8, transformer=SHAPE)
 
 
 def fitter(budget_mib):

@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 from support import make_checkpoint, pack
 
 from pinfer_tune import InputError
-from pinfer_tune.memo import digest
 from pinfer_tune.model import blocks
-from pinfer_tune.model.quants import quantise
-from pinfer_tune.model.store import Store
+from pinfer_tune.model.weight_types import quantise
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.memo import digest
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
@@ -28,7 +28,9 @@ def test_both_layouts_hold_exactly_ggufs_values(quant):
 
 @pytest.mark.parametrize("record", ["tile", "neuron"])
 def test_records_hold_each_neurons_weights(tmp_path, monkeypatch, record):
-    monkeypatch.setattr("pinfer_tune.model.packer._SLAB_VALUES", 64 * 76)  # several slabs an expert
+    monkeypatch.setattr(
+        "pinfer_tune.store.conversion._SLAB_VALUES", 64 * 76
+    )  # several slabs an expert
     model = make_checkpoint(tmp_path / "model", "granitemoe")
     store, tensors = pack(model, tmp_path, "f16", record), load_file(model / "model.safetensors")
     layout, layer, expert = store.layout, 2, 3

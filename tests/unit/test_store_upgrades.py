@@ -13,13 +13,14 @@ from click.testing import CliRunner
 from damage import contents, flip, hide
 from support import all_outputs, cli, engine_for, make_checkpoint, pack, relative_error
 
-from pinfer_tune import InputError, registry
+from pinfer_tune import InputError
 from pinfer_tune.cli.cache import cache
-from pinfer_tune.model import store as stores
-from pinfer_tune.model.pack import ensure_store
-from pinfer_tune.model.packing import Packing
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.progress import Reporter
+from pinfer_tune.store import store as stores
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.packer import ensure_store
+from pinfer_tune.system.progress import Reporter
 
 TOKENS = [3, 250, 77]
 FORMATS = Path(__file__).parents[1] / "formats"

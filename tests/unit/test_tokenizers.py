@@ -10,9 +10,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from support import END, cli_json, edit_config, make_checkpoint, pack, refusal
 from tokenizer_files import LINES, PIECES, add_tokens, read, with_sentence_piece, write_json
 
-from pinfer_tune import registry
-from pinfer_tune.errors import InputError
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.system.errors import InputError
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import pytest
 
 from pinfer_tune import InputError
-from pinfer_tune.units import GIB, MIB, format_size, parse_duration, parse_size
+from pinfer_tune.system.units import GIB, MIB, format_size, parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

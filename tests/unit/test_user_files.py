@@ -10,13 +10,13 @@ import pytest
 
 from pinfer_tune import InputError
 from pinfer_tune.cli.main import cli
-from pinfer_tune.files import read_json, read_json_value
-from pinfer_tune.runtime.description import read_description
-from pinfer_tune.runtime.knobs import Knob
-from pinfer_tune.tuning.setup import Knobs
-from pinfer_tune.tuning.texts import read_texts
-from pinfer_tune.tuning.tuned import find_any_tuned
-from pinfer_tune.units import MIB
+from pinfer_tune.deploy.options import Knobs
+from pinfer_tune.deploy.texts import read_texts
+from pinfer_tune.results.tuned import find_any_tuned
+from pinfer_tune.system.files import read_json, read_json_value
+from pinfer_tune.system.units import MIB
+from pinfer_tune.targets.external.description import read_description
+from pinfer_tune.targets.external.knobs import Knob
 
 FORMATS = Path(__file__).parents[1] / "formats" / "1"
 OPTIONS = 'schema_version = 1\nmemory = "512 MiB"\nmax_kl = 0.02\n\n[set]\nthreads = 2\n'

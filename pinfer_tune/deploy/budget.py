@@ -1,0 +1,215 @@
+"""Knob values that fit the memory budget, and the default config."""
+
+import math
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+from pinfer_tune.engine.accelerator.placement import Offload, Placement
+from pinfer_tune.engine.clusters import Counts, Ints, Ranking
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.memory import MemoryModel, MemoryPlan
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import MIB, format_size
+
+_DEFAULT_CLUSTER, _DEFAULT_THRESHOLD, _DEFAULT_DEPTH = 64, 0.85, 2
+_MODEST = 8  # where memory is short, this part of it goes to letting the split move
+_BELOW_ALL = 0.9999
+_RANKED_CLUSTERS = 1 << 18  # rankings are kept for reuse until they hold this many
+
+
+def too_small(budget_bytes: int, needed_bytes: int, context: int | None) -> InputError:
+    where = f" with a context of {context}" if context else ""
+    return InputError(
+        f"a memory budget of {format_size(budget_bytes)} is too small for this setup{where}: "
+        f"the minimum is {math.ceil(needed_bytes / MIB)} MiB"
+    )
+
+
+class Fitter:
+    def __init__(self, memory: MemoryModel, budget_bytes: int, counts: Counts | None) -> None:
+        self.memory = memory
+        self.budget_bytes = budget_bytes
+        self._counts = counts
+        self._rankings: dict[int, Ranking] = {}
+        self._placed: tuple[object, Placement] | None = None
+
+    def within(self, budget_bytes: int) -> "Fitter":
+        other = copy(self)
+        other.budget_bytes = budget_bytes
+        return other
+
+    def offloading(self, offloads: Mapping[str, Offload]) -> "Fitter":
+        other = copy(self)
+        other.memory = replace(self.memory, offloads=offloads)
+        return other
+
+    def ranking(self, cluster_size: int) -> Ranking:
+        if cluster_size not in self._rankings:
+            if sum(len(ranking.order) for ranking in self._rankings.values()) > _RANKED_CLUSTERS:
+                self._rankings.clear()
+            self._rankings[cluster_size] = Ranking(
+                self.memory.clustering(cluster_size), self._counts
+            )
+        return self._rankings[cluster_size]
+
+    def placement(self, params: Params) -> Placement:
+        key = (params.accelerator, params.cluster_size, params.vram_size, params.shared_size)
+        if not self._placed or self._placed[0] != (key, params.cpu_layers, params.selector):
+            size = params.cluster_size
+            placement = Placement(self.memory.clustering(size), self.ranking(size), params)
+            self._placed = (key, params.cpu_layers, params.selector), placement
+        return self._placed[1]
+
+    def _hot_bytes(self, params: Params) -> Ints:
+        """Of the host's memory, by the number of hot clusters."""
+        if not params.accelerator:
+            return self.ranking(params.cluster_size).hot_bytes
+        return self.placement(params).host_bytes(self.memory.offloads[params.accelerator].processor)
+
+    def plan(self, params: Params) -> MemoryPlan:
+        hot = self.ranking(params.cluster_size).hot(params.hot_neuron_threshold)
+        slots = self.memory.clustering(params.cluster_size).slots(params.cache_size, hot)
+        return self.memory.plan(params, int(self._hot_bytes(params)[hot]), slots)
+
+    def fits(self, params: Params) -> bool:
+        in_vram = not params.accelerator or params.vram_size <= self.vram_room(params)
+        return in_vram and self.plan(params).total_bytes <= self.budget_bytes
+
+    def vram_room(self, params: Params) -> int:
+        """What --vram leaves for clusters."""
+        vram_bytes = self.memory.offloads[params.accelerator].vram_bytes
+        return vram_bytes - self.memory.device_scratch_bytes(params)
+
+    def least_vram(self, params: Params) -> int:
+        """Room for a cluster, or the config would name an accelerator that holds nothing."""
+        cluster_bytes = int(self.memory.clustering(params.cluster_size).sizes.max())
+        return math.ceil(cluster_bytes * self.memory.expansion(params.accelerator))
+
+    def most_vram(self, params: Params) -> int:
+        """The largest vram_size that is of use."""
+        memory = self.memory
+        whole = memory.packing.record_bytes * memory.expansion(params.accelerator)
+        rounding = memory.clustering(params.cluster_size).count
+        most = min(self.vram_room(params), math.ceil(whole) + rounding)
+        if memory.offloads[params.accelerator].processor.shares_memory:
+            most = min(most, self.free_bytes(params.model_copy(update={"vram_size": most})))
+        return max(most, self.least_vram(params))
+
+    def least_threshold(self, params: Params) -> float:
+        """Below it, the accelerator's memory would stand partly empty."""
+        if not params.accelerator:
+            return 0
+        full_at = self.placement(params).full_at
+        return min(self.ranking(params.cluster_size).threshold(full_at), _BELOW_ALL)
+
+    def free_bytes(self, params: Params) -> int:
+        """What is left for the hot set and the cache together."""
+        return self.budget_bytes - self.memory.plan(params).total_bytes
+
+    def highest_threshold(self, params: Params) -> float:
+        """The highest that leaves room for `params.cache_size`."""
+        if self.fits(params.model_copy(update={"hot_neuron_threshold": 1})):
+            return 1.0
+        ranking = self.ranking(params.cluster_size)
+        slots = self.memory.clustering(params.cluster_size).slots(params.cache_size, hot=0)
+        room = self.free_bytes(params) - slots * self.memory.slot_cost(params.cluster_size)
+        return ranking.threshold(
+            max(int(self._hot_bytes(params).searchsorted(room, "right")) - 1, 0)
+        )
+
+    def largest_cache(self, params: Params) -> int:
+        """The largest that is of use beside `params.hot_neuron_threshold`."""
+        ranking, clustering = (
+            self.ranking(params.cluster_size),
+            self.memory.clustering(params.cluster_size),
+        )
+        hot = ranking.hot(params.hot_neuron_threshold)
+        room = self.free_bytes(params) - int(self._hot_bytes(params)[hot])
+        slots = max(room // self.memory.slot_cost(params.cluster_size), 1)
+        return min(slots, clustering.count - hot) * clustering.slot_bytes
+
+    def default(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
+        """What a careful person would pick, around the knobs that are fixed."""
+        params = self.nearest(fixed, threshold)
+        if params.accelerator:
+            self._check_vram(params)
+        if not self.fits(params):
+            context = self.memory.context if self.memory.model.transformer else None
+            raise too_small(self.budget_bytes, self.plan(params).total_bytes, context)
+        return params
+
+    def _check_vram(self, params: Params) -> None:
+        name, needed = params.accelerator, max(params.vram_size, self.least_vram(params))
+        if (short := needed - self.vram_room(params)) > 0:
+            vram_bytes = self.memory.offloads[name].vram_bytes
+            raise InputError(
+                f"a --vram of {format_size(vram_bytes)} is too small for this setup on {name}: "
+                f"the minimum is {math.ceil((vram_bytes + short) / MIB)} MiB"
+            )
+
+    def nearest(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
+        """The default if one fits, and otherwise the config that passes the budget by least."""
+        tried = []
+        for params in self.candidates(fixed, threshold):
+            if self.fits(params):
+                return params
+            tried.append(params)
+        return min(tried, key=lambda params: self.plan(params).total_bytes)
+
+    def candidates(
+        self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD
+    ) -> Iterator[Params]:
+        """The best first, then ever smaller ones."""
+        model, layout = self.memory.model, self.memory.layout
+        usual = layout.expert_neurons if model.top_k else _DEFAULT_CLUSTER
+        size = min(max(usual, layout.record_neurons), layout.expert_neurons)
+        common = {"cache_size": 0, "hot_neuron_threshold": 1, "threads": usable_cores()}
+        if accelerator := fixed.get("accelerator"):
+            common |= self.memory.offloads[accelerator].start
+        if fixed.get("hot_neuron_threshold", 1) == 1:
+            # With nothing to read, a ReLU's kernel skips neurons without a copy of the gate.
+            whole = {"cluster_size": size, "prefetch_depth": 0, "selector": model.selectors[0]}
+            yield self.offloaded(Params(**{**common, **whole, **fixed}), fixed)
+        for selector in reversed(model.selectors):
+            records = size // layout.record_neurons
+            for shift in range(records.bit_length()):
+                cluster_size = (records >> shift) * layout.record_neurons
+                streamed = {
+                    "cluster_size": cluster_size,
+                    "prefetch_depth": _DEFAULT_DEPTH,
+                    "selector": selector,
+                }
+                params = self.offloaded(Params(**{**common, **streamed, **fixed}), fixed)
+                yield self._divide(params, fixed, threshold)
+
+    def offloaded(self, params: Params, fixed: Mapping[str, Any]) -> Params:
+        """Fills the accelerator. The host keeps copies in what a whole model leaves it."""
+        if not params.accelerator:
+            return params
+        records, memory = self.memory.packing.record_bytes, self.memory
+        expansion, size = memory.expansion(params.accelerator), self.most_vram(params)
+        whole = params.model_copy(update={"vram_size": size, "hot_neuron_threshold": 1})
+        modest = max(self.free_bytes(whole), 0) // _MODEST
+        if memory.offloads[params.accelerator].processor.shares_memory:
+            size = min(size, max(self.free_bytes(whole) - records, modest, self.least_vram(params)))
+        size = fixed.get("vram_size", size)
+        whole = whole.model_copy(update={"vram_size": size, "shared_size": 0})
+        left = self.budget_bytes - self.plan(whole).total_bytes
+        shared = min(math.ceil(size / expansion), left if left >= 0 else modest)
+        return params.model_copy(
+            update={"vram_size": size, "shared_size": fixed.get("shared_size", shared)}
+        )
+
+    def _divide(self, params: Params, fixed: Mapping[str, Any], threshold: float) -> Params:
+        """Gives the hot set up to half of the free memory, and the cache the rest."""
+        if "hot_neuron_threshold" not in fixed:
+            cache_size = fixed.get("cache_size", max(self.free_bytes(params) // 2, 0))
+            highest = self.highest_threshold(params.model_copy(update={"cache_size": cache_size}))
+            threshold = max(threshold, self.least_threshold(params))
+            params = params.model_copy(update={"hot_neuron_threshold": min(threshold, highest)})
+        if "cache_size" not in fixed:
+            params = params.model_copy(update={"cache_size": self.largest_cache(params)})
+        return params

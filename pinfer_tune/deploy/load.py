@@ -1,0 +1,343 @@
+"""From what the user names, a model or a tuned config, to an engine that fits its budget."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from pinfer_tune.deploy.activation import check_activation
+from pinfer_tune.deploy.budget import Fitter, too_small
+from pinfer_tune.deploy.lossy_budget import asked_loss, held_to_budget
+from pinfer_tune.deploy.offloading import AcceleratorPlanner, checked, processor_of
+from pinfer_tune.deploy.options import Knobs, Setup
+from pinfer_tune.deploy.prepare import (
+    Prepared,
+    TunedWeights,
+    check_applies,
+    choose_context,
+    pack,
+    with_profile,
+)
+from pinfer_tune.deploy.source import local_files, may_differ
+from pinfer_tune.deploy.texts import read_texts
+from pinfer_tune.deploy.wish import RequestedKnobs
+from pinfer_tune.engine.assembly import EngineSpec
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LossyKnob, Params
+from pinfer_tune.engine.support import lacking, lossy_selector
+from pinfer_tune.hooks import registry
+from pinfer_tune.measure.backends import vet
+from pinfer_tune.measure.device import Device, same_memory, this_device
+from pinfer_tune.measure.probe import process_footprint
+from pinfer_tune.model.prompts import Prompt
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.results.tuned import Tuned, find_tuned
+from pinfer_tune.store import catalog
+from pinfer_tune.store.store import Store, open_store, store_name
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import MIB, format_size
+
+Fixed = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    prepared: Prepared
+    spec: EngineSpec
+    tuned: Tuned | None
+
+
+def device_warning(tuned_on: Device) -> str | None:
+    """None on the kind of device that a config was tuned on."""
+    here = this_device()
+    differences = [
+        f"{name}: {getattr(tuned_on, name)} there, {getattr(here, name)} here"
+        for name in ("cpu", "machine", "system", "isa", "cores")
+        if getattr(tuned_on, name) != getattr(here, name)
+    ]
+    if not same_memory(tuned_on.memory_bytes, here.memory_bytes):
+        sizes = [format_size(device.memory_bytes) for device in (tuned_on, here)]
+        differences.append(f"memory: {sizes[0]} there, {sizes[1]} here")
+    if not differences:
+        return None
+    return (
+        f"this config was tuned on another kind of device ({'; '.join(differences)}), "
+        "so its speed does not apply; tune again here for the best one"
+    )
+
+
+def _roots(tuned: Tuned, setup: Setup) -> list[Path]:
+    """The folders in which the config's store may lie."""
+    if setup.store_dir:
+        return [setup.store_dir]
+    return [Path(tuned.store.folder), catalog.root_of(None)]
+
+
+def _store_folder(tuned: Tuned, setup: Setup) -> Path | None:
+    key = tuned.store
+    name = store_name(key.weights, key.quant, key.record, key.order)
+    return next(filter(Path.is_dir, (root / name for root in _roots(tuned, setup))), None)
+
+
+def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Prepared:
+    """Finds the tuned config's store, or packs it again."""
+    key = tuned.store
+    for asked, stored in (
+        (setup.quant, key.quant),
+        (knobs.record, key.record),
+        (knobs.order, key.order),
+    ):
+        if asked not in (None, stored):
+            raise InputError(
+                f"this config was tuned for {stored}; to use {asked}, tune the model again"
+            )
+    backend = setup.backend or tuned.cpu_backend or tuned.backend
+    context = setup.context or tuned.budget.context
+    budget = tuned.budget.memory_bytes if setup.memory_bytes is None else setup.memory_bytes
+
+    roots, folder = _roots(tuned, setup), _store_folder(tuned, setup)
+    store = open_store(folder, tuned.model) if folder else None
+    if store and store.manifest.weights != key.weights:
+        raise InputError(f"the store {store.folder} holds other weights than the tuned ones")
+    if store and not may_differ(tuned.model, store.folder):
+        check_applies(setup, store.architecture, reporter)
+        context = choose_context(store.architecture, context, reporter)
+        if not lacking(registry.backend(backend), store.packing):
+            vet(backend, store.packing.layouts)
+        process_bytes, _ = process_footprint(store.tokenizer)
+        prepared = Prepared(tuned.model, store, backend, context, budget, process_bytes)
+        check_activation(prepared)
+        return prepared
+
+    root = store.folder.parent if store else next(filter(Path.is_dir, roots), roots[-1])
+    again = Setup(
+        # Only the caller knows the least that the tuned knobs need, so it refuses a lower budget.
+        memory_bytes=max(budget, tuned.budget.memory_bytes),
+        context=context,
+        quant=None if key.quant == "own" else key.quant,
+        backend=backend,
+        knobs={"record": key.record, "order": key.order},
+        store_dir=root,
+    )
+    read_as = store.architecture if store and tuned.schema_version == 1 else None
+    wanted = TunedWeights(key.weights, read_as)
+    try:
+        prepared = pack(tuned.model, again, reporter, tuned=wanted)
+    except InputError as error:
+        if store:
+            raise
+        raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
+    if prepared.store.manifest.weights != key.weights:
+        reporter.note(
+            f"Warning: {tuned.model} is read with other settings than when it was tuned, "
+            "so the measured figures do not apply; tune it again for the best speed."
+        )
+    check_applies(setup, prepared.store.architecture, reporter)
+    return replace(prepared, memory_bytes=budget)
+
+
+def _with_tuned_profile(
+    tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
+) -> Prepared:
+    """The folder's own, unless the user gives another, or it is of a model that was misread."""
+    if setup.text or setup.profile or prepared.store.manifest.weights != tuned.store.weights:
+        return with_profile(prepared, read_texts(setup.text), setup.profile, reporter)
+    return replace(prepared, profile=folder / tuned.profile)
+
+
+def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
+    """For an export, which needs the folder's own profile to describe that store."""
+    store = _reopen(tuned, Setup(store_dir=store_dir), Knobs(), reporter).store
+    if store.manifest.weights != tuned.store.weights:
+        raise InputError(
+            f"the release that tuned this config misread {tuned.model}, so its hot set is wrong; "
+            "tune it again"
+        )
+    return store
+
+
+def _with_accelerator(
+    tuned: Tuned, prepared: Prepared, wish: RequestedKnobs, fixed: Fixed, reporter: Reporter
+) -> tuple[Prepared, Fixed]:
+    """The CPU stands in for a tuned accelerator that is missing, unless the user named it."""
+    name = tuned.params.accelerator if wish.free else wish.named
+    if name and name != tuned.params.accelerator:
+        kept = tuned.params.model_dump(include={"selector", "sparsity", "cluster_size"})
+        return AcceleratorPlanner.finding(wish, reporter).prepared(prepared, kept | fixed), fixed
+    try:
+        if name:
+            processor, was = processor_of(name), tuned.processor
+            if wish.free and processor.kind == "cpu" and was and was.kind != "cpu":
+                raise InputError(f"it was tuned on a {was}, and finds only a {processor}")
+            asked, limit = wish.on_cpu.vram_bytes, tuned.budget.vram_bytes
+            vram_bytes = limit if asked is None and processor == was else asked
+            offload = checked(name, processor, prepared.store.packing, vram_bytes, reporter)
+            if asked is None and limit is not None:  # another device may lower it, but not lift it
+                offload = replace(offload, vram_bytes=min(offload.vram_bytes, limit))
+            return replace(prepared, offloads={name: offload}), fixed
+    except (InputError, RunError) as error:
+        if wish.named:
+            raise
+        reporter.note(f"Warning: running without {name}, so not at the tuned speed: {error}.")
+    wish.warn_of_idle_knobs(reporter)
+    return prepared, fixed | {"accelerator": ""}
+
+
+def _overrides(tuned: Tuned, setup: Setup, fixed: Fixed, model: ModelSpec) -> Fixed:
+    """The user's knobs, with what they imply for the tuned lossy ones."""
+    if asked_loss(setup, model) == 0 and tuned.params.lossy:
+        lossless = model.selectors[0 if tuned.params.hot_neuron_threshold == 1 else -1]
+        return {"selector": lossless, "sparsity": (), "routing_slack": (), **fixed}
+    if "selector" in fixed and not lossy_selector(fixed["selector"]):
+        return {"sparsity": (), **fixed}
+    return fixed
+
+
+def _with_selector(
+    prepared: Prepared, fixed: Fixed, setup: Setup, reporter: Reporter
+) -> tuple[Prepared, Fixed]:
+    if not lossy_selector(fixed.get("selector", "dense")):
+        return prepared, fixed
+    from pinfer_tune.deploy.lossy import with_selector  # a tuned config runs without it
+
+    return with_selector(prepared, fixed, setup, read_texts(setup.text), reporter)
+
+
+def _shrunk(params: Params, fitter: Fitter) -> Params:
+    """The hot set and the cache give way in proportion, so that the tuned balance stays."""
+    plan = fitter.plan(params)
+    share = plan.cache_bytes / max(plan.cache_bytes + plan.hot_bytes, 1)
+    cache_size = int(share * max(fitter.free_bytes(params), 0))
+    highest = fitter.highest_threshold(params.model_copy(update={"cache_size": cache_size}))
+    threshold = min(highest, params.hot_neuron_threshold)
+    params = params.model_copy(update={"hot_neuron_threshold": threshold})
+    return params.model_copy(update={"cache_size": fitter.largest_cache(params)})
+
+
+def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Params:
+    """The nearest that there is, if nothing fits."""
+    sizes = {"cache_size", "hot_neuron_threshold"}
+    swapped = params.accelerator != tuned.params.accelerator
+    balanced = params.hot_neuron_threshold < 1 and not (swapped or sizes & set(fixed))
+    if balanced and not (params.accelerator or fitter.fits(params)):
+        return _shrunk(params, fitter)
+    refitted = ACCELERATOR_KNOBS if swapped else ("vram_size", "shared_size")
+    kept = params.model_dump(exclude={*sizes, *refitted})
+    return fitter.nearest(kept | fixed, tuned.params.hot_neuron_threshold)
+
+
+def _check_fit(params: Params, fitter: Fitter, startup_bytes: int) -> None:
+    """Loading the tokenizer can take more than running does, so that sets a minimum too."""
+    if startup_bytes > fitter.budget_bytes:
+        needed = max(startup_bytes, fitter.plan(params).total_bytes)
+        raise too_small(fitter.budget_bytes, needed, None)
+    fitter.default(params.model_dump())  # with every knob fixed, it can only refuse
+
+
+def _tuned_params(
+    tuned: Tuned, prepared: Prepared, fixed: Fixed, server_bytes: int, reporter: Reporter
+) -> Params:
+    if abs(prepared.process_bytes - tuned.memory.process_bytes) <= MIB:  # the probe's own noise
+        prepared = replace(prepared, process_bytes=tuned.memory.process_bytes)
+    prepared = replace(prepared, process_bytes=prepared.process_bytes + server_bytes)
+    startup_bytes = process_footprint(prepared.store.tokenizer)[1] + server_bytes
+    cores = {"threads": min(tuned.params.threads, usable_cores())}
+    params, fitter = tuned.params.model_copy(update=cores | fixed), prepared.fitter()
+    if swapped := params.accelerator != tuned.params.accelerator:
+        others = params.model_dump(exclude=set(ACCELERATOR_KNOBS))
+        params = Params(**others | fixed)
+    prepared.spec(params)
+    offload = prepared.offloads.get(params.accelerator)
+    same_budget = (prepared.memory_bytes, prepared.context, offload and offload.vram_bytes) == (
+        tuned.budget.memory_bytes,
+        tuned.budget.context,
+        tuned.budget.vram_bytes,
+    )
+    as_tuned = same_budget and not swapped and fitter.fits(params)
+    params = params if as_tuned else _refitted(tuned, params, fixed, fitter)
+    _check_fit(params, fitter, startup_bytes)
+    if not as_tuned:
+        causes = ["the setup is not the tuned one"] * (not (same_budget and server_bytes))
+        causes += [f"serving takes {format_size(server_bytes)} of the budget"] * bool(server_bytes)
+        cause = " and ".join(causes)
+        reporter.note(
+            f"{cause[0].upper()}{cause[1:]}, so the cache is now {format_size(params.cache_size)} "
+            f"and the threshold {params.hot_neuron_threshold:g}."
+        )
+    return params
+
+
+def _with_lossy_terms(
+    tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
+) -> tuple[Prepared, Fixed]:
+    """With any calibration that the selector needs. Also gives the user's knobs."""
+    fixed = _overrides(tuned, setup, Knobs.parse(setup.knobs).fixed, prepared.store.architecture)
+    selector = fixed.get("selector", tuned.params.selector)
+    same_model = prepared.store.manifest.weights == tuned.store.weights
+    if tuned.calibration and selector == tuned.params.selector and same_model:
+        return replace(prepared, calibration=folder / tuned.calibration), fixed
+    budget: Fixed = {"max_kl": tuned.budget.max_kl, "max_error": tuned.budget.max_error}
+    unset = {name: value for name, value in budget.items() if getattr(setup, name) is None}
+    kept = {} if selector != tuned.params.selector else {"sparsity": tuned.params.sparsity}
+    fixed = {"selector": selector, **kept, **fixed}
+    return _with_selector(prepared, fixed, replace(setup, **unset), reporter)
+
+
+def held_params(tuned: Tuned, folder: Path, store_dir: Path | None, reporter: Reporter) -> Params:
+    """The config's knobs in the setup that it was tuned for, held to its quality budget."""
+    setup = Setup(store_dir=store_dir)
+    if not (_store_folder(tuned, setup) or local_files(tuned.model)):  # an export may need neither
+        reporter.note("Neither the store nor the model is here, so the loss is not checked.")
+        return tuned.params
+    prepared = _reopen(tuned, setup, Knobs(), reporter)
+    prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
+    prepared, _ = _with_lossy_terms(tuned, folder, prepared, setup, reporter)
+    prepared, fixed = _with_accelerator(tuned, prepared, RequestedKnobs.of(setup), {}, reporter)
+    here = held_to_budget(prepared, tuned.params.model_copy(update=fixed), tuned, setup, reporter)
+    return tuned.params.model_copy(update=here.model_dump(include=set(get_args(LossyKnob))))
+
+
+def deployment(
+    target: str,
+    setup: Setup,
+    reporter: Reporter,
+    *,
+    measured: bool = False,
+    prompt: Prompt | None = None,
+    server_bytes: int = 0,
+) -> Deployment:
+    """With `measured`, there is always a profile, for its evaluation text.
+
+    A `prompt` that cannot run is refused before the model is downloaded and packed.
+    A tuned config leaves `server_bytes` of its budget free.
+    """
+    wish, texts = RequestedKnobs.of(setup), read_texts(setup.text)
+    knobs, on_cpu = wish.knobs, wish.on_cpu
+    if knobs.bounds:
+        raise InputError(f"only `run` searches a range; give {min(knobs.bounds)} one value")
+
+    if found := find_tuned(target):
+        tuned, folder = found
+        prepared = _reopen(tuned, on_cpu, knobs, reporter)
+        prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
+        prepared, fixed = _with_lossy_terms(tuned, folder, prepared, on_cpu, reporter)
+        prepared, fixed = _with_accelerator(tuned, prepared, wish, knobs.fixed | fixed, reporter)
+        params = _tuned_params(tuned, prepared, fixed, server_bytes, reporter)
+        params = held_to_budget(prepared, params, tuned, setup, reporter)
+        if warning := device_warning(tuned.device):
+            reporter.note(f"Warning: {warning}.")
+        return Deployment(prepared, prepared.spec(params), tuned)
+
+    equipper = AcceleratorPlanner.finding(replace(wish, free=False), reporter)
+    prepared, fixed = pack(target, setup, reporter, prompt=prompt), Knobs.parse(on_cpu.knobs).fixed
+    threshold = (
+        fixed.get("hot_neuron_threshold") or prepared.fitter().default(fixed).hot_neuron_threshold
+    )
+    lossy = lossy_selector(fixed.get("selector", "dense")) or fixed.get("routing_slack")
+    if measured or setup.profile or lossy or wish.named or 0 < threshold < 1:
+        prepared = with_profile(prepared, texts, setup.profile, reporter)
+    prepared, fixed = _with_selector(prepared, fixed, on_cpu, reporter)
+    prepared = equipper.prepared(prepared, fixed := knobs.fixed | fixed)
+    params = prepared.spec(prepared.fitter().default(fixed)).params
+    params = held_to_budget(prepared, params, None, setup, reporter)
+    return Deployment(prepared, prepared.spec(params), None)

@@ -1,0 +1,156 @@
+"""Readies the accelerator that the user named, or finds those that could join a search."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pinfer_tune.cost.rates import accelerator_rates, device_rates, on_threads
+from pinfer_tune.cost.split import Planner, Sharing
+from pinfer_tune.deploy.budget import Fitter
+from pinfer_tune.deploy.prepare import BUILTIN, Prepared
+from pinfer_tune.deploy.wish import RequestedKnobs, check_able
+from pinfer_tune.engine.accelerator.placement import Offload
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.support import check_support
+from pinfer_tune.engine.trace import Trace
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Processor
+from pinfer_tune.measure.backends import driver_bytes, survey, vet
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import MIB, format_size
+
+_DEFAULT_VRAM_SHARE, _NO_LIMIT = 0.8, 1 << 50
+_BUILTIN_ROOM = 64 * MIB  # beside the driver
+_PLANNED_TOKENS = 64
+
+
+def processor_of(name: str) -> Processor:
+    registry.accelerator(name)
+    (found,) = survey([name])
+    if not found.processor:
+        raise InputError(f"the backend {name} is unavailable: {found.unavailable}")
+    return found.processor
+
+
+def checked(
+    name: str, processor: Processor, packing: Packing, vram_bytes: int | None, reporter: Reporter
+) -> Offload:
+    check_able(name, packing)
+    most = processor.memory_bytes or _NO_LIMIT
+    if vram_bytes is None:
+        vram_bytes = int(_DEFAULT_VRAM_SHARE * most) // MIB * MIB
+    elif vram_bytes > most:
+        reporter.note(f"Warning: --vram is more than the {format_size(most)} that {name} has.")
+    with reporter.task(f"Checking {name}"):
+        vet(name, packing.layouts, processor)
+        return Offload(processor, vram_bytes, driver_bytes(name, packing.layouts, processor))
+
+
+def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offload:
+    """With the accelerator's rates, and the cost model's knobs for it."""
+    memory, name = fitter.memory, params.accelerator
+    offload, rates = memory.offloads[name], device_rates(memory.backend.name, memory.layout, root)
+    by_group = accelerator_rates(name, memory.layout, offload)
+    group = params.work_group_size or min(
+        by_group, key=lambda size: by_group[size].neuron_s(memory.layout)
+    )
+    planner = Planner(
+        memory.clustering(params.cluster_size),
+        fitter.ranking(params.cluster_size),
+        trace.first(_PLANNED_TOKENS),
+        on_threads(rates.compute, params.threads),
+        by_group[group],
+    )
+    alone = fitter.nearest({"selector": params.selector})
+    cold = max(1 - fitter.free_bytes(alone) / memory.packing.record_bytes, 0)
+    spared = cold * (not offload.processor.shares_memory)
+    layers = planner.cpu_layers(params, spared / max(map(max, rates.storage.bytes_per_s)))
+    start = {
+        "cpu_layers": layers or (),
+        "split": planner.split(),
+        "prefill_split": planner.split(params.chunk_size),
+        "work_group_size": group,
+    }
+    return replace(offload, rates=by_group, start=start, gains=layers is not None)
+
+
+def sharing_of(fitter: Fitter, params: Params) -> Sharing | None:
+    """What the cost model needs to know of a config's accelerator."""
+    if not params.accelerator:
+        return None
+    rates = fitter.memory.offloads[params.accelerator].rates
+    hot = fitter.ranking(params.cluster_size).hot(params.hot_neuron_threshold)
+    device = rates.get(params.work_group_size) or next(iter(rates.values()))
+    return Sharing(device, *fitter.placement(params).shares(hot))
+
+
+@dataclass
+class AcceleratorPlanner:
+    """One that was named must work. For any other that does not, there is a sentence."""
+
+    wish: RequestedKnobs
+    processors: dict[str, Processor]
+    reporter: Reporter
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def finding(cls, wish: RequestedKnobs, reporter: Reporter) -> "AcceleratorPlanner":
+        """An emulated accelerator only takes cores from the CPU's backend, so it must be named."""
+        self = cls(wish, {wish.named: processor_of(wish.named)} if wish.named else {}, reporter)
+        for found in survey(list(registry.accelerators()) if wish.free else ()):
+            if found.processor and not found.emulated:
+                self.processors[found.name] = found.processor
+            elif found.faulty:
+                self._note(f"Going on without {found.name}: {found.unavailable}.")
+        for name, processor in self.processors.items():
+            reporter.note(f"Found {name}: {processor}.")
+        if not self.processors:
+            wish.warn_of_idle_knobs(reporter)
+        return self
+
+    def _note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+            self.reporter.note(sentence)
+
+    def fitter(
+        self,
+        fitter: Fitter,
+        model: str,
+        fixed: Mapping[str, Any],
+        trace_for: Callable[[str], Trace],
+        root: Path,
+    ) -> Fitter:
+        """With each accelerator that can run these knobs."""
+        setup, memory = self.wish.on_cpu, fitter.memory
+        # The built-in workload's own budget has room for nothing else.
+        grows = model == BUILTIN and setup.memory_bytes is None and not memory.offloads
+        budget, ready = fitter.budget_bytes, {}
+        for name, processor in self.processors.items():
+            try:
+                offload = checked(name, processor, memory.packing, setup.vram_bytes, self.reporter)
+                wider = fitter.budget_bytes + grows * (offload.driver_bytes + _BUILTIN_ROOM)
+                tried = fitter.offloading({name: offload}).within(wider)
+                params = tried.default({**fixed, "accelerator": name})
+                check_support(memory.backend, memory.packing, params)
+                with self.reporter.task(f"Measuring {name}"):
+                    ready[name] = _planned(tried, params, trace_for(params.selector), root)
+            except (InputError, RunError) as error:
+                if self.wish.named:
+                    raise
+                self._note(f"Going on without {name}: {error}.")
+                continue
+            budget = max(budget, wider)
+            if not ready[name].gains:
+                self._note(f"By the cost model, {name} makes no layer faster than the CPU alone.")
+        return fitter.offloading(ready).within(budget)
+
+    def prepared(self, prepared: Prepared, fixed: Mapping[str, Any]) -> Prepared:
+        if not self.processors:
+            return prepared
+        root = prepared.store.folder.parent
+        fitter = self.fitter(prepared.fitter(), prepared.model, fixed, prepared.trace_for, root)
+        return replace(prepared, offloads=fitter.memory.offloads, memory_bytes=fitter.budget_bytes)

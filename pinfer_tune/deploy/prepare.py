@@ -1,0 +1,368 @@
+"""The one-off work before an engine can run: checking the budget, packing and profiling."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pinfer_tune.cost.typical import dense_trace
+from pinfer_tune.deploy.activation import check_activation
+from pinfer_tune.deploy.budget import Fitter, too_small
+from pinfer_tune.deploy.options import DEFAULT_CONTEXT, Knobs, Setup
+from pinfer_tune.deploy.profiler import make_profile, retrace
+from pinfer_tune.deploy.source import local_files, note_match
+from pinfer_tune.deploy.texts import Texts, builtin_texts
+from pinfer_tune.deploy.wish import RequestedKnobs, check_able
+from pinfer_tune.engine.accelerator.placement import Offload
+from pinfer_tune.engine.assembly import EngineSpec
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.memory import MemoryModel
+from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile, halves
+from pinfer_tune.engine.support import check_support, lacking, lossy_selector
+from pinfer_tune.engine.trace import Trace
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.selector import stage_shapes
+from pinfer_tune.measure.backends import TRUSTED, fastest_backend, vet
+from pinfer_tune.measure.device import available_memory
+from pinfer_tune.measure.probe import process_footprint
+from pinfer_tune.model.checkpoint import Description, Weights
+from pinfer_tune.model.prompts import Prompt
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.store import catalog
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.store import Store, store_name
+from pinfer_tune.system import worker
+from pinfer_tune.system.archive import is_sound
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import copy_file
+from pinfer_tune.system.memo import cache_folder, digest, remember, remembered
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import MIB, format_size, round_up
+
+BUILTIN = "builtin"
+_DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
+_BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
+
+
+def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
+    offload = offloads.get(params.accelerator)
+    emulated = offload is not None and offload.processor.kind == "cpu"
+    parts = [model.label, f"{params.accelerator} emulated on the CPU" * emulated]
+    return ", ".join(filter(None, parts)) or None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A packed model, and the terms on which it runs."""
+
+    model: str
+    store: Store
+    backend: str  # the CPU's
+    context: int
+    memory_bytes: int
+    process_bytes: int
+    profile: Path | None = None
+    calibration: Path | None = None
+    trace: Path | None = None  # a predictor's, in place of the profile's
+    offloads: Mapping[str, Offload] = field(default_factory=dict)
+
+    def fitter(self) -> Fitter:
+        backend = registry.backend(self.backend)
+        memory = MemoryModel(
+            self.store.packing, backend, self.context, self.process_bytes, self.offloads
+        )
+        counts = Profile(self.profile).counts(self.store) if self.profile else None
+        return Fitter(memory, self.memory_bytes, counts)
+
+    def spec(self, params: Params) -> EngineSpec:
+        check_support(registry.backend(self.backend), self.store.packing, params)
+        return EngineSpec(
+            self.store.folder, self.profile, self.backend, self.context, params, self.calibration
+        )
+
+    def label(self, params: Params) -> str | None:
+        """What qualifies the speeds of this config."""
+        return speed_label(self.store.architecture, params, self.offloads)
+
+    def trace_for(self, selector: str) -> Trace:
+        """What a threshold or routing slack skips is in no trace: it is modelled as computed."""
+        traced = self.trace or self.store.architecture.top_k or selector == "gate_first"
+        path = self.trace or self.profile
+        return (
+            Profile(path).trace(self.store) if traced and path else dense_trace(self.store.packing)
+        )
+
+    def evaluation(self) -> tuple[list[int], list[int]]:
+        assert self.profile
+        return halves(Profile(self.profile).evaluation())
+
+    def reference(self, params: Params) -> EngineSpec:
+        """The same model at the same precision, with nothing skipped, on a backend of our own."""
+        kept = params.model_dump(include={"threads", "chunk_size", "io_depth"})
+        ours = self if self.backend in TRUSTED else replace(self, backend=TRUSTED[0])
+        return ours.spec(
+            ours.fitter().nearest(kept | {"selector": self.store.architecture.selectors[0]})
+        )
+
+
+def choose_context(model: ModelSpec, asked: int | None, reporter: Reporter) -> int:
+    if not model.transformer:
+        return asked or DEFAULT_CONTEXT
+    trained, window = model.transformer.trained_context, model.transformer.sliding_window
+    context = asked or max(min(DEFAULT_CONTEXT, trained, window or trained), 2)
+    if window and context > window:
+        raise InputError(f"this model has a sliding window, so --context can be at most {window}")
+    if context > trained and model.transformer.learned_positions:
+        raise InputError(f"this model has {trained} positions, so --context can be no more")
+    if context > trained:
+        reporter.note(f"Warning: the model was trained for {trained} tokens, less than --context.")
+    return context
+
+
+def check_applies(setup: Setup, model: ModelSpec, reporter: Reporter) -> None:
+    if setup.text and not model.transformer:
+        raise InputError("a replay has its own inputs, so --text does not apply")
+    if model.transformer and setup.max_error and setup.max_kl is None:
+        reporter.note("Warning: --max-error is for replays; this model's budget is --max-kl.")
+    if not model.transformer and setup.max_kl and setup.max_error is None:
+        reporter.note(
+            "Warning: a replay has no logits, so its budget is --max-error, not --max-kl."
+        )
+
+
+def _default_budget() -> int:
+    """It stays put while the free memory only wavers, since another budget is another study."""
+    fresh = int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
+    last = int(remembered("default budget", lambda: str(fresh)))
+    if abs(last - fresh) <= _WAVERING * fresh:
+        return last
+    return int(remember("default budget", str(fresh)))
+
+
+def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: Reporter) -> int:
+    if asked is not None:
+        if asked > (available := available_memory()):
+            reporter.note(
+                f"Warning: --memory is more than the {format_size(available)} that is free."
+            )
+        return asked
+    if name != BUILTIN:
+        return _default_budget()
+    whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
+    records = memory.packing.record_bytes
+    return round_up(
+        memory.plan(next(whole)).total_bytes + int(_BUILTIN_RESIDENT_SHARE * records), MIB
+    )
+
+
+def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) -> None:
+    memory = fitter.memory
+    if fixed.get("hot_neuron_threshold", 1) < 1:  # what it pins is known only with a profile
+        fixed = {**fixed, "hot_neuron_threshold": 0}
+    smallest = Fitter(memory, 0, None)
+    needed = max(startup_bytes, smallest.plan(smallest.nearest(fixed)).total_bytes)
+    if needed > fitter.budget_bytes:
+        raise too_small(
+            fitter.budget_bytes, needed, memory.context if memory.model.transformer else None
+        )
+    check_support(memory.backend, memory.packing, fitter.default(fixed))
+
+
+def _choose_packing(description: Description, setup: Setup, knobs: Knobs) -> Packing:
+    model = description.architecture
+    # Neuron records would quantise a quantised file again, which only the user may ask for.
+    keeps_blocks = not setup.quant and set(description.own_quants.values()) - {"f16"}
+    named = lossy_selector(knobs.fixed.get("selector", "dense"))
+    skips = named or (model.rectified and not keeps_blocks)
+    record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
+    # Only a ReLU's neurons differ much in how often they fire. The built-in ones are in order.
+    skewed = record == "neuron" and model.rectified and description.name != BUILTIN
+    order = knobs.order or ("frequency" if skewed else "original")
+    if setup.quant or not description.own_quants:
+        return Packing(model, setup.quant or "q8_0", record, order)
+    return Packing(model, "own", record, order, description.own_quants)
+
+
+def _ordered(unordered: Prepared, reporter: Reporter) -> Store:
+    """The order is always that of the built-in text, so that one store serves every text."""
+    from pinfer_tune.store.reorder import by_frequency  # a deployed process never packs
+
+    profile = with_profile(unordered, builtin_texts(), None, reporter).profile
+    assert profile
+    store = by_frequency(unordered.store, Profile(profile).counts(unordered.store), reporter)
+    copy_file(profile, store.folder / profile.name)
+    return store
+
+
+@dataclass(frozen=True)
+class Sized:
+    """What a model's headers decide."""
+
+    description: Description
+    fitter: Fitter  # without a profile
+
+
+def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None) -> Sized:
+    """Refuses what cannot work, and downloads no weights."""
+    wish = RequestedKnobs.of(setup)
+    setup, knobs = wish.on_cpu, Knobs.parse(wish.on_cpu.knobs)
+    description = registry.reader(name).describe(name)
+    model, packing = description.architecture, _choose_packing(description, setup, knobs)
+    check_applies(setup, model, reporter)
+    if wish.named:
+        check_able(wish.named, packing)
+    if setup.profile:
+        only_profile(setup.profile)
+    backend = registry.backend(setup.backend or fastest_backend(packing, reporter))
+    if setup.backend and not lacking(backend, packing):
+        vet(backend.name, packing.layouts)
+    context = choose_context(model, setup.context, reporter)
+
+    process_bytes, startup_bytes = process_footprint(description.tokenizer)
+    memory = MemoryModel(packing, backend, context, process_bytes)
+    fitter = Fitter(memory, _choose_budget(name, memory, setup.memory_bytes, reporter), None)
+    _check_budget(fitter, knobs.fixed, startup_bytes)
+    if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
+        tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
+        tokenizer.encode_prompt(prompt, context, fitter.budget_bytes - process_bytes)
+    return Sized(description, fitter)
+
+
+@dataclass(frozen=True)
+class TunedWeights:
+    """What a tuned config knows of the model that it was made for."""
+
+    identity: str
+    read_as: ModelSpec | None = None  # by a release that may have misread it
+
+
+def _check_same(tuned: TunedWeights, description: Description, weights: Weights) -> None:
+    """An identity covers the architecture too, which an earlier release may have misread."""
+    if weights.identity == tuned.identity:
+        return
+    if tuned.read_as and tuned.read_as != description.architecture:
+        with suppress(InputError):
+            as_then = replace(description, architecture=tuned.read_as)
+            if registry.reader(description.name).weights(as_then).identity == tuned.identity:
+                return
+    raise InputError(
+        f"{description.name} now has other weights than it was tuned with, or other settings; "
+        "tune it again"
+    )
+
+
+def _pack(
+    name: str, setup: Setup, reporter: Reporter, tuned: TunedWeights | None, prompt: Prompt | None
+) -> Prepared:
+    from pinfer_tune.store.packer import ensure_store, refreshed  # a deployed process never packs
+
+    reader, was_local = registry.reader(name), bool(local_files(name))
+    sized = size_up(name, setup, reporter, prompt)
+    weights = reader.weights(sized.description)
+    if not was_local and reader.describe(name) != sized.description:  # the weights tell more
+        sized = size_up(name, setup, reporter, prompt)
+        weights = reader.weights(sized.description)
+    description, memory = sized.description, sized.fitter.memory
+    packing, root = memory.packing, catalog.root_of(setup.store_dir)
+    if tuned:
+        _check_same(tuned, description, weights)
+
+    def prepared(store: Store) -> Prepared:
+        terms = (memory.context, sized.fitter.budget_bytes, memory.process_bytes)
+        return Prepared(description.name, store, memory.backend.name, *terms)
+
+    if existing := refreshed(root, description, weights, packing, reporter):
+        return prepared(existing)
+    had_unordered = (root / store_name(weights.identity, packing.quant, packing.record)).exists()
+    store = ensure_store(root, description, weights, replace(packing, order="original"), reporter)
+    if packing.order == "original":
+        return prepared(store)
+    ordered = _ordered(prepared(store), reporter)
+    if not had_unordered:
+        catalog.delete(root, store.folder.name)
+    return prepared(ordered)
+
+
+def pack(
+    name: str,
+    setup: Setup,
+    reporter: Reporter,
+    *,
+    tuned: TunedWeights | None = None,
+    prompt: Prompt | None = None,
+) -> Prepared:
+    """Refuses what cannot work before any large download, then packs the store if it is missing.
+
+    It works in another process, so that the readers' libraries stay out of this one.
+    """
+    prepared = worker.call(partial(_pack, name, setup, reporter, tuned, prompt))
+    check_activation(prepared)
+    note_match(prepared.model, prepared.store.folder)
+    return prepared
+
+
+def profiling_spec(prepared: Prepared) -> EngineSpec:
+    """Inside the budget if it can be, with the profiler's own arrays counted."""
+    model, layout = prepared.store.architecture, prepared.store.layout
+    fixed = {"selector": model.selectors[-1], "prefetch_depth": 0}
+    fitter = prepared.fitter()
+    fitter.budget_bytes -= 16 * MIB + 4 * layout.neurons * (
+        model.layers + Params.model_fields["chunk_size"].default
+    )
+    return prepared.spec(fitter.nearest(fixed))
+
+
+def only_profile(folder: Path) -> Path:
+    found = [folder] if folder.is_file() else sorted(folder.glob("profile-*.npz"))
+    if len(found) != 1:
+        raise InputError(
+            f"--profile needs a folder with one profile-*.npz, and {folder} has {len(found)}"
+        )
+    return found[0]
+
+
+def private_folder(store: Store) -> Path:
+    """For what could give a user's text back. A store may be copied or shared, and this is not."""
+    root = cache_folder() / "private"
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root / store.folder.name).mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write in {root}: {error.strerror}") from error
+    return root / store.folder.name
+
+
+def _folder_for(store: Store, *, private: bool) -> Path:
+    return private_folder(store) if private else store.folder
+
+
+def with_profile(
+    prepared: Prepared, texts: Texts, given: Path | None, reporter: Reporter
+) -> Prepared:
+    """Takes the given profile, or the store's own for these texts, which is made if need be."""
+    if given:
+        return replace(prepared, profile=only_profile(given))
+    manifest = prepared.store.manifest
+    any_order = store_name(manifest.weights, manifest.quant, manifest.record)
+    name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
+    path = _folder_for(prepared.store, private=texts != builtin_texts()) / f"profile-{name}.npz"
+    if not is_sound(path):
+        worker.call(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
+    return replace(prepared, profile=path)
+
+
+def with_trace(prepared: Prepared, params: Params) -> Prepared:
+    """A predictor asks for other neurons than the profile's selector, so it has its own trace."""
+    selector = lossy_selector(params.selector)
+    if not (selector and stage_shapes(selector, prepared.store.layout) and prepared.calibration):
+        return prepared
+    sparsity = params.by_layer("sparsity", prepared.store.architecture.layers)
+    name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
+    private = prepared.profile is None or prepared.profile.parent != prepared.store.folder
+    path = _folder_for(prepared.store, private=private) / f"trace-{name}.npz"
+    if not is_sound(path):
+        worker.call(partial(retrace, prepared.spec(params), path))
+    return replace(prepared, trace=path)

@@ -1,0 +1,176 @@
+"""Makes a profile by watching the engine run the calibration text."""
+
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+import numpy as np
+
+from pinfer_tune.deploy.texts import Texts
+from pinfer_tune.engine.assembly import EngineSpec, open_engine
+from pinfer_tune.engine.clusters import Counts
+from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.generation import Sampler, continuation
+from pinfer_tune.engine.profile import REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
+from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.store import Store
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.progress import Reporter, Update
+
+# The model continues a shorter text. Search and confirmation each need half of the evaluation.
+_MIN_TOKENS = 512
+MAX_CALIBRATION_TOKENS, _MAX_EVALUATION_TOKENS = 2048, 1024
+
+
+class _Counter:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._order = engine, engine.store.neuron_order()
+        self._model = model = engine.store.architecture
+        self.counts = np.zeros((model.layers, model.experts, model.neurons), np.uint32)
+        names = [f"{layer}.down_norms" for layer in range(model.layers)]
+        self._down_norms = engine.store.load({n: engine.store.manifest.tensors[n] for n in names})
+
+    def _original(self, layer: int, values: Floats) -> Floats:
+        """Puts a row of a layer's neurons back in their original order."""
+        if self._order.ids is None:
+            return values
+        restored = np.empty_like(values)
+        restored[self._order.originals(layer)] = values
+        return restored
+
+    def _by_expert(self, values: Floats) -> Floats:
+        return values.reshape(self._model.experts, -1)[:, : self._model.neurons]
+
+    def record(self, layer: int, tokens: int) -> None:
+        task = self._engine.ffn.layers[layer].task
+        down_norms = self._by_expert(self._down_norms.vector(f"{layer}.down_norms"))
+        assert task.activations is not None
+        for token in range(tokens):
+            experts = np.flatnonzero(task.scales[token])
+            activations = self._original(layer, task.activations[token])
+            sizes = np.abs(self._by_expert(activations)[experts])
+            if self._model.rectified:
+                fired = sizes > 0
+            else:  # nothing is ever 0, so the upper half of each expert's contributions counts
+                sizes *= down_norms[experts]
+                fired = sizes > np.median(sizes, axis=1, keepdims=True)
+            self.counts[layer, experts] += fired
+        task.activations[:tokens] = 0
+
+
+class _Tracer:
+    """The ids go to a file, since they grow with the model."""
+
+    def __init__(self, engine: Engine, tokens: int, ids: BinaryIO) -> None:
+        self._ffn, self._ids, self._order = engine.ffn, ids, engine.store.neuron_order()
+        self._layers = engine.store.architecture.layers
+        self.spans = np.zeros((tokens, self._layers, 1 + TRACE_DEPTH, 2), np.int64)
+        masked = any(layer.task.mask is not None for layer in engine.ffn.layers)
+        self.first_token, self.width = 0, 1 if masked else engine.store.layout.expert_neurons
+
+    def record(self, layer: int, tokens: int) -> None:
+        for ahead in range(min(TRACE_DEPTH + 1, self._layers - layer)):
+            chosen = self._ffn.selector.guess(layer + ahead, tokens) if ahead else self._ffn.needed
+            assert chosen
+            originals = self._order.originals(layer + ahead) if self.width == 1 else None
+            for token, row in enumerate(chosen.scores[:tokens], self.first_token):
+                scores = row.repeat(chosen.width // self.width)
+                units = np.flatnonzero(scores)
+                if ahead:
+                    units = units[np.argsort(-scores[units], kind="stable")]
+                units = units if originals is None else originals[units]
+                self.spans[token, layer, ahead] = self._ids.tell() // 4, len(units)
+                self._ids.write(units.astype(np.int32).tobytes())
+
+
+def _lengthen(engine: Engine, tokens: list[int], seed: int) -> list[int]:
+    sampler = Sampler(temperature=1, top_p=0.95, seed=seed)
+    while len(tokens) < _MIN_TOKENS:
+        tokens += continuation(
+            engine, tokens[-(engine.context // 2) :], sampler, _MIN_TOKENS - len(tokens)
+        )
+    return tokens
+
+
+def _encode(engine: Engine, text: str, limit: int, seed: int) -> list[int]:
+    if not (tokens := Tokenizer.of(engine.store).encode(text)[:limit]):
+        raise InputError("the model's tokenizer finds no tokens in the text")
+    return _lengthen(engine, tokens, seed)
+
+
+def calibration_tokens(engine: Engine, texts: Texts) -> list[int]:
+    if engine.store.architecture.transformer:
+        return _encode(engine, texts.calibration, MAX_CALIBRATION_TOKENS, seed=1)
+    recorded = engine.store.architecture.replay_tokens
+    return list(range(max(recorded // 3, recorded - _MAX_EVALUATION_TOKENS)))
+
+
+def _evaluation_tokens(engine: Engine, texts: Texts) -> list[int]:
+    return _encode(engine, texts.evaluation, _MAX_EVALUATION_TOKENS, seed=2)
+
+
+def _tokens(engine: Engine, texts: Texts) -> tuple[list[int], list[int]]:
+    model, calibration = engine.store.architecture, calibration_tokens(engine, texts)
+    if model.transformer:
+        return calibration, _evaluation_tokens(engine, texts)
+    return calibration, list(range(len(calibration), model.replay_tokens))
+
+
+def _count(engine: Engine, tokens: list[int], update: Update) -> Counts:
+    counter, done = _Counter(engine), 0
+    activations = engine.ffn.layers[0].task.activations  # all layers share them
+    assert activations is not None
+    activations[:] = 0
+    engine.ffn.after_layer = counter.record
+    for count in engine.read(tokens, engine.chunk_size):
+        done += count
+        update(done / (len(tokens) + TRACE_TOKENS))
+    return counter.counts
+
+
+def _write(engine: Engine, counts: Counts, evaluation: list[int], traced: int, path: Path) -> None:
+    """The trace is of the text that trials decode. On the counted text, a hot set looks better."""
+    tokens = halves(evaluation)[1][:traced]
+    try:
+        with TemporaryFile(dir=path.parent) as ids:
+            tracer = _Tracer(engine, len(tokens), ids)
+            engine.ffn.after_layer = tracer.record
+            for count in engine.read(tokens, engine.chunk_size):
+                tracer.first_token += count
+            ids.write(bytes(4))  # an empty file cannot be mapped
+            ids.flush()
+            trace = Trace(tracer.width, tracer.spans, np.memmap(ids, np.int32, "r"))
+            Profile(path).write(engine.store.manifest.weights, counts, trace, evaluation)
+    except OSError as error:
+        raise InputError(f"cannot write the profile in {path.parent}: {error.strerror}") from error
+
+
+def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -> None:
+    with reporter.task("Profiling") as update:
+        engine = open_engine(spec, keep_activations=True)
+        calibration, evaluation = _tokens(engine, texts)
+        _write(engine, _count(engine, calibration, update), evaluation, TRACE_TOKENS, path)
+
+
+def evaluates_on(profile: Path, store: Store, texts: Texts) -> bool:
+    """Whether its held-out tokens are these texts', with at most the model's own continuation."""
+    tokens = Tokenizer.of(store).encode(texts.evaluation)[:_MAX_EVALUATION_TOKENS]
+    held_out = Profile(profile).evaluation()
+    return held_out[: len(tokens)] == tokens and len(held_out) == max(len(tokens), _MIN_TOKENS)
+
+
+def reevaluate(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -> None:
+    """Writes the profile's counts, with the held-out tokens and trace of other texts."""
+    assert spec.profile
+    with reporter.task("Tracing the built-in text"):
+        engine, counts = open_engine(spec), Profile(spec.profile).original_counts()
+        _write(engine, counts, _evaluation_tokens(engine, texts), TRACE_TOKENS, path)
+
+
+def retrace(spec: EngineSpec, path: Path) -> None:
+    """Writes a profile without counts, whose trace is that of the spec's own selector."""
+    assert spec.profile
+    evaluation = Profile(spec.profile).evaluation()
+    _write(open_engine(spec), np.zeros(0, np.uint32), evaluation, REPLAYED_TOKENS, path)

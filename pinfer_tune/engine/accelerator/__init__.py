@@ -1,0 +1,1 @@
+"""Shares each FFN layer between the CPU and a GPU or NPU."""

@@ -1,0 +1,67 @@
+"""Which clusters an accelerator holds: the busiest that fit, outside the layers left to the CPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.backend import Processor
+
+
+@dataclass(frozen=True)
+class Offload:
+    """An accelerator that passed its checks on this device, and the terms of its use."""
+
+    processor: Processor
+    vram_bytes: int
+    driver_bytes: int  # that a process takes to load it
+    rates: Mapping[int, Any] = field(default_factory=dict)  # its Compute, by work-group size
+    start: Mapping[str, Any] = field(default_factory=dict)  # the cost model's knobs for it
+    gains: bool = True  # by the cost model, in any layer
+
+
+class Placement:
+    """Each array is in the order of the ranking. Of these clusters, only the hot ones count."""
+
+    def __init__(self, clustering: Clustering, ranking: Ranking, params: Params) -> None:
+        accelerator, self._clustering = registry.accelerator(params.accelerator), clustering
+        self._ranking, self._layers = ranking, ranking.order // clustering.per_layer
+        by_layer = [accelerator.neuron_bytes(layout) for layout in clustering.layouts]
+        self._sizes, self._dense = clustering.sizes[ranking.order], params.selector == "dense"
+        device_sizes = np.ceil(np.outer(by_layer, clustering.widths)).astype(np.int64).ravel()
+
+        allowed = ~np.isin(self._layers, [*params.layers_in("cpu_layers", clustering.layers)])
+        wanted = device_sizes[ranking.order] * allowed
+        self.held: NDArray[np.bool_] = allowed & (wanted.cumsum() <= params.vram_size)
+        self.device_sizes: Ints = wanted * self.held
+        # The busiest are needed most often, so their copies let the split move furthest.
+        self.shared = self.held & ((self._sizes * self.held).cumsum() <= params.shared_size)
+        self.on_host = self.shared | ~self.held
+
+    def host_bytes(self, processor: Processor) -> Ints:
+        """By the number of hot clusters, from 0."""
+        sizes = self._sizes * self.on_host + self.device_sizes * processor.shares_memory
+        return np.concatenate([[0], sizes.cumsum()])
+
+    @property
+    def full_at(self) -> int:
+        """The fewest hot clusters that give the accelerator all of its own."""
+        return int(np.flatnonzero(self.held).max(initial=-1)) + 1
+
+    def shares(self, hot: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """[layers]: the share of the work that the accelerator must take, and can."""
+        # Without a selector, a cluster is computed whether it fires or not.
+        work = self._sizes if self._dense else np.diff(self._ranking.coverage)
+
+        def by_layer(kept: NDArray[np.bool_]) -> NDArray[np.float64]:
+            sums = np.bincount(self._layers, work * kept, self._clustering.layers)
+            return sums.astype(np.float64)
+
+        is_hot = np.arange(len(work)) < hot
+        whole = np.maximum(by_layer(np.ones_like(is_hot)), 1e-30)
+        return by_layer(is_hot & ~self.on_host) / whole, by_layer(is_hot & self.held) / whole

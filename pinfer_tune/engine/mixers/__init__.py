@@ -1,0 +1,1 @@
+"""The mixers: what a layer does across positions."""

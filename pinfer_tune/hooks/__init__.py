@@ -1,0 +1,1 @@
+"""The protocols that plugins implement, and the registry that finds them."""

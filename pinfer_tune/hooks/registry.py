@@ -1,0 +1,174 @@
+"""Finds backends, selectors, exporters, runtimes and readers through their entry points."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pluggy
+
+from pinfer_tune.hooks.backend import Accelerator, Backend
+from pinfer_tune.hooks.selector import LOSSLESS_SELECTORS, LossySelector
+from pinfer_tune.model.checkpoint import Reader
+from pinfer_tune.results.exporting import Exporter
+from pinfer_tune.system.errors import InputError, unknown
+from pinfer_tune.system.memo import digest, file_digest
+from pinfer_tune.targets.external.program import Runtime
+
+T = TypeVar("T")
+
+GROUP = "pinfer_tune"
+KINDS = ("backends", "selectors", "exporters", "runtimes", "readers")
+
+hookimpl = pluggy.HookimplMarker(GROUP)
+_hookspec = pluggy.HookspecMarker(GROUP)
+
+
+class _Hooks:
+    @_hookspec
+    def pinfer_tune_backends(self) -> Sequence[Backend]:
+        """The backends that this plugin offers."""
+        return ()
+
+    @_hookspec
+    def pinfer_tune_selectors(self) -> Sequence[LossySelector]:
+        """The lossy selectors that this plugin offers."""
+        return ()
+
+    @_hookspec
+    def pinfer_tune_exporters(self) -> Sequence[Exporter]:
+        """The exporters that this plugin offers."""
+        return ()
+
+    @_hookspec
+    def pinfer_tune_runtimes(self) -> Sequence[Runtime]:
+        """The other programs that this plugin can tune."""
+        return ()
+
+    @_hookspec
+    def pinfer_tune_readers(self) -> Sequence[Reader]:
+        """The model readers that this plugin offers."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    package: str
+    backends: dict[str, Backend] = field(default_factory=dict)
+    selectors: dict[str, LossySelector] = field(default_factory=dict)
+    exporters: dict[str, Exporter] = field(default_factory=dict)
+    runtimes: dict[str, Runtime] = field(default_factory=dict)
+    readers: dict[str, Reader] = field(default_factory=dict)
+    error: str | None = None
+
+
+def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
+    package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else "unknown"
+    # A manager for each plugin, so that one which raises cannot stop the calls to the others.
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(_Hooks)
+
+    def offered(kind: str) -> dict[str, Any]:
+        hook = getattr(manager.hook, f"{GROUP}_{kind}")
+        found = {}
+        for item in chain.from_iterable(hook()):
+            if item.name in found:
+                raise ValueError(f"it has two {kind} named {item.name!r}")
+            if kind == "selectors" and item.name in LOSSLESS_SELECTORS:
+                raise ValueError(f"the name {item.name!r} is that of a lossless selector")
+            found[item.name] = item
+        for other in earlier:
+            if taken := found.keys() & getattr(other, kind).keys():
+                raise ValueError(f"the name {min(taken)!r} is taken by the plugin {other.name}")
+        return found
+
+    try:
+        manager.register(entry.load(), entry.name)
+        manager.check_pending()
+        return Plugin(entry.name, package, **{kind: offered(kind) for kind in KINDS})  # type: ignore[arg-type]
+    except (Exception, SystemExit) as error:
+        return Plugin(entry.name, package, error=f"{type(error).__name__}: {error}")
+
+
+@cache
+def plugins() -> list[Plugin]:
+    """Every installed plugin, the built-in ones first."""
+    entries = entry_points(group=GROUP)
+    loaded: list[Plugin] = []
+    for entry in sorted(entries, key=lambda e: (not e.module.startswith(f"{GROUP}."), e.name)):
+        loaded.append(_load(entry, loaded))
+    return loaded
+
+
+def backends() -> dict[str, Backend]:
+    return {name: found for plugin in plugins() for name, found in plugin.backends.items()}
+
+
+def selectors() -> dict[str, LossySelector]:
+    return {name: found for plugin in plugins() for name, found in plugin.selectors.items()}
+
+
+def accelerators() -> dict[str, Accelerator]:
+    return {name: found for name, found in backends().items() if isinstance(found, Accelerator)}
+
+
+def failures() -> list[str]:
+    """A clause for each plugin that is left out."""
+    return [f"the plugin {p.name} failed to load ({p.error})" for p in plugins() if p.error]
+
+
+def _named(kind: str, name: str, known: Mapping[str, T]) -> T:
+    if name not in known:
+        raise InputError("; ".join([str(unknown(kind, name, known)), *failures()]))
+    return known[name]
+
+
+def installed(name: str) -> Backend:
+    """Without asking whether it can run here, which may load a driver."""
+    return _named("backend", name, backends())
+
+
+def accelerator(name: str) -> Accelerator:
+    """As `installed`."""
+    return _named("accelerator", name, accelerators())
+
+
+def backend(name: str) -> Backend:
+    if reason := installed(name).unavailable():
+        raise InputError(f"the backend {name} is unavailable: {reason}")
+    return installed(name)
+
+
+def exporter(name: str) -> Exporter:
+    known = {name: found for plugin in plugins() for name, found in plugin.exporters.items()}
+    return _named("exporter", name, known)
+
+
+def runtime(name: str) -> Runtime:
+    known = {name: found for plugin in plugins() for name, found in plugin.runtimes.items()}
+    return _named("runtime", name, known)
+
+
+def code_digest(name: str) -> str:
+    """Of a backend's own files, since a checkout changes while its version stays."""
+    path = Path(inspect.getfile(type(installed(name))))
+    alone = path.parent.name == "backends" or not (path.parent / "__init__.py").exists()
+    files = [path] if alone else sorted(path.parent.glob("*.*"))
+    package = next(plugin.package for plugin in plugins() if name in plugin.backends)
+    return digest(package, [file_digest(file) for file in files if file.is_file()])
+
+
+def reader(model: str) -> Reader:
+    """The reader for a model. Those of other packages are asked before the built-in ones."""
+    for plugin in reversed(plugins()):
+        for candidate in plugin.readers.values():
+            if candidate.accepts(model):
+                return candidate
+    raise InputError(
+        f"{model} is a file; give a Hugging Face name, a folder with config.json, or a GGUF"
+    )

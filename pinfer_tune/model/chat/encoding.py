@@ -1,0 +1,153 @@
+"""A conversation's token ids, in which only the template can write a control token.
+
+A template may trim, split and join what it is given, so it is not enough to look for control
+tokens in the messages. Instead, the characters that could begin or end one are swapped for
+stand-ins while the template runs. Whatever control tokens come out are then the template's own.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import tokenizers
+
+from pinfer_tune.model.chat.markers import Markers
+from pinfer_tune.system.errors import InputError
+
+Message = Mapping[str, str]  # role, content and perhaps name
+
+# Rare ideographs: printable, no white space, and without case, so a template leaves them alone.
+_FIRST_STAND_IN = 0x20000
+_TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
+_WRITTEN_FIELDS = ("content", "name")
+_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Like a tokenizer, it takes the longest of those that begin at one place."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _unused_characters(texts: Iterable[str]) -> Iterator[str]:
+    used = {found[0] for text in texts for found in re.finditer("[\U00020000-\U0010ffff]", text)}
+    yield from (c for c in map(chr, range(_FIRST_STAND_IN, sys.maxunicode)) if c not in used)
+    raise InputError("the messages use every rare character of Unicode")
+
+
+class _StandIns:
+    def __init__(self, unused: Iterator[str]) -> None:
+        self._unused = unused
+        self._chosen: dict[str, str] = {}
+
+    def of(self, character: str) -> str:
+        if character not in self._chosen:
+            self._chosen[character] = next(self._unused)
+        return self._chosen[character]
+
+    def restore(self, text: str) -> str:
+        for character, stand_in in self._chosen.items():
+            text = text.replace(stand_in, character)
+            text = text.replace(json.dumps(stand_in)[1:-1], json.dumps(character)[1:-1])
+        return text
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Markers, template: str) -> None:
+        self._tokenizer, self._markers, self._template = tokenizer, markers, template
+        self._control_ids = frozenset(markers.control.values())
+        self._all_controls = "\n".join(markers.control)
+        visible = [text.strip() for text in markers.control if not text.isspace()]
+        self._edges = {text[0] for text in visible} | {text[-1] for text in visible}
+
+    @cached_property
+    def _plain_tags(self) -> set[str]:
+        """The template may look for these in a message, as for a </think> that is no token."""
+        return {
+            tag
+            for tag in set(_TAG.findall(self._template))
+            if tag not in self._all_controls and not self._controls_in(tag)
+        }
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        render: Callable[[Sequence[Message]], str],
+        check_size: Callable[[str], None],
+    ) -> list[int]:
+        """`check_size` sees each text before it is tokenised."""
+        texts = [message.get(field, "") for message in messages for field in _WRITTEN_FIELDS]
+        unused = _unused_characters([self._template, *texts])
+        stand_ins = _StandIns(unused)
+        masked = [self._masked(message, stand_ins) for message in messages]
+        rendered = render(masked)
+        if not any(map(self._holds_a_control_token, messages)):
+            # The template may treat a stand-in otherwise than the character, so the messages as
+            # they are decide, as long as they add no control token.
+            check_size(text := rendered if masked == list(messages) else render(messages))
+            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+            expected = [self._markers.control[token] for token in self._controls_in(rendered)]
+            if [token for token in ids if token in self._control_ids] == expected:
+                return ids
+        check_size(stand_ins.restore(rendered))
+        return self._encode_masked(rendered, stand_ins, next(unused))
+
+    def _controls_in(self, text: str) -> list[str]:
+        return _any_of(token for token in self._markers.control if token in text).findall(text)
+
+    def _allowed(self, message: Message, field: str) -> frozenset[str]:
+        """An answer that is sent back holds the thinking markers that the model wrote."""
+        is_answer = message["role"] == "assistant" and field == "content"
+        return self._markers.thinking if is_answer else frozenset()
+
+    def _holds_a_control_token(self, message: Message) -> bool:
+        return any(
+            token not in self._allowed(message, field)
+            for field in _WRITTEN_FIELDS
+            for token in self._controls_in(message.get(field, ""))
+        )
+
+    def _masked(self, message: Message, stand_ins: _StandIns) -> Message:
+        def mask(text: str, allowed: frozenset[str]) -> str:
+            if (word := text.strip()) and word in self._all_controls and word not in allowed:
+                text = text.replace(word[0], stand_ins.of(word[0]))  # as in <|{{ name }}|>
+            kept = {tag for tag in allowed | self._plain_tags if tag in text}
+            return _any_of(kept | self._edges).sub(
+                lambda found: found[0] if found[0] in kept else stand_ins.of(found[0]), text
+            )
+
+        return {
+            field: mask(text, self._allowed(message, field)) if field in _WRITTEN_FIELDS else text
+            for field, text in message.items()
+        }
+
+    def _encode_masked(self, masked: str, stand_ins: _StandIns, unused: str) -> list[int]:
+        """With a twin of the tokenizer that knows the control tokens only by other names.
+
+        The text stays in one piece, so spaces around the tokens are treated as they always are.
+        """
+        control = self._markers.control
+        aliases = {
+            token: f"{unused}{control[token]}{unused}" for token in self._controls_in(masked)
+        }
+        text = stand_ins.restore(_any_of(aliases).sub(lambda found: aliases[found[0]], masked))
+        twin = tokenizers.Tokenizer(self._tokenizer.model)  # it shares the vocabulary's memory
+        twin.normalizer = self._tokenizer.normalizer
+        twin.pre_tokenizer = self._tokenizer.pre_tokenizer
+        real_ids = {}
+        for index, token in self._tokenizer.get_added_tokens_decoder().items():
+            name = aliases.get(token.content) if index in self._control_ids else token.content
+            if name and name in text:
+                flags = {flag: getattr(token, flag) for flag in _MATCHING_FLAGS}
+                twin.add_tokens([tokenizers.AddedToken(name, **flags)])
+                real_ids[twin.token_to_id(name)] = index
+        encoding, ids = twin.encode(text), []
+        unknown = getattr(twin.model, "unk_token", None)
+        for index, piece in zip(encoding.ids, encoding.tokens, strict=True):
+            if index not in real_ids and piece in control and piece != unknown:
+                # The vocabulary's own merges can lead to a control token.
+                ids += [part.id for character in piece for part in twin.model.tokenize(character)]
+            else:
+                ids.append(real_ids.get(index, index))
+        return ids

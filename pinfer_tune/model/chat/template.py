@@ -1,0 +1,58 @@
+"""A model's chat template, which turns a conversation into the text of a prompt."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pinfer_tune.model.chat.encoding import Message
+from pinfer_tune.model.chat.meter import LimitError, MemoryLimitError
+from pinfer_tune.model.chat.sandbox import Sandbox
+from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.prompts import LEAST_MEMORY_BYTES, NoRoomError, PromptLimits, check_text
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.native import lib
+from pinfer_tune.system.units import KIB
+
+_MOST_BYTES_PER_POSITION = 4 * KIB  # of the context, however much the budget leaves
+_LONGEST_CAUSE = 500  # a template chooses the message of its own error
+
+
+@contextmanager
+def _blamed_on_the_template() -> Iterator[None]:
+    try:
+        yield
+    except LimitError as error:
+        kind = NoRoomError if isinstance(error, MemoryLimitError) else InputError
+        raise kind(f"the model's chat template {error}") from None
+    except Exception as error:  # a template can raise anything
+        cause = str(error)[:_LONGEST_CAUSE]
+        raise InputError(f"the model's chat template failed: {cause}") from None
+
+
+class ChatTemplate:
+    def __init__(self, config: TextConfig, memory_bytes: int) -> None:
+        """Compiles it, in at most `memory_bytes`."""
+        self._sandbox, self._special_tokens = Sandbox(), config.special_tokens
+        try:
+            with _blamed_on_the_template():
+                self._compiled = self._sandbox.compile_within(
+                    config.chat_template or "", memory_bytes
+                )
+        finally:
+            lib.pt_os_trim()
+
+    def render(self, messages: Sequence[Message], limits: PromptLimits) -> str:
+        """The conversation, up to where the model's next turn begins."""
+        variables = {
+            **self._special_tokens,
+            "messages": messages,
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+        enough = LEAST_MEMORY_BYTES + _MOST_BYTES_PER_POSITION * limits.context
+        with _blamed_on_the_template():
+            text = self._sandbox.render_within(
+                self._compiled, variables, min(limits.memory_bytes, enough)
+            )
+        check_text(text)
+        return text

@@ -1,0 +1,90 @@
+"""Reads parts of the tensors in a checkpoint's files, which are never mapped or loaded whole."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pinfer_tune.model.weight_types import Bytes, Floats
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.memo import remembered
+
+_FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_COMPARED_VALUES = 1 << 19  # at a time
+
+
+def read_window(path: Path, offset: int, row_bytes: int, rows: range, part: range) -> Bytes:
+    """The same part, in bytes, of each of a matrix's rows."""
+    data = np.empty((len(rows), len(part)), np.uint8)
+    start = offset + rows.start * row_bytes + part.start
+    pieces = data.reshape(1, -1) if len(part) == row_bytes else data
+    try:
+        with path.open("rb", buffering=0) as file:
+            for index, piece in enumerate(pieces):
+                if os.preadv(file.fileno(), [piece.data], start + index * row_bytes) != len(piece):
+                    raise InputError(f"{path} is truncated")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    return data
+
+
+def refuse_pointer(path: Path, opening: bytes) -> None:
+    if opening.startswith(b"version "[: max(len(opening), 4)]):
+        raise InputError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Floats in row-major order."""
+
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size_bytes: int
+
+    def check(self, shape: tuple[int, ...], implied_by: str) -> None:
+        where = f"{self.path}: {self.name}"
+        if self.shape != shape:
+            raise InputError(
+                f"{where} has shape {list(self.shape)}, but {implied_by} implies {list(shape)}"
+            )
+        if self.dtype not in _FLOATS:
+            raise InputError(f"{where} is {self.dtype}; only {', '.join(_FLOATS)} are supported")
+        if self.size_bytes != math.prod(shape) * np.dtype(_FLOATS[self.dtype]).itemsize:
+            raise InputError(f"{where} has {self.size_bytes} bytes, which does not fit its shape")
+
+    def read(self, rows: range, cols: range) -> Floats:
+        """Part of the tensor, seen as a matrix whose columns are its last dimension."""
+        size = np.dtype(_FLOATS[self.dtype]).itemsize
+        part = range(cols.start * size, cols.stop * size)
+        data = read_window(self.path, self.offset, self.shape[-1] * size, rows, part)
+        values = data.view(_FLOATS[self.dtype])
+        if self.dtype == "BF16":  # the upper half of a float32
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two matrices are equal. They are read once for each state of their files."""
+    if first.shape != second.shape or len(first.shape) != 2 or 0 in first.shape:
+        return False
+
+    def compare() -> str:
+        rows, cols = first.shape
+        step = max(_COMPARED_VALUES // cols, 1)
+        for start in range(0, rows, step):
+            window = range(start, min(start + step, rows)), range(cols)
+            if not np.array_equal(first.read(*window), second.read(*window)):
+                return "different"
+        return "same"
+
+    key: list[object] = ["same values"]
+    for tensor in (first, second):
+        tensor.check(first.shape, first.name)
+        state = tensor.path.stat()
+        key += [str(tensor.path), tensor.name, state.st_size, state.st_mtime_ns, state.st_ctime_ns]
+    return remembered(key, compare) == "same"

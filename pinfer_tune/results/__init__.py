@@ -1,0 +1,1 @@
+"""What a search leaves behind: tuned.json, and the folder around it."""

@@ -1,0 +1,177 @@
+"""The tuned config: tuned.json, and the profile and any calibration that lie beside it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pinfer_tune.deploy.options import MAX_CONTEXT
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.memory import MemoryPlan
+from pinfer_tune.hooks.backend import Processor
+from pinfer_tune.measure.device import Device
+from pinfer_tune.measure.paired import Ratio
+from pinfer_tune.measure.speed import Measured, RuntimeMeasured
+from pinfer_tune.model.records import Record
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.results.version1 import without_secrets
+from pinfer_tune.search.objective import ObjectiveName
+from pinfer_tune.sparsity.layers import SelectorLayer
+from pinfer_tune.store.layout import Order, StoreQuant
+from pinfer_tune.store.store import Conversion
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import check_version, read_settings, validate
+from pinfer_tune.targets.external.knobs import Setting
+
+SCHEMA_VERSION: Literal[2] = 2
+FILE_NAME = "tuned.json"
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class StoreKey(_Section):
+    weights: str = Field(pattern=r"^[0-9a-f]{16}$", description="A digest of the checkpoint")
+    quant: StoreQuant = Field(description="With own, each tensor has the type that its file had")
+    record: Record
+    folder: str = Field(description="The folder of stores that was tuned on")
+    order: Order = "original"
+    conversion: Conversion | None = None
+
+
+class Budget(_Section):
+    memory_bytes: int = Field(gt=0)
+    max_kl: float = Field(ge=0)
+    max_error: float = Field(ge=0)
+    context: int = Field(ge=2, le=MAX_CONTEXT)
+    vram_bytes: int | None = Field(default=None, gt=0, description="Where an accelerator is used")
+
+
+class Default(Measured):
+    params: Params
+
+
+class Search(_Section):
+    trials: int
+    failed_trials: int
+    elapsed_s: float
+    seed: int
+    unproven: Ratio | None = Field(
+        description="Where the default was kept: the best rival's speed over the default's"
+    )
+    objective: ObjectiveName = Field(default="speed", description="What `speedup` is a ratio of")
+    min_tokens_per_s: float | None = Field(default=None, description="For the objective memory")
+    over_min_speed: Ratio | None = Field(default=None, description="The config's speed over that")
+    confirmed: bool = Field(default=True, description="False if it ended without its proof")
+    interrupted: bool = Field(default=False, description="If so, the config is the best single run")
+    study: str | None = Field(default=None, description="The name of its Optuna study")
+
+
+class Tuned(_Section):
+    """A config that `pinfer-tune run` found, with the measurements behind it."""
+
+    schema_version: Literal[1, 2]
+    model: str
+    label: str | None = Field(
+        description="What qualifies the speeds, such as 'synthetic, FFN-only'"
+    )
+    device: Device
+    backend: str = Field(description="The accelerator, or without one the CPU's backend")
+    cpu_backend: str | None = Field(default=None, description="What works beside an accelerator")
+    processor: Processor | None = Field(default=None, description="What that really ran on")
+    store: StoreKey
+    profile: str = Field(pattern=r"^profile-[\w.-]+\.npz$", description="A file beside this one")
+    budget: Budget
+    params: Params
+    memory: MemoryPlan
+    measured: Measured
+    default: Default
+    speedup: Ratio = Field(description="Over the default, from fresh paired runs; 1 if it was kept")
+    search: Search
+    calibration: str | None = Field(
+        default=None, pattern=r"^calibration-[\w.-]+\.npz$", description="A file beside this one"
+    )
+    loss_digest: str | None = Field(
+        default=None, description="Of a lossy config's measured loss, and all that it depends on"
+    )
+    selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
+    notes: list[str] = Field(default=[], description="What was left out of the search, and why")
+
+
+class RuntimeKey(_Section):
+    version: str = Field(description="A digest of its program, and of any description")
+    program: str = Field(description="The file that was run")
+    weights: str | None = Field(description="A digest of the model, where that is a file")
+    memory: Literal["enforced", "observed"] = Field(description="How the budget was kept")
+    launch: Launch
+
+
+class RuntimeBudget(_Section):
+    memory_bytes: int | None = Field(gt=0)
+    max_kl: float | None = Field(ge=0)
+    context: int = Field(ge=2, le=MAX_CONTEXT)
+
+
+class RuntimeDefault(RuntimeMeasured):
+    params: Setting
+
+
+class RuntimeTuned(_Section):
+    """A config that `pinfer-tune run --runtime` found, with the measurements behind it."""
+
+    schema_version: Literal[1, 2]
+    model: str
+    label: str | None = Field(description="What qualifies the speeds")
+    device: Device
+    backend: str = Field(description="The runtime's name")
+    runtime: RuntimeKey
+    budget: RuntimeBudget
+    params: Setting
+    measured: RuntimeMeasured
+    default: RuntimeDefault
+    speedup: Ratio = Field(description="Over the default, from fresh paired runs; 1 if it was kept")
+    search: Search
+    notes: list[str] = Field(default=[], description="What was left out of the search, and why")
+
+
+AnyTuned = Tuned | RuntimeTuned
+
+
+def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
+    """No choice here rests on one key's absence, so that `validate` can name a misspelt one."""
+    if "schema_version" in content or "speedup" not in content:
+        check_version(content.get("schema_version"), SCHEMA_VERSION, source)
+    if "runtime" in content or not content.keys() & {"store", "profile"}:
+        tuned = validate(RuntimeTuned, content, source)
+        return without_secrets(tuned) if tuned.schema_version == 1 else tuned
+    return validate(Tuned, content, source)
+
+
+def read_tuned(path: Path) -> AnyTuned:
+    return parse_tuned(read_settings(path, "JSON"), path)
+
+
+def find_any_tuned(target: str) -> tuple[AnyTuned, Path] | None:
+    """The config that `target` names, with its folder; None if it names a model instead."""
+    path = Path(target)
+    with suppress(OSError):  # a name too long for a path is no tuned config
+        if target and (path / FILE_NAME).is_file():
+            path /= FILE_NAME
+    if path.suffix.lower() != ".json":
+        return None
+    return read_tuned(path), path.parent.absolute()
+
+
+def find_tuned(target: str) -> tuple[Tuned, Path] | None:
+    """The same, for our own engine."""
+    if not (found := find_any_tuned(target)):
+        return None
+    tuned, folder = found
+    if isinstance(tuned, RuntimeTuned):
+        raise InputError(
+            f"{target} was tuned for {tuned.backend}; launch it with: {tuned.runtime.launch}"
+        )
+    return tuned, folder

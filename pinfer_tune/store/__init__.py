@@ -1,0 +1,1 @@
+"""Where a model's bytes lie on disk: the layout, the packer, checksums and repair."""

@@ -1,0 +1,89 @@
+"""A CRC32C for each page of a store's large files, and the reader that holds them to it."""
+
+import errno
+import os
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.store.direct import DirectReader, open_direct
+from pinfer_tune.store.repair import repair
+from pinfer_tune.system.errors import DamagedStoreError
+from pinfer_tune.system.native import PAGE, ffi, lib, pointer
+
+_CHECKSUM_BYTES = 4
+
+
+def table_bytes(file_bytes: int) -> int:
+    return file_bytes // PAGE * _CHECKSUM_BYTES
+
+
+def page_checksums(pages: bytes | Bytes) -> bytes:
+    data = np.frombuffer(pages, np.uint8)
+    checksums = np.empty(len(data) // PAGE, np.uint32)
+    lib.pt_checksum_pages(pointer(data), len(checksums), False, pointer(checksums))
+    return checksums.tobytes()
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where one file's checksums lie. They are looked up for each read, and never held."""
+
+    path: Path
+    offset: int
+
+
+def _replace_descriptor(old: int, new: int) -> None:
+    """C keeps the old number."""
+    os.dup2(new, old, inheritable=False)
+    os.close(new)
+
+
+class CheckedReader(DirectReader):
+    """One of a store's files. A read that meets damage has the store repaired, and is made again.
+
+    Without a table, only a read that fails counts as damage.
+    """
+
+    def __init__(self, path: Path, table: Table | None, model: str) -> None:
+        super().__init__(path)
+        self._table, self._model, self._folder_state = table, model, path.parent.stat()
+        if table:
+            fd = os.open(table.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, fd).atexit = False
+            self.checksums = ffi.new("pt_checksums *", {"fd": fd, "offset": table.offset})
+
+    def failure(self, error_number: int) -> DamagedStoreError:
+        cause = f"cannot read {self.path.name}: {os.strerror(error_number)}"
+        if error_number == errno.EBADMSG:
+            cause = f"{self.path.name} does not match its checksums"
+        return DamagedStoreError(self.path.parent, cause)
+
+    def read(self, offset: int, size: int, pages: Bytes) -> Bytes:
+        try:
+            return super().read(offset, size, pages)
+        except DamagedStoreError as damage:
+            self.recover(damage)
+            return super().read(offset, size, pages)
+
+    def is_sound(self, offset: int, size: int, pages: Bytes) -> bool:
+        """Reads a range, and repairs nothing."""
+        try:
+            super().read(offset, size, pages)
+        except DamagedStoreError:
+            return False
+        return True
+
+    def recover(self, damage: DamagedStoreError) -> None:
+        """Repairs the store, and goes over to any files that the repair replaced."""
+        folder = self.path.parent
+        repair(damage, self._model)
+        # A store that was replaced may have another layout than the one this process has loaded.
+        if not os.path.samestat(folder.stat(), self._folder_state):
+            raise DamagedStoreError(folder, "it has been packed again, so start again") from damage
+        _replace_descriptor(self.fd, open_direct(self.path)[0])
+        if self._table:
+            _replace_descriptor(self.checksums.fd, os.open(self._table.path, os.O_RDONLY))

@@ -1,0 +1,77 @@
+"""Files that are read and written without filling the page cache."""
+
+import errno
+import os
+import weakref
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.native import PAGE, ffi, lib, pointer
+from pinfer_tune.system.units import MIB, round_up
+
+_SYNC_EVERY_BYTES = 128 * MIB
+
+
+def open_direct(path: Path) -> tuple[int, bool]:
+    """A descriptor, and whether its reads bypass the page cache."""
+    direct = ffi.new("bool *")
+    fd = lib.pt_os_open(os.fsencode(path), direct)
+    if fd < 0:
+        raise InputError(f"cannot read {path}: {os.strerror(ffi.errno)}")
+    return fd, direct[0]
+
+
+class DirectReader:
+    """A file whose length is whole pages."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.fd, self.direct = open_direct(path)  # if not direct, pages are dropped after each read
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.checksums: Any = ffi.NULL  # a pt_checksums, where the file has them
+        self.read_bytes = 0
+
+    def failure(self, error_number: int) -> RunError:
+        return RunError(f"cannot read {self.path}: {os.strerror(error_number)}")
+
+    def read(self, offset: int, size: int, pages: Bytes) -> Bytes:
+        """Reads the pages around a range into page-aligned memory, and returns the range."""
+        start, end = offset - offset % PAGE, round_up(offset + size, PAGE)
+        at = start
+        while at < end:
+            try:
+                got = os.preadv(self.fd, [pages[at - start : end - start].data], at)
+            except OSError as error:
+                raise self.failure(error.errno or errno.EIO) from error
+            if not got:
+                raise self.failure(errno.EIO)  # the file ends early
+            at += got
+        if not self.direct:
+            lib.pt_os_drop_pages(self.fd, start, end - start)
+        if self.checksums and (
+            wrong := lib.pt_checksums_verify(self.checksums, pointer(pages), start, end - start)
+        ):
+            raise self.failure(wrong)
+        self.read_bytes += end - start
+        return pages[offset - start : offset - start + size]
+
+
+class DrainingWriter:
+    """Writes in order, and moves what it has written out of memory as it goes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._drained = 0
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        if self._file.tell() - self._drained >= _SYNC_EVERY_BYTES:
+            self.drain()
+
+    def drain(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        lib.pt_os_drop_pages(self._file.fileno(), 0, 0)  # 0 bytes: to the end
+        self._drained = self._file.tell()

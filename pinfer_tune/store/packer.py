@@ -1,0 +1,92 @@
+"""Gives the store of a model: the one that is there, brought up to date, or a new one."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pinfer_tune.model.checkpoint import Description, Weights
+from pinfer_tune.store import catalog, restore
+from pinfer_tune.store.conversion import Packer
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.origin import Origin, origin_at
+from pinfer_tune.store.store import (
+    CHECKSUMS,
+    RECORDS,
+    TENSORS,
+    Manifest,
+    Store,
+    small_files_folder,
+    store_name,
+)
+from pinfer_tune.store.writing import has_text_of, packed_as, write_small_files, write_store
+from pinfer_tune.system.errors import DamagedStoreError, InputError
+from pinfer_tune.system.files import copy_file
+from pinfer_tune.system.progress import Reporter
+
+
+def _model_name(manifest: Manifest, name: str) -> str:
+    """A store follows a model that has moved, so that it can still be repaired."""
+    if manifest.model != name:
+        with suppress(InputError):
+            origin_at(manifest.model, manifest.weights)
+            return manifest.model
+    return name
+
+
+def _with_current_text(store: Store, description: Description) -> Store:
+    folder, name = store.folder, _model_name(store.manifest, description.name)
+    place = small_files_folder(folder)
+    if has_text_of(store, description) and (name == store.manifest.model or place != folder):
+        return store
+    manifest = replace(store.manifest, model=name, text=description.text)
+    with catalog.locked(folder):
+        if store.checksums != place / CHECKSUMS:
+            copy_file(store.checksums, place / CHECKSUMS)
+        write_small_files(place, manifest, description.tokenizer)
+        return Store.open(folder)
+
+
+def refreshed(
+    root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
+) -> Store | None:
+    """The existing store, repaired, upgraded and given the text config that the reader has now.
+
+    None if there is none, or if it has another architecture or other tensor types than `packing`.
+    """
+    folder = root / store_name(weights.identity, packing.quant, packing.record, packing.order)
+    if not folder.exists():
+        return None
+    with suppress(DamagedStoreError):
+        if not packed_as(Manifest.read(folder), packing):
+            return None
+    origin = Origin(description, weights)
+    try:
+        store = Store.open(folder)
+    except DamagedStoreError as damage:
+        restore.repair_from(origin, damage, reporter)
+    else:
+        restore.upgrade_from(origin, store, reporter)
+    return _with_current_text(Store.open(folder), description)
+
+
+def ensure_store(
+    root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
+) -> Store:
+    """The store for these weights under `root`, which is packed if it is missing or outdated."""
+    if store := refreshed(root, description, weights, packing, reporter):
+        return store
+    manifest, packer = Origin(description, weights).manifest(packing), Packer(packing, weights)
+    # Records come first, because packing them yields the norms of down's columns.
+    contents = {
+        RECORDS: [packer.records()],
+        TENSORS: [packer.tensor(name, tensor) for name, tensor in packing.tensors.items()],
+    }
+
+    def finished() -> Manifest:
+        conversion = packer.conversion()
+        if conversion.notable:
+            reporter.note(conversion.sentence)
+        return replace(manifest, conversion=conversion)
+
+    label = "Packing" if packing.quant == "own" else f"Packing at {packing.quant}"
+    return write_store(root, manifest, contents, description.tokenizer, label, reporter, finished)

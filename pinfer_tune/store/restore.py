@@ -1,0 +1,233 @@
+"""Makes an existing store hold its model's bytes: after damage, or to upgrade version 1."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from pinfer_tune.store import catalog
+from pinfer_tune.store.checksums import page_checksums, table_bytes
+from pinfer_tune.store.conversion import Packer
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.origin import Origin, find_origin
+from pinfer_tune.store.patching import (
+    Order,
+    damaged_ranges,
+    differing,
+    packed_parts,
+    patch,
+    write_checksums,
+)
+from pinfer_tune.store.reorder import busiest_first
+from pinfer_tune.store.store import (
+    CHECKSUMS,
+    RECORDS,
+    TENSORS,
+    Manifest,
+    NeuronOrder,
+    Store,
+    is_writable,
+    name_parts,
+    overlay_of,
+)
+from pinfer_tune.store.writing import (
+    check_space,
+    has_text_of,
+    in_whole_pages,
+    packed_as,
+    write_small_files,
+)
+from pinfer_tune.system.errors import DamagedStoreError, InputError
+from pinfer_tune.system.files import validate
+from pinfer_tune.system.progress import Reporter
+
+# A repair is rare, can be long, and may mean a failing disk, so it is never silent.
+_ALWAYS = Reporter(enabled=True)
+_READ_ONLY = "it cannot be written; pack the model in another folder, with --store-dir"
+
+
+def _packing(folder: Path, origin: Origin) -> Packing:
+    """What the folder's name asks for, since its manifest may be damaged."""
+    named, description = name_parts(folder), origin.description
+    own_quants = description.own_quants if named["quant"] == "own" else {}
+    return validate(Packing, {"model": description.architecture, "own_quants": own_quants, **named})
+
+
+def _order_shape(packing: Packing) -> tuple[int, int, int]:
+    return packing.model.layers, packing.model.experts, packing.layout.expert_neurons
+
+
+def _profiled_orders(folder: Path, packing: Packing) -> Iterator[Order]:
+    """A store was ordered by the counts of one of the profiles in its folder."""
+    for path in sorted(folder.glob("profile-*.npz")):
+        with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path) as arrays:
+            if arrays["counts"].shape == _order_shape(packing):
+                yield busiest_first(arrays["counts"])
+
+
+def _stored_order(folder: Path, manifest: Manifest) -> Order | None:
+    """The very order that the records were written in, if it can still be known."""
+    packing, tensor = manifest.packing, manifest.tensors["order"]
+    with suppress(OSError, ValueError):
+        ids = np.fromfile(folder / TENSORS, "<i4", tensor.rows * tensor.cols, offset=tensor.offset)
+        if NeuronOrder(packing.layout, ids.reshape(tensor.rows, tensor.cols)).is_permutation():
+            return ids.reshape(_order_shape(packing))
+    with suppress(OSError), (folder / CHECKSUMS).open("rb") as table:
+        table.seek(table_bytes(manifest.file_bytes[RECORDS] + tensor.offset))
+        expected = table.read()  # the order is the last tensor
+        for order in _profiled_orders(folder, packing):
+            if page_checksums(b"".join(in_whole_pages([order.tobytes()]))) == expected:
+                return order
+    return None
+
+
+def _patch_damage(store: Store, origin: Origin, order: Order | None, reporter: Reporter) -> bool:
+    """Packs only what fails its checksums. False if they still fail, so may be wrong themselves."""
+    packer, damaged = Packer(store.packing, origin.weights), damaged_ranges(store)
+    parts = packed_parts(packer, store.packing, order, damaged) if damaged else ()
+    with reporter.task("Repairing") as update:
+        patch(store.folder, store.manifest, parts, update)  # it also cuts a file that is too long
+    return not (damaged and damaged_ranges(store))
+
+
+def _patch_all(
+    folder: Path, manifest: Manifest, origin: Origin, order: Order | None, reporter: Reporter
+) -> None:
+    packer = Packer(manifest.packing, origin.weights)
+    with reporter.task("Comparing the store with its model") as update:
+        patch(folder, manifest, packed_parts(packer, manifest.packing, order), update)
+    with reporter.task("Writing checksums") as update:
+        write_checksums(folder, manifest, folder / CHECKSUMS, update)
+    manifest = replace(manifest, conversion=packer.conversion())
+    write_small_files(folder, manifest, origin.description.tokenizer)
+
+
+def _touch_files(folder: Path) -> None:
+    for name in (RECORDS, TENSORS):
+        (folder / name).open("ab").close()
+
+
+def _pack_again(folder: Path, manifest: Manifest, origin: Origin, reporter: Reporter) -> None:
+    packing, order = manifest.packing, None
+    if packing.order != "original":  # any order gives the right answer, and a good one is faster
+        unordered = busiest_first(np.zeros(_order_shape(packing), np.uint32))
+        order = next(_profiled_orders(folder, packing), unordered)
+    with catalog.staging(folder.parent) as partial:
+        check_space(folder.parent, sum(manifest.file_bytes.values()))
+        _touch_files(partial)
+        _patch_all(partial, manifest, origin, order, reporter)
+        catalog.install(partial, folder)
+
+
+def _restore(folder: Path, origin: Origin, reporter: Reporter) -> None:
+    """For the holder of the folder's lock."""
+    manifest, old = origin.manifest(_packing(folder, origin)), None
+    with suppress(DamagedStoreError):
+        old = Manifest.read(folder)
+    ordered = manifest.order != "original"
+    order = _stored_order(folder, manifest) if ordered else None
+    if (old and not packed_as(old, manifest.packing)) or (ordered and order is None):
+        _pack_again(folder, manifest, origin, reporter)
+        return
+    _touch_files(folder)
+    table = folder / CHECKSUMS
+    has_table = table.is_file() and table.stat().st_size == manifest.checksum_bytes
+    trusted = old and old.integrity and old.integrity.from_model and has_table
+    if old and trusted and _patch_damage(Store(folder, old), origin, order, reporter):
+        manifest = replace(manifest, conversion=old.conversion)
+        write_small_files(folder, manifest, origin.description.tokenizer)
+    else:
+        _patch_all(folder, manifest, origin, order, reporter)
+
+
+def repair_from(origin: Origin, damage: DamagedStoreError, reporter: Reporter) -> None:
+    folder = damage.folder
+    if not is_writable(folder):
+        raise DamagedStoreError(folder, damage.cause, _READ_ONLY)
+    reporter.note(f"Warning: {damage}; repairing it from {origin.description.name}.")
+    try:
+        with catalog.locked(folder):
+            _restore(folder, origin, reporter)
+    except OSError as error:
+        raise DamagedStoreError(folder, damage.cause, error.strerror or str(error)) from error
+
+
+def repair(damage: DamagedStoreError, model: str | None) -> None:
+    folder = damage.folder
+    try:
+        origin = find_origin(folder, model)
+    except InputError as error:
+        command = ["pinfer-tune", "cache", "--store-dir", str(folder.parent), "--delete"]
+        advice = (
+            f"{error}; put the model back and run this again, or give the store up with "
+            f"`{shlex.join([*command, folder.name])}`"
+        )
+        raise DamagedStoreError(folder, damage.cause, advice) from error
+    repair_from(origin, damage, _ALWAYS)
+
+
+def _compare(store: Store, origin: Origin, reporter: Reporter) -> None:
+    """For a store that cannot be written, so that no damage gets a checksum of its own."""
+    folder, packing = store.folder, store.packing
+    if not packed_as(store.manifest, _packing(folder, origin)):
+        raise DamagedStoreError(folder, "its architecture is not its model's", _READ_ONLY)
+    order = _stored_order(folder, store.manifest) if packing.order != "original" else None
+    if packing.order != "original" and order is None:
+        raise DamagedStoreError(folder, "its neuron order is lost", _READ_ONLY)
+    # The norms are sums, whose last bits differ between machines. No logit depends on them.
+    norms = {tensor.offset for name, tensor in packing.tensors.items() if "down_norms" in name}
+    parts = packed_parts(
+        Packer(packing, origin.weights),
+        packing,
+        order,
+        lambda file, offset, _: file == RECORDS or offset not in norms,
+    )
+    with reporter.task("Comparing the store with its model") as update:
+        for part in differing(folder, store.manifest, parts, update):
+            raise DamagedStoreError(folder, f"{part.file} differs from its model", _READ_ONLY)
+
+
+def _upgrade_in_overlay(store: Store, origin: Origin | None, reporter: Reporter) -> None:
+    manifest, tokenizer, overlay = store.manifest, store.tokenizer, overlay_of(store.folder)
+    if origin:
+        _compare(store, origin, reporter)
+        manifest = replace(manifest, text=origin.description.text)
+        tokenizer = origin.description.tokenizer
+    try:
+        with reporter.task("Writing checksums") as update:
+            write_checksums(store.folder, manifest, overlay / CHECKSUMS, update)
+        write_small_files(overlay, manifest, tokenizer, from_model=origin is not None)
+    except InputError:
+        # With nowhere to write, it opens as it is, unless its text config is known to be wrong.
+        if origin and not has_text_of(store, origin.description):
+            raise
+
+
+def upgrade_from(origin: Origin | None, store: Store, reporter: Reporter) -> None:
+    """Gives checksums to a store that has none, or whose own were made without its model."""
+    folder, integrity = store.folder, store.manifest.integrity
+    if integrity and (integrity.from_model or not origin):
+        return
+    if not is_writable(folder):
+        _upgrade_in_overlay(store, origin, reporter)
+        return
+    with catalog.locked(folder):
+        if Manifest.read(folder).integrity != integrity:  # another process was first
+            return
+        if origin:
+            _restore(folder, origin, reporter)
+            return
+        with reporter.task("Writing checksums") as update:
+            write_checksums(folder, store.manifest, folder / CHECKSUMS, update)
+        write_small_files(folder, store.manifest, store.tokenizer, from_model=False)
+
+
+def upgrade(folder: Path, model: str | None) -> None:
+    origin = None
+    with suppress(InputError):
+        origin = find_origin(folder, model)
+    upgrade_from(origin, Store.open(folder), _ALWAYS)

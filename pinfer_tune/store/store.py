@@ -1,0 +1,302 @@
+"""A model packed on disk for reading by cluster."""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from pinfer_tune.model.blocks import Matrix
+from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.records import Layout, Record
+from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Bytes, Floats, Quant
+from pinfer_tune.store import repair
+from pinfer_tune.store.checksums import CheckedReader, Table, table_bytes
+from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.store.layout import PLAIN_TYPES, Order, Packing, StoreQuant, Tensor
+from pinfer_tune.system import native
+from pinfer_tune.system.errors import DamagedStoreError, InputError
+from pinfer_tune.system.files import check_version, read_json, validate
+from pinfer_tune.system.memo import cache_folder, digest
+from pinfer_tune.system.units import round_up
+
+SCHEMA_VERSION = 2
+MANIFEST, RECORDS, TENSORS, TOKENIZER = "store.json", "records.bin", "tensors.bin", "tokenizer.json"
+CHECKSUMS = "checksums.bin"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What packing changed in the file's values."""
+
+    share: float  # of the weights; the others kept their quantised values
+    error: float  # their RMS change over their RMS, from a sample of each tensor
+
+    @property
+    def notable(self) -> bool:
+        return self.error >= 1e-3
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"Packing converted {self.share:.0%} of the weights, with a relative error of "
+            f"{self.error:.2%}. That loss is outside the quality budget."
+        )
+
+
+@dataclass(frozen=True)
+class Integrity:
+    tokenizer_sha256: str | None
+    # False where a version 1 store got its checksums from its own bytes, without its model.
+    from_model: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    schema_version: int
+    model: str
+    weights: str  # the checkpoint's identity
+    quant: StoreQuant
+    record: Record
+    architecture: ModelSpec
+    text: TextConfig
+    tensors: dict[str, Tensor]
+    order: Order = "original"
+    own_quants: dict[str, Quant] = field(default_factory=dict)
+    conversion: Conversion | None = None
+    integrity: Integrity | None = None  # None in version 1, which has no checksums
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            content = read_json(path)
+        except InputError as error:
+            raise DamagedStoreError(folder, str(error)) from error
+        version, checksum = content.get("schema_version"), content.pop("checksum", None)
+        written_by_us = checksum == digest(content | {"schema_version": SCHEMA_VERSION})
+        if isinstance(version, int) and version > 0 and not written_by_us:
+            check_version(version, SCHEMA_VERSION, path)  # a newer store is not a damaged one
+        try:
+            manifest = validate(cls, content, MANIFEST)
+        except InputError as error:
+            raise DamagedStoreError(folder, str(error)) from error
+        if (version != 1 or checksum) and checksum != digest(content):
+            raise DamagedStoreError(folder, f"{MANIFEST} does not match its checksum")
+        # The kernels trust these shapes, so they must be the ones that the architecture implies.
+        if manifest.tensors != manifest.packing.tensors:
+            raise DamagedStoreError(folder, "its tensors do not fit its architecture")
+        return manifest
+
+    def to_json(self) -> bytes:
+        """With a checksum of its own values, so that the two are replaced in one step."""
+        content = TypeAdapter(Manifest).dump_python(self, mode="json")
+        return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()
+
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.architecture, self.quant, self.record, self.order, self.own_quants)
+
+    @property
+    def file_bytes(self) -> dict[str, int]:
+        return {
+            RECORDS: round_up(self.packing.record_bytes, native.PAGE),
+            TENSORS: sum(tensor.paged_bytes for tensor in self.tensors.values()),
+        }
+
+    @property
+    def checksum_bytes(self) -> int:
+        return table_bytes(sum(self.file_bytes.values()))
+
+
+def sha256(path: Path | None) -> str | None:
+    """Never remembered, since a file can be damaged without a change in its times."""
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def store_name(weights: str, quant: StoreQuant, record: Record, order: Order = "original") -> str:
+    return f"{weights}-{quant}-{record}" + ("" if order == "original" else f"-{order}")
+
+
+def name_parts(folder: Path) -> dict[str, str]:
+    """What `store_name` was given, which tells how to pack a store whose manifest is lost."""
+    parts = re.fullmatch(
+        r"(?P<weights>.+)-(?P<quant>\w+)-(?P<record>tile|neuron)(-(?P<order>frequency))?",
+        folder.name,
+    )
+    if not parts:
+        raise InputError(f"{folder.name} is not the name that a store is given")
+    return parts.groupdict("original")
+
+
+def is_writable(folder: Path) -> bool:
+    return all(os.access(path, os.W_OK) for path in (folder, *folder.glob("*.bin")))
+
+
+def overlay_of(folder: Path) -> Path:
+    """A place in the user's cache for newer small files of a store that cannot be written."""
+    paths = [folder / name for name in (MANIFEST, RECORDS, TENSORS)]
+    written = [path.stat().st_mtime_ns for path in paths if path.exists()]
+    return cache_folder() / "overlays" / digest(str(folder.resolve()), written)
+
+
+def small_files_folder(folder: Path) -> Path:
+    """Where a store's small files are written: in the store if possible, or else in its overlay."""
+    return folder if is_writable(folder) else overlay_of(folder)
+
+
+class Loaded:
+    """Tensors in memory."""
+
+    def __init__(self, file: DirectReader, tensors: dict[str, Tensor]) -> None:
+        free = native.allocate(np.uint8, sum(tensor.paged_bytes for tensor in tensors.values()))
+        self._tensors = tensors
+        self._data: dict[str, Bytes] = {}
+        for name, tensor in tensors.items():
+            self._data[name] = file.read(tensor.offset, tensor.size_bytes, free)
+            free = free[tensor.paged_bytes :]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def matrix(self, name: str) -> Matrix:
+        tensor = self._tensors[name]
+        return Matrix(self._data[name], cast(Quant, tensor.kind), tensor.rows, tensor.cols)
+
+    def array(self, name: str) -> NDArray[Any]:
+        tensor = self._tensors[name]
+        return self._data[name].view(PLAIN_TYPES[tensor.kind]).reshape(tensor.rows, tensor.cols)
+
+    def vector(self, name: str) -> Floats:
+        return self._data[name].view(np.float32)
+
+    def optional(self, name: str) -> Floats | None:
+        """A norm or a bias that only some models have."""
+        return self.vector(name) if name in self else None
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    manifest: Manifest
+    overlay: Path | None = None  # holds the small files in use, where `folder` cannot be written
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Checks the small files, and the sizes of the large ones. `open_store` also repairs."""
+        if folder.is_dir() and not is_writable(folder):
+            overlay = overlay_of(folder)
+            with suppress(DamagedStoreError):  # there is none yet, or it will be made again
+                if not (store := cls(folder, Manifest.read(overlay), overlay))._damage():
+                    return store
+        store = cls(folder, Manifest.read(folder))
+        if damage := store._damage():
+            raise DamagedStoreError(folder, damage)
+        return store
+
+    def _damage(self) -> str | None:
+        sizes, integrity = self.manifest.file_bytes, self.manifest.integrity
+        if integrity:
+            sizes[CHECKSUMS] = self.manifest.checksum_bytes
+        for name, size in sizes.items():
+            path = self.checksums if name == CHECKSUMS else self.folder / name
+            if not path.is_file():
+                return f"{name} is missing"
+            if path.stat().st_size != size:
+                return f"{name} is not {size} bytes long"
+        if self.tokenizer and not self.tokenizer.is_file():
+            return f"{TOKENIZER} is missing"
+        if integrity and sha256(self.tokenizer) != integrity.tokenizer_sha256:
+            return f"{TOKENIZER} does not match its checksum"
+        return None
+
+    @property
+    def checksums(self) -> Path:
+        return (self.overlay or self.folder) / CHECKSUMS
+
+    @property
+    def architecture(self) -> ModelSpec:
+        return self.manifest.architecture
+
+    @property
+    def packing(self) -> Packing:
+        return self.manifest.packing
+
+    @property
+    def layout(self) -> Layout:
+        return self.packing.layout
+
+    @property
+    def tokenizer(self) -> Path | None:
+        return (self.overlay or self.folder) / TOKENIZER if self.architecture.transformer else None
+
+    def file(self, name: str) -> CheckedReader:
+        before = self.manifest.file_bytes[RECORDS] if name == TENSORS else 0
+        table = Table(self.checksums, table_bytes(before)) if self.manifest.integrity else None
+        return CheckedReader(self.folder / name, table, self.manifest.model)
+
+    def load(self, tensors: dict[str, Tensor]) -> Loaded:
+        return Loaded(self.file(TENSORS), tensors)
+
+    def read(self, name: str) -> NDArray[Any]:
+        """One plain tensor."""
+        return self.load({name: self.manifest.tensors[name]}).array(name)
+
+    def neuron_order(self) -> "NeuronOrder":
+        if self.manifest.order == "original":
+            return NeuronOrder(self.layout, None)
+        order = NeuronOrder(self.layout, self.read("order"))
+        if not order.is_permutation():  # C indexes with these
+            raise DamagedStoreError(self.folder, "its neuron order repeats or misses a neuron")
+        return order
+
+
+def open_store(folder: Path, model: str | None = None) -> Store:
+    """Repairs a damaged store, and gives one of version 1 its checksums.
+
+    Both use the model, which is looked for at `model` and where the store was packed from.
+    """
+    store = repair.with_repairs(partial(Store.open, folder), model)
+    if store.manifest.integrity:
+        return store
+    repair.upgrade(folder, model)
+    return Store.open(folder)
+
+
+@dataclass(frozen=True)
+class NeuronOrder:
+    """Only the records are reordered. Everything else lists neurons by their original ids."""
+
+    layout: Layout
+    ids: NDArray[np.int32] | None  # [layers, neurons]: each stored neuron's id in its expert
+
+    def is_permutation(self) -> bool:
+        width = self.layout.expert_neurons
+        return self.ids is None or all(
+            (np.sort(layer.reshape(-1, width)) == np.arange(width)).all() for layer in self.ids
+        )
+
+    def originals(self, layer: int) -> NDArray[np.intp]:
+        """[neurons]: each stored neuron's original place in the layer."""
+        places = np.arange(self.layout.neurons)
+        if self.ids is not None:
+            places += self.ids[layer] - places % self.layout.expert_neurons
+        return places
+
+    def arrange(self, layer: int, values: NDArray[Any]) -> NDArray[Any]:
+        """Puts the last axis, a layer's neurons, in the order of the records."""
+        if self.ids is None:
+            return values
+        return np.ascontiguousarray(values[..., self.originals(layer)])

@@ -1,0 +1,127 @@
+"""Writes a store's files, and renames them into place when they are whole."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.store import catalog
+from pinfer_tune.store.checksums import page_checksums
+from pinfer_tune.store.direct import DrainingWriter
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.store import (
+    CHECKSUMS,
+    MANIFEST,
+    SCHEMA_VERSION,
+    TOKENIZER,
+    Integrity,
+    Manifest,
+    Store,
+    sha256,
+    store_name,
+)
+from pinfer_tune.system.errors import DamagedStoreError, InputError
+from pinfer_tune.system.files import atomic_file, copy_file
+from pinfer_tune.system.native import PAGE
+from pinfer_tune.system.progress import Reporter, Update
+from pinfer_tune.system.units import format_size
+
+Contents = Mapping[str, Iterable[Iterable[bytes]]]  # each file's sections, which end on a page
+
+
+def packed_as(manifest: Manifest, packing: Packing) -> bool:
+    """Whether a store has this architecture and these tensor types."""
+    stored, wanted = manifest.packing, packing.model
+    if (old := stored.model.transformer) and (new := wanted.transformer):
+        # They are computed, so their last bits differ between machines.
+        pairs = zip(old.frequencies, new.frequencies, strict=False)
+        if old.head_dim == new.head_dim and all(math.isclose(*p, rel_tol=1e-6) for p in pairs):
+            wanted = replace(wanted, transformer=replace(new, frequencies=old.frequencies))
+    return stored == replace(packing, model=wanted)
+
+
+def has_text_of(store: Store, description: Description) -> bool:
+    same_tokenizer = sha256(store.tokenizer) == sha256(description.tokenizer)
+    return same_tokenizer and store.manifest.text == description.text
+
+
+def write_store(
+    root: Path,
+    manifest: Manifest,
+    contents: Contents,
+    tokenizer: Path | None,
+    label: str,
+    reporter: Reporter,
+    finished: Callable[[], Manifest] | None = None,
+) -> Store:
+    """Replaces any store of the same name that is packed differently, once the new one is whole.
+
+    `finished` gives the manifest, after the contents.
+    """
+    folder = root / store_name(manifest.weights, manifest.quant, manifest.record, manifest.order)
+    try:
+        with catalog.staging(root) as partial:
+            with suppress(DamagedStoreError):  # another process may have written it while we waited
+                if packed_as((found := Store.open(folder)).manifest, manifest.packing):
+                    return found
+            size = sum(manifest.file_bytes.values())
+            check_space(root, size + manifest.checksum_bytes)
+            with reporter.task(label) as update:
+                _write(partial, contents, size, update)
+            write_small_files(partial, finished() if finished else manifest, tokenizer)
+            catalog.install(partial, folder)
+    except OSError as error:
+        raise InputError(
+            f"cannot write the store in {root}: {error.strerror}; choose another with --store-dir"
+        ) from error
+    return Store.open(folder)
+
+
+def check_space(root: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(root).free):
+        raise InputError(
+            f"not enough disk space in {root}: the store needs {format_size(needed)}, and "
+            f"{format_size(free)} is free; make room, or choose another disk with --store-dir"
+        )
+
+
+def write_small_files(
+    folder: Path, manifest: Manifest, tokenizer: Path | None, *, from_model: bool = True
+) -> None:
+    """The manifest comes last. Until then a new tokenizer counts as damage, and is not used."""
+    copy = folder / TOKENIZER
+    if tokenizer and tokenizer != copy:
+        copy_file(tokenizer, copy)
+    integrity = Integrity(sha256(tokenizer), from_model)
+    with atomic_file(folder / MANIFEST) as file:
+        file.write(replace(manifest, schema_version=SCHEMA_VERSION, integrity=integrity).to_json())
+
+
+def _write(folder: Path, contents: Contents, total_bytes: int, update: Update) -> None:
+    written = 0
+    with (folder / CHECKSUMS).open("wb") as table:
+        for name, sections in contents.items():
+            with (folder / name).open("wb") as file:
+                writer = DrainingWriter(file)
+                for slab in chain.from_iterable(map(in_whole_pages, sections)):
+                    writer.write(slab)
+                    table.write(page_checksums(slab))
+                    written += len(slab)
+                    update(written / total_bytes)
+                writer.drain()
+        DrainingWriter(table).drain()
+
+
+def in_whole_pages(section: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut at the ends of pages, and padded with zeros."""
+    rest = b""
+    for slab in section:
+        rest += slab
+        whole = len(rest) - len(rest) % PAGE
+        yield rest[:whole]
+        rest = rest[whole:]
+    yield rest + bytes(-len(rest) % PAGE)

@@ -1,0 +1,259 @@
+"""Reading the files that people save, and writing ours so that a crash leaves no half of one."""
+
+import codecs
+import difflib
+import fcntl
+import glob
+import io
+import json
+import math
+import os
+import re
+import reprlib
+import shutil
+import tomllib
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from pinfer_tune.system.errors import InputError, unknown
+from pinfer_tune.system.units import KIB, MIB, format_size
+
+T = TypeVar("T")
+Place = tuple[str | int, ...]  # the keys and indices that lead to a value
+
+MAX_TEXT_BYTES = 64 * MIB
+MAX_SETTINGS_BYTES, MAX_SETTINGS_DEPTH = 1 * MIB, 32  # options, descriptions and tuned configs
+
+_PIECE_BYTES = 64 * KIB
+_MISSPELT = 0.85  # how alike two keys are
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # in a model, in a dataclass
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, name in _MARKS:
+        if data.startswith(mark):
+            return name
+    # Without a mark, UTF-16 shows in the zero half of its spaces and Latin letters.
+    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if max(even, odd) > 4 * min(even, odd) + 1:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def _as_utf8(pieces: Iterator[bytes], first_bytes: int | None, path: Path) -> bytearray:
+    """The same bytes, whatever the encoding and the line ends were."""
+    head = next(pieces, b"")
+    encoding, plain, done = _encoding(head), bytearray(), 0
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    for piece in chain([head], pieces, [b""]):
+        done += len(piece)
+        try:
+            text = decoder.decode(piece, final=not piece)
+        except UnicodeDecodeError as error:
+            byte = done - len(error.object) + error.start
+            raise InputError(
+                f"{path} is not {encoding.upper()} text (see byte {byte}); save it as UTF-8"
+            ) from error
+        plain += (text if plain else text.lstrip("\ufeff")).encode()
+        if first_bytes and len(plain) >= first_bytes:
+            return plain[:first_bytes]
+    return plain
+
+
+def read_text(
+    path: Path, *, first_bytes: int | None = None, max_bytes: int = MAX_TEXT_BYTES
+) -> str:
+    """A text file in UTF-8, UTF-16 or UTF-32, without its BOM, and with \\n line ends.
+
+    With `first_bytes`, a file of any size gives that much of its text, counted as UTF-8.
+    """
+    try:
+        with path.open("rb") as file:
+            pieces: Iterator[bytes] = iter(lambda: file.read(_PIECE_BYTES), b"")
+            if not first_bytes:
+                whole = list(islice(pieces, max_bytes // _PIECE_BYTES + 1))  # a pipe has no size
+                if sum(map(len, whole)) > max_bytes:
+                    raise InputError(f"{path} is larger than the limit of {format_size(max_bytes)}")
+                pieces = iter(whole)
+            plain = _as_utf8(pieces, first_bytes, path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if 0 in plain:
+        raise InputError(f"{path} holds binary data, not text")
+    return plain.decode(errors="ignore")  # the cut may have split a character
+
+
+def _culprit(text: str, message: str) -> str:
+    """Names the character that a parser stopped at, which may be a look-alike or invisible.
+
+    The rest of its line is not quoted, since that may hold a password.
+    """
+    if not (place := re.search(r"line (\d+),? column (\d+)", message)):
+        return ""
+    line, column = int(place[1]), int(place[2])
+    found = text.split("\n", line)[line - 1][column - 1 : column]
+    if found.isascii():
+        return f"; found {found!r}" if found else ""
+    return f"; found {found!r} ({unicodedata.name(found, 'unnamed').lower()})"
+
+
+def _parse(text: str, form: str, loads: Callable[[str], Any], path: Path) -> Any:
+    try:
+        return loads(text)
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply") from error
+    except ValueError as error:
+        cause = f"{error}{_culprit(text, str(error))}" if text.strip() else "it is empty"
+        raise InputError(f"{path} is not valid {form}: {cause}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"one object has the key {key!r} more than once")
+    return content
+
+
+def read_json_value(path: Path, *, max_bytes: int = MAX_TEXT_BYTES, repeats: bool = False) -> Any:
+    """Any JSON value, NaN included. With `repeats`, the last of a repeated key counts."""
+    hook = None if repeats else _without_repeats
+    text = read_text(path, max_bytes=max_bytes)
+    return _parse(text, "JSON", lambda text: json.loads(text, object_pairs_hook=hook), path)
+
+
+def _object(content: object, path: Path) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An object that a program wrote. A checkpoint's may repeat a key, as transformers allows."""
+    return _object(read_json_value(path, repeats=True), path)
+
+
+def _wrong(source: object, place: Place, cause: object) -> InputError:
+    parts = (source, ".".join(map(str, place)), cause)
+    return InputError(": ".join(str(part) for part in parts if part))
+
+
+def _check_values(content: object, path: Path, place: Place = ()) -> None:
+    if len(place) > MAX_SETTINGS_DEPTH:
+        raise InputError(f"{path} is nested too deeply; the limit is {MAX_SETTINGS_DEPTH} levels")
+    if isinstance(content, dict | list):
+        for key, value in content.items() if isinstance(content, dict) else enumerate(content):
+            _check_values(value, path, (*place, key))
+    elif isinstance(content, float) and not math.isfinite(content):
+        raise _wrong(path, place, f"{json.dumps(content)} is not a finite number")
+
+
+def read_settings(path: Path, form: Literal["JSON", "TOML"]) -> dict[str, Any]:
+    """A small file that a person may have edited."""
+    if form == "JSON":
+        content = read_json_value(path, max_bytes=MAX_SETTINGS_BYTES)
+    else:
+        content = _parse(read_text(path, max_bytes=MAX_SETTINGS_BYTES), form, tomllib.loads, path)
+    _check_values(content, path)
+    return _object(content, path)
+
+
+def _keys_at(schema: dict[str, Any], place: Place) -> list[str]:
+    """The keys that a JSON Schema allows in the object at `place`."""
+
+    def resolved(node: dict[str, Any]) -> Any:
+        node = node.get("anyOf", [node])[0]  # the other choice is null
+        return schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+
+    node = resolved(schema)
+    for step in place:
+        each = node.get("items") or node.get("additionalProperties") or {}
+        node = resolved(node.get("properties", {}).get(step, each))
+    return list(node.get("properties", ()))
+
+
+def validate(kind: type[T], content: object, source: object = None) -> T:
+    """Builds `kind` from plain data, or names the first field that is wrong."""
+    adapter = TypeAdapter(kind)
+    try:
+        return adapter.validate_python(content)
+    except ValidationError as error:
+        # An unknown key comes first: where it is a misspelling, it is why another is missing.
+        first = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
+        place = first["loc"]
+        if first["type"] in _UNKNOWN_KEY and (known := _keys_at(adapter.json_schema(), place[:-1])):
+            raise _wrong(source, place[:-1], unknown("key", str(place[-1]), known)) from error
+        if first["type"] == "missing" and isinstance(first["input"], dict):  # others are ignored
+            wanted, known = str(place[-1]), _keys_at(adapter.json_schema(), place[:-1])
+            others = [str(key) for key in first["input"] if key not in known]
+            for key in difflib.get_close_matches(wanted, others, n=1, cutoff=_MISSPELT):
+                raise _wrong(source, place[:-1], unknown("key", key, [wanted])) from error
+        raise _wrong(source, place, first["msg"].removeprefix("Value error, ")) from error
+
+
+def check_version(found: object, newest: int, path: Path) -> None:
+    if found is None:
+        raise InputError(f"{path} has no schema_version, so pinfer-tune did not write it")
+    if type(found) is not int or found < 1:
+        raise InputError(
+            f"{path} has schema_version {reprlib.repr(found)}; "
+            f"it must be a whole number such as {newest}, with no quotes or point"
+        )
+    if found > newest:
+        raise InputError(
+            f"{path} has schema_version {found}, and this release reads up to {newest}; "
+            "upgrade pinfer-tune"
+        )
+
+
+def _sweep(path: Path) -> None:
+    """Removes what killed writers left. A living one holds a lock on its file."""
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        with suppress(OSError), stale.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(file.fileno()).st_size:  # an empty one may be about to be locked
+                stale.unlink()
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(path)
+        try:
+            with partial.open("wb") as file:
+                with suppress(OSError):  # without locks, nothing is swept either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with source.open("rb") as original, atomic_file(path) as copy:
+        shutil.copyfileobj(original, copy)

@@ -1,0 +1,158 @@
+"""Calls a function in a fresh process, whose memory and crashes are its own.
+
+`multiprocessing` would import the caller's main module there, and with it whatever that imports,
+all counted against the budget that a trial is measuring.
+"""
+
+import math
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar, cast
+
+from pinfer_tune.store import repair
+from pinfer_tune.system import pauses
+from pinfer_tune.system.errors import HangError, InputError, OutOfMemoryError, RunError
+from pinfer_tune.system.process import is_stopped, resident_bytes_of
+from pinfer_tune.system.units import format_size
+
+T = TypeVar("T")
+
+_CLEAN_UP_S = 5
+_WATCH_EVERY_S = 0.1
+
+
+def call(
+    job: Callable[[], T],
+    timeout_s: float = math.inf,
+    max_rss_bytes: float = math.inf,
+    *,
+    clean_up_s: float = _CLEAN_UP_S,
+) -> T:
+    """Runs a picklable job. Its InputError is raised here; any other end is a RunError.
+
+    A job that is interrupted gets `clean_up_s` to end. One with a time-out gets no time, so it
+    must write no files. A pause of either process does not count towards the time-out, and shows
+    in `pauses.count`. A job that meets a damaged store is run again after a repair, which its
+    limits do not count either.
+    """
+    return repair.with_repairs(partial(_call_once, job, timeout_s, max_rss_bytes, clean_up_s))
+
+
+def _call_once(
+    job: Callable[[], T], timeout_s: float, max_rss_bytes: float, clean_up_s: float
+) -> T:
+    # Not through PYTHONPATH, which the programs that it runs would inherit.
+    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
+    command = [sys.executable, "-P", "-c", start, *filter(None, sys.path)]
+    # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert process.stdin
+    assert process.stdout
+    try:
+        with suppress(BrokenPipeError):
+            pickle.dump((job, clean_up_s), process.stdin)
+            process.stdin.flush()
+        with pauses.watching():
+            _await_answer(process, timeout_s, max_rss_bytes)
+        answer = process.stdout.read()
+    except BaseException:
+        _end(process, clean_up_s if timeout_s == math.inf else 0)
+        raise
+    _end(process, _CLEAN_UP_S)
+    if not answer or process.returncode:
+        code = process.returncode
+        if code == -signal.SIGKILL:
+            raise OutOfMemoryError("the worker was killed, most likely for lack of memory")
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        raise RunError(f"the worker died ({cause})")
+    outcome, paused = pickle.loads(answer)
+    if paused:
+        pauses.add()
+    if isinstance(outcome, InputError | RunError):
+        raise outcome
+    return cast(T, outcome)
+
+
+def _await_answer(process: subprocess.Popen[bytes], timeout_s: float, max_rss_bytes: float) -> None:
+    started = last_look = pauses.awake_s()
+    assert process.stdout
+    while not select.select([process.stdout], [], [], _WATCH_EVERY_S)[0]:
+        if is_stopped(process.pid):
+            pauses.add(pauses.awake_s() - last_look)
+        last_look = pauses.awake_s()
+        if last_look - started > timeout_s:
+            raise HangError(f"the worker gave no answer in {timeout_s:.0f} s")
+        if max_rss_bytes < math.inf and (used := resident_bytes_of(process.pid)) > max_rss_bytes:
+            raise OutOfMemoryError(f"the worker took {format_size(used)}, and was stopped")
+
+
+def _end(process: subprocess.Popen[bytes], patience_s: float) -> None:
+    try:
+        for pipe in (process.stdin, process.stdout):
+            with suppress(BrokenPipeError):
+                assert pipe
+                pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(patience_s)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # with anything that a plugin started
+        process.wait()
+
+
+def _stop_with_caller(clean_up_s: float) -> None:
+    os.read(0, 1)  # returns when the caller closes the pipe, or dies
+    signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGTERM)
+    time.sleep(clean_up_s)  # the main thread may be stuck in C
+    os.killpg(0, signal.SIGKILL)
+
+
+def _receive_job() -> tuple[Callable[[], object], float]:
+    try:
+        job, clean_up_s = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the caller was interrupted while it sent the job
+        sys.exit(1)
+    return job, clean_up_s
+
+
+def serve() -> None:
+    """The worker's side of `call`."""
+    repair.leave_to_caller()
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that a stray print cannot pass for the answer
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, removing partial files
+    continued: list[int] = []  # this shows even a stop that is too short for `pauses` to notice
+    signal.signal(signal.SIGCONT, lambda number, _: continued.append(number))
+    signal.siginterrupt(signal.SIGCONT, False)  # a read in C goes on, as it does without a handler
+    outcome: object
+    try:
+        job, clean_up_s = _receive_job()
+        threading.Thread(target=_stop_with_caller, args=(clean_up_s,), daemon=True).start()
+        outcome = job()
+    except (InputError, RunError) as error:
+        outcome = error
+    except MemoryError:
+        outcome = OutOfMemoryError("out of memory")
+    except Exception as error:
+        traceback.print_exc()
+        outcome = RunError(f"{type(error).__name__}: {error}")
+    with suppress(BrokenPipeError):
+        answers.write(pickle.dumps((outcome, bool(continued or pauses.count()))))
+        answers.flush()
+    sys.stdout.flush()
+    os._exit(0)  # the kernel frees an engine faster than Python does

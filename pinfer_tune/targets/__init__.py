@@ -1,0 +1,1 @@
+"""What a search can tune: our own engine, or another program."""

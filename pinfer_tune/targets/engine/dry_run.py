@@ -1,0 +1,143 @@
+"""What a run would need and give, from the model's headers and this device's rates."""
+
+import shutil
+import time
+from dataclasses import dataclass, replace
+
+from pinfer_tune.cost.model import CostModel
+from pinfer_tune.cost.predictor import Predictor
+from pinfer_tune.cost.rates import device_rates
+from pinfer_tune.cost.typical import dense_trace, typical
+from pinfer_tune.deploy.budget import Fitter
+from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
+from pinfer_tune.deploy.options import Setup, max_loss
+from pinfer_tune.deploy.prepare import size_up, speed_label
+from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
+from pinfer_tune.deploy.texts import read_texts
+from pinfer_tune.deploy.wish import RequestedKnobs
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.memory import MemoryPlan
+from pinfer_tune.engine.profile import TRACE_TOKENS
+from pinfer_tune.engine.trace import Trace
+from pinfer_tune.measure.device import existing
+from pinfer_tune.measure.kernels import noise
+from pinfer_tune.measure.speed import PROMPT_TOKENS
+from pinfer_tune.model.records import Layout, Neurons
+from pinfer_tune.model.weight_types import K_QUANTS
+from pinfer_tune.search.request import Request
+from pinfer_tune.store import catalog
+from pinfer_tune.store.checksums import table_bytes
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.memo import without_saving
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import turn_if_free
+from pinfer_tune.targets.engine.space import Space
+
+_SAMPLE_NEURONS = 256
+_PACKING_PASSES = 2.5  # reading, checking and hashing the weights, beside quantising them
+_COUNTING = 1.5  # a profile also counts, in NumPy
+
+
+@dataclass(frozen=True)
+class Forecast:
+    model: str
+    label: str | None
+    quant: str
+    backend: str
+    memory_bytes: int
+    context: int
+    params: Params  # the default config
+    memory: MemoryPlan
+    store_folder: str
+    store_bytes: int
+    disk_needed_bytes: int  # at the peak
+    disk_free_bytes: int
+    # The rest is modelled, for a model whose routes or activations are typical.
+    packing_s: float
+    profiling_s: float
+    tokens_per_s: float
+    time_to_first_token_s: float
+    notes: list[str]
+
+
+def _packing_s(packing: Packing, store_bytes: int) -> float:
+    quant = packing.layout.quant
+    quant = "q8_0" if quant in K_QUANTS else quant  # we never make those, but do check them
+    layout = Layout(quant, packing.record, "silu", True, packing.model.hidden, 1, _SAMPLE_NEURONS)
+    sample, times = Neurons(*noise(3, _SAMPLE_NEURONS, layout.hidden)), []
+    for _ in range(3):
+        started = time.perf_counter()
+        layout.pack(sample)
+        times.append(time.perf_counter() - started)
+    return _PACKING_PASSES * min(times) * store_bytes / layout.layer_bytes
+
+
+def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+    read_texts(setup.text)
+    equipper = AcceleratorPlanner.finding(wish := RequestedKnobs.of(setup), reporter)
+    sized, root = size_up(request.model, setup, reporter), catalog.root_of(setup.store_dir)
+    memory, packing = sized.fitter.memory, sized.fitter.memory.packing
+    model, (counts, trace) = packing.model, typical(packing)
+
+    def trace_for(selector: str) -> Trace:
+        return dense_trace(packing) if selector == "dense" else trace
+
+    fitter = Fitter(memory, sized.fitter.budget_bytes, counts)
+    fitter = equipper.fitter(fitter, request.model, wish.knobs.fixed, trace_for, root)
+    space = Space(fitter, wish.knobs, prompts=request.objective.name == "ttft")
+    params, notes = space.default, space.left_out() + equipper.notes
+
+    cost = CostModel(
+        packing, params.selector, device_rates(memory.backend.name, packing.layout, root)
+    )
+    predictor = Predictor(cost, trace_for(params.selector))
+    ranking, sharing = fitter.ranking(params.cluster_size), sharing_of(fitter, params)
+    tokens = MAX_CALIBRATION_TOKENS if model.transformer else model.replay_tokens // 3
+    prompts = 0 if setup.profile else (tokens + TRACE_TOKENS) / PROMPT_TOKENS
+    store_bytes = packing.record_bytes + sum(
+        tensor.paged_bytes for tensor in packing.tensors.values()
+    )
+    if any(entry.model == sized.description.name for entry in catalog.entries(root)):
+        notes.append("This model has a store already. If it is this one, nothing is packed.")
+    if max_loss(setup, model):
+        notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
+    needed, free = (
+        (store_bytes + table_bytes(store_bytes)) * (1 + (packing.order != "original")),
+        shutil.disk_usage(existing(root)).free,
+    )
+    if needed > free:
+        notes.append("The store does not fit on this disk; choose another with --store-dir.")
+    speed = 1 / float(predictor.token_seconds(params, ranking, sharing).mean())
+    prompt_s = predictor.prompt_seconds(params, ranking, sharing)
+    if speed < (request.objective.min_tokens_per_s or 0):
+        notes.append("The modelled speed is below --min-speed, even with all of the memory.")
+    return Forecast(
+        model=sized.description.name,
+        label=speed_label(model, params, fitter.memory.offloads),
+        quant=packing.quant,
+        backend=params.accelerator or memory.backend.name,
+        memory_bytes=fitter.budget_bytes,
+        context=memory.context,
+        params=params,
+        memory=fitter.plan(params),
+        store_folder=str(root),
+        store_bytes=store_bytes,
+        disk_needed_bytes=needed,
+        disk_free_bytes=free,
+        packing_s=_packing_s(packing, store_bytes),
+        profiling_s=_COUNTING * prompts * prompt_s,
+        tokens_per_s=speed,
+        time_to_first_token_s=prompt_s,
+        notes=notes,
+    )
+
+
+def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+    """It does not wait for the machine. Rates from a busy one must not mislead a later search."""
+    with turn_if_free() as holder:
+        if not holder:
+            return _forecast(request, setup, reporter)
+    with without_saving():
+        found = _forecast(request, setup, reporter)
+    caveat = f"The speeds may be too low, since {holder} is using this machine."
+    return replace(found, notes=[*found.notes, caveat])

@@ -1,0 +1,213 @@
+"""Runs a program as its description says."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pinfer_tune.measure.reading import Reading
+from pinfer_tune.measure.speed import RuntimeMeasured
+from pinfer_tune.results.launch import Launch, find_program
+from pinfer_tune.results.templates import Filler, escaped, placeholders, reference
+from pinfer_tune.results.withholding import Withholder
+from pinfer_tune.system.cores import usable_cores
+from pinfer_tune.system.errors import InputError, RunError, WrongAnswerError
+from pinfer_tune.system.memo import digest, file_digest
+from pinfer_tune.system.passwords import is_key_like, masked_model, masked_output
+from pinfer_tune.targets.external.constraints import Constraint
+from pinfer_tune.targets.external.description import Command, read_description
+from pinfer_tune.targets.external.knobs import UNSET, Knob, Values
+from pinfer_tune.targets.external.program import Job, Program, Quality
+from pinfer_tune.targets.external.watching import (
+    Bounds,
+    Ended,
+    QuotingError,
+    last_words,
+    run_to_end,
+)
+
+_PROMPT_CHARS = 400
+_EXAMPLE_TEXT = {"prompt": "Once upon a time", "text_file": "text.txt"}  # for a launch
+
+
+def _read(reading: Reading, ended: Ended) -> float:
+    try:
+        return reading.read(ended.stdout, ended.stderr)
+    except RunError as error:
+        cause = masked_output(str(error), ended.secrets)
+        end = last_words(ended.stdout, ended.stderr, secrets=ended.secrets)
+        raise QuotingError("it gave no figure", f"{cause}; it ends: {end}") from None
+
+
+class DescribedProgram(Program):
+    def __init__(self, path: Path, job: Job) -> None:
+        self._file = file = read_description(path)
+        self._job, self._folder = job, path.absolute().parent
+        self.name, self.first_run_s = file.name or path.stem, file.timeout
+        self._given: Values = {"context": job.context, "cores": usable_cores()}
+        if job.objective != "speed":
+            raise InputError(f"{path.name} reads a speed, so the objective must be speed")
+        if not job.model and "model" in file.used(*file.commands()):
+            raise InputError(f"{path.name} needs a MODEL")
+        try:
+            names = [*file.knobs, *self._given]
+            self._constraints = [Constraint(text, names) for text in file.constraints]
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        self.knobs = [self._guarded(table.knob(name)) for name, table in file.knobs.items()]
+        self._programs = {first[0]: self._find(first[0]) for first, *_ in file.commands()}
+        self.path = self._programs[file.command[0][0]]
+        self._withhold()
+        self.version = self._version()
+        self._baseline: Values = {}  # what a max_ratio is relative to
+        self._references: dict[tuple[str, str], float] = {}  # its figures, by limit and text
+        # Inherited, a variable would stand in for its knob wherever that is unset.
+        knobs = file.knobs.keys()
+        variables = [name for name, one in file.environment.items() if knobs & placeholders(one)]
+        self._hidden = tuple(f"{name}=" for name in variables)
+        if inherited := ", ".join(name for name in variables if name in os.environ):
+            self.notes = [f"It was measured without your {inherited}, which a launch may inherit."]
+        anything = dict.fromkeys(file.knobs, 0)  # so that no group of arguments is left out
+        self.notes = [*self.notes, *self._withholder.notes(self.launch(anything).variables)]
+
+    def _withhold(self) -> None:
+        """Makes the twin of the file that can be shown, with references in place of its secrets."""
+        file, model = self._file, self._job.model or ""
+        self._withholder = withholder = Withholder(file.variables(*file.commands()))
+        # What the launch needs comes first, so that it gets the plainest names.
+        environment = withholder.environment(file.environment)
+        launch = withholder.command(file.launch or file.command)
+        self._shown_model = model
+        if masked_model(model) != model:
+            self._shown_model = Filler({}, reference)(withholder.argument(escaped(model)))
+        limits = {
+            name: limit.model_copy(update={"command": withholder.command(limit.command)})
+            for name, limit in file.limits.items()
+            if limit.command
+        }
+        changes = {"environment": environment, "launch": launch, "limits": file.limits | limits}
+        self._shown = file.model_copy(
+            update=changes | {"command": withholder.command(file.command)}
+        )
+
+    def _version(self) -> str:
+        """A new key changes no speed, and a digest of a weak password could be guessed from."""
+        withheld = self._withholder.values.items()
+        settings = {name: value for name, value in withheld if not is_key_like(name)}
+        return digest(self._shown.model_dump(), settings, self._digests())
+
+    def _guarded(self, knob: Knob) -> Knob:
+        if knob.lossy and not self._file.limits:
+            return replace(knob, idle="since they are lossy, unless --set gives a range")
+        if knob.lossy and self._job.max_kl == 0:
+            return replace(knob, idle="since they are lossy, unless --max-kl is above 0")
+        return knob
+
+    def _find(self, template: str) -> str:
+        name = template.format(folder=self._folder)
+        return find_program(str(self._folder / name) if "/" in name else name, self._job.folder)
+
+    def _digests(self) -> list[str]:
+        """Of the program, and of the files that its command names: it may be an interpreter."""
+        words = (word for group in self._file.command for word in group)
+        fixed = [w.format(folder=self._folder) for w in words if {"folder"} >= {*placeholders(w)}]
+        files = filter(os.path.isfile, (self.path, *fixed))  # Path's raises for long names
+        return [file_digest(Path(file)) for file in files]
+
+    def allows(self, values: Values) -> bool:
+        return all(one.holds({**values, **self._given}) for one in self._constraints)
+
+    def _launch(
+        self,
+        command: Command,
+        environment: Mapping[str, str],
+        values: Values,
+        variable: Callable[[str], str],
+    ) -> Launch:
+        """`values` has the knobs, the model and the text."""
+        fill = Filler({**values, **self._given, "folder": self._folder}, variable)
+
+        def is_set(templates: Iterable[str]) -> bool:
+            named = {name for template in templates for name in placeholders(template)}
+            return all(values[knob] != UNSET for knob in named & self._file.knobs.keys())
+
+        words = [fill(word) for group in command if is_set(group) for word in group]
+        return Launch(
+            (self._programs[command[0][0]], *words[1:]),
+            {name: fill(value) for name, value in environment.items() if is_set([value])},
+        )
+
+    def _variables(self) -> dict[str, str]:
+        """The user's own that any run needs, so that a missing one stops the first."""
+        file = self._file
+        limits = filter(None, (limit.command for limit in file.limits.values()))
+        names = file.variables(file.command, *limits)
+        if missing := [name for name in names if name not in os.environ]:
+            raise InputError(f"{self.name} needs the variable {missing[0]}, which is not set")
+        return {name: os.environ[name] for name in names}
+
+    def _execute(self, command: Command, values: Values, bounds: Bounds, text: str) -> Ended:
+        variables = self._variables()
+        bounds = replace(
+            bounds,
+            timeout_s=min(bounds.timeout_s, self.first_run_s),
+            hidden=self._hidden,
+            secrets=(*variables.values(), *self._withholder.values.values()),
+        )
+        with TemporaryDirectory() as folder:
+            file = Path(folder, "text.txt")
+            file.write_text(text, encoding="utf-8")
+            prompt = text[: min(_PROMPT_CHARS, self._job.context // 2)].lstrip("-")
+            given = {"model": self._job.model or "", "prompt": prompt, "text_file": str(file)}
+            launch = self._launch(
+                command, self._file.environment, {**values, **given}, variables.__getitem__
+            )
+            return run_to_end(launch, bounds)
+
+    def _reference(self, name: str, values: Values, text: str, figure: float) -> float:
+        """The default's figure on the same text, without any loss that --set has put in it."""
+        lossless = {knob.name: knob.default for knob in self.knobs if knob.lossy}
+        self._baseline = self._baseline or {**values, **lossless}
+        if (name, text) not in self._references and values != self._baseline:
+            limit = self._file.limits[name]
+            command, bounds = limit.command or self._file.command, Bounds(self.first_run_s)
+            figure = _read(limit, self._execute(command, self._baseline, bounds, text))
+        return self._references.setdefault((name, text), figure)
+
+    def _held(self, name: str, values: Values, text: str, ended: Ended) -> float:
+        limit = self._file.limits[name]
+        figure = _read(limit, ended)
+        default = self._reference(name, values, text, figure) if limit.max_ratio else figure
+        if excess := limit.excess(figure, default):
+            raise WrongAnswerError(f"its {name} is {figure:g}, {excess}")
+        return figure
+
+    def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> RuntimeMeasured:
+        file, texts = self._file, self._job.texts
+        text = texts.evaluation if confirming else texts.calibration
+        ended = self._execute(file.command, values, bounds, text)
+        if (figure := _read(file.speed, ended)) <= 0:
+            raise RunError(f"it gave a speed of {figure:g} {file.speed.unit}")
+        figures = {
+            name: self._held(name, values, text, ended)
+            for name, limit in file.limits.items()
+            if not limit.command
+        }
+        speed = file.speed.tokens_per_s(figure)
+        return RuntimeMeasured(
+            tokens_per_s=speed, peak_rss_bytes=ended.peak_rss_bytes, figures=figures
+        )
+
+    def check(self, values: Values, bounds: Bounds) -> Quality:
+        text = self._job.texts.calibration
+        figures = {
+            name: self._held(name, values, text, self._execute(limit.command, values, bounds, text))
+            for name, limit in self._file.limits.items()
+            if limit.command
+        }
+        return Quality(figures=figures)
+
+    def launch(self, values: Values) -> Launch:
+        shown, given = self._shown, {**values, **_EXAMPLE_TEXT, "model": self._shown_model}
+        return self._launch(shown.launch or shown.command, shown.environment, given, reference)

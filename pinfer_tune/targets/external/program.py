@@ -1,0 +1,65 @@
+"""What a runtime plugin provides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from pinfer_tune.deploy.texts import Texts
+    from pinfer_tune.measure.speed import RuntimeMeasured
+    from pinfer_tune.results.launch import Launch
+    from pinfer_tune.targets.external.knobs import Knob, Values
+    from pinfer_tune.targets.external.watching import Bounds
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str | None  # absolute, where it is a path
+    folder: Path | None  # --runtime-path
+    texts: "Texts"  # trials run on the calibration text, and confirmation on the other
+    objective: str
+    context: int
+    memory_bytes: int | None
+    max_kl: float | None  # None leaves a description to its own limits, and is 0 for a plugin
+    time_s: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    kl: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+class Program(Protocol):
+    """A runtime, opened for one job. The first setting that it runs and checks is the default."""
+
+    name: str
+    path: str
+    version: str  # changes whenever its speed could
+    knobs: Sequence["Knob"]
+    notes: Sequence[str] = ()
+    first_run_s: float  # the longest that it may take, before any run has shown its speed
+    frugal: "Values" = MappingProxyType({})  # the knobs that take the least memory
+
+    def allows(self, values: "Values") -> bool: ...
+
+    def run(self, values: "Values", bounds: "Bounds", *, confirming: bool) -> "RuntimeMeasured":
+        """Raises RunError, or one of its kinds."""
+
+    def check(self, values: "Values", bounds: "Bounds") -> Quality:
+        """Once for each setting of the knobs that are lossy or round.
+
+        Raises WrongAnswerError if its quality is poor.
+        """
+
+    def launch(self, values: "Values") -> "Launch":
+        """The command to deploy."""
+
+
+class Runtime(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def open(self, job: Job) -> Program: ...

@@ -1,1 +1,0 @@
-"""From a model and a budget to a tuned config."""

@@ -1,0 +1,1 @@
+"""The built-in model families, one to a file."""

@@ -1,0 +1,128 @@
+"""Tuned configs as operands, and the pytest fixture."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import cli, cli_json, run_pytest
+
+from pinfer_tune import InputError, compare
+from pinfer_tune.hooks import registry
+from pinfer_tune.measure.speed import RuntimeMeasured
+from pinfer_tune.targets.external.program import Quality
+
+STORED = Path(__file__).parents[1] / "formats" / "1"
+
+
+@pytest.fixture(scope="module")
+def tuned(streaming, tmp_path_factory):
+    out = tmp_path_factory.mktemp("tuned")
+    knobs = ["--set", "hot_neuron_threshold=0.1", "--set", "prefetch_depth=0"]
+    cli("run", *streaming, *knobs, "--trials", 1, "--time", "20s", "--out", out)
+    return out
+
+
+def edited(tuned, folder, max_kl=0, **params):
+    shutil.copytree(tuned, folder)
+    config = json.loads((folder / "tuned.json").read_text())
+    config["params"] |= params
+    config["budget"]["max_kl"] = max_kl
+    (folder / "tuned.json").write_text(json.dumps(config))
+    return folder
+
+
+def verdicts(found):
+    return {check.metric: check.verdict for check in found.checks}
+
+
+def test_a_config_repeats_its_counters_and_keeps_its_budgets(tuned):
+    found = compare(tuned, tuned / "tuned.json", threshold=1e6, time_s=600)
+    metrics = ["tokens_per_s", "read_bytes_per_token", "hit_rate", "peak_rss_bytes", "kl"]
+    assert verdicts(found) == dict.fromkeys(["source_kl", *metrics], "pass")
+    assert found.checks[2].candidate == cli_json("bench", tuned)["read_bytes_per_token"] > 0
+
+
+def test_a_smaller_cache_regresses_the_counters(tuned, tmp_path):
+    found = compare(tuned, edited(tuned, tmp_path / "small", cache_size=0), counters_only=True)
+    regressed = [check.metric for check in found.checks if check.verdict != "pass"]
+    assert (found.verdict, regressed) == ("regression", ["read_bytes_per_token", "hit_rate"])
+
+
+def test_the_same_model_at_a_lower_precision_is_a_regression(streaming, tuned, tmp_path):
+    options = [*streaming, "--quant", "q4_0", "--set", "prefetch_depth=0"]
+    cli("run", *options, "--trials", 1, "--time", "1s", "--out", tmp_path)
+    first = compare(tuned, tmp_path, counters_only=True).checks[0]
+    assert (first.metric, first.baseline, first.verdict) == ("source_kl", 0, "regression")
+    assert first.candidate > 0.001
+
+
+def test_quality_is_measured_again_and_held_to_the_baselines_budget(tuned, tmp_path):
+    lossy = edited(tuned, tmp_path / "lossy", max_kl=100, routing_slack=[0.9])
+    assert verdicts(compare(tuned, lossy, counters_only=True))["kl"] == "regression"
+
+
+@pytest.mark.parametrize(
+    ("other", "words"), [("tile", "other weights"), ("runtime", "timed alike")]
+)
+def test_configs_that_do_other_work_are_refused(tuned, other, words):
+    with pytest.raises(InputError, match=words):
+        compare(tuned, STORED / other)
+
+
+def test_a_runtimes_lossy_config_is_held_to_the_baselines_budget(tmp_path, monkeypatch):
+    stored = json.loads((STORED / "runtime" / "tuned.json").read_text())
+    stored["runtime"]["weights"] = None
+    for name, max_kl in (("lossless", 0), ("lossy", 0.1)):
+        budget = stored["budget"] | {"max_kl": max_kl}
+        (tmp_path / f"{name}.json").write_text(json.dumps(stored | {"budget": budget}))
+
+    def spending_half_its_budget(job):
+        return SimpleNamespace(
+            knobs=[SimpleNamespace(name=name) for name in stored["params"]],
+            first_run_s=1,
+            check=lambda *_: Quality(kl=job.max_kl / 2 if job.max_kl else None),
+            run=lambda *_, confirming: RuntimeMeasured(tokens_per_s=1, peak_rss_bytes=1),
+        )
+
+    runtime = SimpleNamespace(open=spending_half_its_budget)
+    monkeypatch.setattr(registry, "runtime", lambda _: runtime)
+    sides = tmp_path / "lossless.json", tmp_path / "lossy.json"
+    assert verdicts(compare(*sides, counters_only=True))["kl"] == "regression"
+    assert verdicts(compare(*sides[::-1], counters_only=True))["kl"] == "pass"
+
+
+def test_the_fixture_records_what_bench_measures(tuned, tmp_path):
+    source = f"""
+def test_config(pinfer_benchmark):
+    assert pinfer_benchmark.config({str(tuned)!r}, tokens=24, rounds=2)["hit_rate"] < 1
+
+def test_backend(pinfer_benchmark):
+    pinfer_benchmark.backend("native", hidden=64, neurons=320, density=0.5, memory_bytes=1)
+"""
+    run_pytest(tmp_path, source, "--benchmark-json=saved.json", "--benchmark-max-time=0.01")
+    saved = tmp_path / "saved.json"
+    config, backend = (
+        one["extra_info"]["pinfer_tune"] for one in json.loads(saved.read_text())["benchmarks"]
+    )
+    bench = cli_json("bench", tuned, "--tokens", 24)
+    counted = "source_kl", "read_bytes_per_token", "hit_rate"
+    assert config["counters"] == {key: bench[key] for key in counted}
+    assert config["packed"] == {"quant": "f16", "error": 0}
+    assert {name: held["budget"] for name, held in config["budgets"].items()} == bench["limits"]
+    assert backend["counters"] == {"weight_bytes": 3 * 64 * 160 * 18 // 32}
+    assert backend["label"] == "synthetic, FFN-only"
+    found = compare(saved, saved, counters_only=True)
+    assert [check.verdict for check in found.checks] == ["pass"] * 6
+
+
+def test_an_unrelated_test_run_imports_nothing_but_the_plugin(tmp_path):
+    source = """
+import sys
+
+def test_modules():
+    ours = {name for name in sys.modules if name.startswith(("pinfer_tune", "numpy", "pydantic"))}
+    assert ours == {"pinfer_tune", "pinfer_tune.gate", "pinfer_tune.gate.pytest_plugin"}
+"""
+    run_pytest(tmp_path, source, "-p", "no:benchmark")
