@@ -19,8 +19,8 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.measure.quality import outputs
 from pinfer_tune.model.spec import Activation
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store
-from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remembered
 
@@ -104,7 +104,7 @@ def check_activation(prepared: "Prepared") -> None:
     short = replace(prepared, context=min(prepared.context, _CONTEXT), profile=None, offloads={})
 
     def check() -> str:
-        return worker.call(partial(_complaint, short.reference(short.fitter().nearest({}))))
+        return call_worker(partial(_complaint, short.reference(short.fitter().nearest({}))))
 
     if complaint := remembered(("activation", store.folder.name, short.context), check):
         raise InputError(f"{prepared.model}: {complaint}")

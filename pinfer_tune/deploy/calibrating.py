@@ -23,7 +23,7 @@ from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, judging, measur
 from pinfer_tune.sparsity.calibrate import Recording, write_calibrations
 from pinfer_tune.sparsity.dials import Dial, RoutingDial, SparsityDial
 from pinfer_tune.sparsity.settle import Loss, Setting, sensitivities, settle, slack_shares
-from pinfer_tune.system import worker
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import digest, remembered
@@ -62,7 +62,7 @@ def calibrated(
         name = digest(SCHEMA_VERSION, store.folder.name, texts.calibration, one.name, repr(form))
         paths[store.folder / f"calibration-{name}.npz"] = one.name
     if missing := {path: name for path, name in paths.items() if not is_sound(path)}:
-        worker.call(partial(_calibrate, prepared, missing, texts, reporter))
+        call_worker(partial(_calibrate, prepared, missing, texts, reporter))
     return {name: replace(prepared, calibration=path) for path, name in paths.items()}
 
 
@@ -94,7 +94,7 @@ class Bench:
         prepared = self.prepared
         terms = (prepared.store.folder.name, prepared.calibration and prepared.calibration.name)
         key = (*key, *terms, prepared.backend, prepared.context, prepared.evaluation())
-        return json.loads(remembered(key, lambda: json.dumps(worker.call(job))))
+        return json.loads(remembered(key, lambda: json.dumps(call_worker(job))))
 
 
 def _confirmed_quality(prepared: Prepared, params: Params) -> Quality:

@@ -33,8 +33,8 @@ from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.store import catalog
 from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store, store_name
-from pinfer_tune.system import worker
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import copy_file
@@ -298,7 +298,7 @@ def pack(
 
     It works in another process, so that the readers' libraries stay out of this one.
     """
-    prepared = worker.call(partial(_pack, name, setup, reporter, tuned, prompt))
+    prepared = call_worker(partial(_pack, name, setup, reporter, tuned, prompt))
     check_activation(prepared)
     note_match(prepared.model, prepared.store.folder)
     return prepared
@@ -350,7 +350,7 @@ def with_profile(
     name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
     path = _folder_for(prepared.store, private=texts != builtin_texts()) / f"profile-{name}.npz"
     if not is_sound(path):
-        worker.call(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
+        call_worker(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
     return replace(prepared, profile=path)
 
 
@@ -364,5 +364,5 @@ def with_trace(prepared: Prepared, params: Params) -> Prepared:
     private = prepared.profile is None or prepared.profile.parent != prepared.store.folder
     path = _folder_for(prepared.store, private=private) / f"trace-{name}.npz"
     if not is_sound(path):
-        worker.call(partial(retrace, prepared.spec(params), path))
+        call_worker(partial(retrace, prepared.spec(params), path))
     return replace(prepared, trace=path)

@@ -12,7 +12,7 @@ from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import Prepared, private_folder, profiling_spec
 from pinfer_tune.deploy.profiler import evaluates_on, reevaluate
 from pinfer_tune.deploy.texts import builtin_texts
-from pinfer_tune.system import worker
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.memo import file_digest
 from pinfer_tune.system.progress import Reporter
@@ -24,9 +24,9 @@ def profile_to_share(prepared: Prepared, setup: Setup, reporter: Reporter) -> Pa
     assert profile
     if not (store.architecture.transformer and (setup.text or setup.profile)):
         return None
-    if worker.call(partial(evaluates_on, profile, store, texts)):
+    if call_worker(partial(evaluates_on, profile, store, texts)):
         return None
     path = private_folder(store) / f"shared-{file_digest(profile)[:16]}.npz"
     if not is_sound(path):
-        worker.call(partial(reevaluate, profiling_spec(prepared), texts, path, reporter))
+        call_worker(partial(reevaluate, profiling_spec(prepared), texts, path, reporter))
     return path

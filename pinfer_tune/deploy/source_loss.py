@@ -19,8 +19,8 @@ from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, SourceLoss, com
 from pinfer_tune.measure.source_model import SourceModel
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Manifest, Store, small_files_folder
-from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import atomic_file, check_version, read_json, validate
 from pinfer_tune.system.memo import digest
@@ -86,11 +86,11 @@ def _measure(prepared: Prepared, reporter: Reporter) -> SourceLoss:
     """In two workers, one after the other, so that each has the whole memory budget."""
     with NamedTemporaryFile() as file:
         path, folder = Path(file.name), prepared.store.folder
-        passages = worker.call(partial(_write_expected, prepared.model, folder, path, reporter))
+        passages = call_worker(partial(_write_expected, prepared.model, folder, path, reporter))
         plain = replace(prepared, backend=TRUSTED[0], context=max(map(len, passages)), profile=None)
         fixed = {"selector": prepared.store.architecture.selectors[0]}
         spec = plain.spec(plain.fitter().nearest(fixed))
-        quality = worker.call(partial(_judge, spec, passages, path))
+        quality = call_worker(partial(_judge, spec, passages, path))
     return SourceLoss(quality.kl, quality.top1_agreement, quality.error)
 
 

@@ -16,7 +16,7 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import Patience, time_here
 from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Tuned
 from pinfer_tune.results.version1 import kl_budget
-from pinfer_tune.system import worker
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.errors import InputError, WrongAnswerError
 from pinfer_tune.system.memo import weights_digest
 from pinfer_tune.system.progress import Reporter
@@ -46,7 +46,7 @@ def _engine_side(workload: Workload) -> Side:
 
     def run(_: Collection[str] | None, timeout_s: float) -> Run:
         job = partial(time_here, workload.deployed.spec, workload.passage, Patience())
-        measured = worker.call(job, timeout_s).measured
+        measured = call_worker(job, timeout_s).measured
         timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
         return {"decode": Observed(timing, workload.facts(measured, quality))}
 

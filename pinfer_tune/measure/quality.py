@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.model.weight_types import Floats
-from pinfer_tune.system import worker
+from pinfer_tune.store.repair import call_worker
 
 QUALITY_TOKENS = 256
 # Summing in another order can move a quantised activation by one step. That is not a loss.
@@ -146,4 +146,4 @@ def measure_quality(
 ) -> Quality:
     """On the tokens that a timed run `decoded`; a lossy config needs more, and a lossless fewer."""
     count = max(decoded, QUALITY_TOKENS) if spec.params.lossy else min(decoded, QUALITY_TOKENS // 2)
-    return worker.call(partial(_decoded, spec, reference, text[:count]), timeout_s)
+    return call_worker(partial(_decoded, spec, reference, text[:count]), timeout_s)

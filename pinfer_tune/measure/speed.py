@@ -16,8 +16,9 @@ from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.timeline import Timeline, TimeSplit
 from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import RECORDS, Store
-from pinfer_tune.system import pauses, worker
+from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import WrongAnswerError
 from pinfer_tune.system.process import peak_rss_bytes, storage_read_bytes
 
@@ -213,7 +214,7 @@ def time_here(
 
 def _time_in_worker(spec: EngineSpec, passage: Passage, *, with_prompt: bool) -> Timed:
     job = partial(time_here, spec, passage, Patience(), with_prompt)
-    return pauses.unpaused(partial(worker.call, job))
+    return pauses.unpaused(partial(call_worker, job))
 
 
 def measure(spec: EngineSpec, passage: Passage) -> Measured:
@@ -238,4 +239,4 @@ def _trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
 
 def trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
     """Writes a timeline, from a run of its own, since the spans take memory outside the budget."""
-    worker.call(partial(_trace, spec, passage, path))
+    call_worker(partial(_trace, spec, passage, path))

@@ -6,20 +6,12 @@ The repair itself runs in a worker, which keeps the readers' libraries out of th
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pinfer_tune.system import pauses
+from pinfer_tune.system import pauses, worker
 from pinfer_tune.system.errors import DamagedStoreError, InputError, RunError
 
 T = TypeVar("T")
-
-_left_to_caller = False
-
-
-def leave_to_caller() -> None:
-    """For a worker, whose time and memory are being measured. Its caller repairs, and retries."""
-    global _left_to_caller
-    _left_to_caller = True
 
 
 def _restore(damage: DamagedStoreError, model: str | None) -> None:
@@ -36,16 +28,12 @@ def _upgrade(folder: Path, model: str | None) -> None:
 
 def upgrade(folder: Path, model: str | None) -> None:
     """Gives a version 1 store its checksums."""
-    from pinfer_tune.system import worker  # which imports this module
-
     worker.call(partial(_upgrade, folder, model))
 
 
 def repair(damage: DamagedStoreError, model: str | None = None) -> None:
     """Returns once the store is sound, or raises. `model` is tried beside the store's own."""
-    from pinfer_tune.system import worker  # which imports this module
-
-    if _left_to_caller or damage.obstacle:
+    if worker.is_worker or damage.obstacle:
         raise damage
     started = pauses.awake_s()
     try:
@@ -69,3 +57,12 @@ def with_repairs(job: Callable[[], T], model: str | None = None) -> T:
                 raise DamagedStoreError(damage.folder, damage.cause, obstacle) from damage
             repair(damage, model)
             repaired.add(damage.folder)
+
+
+def call_worker(job: Callable[[], T], *limits: Any, **options: Any) -> T:
+    """`worker.call`, for a job that reads a store.
+
+    A worker's time and memory are being measured, so it repairs nothing. The repair is made from
+    here, outside the job's limits, and then the job runs again.
+    """
+    return with_repairs(partial(worker.call, job, *limits, **options))

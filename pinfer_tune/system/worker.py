@@ -16,10 +16,8 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar, cast
 
-from pinfer_tune.store import repair
 from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import HangError, InputError, OutOfMemoryError, RunError
 from pinfer_tune.system.process import is_stopped, resident_bytes_of
@@ -29,6 +27,8 @@ T = TypeVar("T")
 
 _CLEAN_UP_S = 5
 _WATCH_EVERY_S = 0.1
+
+is_worker = False  # whether this process was started by `call`
 
 
 def call(
@@ -42,15 +42,8 @@ def call(
 
     A job that is interrupted gets `clean_up_s` to end. One with a time-out gets no time, so it
     must write no files. A pause of either process does not count towards the time-out, and shows
-    in `pauses.count`. A job that meets a damaged store is run again after a repair, which its
-    limits do not count either.
+    in `pauses.count`. A job that reads a store goes through `repair.call_worker` instead.
     """
-    return repair.with_repairs(partial(_call_once, job, timeout_s, max_rss_bytes, clean_up_s))
-
-
-def _call_once(
-    job: Callable[[], T], timeout_s: float, max_rss_bytes: float, clean_up_s: float
-) -> T:
     # Not through PYTHONPATH, which the programs that it runs would inherit.
     start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
     command = [sys.executable, "-P", "-c", start, *filter(None, sys.path)]
@@ -132,7 +125,8 @@ def _receive_job() -> tuple[Callable[[], object], float]:
 
 def serve() -> None:
     """The worker's side of `call`."""
-    repair.leave_to_caller()
+    global is_worker
+    is_worker = True
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a stray print cannot pass for the answer
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, removing partial files

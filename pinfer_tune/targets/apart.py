@@ -10,7 +10,7 @@ from functools import partial
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.search.request import Request
-from pinfer_tune.system import worker
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.progress import Reporter
 
 _KEEPING_THE_BEST_S = 60  # after Ctrl-C, the search still writes its best config and its report
@@ -32,7 +32,7 @@ def _search(request: Request, setup: Setup, reporter: Reporter, started: float) 
 def run_apart(request: Request, setup: Setup, reporter: Reporter, started: float) -> Tuned:
     """`started` is when the user asked, by time.monotonic."""
     job = partial(_search, request, setup, reporter, started)
-    outcome = worker.call(job, clean_up_s=_KEEPING_THE_BEST_S)
+    outcome = call_worker(job, clean_up_s=_KEEPING_THE_BEST_S)
     if isinstance(outcome, OSError):
         raise outcome
     return outcome

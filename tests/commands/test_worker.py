@@ -62,7 +62,8 @@ def test_a_worker_that_gets_half_a_job_ends_quietly():
 
 def test_a_worker_ends_when_its_caller_is_killed():
     job = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
-    script = f"import functools, pinfer_tune.system.worker as w; w.call(functools.partial(exec, {job!r}))"
+    script = "import functools, pinfer_tune.system.worker as w; "
+    script += f"w.call(functools.partial(exec, {job!r}))"
     with subprocess.Popen([sys.executable, "-P", "-c", script], stderr=subprocess.PIPE) as caller:
         assert int(caller.stderr.readline()) != caller.pid
         caller.kill()

@@ -29,7 +29,7 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.sparsity.sample import LayerWeights
 from pinfer_tune.store.reorder import by_frequency
-from pinfer_tune.system import worker
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.progress import Reporter
 
 TOKENS = [3, 250, 77, 3]
@@ -225,7 +225,7 @@ def test_damage_that_cannot_be_repaired_ends_a_search_and_is_not_recorded(model,
     class OnADamagedStore(Simulated):
         def trial(self, params, timeout_s, least_tokens_per_s):
             if params != self.default:
-                worker.call(partial(open_engine, spec))
+                call_worker(partial(open_engine, spec))
             return super().trial(params, timeout_s, least_tokens_per_s)
 
     spec, study = EngineSpec(store.folder, None, "native", 8, make_params()), new_study()

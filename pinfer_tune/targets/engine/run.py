@@ -25,7 +25,8 @@ from pinfer_tune.search.request import Request
 from pinfer_tune.search.runner import Runner
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.verdict import Verdict
-from pinfer_tune.system import pauses, worker
+from pinfer_tune.store.repair import call_worker
+from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.files import validate
 from pinfer_tune.system.progress import Reporter
@@ -64,7 +65,7 @@ class _EngineTuning(Tuning[Params, Tuned]):
             if self._stages.late:
                 return None
             try:
-                found = pauses.unpaused(partial(worker.call, job, clock.left_s / 3))
+                found = pauses.unpaused(partial(call_worker, job, clock.left_s / 3))
             except (InputError, RunError) as error:
                 self._reporter.note(f"The search has no cost model: {error}.")
                 return None

@@ -24,7 +24,8 @@ from pinfer_tune.results.tuned import Budget
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.search.runner import Fault
 from pinfer_tune.search.target import Run
-from pinfer_tune.system import pauses, worker
+from pinfer_tune.store.repair import call_worker
+from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import InputError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
@@ -119,7 +120,7 @@ class EngineTarget:
     ) -> Timed:
         spec, budget = self.problem.prepared_for(params).spec(params), self.problem.budget
         job = partial(time_here, spec, passage, patience, self.problem.objective.name == "ttft")
-        timed = worker.call(job, timeout_s, _RUNAWAY * budget.memory_bytes)
+        timed = call_worker(job, timeout_s, _RUNAWAY * budget.memory_bytes)
         if (peak := timed.measured.peak_rss_bytes) > budget.memory_bytes:
             raise OutOfMemoryError(f"a run used {format_size(peak)}, more than the budget")
         return timed
@@ -147,7 +148,7 @@ class EngineTarget:
         return Run(self._timed(params, self._confirmation, Patience(), timeout_s).measured)
 
     def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
-        return worker.call(partial(predict, self.problem, configs), timeout_s)
+        return call_worker(partial(predict, self.problem, configs), timeout_s)
 
     def _judged_on(self, params: Params) -> list[Prepared]:
         """A lossy config must also keep its budget on the text that its folder is deployed with."""
