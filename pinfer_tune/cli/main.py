@@ -1,49 +1,56 @@
 """The `pinfer-tune` command, and the one place where errors become messages and exit codes."""
 
+import gc
+import importlib
 import io
 import sys
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 import click
 
-from pinfer_tune.cli import (
-    bench,
-    cache,
-    devices,
-    export,
-    gate,
-    generate,
-    kernels,
-    plugins,
-    report,
-    run,
-    serve,
-)
+from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.passwords import without_passwords
 from pinfer_tune.system.progress import printable
 
+# Each is the function of that name, in the module of that name.
+_COMMAND_NAMES = (
+    "bench", "cache", "devices", "export", "gate", "generate", "kernels", "plugins", "report",
+    "run", "serve",
+)  # fmt: skip
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _LazyCommands(Mapping[str, click.Command]):
+    """Imports a command when it is looked up, so that a process loads only the one that it runs."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in _COMMAND_NAMES:
+            raise KeyError(name)
+        command: click.Command = getattr(importlib.import_module(f"pinfer_tune.cli.{name}"), name)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMAND_NAMES)
+
+    def __len__(self) -> int:
+        return len(_COMMAND_NAMES)
+
+
+@click.group(
+    commands=_LazyCommands(),  # type: ignore[arg-type]  # click only reads it
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="pinfer-tune")
 def cli() -> None:
     """Tune and run language models that are larger than the device's memory."""
+    # The command is imported by now. Searching its modules for garbage at exit would take 0.1 s.
+    gc.freeze()
 
 
-for _command in (
-    run.run,
-    bench.bench,
-    generate.generate,
-    serve.serve,
-    export.export,
-    gate.gate,
-    report.report,
-    devices.devices,
-    kernels.kernels,
-    plugins.plugins,
-    cache.cache,
-):
-    cli.add_command(_command)
+if worker.is_worker:  # measure/probe.py imports this module to measure what these commands hold
+    for _name in ("generate", "bench", "serve"):
+        cli.commands[_name]
 
 
 def _fail(message: object, code: int) -> NoReturn:
