@@ -38,7 +38,7 @@ class _LazyCommands(Mapping[str, click.Command]):
 
 
 @click.group(
-    commands=_LazyCommands(),  # type: ignore[arg-type]  # click only reads it
+    commands=_LazyCommands(),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="pinfer-tune")
