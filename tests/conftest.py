@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import make_checkpoint, streaming_setup
 
+from pinfer_tune.cli.main import cli
+from pinfer_tune.hooks import registry
 from pinfer_tune.system import native, worker
 
 settings.register_profile(
@@ -34,6 +37,14 @@ def interruptible():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cached_byte_code():
+    """In a new environment, compiling these modules would add to the first process's memory."""
+    list(cli.commands.values())
+    registry.plugins()
+    importlib.import_module("jinja2.sandbox")
 
 
 @pytest.fixture(params=native.isas())
