@@ -1,16 +1,18 @@
 """`tune`, `load` and `compare`, which do what `run`, `generate` and `gate` do, and `capture`."""
 
 import os
-import time
+import signal
+import sys
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from pinfer_tune.deploy.load import Deployment, deployment, device_warning
-from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import BUILTIN
+from pinfer_tune.deploy.options import SearchOptions, Setup
+from pinfer_tune.deploy.prepare import BUILTIN, search_time_s
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
@@ -18,14 +20,13 @@ from pinfer_tune.gate.result import Comparison
 from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
 from pinfer_tune.model.prompts import NoRoomError, Prompt
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.results.objective import Objective, ObjectiveName
 from pinfer_tune.results.tuned import Tuned
-from pinfer_tune.search.objective import Objective, ObjectiveName
-from pinfer_tune.search.request import Request
+from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.native import lib
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import KIB
-from pinfer_tune.targets.apart import run_apart
 
 __all__ = [
     "Comparison", "InputError", "Model", "RunError", "Setup", "Token", "Tuned", "capture",
@@ -33,6 +34,7 @@ __all__ = [
 ]  # fmt: skip
 
 DEFAULT_MAX_TOKENS = 128
+_SAVING_S = 60  # after Ctrl-C, a search still writes its best config and its report
 
 FinishReason = Literal["stop", "length", "context"]
 
@@ -141,11 +143,32 @@ def tune(
 
     The same call resumes a search that was cut off. `storage` is the URL of a shared database.
     """
-    started, name = time.monotonic(), BUILTIN if model is None else os.fspath(model)
-    request = Request(
-        name, Path(out), Objective(objective, min_speed), time_s, trials, seed, storage
-    )
-    return run_apart(request, setup or Setup(), Reporter(progress), started)
+    name, goal = BUILTIN if model is None else os.fspath(model), Objective(objective, min_speed)
+    options = SearchOptions(Path(out), search_time_s(name, time_s), goal, trials, seed, storage)
+    job = partial(_search, name, setup or Setup(), options, Reporter(progress))
+    # In a worker, since the search's libraries take tens of MiB that Python never gives back.
+    outcome = call_worker(job, clean_up_s=_SAVING_S)
+    if isinstance(outcome, OSError):
+        raise outcome
+    assert isinstance(outcome, Tuned)
+    return outcome
+
+
+def _search(model: str, setup: Setup, options: SearchOptions, reporter: Reporter) -> object:
+    from pinfer_tune.report.writing import render_report
+    from pinfer_tune.results.out_folder import Subject
+    from pinfer_tune.search.driver import run_search
+    from pinfer_tune.targets.engine.build import build_target
+
+    # This is how a worker hears that its caller was interrupted.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    build = partial(build_target, model, setup, options.objective, reporter)
+    try:
+        return run_search(Subject(model), build, options, render_report, reporter)
+    except OSError as error:  # the worker would turn it into a RunError
+        return error
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def compare(

@@ -23,21 +23,21 @@ from search_tables import render
 
 from pinfer_tune import Setup, tune
 from pinfer_tune.cost.replay import replay
-from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.measure.speed import Passage, measure
+from pinfer_tune.results.objective import Objective
+from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.coordinates import Coordinates, Point
-from pinfer_tune.search.request import Request
 from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.turns import Turns
 from pinfer_tune.system.units import KIB, MIB
-from pinfer_tune.targets.engine.build import build_problem
+from pinfer_tune.targets.engine.build import build_target
 from pinfer_tune.targets.engine.seeds import predict
-from pinfer_tune.targets.engine.target import EngineTarget
 
 HERE = Path(__file__).parent
 OUT = HERE.parent / "tuned"
@@ -114,10 +114,9 @@ class Trials:
 
     def __init__(self, workload: Workload, done: dict[str, Any]) -> None:
         self._workload, self._done = workload, done
-        self._problem, _ = build_problem(
-            Request(workload.model, HERE), workload.setup, builtin_texts(), LOG
-        )
-        self._spaces, self._prepared = self._problem.spaces(), self._problem.prepared
+        self._build = partial(build_target, workload.model, workload.setup, Objective(), LOG)
+        self._variants = self._build().variants
+        self._spaces, self._prepared = self._variants.spaces(), self._variants.prepared
         # The end of the confirming text, which no search decodes.
         self._passage = Passage.of(self._prepared.evaluation()[0][-128:], workload.tokens)
 
@@ -151,7 +150,7 @@ class Trials:
         return equal
 
     def _modelled_race(self, configs: list[Params], count: int) -> dict[str, Any]:
-        predicted = [round(rate, 2) for rate in predict(self._problem, configs)]
+        predicted = [round(rate, 2) for rate in predict(self._variants, configs)]
         return {"predicted": predicted} | self._race(configs, count)
 
     def sample(self) -> dict[str, Any]:
@@ -168,7 +167,8 @@ class Trials:
 
     def peer(self, name: str, seed: int) -> dict[str, Any]:
         """Optuna as it comes, on our space and our trials: the best single run wins."""
-        started, target = time.monotonic(), EngineTarget(self._problem, TIME_S, LOG)
+        target, started = self._build(), time.monotonic()
+        target.first_run(Clock(TIME_S, Turns(LOG.note)))
         configs: dict[int, Params] = {}
 
         def objective(trial: optuna.Trial) -> float:

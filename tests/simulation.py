@@ -9,15 +9,16 @@ from support import make_params
 
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.speed import Measured
-from pinfer_tune.search.baseline import Control
+from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.clock import Clock
-from pinfer_tune.search.objective import Objective
+from pinfer_tune.search.driver import Stages
+from pinfer_tune.search.outcomes import Run
 from pinfer_tune.search.runner import Runner
-from pinfer_tune.search.stages import Stages
 from pinfer_tune.search.study import Study
-from pinfer_tune.search.target import Run
+from pinfer_tune.search.target import Target
 from pinfer_tune.system.errors import HangError
 from pinfer_tune.system.progress import Reporter
+from pinfer_tune.targets.engine.target import EngineTarget
 
 RUN_S = 2
 
@@ -32,7 +33,7 @@ class VirtualClock(Clock):
         return nullcontext()
 
 
-class Simulated:
+class Simulated(Target):
     """24 configs whose knobs do nothing, on a machine that starts cold, drifts, and is noisy.
 
     Two runs' log ratio has a standard deviation of 0.10, as on a quiet virtual machine.
@@ -40,6 +41,7 @@ class Simulated:
 
     default = make_params(cluster_size=64, prefetch_depth=2)
     noise, drift = 0.07, 0.02
+    traits = staticmethod(EngineTarget.traits)
 
     def __init__(self, seed=0):
         self.rng, self.clock, self.runs, self.level = np.random.default_rng(seed), None, [], 0
@@ -82,9 +84,6 @@ class Simulated:
     def confirm(self, params, timeout_s):
         return self.run("confirm", params, timeout_s)
 
-    def predict(self, configs, timeout_s):
-        return None
-
     def verify(self, params, timeout_s):
         return params
 
@@ -101,7 +100,7 @@ def explored(target, time_s=300, trials=None, seed=0, study=None, objective=None
     target.clock = clock = VirtualClock(time_s, None)
     runner = Runner(target, objective or Objective(), clock, RUN_S, Reporter())
     first = target.trial(target.default, math.inf, 0).measured
-    stages = Stages(runner, study or new_study(), Control(runner, first))
+    stages = Stages(runner, study or new_study(), first)
     stages.warm_up()
-    stages.explore(seeds, seed, trials, lambda: None)
+    stages.run_trials(seeds, seed, trials, lambda: None)
     return stages

@@ -17,7 +17,7 @@ from pinfer_tune.deploy.hot_set import hot_neurons
 from pinfer_tune.deploy.load import device_warning, held_params, tuned_store
 from pinfer_tune.hooks import registry
 from pinfer_tune.results.exported import ExportedFiles
-from pinfer_tune.results.exporting import Export, ExportJob, RuntimeExporter, SlowExporter
+from pinfer_tune.results.exporting import Export, Exporter, ExportJob, RuntimeExporter, SlowExporter
 from pinfer_tune.results.out_folder import check_writable
 from pinfer_tune.results.tuned import (
     FILE_NAME,
@@ -153,7 +153,8 @@ def export(
     """Write a tuned config in the form that another runtime takes."""
     if not (found := find_any_tuned(target)):
         raise InputError(f"{target} is not a {FILE_NAME}, nor a folder with one")
-    (tuned, folder), exporter = found, registry.exporter(name)
+    tuned, folder = found
+    exporter: Exporter = registry.exporter(name)
     out = (out or folder / name).absolute()
     check_writable(out)
     exported = ExportedFiles(out, exporter.name, tuned.model)
@@ -166,10 +167,8 @@ def export(
         if tuned.params.lossy:  # a knob that was edited must still keep the quality budget
             params = held_params(tuned, folder, store_dir, Reporter(enabled=True))
             tuned = tuned.model_copy(update={"params": params})
-        hot_set, vram_bytes = (
-            partial(_hot_set, tuned, folder, store_dir),
-            vram_bytes or tuned.budget.vram_bytes,
-        )
+        hot_set = partial(_hot_set, tuned, folder, store_dir)
+        vram_bytes = vram_bytes or tuned.budget.vram_bytes
         job = ExportJob(tuned, out, vram_bytes, hot_set, folder, store_dir, text, runtime_path)
         made = _run(name, partial(exporter.export, job), tuned)
     elif isinstance(exporter, RuntimeExporter):
@@ -195,8 +194,10 @@ def export(
     lines = [f"Wrote {file}." for file in files]
     lines.append(f"Carried: {', '.join(made.carried) or 'no knob'}.")
     lines += (f"Not carried: {knob} ({why})." for knob, why in made.dropped.items())
-    lines += [f"Not carried: {', '.join(others)}."] * bool(others)
+    if others:
+        lines.append(f"Not carried: {', '.join(others)}.")
     lines += made.notes
-    lines += [f"Launch it with: {shell_line(made.command)}"] * bool(made.command)
+    if made.command:
+        lines.append(f"Launch it with: {shell_line(made.command)}")
     for line in lines:
         output.print_line(line)

@@ -1,7 +1,8 @@
-"""`pinfer-tune run`"""
+"""`pinfer-tune run`. It imports the search late, to keep Optuna out of a deployed process."""
 
 import signal
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -18,8 +19,8 @@ from pinfer_tune.cli.options import (
     setup_options,
     storage_option,
 )
-from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import BUILTIN
+from pinfer_tune.deploy.options import SearchOptions, Setup
+from pinfer_tune.deploy.prepare import BUILTIN, search_time_s
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.report.wording import (
     comparison_rows,
@@ -28,20 +29,28 @@ from pinfer_tune.report.wording import (
     source_sentence,
     verdict,
 )
-from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned
-from pinfer_tune.search.objective import Objective, ObjectiveName
-from pinfer_tune.search.request import Request
+from pinfer_tune.results.objective import Objective, ObjectiveName
+from pinfer_tune.results.out_folder import Subject
+from pinfer_tune.results.tuned import FILE_NAME, Tuned
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from pinfer_tune.targets.external.run import Posed
+    from pinfer_tune.search.target import Target
+    from pinfer_tune.targets.external.target import RuntimeTarget
 
 SCHEMA_VERSION = 1  # of a dry run's JSON
+_REPORTER = Reporter(enabled=True)
 
 
-def _print_result(tuned: AnyTuned, out: Path, as_json: bool) -> None:
+def _search(
+    subject: Subject, build: Callable[[], "Target[Any]"], options: SearchOptions, as_json: bool
+) -> None:
+    from pinfer_tune.report.writing import render_report
+    from pinfer_tune.search.driver import run_search
+
+    tuned, out = run_search(subject, build, options, render_report, _REPORTER), options.out
     if as_json:
         output.print_json(tuned.model_dump(mode="json"))
         return
@@ -58,14 +67,14 @@ def _print_result(tuned: AnyTuned, out: Path, as_json: bool) -> None:
     output.print_line(f"Run it with: {deploy_command(tuned, out)}")
 
 
-def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
-    from pinfer_tune.search.storage import Database  # these stay out of a deployed process
-    from pinfer_tune.targets.engine.dry_run import forecast
+def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) -> None:
+    from pinfer_tune.search.storage import Database
+    from pinfer_tune.targets.engine.dry_run import dry_run
 
-    Database.of(request.storage, request.out)
-    found = forecast(request, setup, Reporter(enabled=True))
+    Database.of(options.storage, options.out)
+    found = dry_run(model, setup, options.objective, _REPORTER)
     if as_json:
-        described = {"schema_version": SCHEMA_VERSION, "modelled": True, "search_s": request.time_s}
+        described = {"schema_version": SCHEMA_VERSION, "modelled": True, "search_s": options.time_s}
         output.print_json(described | to_jsonable_python(found))
         return
     modelled = ", ".join(filter(None, ["modelled", found.label]))
@@ -81,7 +90,7 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
             ),
             ("packing (modelled)", format_duration(found.packing_s)),
             ("profiling (modelled)", format_duration(found.profiling_s)),
-            ("search", format_duration(request.time_s)),
+            ("search", format_duration(options.time_s)),
             (f"tokens/s ({modelled})", f"{found.tokens_per_s:.3g}"),
             (
                 f"first token ({modelled})",
@@ -95,10 +104,9 @@ def _dry_run(request: Request, setup: Setup, as_json: bool) -> None:
         output.print_line(line)
 
 
-def _print_space(posed: "Posed", as_json: bool) -> None:
+def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
     """Another runtime has no cost model, so its dry run predicts nothing."""
-    space, launch = posed.space, posed.launch(posed.space.default)
-    notes = posed.plan_notes(space.default)
+    space, (launch, notes) = target.space, target.launch(target.default)
     knobs = {
         knob.name: {"default": knob.default, "searched": [] if knob.idle else knob.choices}
         for knob in space.knobs
@@ -155,33 +163,33 @@ def _print_space(posed: "Posed", as_json: bool) -> None:
     "--dry-run", is_flag=True, help="Predict memory, disk, time and speed from the headers."
 )
 @json_option
-def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **options: Any) -> None:
+def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Find the fastest config inside a memory budget. The same command resumes.
 
     MODEL is a Hugging Face name, a folder, a GGUF file or a captured replay. Without one, a
     synthetic workload is tuned.
     """
-    runtime, folder = options.pop("runtime"), options.pop("runtime_path")
-    objective = Objective(options["objective"], options["min_speed"])
-    rest = (options[name] for name in ("time_s", "trials", "seed", "storage"))
-    request, started = Request(model, out, objective, *rest), time.monotonic()
+    runtime, folder = given["runtime"], given["runtime_path"]
+    time_s = search_time_s(model, given["time_s"])
+    objective = Objective(given["objective"], given["min_speed"])
+    options = SearchOptions(
+        out, time_s, objective, given["trials"], given["seed"], given["storage"]
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
     if runtime:
-        from pinfer_tune.targets.external import (
-            run as tuning,  # Optuna stays out of a deployed process
-        )
+        from pinfer_tune.targets.external.build import build_target as build_runtime
 
-        reporter = Reporter(enabled=True)
-        posed = tuning.build_problem(request, setup, runtime, folder, options["knobs"], reporter)
+        target = build_runtime(runtime, folder, model, given["knobs"], setup, options, _REPORTER)
         if dry_run:
-            _print_space(posed, as_json)
+            _print_space(target, as_json)
         else:
-            _print_result(tuning.run(request, posed, reporter, started), out, as_json)
+            _search(Subject(target.model, target.name), target.digest_model, options, as_json)
     elif folder:
         raise InputError("--runtime-path needs --runtime")
     elif dry_run:
-        _dry_run(request, setup, as_json)
+        _dry_run(model, setup, options, as_json)
     else:
-        from pinfer_tune.targets.engine.run import run as search
+        from pinfer_tune.targets.engine.build import build_target
 
-        _print_result(search(request, setup, Reporter(enabled=True), started), out, as_json)
+        build = partial(build_target, model, setup, objective, _REPORTER)
+        _search(Subject(model), build, options, as_json)

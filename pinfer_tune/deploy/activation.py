@@ -6,9 +6,8 @@ the model predicts a short text: with the wrong activation, far worse than with 
 
 import gc
 import math
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +22,6 @@ from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remembered
-
-if TYPE_CHECKING:
-    from pinfer_tune.deploy.prepare import Prepared
 
 _NAMES: dict[Activation, str] = {
     "silu": "SiLU",
@@ -96,18 +92,22 @@ def _complaint(spec: EngineSpec) -> str:
     )
 
 
-def check_activation(prepared: "Prepared") -> None:
-    """Refuses a GGUF that predicts text far better with another activation. Once for each store."""
-    store = prepared.store
-    if not store.architecture.transformer or not _is_gguf(prepared.model):
+def check_activation(
+    model: str, store: Store, context: int, reference: Callable[[int], EngineSpec]
+) -> None:
+    """Refuses a GGUF that predicts text far better with another activation. Once for each store.
+
+    `reference` gives a lossless engine for the store, with so many tokens of context.
+    """
+    if not store.architecture.transformer or not _is_gguf(model):
         return
-    short = replace(prepared, context=min(prepared.context, _CONTEXT), profile=None, offloads={})
+    context = min(context, _CONTEXT)
 
     def check() -> str:
-        return call_worker(partial(_complaint, short.reference(short.fitter().nearest({}))))
+        return call_worker(partial(_complaint, reference(context)))
 
-    if complaint := remembered(("activation", store.folder.name, short.context), check):
-        raise InputError(f"{prepared.model}: {complaint}")
+    if complaint := remembered(("activation", store.folder.name, context), check):
+        raise InputError(f"{model}: {complaint}")
 
 
 def _is_gguf(model: str) -> bool:

@@ -55,7 +55,7 @@ def _calibrate(
 def calibrated(
     prepared: Prepared, selectors: Sequence[LossySelector], texts: Texts, reporter: Reporter
 ) -> dict[str, Prepared]:
-    """By selector. Those that the store has no calibration for, on this text, are fitted."""
+    """The model with each selector's calibration for this text, which is made if need be."""
     store, paths = prepared.store, {}
     for one in selectors:
         form = one if isinstance(one, Threshold) else stage_shapes(one, store.layout)
@@ -67,8 +67,8 @@ def calibrated(
 
 
 @dataclass(frozen=True)
-class Bench:
-    """Measures lossy knobs beside some fixed ones, on text that confirms nothing later."""
+class LossMeter:
+    """Measures the loss of lossy knobs, on the half of the text that confirmation does not use."""
 
     prepared: Prepared
     fixed: Mapping[str, Any]
@@ -89,7 +89,7 @@ class Bench:
 
             yield loss
 
-    def once(self, job: Callable[[], Any], *key: object) -> Any:
+    def remembered(self, job: Callable[[], Any], *key: object) -> Any:
         """Runs a job that gives plain data in a worker, unless its answer is remembered."""
         prepared = self.prepared
         terms = (prepared.store.folder.name, prepared.calibration and prepared.calibration.name)
@@ -102,10 +102,10 @@ def _confirmed_quality(prepared: Prepared, params: Params) -> Quality:
     return measure_quality(spec, reference, prepared.evaluation()[0], 0)
 
 
-def _sensitivities(bench: Bench, selector: str) -> list[float]:
-    assert bench.prepared.calibration
-    curves = Calibration(bench.prepared.calibration).curves()
-    with bench.reporter.task("Weighing the layers") as update, bench.losses(_PROBE_TOKENS) as loss:
+def _sensitivities(meter: LossMeter, selector: str) -> list[float]:
+    assert meter.prepared.calibration
+    curves = Calibration(meter.prepared.calibration).curves()
+    with meter.reporter.task("Weighing the layers") as update, meter.losses(_PROBE_TOKENS) as loss:
         return [float(one) for one in sensitivities(selector, curves, loss, update)]
 
 
@@ -117,9 +117,9 @@ def sparsity_dials(
     model = prepared.store.architecture
     weights: Doubles = np.full(model.layers, 1 / model.layers)
     if model.transformer:
-        bench = Bench(prepared, {}, reporter)
-        weights = np.array(bench.once(partial(_sensitivities, bench, first), "sensitivities"))
-    exempt = Bench(prepared, fixed, reporter).params({}).exempt(model.layers)
+        meter = LossMeter(prepared, {}, reporter)
+        weights = np.array(meter.remembered(partial(_sensitivities, meter, first), "sensitivities"))
+    exempt = LossMeter(prepared, fixed, reporter).params({}).exempt(model.layers)
     least_recall = _LEAST_RECALL if model.rectified else 0
     return {
         name: SparsityDial(name, Calibration(path).curves(), weights, exempt, least_recall)
@@ -128,28 +128,28 @@ def sparsity_dials(
     }
 
 
-def _slack_shares(bench: Bench) -> list[float]:
-    layers = bench.prepared.store.architecture.layers
-    with bench.reporter.task("Weighing the layers") as update, bench.losses(_PROBE_TOKENS) as loss:
+def _slack_shares(meter: LossMeter) -> list[float]:
+    layers = meter.prepared.store.architecture.layers
+    with meter.reporter.task("Weighing the layers") as update, meter.losses(_PROBE_TOKENS) as loss:
         return [float(one) for one in slack_shares(layers, loss, update)]
 
 
-def routing_dial(bench: Bench) -> RoutingDial:
-    shares = bench.once(partial(_slack_shares, bench), "slack shares", bench.fixed)
-    exempt = bench.params({}).exempt(len(shares))
+def routing_dial(meter: LossMeter) -> RoutingDial:
+    shares = meter.remembered(partial(_slack_shares, meter), "slack shares", meter.fixed)
+    exempt = meter.params({}).exempt(len(shares))
     return RoutingDial(tuple(share * (layer not in exempt) for layer, share in enumerate(shares)))
 
 
-def _settle(bench: Bench, dial: Dial, budget: float) -> tuple[float, bool] | None:
-    free = isinstance(dial, SparsityDial) and "mean_stand_in" not in bench.fixed
-    with bench.reporter.task("Spending the quality budget") as update:
-        with bench.losses(QUALITY_TOKENS) as loss:
+def _settle(meter: LossMeter, dial: Dial, budget: float) -> tuple[float, bool] | None:
+    free = isinstance(dial, SparsityDial) and "mean_stand_in" not in meter.fixed
+    with meter.reporter.task("Spending the quality budget") as update:
+        with meter.losses(QUALITY_TOKENS) as loss:
             setting = settle(dial, loss, budget, update, try_stand_in=free)
         return (setting.spend, setting.stand_in) if setting else None
 
 
 @dataclass(frozen=True)
-class Option:
+class LossyOption:
     """A lossy knob, turned as far as the budget allows."""
 
     name: str
@@ -172,12 +172,14 @@ class Option:
         return None
 
 
-def settled(name: str, bench: Bench, dial: Dial, budget: float) -> Option | None:
-    """None if the budget buys nothing."""
-    start = bench.params(dial.knobs(budget))
+def fit_option(name: str, meter: LossMeter, dial: Dial, budget: float) -> LossyOption | None:
+    """Turns the dial as far as the budget allows. None if that skips nothing."""
+    start = meter.params(dial.knobs(budget))
     # Only routing slack depends on the memory, whose default changes with what is free.
     terms = start.model_dump() if any(start.routing_slack) else dial.knobs(budget)
-    found = bench.once(partial(_settle, bench, dial, budget), "settle", budget, bench.fixed, terms)
-    if not found or not bench.params((setting := Setting(dial, *found)).knobs).lossy:
+    found = meter.remembered(
+        partial(_settle, meter, dial, budget), "settle", budget, meter.fixed, terms
+    )
+    if not found or not meter.params((setting := Setting(dial, *found)).knobs).lossy:
         return None
-    return Option(name, bench.prepared, setting, budget)
+    return LossyOption(name, meter.prepared, setting, budget)

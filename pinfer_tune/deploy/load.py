@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pinfer_tune.deploy.activation import check_activation
 from pinfer_tune.deploy.budget import Fitter, too_small
-from pinfer_tune.deploy.lossy_budget import asked_loss, held_to_budget
-from pinfer_tune.deploy.offloading import AcceleratorPlanner, checked, processor_of
-from pinfer_tune.deploy.options import Knobs, Setup
+from pinfer_tune.deploy.lossy_budget import asked_loss, held_to_budget, held_without_measuring
+from pinfer_tune.deploy.offloading import (
+    AcceleratorPlanner,
+    checked_offload,
+    processor_of,
+    warn_of_idle_knobs,
+)
+from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import (
     Prepared,
     TunedWeights,
@@ -19,9 +23,8 @@ from pinfer_tune.deploy.prepare import (
 )
 from pinfer_tune.deploy.source import local_files, may_differ
 from pinfer_tune.deploy.texts import read_texts
-from pinfer_tune.deploy.wish import RequestedKnobs
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LossyKnob, Params
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LOSS_LEVELS, Params
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import vet
@@ -79,9 +82,9 @@ def _store_folder(tuned: Tuned, setup: Setup) -> Path | None:
     return next(filter(Path.is_dir, (root / name for root in _roots(tuned, setup))), None)
 
 
-def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Prepared:
+def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
     """Finds the tuned config's store, or packs it again."""
-    key = tuned.store
+    key, knobs = tuned.store, setup.requested
     for asked, stored in (
         (setup.quant, key.quant),
         (knobs.record, key.record),
@@ -106,7 +109,7 @@ def _reopen(tuned: Tuned, setup: Setup, knobs: Knobs, reporter: Reporter) -> Pre
             vet(backend, store.packing.layouts)
         process_bytes, _ = process_footprint(store.tokenizer)
         prepared = Prepared(tuned.model, store, backend, context, budget, process_bytes)
-        check_activation(prepared)
+        prepared.check_activation()
         return prepared
 
     root = store.folder.parent if store else next(filter(Path.is_dir, roots), roots[-1])
@@ -147,7 +150,7 @@ def _with_tuned_profile(
 
 def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
     """For an export, which needs the folder's own profile to describe that store."""
-    store = _reopen(tuned, Setup(store_dir=store_dir), Knobs(), reporter).store
+    store = _reopen(tuned, Setup(store_dir=store_dir), reporter).store
     if store.manifest.weights != tuned.store.weights:
         raise InputError(
             f"the release that tuned this config misread {tuned.model}, so its hot set is wrong; "
@@ -157,29 +160,30 @@ def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Sto
 
 
 def _with_accelerator(
-    tuned: Tuned, prepared: Prepared, wish: RequestedKnobs, fixed: Fixed, reporter: Reporter
+    tuned: Tuned, prepared: Prepared, setup: Setup, fixed: Fixed, reporter: Reporter
 ) -> tuple[Prepared, Fixed]:
     """The CPU stands in for a tuned accelerator that is missing, unless the user named it."""
-    name = tuned.params.accelerator if wish.free else wish.named
+    name = tuned.params.accelerator if setup.leaves_backend_open else setup.accelerator
     if name and name != tuned.params.accelerator:
         kept = tuned.params.model_dump(include={"selector", "sparsity", "cluster_size"})
-        return AcceleratorPlanner.finding(wish, reporter).prepared(prepared, kept | fixed), fixed
+        planner = AcceleratorPlanner.find(setup, reporter, search=False)
+        return planner.add_to(prepared, kept | fixed), fixed
     try:
         if name:
             processor, was = processor_of(name), tuned.processor
-            if wish.free and processor.kind == "cpu" and was and was.kind != "cpu":
+            if setup.leaves_backend_open and processor.kind == "cpu" and was and was.kind != "cpu":
                 raise InputError(f"it was tuned on a {was}, and finds only a {processor}")
-            asked, limit = wish.on_cpu.vram_bytes, tuned.budget.vram_bytes
+            asked, limit = setup.vram_bytes, tuned.budget.vram_bytes
             vram_bytes = limit if asked is None and processor == was else asked
-            offload = checked(name, processor, prepared.store.packing, vram_bytes, reporter)
+            offload = checked_offload(name, processor, prepared.store.packing, vram_bytes, reporter)
             if asked is None and limit is not None:  # another device may lower it, but not lift it
                 offload = replace(offload, vram_bytes=min(offload.vram_bytes, limit))
             return replace(prepared, offloads={name: offload}), fixed
     except (InputError, RunError) as error:
-        if wish.named:
+        if setup.accelerator:
             raise
         reporter.note(f"Warning: running without {name}, so not at the tuned speed: {error}.")
-    wish.warn_of_idle_knobs(reporter)
+    warn_of_idle_knobs(setup, reporter)
     return prepared, fixed | {"accelerator": ""}
 
 
@@ -215,7 +219,7 @@ def _shrunk(params: Params, fitter: Fitter) -> Params:
 
 
 def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Params:
-    """The nearest that there is, if nothing fits."""
+    """The tuned knobs, resized for this setup. If none fit, those that come nearest."""
     sizes = {"cache_size", "hot_neuron_threshold"}
     swapped = params.accelerator != tuned.params.accelerator
     balanced = params.hot_neuron_threshold < 1 and not (swapped or sizes & set(fixed))
@@ -244,7 +248,7 @@ def _tuned_params(
     cores = {"threads": min(tuned.params.threads, usable_cores())}
     params, fitter = tuned.params.model_copy(update=cores | fixed), prepared.fitter()
     if swapped := params.accelerator != tuned.params.accelerator:
-        others = params.model_dump(exclude=set(ACCELERATOR_KNOBS))
+        others = params.model_dump(exclude=ACCELERATOR_KNOBS)
         params = Params(**others | fixed)
     prepared.spec(params)
     offload = prepared.offloads.get(params.accelerator)
@@ -257,8 +261,9 @@ def _tuned_params(
     params = params if as_tuned else _refitted(tuned, params, fixed, fitter)
     _check_fit(params, fitter, startup_bytes)
     if not as_tuned:
-        causes = ["the setup is not the tuned one"] * (not (same_budget and server_bytes))
-        causes += [f"serving takes {format_size(server_bytes)} of the budget"] * bool(server_bytes)
+        causes = [] if same_budget and server_bytes else ["the setup is not the tuned one"]
+        if server_bytes:
+            causes.append(f"serving takes {format_size(server_bytes)} of the budget")
         cause = " and ".join(causes)
         reporter.note(
             f"{cause[0].upper()}{cause[1:]}, so the cache is now {format_size(params.cache_size)} "
@@ -267,11 +272,11 @@ def _tuned_params(
     return params
 
 
-def _with_lossy_terms(
+def _with_calibration(
     tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
 ) -> tuple[Prepared, Fixed]:
     """With any calibration that the selector needs. Also gives the user's knobs."""
-    fixed = _overrides(tuned, setup, Knobs.parse(setup.knobs).fixed, prepared.store.architecture)
+    fixed = _overrides(tuned, setup, setup.requested.fixed, prepared.store.architecture)
     selector = fixed.get("selector", tuned.params.selector)
     same_model = prepared.store.manifest.weights == tuned.store.weights
     if tuned.calibration and selector == tuned.params.selector and same_model:
@@ -287,14 +292,13 @@ def held_params(tuned: Tuned, folder: Path, store_dir: Path | None, reporter: Re
     """The config's knobs in the setup that it was tuned for, held to its quality budget."""
     setup = Setup(store_dir=store_dir)
     if not (_store_folder(tuned, setup) or local_files(tuned.model)):  # an export may need neither
-        reporter.note("Neither the store nor the model is here, so the loss is not checked.")
-        return tuned.params
-    prepared = _reopen(tuned, setup, Knobs(), reporter)
+        return held_without_measuring(tuned, folder, reporter)
+    prepared = _reopen(tuned, setup, reporter)
     prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
-    prepared, _ = _with_lossy_terms(tuned, folder, prepared, setup, reporter)
-    prepared, fixed = _with_accelerator(tuned, prepared, RequestedKnobs.of(setup), {}, reporter)
+    prepared, _ = _with_calibration(tuned, folder, prepared, setup, reporter)
+    prepared, fixed = _with_accelerator(tuned, prepared, setup, {}, reporter)
     here = held_to_budget(prepared, tuned.params.model_copy(update=fixed), tuned, setup, reporter)
-    return tuned.params.model_copy(update=here.model_dump(include=set(get_args(LossyKnob))))
+    return tuned.params.model_copy(update=here.model_dump(include=LOSS_LEVELS))
 
 
 def deployment(
@@ -311,33 +315,32 @@ def deployment(
     A `prompt` that cannot run is refused before the model is downloaded and packed.
     A tuned config leaves `server_bytes` of its budget free.
     """
-    wish, texts = RequestedKnobs.of(setup), read_texts(setup.text)
-    knobs, on_cpu = wish.knobs, wish.on_cpu
+    knobs, on_cpu, texts = setup.requested, setup.on_cpu, read_texts(setup.text)
     if knobs.bounds:
         raise InputError(f"only `run` searches a range; give {min(knobs.bounds)} one value")
 
     if found := find_tuned(target):
         tuned, folder = found
-        prepared = _reopen(tuned, on_cpu, knobs, reporter)
+        prepared = _reopen(tuned, on_cpu, reporter)
         prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
-        prepared, fixed = _with_lossy_terms(tuned, folder, prepared, on_cpu, reporter)
-        prepared, fixed = _with_accelerator(tuned, prepared, wish, knobs.fixed | fixed, reporter)
+        prepared, fixed = _with_calibration(tuned, folder, prepared, on_cpu, reporter)
+        prepared, fixed = _with_accelerator(tuned, prepared, setup, knobs.fixed | fixed, reporter)
         params = _tuned_params(tuned, prepared, fixed, server_bytes, reporter)
         params = held_to_budget(prepared, params, tuned, setup, reporter)
         if warning := device_warning(tuned.device):
             reporter.note(f"Warning: {warning}.")
         return Deployment(prepared, prepared.spec(params), tuned)
 
-    equipper = AcceleratorPlanner.finding(replace(wish, free=False), reporter)
-    prepared, fixed = pack(target, setup, reporter, prompt=prompt), Knobs.parse(on_cpu.knobs).fixed
+    accelerators = AcceleratorPlanner.find(setup, reporter, search=False)
+    prepared, fixed = pack(target, setup, reporter, prompt=prompt), on_cpu.requested.fixed
     threshold = (
         fixed.get("hot_neuron_threshold") or prepared.fitter().default(fixed).hot_neuron_threshold
     )
     lossy = lossy_selector(fixed.get("selector", "dense")) or fixed.get("routing_slack")
-    if measured or setup.profile or lossy or wish.named or 0 < threshold < 1:
+    if measured or setup.profile or lossy or setup.accelerator or 0 < threshold < 1:
         prepared = with_profile(prepared, texts, setup.profile, reporter)
     prepared, fixed = _with_selector(prepared, fixed, on_cpu, reporter)
-    prepared = equipper.prepared(prepared, fixed := knobs.fixed | fixed)
+    prepared = accelerators.add_to(prepared, fixed := knobs.fixed | fixed)
     params = prepared.spec(prepared.fitter().default(fixed)).params
     params = held_to_budget(prepared, params, None, setup, reporter)
     return Deployment(prepared, prepared.spec(params), None)

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from pinfer_tune.deploy.calibrating import (
-    Bench,
-    Option,
+    LossMeter,
+    LossyOption,
     calibrated,
+    fit_option,
     routing_dial,
-    settled,
     sparsity_dials,
 )
-from pinfer_tune.deploy.options import Knobs, Setup, max_loss
+from pinfer_tune.deploy.options import Setup, max_loss
 from pinfer_tune.deploy.prepare import Prepared, pack, with_trace
 from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.knobs import Params
@@ -40,19 +40,19 @@ def _ffn_share(packing: Packing) -> float:
 
 
 @dataclass
-class Offers:
-    """Collects the options, and a sentence for each that was left out."""
+class LossyOptions:
+    """Collects the lossy options that are worth searching, and a note on each that is not."""
 
     prepared: Prepared
     setup: Setup
     texts: Texts
     reporter: Reporter
-    options: list[Option] = field(default_factory=list)
+    options: list[LossyOption] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def _fixed(self) -> dict[str, Any]:
-        return Knobs.parse(self.setup.knobs).fixed
+        return self.setup.requested.fixed
 
     @property
     def _budget(self) -> float:
@@ -64,21 +64,21 @@ class Offers:
             return
         streams = default.hot_neuron_threshold < 1
         if model.top_k > 1 and streams and decoding and "routing_slack" not in fixed:
-            self._try(ROUTING, self._routing)
+            self._unless_refused(ROUTING, self._routing)
         if "selector" not in fixed and "sparsity" not in fixed:
-            self._try("neuron sparsity", lambda: self._sparsity(streams))
+            self._unless_refused("neuron sparsity", lambda: self._sparsity(streams))
 
-    def adapt(self, ready: Callable[[Option], Prepared]) -> None:
+    def adapt(self, ready: Callable[[LossyOption], Prepared]) -> None:
         """Leaves out any option that `ready` refuses."""
 
-        def keep(option: Option) -> None:
+        def keep(option: LossyOption) -> None:
             self.options.append(replace(option, prepared=ready(option)))
 
         collected, self.options = self.options, []
         for option in collected:
-            self._try(f"the option {option.name}", partial(keep, option))
+            self._unless_refused(f"the option {option.name}", partial(keep, option))
 
-    def _try(self, what: str, offer: Callable[[], None]) -> None:
+    def _unless_refused(self, what: str, offer: Callable[[], None]) -> None:
         try:
             offer()
         except DamagedStoreError:
@@ -87,15 +87,15 @@ class Offers:
             self.notes.append(f"{what.capitalize()} is left out: {error}.")
             self.reporter.note(self.notes[-1])
 
-    def _add(self, option: Option | None) -> None:
+    def _add(self, option: LossyOption | None) -> None:
         if not option:
             raise InputError(f"no level of it stays within the budget of {self._budget:g}")
         params = option.prepared.fitter().default(self._fixed | option.setting.knobs)  # it must fit
         self.options.append(replace(option, prepared=with_trace(option.prepared, params)))
 
     def _routing(self) -> None:
-        bench = Bench(self.prepared, _USUAL_CACHE | self._fixed, self.reporter)
-        self._add(settled(ROUTING, bench, routing_dial(bench), self._budget))
+        meter = LossMeter(self.prepared, _USUAL_CACHE | self._fixed, self.reporter)
+        self._add(fit_option(ROUTING, meter, routing_dial(meter), self._budget))
 
     def _check_store(self, streams: bool) -> None:
         packing = self.prepared.store.packing
@@ -104,7 +104,7 @@ class Offers:
                 f"under {packing.model.activation}, a neuron's weights must be read to learn that "
                 "it can be skipped, so it would save no reads"
             )
-        if Knobs.parse(self.setup.knobs).record == "tile":
+        if self.setup.requested.record == "tile":
             raise InputError("record=tile computes whole tiles, so skipping saves nothing")
         if packing.record == "tile" and packing.quant == "own" and packing.layout.quant != "f16":
             raise InputError(
@@ -128,12 +128,12 @@ class Offers:
                     f"within the budget of {budget:g}, it would save only "
                     f"{savings[name]:.1%} of a token's bytes"
                 )
-            bench = Bench(self._by_neuron(by_selector[name]), self._fixed, self.reporter)
-            self._add(settled(name, bench, dials[name], budget))
+            meter = LossMeter(self._by_neuron(by_selector[name]), self._fixed, self.reporter)
+            self._add(fit_option(name, meter, dials[name], budget))
 
         # Thresholds all run the same code, so only the one that saves most is worth a race.
         for name in sorted(savings, key=lambda name: -savings[name])[: None if rectified else 1]:
-            self._try(f"the selector {name}", partial(offer, name))
+            self._unless_refused(f"the selector {name}", partial(offer, name))
 
     def _by_neuron(self, prepared: Prepared) -> Prepared:
         if prepared.store.manifest.record == "neuron":
@@ -150,7 +150,7 @@ class Offers:
 def with_selector(
     prepared: Prepared, fixed: Mapping[str, Any], setup: Setup, texts: Texts, reporter: Reporter
 ) -> tuple[Prepared, dict[str, Any]]:
-    """Readies a lossy selector that the user named. Without a sparsity, it spends the budget."""
+    """Prepares a lossy selector that the user named. Without a sparsity, it spends the budget."""
     selector = lossy_selector(fixed.get("selector", "dense"))
     if not selector:
         return prepared, dict(fixed)
@@ -165,15 +165,17 @@ def with_selector(
     prepared = by_selector[selector.name]
     if "sparsity" in fixed:
         return prepared, dict(fixed)
-    bench = Bench(prepared, fixed, reporter)
+    meter = LossMeter(prepared, fixed, reporter)
     dial = sparsity_dials(by_selector, fixed, reporter)[selector.name]
-    option = settled(selector.name, bench, dial, budget)
-    if found := option and bench.once(partial(_verified, bench, option), "verified", budget, fixed):
+    option = fit_option(selector.name, meter, dial, budget)
+    if found := option and meter.remembered(
+        partial(_verified, meter, option), "verified", budget, fixed
+    ):
         return prepared, {**fixed, **found, "sparsity": tuple(found["sparsity"])}
     reporter.note(f"No level of {selector.name} stays within {budget:g}, so nothing is skipped.")
     return prepared, {**fixed, **nothing}
 
 
-def _verified(bench: Bench, option: Option) -> dict[str, Any] | None:
-    found = option.verified(bench.params(option.setting.knobs))
+def _verified(meter: LossMeter, option: LossyOption) -> dict[str, Any] | None:
+    found = option.verified(meter.params(option.setting.knobs))
     return found.model_dump(include={"sparsity", "mean_stand_in"}) if found else None

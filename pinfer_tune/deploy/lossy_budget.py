@@ -1,14 +1,16 @@
 """Holds a deployed config to its quality budget, whatever was refitted or edited since tuning."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pinfer_tune.deploy.options import Knobs, Setup
+from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import Prepared
-from pinfer_tune.engine.knobs import LossyKnob, Params
+from pinfer_tune.engine.knobs import KNOBS, LOSS_LEVELS, Params
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned
+from pinfer_tune.store.store import store_name
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import digest, file_digest, remembered
 from pinfer_tune.system.progress import Reporter
@@ -22,16 +24,20 @@ def asked_loss(setup: Setup, model: ModelSpec) -> float | None:
     return setup.max_kl if model.transformer else setup.max_error
 
 
-def _loss_terms(prepared: Prepared, params: Params) -> list[Any]:
+def _terms(store: str, files: Sequence[Path | None], context: int, params: Params) -> list[Any]:
     """All that the loss depends on. Cache-aware routing follows the whole state of the cache."""
     if any(params.routing_slack):
         knobs = params.model_dump(exclude={"threads", "io_depth", "merge_size", "chunk_size"})
     else:
-        lossy = {"selector", "sparsity", "mean_stand_in", "force_full_precision_layers"}
-        knobs = params.model_dump(include=lossy)
-    files: list[Path | None] = [prepared.profile, prepared.calibration]
+        lossy = {name for name, knob in KNOBS.items() if knob.group == "lossy"}
+        knobs = params.model_dump(include=lossy - {"routing_slack"})
     digests = [file_digest(path) if path and path.is_file() else None for path in files]
-    return [prepared.store.folder.name, digests, prepared.context, knobs]
+    return [store, digests, context, knobs]
+
+
+def _loss_terms(prepared: Prepared, params: Params) -> list[Any]:
+    files = [prepared.profile, prepared.calibration]
+    return _terms(prepared.store.folder.name, files, prepared.context, params)
 
 
 def loss_digest(prepared: Prepared, params: Params, loss: float) -> str:
@@ -54,7 +60,7 @@ def _loss(prepared: Prepared, params: Params, tuned: Tuned | None, reporter: Rep
 def _scaled(params: Params, kept: float) -> Params:
     lower = {
         knob: tuple(round(kept * value, 4) for value in getattr(params, knob))
-        for knob in get_args(LossyKnob)
+        for knob in LOSS_LEVELS
     }
     return params.model_copy(update=lower)
 
@@ -97,7 +103,7 @@ def held_to_budget(
     if (loss := _loss(prepared, params, tuned, reporter)) <= budget:
         return params
 
-    typed_knobs = Knobs.parse(setup.knobs).fixed.keys() & set(get_args(LossyKnob))
+    typed_knobs = setup.requested.fixed.keys() & LOSS_LEVELS
     if asked is not None and (typed_knobs or (tuned and tuned.measured.loss > asked)):
         raise InputError(
             f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "
@@ -109,3 +115,19 @@ def held_to_budget(
         f"so they are turned back to lose {lower:.3g}."
     )
     return params
+
+
+def held_without_measuring(tuned: Tuned, folder: Path, reporter: Reporter) -> Params:
+    """Where no engine can run: the tuned knobs if their recorded loss holds, or else lossless."""
+    key, loss = tuned.store, tuned.measured.loss
+    store = store_name(key.weights, key.quant, key.record, key.order)
+    files = [folder / name if name else None for name in (tuned.profile, tuned.calibration)]
+    terms = _terms(store, files, tuned.budget.context, tuned.params)
+    budget = tuned.budget.max_error if tuned.measured.kl is None else tuned.budget.max_kl
+    if tuned.loss_digest == digest(terms, float(loss)) and budget and loss <= budget:
+        return tuned.params
+    reporter.note(
+        "Warning: the lossy knobs are not known to keep the quality budget, and neither the store "
+        "nor the model is here to measure them, so they are turned off."
+    )
+    return _scaled(tuned.params, 0)

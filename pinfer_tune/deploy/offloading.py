@@ -8,10 +8,10 @@ from typing import Any
 from pinfer_tune.cost.rates import accelerator_rates, device_rates, on_threads
 from pinfer_tune.cost.split import Planner, Sharing
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.prepare import BUILTIN, Prepared
-from pinfer_tune.deploy.wish import RequestedKnobs, check_able
+from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.prepare import BUILTIN, Prepared, check_accelerator_supports
 from pinfer_tune.engine.accelerator.placement import Offload
-from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import check_support
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks import registry
@@ -35,10 +35,10 @@ def processor_of(name: str) -> Processor:
     return found.processor
 
 
-def checked(
+def checked_offload(
     name: str, processor: Processor, packing: Packing, vram_bytes: int | None, reporter: Reporter
 ) -> Offload:
-    check_able(name, packing)
+    check_accelerator_supports(name, packing)
     most = processor.memory_bytes or _NO_LIMIT
     if vram_bytes is None:
         vram_bytes = int(_DEFAULT_VRAM_SHARE * most) // MIB * MIB
@@ -87,20 +87,32 @@ def sharing_of(fitter: Fitter, params: Params) -> Sharing | None:
     return Sharing(device, *fitter.placement(params).shares(hot))
 
 
+def warn_of_idle_knobs(setup: Setup, reporter: Reporter) -> None:
+    """Warns of each accelerator's option that the user gave, where none is in use."""
+    knobs = setup.requested
+    given = sorted({*knobs.fixed, *knobs.bounds} & ACCELERATOR_KNOBS - {"accelerator"})
+    for name in given if setup.vram_bytes is None else [*given, "--vram"]:
+        reporter.note(f"Warning: {name} has no effect, since no accelerator is in use.")
+
+
 @dataclass
 class AcceleratorPlanner:
-    """One that was named must work. For any other that does not, there is a sentence."""
+    """An accelerator that the user named must work. Any other that does not gets a note."""
 
-    wish: RequestedKnobs
+    setup: Setup
     processors: dict[str, Processor]
     reporter: Reporter
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def finding(cls, wish: RequestedKnobs, reporter: Reporter) -> "AcceleratorPlanner":
-        """An emulated accelerator only takes cores from the CPU's backend, so it must be named."""
-        self = cls(wish, {wish.named: processor_of(wish.named)} if wish.named else {}, reporter)
-        for found in survey(list(registry.accelerators()) if wish.free else ()):
+    def find(cls, setup: Setup, reporter: Reporter, *, search: bool) -> "AcceleratorPlanner":
+        """With `search`, it looks for accelerators unless the user named a backend.
+
+        An emulated accelerator only takes cores from the CPU's backend, so it must be named.
+        """
+        named, looks = setup.accelerator, search and setup.leaves_backend_open
+        self = cls(setup, {named: processor_of(named)} if named else {}, reporter)
+        for found in survey(list(registry.accelerators()) if looks else ()):
             if found.processor and not found.emulated:
                 self.processors[found.name] = found.processor
             elif found.faulty:
@@ -108,7 +120,7 @@ class AcceleratorPlanner:
         for name, processor in self.processors.items():
             reporter.note(f"Found {name}: {processor}.")
         if not self.processors:
-            wish.warn_of_idle_knobs(reporter)
+            warn_of_idle_knobs(setup, reporter)
         return self
 
     def _note(self, sentence: str) -> None:
@@ -116,7 +128,7 @@ class AcceleratorPlanner:
             self.notes.append(sentence)
             self.reporter.note(sentence)
 
-    def fitter(
+    def add_to_fitter(
         self,
         fitter: Fitter,
         model: str,
@@ -124,14 +136,16 @@ class AcceleratorPlanner:
         trace_for: Callable[[str], Trace],
         root: Path,
     ) -> Fitter:
-        """With each accelerator that can run these knobs."""
-        setup, memory = self.wish.on_cpu, fitter.memory
+        """Adds each accelerator that can run these knobs, with its measured rates."""
+        setup, memory = self.setup, fitter.memory
         # The built-in workload's own budget has room for nothing else.
         grows = model == BUILTIN and setup.memory_bytes is None and not memory.offloads
         budget, ready = fitter.budget_bytes, {}
         for name, processor in self.processors.items():
             try:
-                offload = checked(name, processor, memory.packing, setup.vram_bytes, self.reporter)
+                offload = checked_offload(
+                    name, processor, memory.packing, setup.vram_bytes, self.reporter
+                )
                 wider = fitter.budget_bytes + grows * (offload.driver_bytes + _BUILTIN_ROOM)
                 tried = fitter.offloading({name: offload}).within(wider)
                 params = tried.default({**fixed, "accelerator": name})
@@ -139,7 +153,7 @@ class AcceleratorPlanner:
                 with self.reporter.task(f"Measuring {name}"):
                     ready[name] = _planned(tried, params, trace_for(params.selector), root)
             except (InputError, RunError) as error:
-                if self.wish.named:
+                if setup.accelerator:
                     raise
                 self._note(f"Going on without {name}: {error}.")
                 continue
@@ -148,9 +162,11 @@ class AcceleratorPlanner:
                 self._note(f"By the cost model, {name} makes no layer faster than the CPU alone.")
         return fitter.offloading(ready).within(budget)
 
-    def prepared(self, prepared: Prepared, fixed: Mapping[str, Any]) -> Prepared:
+    def add_to(self, prepared: Prepared, fixed: Mapping[str, Any]) -> Prepared:
         if not self.processors:
             return prepared
         root = prepared.store.folder.parent
-        fitter = self.fitter(prepared.fitter(), prepared.model, fixed, prepared.trace_for, root)
+        fitter = self.add_to_fitter(
+            prepared.fitter(), prepared.model, fixed, prepared.trace_for, root
+        )
         return replace(prepared, offloads=fitter.memory.offloads, memory_bytes=fitter.budget_bytes)

@@ -1,31 +1,68 @@
-"""What the user asks for: the budgets, the precision, and any knobs that they fix or bound."""
+"""What the user asks for: budgets, precision, knobs that are fixed or bounded, and a search."""
 
 import math
-import re
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from pinfer_tune.engine.knobs import LossyKnob, Params
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, parse_value
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.records import Record
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Precision
+from pinfer_tune.results.objective import Objective
+from pinfer_tune.results.tuned import MAX_CONTEXT
 from pinfer_tune.store.layout import Order
 from pinfer_tune.system.errors import InputError, unknown
-from pinfer_tune.system.files import user_path, validate
-from pinfer_tune.system.units import parse_number, parse_size
+from pinfer_tune.system.files import user_path
 
-DEFAULT_CONTEXT, MAX_CONTEXT = 2048, 1 << 20
+DEFAULT_CONTEXT = 2048
 DEFAULT_MAX_ERROR = 0.05
 
-Setting = str | float | Sequence[float]  # text is as --set takes it
+KnobValue = str | float | Sequence[float]  # text is as --set takes it
 
 _STORE_KNOBS = {"record": get_args(Record), "order": get_args(Order)}
-_LIST_KNOBS = ("sparsity", "routing_slack", "force_full_precision_layers", "cpu_layers")
-_SIZE_KNOBS = ("cache_size", "prefetch_quota", "merge_size", "vram_size", "shared_size")
-_ANY_PARAMS = {"cluster_size": 1, "cache_size": 0, "hot_neuron_threshold": 0, "prefetch_depth": 0,
-               "threads": 1, "selector": "dense"}  # fmt: skip
+
+
+def knob_name(given: str) -> str:
+    return given.strip().lower().replace("-", "_")
+
+
+@dataclass(frozen=True)
+class RequestedKnobs:
+    """The knobs that the user has fixed to a value, or bounded to a range."""
+
+    fixed: dict[str, Any] = field(default_factory=dict)
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # These two choose the store, so they are never searched.
+    record: Record | None = None
+    order: Order | None = None
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, KnobValue]) -> "RequestedKnobs":
+        fixed, bounds, store = {}, {}, dict[str, Any]()
+        for given, value in settings.items():
+            name, text = knob_name(given), str(value).strip().lower()
+            if name in _STORE_KNOBS:
+                if text not in _STORE_KNOBS[name]:
+                    raise unknown(name, text, _STORE_KNOBS[name])
+                store[name] = text
+            elif name not in KNOBS:
+                raise unknown("knob", given, [*KNOBS, *_STORE_KNOBS])
+            elif ".." not in text:
+                fixed[name] = parse_value(name, text)
+            elif KNOBS[name].unit in ("level by layer", "layers"):
+                raise InputError(f"{name} takes values with commas between them, not a range")
+            else:
+                low, high = (parse_value(name, end) for end in text.split("..", 1))
+                if isinstance(low, str | bool) or low > high:
+                    raise InputError(f"{name}={text} is not a range of numbers from low to high")
+                bounds[name] = (low, high)
+        if store == {"record": "tile", "order": "frequency"}:
+            raise InputError("order=frequency needs record=neuron, since a tile is never split")
+        return cls(fixed, bounds, **store)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +77,7 @@ class Setup:
     max_error: float | None = None
     text: Path | None = None
     backend: str | None = None
-    knobs: Mapping[str, Setting] = field(default_factory=dict)
+    knobs: Mapping[str, KnobValue] = field(default_factory=dict)
     store_dir: Path | None = None
     profile: Path | None = None
 
@@ -62,7 +99,36 @@ class Setup:
         for name in ("text", "store_dir", "profile"):
             if (path := getattr(self, name)) is not None:
                 object.__setattr__(self, name, user_path(path).absolute())
-        Knobs.parse(self.knobs)
+        RequestedKnobs.parse(self.knobs)
+
+    @property
+    def requested(self) -> RequestedKnobs:
+        """`knobs`, parsed. An accelerator that `backend` names counts as a fixed knob."""
+        knobs, backend = RequestedKnobs.parse(self.knobs), self.backend
+        is_accelerator = backend and backend in registry.accelerators()
+        if is_accelerator and knobs.fixed.setdefault("accelerator", backend) != backend:
+            raise InputError("--backend and --set accelerator= disagree; give one of them")
+        return knobs
+
+    @property
+    def accelerator(self) -> str:
+        """The one that the user named, if any."""
+        return str(self.requested.fixed.get("accelerator", ""))
+
+    @property
+    def leaves_backend_open(self) -> bool:
+        return not self.backend and "accelerator" not in self.requested.fixed
+
+    @property
+    def on_cpu(self) -> "Setup":
+        """The same without its accelerator, for packing, profiling and calibrating."""
+        if not self.accelerator:
+            backend, dropped = self.backend, ACCELERATOR_KNOBS
+        else:  # the threshold may fit only thanks to the clusters that the accelerator holds
+            backend = None if self.backend == self.accelerator else self.backend
+            dropped = ACCELERATOR_KNOBS | {"hot_neuron_threshold"}
+        kept = {name: value for name, value in self.knobs.items() if knob_name(name) not in dropped}
+        return replace(self, backend=backend, knobs=kept)
 
 
 def max_loss(setup: Setup, model: ModelSpec) -> float:
@@ -72,62 +138,22 @@ def max_loss(setup: Setup, model: ModelSpec) -> float:
     return DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error
 
 
-def knob_name(given: str) -> str:
-    return given.strip().lower().replace("-", "_")
-
-
 @dataclass(frozen=True)
-class Knobs:
-    """`Setup.knobs`, understood."""
+class SearchOptions:
+    """The options that only `run` has."""
 
-    fixed: dict[str, Any] = field(default_factory=dict)
-    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
-    # These two choose the store, so they are never searched.
-    record: Record | None = None
-    order: Order | None = None
+    out: Path
+    time_s: float
+    objective: Objective = field(default_factory=Objective)
+    trials: int | None = None
+    seed: int = 0
+    storage: str | None = field(default=None, repr=False)  # a URL, which may hold a password
+    started: float = field(default_factory=time.monotonic)  # when the user asked
 
-    @classmethod
-    def parse(cls, settings: Mapping[str, Setting]) -> "Knobs":
-        fixed, bounds, store = {}, {}, dict[str, Any]()
-        for given, value in settings.items():
-            name, text = knob_name(given), str(value).strip().lower()
-            if name in _STORE_KNOBS:
-                if text not in _STORE_KNOBS[name]:
-                    raise unknown(name, text, _STORE_KNOBS[name])
-                store[name] = text
-            elif name not in Params.model_fields:
-                raise unknown("knob", given, [*Params.model_fields, *_STORE_KNOBS])
-            elif ".." not in text:
-                fixed[name] = _value(name, text)
-            elif name in _LIST_KNOBS:
-                raise InputError(f"{name} takes values with commas between them, not a range")
-            else:
-                low, high = (_value(name, end) for end in text.split("..", 1))
-                if isinstance(low, str | bool) or low > high:
-                    raise InputError(f"{name}={text} is not a range of numbers from low to high")
-                bounds[name] = (low, high)
-        if store == {"record": "tile", "order": "frequency"}:
-            raise InputError("order=frequency needs record=neuron, since a tile is never split")
-        return cls(fixed, bounds, **store)
-
-
-def _numbers(text: str, *, shares: bool) -> list[float]:
-    """A comma separates them, unless a semicolon does, or it is the point of a single share."""
-    separator = ";" if ";" in text or (shares and re.fullmatch(r"0,\d+", text)) else r"[,\s]"
-    return [parse_number(part) for part in re.split(separator, text.strip("[]()")) if part.strip()]
-
-
-def _value(name: str, text: str) -> Any:
-    value: object = text
-    try:
-        if name in _SIZE_KNOBS:
-            value = parse_size(text)
-        elif name in _LIST_KNOBS:
-            value = _numbers(text, shares=name in get_args(LossyKnob))
-        elif name == "accelerator" and text == "none":
-            value = ""
-        elif Params.model_fields[name].annotation in (int, float):
-            value = parse_number(text)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
-    return getattr(validate(Params, _ANY_PARAMS | {name: value}), name)
+    def __post_init__(self) -> None:
+        if not 0 < self.time_s < math.inf:
+            raise InputError(f"the time must be more than 0 s, not {self.time_s:g} s")
+        if self.trials is not None and self.trials < 1:
+            raise InputError(f"there must be at least 1 trial, not {self.trials}")
+        if not 0 <= self.seed < 1 << 32:
+            raise InputError(f"the seed must be from 0 to {(1 << 32) - 1}, not {self.seed}")

@@ -10,11 +10,10 @@ from typing import Any
 from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.deploy.activation import check_activation
 from pinfer_tune.deploy.budget import Fitter, too_small
-from pinfer_tune.deploy.options import DEFAULT_CONTEXT, Knobs, Setup
+from pinfer_tune.deploy.options import DEFAULT_CONTEXT, RequestedKnobs, Setup
 from pinfer_tune.deploy.profiler import make_profile, retrace
 from pinfer_tune.deploy.source import local_files, note_match
 from pinfer_tune.deploy.texts import Texts, builtin_texts
-from pinfer_tune.deploy.wish import RequestedKnobs, check_able
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.knobs import Params
@@ -45,6 +44,13 @@ from pinfer_tune.system.units import MIB, format_size, round_up
 BUILTIN = "builtin"
 _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
+_SEARCH_S, _BUILTIN_SEARCH_S = 300, 60
+
+
+def search_time_s(model: str, asked_s: float | None) -> float:
+    if asked_s is not None:
+        return asked_s
+    return _BUILTIN_SEARCH_S if model == BUILTIN else _SEARCH_S
 
 
 def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
@@ -56,7 +62,7 @@ def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload
 
 @dataclass(frozen=True)
 class Prepared:
-    """A packed model, and the terms on which it runs."""
+    """A packed model, with the backend, the context and the budget that it runs with."""
 
     model: str
     store: Store
@@ -106,6 +112,19 @@ class Prepared:
         return ours.spec(
             ours.fitter().nearest(kept | {"selector": self.store.architecture.selectors[0]})
         )
+
+    def check_activation(self) -> None:
+        def reference(context: int) -> EngineSpec:
+            short = replace(self, context=context, profile=None, offloads={})
+            return short.reference(short.fitter().nearest({}))
+
+        check_activation(self.model, self.store, self.context, reference)
+
+
+def check_accelerator_supports(accelerator: str, packing: Packing) -> None:
+    if lacks := lacking(registry.accelerator(accelerator), packing):
+        hint = "; try --quant q4_0" if packing.quant == "own" else ""
+        raise InputError(f"the backend {accelerator} does not support {lacks}{hint}")
 
 
 def choose_context(model: ModelSpec, asked: int | None, reporter: Reporter) -> int:
@@ -171,7 +190,7 @@ def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) 
     check_support(memory.backend, memory.packing, fitter.default(fixed))
 
 
-def _choose_packing(description: Description, setup: Setup, knobs: Knobs) -> Packing:
+def _choose_packing(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
     model = description.architecture
     # Neuron records would quantise a quantised file again, which only the user may ask for.
     keeps_blocks = not setup.quant and set(description.own_quants.values()) - {"f16"}
@@ -197,23 +216,17 @@ def _ordered(unordered: Prepared, reporter: Reporter) -> Store:
     return store
 
 
-@dataclass(frozen=True)
-class Sized:
-    """What a model's headers decide."""
-
-    description: Description
-    fitter: Fitter  # without a profile
-
-
-def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None) -> Sized:
-    """Refuses what cannot work, and downloads no weights."""
-    wish = RequestedKnobs.of(setup)
-    setup, knobs = wish.on_cpu, Knobs.parse(wish.on_cpu.knobs)
+def plan_from_headers(
+    name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None
+) -> tuple[Description, Fitter]:
+    """Plans from the model's headers, and refuses what cannot work. It downloads no weights."""
+    accelerator, setup = setup.accelerator, setup.on_cpu
+    knobs = setup.requested
     description = registry.reader(name).describe(name)
     model, packing = description.architecture, _choose_packing(description, setup, knobs)
     check_applies(setup, model, reporter)
-    if wish.named:
-        check_able(wish.named, packing)
+    if accelerator:
+        check_accelerator_supports(accelerator, packing)
     if setup.profile:
         only_profile(setup.profile)
     backend = registry.backend(setup.backend or fastest_backend(packing, reporter))
@@ -228,7 +241,7 @@ def size_up(name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None =
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
         tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
         tokenizer.encode_prompt(prompt, context, fitter.budget_bytes - process_bytes)
-    return Sized(description, fitter)
+    return description, fitter
 
 
 @dataclass(frozen=True)
@@ -260,18 +273,18 @@ def _pack(
     from pinfer_tune.store.packer import ensure_store, refreshed  # a deployed process never packs
 
     reader, was_local = registry.reader(name), bool(local_files(name))
-    sized = size_up(name, setup, reporter, prompt)
-    weights = reader.weights(sized.description)
-    if not was_local and reader.describe(name) != sized.description:  # the weights tell more
-        sized = size_up(name, setup, reporter, prompt)
-        weights = reader.weights(sized.description)
-    description, memory = sized.description, sized.fitter.memory
+    description, fitter = plan_from_headers(name, setup, reporter, prompt)
+    weights = reader.weights(description)
+    if not was_local and reader.describe(name) != description:  # the weights tell more
+        description, fitter = plan_from_headers(name, setup, reporter, prompt)
+        weights = reader.weights(description)
+    memory = fitter.memory
     packing, root = memory.packing, catalog.root_of(setup.store_dir)
     if tuned:
         _check_same(tuned, description, weights)
 
     def prepared(store: Store) -> Prepared:
-        terms = (memory.context, sized.fitter.budget_bytes, memory.process_bytes)
+        terms = (memory.context, fitter.budget_bytes, memory.process_bytes)
         return Prepared(description.name, store, memory.backend.name, *terms)
 
     if existing := refreshed(root, description, weights, packing, reporter):
@@ -299,7 +312,7 @@ def pack(
     It works in another process, so that the readers' libraries stay out of this one.
     """
     prepared = call_worker(partial(_pack, name, setup, reporter, tuned, prompt))
-    check_activation(prepared)
+    prepared.check_activation()
     note_match(prepared.model, prepared.store.folder)
     return prepared
 

@@ -9,16 +9,14 @@ from typing import Any
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Speed
-from pinfer_tune.results.tuned import FILE_NAME, Tuned, find_any_tuned
-from pinfer_tune.search.driver import result_of
-from pinfer_tune.search.objective import Objective
+from pinfer_tune.results.objective import Objective
+from pinfer_tune.results.tuned import FILE_NAME, Setting, Tuned, find_any_tuned
+from pinfer_tune.search.outcomes import Traits, best_safe_trial, faulty_components
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
-from pinfer_tune.search.suspects import unsound
-from pinfer_tune.search.verdict import best_single_run
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.passwords import masked_model
-from pinfer_tune.targets.external.knobs import Setting
+from pinfer_tune.targets.engine.target import EngineTarget
 
 
 @dataclass(frozen=True)
@@ -39,17 +37,8 @@ class Best:
     @property
     def task(self) -> str:
         """Configs compete only where all of this is the same."""
-        return json.dumps(
-            [
-                self.device,
-                self.model,
-                self.quant,
-                self.runtime,
-                self.budget,
-                asdict(self.objective),
-            ],
-            sort_keys=True,
-        )
+        task = [self.device, self.model, self.quant, self.runtime, self.budget]
+        return json.dumps([*task, asdict(self.objective)], sort_keys=True)
 
     @property
     def standing(self) -> tuple[bool, float]:
@@ -58,14 +47,18 @@ class Best:
         return bool(self.speedup), self.objective.rate(self.measured)
 
 
+def _traits(params: Params | Setting) -> Traits:
+    return EngineTarget.traits(params) if isinstance(params, Params) else Traits()
+
+
 def _of_study(study: Study[Any]) -> Best | None:
     about, trials = study.about, study.trials()
     objective = Objective(**about["objective"])
     params: Params | Setting
     measured: Speed
-    barred = unsound(trials)
-    sound = (trial for trial in trials if trial.params.accelerator not in barred)
-    tuned, best = result_of(study), best_single_run(sound, objective)
+    faulty = faulty_components(trials, _traits)
+    sound = (trial for trial in trials if _traits(trial.params).component not in faulty)
+    tuned, best = study.result(), best_safe_trial(sound, _traits, objective)
     if tuned and tuned.search.confirmed:
         params, measured, speedup = tuned.params, tuned.measured, tuned.speedup
     elif best and best.measured:

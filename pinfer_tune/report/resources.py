@@ -2,10 +2,15 @@
 
 import numpy as np
 
+from pinfer_tune.engine.clusters import Ranking
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.measure.speed import Measured, Speed
 from pinfer_tune.report.charts import Series, bars, plot
-from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
+from pinfer_tune.report.sections import Metric, Section, Table
 from pinfer_tune.report.wording import memory_parts, source_sentence
+from pinfer_tune.results.tuned import Tuned
+from pinfer_tune.search.driver import Findings
 from pinfer_tune.system.units import MIB, format_size
 
 _CURVE_POINTS = 120
@@ -17,9 +22,8 @@ def _side_by_side(default: dict[str, float], tuned: dict[str, float], unit: str)
     return Table([unit, "default", "tuned"], rows)
 
 
-def memory(found: EngineFindings) -> Section:
-    tuned = found.tuned
-    plans = [memory_parts(plan) for plan in (found.default_memory, tuned.memory)]
+def memory(tuned: Tuned, default_plan: MemoryPlan) -> Section:
+    plans = [memory_parts(plan) for plan in (default_plan, tuned.memory)]
     default, best = (
         {name: plan.get(name, 0) / MIB for name in plans[0] | plans[1]} for plan in plans
     )
@@ -40,8 +44,7 @@ def _milliseconds(measured: Measured) -> dict[str, float]:
     return {name: total * max(share or 0, 0) for name, share in shares.items()}
 
 
-def token_time(found: EngineFindings) -> Section:
-    tuned = found.tuned
+def token_time(tuned: Tuned) -> Section:
     default, best = _milliseconds(tuned.default), _milliseconds(tuned.measured)
     text = (
         f"The tuned config reads {format_size(tuned.measured.read_bytes_per_token)} a token, and "
@@ -54,11 +57,13 @@ def token_time(found: EngineFindings) -> Section:
 
 
 def speed_by_memory(found: Findings) -> Section:
+    metric = Metric.of(found.tuned)
+
     def point(measured: Speed) -> tuple[float, float]:
-        return measured.peak_rss_bytes / MIB, found.figure(measured)
+        return measured.peak_rss_bytes / MIB, metric.of_run(measured)
 
     curve = found.screening.curve if found.screening else []
-    modelled = [(size / MIB, found.of_rate(rate)) for size, rate in curve]
+    modelled = [(size / MIB, metric.of_rate(rate)) for size, rate in curve]
     series = [
         Series("modelled", "modelled", modelled),
         Series("trials", "runs", [point(measured) for _, measured in found.runs]),
@@ -71,21 +76,23 @@ def speed_by_memory(found: Findings) -> Section:
         if one.kind != "runs"
         for x, y in one.points
     ]
-    text = "The points are measured." + bool(curve) * (
-        " The line is modelled: the cost model's best knobs in other budgets, scaled to the "
-        "default's measured speed."
-    )
-    table = Table(["MiB", found.metric, "source"], sorted(rows, key=lambda row: int(row[0])))
-    return Section("Speed against memory", text, table, [plot(series, "memory, MiB", found.metric)])
+    text = "The points are measured."
+    if curve:
+        text += (
+            " The line is modelled: the cost model's best knobs in other budgets, scaled to the "
+            "default's measured speed."
+        )
+    table = Table(["MiB", metric.name, "source"], sorted(rows, key=lambda row: int(row[0])))
+    return Section("Speed against memory", text, table, [plot(series, "memory, MiB", metric.name)])
 
 
-def speed_by_quality(found: EngineFindings) -> Section:
-    tuned, kinds = found.tuned, dict[str, list[tuple[float, float]]]()
+def speed_by_quality(found: Findings, tuned: Tuned) -> Section:
+    metric, kinds = Metric.of(tuned), dict[str, list[tuple[float, float]]]()
     for trial, measured in found.runs:
         params = trial.params
         kind = "routing slack" if any(params.routing_slack) else params.selector
         if trial.deviation is not None and trial.outcome == "ok":
-            point = 100 * trial.deviation, found.figure(measured)
+            point = 100 * trial.deviation, metric.of_run(measured)
             kinds.setdefault(kind if params.lossy else "lossless", []).append(point)
     rows = [
         [kind, str(len(points)), *(f"{median:.1f}" for median in np.median(points, axis=0))]
@@ -105,13 +112,12 @@ def speed_by_quality(found: EngineFindings) -> Section:
         Series("lossless", "runs", kinds.pop("lossless", [])),
         Series("lossy", "tuned", [point for points in kinds.values() for point in points]),
     ]
-    table = Table(["kind", "trials", "median % off", f"median {found.metric}"], rows)
-    chart = plot(series, "outputs, % off the default's", found.metric)
+    table = Table(["kind", "trials", "median % off", f"median {metric.name}"], rows)
+    chart = plot(series, "outputs, % off the default's", metric.name)
     return Section("Speed against quality", text, table, [chart])
 
 
-def hot_and_cold(found: EngineFindings) -> Section:
-    ranking, params = found.ranking, found.tuned.params
+def hot_and_cold(params: Params, ranking: Ranking) -> Section:
     shares, covered = 100 * ranking.hot_bytes / ranking.hot_bytes[-1], 100 * ranking.coverage
     along, hot = (
         np.linspace(0, 1, _CURVE_POINTS) ** 2 * 100,

@@ -5,18 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.knobs import KNOBS, Params
 from pinfer_tune.measure.paired import rank_correlation
 from pinfer_tune.report.charts import Series, plot
-from pinfer_tune.report.findings import Findings, Section, Table
+from pinfer_tune.report.sections import Metric, Section, Table
 from pinfer_tune.report.wording import knob_rows
-from pinfer_tune.search.study import Trial
+from pinfer_tune.search.driver import Findings
+from pinfer_tune.search.outcomes import Trial
 from pinfer_tune.system.units import KIB, MIB
 
-_UNITS = {
-    **dict.fromkeys(["cache_size", "vram_size", "shared_size"], (MIB, "MiB")),
-    **dict.fromkeys(["prefetch_quota", "merge_size"], (KIB, "KiB")),
-}
 _MOST_LEVELS, _BINS = 6, 3
 _LEAST_FOR_CORRELATION = 8
 _MOST_ROWS = 300
@@ -55,7 +52,6 @@ def _levels(name: str, trials: Sequence[Trial[Any]]) -> dict[str, list[Trial[Any
 
 def knob_effects(found: Findings) -> Section:
     trials, rows, charts = [trial for trial in found.trials if trial.value], [], []
-    units = _UNITS if isinstance(found.tuned.params, Params) else {}
     for name in _varied(trials):
         levels = _levels(name, trials)
         if len(levels) < 2:
@@ -71,14 +67,13 @@ def knob_effects(found: Findings) -> Section:
                     f"{max(values):.2f}",
                 ]
             )
-        ranged, (scale, unit) = any(" to " in level for level in levels), units.get(name, (1, ""))
         raw = {trial.params: trial.params.model_dump()[name] for trial in trials}
+        ranged, scale, unit = any(" to " in level for level in levels), 1, ""
+        if isinstance(found.tuned.params, Params) and KNOBS[name].unit == "bytes":
+            scale, unit = (MIB, "MiB") if max(raw.values()) > MIB else (KIB, "KiB")
         numeric = all(isinstance(value, int | float) for value in raw.values()) and (ranged or unit)
         points = {
-            trial.params: (
-                raw[trial.params] / scale if numeric else place,
-                trial.value or 0,
-            )
+            trial.params: (raw[trial.params] / scale if numeric else place, trial.value or 0)
             for place, some in enumerate(levels.values())
             for trial in some
         }
@@ -102,19 +97,19 @@ def knob_effects(found: Findings) -> Section:
     )
 
 
-def _summary(found: Findings) -> Iterator[str]:
+def _summary(found: Findings, metric: Metric) -> Iterator[str]:
     counts = Counter(trial.outcome.replace("_", " ") for trial in found.trials)
     yield f"Outcomes: {', '.join(f'{n} {outcome}' for outcome, n in counts.items()) or 'none yet'}."
-    if len(found.controls) > 1:
-        figures = [found.of_rate(rate) for rate in found.controls]
+    if len(found.default_rates) > 1:
+        figures = [metric.of_rate(rate) for rate in found.default_rates]
         yield (
-            f"In {len(figures)} control runs, the default's {found.metric} went from "
+            f"In {len(figures)} control runs, the default's {metric.name} went from "
             f"{min(figures):.1f} at the lowest to {max(figures):.1f} at the highest."
         )
     if found.screening:
         yield f"The cost model screened {found.screening.configs} configs to seed the search."
     pairs = [
-        (found.predicted[t.params], found.rate(m))
+        (found.predicted[t.params], metric.objective.rate(m))
         for t, m in found.runs
         if t.params in found.predicted
     ]
@@ -126,7 +121,7 @@ def _summary(found: Findings) -> Iterator[str]:
 
 
 def trial_list(found: Findings) -> Section:
-    knobs, rows = _varied(found.trials), []
+    metric, knobs, rows = Metric.of(found.tuned), _varied(found.trials), []
     for trial in sorted(found.trials, key=lambda trial: -(trial.value or 0))[:_MOST_ROWS]:
         cells, outcome = knob_rows(trial.params), trial.outcome.replace("_", " ")
         rows.append(
@@ -134,10 +129,10 @@ def trial_list(found: Findings) -> Section:
                 str(trial.number),
                 f"{outcome}: {trial.detail}" if trial.detail else outcome,
                 f"{trial.value:.2f}" if trial.value else "-",
-                f"{found.figure(trial.measured):.1f}" if trial.measured else "-",
+                f"{metric.of_run(trial.measured):.1f}" if trial.measured else "-",
                 *(cells.get(name, "-") for name in knobs),
             ]
         )
-    headers = ["trial", "outcome", "x the default", found.metric]
+    headers = ["trial", "outcome", "x the default", metric.name]
     headers += (name.replace("_", " ") for name in knobs)  # so that they wrap
-    return Section("The trials", " ".join(_summary(found)), Table(headers, rows), wide=True)
+    return Section("The trials", " ".join(_summary(found, metric)), Table(headers, rows), wide=True)

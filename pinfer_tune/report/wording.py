@@ -2,16 +2,14 @@
 
 import shlex
 from pathlib import Path
-from typing import get_args
 
-from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LayersKnob, Params
+from pinfer_tune.engine.knobs import KNOBS, Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99, Speed
-from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned
+from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Setting
 from pinfer_tune.store.store import Conversion
 from pinfer_tune.system.units import format_size
-from pinfer_tune.targets.external.knobs import Setting
 
 _SPEED_UPS = {"p99": "Speed-up of the p99 latency", "ttft": "Speed-up of the first token"}
 _FIGURES = (
@@ -46,38 +44,14 @@ def source_rows(measured: Speed, conversion: Conversion | None) -> dict[str, str
 
 
 def knob_rows(params: Params | Setting) -> dict[str, str]:
-    """A knob that has no effect beside the others shows as a dash. Those of no accelerator go."""
+    """A knob without effect shows as a dash. An accelerator's knobs are shown only with one."""
     if isinstance(params, Setting):
         return {name: str(value) or "unset" for name, value in params.root.items()}
-    rows = {name: str(value) for name, value in params.model_dump().items()}
-    rows["cache_size"] = format_size(params.cache_size)
-    rows["prefetch_quota"] = (
-        format_size(params.prefetch_quota) if params.prefetch_quota else "no limit"
-    )
-    for name in ("merge_size", "vram_size", "shared_size"):
-        rows[name] = format_size(getattr(params, name))
-    for name in ("sparsity", "routing_slack"):
-        values = getattr(params, name)
-        varied = len(set(values)) > 1
-        rows[name] = f"{min(values):g} to {max(values):g}" if varied else f"{sum(values[:1]):g}"
-    for name in get_args(LayersKnob):
-        rows[name] = ", ".join(map(str, getattr(params, name))) or "-"
-    pinned = params.hot_neuron_threshold == 1
-    for name, idle in (
-        ("prefetch_quota", pinned or not params.prefetch_depth),
-        ("cache_policy", pinned),
-        ("cache_window_size", pinned or params.cache_policy == "lru"),
-        ("io_depth", pinned),
-        ("merge_size", pinned),
-        ("sparsity", not any(params.sparsity)),
-        ("mean_stand_in", not any(params.sparsity)),
-        ("routing_slack", not any(params.routing_slack)),
-        ("work_group_size", not params.work_group_size),
-    ):
-        if idle:
-            rows[name] = "-"
-    unused = () if params.accelerator else ACCELERATOR_KNOBS
-    return {name: value for name, value in rows.items() if name not in unused}
+    return {
+        name: knob.format(getattr(params, name)) if knob.matters(params) else "-"
+        for name, knob in KNOBS.items()
+        if params.accelerator or knob.group != "accelerator"
+    }
 
 
 def measured_rows(measured: Speed, label: str | None) -> dict[str, str]:

@@ -12,21 +12,14 @@ from xml.etree.ElementTree import tostring
 import jinja2
 
 from pinfer_tune.report import resources, trials
-from pinfer_tune.report.findings import EngineFindings, Findings, Section, Table
+from pinfer_tune.report.sections import Section, Table
 from pinfer_tune.report.wording import comparison_rows, deploy_command, source_sentence, verdict
-from pinfer_tune.results.tuned import AnyTuned
+from pinfer_tune.results.tuned import AnyTuned, Tuned
+from pinfer_tune.search.driver import Findings
 from pinfer_tune.system.progress import printable
 from pinfer_tune.system.quoting import markdown_table, markdown_text
-from pinfer_tune.system.units import KIB, format_size
-
-# How each report starts, in every release so far.
-_LAYOUTS = {
-    "report.html": rb"<!doctype html>\n.*\n<title>pinfer-tune: ",
-    "report.md": rb"# [^\n]+\n\n    [^\n]+\n\nTuned: ",
-    "trials.csv": rb'\xef\xbb\xbf"trial",[^\n]*"outcome","over_default",',
-}
-REPORT_NAMES = tuple(_LAYOUTS)
-_START_BYTES = 64 * KIB
+from pinfer_tune.system.units import format_size
+from pinfer_tune.targets.engine.target import EngineTarget
 
 _CSV_MEASURES = (
     "tokens_per_s", "latency_p99_s", "time_to_first_token_s", "peak_rss_bytes", "hit_rate",
@@ -52,22 +45,25 @@ def _config(tuned: AnyTuned, runs: str, on: str = "") -> Section:
     )
 
 
-def _page(found: Findings) -> _Page:
+def _page(found: Findings, out: Path) -> _Page:
     tuned, device = found.tuned, found.tuned.device
-    if isinstance(found, EngineFindings):
-        own = found.tuned
+    if isinstance(tuned, Tuned) and isinstance(found.target, EngineTarget):
+        variants, params = found.target.variants, tuned.params
+        ranking = variants.prepared_for(params).fitter().ranking(params.cluster_size)
         terms = (
-            f"{own.model} at {own.store.quant}, in {format_size(own.budget.memory_bytes)}, on "
-            f"{device.cpu} ({device.cores} cores, {own.backend} backend)."
+            f"{tuned.model} at {tuned.store.quant}, in {format_size(tuned.budget.memory_bytes)}, "
+            f"on {device.cpu} ({device.cores} cores, {tuned.backend} backend)."
         )
         sections = [
-            resources.memory(found),
-            resources.token_time(found),
+            resources.memory(tuned, variants.prepared.fitter().plan(tuned.default.params)),
+            resources.token_time(tuned),
             resources.speed_by_memory(found),
-            resources.speed_by_quality(found),
-            resources.hot_and_cold(found),
+            resources.speed_by_quality(found, tuned),
+            resources.hot_and_cold(params, ranking),
             _config(
-                tuned, f"runs of {own.measured.tokens} timed tokens", ", on text that chose nothing"
+                tuned,
+                f"runs of {tuned.measured.tokens} timed tokens",
+                ", on text that chose nothing",
             ),
         ]
     else:
@@ -75,7 +71,7 @@ def _page(found: Findings) -> _Page:
         sections = [_config(tuned, f"runs of {tuned.backend}"), resources.speed_by_memory(found)]
     sections += [trials.knob_effects(found), trials.trial_list(found)]
     notes = [*filter(None, [source_sentence(tuned)]), *tuned.notes]
-    command = deploy_command(tuned, found.out)
+    command = deploy_command(tuned, out)
     return _Page(tuned.model, verdict(tuned), command, terms, notes, sections)
 
 
@@ -112,47 +108,23 @@ def _cell(value: object) -> object:
 def _csv(found: Findings) -> str:
     tuned, text = found.tuned, io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(
-        [
-            "trial",
-            *tuned.params.model_dump(),
-            "outcome",
-            "over_default",
-            *_CSV_MEASURES,
-            "detail",
-            "model",
-            "device",
-            "label",
-        ]
-    )
+    headers = ["trial", *tuned.params.model_dump(), "outcome", "over_default", *_CSV_MEASURES]
+    writer.writerow([*headers, "detail", "model", "device", "label"])
     for trial in found.trials:
         measures = [getattr(trial.measured, name, None) for name in _CSV_MEASURES]
-        row = [
-            trial.number,
-            *trial.params.model_dump().values(),
-            trial.outcome,
-            trial.value,
-            *measures,
-        ]
+        knobs = trial.params.model_dump().values()
+        row = [trial.number, *knobs, trial.outcome, trial.value, *measures]
         writer.writerow(
             map(_cell, [*row, trial.detail, tuned.model, tuned.device.cpu, tuned.label])
         )
     return text.getvalue()
 
 
-def report_files(found: Findings) -> dict[str, bytes]:
-    page = _page(found)
+def render_report(found: Findings, out: Path) -> dict[str, bytes]:
+    page = _page(found, out)
     texts = {
         "report.html": _html(page),
         "report.md": "\n\n".join(_markdown(page)) + "\n",
         "trials.csv": "\ufeff" + _csv(found),  # or a spreadsheet guesses at the encoding
     }
     return {name: text.encode() for name, text in texts.items()}
-
-
-def has_our_layout(path: Path) -> bool:
-    """Whether a file that has a report's name also starts like that report."""
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(re.match(_LAYOUTS[path.name], file.read(_START_BYTES), re.DOTALL))

@@ -1,17 +1,19 @@
 """Writes a search's result into its output folder, and loses nothing that was there."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.report.findings import Findings
-from pinfer_tune.report.writing import REPORT_NAMES, report_files
-from pinfer_tune.results.ownership import another_jobs, earlier_config, foreign_reports
-from pinfer_tune.results.subject import Subject
+from pinfer_tune.results.out_folder import (
+    REPORT_NAMES,
+    Subject,
+    earlier_config,
+    foreign_reports,
+    held_by,
+)
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned
 from pinfer_tune.results.written import WrittenFiles, sha256_of
 from pinfer_tune.system.errors import InputError, RunError
@@ -84,28 +86,32 @@ def _write_config(tuned: AnyTuned, files: Mapping[str, Path], folder: Path) -> N
     WrittenFiles(folder).write(FILE_NAME, tuned.model_dump_json(indent=2).encode() + b"\n")
 
 
-def _save_elsewhere(found: Findings, files: Mapping[str, Path]) -> Path:
-    folder = _new_folder(found.out, "result")
-    _write_config(found.tuned, files, folder)
-    for name, content in report_files(replace(found, out=folder)).items():
-        WrittenFiles(folder).write(name, content)
-    return folder
-
-
-def save_result(found: Findings, files: Mapping[str, Path], reporter: Reporter) -> None:
-    """`files` must lie beside the config, under their keys as names.
+def save_result(
+    folder: Path,
+    tuned: AnyTuned,
+    files: Mapping[str, Path],
+    render_report: Callable[[Path], Mapping[str, bytes]],
+    reporter: Reporter,
+) -> None:
+    """`files` are copied beside the config. `render_report` gives the report's files for a folder.
 
     The folder was checked before the search. Whatever has come in the way since then stays, and
     the result goes to a new folder inside it.
     """
-    tuned, folder = found.tuned, found.out
+
+    def save_elsewhere() -> Path:
+        other = _new_folder(folder, "result")
+        _write_config(tuned, files, other)
+        for name, content in render_report(other).items():
+            WrittenFiles(other).write(name, content)
+        return other
+
     try:
         earlier, foreign = earlier_config(folder), foreign_reports(folder)
         if earlier and not Subject.of(tuned).matches(Subject.of(earlier)):
-            raise InputError(another_jobs(folder, earlier))
+            raise InputError(held_by(folder, earlier))
     except InputError as error:
-        elsewhere = _save_elsewhere(found, files)
-        raise RunError(f"the result is in {elsewhere}, since {error}") from error
+        raise RunError(f"the result is in {save_elsewhere()}, since {error}") from error
 
     reports = [name for name in REPORT_NAMES if name not in foreign]
     if kept := _keep_earlier(folder, earlier, tuned, reports):
@@ -114,11 +120,11 @@ def save_result(found: Findings, files: Mapping[str, Path], reporter: Reporter) 
     if kept:
         _hide_text(earlier, tuned, kept)
     _remove_unused(folder, _named_files(earlier))
-    contents = report_files(found)
+    contents = render_report(folder)
     for name in reports:
         WrittenFiles(folder).write(name, contents[name])
     if foreign:
-        names, elsewhere = " and ".join(foreign), _save_elsewhere(found, files)
+        names, elsewhere = " and ".join(foreign), save_elsewhere()
         reporter.note(
             f"Warning: left {names} in {folder} as you wrote it. The whole result, with its "
             f"reports, is also in {elsewhere}."

@@ -1,13 +1,13 @@
 """The tuned config: tuned.json, and the profile and any calibration that lie beside it."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, RootModel
 
-from pinfer_tune.deploy.options import MAX_CONTEXT
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.hooks.backend import Processor
@@ -16,17 +16,21 @@ from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured
 from pinfer_tune.model.records import Record
 from pinfer_tune.results.launch import Launch
-from pinfer_tune.results.version1 import without_secrets
-from pinfer_tune.search.objective import ObjectiveName
+from pinfer_tune.results.objective import ObjectiveName
+from pinfer_tune.results.withholding import withheld_launch
 from pinfer_tune.sparsity.layers import SelectorLayer
 from pinfer_tune.store.layout import Order, StoreQuant
 from pinfer_tune.store.store import Conversion
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import check_version, read_settings, validate
-from pinfer_tune.targets.external.knobs import Setting
+from pinfer_tune.system.passwords import masked_model
 
 SCHEMA_VERSION: Literal[2] = 2
 FILE_NAME = "tuned.json"
+MAX_CONTEXT = 1 << 20
+
+# In version 1, this kind of note quoted the program's own output.
+_QUOTING_NOTE = re.compile(r"^(A finalist is out \(crash): .*", re.DOTALL)
 
 
 class _Section(BaseModel):
@@ -101,6 +105,15 @@ class Tuned(_Section):
     notes: list[str] = Field(default=[], description="What was left out of the search, and why")
 
 
+class Setting(RootModel[dict[str, int | float | str]]):
+    """A value for every knob of a runtime."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.root.items()))
+
+
 class RuntimeKey(_Section):
     version: str = Field(description="A digest of its program, and of any description")
     program: str = Field(description="The file that was run")
@@ -140,13 +153,23 @@ class RuntimeTuned(_Section):
 AnyTuned = Tuned | RuntimeTuned
 
 
+def _without_secrets(tuned: RuntimeTuned) -> RuntimeTuned:
+    """Version 1 stored the launch with all its values. The file itself is left as it is."""
+    model = masked_model(tuned.model)
+    results = [*tuned.params.root.values(), tuned.budget.context, tuned.device.cores, model]
+    launch, advice = withheld_launch(tuned.runtime.launch, results)
+    notes = [*(_QUOTING_NOTE.sub(r"\1).", note) for note in tuned.notes), *advice]
+    runtime = tuned.runtime.model_copy(update={"launch": launch})
+    return tuned.model_copy(update={"model": model, "runtime": runtime, "notes": notes})
+
+
 def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
-    """No choice here rests on one key's absence, so that `validate` can name a misspelt one."""
+    """One missing key never decides the kind of config, so a misspelt key is named as such."""
     if "schema_version" in content or "speedup" not in content:
         check_version(content.get("schema_version"), SCHEMA_VERSION, source)
     if "runtime" in content or not content.keys() & {"store", "profile"}:
         tuned = validate(RuntimeTuned, content, source)
-        return without_secrets(tuned) if tuned.schema_version == 1 else tuned
+        return _without_secrets(tuned) if tuned.schema_version == 1 else tuned
     return validate(Tuned, content, source)
 
 

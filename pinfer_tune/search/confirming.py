@@ -1,4 +1,4 @@
-"""The last stage: one rival against the default, in fresh pairs that choose nothing else."""
+"""The last stage: one rival against the default, in fresh pairs of runs that choose nothing."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,22 +7,23 @@ from functools import partial
 
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
 from pinfer_tune.measure.speed import Speed
-from pinfer_tune.search.config import C
-from pinfer_tune.search.objective import Objective
-from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
+from pinfer_tune.results.objective import Objective
+from pinfer_tune.search.baseline import Baseline
+from pinfer_tune.search.outcomes import C, Fault, TimeIsUp, Verdict
+from pinfer_tune.search.runner import Runner
 
 LEAST_PAIRS = 3
-_DEFAULT_ALONE = 4  # runs, where it has no rival
-# Stopping on the interval's width, and never on its place, adds no false claims to speak of.
+_RUNS_WITHOUT_RIVAL = 4
+# Stopping depends on the interval's width, and never on its place, so it adds few false claims.
 _NARROW, _NARROW_PAIRS = 1.04, 8
-_MOST_FAULTS = 1
+_MOST_FAULTS, _MOST_RIVALS = 1, 3
 
 
 @dataclass
 class Pairs:
     default: list[Speed] = field(default_factory=list)
     rival: list[Speed] = field(default_factory=list)  # none, or one for each of the default's
-    fault: Fault | None = None  # that put the rival out
+    fault: Fault | None = None  # that disqualified the rival
 
     def speedup(self, objective: Objective) -> Ratio | None:
         if self.fault or len(self.rival) < LEAST_PAIRS:
@@ -31,24 +32,60 @@ class Pairs:
         return paired_ratio(*rates)
 
 
-def summary(runs: Sequence[Speed]) -> Speed:
-    """The counters are the same in every run; times and memory are not."""
-    middle = sorted(runs, key=lambda run: run.tokens_per_s)[len(runs) // 2]
-    means = {
-        name: geometric_mean([getattr(run, name) for run in runs])
-        for name in ("tokens_per_s", "latency_p99_s", "time_to_first_token_s")
-        if getattr(middle, name)
-    }
-    peak = max(run.peak_rss_bytes for run in runs)
-    return middle.model_copy(update={**means, "peak_rss_bytes": peak})
+def confirm_best(
+    runner: Runner[C],
+    baseline: Baseline[C],
+    ranked: Sequence[C],
+    until_s: float,
+    most_pairs: int,
+    *,
+    untried: bool,
+) -> Verdict[C]:
+    """Keeps the default unless a rival is proved faster. `untried`: no trial fitted in the time."""
+    rival, pairs, notes = _first_sound_rival(runner, ranked, until_s, most_pairs)
+    default, speedup = summary(pairs.default or [baseline.latest]), pairs.speedup(runner.objective)
+    if rival and speedup and speedup.low > 1:
+        return Verdict(rival, summary(pairs.rival), default, speedup, notes=tuple(notes))
+
+    passed_over = not notes and any(map(runner.trusts, ranked))  # for lack of time, not for a fault
+    too_short = not speedup and bool(rival or passed_over or untried)
+    if too_short:
+        notes.append("The time was too short to confirm a rival; raise --time.")
+    confirmed = bool(pairs.default) and not too_short
+    kept = runner.target.default
+    return Verdict(kept, default, default, unproven=speedup, notes=(*notes,), confirmed=confirmed)
 
 
-def confirm(runner: Runner[C], rival: C | None, until_s: float, most_pairs: int) -> Pairs:
+def _first_sound_rival(
+    runner: Runner[C], ranked: Sequence[C], until_s: float, most_pairs: int
+) -> tuple[C | None, Pairs, list[str]]:
+    """The first config that passes verification and runs without faults, with a note for others."""
+    target, clock = runner.target, runner.clock
+    notes, failed_risks = list[str](), set[str]()
+    for params in filter(runner.trusts, ranked):
+        risk, pairs_s = target.traits(params).risk, 2 * LEAST_PAIRS * runner.run_s
+        needed_s = pairs_s + target.verifying_runs(params) * runner.run_s
+        if (risk and risk in failed_risks) or clock.left_s < needed_s:
+            continue
+        rival = runner.verify(params, clock.left_s - pairs_s)
+        if isinstance(rival, Fault):
+            fault = rival
+        else:
+            pairs = run_pairs(runner, rival, until_s, most_pairs)
+            if not pairs.fault:
+                return rival, pairs, notes
+            fault = pairs.fault
+        failed_risks.add(risk)
+        notes.append(f"A finalist is out ({fault}).")
+        if len(notes) == _MOST_RIVALS:
+            break
+    return None, run_pairs(runner, None, until_s, most_pairs), notes
+
+
+def run_pairs(runner: Runner[C], rival: C | None, until_s: float, most_pairs: int) -> Pairs:
     clock, pairs, faults = runner.clock, Pairs(), 0
-    sides, most = (
-        [runner.target.default, *filter(None, [rival])],
-        most_pairs if rival else _DEFAULT_ALONE,
-    )
+    sides = [runner.target.default, rival] if rival else [runner.target.default]
+    most = most_pairs if rival else _RUNS_WITHOUT_RIVAL
     results = rounds([partial(runner.confirm, side) for side in sides], least=most, most=most)
     started = clock.elapsed_s
     with runner.reporter.task("Confirming") as update, suppress(TimeIsUp):
@@ -74,3 +111,15 @@ def confirm(runner: Runner[C], rival: C | None, until_s: float, most_pairs: int)
             if ratio and ratio.pairs >= _NARROW_PAIRS and ratio.high / ratio.low < _NARROW:
                 break
     return pairs
+
+
+def summary(runs: Sequence[Speed]) -> Speed:
+    """Several runs as one: mean times and the highest peak. The counters are the same in all."""
+    middle = sorted(runs, key=lambda run: run.tokens_per_s)[len(runs) // 2]
+    means = {
+        name: geometric_mean([getattr(run, name) for run in runs])
+        for name in ("tokens_per_s", "latency_p99_s", "time_to_first_token_s")
+        if getattr(middle, name)
+    }
+    peak = max(run.peak_rss_bytes for run in runs)
+    return middle.model_copy(update={**means, "peak_rss_bytes": peak})

@@ -1,118 +1,263 @@
-"""One worker's part in a study, whatever is tuned: resuming, searching, and keeping the result."""
+"""A whole search, for any target. `run_search` gives the steps, and the rest follows in order."""
 
 import socket
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic
 
+from pinfer_tune.deploy.options import SearchOptions
 from pinfer_tune.measure.speed import Speed
-from pinfer_tune.results.out_folder import check_writable, confirmed_in, outranks
-from pinfer_tune.results.tuned import (
-    FILE_NAME,
-    AnyTuned,
-    Search,
-    parse_tuned,
-)
-from pinfer_tune.search.baseline import Control
+from pinfer_tune.results.out_folder import Subject, check_out_folder, confirmed_in, outranks
+from pinfer_tune.results.saving import save_result
+from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Search
+from pinfer_tune.search import schedule
+from pinfer_tune.search.baseline import Baseline
 from pinfer_tune.search.clock import Clock
-from pinfer_tune.search.config import C
+from pinfer_tune.search.confirming import confirm_best
 from pinfer_tune.search.coordinates import Coordinates
-from pinfer_tune.search.request import Request
+from pinfer_tune.search.exploring import Exploration
+from pinfer_tune.search.least_memory import find_least_memory
+from pinfer_tune.search.outcomes import C, TimeIsUp, Trial, Verdict, best_safe_trial, best_trial
 from pinfer_tune.search.runner import Runner
-from pinfer_tune.search.stages import Stages
 from pinfer_tune.search.storage import Database, DatabaseError
 from pinfer_tune.search.study import Study
-from pinfer_tune.search.verdict import Verdict
+from pinfer_tune.search.successive_halving import merits, race
+from pinfer_tune.search.target import Screening, Target
 from pinfer_tune.system import pauses
-from pinfer_tune.system.errors import RunError
+from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.files import validate
 from pinfer_tune.system.memo import digest
+from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import Turns
 
-T = TypeVar("T", bound=AnyTuned)
-
-_STARTING, _MOST_STARTING_S = 0.1, 3  # what finding the one-off work already done may take of it
+_FEW_TRIALS = 5
 
 
-def checked_database(request: Request, turns: Turns) -> Database:
-    """Fails now, and not after a long download."""
-    database = Database.of(request.storage, request.out)
-    check_writable(request.out)
-    if not database.file or database.file.exists():
-        with turns.take(), database.open():
-            pass
-    return database
+@dataclass(frozen=True)
+class Findings:
+    """All that a report is made from."""
+
+    tuned: AnyTuned
+    target: Target[Any]
+    trials: Sequence[Trial[Any]]
+    default_rates: Sequence[float]  # of the default's runs, through the search
+    predicted: Mapping[Any, float]  # the cost model's rates, by config
+    screening: Screening | None
+
+    @property
+    def runs(self) -> list[tuple[Trial[Any], Speed]]:
+        return [(trial, trial.measured) for trial in self.trials if trial.measured]
 
 
-def started_clock(request: Request, turns: Turns, started: float) -> Clock:
-    """`started` is when the user asked, by time.monotonic."""
-    clock = Clock(request.time_s, turns)
-    starting_s = time.monotonic() - started - turns.waited_s
-    clock.charge(min(starting_s, _STARTING * clock.time_s, _MOST_STARTING_S))
-    return clock
+# Gives the report's files by name, for a result that will lie in the given folder.
+RenderReport = Callable[[Findings, Path], Mapping[str, bytes]]
 
 
-def result_of(study: Study[Any]) -> AnyTuned | None:
-    """The config that a worker left in the study."""
-    result = study.recall("result")
-    return parse_tuned(result, Path(study.name)) if result else None
+def run_search(
+    subject: Subject,
+    build_target: Callable[[], Target[C]],
+    options: SearchOptions,
+    render_report: RenderReport,
+    reporter: Reporter,
+) -> AnyTuned:
+    """Finds the best config, confirms it, and writes it with its report to `options.out`."""
+    # Refuse a bad folder or database now, and not after a long download.
+    turns = Turns(reporter.note)
+    check_out_folder(options.out, subject)
+    database = Database.of(options.storage, options.out)
+    with turns.take():
+        database.check()
+        target = build_target()  # its one-off work does not count towards --time
+
+    clock = Clock(options.time_s, turns)
+    clock.charge_start_up(options.started)
+    with pauses.watching(), ExitStack() as stack:
+        with clock.turn():
+            first, run_s = target.first_run(clock)
+            storage = stack.enter_context(database.open())
+            study = Study.open(storage, *target.describe(), type(target.default))
+            study.mark_abandoned_trials()
+        stages = Stages(Runner(target, options.objective, clock, run_s, reporter), study, first)
+        output = _Output(stages, options, database, render_report)
+
+        try:
+            output.resume()
+            stages.warm_up()
+            with output.tolerating_database_errors():
+                seeds = stages.choose_seeds(options.seed)
+                stages.run_trials(seeds, options.seed, options.trials, output.record_progress)
+            verdict = stages.conclude()
+        except KeyboardInterrupt:
+            output.save_interrupted()
+            raise
+        with clock.turn():
+            return output.save(verdict)
 
 
-class Tuning(ABC, Generic[C, T]):
-    def __init__(self, request: Request, study: Study[C], runner: Runner[C], pilot: Speed) -> None:
-        self._request, self._study = request, study
-        self._clock, self._reporter = runner.clock, runner.reporter
-        self._stages = Stages(runner, study, Control(runner, pilot))
-        self._spent = "spent " + digest(socket.gethostname(), str(request.out.absolute()))
-        self._earlier_s = 0.0
+class Stages(Generic[C]):
+    """The measuring stages of a search, in their order."""
 
-    @abstractmethod
-    def _seeds(self) -> Sequence[Coordinates]: ...
+    def __init__(self, runner: Runner[C], study: Study[C], first_run: Speed) -> None:
+        self.runner, self.study = runner, study
+        self.schedule, self.baseline = schedule.Schedule(runner), Baseline(runner, first_run)
+        self.screening: Screening | None = None
+        self.predicted: dict[C, float] = {}
 
-    @abstractmethod
-    def _config(self, verdict: Verdict[C], search: Search) -> T: ...
+    def warm_up(self) -> None:
+        with suppress(TimeIsUp):
+            self.baseline.warm_up(self.runner.clock.elapsed_s + self.schedule.warm_up_s)
 
-    @abstractmethod
-    def _write(self, tuned: T) -> None: ...
+    def choose_seeds(self, seed: int) -> Sequence[Coordinates]:
+        """The cost model's favourites, which the study keeps, or else the target's own starts."""
+        target, clock, reporter = self.runner.target, self.runner.clock, self.runner.reporter
+        screen = partial(target.screen, self.baseline.rate, self.schedule.screening_s, seed)
+        with clock.turn():
+            if kept := self.study.recall("screening"):
+                self.screening = validate(Screening, kept)
+            elif not self.schedule.trials_are_over:
+                try:
+                    self.screening = pauses.unpaused(partial(screen, clock.left_s / 3))
+                except (InputError, RunError) as error:
+                    reporter.note(f"The search has no cost model: {error}.")
+                if found := self.screening:
+                    self.study.keep("screening", asdict(found))
+                    reporter.note(
+                        f"The cost model screened {found.configs} configs "
+                        f"in {found.elapsed_s:.1f} s."
+                    )
+        return self.screening.seeds if self.screening else target.starts()
+
+    def run_trials(
+        self,
+        seeds: Sequence[Coordinates],
+        seed: int,
+        most_trials: int | None,
+        after_trial: Callable[[], None],
+    ) -> None:
+        with suppress(TimeIsUp):
+            exploration = Exploration(self.runner, self.study, self.baseline, seeds, seed)
+            exploration.run(self.schedule.trials_end_s, most_trials, after_trial)
+
+    def conclude(self) -> Verdict[C]:
+        """Picks one config from the trials, and confirms it in fresh runs against the default."""
+        runner, trials = self.runner, self._trusted_trials()
+        self._predict(trials)
+        done = sum(trial.finished for trial in self.study.last_read)
+        out_of_time = self.schedule.trials_are_over
+        if out_of_time and 0 < done < _FEW_TRIALS:
+            runner.reporter.note(
+                f"Warning: the time allowed only {done} trial{'s' * (done > 1)}, "
+                "so a longer --time may find a faster config."
+            )
+        best = best_trial(trials)
+        verifying_s = runner.target.verifying_runs(best.params) * runner.run_s if best else 0
+        race_ends_s = self.schedule.race_ends_s() - verifying_s
+        ends_s, pairs = self.schedule.confirmation_ends_s(), schedule.most_pairs(done)
+
+        if runner.objective.name == "memory":
+            return find_least_memory(runner, self.baseline, trials, race_ends_s, ends_s, pairs)
+        merit = merits(trials, runner.target.traits, self.predicted, self.baseline.noise)
+        ranked = race(runner, merit, race_ends_s, schedule.most_race_runs(done))
+        untried = out_of_time and not done
+        return confirm_best(runner, self.baseline, ranked, ends_s, pairs, untried=untried)
+
+    def best_so_far(self) -> Verdict[C]:
+        """The best single run, for a search that was interrupted. It claims no gain."""
+        target, default = self.runner.target, self.baseline.latest
+        best = best_safe_trial(self._trusted_trials(), target.traits, self.runner.objective)
+        if best and best.measured:
+            return Verdict(best.params, best.measured, default, confirmed=False)
+        return Verdict(target.default, default, default, confirmed=False)
+
+    def _trusted_trials(self) -> list[Trial[C]]:
+        self.runner.learn_faults(self.study.last_read)
+        return [trial for trial in self.study.last_read if self.runner.trusts(trial.params)]
+
+    def _predict(self, trials: Sequence[Trial[C]]) -> None:
+        configs, clock = [trial.params for trial in trials if trial.measured], self.runner.clock
+        spare_s = clock.left_s - self.schedule.confirmation_s
+        if len(configs) > 1 and spare_s > 0:
+            with suppress(InputError, RunError), clock.turn():
+                rates = self.runner.target.predict(configs, spare_s / 3)
+                self.predicted = dict(zip(configs, rates, strict=False))
+
+
+class _Output(Generic[C]):
+    """Keeps a search's progress in its study, and its result in the study and the output folder."""
+
+    def __init__(
+        self, stages: Stages[C], options: SearchOptions, database: Database, render: RenderReport
+    ) -> None:
+        self._stages, self._options, self._database = stages, options, database
+        self._study, self._clock = stages.study, stages.runner.clock
+        self._reporter, self._render = stages.runner.reporter, render
+        self._spent_key = "spent " + digest(socket.gethostname(), str(options.out.absolute()))
+        self._spent_earlier_s = 0.0
+
+    def resume(self) -> None:
+        """A run that was cut off has spent part of its time, but still needs its later stages."""
+        if done := sum(trial.finished for trial in self._study.trials()):
+            self._reporter.note(f"Resuming a study that has {done} finished trials.")
+        for_trials_s = max(self._stages.schedule.trials_end_s() - self._clock.elapsed_s, 0)
+        self._spent_earlier_s = min(self._study.recall(self._spent_key) or 0, for_trials_s)
+        self._clock.charge(self._spent_earlier_s)
+
+    def record_progress(self) -> None:
+        self._study.keep(self._spent_key, self._clock.elapsed_s)
 
     @contextmanager
-    def _despite_the_database(self) -> Iterator[None]:
+    def tolerating_database_errors(self) -> Iterator[None]:
         try:
-            with Database.of(self._request.storage, self._request.out).errors():
+            with self._database.errors():
                 yield
         except DatabaseError as error:
             self._reporter.note(f"Going on with the trials so far: {error}.")
 
-    def _resume(self) -> None:
-        """A run that was cut off has spent part of its time, but still needs its later stages."""
-        if done := sum(trial.finished for trial in self._study.trials()):
-            self._reporter.note(f"Resuming a study that has {done} finished trials.")
-        unused_s = max(self._stages.exploring_ends_s() - self._clock.elapsed_s, 0)
-        self._earlier_s = min(self._study.recall(self._spent) or 0, unused_s)
-        self._clock.charge(self._earlier_s)
+    def save(self, verdict: Verdict[C]) -> AnyTuned:
+        tuned, files = self._result(verdict, interrupted=False)
+        with self.tolerating_database_errors():
+            self._study.keep(self._spent_key, 0)
+            self._study.offer_result(tuned)
+        earlier = confirmed_in(self._options.out)
+        if earlier and outranks(earlier, tuned):
+            self._reporter.note("This run proved less than the last one, whose result stays.")
+            return earlier
+        if (goal := tuned.search.min_tokens_per_s) and not verdict.confirmed:
+            self._save_unconfirmed(verdict, interrupted=False)
+            raise RunError(f"no config was shown to reach {goal:g} tokens/s. {verdict.notes[0]}")
+        self._write(tuned, files)
+        return tuned
 
-    def _search(self) -> Verdict[C]:
-        request, study = self._request, self._study
-        self._resume()
-        self._stages.warm_up()
-        with self._despite_the_database():
-            self._stages.explore(
-                self._seeds(),
-                request.seed,
-                request.trials,
-                lambda: study.keep(self._spent, self._clock.elapsed_s),
+    def save_interrupted(self) -> None:
+        self._study.abandon_transaction()
+        with self.tolerating_database_errors():
+            self._study.trials()
+        self._save_unconfirmed(self._stages.best_so_far(), interrupted=True)
+        self._reporter.note("The same command resumes the search.")
+
+    def _save_unconfirmed(self, verdict: Verdict[C], *, interrupted: bool) -> None:
+        """A run that failed or was interrupted never replaces a confirmed config."""
+        path = self._options.out / FILE_NAME
+        if confirmed_in(self._options.out):
+            self._reporter.note(
+                f"{path} is confirmed, so it stays. The new trials are in the study."
             )
-        return self._stages.conclude()
+        else:
+            self._write(*self._result(verdict, interrupted=interrupted))
+            self._reporter.note(f"Wrote the best config so far, unconfirmed, to {path}.")
 
-    def _result(self, verdict: Verdict[C], *, interrupted: bool) -> T:
-        trials, objective = self._study.last_read, self._request.objective
+    def _result(
+        self, verdict: Verdict[C], *, interrupted: bool
+    ) -> tuple[AnyTuned, Mapping[str, Path]]:
+        trials, objective = self._study.last_read, self._options.objective
         search = Search(
             trials=sum(trial.finished for trial in trials),
             failed_trials=sum(trial.failed for trial in trials),
-            elapsed_s=round(self._clock.elapsed_s - self._earlier_s, 1),
-            seed=self._request.seed,
+            elapsed_s=round(self._clock.elapsed_s - self._spent_earlier_s, 1),
+            seed=self._options.seed,
             unproven=verdict.unproven,
             objective=objective.name,
             min_tokens_per_s=objective.min_tokens_per_s,
@@ -121,52 +266,10 @@ class Tuning(ABC, Generic[C, T]):
             interrupted=interrupted,
             study=self._study.name,
         )
-        return self._config(verdict, search)
+        return self._stages.runner.target.result(verdict, search, trials)
 
-    def _fall_back(self, verdict: Verdict[C], *, interrupted: bool) -> None:
-        """For a run that fails, which replaces no confirmed config."""
-        path = self._request.out / FILE_NAME
-        if confirmed_in(self._request.out):
-            self._reporter.note(
-                f"{path} is confirmed, so it stays. The new trials are in the study."
-            )
-        else:
-            self._write(self._result(verdict, interrupted=interrupted))
-            self._reporter.note(f"Wrote the best config so far, unconfirmed, to {path}.")
-
-    def _keep_best(self) -> None:
-        with self._despite_the_database():
-            self._study.trials()
-        self._fall_back(self._stages.best_so_far(), interrupted=True)
-        self._reporter.note("The same command resumes the search.")
-
-    def _share(self, tuned: T) -> None:
-        self._study.keep(self._spent, 0)
-        earlier = result_of(self._study)
-        if not (earlier and outranks(earlier, tuned)):
-            self._study.keep("result", tuned.model_dump(mode="json"))
-
-    def _finish(self, verdict: Verdict[C]) -> T:
-        tuned = self._result(verdict, interrupted=False)
-        earlier, goal = confirmed_in(self._request.out), tuned.search.min_tokens_per_s
-        with self._despite_the_database():
-            self._share(tuned)
-        if earlier and outranks(earlier, tuned):
-            self._reporter.note("This run proved less than the last one, whose result stays.")
-            return cast(T, earlier)  # it is of the same study
-        if goal and not verdict.confirmed:
-            self._fall_back(verdict, interrupted=False)
-            raise RunError(f"no config was shown to reach {goal:g} tokens/s. {verdict.notes[0]}")
-        self._write(tuned)
-        return tuned
-
-    def run(self) -> T:
-        try:
-            with pauses.watching():
-                verdict = self._search()
-        except KeyboardInterrupt:
-            self._study.abandon_transaction()
-            self._keep_best()
-            raise
-        with self._clock.turn():
-            return self._finish(verdict)
+    def _write(self, tuned: AnyTuned, files: Mapping[str, Path]) -> None:
+        stages, trials = self._stages, self._study.last_read
+        target, rates = stages.runner.target, stages.baseline.rates
+        found = Findings(tuned, target, trials, rates, stages.predicted, stages.screening)
+        save_result(self._options.out, tuned, files, partial(self._render, found), self._reporter)

@@ -4,16 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from pinfer_tune.search.baseline import Control
-from pinfer_tune.search.config import C
+from pinfer_tune.search.baseline import Baseline
 from pinfer_tune.search.coordinates import Coordinates
-from pinfer_tune.search.proposing import Sampling, hung_once, propose, tpe
-from pinfer_tune.search.runner import Fault, Runner
-from pinfer_tune.search.study import Study, Trial
-from pinfer_tune.search.suspects import unsound
-from pinfer_tune.search.target import Run
+from pinfer_tune.search.outcomes import C, Fault, Run, Trial
+from pinfer_tune.search.proposing import hung_once, propose
+from pinfer_tune.search.runner import Runner
+from pinfer_tune.search.study import Study
 
-_TRIALS_PER_CONTROL = 5
+_TRIALS_PER_BASELINE_RUN = 5
 _HOPELESS = 1.5  # times slower than the leaders
 _LEADERS = 3
 _REPEAT_SHARE = 0.2  # of the time that is left for trials: the most that a second hang may cost
@@ -23,17 +21,17 @@ _REPEAT_SHARE = 0.2  # of the time that is left for trials: the most that a seco
 class Exploration(Generic[C]):
     runner: Runner[C]
     study: Study[C]
-    control: Control[C]
+    baseline: Baseline[C]
     seeds: Sequence[Coordinates]
     seed: int
-    sampling: Sampling = tpe
 
     def _least_tokens_per_s(self, trials: Sequence[Trial[C]]) -> float:
-        objective, default = self.runner.objective, self.control.latest.tokens_per_s
+        """A trial that is slower than this cannot win, and may be cut short."""
+        objective, default = self.runner.objective, self.baseline.latest.tokens_per_s
         if objective.name == "speed":
             values = sorted(trial.value for trial in trials if trial.value)[-_LEADERS:]
             lead = values[0] if len(values) == _LEADERS else 1
-            return self.control.level * max(lead, 1) / _HOPELESS
+            return self.baseline.rate * max(lead, 1) / _HOPELESS
         if objective.name == "ttft":
             return 0
         return (objective.min_tokens_per_s or default) / _HOPELESS**2
@@ -47,31 +45,31 @@ class Exploration(Generic[C]):
             return self.runner.trial(params, least_tokens_per_s)
         return result
 
-    def _step(self, trials: Sequence[Trial[C]], inherited: int, until_s: float) -> bool:
+    def _run_trial(self, trials: Sequence[Trial[C]], inherited: int, until_s: float) -> bool:
         """False when the space is used up. The first `inherited` trials are of earlier runs."""
         study, runner = self.study, self.runner
-        runner.distrusted |= unsound(trials)
+        runner.learn_faults(trials)
         # What held the machine up in an earlier run may be gone, so its hangs get one more trial.
         again = {t.number: t.coordinates for t in hung_once(trials) if t in trials[:inherited]}
         stored = [trial for trial in study.stored() if trial.number not in again]
         seeds = [*again.values(), *self.seeds]
-        found = propose(runner.target, stored, seeds, self.seed, self.sampling, runner.trusts)
+        found = propose(runner.target, stored, seeds, self.seed, runner.trusts)
         if not found:
             return False
         trial_id, result = study.begin(*found), None
         try:
             result = self._measure(found[1], self._least_tokens_per_s(trials), until_s)
         finally:
-            value = 0 if not result or isinstance(result, Fault) else self.control.value(result)
+            value = 0 if not result or isinstance(result, Fault) else self.baseline.value(result)
             study.end(trial_id, result, value)
         if isinstance(result, Fault):
             runner.reporter.note(f"Trial {len(trials)} failed ({result}).")
         return True
 
     def run(
-        self, until_s: Callable[[], float], most_trials: int | None, stepped: Callable[[], None]
+        self, until_s: Callable[[], float], most_trials: int | None, after_trial: Callable[[], None]
     ) -> None:
-        """Until the clock's `until_s`, or until the study has so many. It gets one at least."""
+        """Runs until the clock reaches `until_s`, or the study has `most_trials`, at least one."""
         clock, started, made = self.runner.clock, self.runner.clock.elapsed_s, 0
         with self.runner.reporter.task("Searching") as update:
             while True:
@@ -88,13 +86,13 @@ class Exploration(Generic[C]):
                             max(by_time, done / most_trials if most_trials else 0),
                             f"trial {done}, best single run {best:.2f}x the default",
                         )
-                    if done >= (most_trials or done + 1):
+                    if most_trials and done >= most_trials:
                         return
                     if done and clock.elapsed_s + self.runner.run_s > until_s():
                         return
-                    if made and not made % _TRIALS_PER_CONTROL:
-                        self.control.update()
-                    if not self._step(trials, inherited, until_s()):
+                    if made and not made % _TRIALS_PER_BASELINE_RUN:
+                        self.baseline.update()
+                    if not self._run_trial(trials, inherited, until_s()):
                         return
                     made += 1
-                    stepped()
+                    after_trial()

@@ -9,20 +9,18 @@ import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from pinfer_tune.search.config import C
 from pinfer_tune.search.coordinates import Coordinates, Point
-from pinfer_tune.search.study import Trial
+from pinfer_tune.search.outcomes import C, Trial
+from pinfer_tune.search.study import read_trial
 from pinfer_tune.search.target import Target
 
-Sampling = Callable[[int], BaseSampler]  # from a seed
-
 _STARTUP_TRIALS = 6
-_REPEATS = 10  # in a row, before chance takes over
-_RANDOM_REPEATS = 200  # and then, before the space counts as used up
+_REPEATS = 10  # after so many repeated configs in a row, random points are tried
+_RANDOM_REPEATS = 200  # and after so many more, the space counts as used up
 _MOST_LOSSES = 2  # a config that was running each time the tuner died may be the cause
 
 
-def tpe(seed: int) -> BaseSampler:
+def _tpe(seed: int) -> BaseSampler:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         # Grouped, because some knobs exist only beside certain values of others.
@@ -68,17 +66,16 @@ def propose(
     stored: Sequence[FrozenTrial],
     seeds: Sequence[Coordinates],
     seed: int,
-    sampling: Sampling,
     trusts: Callable[[C], bool],
 ) -> tuple[FrozenTrial, C] | None:
     """None when the space is used up. Repeats go to a study in memory, and are never stored."""
-    taken = _taken([Trial.of(trial, type(target.default)) for trial in stored]) | {target.default}
+    taken = _taken([read_trial(trial, type(target.default)) for trial in stored]) | {target.default}
 
     def wanted(params: C) -> bool:
         return params not in taken and trusts(params)
 
     seed = (seed * 1_000_003 + len(stored)) % (1 << 32)  # or a resumed search would start over
-    study = optuna.create_study(direction="maximize", sampler=sampling(seed))
+    study = optuna.create_study(direction="maximize", sampler=_tpe(seed))
     study.add_trials(map(_for_sampler, stored))
     if coordinates := next(_new_seeds(target, seeds, wanted), None):
         study.enqueue_trial(coordinates)

@@ -115,6 +115,12 @@ class Database:
             time.sleep(0.3)
         return self._connect(self._url)
 
+    def check(self) -> None:
+        """Fails if the database is there and cannot be used. It creates no file."""
+        if not self.file or self.file.exists():
+            with self.open():
+                pass
+
     @contextmanager
     def open(self) -> Iterator[RDBStorage]:
         optuna.logging.set_verbosity(optuna.logging.ERROR)

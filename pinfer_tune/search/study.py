@@ -1,68 +1,66 @@
 """A search's trials, kept in an Optuna study that any number of workers may share."""
 
+import hashlib
 import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict
 from datetime import datetime
-from typing import Any, Generic, Literal
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Generic
 
 import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from pinfer_tune.measure.speed import Measured, RuntimeMeasured, Speed
-from pinfer_tune.search.config import C
-from pinfer_tune.search.coordinates import Coordinates
-from pinfer_tune.search.runner import Fault, FaultKind
-from pinfer_tune.search.target import Run
+from pinfer_tune.measure.device import disk_of, this_device
+from pinfer_tune.measure.speed import Measured, RuntimeMeasured
+from pinfer_tune.results.out_folder import outranks
+from pinfer_tune.results.tuned import AnyTuned, parse_tuned
+from pinfer_tune.search.outcomes import C, Fault, Outcome, Run, Trial
+from pinfer_tune.system import _native
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import digest
+from pinfer_tune.system.units import GIB
 
 SCHEMA_VERSION = 1
 PREFIX = "pinfer-tune-"
 
-# A pruned trial was cut short. A lost one ended with its tuner, or with the time.
-Outcome = Literal["ok", "pruned", "running", "lost"] | FaultKind
-
 _EXPIRES_S = 3600  # after this, another machine's running trial is taken for lost
 
 
-@dataclass(frozen=True)
-class Trial(Generic[C]):
-    number: int
-    params: C
-    coordinates: Coordinates
-    outcome: Outcome
-    value: float | None = None  # how many times better than the default at that moment
-    measured: Speed | None = None
-    deviation: float | None = None
-    detail: str | None = None
+def device_kind(folder: Path) -> dict[str, Any]:
+    """The same on identical devices, whose kernels may keep a little more or less memory."""
+    device = asdict(this_device())
+    memory_gib = round(2 * device.pop("memory_bytes") / GIB) / 2
+    return device | {"memory_gib": memory_gib, "disk": disk_of(folder)}
 
-    @classmethod
-    def of(cls, stored: FrozenTrial, kind: type[C]) -> "Trial[C]":
+
+def _code_digest() -> str:
+    """Of the files themselves, since a checkout changes while its version stays.
+
+    Backends and plugins are left to the target, which knows the ones that it uses.
+    """
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = [path for path in sources if not {"backends", "plugins"} & set(path.parts[-3:-1])]
+    files = (*sources, Path(_native.__file__))
+    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in files])
+
+
+def read_trial(stored: FrozenTrial, kind: type[C]) -> Trial[C]:
+    params = kind.model_validate(stored.user_attrs["knobs"])
+    if stored.state not in (TrialState.COMPLETE, TrialState.PRUNED):
         outcome: Outcome = "running" if stored.state == TrialState.RUNNING else "lost"
-        params = kind.model_validate(stored.user_attrs["knobs"])
-        if stored.state not in (TrialState.COMPLETE, TrialState.PRUNED):
-            return cls(stored.number, params, stored.params, outcome)
-        found = stored.user_attrs["result"]
-        measured = None
-        if figures := found.get("measured"):
-            speed = RuntimeMeasured if "figures" in figures else Measured
-            measured = speed.model_validate(figures)
-        return cls(
-            stored.number, params, stored.params, found["outcome"], stored.value or None,
-            measured, found.get("deviation"), found.get("detail"),
-        )  # fmt: skip
-
-    @property
-    def finished(self) -> bool:
-        return self.outcome not in ("running", "lost")
-
-    @property
-    def failed(self) -> bool:
-        return self.finished and not self.measured
+        return Trial(stored.number, params, stored.params, outcome)
+    found, measured = stored.user_attrs["result"], None
+    if figures := found.get("measured"):
+        measured = (RuntimeMeasured if "figures" in figures else Measured).model_validate(figures)
+    return Trial(
+        stored.number, params, stored.params, found["outcome"], stored.value or None, measured,
+        found.get("deviation"), found.get("detail"),
+    )  # fmt: skip
 
 
 class Study(Generic[C]):
@@ -71,9 +69,9 @@ class Study(Generic[C]):
         self.last_read: list[Trial[C]] = []  # a search can end with these, without the database
         self._id = storage.get_study_id_from_name(name)
         self.about = storage.get_study_user_attrs(self._id)
-        if (version := self.about.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
+        if (found := self.about.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
             raise InputError(
-                f"the study {name} has schema_version {version}, and this release reads up to "
+                f"the study {name} has schema_version {found}, and this release reads up to "
                 f"{SCHEMA_VERSION}; upgrade pinfer-tune"
             )
 
@@ -82,11 +80,12 @@ class Study(Generic[C]):
         cls, storage: BaseStorage, identity: object, about: Mapping[str, Any], kind: type[C]
     ) -> "Study[C]":
         """Joins the study with this identity, or starts it. `about` is for people."""
-        name = PREFIX + digest(SCHEMA_VERSION, identity)
+        name = PREFIX + digest(SCHEMA_VERSION, _code_digest(), identity)
         study = optuna.create_study(
             storage=storage, study_name=name, direction="maximize", load_if_exists=True
         )
-        for key, value in {**about, "schema_version": SCHEMA_VERSION}.items():
+        versions = {"version": version("pinfer-tune"), "schema_version": SCHEMA_VERSION}
+        for key, value in {**about, **versions}.items():
             if key not in study.user_attrs:
                 study.set_user_attr(key, value)
         return cls(storage, name, kind)
@@ -107,7 +106,7 @@ class Study(Generic[C]):
         return [trial for trial in trials if "knobs" in trial.user_attrs]
 
     def trials(self) -> list[Trial[C]]:
-        self.last_read = [Trial.of(trial, self._kind) for trial in self.stored()]
+        self.last_read = [read_trial(trial, self._kind) for trial in self.stored()]
         return self.last_read
 
     def recall(self, key: str) -> Any:
@@ -116,12 +115,23 @@ class Study(Generic[C]):
     def keep(self, key: str, value: Any) -> None:
         self._storage.set_study_system_attr(self._id, PREFIX + key, value)
 
+    def result(self) -> AnyTuned | None:
+        """The config that a worker left in the study."""
+        result = self.recall("result")
+        return parse_tuned(result, Path(self.name)) if result else None
+
+    def offer_result(self, tuned: AnyTuned) -> None:
+        """Keeps it, unless the study has a result with more evidence."""
+        earlier = self.result()
+        if not (earlier and outranks(earlier, tuned)):
+            self.keep("result", tuned.model_dump(mode="json"))
+
     def abandon_transaction(self) -> None:
         """Ctrl-C may have come in the middle of one."""
         self._storage.remove_session()
 
     def mark_abandoned_trials(self) -> None:
-        """For the holder of this machine's turn, who knows that no other trial is running on it."""
+        """Call it only during a turn, when no other trial can be running on this machine."""
         for trial in self._storage.get_all_trials(self._id, False, [TrialState.RUNNING]):
             host, started = trial.user_attrs.get("host"), trial.user_attrs.get("started", 0)
             if host == socket.gethostname() or time.time() - started > _EXPIRES_S:
@@ -145,7 +155,7 @@ class Study(Generic[C]):
 
     def end(self, trial_id: int, result: Run | Fault | None, value: float = 0) -> None:
         """Without a result, the trial is lost."""
-        with suppress(optuna.exceptions.UpdateFinishedTrialError):  # another worker buried it
+        with suppress(optuna.exceptions.UpdateFinishedTrialError):  # another worker marked it lost
             if result is None:
                 self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
                 return

@@ -3,31 +3,33 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Generic
 
 from pinfer_tune.measure.paired import rounds
-from pinfer_tune.search.config import C
-from pinfer_tune.search.runner import Fault, Runner, TimeIsUp
-from pinfer_tune.search.study import Trial
+from pinfer_tune.search.outcomes import C, Fault, TimeIsUp, Traits, Trial
+from pinfer_tune.search.runner import Runner
 
-_MODEL_ERROR = 0.08  # among good configs: a standard deviation of logs, as noise is
+_MODEL_ERROR = 0.08  # the standard deviation of the cost model's log error, among good configs
 _MOST_FINALISTS = 32
 _MOST_FAULTS = 1  # the system may kill any one process
 
 
 def merits(
-    trials: Sequence[Trial[C]], predicted: Mapping[C, float], noise: float
+    trials: Sequence[Trial[C]],
+    traits: Callable[[C], Traits],
+    predicted: Mapping[C, float],
+    noise: float,
 ) -> dict[C, float]:
-    """Log values, from each trial's one run and from the model. The less rough counts for more."""
+    """Each config's log value, from its one run and the cost model, weighted by their precision."""
     trust = noise**2 / (noise**2 + _MODEL_ERROR**2)
     logs = {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
     errors: defaultdict[object, dict[C, float]] = defaultdict(dict)
     for params in logs.keys() & predicted.keys():
         error = logs[params] - math.log(predicted[params])
-        errors[params.cost_class][params] = error
+        errors[traits(params).cost_class][params] = error
     for kind in errors.values():
         usual = statistics.median(kind.values())
         for params, error in kind.items():
@@ -75,7 +77,7 @@ class _Race(Generic[C]):
                 ran = {
                     p: log for p, log in zip(entered, next(results), strict=True) if log is not None
                 }
-            # Each round is placed by those who ran in it, so the machine's drift drops out.
+            # Subtracting the round's mean surprise removes the machine's drift.
             offset = sum(log - self.score(p) for p, log in ran.items()) / max(len(ran), 1)
             for params, log in ran.items():
                 self._logs[params].append(log - offset)

@@ -1,41 +1,80 @@
 """What a search needs of the thing that it tunes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from pinfer_tune.measure.speed import Speed
-from pinfer_tune.search.config import C
-from pinfer_tune.search.coordinates import Chooser
+from pinfer_tune.results.tuned import AnyTuned, Search
+from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.coordinates import Chooser, Coordinates
+from pinfer_tune.search.outcomes import C, Run, Traits, Trial, Verdict
 
 
 @dataclass(frozen=True)
-class Run:
-    measured: Speed
-    cut_short: bool = False
-    deviation: float | None = None  # of its outputs from the default's, as a relative error
+class Screening:
+    """What a cost model found, without running anything."""
+
+    seeds: list[Coordinates]  # the points to measure first
+    configs: int  # how many were modelled
+    elapsed_s: float
+    curve: list[tuple[int, float]]  # the best seed's knobs in other budgets: bytes, and its rate
 
 
 class Target(Protocol[C]):
-    """A run that goes wrong raises RunError, or one of its kinds."""
+    """A space of configs, and a way to measure one. A run that goes wrong raises a RunError.
 
-    @property
-    def default(self) -> C: ...
+    The methods are in the order in which a search first calls them. A target that inherits from
+    this class has no cost model and no special traits, unless it overrides those methods.
+    """
+
+    default: C
+
+    def first_run(self, clock: Clock) -> tuple[Speed, float]:
+        """Runs and checks the default. Returns its speed, and the seconds that a run will take.
+
+        If the default cannot run, a config that can may take its place.
+        """
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The study's identity, and the attributes that people see in the database.
+
+        Trials are reused only where the identity is the same. The search adds the code's digest.
+        """
+
+    def starts(self) -> Sequence[Coordinates]:
+        """The points to measure first, unless `screen` finds better ones."""
+
+    def screen(
+        self, default_rate: float, seconds: float, seed: int, timeout_s: float
+    ) -> Screening | None:
+        """Tries many configs on a cost model, for about so many seconds."""
+        return None
 
     def suggest(self, chooser: Chooser) -> C | None:
-        """None for a point that cannot run."""
+        """The config at the point that `chooser` picks, or None if it cannot run."""
+
+    def traits(self, params: C) -> Traits:
+        return Traits()
 
     def trial(self, params: C, timeout_s: float, least_tokens_per_s: float) -> Run:
         """A run that helps to choose. It may be cut short if it is plainly too slow."""
 
-    def confirm(self, params: C, timeout_s: float) -> Run:
-        """A run on text that had no part in choosing."""
-
-    def predict(self, configs: Sequence[C], timeout_s: float) -> Sequence[float] | None:
-        """Modelled rates, if it has a model."""
-
-    def verify(self, params: C, timeout_s: float) -> C:
-        """Holds a config to the quality budget. It may turn a lossy knob back to do so."""
+    def predict(self, configs: Sequence[C], timeout_s: float) -> Sequence[float]:
+        """The cost model's rate for each config."""
+        return ()
 
     def verifying_runs(self, params: C) -> float:
         """About how many runs' time `verify` takes."""
+
+    def verify(self, params: C, timeout_s: float) -> C:
+        """Checks a finalist's quality. Returns it, or a more cautious config that passes."""
+
+    def confirm(self, params: C, timeout_s: float) -> Run:
+        """A run on text that had no part in choosing."""
+
+    def result(
+        self, verdict: Verdict[C], search: Search, trials: Sequence[Trial[C]]
+    ) -> tuple[AnyTuned, Mapping[str, Path]]:
+        """The contents of tuned.json, and the files that must lie beside it, by their names."""

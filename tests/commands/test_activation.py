@@ -53,10 +53,8 @@ def bigram_model(folder, activation):
 
 
 def check(file):
-    from pinfer_tune.deploy.activation import check_activation
-
     store = pack(file, file.parent / "stores")
-    check_activation(Prepared(str(file), store, "native", 256, 512 << 20, 100 << 20))
+    Prepared(str(file), store, "native", 256, 512 << 20, 100 << 20).check_activation()
 
 
 def test_a_relu_llama_is_refused_until_a_config_says_so(tmp_path):

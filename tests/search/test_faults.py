@@ -2,17 +2,16 @@
 
 import csv
 from functools import partial
-from pathlib import Path
 
 import pytest
 from support import cli, cli_json, install_plugin, refusal, watched
 
 from pinfer_tune import Setup
-from pinfer_tune.deploy.texts import read_texts
-from pinfer_tune.search.request import Request
+from pinfer_tune.results.objective import Objective
+from pinfer_tune.search.clock import Clock
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.targets.engine.build import build_problem
-from pinfer_tune.targets.engine.target import EngineTarget
+from pinfer_tune.system.turns import Turns
+from pinfer_tune.targets.engine.build import build_target
 
 # The chunk size chooses the fault.
 FAULTY = """
@@ -62,11 +61,14 @@ def test_where_no_config_runs_the_failure_names_the_fault(llama, tmp_path):
     assert "no config runs; the default's fault was crash" in result.stderr
 
 
+def after_first_run(model, setup):
+    target = build_target(str(model), setup, Objective(), Reporter())
+    target.first_run(Clock(300, Turns(print)))
+    return target
+
+
 def test_a_hopeless_trial_is_cut_short(llama):
-    problem, _ = build_problem(
-        Request(str(llama), Path()), Setup(max_kl=0), read_texts(None), Reporter()
-    )
-    target = EngineTarget(problem, 300, Reporter())
+    target = after_first_run(llama, Setup(max_kl=0))
     whole, hopeless = (target.trial(target.default, 60, least) for least in (0, 1e6))
     assert (whole.cut_short, hopeless.cut_short) == (False, True)
     assert hopeless.measured.tokens < whole.measured.tokens / 4
@@ -75,12 +77,12 @@ def test_a_hopeless_trial_is_cut_short(llama):
 def test_the_time_to_verify_a_lossy_config_goes_by_its_own_speed(llama):
     """By the default's, a config that is several times faster would seem too slow to verify."""
     setup = Setup(quant="f16", max_kl=0.02, knobs={"selector": "two_step"})
-    problem, _ = build_problem(Request(str(llama), Path()), setup, read_texts(None), Reporter())
-    target = EngineTarget(problem, 300, Reporter())
-    target.pilot = target.pilot.model_copy(update={"tokens_per_s": 0.001})
-    untried = target.verifying_runs(target.default)
-    target.trial(target.default, 60, 0)
-    assert target.verifying_runs(target.default) < untried / 10
+    target = after_first_run(llama, setup)
+    target._speeds[target.default] = 0.001
+    rival = target.default.model_copy(update={"chunk_size": 32})
+    untried = target.verifying_runs(rival)
+    target.trial(rival, 60, 0)
+    assert target.verifying_runs(rival) < untried / 10
 
 
 def test_time_to_first_token_searches_the_chunk_size(streaming, tmp_path):

@@ -7,9 +7,9 @@ from simulation import Simulated, explored, new_study
 from support import make_params
 
 from pinfer_tune import InputError, RunError
+from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.coordinates import Point
-from pinfer_tune.search.objective import Objective
-from pinfer_tune.search.study import Trial
+from pinfer_tune.search.outcomes import Trial
 from pinfer_tune.search.successive_halving import merits
 from pinfer_tune.system.errors import HangError, OutOfMemoryError, WrongAnswerError
 
@@ -199,9 +199,9 @@ def test_the_model_tempers_a_lucky_run_in_choosing_finalists():
         errors = [merit[params] - math.log(speed) for params, speed in truth.items()]
         return max(errors) - min(errors)
 
-    alone = spread(merits(trials, {}, noise=0.3))
-    assert spread(merits(trials, truth, noise=0.3)) < alone / 5
-    assert spread(merits(trials, truth, noise=0.01)) > 0.95 * alone
+    alone = spread(merits(trials, Simulated.traits, {}, noise=0.3))
+    assert spread(merits(trials, Simulated.traits, truth, noise=0.3)) < alone / 5
+    assert spread(merits(trials, Simulated.traits, truth, noise=0.01)) > 0.95 * alone
 
 
 def test_a_model_that_is_wrong_about_threads_does_not_pick_the_finalists():
@@ -210,7 +210,7 @@ def test_a_model_that_is_wrong_about_threads_does_not_pick_the_finalists():
         params = make_params(threads=threads, io_depth=depth)
         trials.append(Trial(number, params, {}, "ok", value=1 + threads / 10))
         predicted[params] = 100 / threads
-    merit = merits(trials, predicted, noise=0.1)
+    merit = merits(trials, Simulated.traits, predicted, noise=0.1)
     assert max(merit, key=merit.get).threads == 2
 
 

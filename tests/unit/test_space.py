@@ -8,7 +8,7 @@ import pytest
 
 from pinfer_tune import InputError
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.options import Knobs
+from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.spec import ModelSpec, Transformer
@@ -57,7 +57,7 @@ def test_the_stated_minimum_is_the_smallest_budget_that_works():
 
 def test_every_point_fits_and_the_four_knobs_all_vary():
     fit = fitter(400)
-    points = sample(Space(fit, Knobs()))
+    points = sample(Space(fit, RequestedKnobs()))
     assert all(fit.plan(point).total_bytes <= 400 * MIB for point in points)
     assert {point.cluster_size for point in points} == {32, 64, 128, 256, 512}
     assert {point.prefetch_depth for point in points} == {0, 1, 2, 3}
@@ -72,7 +72,7 @@ def test_every_point_fits_and_the_four_knobs_all_vary():
 def test_fixed_and_bounded_knobs_hold_for_every_point_and_the_default():
     settings = {"cluster-size": "50..200", "cache_size": "10M..20 MiB", "prefetch_depth": 1,
                 "hot_neuron_threshold": "0,1..0.2", "cache_policy": "Window"}  # fmt: skip
-    space = Space(fitter(512), Knobs.parse(settings))
+    space = Space(fitter(512), RequestedKnobs.parse(settings))
     for point in [space.default, *sample(space)]:
         assert point.cluster_size in (64, 128, 192)
         assert 10 * MIB <= point.cache_size <= 20 * MIB
@@ -81,7 +81,10 @@ def test_fixed_and_bounded_knobs_hold_for_every_point_and_the_default():
 
 
 def test_knobs_that_cannot_matter_are_left_out_with_a_line():
-    whole, prompts = Space(fitter(1024), Knobs()), Space(fitter(512), Knobs(), prompts=True)
+    whole, prompts = (
+        Space(fitter(1024), RequestedKnobs()),
+        Space(fitter(512), RequestedKnobs(), prompts=True),
+    )
     assert {point.model_copy(update={"threads": 1}) for point in sample(whole)} == {
         whole.default.model_copy(update={"threads": 1})
     }
@@ -90,12 +93,12 @@ def test_knobs_that_cannot_matter_are_left_out_with_a_line():
     assert {(point.prefetch_depth, point.prefetch_quota) for point in points} == {(2, 0)}
     assert len({point.chunk_size for point in points}) > 10
     assert "prefetch knobs are left out" in prompts.left_out()[0]
-    assert Space(fitter(512), Knobs()).left_out() == []
+    assert Space(fitter(512), RequestedKnobs()).left_out() == []
 
 
 def test_a_shrinking_space_runs_from_the_least_budget_to_the_whole_model():
     fit = fitter(4096)
-    spaces = Spaces(Space(fit, Knobs()), {}, shrinks=True)
+    spaces = Spaces(Space(fit, RequestedKnobs()), {}, shrinks=True)
     start = spaces.starts()[0]
     points = [spaces.suggest(Point(start | {"memory_share": s})) for s in (0.05, 0.5, 1)]
     sizes = [fit.plan(point).total_bytes / MIB for point in points]

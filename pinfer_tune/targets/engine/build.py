@@ -1,24 +1,23 @@
-"""From a request to the problem that a search solves, doing any one-off work on the way."""
+"""Builds the engine's target: packs, profiles and calibrates the model, unless that is done."""
 
 from contextlib import suppress
 from dataclasses import replace
 
 from pinfer_tune.cost.rates import device_rates
-from pinfer_tune.deploy.lossy import Offers, with_selector
+from pinfer_tune.deploy.lossy import LossyOptions, with_selector
 from pinfer_tune.deploy.offloading import AcceleratorPlanner
-from pinfer_tune.deploy.options import DEFAULT_MAX_ERROR, Knobs, Setup
+from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import Prepared, pack, with_profile, with_trace
 from pinfer_tune.deploy.sharing import profile_to_share
 from pinfer_tune.deploy.source_loss import source_loss
-from pinfer_tune.deploy.texts import Texts
-from pinfer_tune.deploy.wish import RequestedKnobs
+from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.hooks import registry
-from pinfer_tune.results.tuned import Budget
-from pinfer_tune.search.request import Request
+from pinfer_tune.results.objective import Objective
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
-from pinfer_tune.targets.engine.problem import Problem
+from pinfer_tune.targets.engine.target import EngineTarget
+from pinfer_tune.targets.engine.variants import Variants
 
 
 def _announce(prepared: Prepared, accelerator: str, reporter: Reporter) -> None:
@@ -32,47 +31,39 @@ def _announce(prepared: Prepared, accelerator: str, reporter: Reporter) -> None:
     )
 
 
-def build_problem(
-    request: Request, setup: Setup, texts: Texts, reporter: Reporter
-) -> tuple[Problem, list[str]]:
-    """Also gives a sentence for each thing that the search leaves out."""
+def build_target(
+    model: str, setup: Setup, objective: Objective, reporter: Reporter
+) -> EngineTarget:
+    texts, requested, on_cpu = read_texts(setup.text), setup.requested, setup.on_cpu
     for failure in registry.failures():
         reporter.note(f"Warning: {failure}.")
-    wish = RequestedKnobs.of(setup)
-    equipper = AcceleratorPlanner.finding(wish, reporter)
-    prepared = with_profile(pack(request.model, setup, reporter), texts, setup.profile, reporter)
+    accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
+
+    # The model as the user set it up, with any selector and accelerator that they named.
+    prepared = with_profile(pack(model, setup, reporter), texts, setup.profile, reporter)
     shared_profile = profile_to_share(prepared, setup, reporter)
-    setup, knobs = wish.on_cpu, wish.knobs
-    prepared, fixed = with_selector(
-        prepared, Knobs.parse(setup.knobs).fixed, setup, texts, reporter
-    )
+    prepared, fixed = with_selector(prepared, on_cpu.requested.fixed, on_cpu, texts, reporter)
     prepared = with_trace(prepared, prepared.fitter().nearest(fixed))
-    fixed = knobs.fixed | fixed
-    prepared = equipper.prepared(prepared, fixed)
-    budget = Budget(
-        memory_bytes=prepared.memory_bytes,
-        max_kl=setup.max_kl or 0,
-        max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
-        context=prepared.context,
-    )
-    problem = Problem(
-        prepared, replace(knobs, fixed=fixed), budget, request.objective, shared_profile
-    )
-    space = problem.space()
-    _announce(prepared, wish.named, reporter)
-    left_out = [] if request.objective.name == "memory" else space.left_out()
+    fixed = requested.fixed | fixed
+    prepared = accelerators.add_to(prepared, fixed)
+    variants = Variants(prepared, replace(requested, fixed=fixed), objective)
+    space = variants.space()
+    _announce(prepared, setup.accelerator, reporter)
+    left_out = [] if objective.name == "memory" else space.left_out()
     for sentence in left_out:
         reporter.note(sentence)
-    offers = Offers(prepared, setup, texts, reporter)
-    offers.collect(space.default, decoding=request.objective.name != "ttft")
-    offers.adapt(lambda option: equipper.prepared(option.prepared, fixed | option.setting.knobs))
-    every = (prepared, *(option.prepared for option in offers.options))
-    losses = {one.store.folder: source_loss(one, reporter) for one in every}
-    problem = replace(problem, options=tuple(offers.options), source_losses=losses)
-    with (
-        reporter.task("Measuring the device"),
-        suppress(InputError, RunError),
-    ):  # screening says why
+
+    # The lossy options that the quality budget allows.
+    lossy = LossyOptions(prepared, on_cpu, texts, reporter)
+    lossy.collect(space.default, decoding=objective.name != "ttft")
+    lossy.adapt(lambda option: accelerators.add_to(option.prepared, fixed | option.setting.knobs))
+    variants = replace(variants, options=tuple(lossy.options))
+
+    every = (prepared, *(option.prepared for option in lossy.options))
+    source_losses = {one.store.folder: source_loss(one, reporter) for one in every}
+    # These rates are remembered. If a probe fails, screening meets it again and says why.
+    with reporter.task("Measuring the device"), suppress(InputError, RunError):
         for one in every:
             device_rates(one.backend, one.store.layout, one.store.folder.parent)
-    return problem, left_out + offers.notes + equipper.notes
+    notes = left_out + lossy.notes + accelerators.notes
+    return EngineTarget(variants, setup, shared_profile, source_losses, notes, reporter)

@@ -11,10 +11,9 @@ from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
 from pinfer_tune.deploy.options import Setup, max_loss
-from pinfer_tune.deploy.prepare import size_up, speed_label
+from pinfer_tune.deploy.prepare import plan_from_headers, speed_label
 from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
 from pinfer_tune.deploy.texts import read_texts
-from pinfer_tune.deploy.wish import RequestedKnobs
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.profile import TRACE_TOKENS
@@ -24,7 +23,7 @@ from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.model.records import Layout, Neurons
 from pinfer_tune.model.weight_types import K_QUANTS
-from pinfer_tune.search.request import Request
+from pinfer_tune.results.objective import Objective
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import table_bytes
 from pinfer_tune.store.layout import Packing
@@ -39,7 +38,7 @@ _COUNTING = 1.5  # a profile also counts, in NumPy
 
 
 @dataclass(frozen=True)
-class Forecast:
+class DryRun:
     model: str
     label: str | None
     quant: str
@@ -72,20 +71,21 @@ def _packing_s(packing: Packing, store_bytes: int) -> float:
     return _PACKING_PASSES * min(times) * store_bytes / layout.layer_bytes
 
 
-def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
     read_texts(setup.text)
-    equipper = AcceleratorPlanner.finding(wish := RequestedKnobs.of(setup), reporter)
-    sized, root = size_up(request.model, setup, reporter), catalog.root_of(setup.store_dir)
-    memory, packing = sized.fitter.memory, sized.fitter.memory.packing
+    accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
+    description, fitter = plan_from_headers(name, setup, reporter)
+    root = catalog.root_of(setup.store_dir)
+    memory, packing = fitter.memory, fitter.memory.packing
     model, (counts, trace) = packing.model, typical(packing)
 
     def trace_for(selector: str) -> Trace:
         return dense_trace(packing) if selector == "dense" else trace
 
-    fitter = Fitter(memory, sized.fitter.budget_bytes, counts)
-    fitter = equipper.fitter(fitter, request.model, wish.knobs.fixed, trace_for, root)
-    space = Space(fitter, wish.knobs, prompts=request.objective.name == "ttft")
-    params, notes = space.default, space.left_out() + equipper.notes
+    fitter = Fitter(memory, fitter.budget_bytes, counts)
+    fitter = accelerators.add_to_fitter(fitter, name, setup.requested.fixed, trace_for, root)
+    space = Space(fitter, setup.requested, prompts=objective.name == "ttft")
+    params, notes = space.default, space.left_out() + accelerators.notes
 
     cost = CostModel(
         packing, params.selector, device_rates(memory.backend.name, packing.layout, root)
@@ -97,7 +97,7 @@ def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     store_bytes = packing.record_bytes + sum(
         tensor.paged_bytes for tensor in packing.tensors.values()
     )
-    if any(entry.model == sized.description.name for entry in catalog.entries(root)):
+    if any(entry.model == description.name for entry in catalog.entries(root)):
         notes.append("This model has a store already. If it is this one, nothing is packed.")
     if max_loss(setup, model):
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
@@ -109,10 +109,10 @@ def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
     speed = 1 / float(predictor.token_seconds(params, ranking, sharing).mean())
     prompt_s = predictor.prompt_seconds(params, ranking, sharing)
-    if speed < (request.objective.min_tokens_per_s or 0):
+    if speed < (objective.min_tokens_per_s or 0):
         notes.append("The modelled speed is below --min-speed, even with all of the memory.")
-    return Forecast(
-        model=sized.description.name,
+    return DryRun(
+        model=description.name,
         label=speed_label(model, params, fitter.memory.offloads),
         quant=packing.quant,
         backend=params.accelerator or memory.backend.name,
@@ -132,12 +132,12 @@ def _forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
     )
 
 
-def forecast(request: Request, setup: Setup, reporter: Reporter) -> Forecast:
+def dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
     """It does not wait for the machine. Rates from a busy one must not mislead a later search."""
     with turn_if_free() as holder:
         if not holder:
-            return _forecast(request, setup, reporter)
+            return _dry_run(name, setup, objective, reporter)
     with without_saving():
-        found = _forecast(request, setup, reporter)
+        found = _dry_run(name, setup, objective, reporter)
     caveat = f"The speeds may be too low, since {holder} is using this machine."
     return replace(found, notes=[*found.notes, caveat])

@@ -5,7 +5,6 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.offloading import sharing_of
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Coordinates, Point
-from pinfer_tune.targets.engine.problem import Problem
+from pinfer_tune.search.target import Screening
+from pinfer_tune.targets.engine.variants import Variants
 
 Niche = tuple[object, ...]
 
@@ -29,14 +29,14 @@ _IO_DEPTHS = (2, 4, 8, 16, 32)
 
 
 class Modelled:
-    """The cost model, for any config of a problem."""
+    """The cost model, for any config of any variant."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, variants: Variants) -> None:
+        self._variants = variants
         self._parts: dict[tuple[str, str], tuple[Fitter, Predictor]] = {}
 
     def _part(self, params: Params) -> tuple[Fitter, Predictor]:
-        prepared = self._problem.prepared_for(params)
+        prepared = self._variants.prepared_for(params)
         store, key = prepared.store, (prepared.store.folder.name, params.selector)
         if key not in self._parts:
             trace = prepared.trace_for(params.selector)
@@ -47,7 +47,7 @@ class Modelled:
 
     def rate(self, params: Params) -> float:
         """As Objective.rate would measure it."""
-        (fitter, predictor), objective = self._part(params), self._problem.objective.name
+        (fitter, predictor), objective = self._part(params), self._variants.objective.name
         ranking = fitter.ranking(params.cluster_size)
         sharing = sharing_of(fitter, params)
         if objective == "ttft":
@@ -59,20 +59,12 @@ class Modelled:
         return self._part(params)[0].plan(params).total_bytes
 
 
-def predict(problem: Problem, configs: Sequence[Params]) -> list[float]:
-    return list(map(Modelled(problem).rate, configs))
-
-
-@dataclass(frozen=True)
-class Screening:
-    seeds: list[Coordinates]
-    configs: int  # that were modelled
-    elapsed_s: float
-    curve: list[tuple[int, float]]  # the best seed's knobs in other budgets: bytes, and its rate
+def predict(variants: Variants, configs: Sequence[Params]) -> list[float]:
+    return list(map(Modelled(variants).rate, configs))
 
 
 def _niche(params: Params, point: Coordinates) -> Niche:
-    """The traits for which the model may err alike."""
+    """Configs in one niche are alike, so the cost model probably errs alike for them."""
     prefetching = min(params.prefetch_depth, 2)
     pinning, deep = point.get("hot_share", 0) > 0.5, params.io_depth > 8
     kind = point.get("option"), params.accelerator
@@ -80,8 +72,8 @@ def _niche(params: Params, point: Coordinates) -> Niche:
 
 
 class _Screen:
-    def __init__(self, problem: Problem, default_rate: float, seed: int) -> None:
-        self._problem, self._spaces, self._model = problem, problem.spaces(), Modelled(problem)
+    def __init__(self, variants: Variants, default_rate: float, seed: int) -> None:
+        self._variants, self._spaces, self._model = variants, variants.spaces(), Modelled(variants)
         self._random, default = random.Random(seed), self._spaces.default
         self._default = default_rate, self._model.memory_bytes(default)
         self._scale = default_rate / self._model.rate(default)  # a goal is a real speed
@@ -89,7 +81,7 @@ class _Screen:
         self._niches: dict[Niche, tuple[float, Coordinates]] = {}
 
     def _add(self, params: Params, point: Coordinates) -> None:
-        objective = self._problem.objective
+        objective = self._variants.objective
         size = self._model.memory_bytes(params) if objective.name == "memory" else 0
         value = objective.value(self._scale * self._model.rate(params), size, *self._default)
         self.values[params], niche = value, _niche(params, point)
@@ -97,12 +89,12 @@ class _Screen:
             self._niches[niche] = value, point
 
     def visit(self, coordinates: Coordinates) -> bool:
-        """With every depth of reads, since that needs no other replay. False for nothing new."""
+        """Models a point at every io_depth, which needs no other replay. False for a repeat."""
         params = self._spaces.suggest(point := Point(coordinates, self._random))
         if not params or params in self.values:
             return False
         self._add(params, point.chosen)
-        low, high = self._problem.knobs.bounds.get("io_depth", (1, math.inf))
+        low, high = self._variants.knobs.bounds.get("io_depth", (1, math.inf))
         for depth in _IO_DEPTHS if "io_depth" in point.chosen else ():
             other = params.model_copy(update={"io_depth": depth})
             if low <= depth <= high and other not in self.values:
@@ -145,8 +137,8 @@ class _Screen:
             yield child
 
     def curve(self) -> Iterator[tuple[int, float]]:
-        least, most = self._spaces.budgets[0], self._problem.space().within(1 << 60).budgets()[1]
-        streaming = self._problem.space().within((least + most) // 2).starts()[0]
+        least, most = self._spaces.budgets[0], self._variants.space().within(1 << 60).budgets()[1]
+        streaming = self._variants.space().within((least + most) // 2).starts()[0]
         best = streaming | {
             k: v for seed in self.best(1) for k, v in seed.items() if k != MEMORY_SHARE
         }
@@ -155,9 +147,9 @@ class _Screen:
                 yield budget, self._scale * self._model.rate(params)
 
 
-def screen(problem: Problem, default_rate: float, seconds: float, seed: int) -> Screening:
+def screen(variants: Variants, default_rate: float, seconds: float, seed: int) -> Screening:
     """`default_rate` is a measured one, which the model is scaled to."""
-    state = _Screen(problem, default_rate, seed)
+    state = _Screen(variants, default_rate, seed)
     started, repeats = time.monotonic(), 0
     for coordinates in state.candidates():
         repeats = 0 if state.visit(coordinates) else repeats + 1

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from itertools import zip_longest
-from typing import Any, get_args
+from typing import Any
 
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.options import Knobs
-from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE, CachePolicy, Params
+from pinfer_tune.deploy.options import RequestedKnobs
+from pinfer_tune.engine.knobs import BYTES_LIMIT, KNOBS, Params
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Chooser, Coordinates
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import KIB, MIB, round_up
@@ -14,16 +14,32 @@ from pinfer_tune.targets.engine.split_space import SplitSpace
 
 LOSSLESS = "lossless"
 _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memory
-_RANGES = {"prefetch_depth": (0, 3), "cache_window_size": (4, 64), "io_depth": (2, 32)}
-_CHUNK_SIZES = (16, MAX_CHUNK_SIZE)
-_MERGE_SIZES = (16 * KIB, 1 * MIB)
+# These are searched in coordinates of their own, below and in split_space.py. Any other knob is
+# searched as the table of knobs says.
+_OWN_COORDINATES = {
+    "cluster_size", "cache_size", "hot_neuron_threshold", "vram_size", "shared_size", "split",
+    "prefill_split", "work_group_size",
+}  # fmt: skip
 _SMALL_READ = 16 * KIB  # few of a ReLU's cold neurons fire, so a larger read is mostly waste
 # The cache takes what the hot set leaves, less this share. Nearly all is nearly always best.
 _SLACK = (0.001, 0.9)
 
 
+def _choose(trial: Chooser, name: str, values: tuple[Any, ...]) -> Any:
+    if KNOBS[name].unit == "name":
+        return trial.suggest_categorical(name, values)
+    low, high = values
+    if low == high:
+        return low
+    if KNOBS[name].unit == "share":
+        return trial.suggest_float(name, low, high)
+    return trial.suggest_int(name, low, high, log=low > 0)
+
+
 class Space:
-    def __init__(self, fitter: Fitter, knobs: Knobs, *, prompts: bool = False) -> None:
+    """The configs of one store, on one backend."""
+
+    def __init__(self, fitter: Fitter, knobs: RequestedKnobs, *, prompts: bool = False) -> None:
         """With `prompts`, it is for reading a prompt, and not for decoding."""
         self._fitter, self._knobs, self._prompts = fitter, knobs, prompts
         self._sizes = self._cluster_sizes()
@@ -36,9 +52,9 @@ class Space:
         return Space(self._fitter.within(budget_bytes), self._knobs, prompts=self._prompts)
 
     def budgets(self) -> tuple[int, int]:
-        """The least that works, and the most that is of use, up to its own."""
+        """The least budget that works, and the most that is of use, up to the user's."""
         fitter, fixed = self._fitter, self._knobs.fixed
-        plans = [fitter.within(size).nearest(fixed) for size in (0, 1 << 60)]
+        plans = [fitter.within(size).nearest(fixed) for size in (0, BYTES_LIMIT)]
         least, whole = (round_up(fitter.plan(params).total_bytes, MIB) for params in plans)
         most = min(whole, fitter.budget_bytes)
         return min(least, most), most
@@ -86,14 +102,14 @@ class Space:
     def starts(self) -> list[Coordinates]:
         """Sound places to start: the memory as cache, as hot set, and as both."""
         nearest = min(self._sizes, key=lambda size: abs(size - self.default.cluster_size))
-        common = {
+        common = {name: getattr(self.default, name) for name, k in KNOBS.items() if k.searched}
+        common |= {
+            "threads": self.default.threads,
             "cluster_index": self._sizes.index(nearest),
             "cache_slack": _SLACK[0],
             "prefetch_share": 0.2,
-            "chunk_size": _CHUNK_SIZES[1],
+            "chunk_size": KNOBS["chunk_size"].searched[1],
         }
-        for name in ("threads", "io_depth", "merge_size", "cache_window_size"):
-            common[name] = getattr(self.default, name)
         if self.default.accelerator:
             common |= self._split.start()
         starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1))
@@ -104,77 +120,64 @@ class Space:
         layout = self._fitter.memory.layout
         if self.streams and self._fitter.memory.model.rectified and layout.record == "neuron":
             small = sum(layout.bytes_of(size) < _SMALL_READ for size in self._sizes[:-1])
-            scattered = {"cluster_index": small, "io_depth": _RANGES["io_depth"][1]}
+            scattered = {"cluster_index": small, "io_depth": KNOBS["io_depth"].searched[1]}
             seeds.insert(0, seeds[0] | scattered | {"hot_share": 0.9})
         return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
 
-    def _integer(self, trial: Chooser, name: str, usual: tuple[int, int] | None) -> int:
-        """Without a usual range, a knob is searched only where the user gives one."""
-        ends = self._knobs.bounds.get(name, usual)
-        if ends is None or name in self._knobs.fixed:
-            return int(getattr(self.default, name))
-        low, high = map(int, ends)
-        if low == high:
-            return low
-        return trial.suggest_int(name, low, high, log=low > 0)
-
     def suggest(self, trial: Chooser) -> Params | None:
         """The trial's config, or None where the user's own limits cannot be met."""
-        fixed, cores = self._knobs.fixed, self.default.threads
-        values: dict[str, Any] = {
-            "threads": self._integer(trial, "threads", (max(cores // 4, 1), cores)),
-            "chunk_size": self._integer(
-                trial, "chunk_size", _CHUNK_SIZES if self._prompts else None
-            ),
-        }
-        if "cluster_size" not in fixed and (self.streams or "cluster_size" in self._knobs.bounds):
-            values["cluster_size"] = self._sizes[
-                trial.suggest_int("cluster_index", 0, len(self._sizes) - 1)
-            ]
-        params = self.default.model_copy(update=values)
+        params, fixed, bounds = self.default, self._knobs.fixed, self._knobs.bounds
+        if "cluster_size" not in fixed and (self.streams or "cluster_size" in bounds):
+            size = self._sizes[trial.suggest_int("cluster_index", 0, len(self._sizes) - 1)]
+            params = params.model_copy(update={"cluster_size": size})
+        for name in KNOBS:
+            if values := self._values_to_try(name, params):
+                params = params.model_copy(update={name: _choose(trial, name, values)})
         if self.streams:
-            params = self._suggest_reading(trial, params)
+            params = self._suggest_quota(trial, params)
         if params.accelerator:
             params = self._split.suggest(trial, params)
         if self.streams:
             params = self._suggest_memory(trial, params)
         return params if self._fitter.fits(params) else None
 
-    def _suggest_reading(self, trial: Chooser, params: Params) -> Params:
-        fixed = self._knobs.fixed
-        values: dict[str, Any] = {
-            "prefetch_depth": self._integer(
-                trial, "prefetch_depth", None if self._prompts else _RANGES["prefetch_depth"]
-            ),
-            "io_depth": self._integer(trial, "io_depth", _RANGES["io_depth"]),
-        }
-        policy = fixed.get("cache_policy") or trial.suggest_categorical(
-            "cache_policy", get_args(CachePolicy)
-        )
-        values["cache_policy"] = policy
-        if policy != "lru":
-            values["cache_window_size"] = self._integer(
-                trial, "cache_window_size", _RANGES["cache_window_size"]
-            )
+    def _values_to_try(self, name: str, params: Params) -> tuple[Any, ...]:
+        """A knob's range or names, given the knobs before it. Empty if it keeps its default."""
+        knob = KNOBS[name]
+        unused = {"streaming": not self.streams, "accelerator": not params.accelerator}
+        if name in _OWN_COORDINATES or name in self._knobs.fixed:
+            return ()
+        if unused.get(knob.group) or not knob.when(params):
+            return ()
+        if name in self._knobs.bounds:
+            return self._knobs.bounds[name]
+        if knob.phase not in (None, "prefill" if self._prompts else "decode"):
+            return ()
+        if name == "threads":
+            return max(self.default.threads // 4, 1), self.default.threads
+        if name == "merge_size" and 2 * self._cluster_bytes(params) > knob.searched[1]:
+            return ()  # no two clusters would fit in one read
+        return knob.searched
 
+    def _cluster_bytes(self, params: Params) -> int:
+        memory = self._fitter.memory
+        return memory.layout.bytes_of(memory.clustering(params.cluster_size).neurons)
+
+    def _suggest_quota(self, trial: Chooser, params: Params) -> Params:
+        """Unless the user gave it, the prefetch quota is a share of what a layer needs."""
+        given = "prefetch_quota" in {*self._knobs.fixed, *self._knobs.bounds}
+        if given or self._prompts or not params.prefetch_depth:
+            return params
         model, layout = self._fitter.memory.model, self._fitter.memory.layout
-        cluster = layout.bytes_of(self._fitter.memory.clustering(params.cluster_size).neurons)
-        mergeable = 2 * cluster <= _MERGE_SIZES[1]
-        values["merge_size"] = self._integer(
-            trial, "merge_size", _MERGE_SIZES if mergeable else None
-        )
-        if "prefetch_quota" in self._knobs.bounds:
-            values["prefetch_quota"] = self._integer(trial, "prefetch_quota", None)
-        elif values["prefetch_depth"] and "prefetch_quota" not in fixed and not self._prompts:
-            most = layout.bytes_of(layout.expert_neurons) * (model.top_k or 1)
-            share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
-            values["prefetch_quota"] = round_up(int(share * most), cluster)
-        return params.model_copy(update=values)
+        most = layout.bytes_of(layout.expert_neurons) * (model.top_k or 1)
+        share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
+        quota = round_up(int(share * most), self._cluster_bytes(params))
+        return params.model_copy(update={"prefetch_quota": quota})
 
     def _suggest_memory(self, trial: Chooser, params: Params) -> Params:
         """The threshold up to the largest that fits, then the cache as a share of what is left."""
         fixed, bounds = self._knobs.fixed, self._knobs.bounds
-        least, most = map(int, bounds.get("cache_size", (fixed.get("cache_size", 0), 1 << 60)))
+        least, most = map(int, bounds.get("cache_size", (fixed.get("cache_size", 0), BYTES_LIMIT)))
         if "hot_neuron_threshold" not in fixed:
             low, high = bounds.get("hot_neuron_threshold", (0, 1))
             high = min(

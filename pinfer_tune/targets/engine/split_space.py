@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.options import Knobs
+from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks import registry
 from pinfer_tune.search.coordinates import Chooser, Coordinates
@@ -16,7 +16,7 @@ _LEAST_VRAM_SHARE = 0.02
 @dataclass(frozen=True)
 class SplitSpace:
     fitter: Fitter
-    knobs: Knobs
+    knobs: RequestedKnobs
     default: Params
     streams: bool
     prompts: bool
@@ -28,7 +28,7 @@ class SplitSpace:
         return [n for n in sizes if free and low <= n <= high] or [self.default.work_group_size]
 
     def start(self) -> Coordinates:
-        """The cost model's."""
+        """The coordinates of the default, whose values the cost model chose."""
         default, groups = self.default, self._work_groups()
         return {
             "splitting": _ADAPTIVE,
@@ -62,15 +62,15 @@ class SplitSpace:
         return int(low + share * (max(min(high, most), low) - low))
 
     def suggest(self, trial: Chooser, params: Params) -> Params:
-        """Memory that is the accelerator's alone is filled. The host's is a matter for search."""
+        """The accelerator's own memory is filled. How much of the host's it uses is searched."""
         fitter, bounds, sizes = self.fitter, self.knobs.bounds, dict(self.knobs.fixed)
         groups = self._work_groups()
         index = trial.suggest_int("work_group_index", 0, len(groups) - 1) if groups[1:] else 0
         params = params.model_copy(update=self._splits(trial) | {"work_group_size": groups[index]})
 
         whole = self.default.shared_size >= fitter.memory.packing.record_bytes
-        vies = fitter.memory.offloads[params.accelerator].processor.shares_memory and not whole
-        if "vram_size" not in sizes and (vies or "vram_size" in bounds):
+        competes = fitter.memory.offloads[params.accelerator].processor.shares_memory and not whole
+        if "vram_size" not in sizes and (competes or "vram_size" in bounds):
             most = fitter.most_vram(params)
             least = max(int(_LEAST_VRAM_SHARE * most), fitter.least_vram(params))
             sizes["vram_size"] = self._size(trial, "vram_size", least, most)

@@ -1,14 +1,30 @@
 """A whole model or a replay, on our own engine, as the target of a search."""
 
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from pinfer_tune.deploy.lossy_budget import loss_digest
+from pinfer_tune.deploy.options import DEFAULT_MAX_ERROR, Setup
 from pinfer_tune.deploy.prepare import Prepared
 from pinfer_tune.engine.knobs import Params
-from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, allowed_loss, measure_quality
+from pinfer_tune.engine.profile import Profile
+from pinfer_tune.hooks import registry
+from pinfer_tune.measure.device import this_device
+from pinfer_tune.measure.probe import process_footprint
+from pinfer_tune.measure.quality import (
+    QUALITY_TOKENS,
+    Quality,
+    SourceLoss,
+    allowed_loss,
+    measure_quality,
+)
 from pinfer_tune.measure.speed import (
     DEFAULT_TOKENS,
     LEAST_TOKENS,
@@ -16,21 +32,27 @@ from pinfer_tune.measure.speed import (
     Measured,
     Passage,
     Patience,
+    Speed,
     Timed,
     time_here,
 )
 from pinfer_tune.model.weight_types import Floats
-from pinfer_tune.results.tuned import Budget
-from pinfer_tune.search.coordinates import Point
-from pinfer_tune.search.runner import Fault
-from pinfer_tune.search.target import Run
+from pinfer_tune.results.tuned import SCHEMA_VERSION, Budget, Default, Search, StoreKey, Tuned
+from pinfer_tune.search.clock import Clock
+from pinfer_tune.search.coordinates import Chooser, Coordinates, Point
+from pinfer_tune.search.outcomes import Fault, Run, Traits, Trial, Verdict
+from pinfer_tune.search.study import device_kind
+from pinfer_tune.search.target import Screening, Target
+from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import InputError, OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.system.memo import file_digest
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.units import format_size
-from pinfer_tune.targets.engine.problem import Problem
-from pinfer_tune.targets.engine.seeds import predict
+from pinfer_tune.system.units import MIB, format_size, round_up
+from pinfer_tune.targets.engine import seeds
+from pinfer_tune.targets.engine.notes import unused_accelerators, unused_options
+from pinfer_tune.targets.engine.variants import Variants
 
 _RUNS_IN_THE_TIME = 250  # a run's timed part takes about this share of --time
 _TAIL_LENGTH = 3  # p99 needs so many times the tokens
@@ -62,38 +84,217 @@ def _deviation(expected: Floats, found: Floats) -> float:
     return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
 
 
-class EngineTarget:
-    """Making one runs the default config, to learn how many tokens a run can afford."""
+def _store_key(prepared: Prepared) -> StoreKey:
+    manifest = prepared.store.manifest
+    return StoreKey(
+        weights=manifest.weights,
+        quant=manifest.quant,
+        record=manifest.record,
+        folder=str(prepared.store.folder.parent),
+        order=manifest.order,
+        conversion=manifest.conversion,
+    )
 
-    def __init__(self, problem: Problem, time_s: float, reporter: Reporter) -> None:
-        self.problem, self._spaces = problem, problem.spaces()
-        self.default, self.suggest, self.starts = (
-            self._spaces.default,
-            self._spaces.suggest,
-            self._spaces.starts,
-        )
-        self.qualities: dict[Params, Quality] = {}
-        self.notes: list[str] = []
-        self._expected: Floats | None = None
 
-        confirming, choosing = problem.prepared.evaluation()
-        name, share_s = problem.objective.name, time_s / _RUNS_IN_THE_TIME
-        least = LEAST_TOKENS_FOR_P99 if name == "p99" else LEAST_TOKENS
-        self.pilot, elapsed_s = self._first_run(Passage.of(choosing, least), reporter)
-        speed, length = self.pilot.tokens_per_s, {"ttft": 0, "p99": _TAIL_LENGTH}.get(name, 1)
-        tokens = min(max(round(length * speed * share_s), least), DEFAULT_TOKENS)
-        self._confirmation, self._search = (
-            Passage.of(confirming, tokens),
-            Passage.of(choosing, tokens),
+class EngineTarget(Target[Params]):
+    def __init__(
+        self,
+        variants: Variants,
+        setup: Setup,
+        shared_profile: Path | None,
+        source_losses: Mapping[Path, SourceLoss],
+        notes: list[str],
+        reporter: Reporter,
+    ) -> None:
+        """`shared_profile` goes in the tuned folder, in place of one that holds the user's text.
+
+        `source_losses` are by the folder of each variant's store.
+        """
+        self.variants, self._spaces = variants, variants.spaces()
+        self.default = self._spaces.default
+        self._setup, self._shared_profile = setup, shared_profile
+        self._source_losses, self._notes, self._reporter = source_losses, notes, reporter
+        self._budget = Budget(
+            memory_bytes=variants.prepared.memory_bytes,
+            max_kl=setup.max_kl or 0,
+            max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
+            context=variants.prepared.context,
         )
-        self.run_s = (
-            elapsed_s + (len(self._search.tokens) - len(Passage.of(choosing, least).tokens)) / speed
-        )
+        least = LEAST_TOKENS_FOR_P99 if variants.objective.name == "p99" else LEAST_TOKENS
+        self._set_length(least)  # until the first run has shown how many the time affords
+        self._run_s = 0.0
+        self._expected: Floats | None = None  # the default's outputs
+        self._qualities: dict[Params, Quality] = {}
         self._speeds: dict[Params, float] = {}  # in tokens/s, of each config's last trial
 
-    def _first_run(self, passage: Passage, reporter: Reporter) -> tuple[Measured, float]:
-        """A default that fails twice gives way to the first sound start that runs."""
-        prepared, faults = self.problem.prepared, list[Fault]()
+    def first_run(self, clock: Clock) -> tuple[Measured, float]:
+        short = self._trial_passage
+        measured, elapsed_s = self._run_default()
+        speed = self._speeds[self.default] = measured.tokens_per_s
+        length = {"ttft": 0, "p99": _TAIL_LENGTH}.get(self.variants.objective.name, 1)
+        affordable = round(length * speed * clock.time_s / _RUNS_IN_THE_TIME)
+        self._set_length(min(max(affordable, short.timed), DEFAULT_TOKENS))
+        self._run_s = elapsed_s + (len(self._trial_passage.tokens) - len(short.tokens)) / speed
+        self._check_default()
+        return measured, self._run_s
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        variants, prepared, knobs = self.variants, self.variants.prepared, self.variants.knobs
+        about = {
+            "model": prepared.model,
+            "label": prepared.label(self._spaces.default),
+            "quant": prepared.store.manifest.quant,
+            "device": device_kind(prepared.store.folder),
+            "budget": self._budget.model_dump(),
+            "objective": asdict(variants.objective),
+        }
+        assert prepared.profile
+        profile = Profile(prepared.profile)
+        counts = hashlib.sha256(profile.counts(prepared.store).tobytes()).hexdigest()
+        # A budget that the user left open matters only where the model does not fit in it.
+        memory = self._setup.memory_bytes or self._spaces.budgets[1] - prepared.process_bytes
+        accelerators = {
+            name: [offload.processor.name, offload.vram_bytes]
+            for name, offload in prepared.offloads.items()
+        }
+        options = {option.name: option.setting.knobs for option in variants.options}
+        identity = {
+            "model": [prepared.store.folder.name, counts, profile.evaluation()],
+            "device": [about["device"], prepared.backend, accelerators],
+            "code": [registry.code_digest(name) for name in (prepared.backend, *accelerators)],
+            "budget": self._budget.model_dump() | {"memory_bytes": memory},
+            "space": [knobs.fixed, knobs.bounds, options],
+            "objective": about["objective"],
+        }
+        return identity, about
+
+    def starts(self) -> list[Coordinates]:
+        return self._spaces.starts()
+
+    def screen(self, default_rate: float, seconds: float, seed: int, timeout_s: float) -> Screening:
+        job = partial(seeds.screen, self.variants, default_rate, seconds, seed)
+        return call_worker(job, timeout_s)
+
+    def suggest(self, chooser: Chooser) -> Params | None:
+        return self._spaces.suggest(chooser)
+
+    @staticmethod
+    def traits(params: Params) -> Traits:
+        return Traits(
+            component=params.accelerator,
+            risk=params.selector if params.lossy else "",
+            # The cost model lacks some of what a lossy knob saves, and can misjudge threads.
+            cost_class=(params.selector, params.lossy, params.threads, params.accelerator),
+        )
+
+    def trial(self, params: Params, timeout_s: float, least_tokens_per_s: float) -> Run:
+        patience, passage = Patience(), self._trial_passage
+        # A run that is cut short has no p99 to be ranked by.
+        if least_tokens_per_s and self.variants.objective.name != "p99":
+            patience = Patience(_DOUBT * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s)
+        timed = self._timed(params, passage, patience, timeout_s)
+        self._speeds[params] = timed.measured.tokens_per_s
+        if self._expected is None:
+            if params != self.default:
+                return Run(timed.measured, timed.measured.tokens < passage.timed)
+            self._expected = timed.answer
+        deviation, budget = _deviation(self._expected, timed.answer), self._budget
+        lossy = _LOSSY_DEVIATION + math.sqrt(max(budget.max_kl, budget.max_error))
+        if not deviation <= (lossy if params.lossy else _LOSSLESS_DEVIATION):
+            raise WrongAnswerError(
+                f"its outputs{_on(params)} are {deviation:.0%} off the default's"
+            )
+        return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
+
+    def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
+        return call_worker(partial(seeds.predict, self.variants, configs), timeout_s)
+
+    def verifying_runs(self, params: Params) -> float:
+        """A lossy config decodes at its own speed, and the reference gets as long again."""
+        speed = self._speeds.get(params, self._speeds[self.default])
+        tokens = 2 * QUALITY_TOKENS * len(self._judged_on(params))
+        return 1.5 + params.lossy * tokens / speed / self._run_s
+
+    def verify(self, params: Params, timeout_s: float) -> Params:
+        deadline = pauses.awake_s() + timeout_s
+        if option := self.variants.option(params):
+            found = option.verified(
+                params, lambda one: self._quality(one, deadline - pauses.awake_s())
+            )
+            if not found:
+                raise RunError(f"with {option.name}, the quality budget did not hold on other text")
+            return found
+        if over := _excess(self._quality(params, timeout_s), self._budget, lossy=params.lossy):
+            raise WrongAnswerError(f"it has{_on(params)} {over}")
+        return params
+
+    def confirm(self, params: Params, timeout_s: float) -> Run:
+        return Run(self._timed(params, self._confirmation_passage, Patience(), timeout_s).measured)
+
+    def result(
+        self, verdict: Verdict[Params], search: Search, trials: Sequence[Trial[Params]]
+    ) -> tuple[Tuned, dict[str, Path]]:
+        params, prepared = verdict.params, self._as_deployed(verdict.params)
+        notes = [*self._notes, *verdict.notes]
+        if verdict.confirmed and not params.lossy:
+            notes += unused_options(self.variants, trials)
+        notes += unused_accelerators(self.variants, trials, params)
+
+        plan, offload = prepared.fitter().plan(params), prepared.offloads.get(params.accelerator)
+        budget = self._budget.model_copy(update={"vram_bytes": offload and offload.vram_bytes})
+        if search.objective == "memory":
+            startup_bytes = process_footprint(prepared.store.tokenizer)[1]
+            needed = max(plan.total_bytes, verdict.measured.peak_rss_bytes, startup_bytes)
+            least = min(round_up(needed, MIB), budget.memory_bytes)
+            budget = budget.model_copy(update={"memory_bytes": least})
+
+        quality = self._qualities.get(params, Quality())
+        measured = Measured(**self._figures(params, verdict.measured) | asdict(quality))
+        verified = params.lossy and params in self._qualities
+        kept = {"profile": prepared.profile, "calibration": prepared.calibration}
+        names = {kind: f"{kind}-{file_digest(at)[:16]}.npz" for kind, at in kept.items() if at}
+        tuned = Tuned(
+            schema_version=SCHEMA_VERSION,
+            model=prepared.model,
+            label=prepared.label(params),
+            device=this_device(),
+            backend=params.accelerator or prepared.backend,
+            cpu_backend=prepared.backend if offload else None,
+            processor=offload.processor if offload else None,
+            store=_store_key(prepared),
+            profile=names["profile"],
+            calibration=names.get("calibration"),
+            budget=budget,
+            params=params,
+            memory=plan,
+            measured=measured,
+            default=Default(params=self.default, **self._figures(self.default, verdict.default)),
+            speedup=verdict.speedup,
+            search=search,
+            loss_digest=loss_digest(prepared, params, measured.loss) if verified else None,
+            selector_layers=selector_layers(prepared.spec(params)),
+            notes=notes,
+        )
+        return tuned, {names[kind]: path for kind, path in kept.items() if path}
+
+    def _figures(self, params: Params, speed: Speed) -> dict[str, Any]:
+        store = self.variants.prepared_for(params).store
+        return speed.model_dump() | asdict(self._source_losses[store.folder])
+
+    def _as_deployed(self, params: Params) -> Prepared:
+        """The config's variant, with the profile that the tuned folder gets."""
+        prepared = self.variants.prepared_for(params)
+        return replace(prepared, profile=self._shared_profile or prepared.profile)
+
+    def _set_length(self, timed_tokens: int) -> None:
+        for_confirming, for_trials = self.variants.prepared.evaluation()
+        self._confirmation_passage = Passage.of(for_confirming, timed_tokens)
+        self._trial_passage = Passage.of(for_trials, timed_tokens)
+
+    def _run_default(self) -> tuple[Measured, float]:
+        """Also gives the seconds taken. If it fails twice, a lossless start takes its place."""
+        prepared, faults = self.variants.prepared, list[Fault]()
+        passage = self._trial_passage
         starts = (self.suggest(Point(start)) for start in self.starts())
         model = prepared.store.architecture
         share = (model.top_k or 1) / model.experts  # of the store, that a token may read
@@ -107,10 +308,10 @@ class EngineTarget:
                 timed = pauses.unpaused(partial(self._timed, params, passage, Patience(), limit_s))
             except RunError as error:
                 faults.append(Fault.of(error))
-                reporter.note(f"A first run failed ({faults[-1]}).")
+                self._reporter.note(f"A first run failed ({faults[-1]}).")
                 continue
             if params != self.default:
-                self.notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
+                self._notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
             self.default = params
             return timed.measured, pauses.awake_s() - started
         raise RunError(f"no config runs; the default's fault was {faults[0]}")
@@ -118,85 +319,39 @@ class EngineTarget:
     def _timed(
         self, params: Params, passage: Passage, patience: Patience, timeout_s: float
     ) -> Timed:
-        spec, budget = self.problem.prepared_for(params).spec(params), self.problem.budget
-        job = partial(time_here, spec, passage, patience, self.problem.objective.name == "ttft")
+        spec, budget = self.variants.prepared_for(params).spec(params), self._budget
+        job = partial(time_here, spec, passage, patience, self.variants.objective.name == "ttft")
         timed = call_worker(job, timeout_s, _RUNAWAY * budget.memory_bytes)
         if (peak := timed.measured.peak_rss_bytes) > budget.memory_bytes:
             raise OutOfMemoryError(f"a run used {format_size(peak)}, more than the budget")
         return timed
 
-    def trial(self, params: Params, timeout_s: float, least_tokens_per_s: float) -> Run:
-        patience, passage = Patience(), self._search
-        # A run that is cut short has no p99 to be ranked by.
-        if least_tokens_per_s and self.problem.objective.name != "p99":
-            patience = Patience(_DOUBT * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s)
-        timed = self._timed(params, passage, patience, timeout_s)
-        self._speeds[params] = timed.measured.tokens_per_s
-        if self._expected is None:
-            if params != self.default:
-                return Run(timed.measured, timed.measured.tokens < passage.timed)
-            self._expected = timed.answer
-        deviation, budget = _deviation(self._expected, timed.answer), self.problem.budget
-        lossy = _LOSSY_DEVIATION + math.sqrt(max(budget.max_kl, budget.max_error))
-        if not deviation <= (lossy if params.lossy else _LOSSLESS_DEVIATION):
-            raise WrongAnswerError(
-                f"its outputs{_on(params)} are {deviation:.0%} off the default's"
-            )
-        return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
-
-    def confirm(self, params: Params, timeout_s: float) -> Run:
-        return Run(self._timed(params, self._confirmation, Patience(), timeout_s).measured)
-
-    def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
-        return call_worker(partial(predict, self.problem, configs), timeout_s)
-
     def _judged_on(self, params: Params) -> list[Prepared]:
         """A lossy config must also keep its budget on the text that its folder is deployed with."""
-        tuning, deployed = self.problem.prepared_for(params), self.problem.deployed_for(params)
-        return [tuning, deployed] if params.lossy and self.problem.shared_profile else [tuning]
+        tuning, deployed = self.variants.prepared_for(params), self._as_deployed(params)
+        return [tuning, deployed] if params.lossy and self._shared_profile else [tuning]
 
-    def quality(self, params: Params, timeout_s: float = math.inf) -> Quality:
-        if params not in self.qualities:
-            decoded, found = len(self._confirmation.tokens), list[Quality]()
+    def _quality(self, params: Params, timeout_s: float = math.inf) -> Quality:
+        if params not in self._qualities:
+            decoded, found = len(self._confirmation_passage.tokens), list[Quality]()
             judged_on = self._judged_on(params)
             for prepared in judged_on:
                 spec, reference = prepared.spec(params), prepared.reference(params)
                 text, share_s = prepared.evaluation()[0], timeout_s / len(judged_on)
                 found.append(measure_quality(spec, reference, text, decoded, share_s))
-            self.qualities[params] = max(found, key=lambda quality: quality.loss)
-        return self.qualities[params]
+            self._qualities[params] = max(found, key=lambda quality: quality.loss)
+        return self._qualities[params]
 
-    def check_default(self) -> None:
+    def _check_default(self) -> None:
         lossy = self.default.lossy
-        if over := _excess(self.quality(self.default), self.problem.budget, lossy=lossy):
+        if over := _excess(self._quality(self.default), self._budget, lossy=lossy):
             if lossy:
                 raise InputError(
                     f"the knobs that are set give {over}; lower them, or raise the budget "
                     "with --max-kl (--max-error for a replay)"
                 )
-            backend = self.default.accelerator or self.problem.prepared.backend
+            backend = self.default.accelerator or self.variants.prepared.backend
             raise RunError(
                 f"on the backend {backend}, the default config has {over}, "
                 "so nothing can be compared with it"
             )
-
-    def verifying_runs(self, params: Params) -> float:
-        """A lossy config decodes at its own speed, and the reference gets as long again."""
-        speed = self._speeds.get(params, self.pilot.tokens_per_s)
-        tokens = 2 * QUALITY_TOKENS * len(self._judged_on(params))
-        return 1.5 + params.lossy * tokens / speed / self.run_s
-
-    def verify(self, params: Params, timeout_s: float) -> Params:
-        deadline = pauses.awake_s() + timeout_s
-        if option := self.problem.option(params):
-            found = option.verified(
-                params, lambda one: self.quality(one, deadline - pauses.awake_s())
-            )
-            if not found:
-                raise RunError(f"with {option.name}, the quality budget did not hold on other text")
-            return found
-        if over := _excess(
-            self.quality(params, timeout_s), self.problem.budget, lossy=params.lossy
-        ):
-            raise WrongAnswerError(f"it has{_on(params)} {over}")
-        return params

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pydantic import ConfigDict, RootModel
-
+from pinfer_tune.results.tuned import Setting
 from pinfer_tune.search.coordinates import Chooser, Coordinates
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.units import parse_number
@@ -16,27 +15,6 @@ Values = Mapping[str, Value]
 UNSET = ""  # the program's own default
 
 _MOST_ALTERNATIVES = 4  # that seed the search, for each knob
-
-
-class Setting(RootModel[dict[str, Value]]):
-    """A value for every knob of a runtime."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self.root.items()))
-
-    @property
-    def lossy_kind(self) -> str:
-        return ""  # a trial has held it to its limits already
-
-    @property
-    def accelerator(self) -> str:
-        return ""
-
-    @property
-    def cost_class(self) -> None:
-        return None
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,40 @@
 """A runtime as the target of a search."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from pinfer_tune.measure.speed import Speed
+from pinfer_tune.measure.device import memory_limit, this_device
+from pinfer_tune.measure.speed import RuntimeMeasured, Speed
+from pinfer_tune.results.launch import Launch
+from pinfer_tune.results.objective import Objective
+from pinfer_tune.results.tuned import (
+    SCHEMA_VERSION,
+    RuntimeBudget,
+    RuntimeDefault,
+    RuntimeKey,
+    RuntimeTuned,
+    Search,
+    Setting,
+)
+from pinfer_tune.results.withholding import withheld_launch
 from pinfer_tune.search.clock import Clock
-from pinfer_tune.search.coordinates import Chooser, Point
-from pinfer_tune.search.runner import Fault, TimeIsUp
-from pinfer_tune.search.target import Run
+from pinfer_tune.search.coordinates import Chooser, Coordinates, Point
+from pinfer_tune.search.outcomes import Fault, Run, TimeIsUp, Trial, Verdict
+from pinfer_tune.search.study import device_kind
+from pinfer_tune.search.target import Target
 from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import HangError, OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.system.memo import digest, weights_digest
+from pinfer_tune.system.passwords import masked_model
+from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
-from pinfer_tune.targets.external.knobs import Setting, Space, Value
+from pinfer_tune.targets.external.described import DescribedProgram
+from pinfer_tune.targets.external.knobs import Space, Value
 from pinfer_tune.targets.external.private_text import PrivateText
-from pinfer_tune.targets.external.program import Program, Quality
+from pinfer_tune.targets.external.program import Job, Program, Quality
 from pinfer_tune.targets.external.watching import Bounds
 
 _STAND_INS = 8
@@ -21,89 +42,77 @@ _CHECK_RUNS = 4  # a check may take this many runs' time, though the default nee
 _HUNG = 5  # times a check's usual time
 
 
-class RuntimeTarget:
-    """Making one runs and checks the default."""
+class RuntimeTarget(Target[Setting]):
+    _clock: Clock  # from the first run on
 
     def __init__(
-        self,
-        program: Program,
-        space: Space,
-        memory_bytes: int | None,
-        clock: Clock,
-        text: PrivateText,
+        self, job: Job, program: Program, space: Space, objective: Objective, reporter: Reporter
     ) -> None:
-        self._program, self._space, self._memory_bytes = program, space, memory_bytes
-        self._clock, self._text, self.notes = clock, text, list[str]()
+        self.name, self.model = program.name, masked_model(job.model or program.name)
+        self.space, self.default = space, space.default
+        self._job, self._program, self._objective = job, program, objective
+        self._reporter, self._text = reporter, PrivateText(job.texts, reporter)
+        self._budget = RuntimeBudget(
+            memory_bytes=job.memory_bytes, max_kl=job.max_kl, context=job.context
+        )
         self._lossless = tuple(knob.default for knob in program.knobs if knob.lossy)
-        self.default, self.pilot, self.run_s = self._first_run()
-        started = pauses.awake_s()
-        try:
-            quality = program.check(self.default.root, Bounds(program.first_run_s))
-        except RunError as error:
-            raise RunError(f"the default config fails its check: {text.masked(error)}") from None
-        self._check_s = max(pauses.awake_s() - started, _CHECK_RUNS * self.run_s)
+        self._notes: list[str] = []
+        self._run_s = self._check_s = 0.0
         # For each setting of the knobs that change the outputs: its quality, or what is wrong.
-        self._checked: dict[tuple[Value, ...], Quality | str] = {self._key(self.default): quality}
+        self._checked: dict[tuple[Value, ...], Quality | str] = {}
 
-    def _stand_ins(self) -> list[Setting]:
-        """For a default that takes too much memory, the most frugal first."""
-        space = self._space
-        frugal = {
-            knob.name: value
-            for knob in space.knobs
-            if (value := self._program.frugal.get(knob.name)) in knob.choices
-        }
-        seeds = (space.suggest(Point(seed)) for seed in space.seeds())
-        found = [Setting(space.default.root | frugal), *filter(None, seeds)]
-        lossless = self._lossy(space.default)
-        others = (one for one in found if one != space.default and self._lossy(one) == lossless)
-        return list(dict.fromkeys(others))[:_STAND_INS]
+    def digest_model(self) -> "RuntimeTarget":
+        """The one-off work: the model file's digest is remembered from here on."""
+        with self._reporter.task("Reading the model"):
+            weights_digest(self.model)
+        return self
 
-    def _first_run(self) -> tuple[Setting, Speed, float]:
-        program, faults = self._program, list[Fault]()
-        for params in (self._space.default, *self._stand_ins()):
+    def launch(self, params: Setting) -> tuple[Launch, list[str]]:
+        """The command to deploy, without any value that may be secret, and notes for the user."""
+        launch, notes = self._program.launch(params.root), list[str]()
+        if not isinstance(self._program, DescribedProgram):  # which withholds its own secrets
+            results = [*params.root.values(), self._job.context, self.model]
+            launch, notes = withheld_launch(launch, results)
+        return launch, [*self.space.notes(), *self._program.notes, *notes]
+
+    def first_run(self, clock: Clock) -> tuple[Speed, float]:
+        self._clock, program = clock, self._program
+        with self._reporter.task(f"Running {program.name} with its defaults"):
+            self.default, speed, self._run_s = self._run_default()
             started = pauses.awake_s()
             try:
-                speed = pauses.unpaused(
-                    partial(self._run, params, program.first_run_s, confirming=False)
-                )
-            except OutOfMemoryError as error:
-                faults.append(Fault("out_of_memory", self._text.stored(error)))
-                continue
+                quality = program.check(self.default.root, Bounds(program.first_run_s))
             except RunError as error:
                 cause = self._text.masked(error)
-                raise RunError(f"the first run of {program.name} failed: {cause}") from None
-            if faults:
-                self.notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
-            return params, speed, pauses.awake_s() - started
-        raise RunError(
-            f"none of {len(faults)} configs of {program.name} fits in memory ({faults[0].detail}). "
-            "Raise --memory, or have the system enforce it, so that mapped weights are paged"
-        )
+                raise RunError(f"the default config fails its check: {cause}") from None
+        self._check_s = max(pauses.awake_s() - started, _CHECK_RUNS * self._run_s)
+        self._checked[self._key(self.default)] = quality
+        return speed, self._run_s
 
-    def _run(self, params: Setting, timeout_s: float, *, confirming: bool) -> Speed:
-        budget = self._memory_bytes
-        speed = self._program.run(params.root, Bounds(timeout_s, budget), confirming=confirming)
-        if budget and speed.peak_rss_bytes > budget:
-            used = format_size(speed.peak_rss_bytes)
-            raise OutOfMemoryError(f"a run used {used}, more than the budget")
-        return speed
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        weights = weights_digest(self.model)
+        about = {
+            "model": self.model,
+            "label": None,
+            "runtime": self.name,
+            "device": device_kind(Path(self.model) if weights else Path()),
+            "budget": self._budget.model_dump(),
+            "objective": asdict(self._objective),
+        }
+        identity = about | {
+            "model": [weights or self.model, digest(asdict(self._job.texts))],
+            "code": self._program.version,
+            "space": [asdict(knob) for knob in self.space.knobs],
+        }
+        return identity, about
 
-    def _lossy(self, params: Setting) -> tuple[Value, ...]:
-        return tuple(params.root[knob.name] for knob in self._space.knobs if knob.lossy)
-
-    def _key(self, params: Setting) -> tuple[Value, ...]:
-        knobs = (knob for knob in self._space.knobs if knob.lossy or knob.rounds)
-        return tuple(params.root[knob.name] for knob in knobs)
-
-    def quality(self, params: Setting) -> Quality:
-        found = self._checked.get(self._key(params))
-        return found if isinstance(found, Quality) else Quality()
+    def starts(self) -> list[Coordinates]:
+        return list(self.space.seeds())
 
     def suggest(self, chooser: Chooser) -> Setting | None:
-        params = self._space.suggest(chooser)
-        if params and self.default != self._space.default:  # keep what made the stand-in fit
-            idle = {k.name: self.default.root[k.name] for k in self._space.knobs if k.idle}
+        params = self.space.suggest(chooser)
+        if params and self.default != self.space.default:  # keep what made the stand-in fit
+            idle = {k.name: self.default.root[k.name] for k in self.space.knobs if k.idle}
             params = Setting(params.root | idle)
         return None if params and isinstance(self._checked.get(self._key(params)), str) else params
 
@@ -124,12 +133,9 @@ class RuntimeTarget:
         with self._text.kept_out_of_faults():
             return Run(self._run(params, timeout_s, confirming=True))
 
-    def predict(self, configs: Sequence[Setting], timeout_s: float) -> None:
-        return None
-
     def verifying_runs(self, params: Setting) -> float:
-        """None, where a trial of this run has checked the same outputs."""
-        return 0 if self._key(params) in self._checked else self._check_s / self.run_s
+        """0 where a trial of this run has checked the same outputs."""
+        return 0 if self._key(params) in self._checked else self._check_s / self._run_s
 
     def verify(self, params: Setting, timeout_s: float) -> Setting:
         if (key := self._key(params)) not in self._checked:
@@ -142,3 +148,96 @@ class RuntimeTarget:
         if isinstance(excess := self._checked[key], str):
             raise WrongAnswerError(excess)
         return params
+
+    def result(
+        self, verdict: Verdict[Setting], search: Search, trials: Sequence[Trial[Setting]]
+    ) -> tuple[RuntimeTuned, dict[str, Path]]:
+        limit, budget, default = memory_limit(), self._job.memory_bytes, self.default
+        enforced = limit and budget and limit <= budget
+        about_memory = "Without --memory, memory was only observed."
+        if budget:
+            about_memory = f"The budget of {format_size(budget)} was " + (
+                "enforced, by the limit of the control group that this ran in."
+                if enforced
+                else "observed, not enforced: a run whose resident size passed it was rejected."
+            )
+        launch, launch_notes = self.launch(verdict.params)
+        tuned = RuntimeTuned(
+            schema_version=SCHEMA_VERSION,
+            model=self.model,
+            label=None,
+            device=this_device(),
+            backend=self.name,
+            runtime=RuntimeKey(
+                version=self._program.version,
+                program=self._program.path,
+                weights=weights_digest(self.model),
+                memory="enforced" if enforced else "observed",
+                launch=launch,
+            ),
+            budget=self._budget,
+            params=verdict.params,
+            measured=RuntimeMeasured(**self._figures(verdict.params, verdict.measured)),
+            default=RuntimeDefault(params=default, **self._figures(default, verdict.default)),
+            speedup=verdict.speedup,
+            search=search,
+            notes=[about_memory, *launch_notes, *self._notes, *verdict.notes],
+        )
+        return tuned, {}
+
+    def _figures(self, params: Setting, speed: Speed) -> dict[str, Any]:
+        found, checked = speed.model_dump(), self._checked.get(self._key(params))
+        quality = checked if isinstance(checked, Quality) else Quality()
+        return found | {"kl": quality.kl, "figures": found["figures"] | quality.figures}
+
+    def _stand_ins(self) -> list[Setting]:
+        """For a default that takes too much memory, the most frugal first."""
+        space = self.space
+        frugal = {
+            knob.name: value
+            for knob in space.knobs
+            if (value := self._program.frugal.get(knob.name)) in knob.choices
+        }
+        seeds = (space.suggest(Point(seed)) for seed in space.seeds())
+        found = [Setting(space.default.root | frugal), *filter(None, seeds)]
+        lossless = self._lossy(space.default)
+        others = (one for one in found if one != space.default and self._lossy(one) == lossless)
+        return list(dict.fromkeys(others))[:_STAND_INS]
+
+    def _run_default(self) -> tuple[Setting, Speed, float]:
+        program, faults = self._program, list[Fault]()
+        for params in (self.space.default, *self._stand_ins()):
+            started = pauses.awake_s()
+            try:
+                speed = pauses.unpaused(
+                    partial(self._run, params, program.first_run_s, confirming=False)
+                )
+            except OutOfMemoryError as error:
+                faults.append(Fault("out_of_memory", self._text.stored(error)))
+                continue
+            except RunError as error:
+                cause = self._text.masked(error)
+                raise RunError(f"the first run of {program.name} failed: {cause}") from None
+            if faults:
+                self._notes.append(f"The usual default fails ({faults[0]}), so another stands in.")
+            return params, speed, pauses.awake_s() - started
+        raise RunError(
+            f"none of {len(faults)} configs of {program.name} fits in memory ({faults[0].detail}). "
+            "Raise --memory, or have the system enforce it, so that mapped weights are paged"
+        )
+
+    def _run(self, params: Setting, timeout_s: float, *, confirming: bool) -> Speed:
+        budget = self._job.memory_bytes
+        speed = self._program.run(params.root, Bounds(timeout_s, budget), confirming=confirming)
+        if budget and speed.peak_rss_bytes > budget:
+            used = format_size(speed.peak_rss_bytes)
+            raise OutOfMemoryError(f"a run used {used}, more than the budget")
+        return speed
+
+    def _lossy(self, params: Setting) -> tuple[Value, ...]:
+        return tuple(params.root[knob.name] for knob in self.space.knobs if knob.lossy)
+
+    def _key(self, params: Setting) -> tuple[Value, ...]:
+        """The values of the knobs that change the outputs."""
+        knobs = (knob for knob in self.space.knobs if knob.lossy or knob.rounds)
+        return tuple(params.root[knob.name] for knob in knobs)

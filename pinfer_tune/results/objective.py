@@ -1,4 +1,4 @@
-"""What a search makes best."""
+"""The objective: what a search optimises, and what a speed-up is a ratio of."""
 
 import math
 from dataclasses import dataclass
