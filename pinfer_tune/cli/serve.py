@@ -12,8 +12,8 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
 
 _KEY_VARIABLE = "PINFER_TUNE_API_KEY"
-_EXTRA = ("starlette", "uvicorn", "prometheus_client")
-_FOR_TUNING = ("quant", "max_error", "text", "profile")
+_EXTRA_MODULES = ("starlette", "uvicorn", "prometheus_client")
+_TUNING_ONLY_OPTIONS = ("quant", "max_error", "text", "profile")
 
 
 def _check_key(key: str | None) -> None:
@@ -75,17 +75,18 @@ def serve(
     setup: Setup,
 ) -> None:
     """Serve a tuned config over OpenAI's HTTP API."""
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
+    if missing := [name for name in _EXTRA_MODULES if not find_spec(name)]:
         raise InputError(f"serve needs {', '.join(missing)}; install pinfer-tune's serve extra")
     _check_key(api_key)
     from pinfer_tune.serve.access import Access
-    from pinfer_tune.serve.running import run
+    from pinfer_tune.serve.startup import run
 
     access = Access.of(api_key, origins, hosts)
     run(target, setup, (host, port), access, queue, Reporter(enabled=True))
 
 
-serve.params = [param for param in serve.params if param.name not in _FOR_TUNING]
+# A tuned config fixes some of the shared options, and gives the defaults of the others.
+serve.params = [param for param in serve.params if param.name not in _TUNING_ONLY_OPTIONS]
 for _param in serve.params:
     if isinstance(_param, click.Option) and _param.help:
         _param.help = re.sub(r"\[default: .*\]", "[default: as tuned]", _param.help)

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 from pinfer_tune.system.errors import InputError
 
 ANY = "*"
-_NO_SITE = "null"  # the origin of a local file, but also of any site's sandboxed frame
+_NULL_ORIGIN = "null"  # the origin of a local file, but also of any site's sandboxed frame
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _AUTHORITY = re.compile(
     r"(?P<name>\[[0-9a-f:.]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5})?)?", re.IGNORECASE
@@ -27,7 +27,7 @@ class _Authority(NamedTuple):
     port: int | None
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_ip(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         address = ipaddress.ip_address(name)
     except ValueError:
@@ -36,35 +36,35 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _is_loopback(name: str) -> bool:
-    address = _address(name)
+    address = _parse_ip(name)
     # No site can have a name under `localhost`.
     return address.is_loopback if address else name.rpartition(".")[2] == "localhost"
 
 
-def _authority(text: str) -> _Authority | None:
-    """A name and perhaps a port, in one spelling. None if it is malformed."""
+def _parse_authority(text: str) -> _Authority | None:
+    """Normalises `name` or `name:port`. Returns None if it is malformed."""
     if not (found := _AUTHORITY.fullmatch(text)):
         return None
     name, port = found["name"].strip("[]"), int(found["port"]) if found["port"] else None
     try:
-        name = str(_address(name) or name.removesuffix(".").encode("idna").decode().lower())
+        name = str(_parse_ip(name) or name.removesuffix(".").encode("idna").decode().lower())
     except UnicodeError:
         return None
     return _Authority(name, port) if name and (port or 0) < 1 << 16 else None
 
 
-def _origin(text: str) -> tuple[str, _Authority] | None:
-    """A scheme and what follows it, in one spelling. None if it is malformed."""
+def _parse_origin(text: str) -> tuple[str, _Authority] | None:
+    """Normalises `scheme://name:port`. Returns None if it is malformed."""
     scheme, _, rest = text.lower().removesuffix("/").partition("://")
-    if not (re.fullmatch(r"[a-z][a-z0-9+.-]*", scheme) and (authority := _authority(rest))):
+    if not (re.fullmatch(r"[a-z][a-z0-9+.-]*", scheme) and (authority := _parse_authority(rest))):
         return None
     return scheme, authority._replace(port=authority.port or _DEFAULT_PORTS.get(scheme))
 
 
 def _allowed_origin(text: str) -> object:
-    if text.lower() in (ANY, _NO_SITE):
+    if text.lower() in (ANY, _NULL_ORIGIN):
         return text.lower()
-    if not (origin := _origin(text)):
+    if not (origin := _parse_origin(text)):
         raise InputError(
             f"--allow-origin {text!r} is not an origin; "
             "give a scheme, a host and no path, such as http://localhost:3000"
@@ -73,7 +73,7 @@ def _allowed_origin(text: str) -> object:
 
 
 def _host_name(text: str) -> str | None:
-    authority = _authority(f"[{text}]" if ":" in text and _address(text) else text)
+    authority = _parse_authority(f"[{text}]" if ":" in text and _parse_ip(text) else text)
     return authority.name if authority else None
 
 
@@ -98,24 +98,24 @@ class Access:
             frozenset(_allowed_host(host.strip()) for host in hosts),
         )
 
-    def listening_at(self, asked: str, address: str) -> Self:
-        """Adds the server's own names. `asked` is the --host that led to `address`."""
+    def listening_at(self, host: str, address: str) -> Self:
+        """Adds the server's own names. `host` is the --host that resolved to `address`."""
         on_a_network = not _is_loopback(address)
-        names = [asked, socket.gethostname()] if on_a_network else [asked]
+        names = [host, socket.gethostname()] if on_a_network else [host]
         own = {name for name in map(_host_name, names) if name}
         return replace(self, hosts=self.hosts | own, on_a_network=on_a_network)
 
     def allows_host(self, host: str) -> bool:
-        """With any port, since a tunnel or a container may lead another one here."""
-        if not (authority := _authority(host)):
+        """Any port is allowed, since a tunnel or a container may forward another port here."""
+        if not (authority := _parse_authority(host)):
             return False
-        # No site can pass an address off as its own name, and a router may have changed ours.
-        is_ours = _is_loopback(authority.name) or (self.on_a_network and _address(authority.name))
+        # Any IP address is safe, since a site cannot use one as its name. Behind NAT, ours varies.
+        is_ours = _is_loopback(authority.name) or (self.on_a_network and _parse_ip(authority.name))
         return bool(is_ours or self.hosts & {ANY, authority.name})
 
     def allows_origin(self, text: str, host: str) -> bool:
         """`host` is the request's Host. A page on another port of this machine is foreign too."""
-        origin, own = _origin(text), _origin(f"http://{host}")
+        origin, own = _parse_origin(text), _parse_origin(f"http://{host}")
         if self.origins & {ANY, origin or text}:
             return True
         if not (origin and own) or (origin[0], origin[1].port) != (own[0], own[1].port):

@@ -1,7 +1,6 @@
-"""The routes, and what every request passes on its way to them."""
+"""The server's routes."""
 
 import time
-from dataclasses import dataclass
 
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
@@ -9,55 +8,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from pinfer_tune.serve.access import Access
+from pinfer_tune.serve.completions import CompletionEndpoint, Service
 from pinfer_tune.serve.errors import ApiError, json_response
-from pinfer_tune.serve.exchange import Exchange, Service
-from pinfer_tune.serve.guard import HEALTH, Guard
-from pinfer_tune.serve.metrics import Metrics
-
-
-@dataclass(frozen=True)
-class _ReadToTheEnd:
-    """Sends an early refusal at once, but ends it only when the request has ended.
-
-    Closing on unread bytes resets the connection, and the client would never see the answer.
-    """
-
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        unread = True
-
-        async def read() -> Message:
-            nonlocal unread
-            message = await receive()
-            unread = message.get("more_body", False)
-            return message
-
-        async def write(message: Message) -> None:
-            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
-                await send({**message, "more_body": True})
-                while unread:
-                    await read()
-                message = {"type": "http.response.body"}
-            await send(message)
-
-        await self.app(scope, read, write)
-
-
-@dataclass(frozen=True)
-class _Completions:
-    """A bare ASGI endpoint, since it must watch for a disconnect before it has a response."""
-
-    service: Service
-    metrics: Metrics
-    chat: bool
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = await Exchange(self.service, Request(scope, receive), send).run(chat=self.chat)
-        self.metrics.requests.labels(status).inc()
+from pinfer_tune.serve.guard import HEALTH_PATH, Guard
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -68,12 +24,12 @@ async def _no_route(request: Request, error: Exception) -> Response:
     return response
 
 
-async def _crash(request: Request, error: Exception) -> Response:
+async def _internal_error(request: Request, error: Exception) -> Response:
     return ApiError(500, "the request failed; the server's log says why").response()
 
 
-def make_app(service: Service, metrics: Metrics, access: Access) -> ASGIApp:
-    card = {
+def make_app(service: Service, access: Access) -> ASGIApp:
+    model_card = {
         "id": service.model,
         "object": "model",
         "created": int(time.time()),
@@ -81,30 +37,32 @@ def make_app(service: Service, metrics: Metrics, access: Access) -> ASGIApp:
     }
 
     async def models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [model_card]})
 
     async def model(request: Request) -> Response:
         if request.path_params["name"] != service.model:
             message = f"the only model here is {service.model}"
             return ApiError(404, message, param="model", code="model_not_found").response()
-        return json_response(card)
+        return json_response(model_card)
 
     async def health(request: Request) -> Response:
-        if service.queue.failing:
+        if service.queue.last_job_failed:
             return ApiError(503, "the last generation failed").response()
         return json_response({"status": "ok"})
 
-    async def scrape(request: Request) -> Response:
+    async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(metrics.registry), headers={"content-type": content_type})
+        return Response(encode(service.metrics.registry), headers={"content-type": content_type})
 
     routes = [
-        Route("/v1/completions", _Completions(service, metrics, False), methods=["POST"]),
-        Route("/v1/chat/completions", _Completions(service, metrics, True), methods=["POST"]),
+        Route("/v1/completions", CompletionEndpoint(service, chat=False), methods=["POST"]),
+        Route("/v1/chat/completions", CompletionEndpoint(service, chat=True), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route(HEALTH, health),
-        Route("/metrics", scrape),
+        Route(HEALTH_PATH, health),
+        Route("/metrics", metrics),
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, Exception: _crash})
-    return _ReadToTheEnd(Guard(app, access))
+    app = Starlette(
+        routes=routes, exception_handlers={HTTPException: _no_route, Exception: _internal_error}
+    )
+    return Guard(app, access)

@@ -1,4 +1,4 @@
-"""A refusal or a failure, as OpenAI's clients expect to hear of it."""
+"""Errors in the form that OpenAI's clients expect."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def json_response(content: object, status: int = 200) -> Response:
-    """In ASCII, since a refusal may repeat half a surrogate pair, which UTF-8 cannot hold."""
+    """Escaped to ASCII, since an error may quote a lone surrogate, which UTF-8 cannot hold."""
     return Response(json.dumps(content), status, media_type="application/json")
 
 
@@ -23,8 +23,8 @@ class ApiError(Exception):
 
     @property
     def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
+        default_type = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, default_type)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
@@ -35,5 +35,5 @@ class ApiError(Exception):
         return response
 
 
-def busy(reason: str) -> ApiError:
+def too_busy(reason: str) -> ApiError:
     return ApiError(429, f"{reason}; try again later", code="rate_limit_exceeded")

@@ -12,16 +12,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.errors import ApiError
 
-HEALTH = "/health"
+HEALTH_PATH = "/health"
 
 
 def _hashed(key: str) -> bytes:
-    """Digests have one length, so comparing them does not even tell the key's."""
+    """All digests have the same length, so comparing them does not even reveal the key's length."""
     return hashlib.sha256(key.encode()).digest()
 
 
 def _preflight(headers: Headers) -> Response:
-    """A browser asks this before it sends a page's request, and without the page's key."""
+    """The answer to the question that a browser asks, without a key, before a page's request."""
     allowed = {
         "access-control-allow-methods": "GET, POST",
         "access-control-allow-headers": headers.get("access-control-request-headers", ""),
@@ -31,7 +31,7 @@ def _preflight(headers: Headers) -> Response:
     return Response(status_code=204, headers=allowed)
 
 
-async def _send_to_page(send: Send, origin: str, message: Message) -> None:
+async def _send_with_cors_headers(send: Send, origin: str, message: Message) -> None:
     """Without these headers, the browser keeps the answer from the page."""
     if message["type"] == "http.response.start":
         message = {**message, "headers": list(message["headers"])}
@@ -49,20 +49,20 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, answer = Headers(scope=scope), self.app
-        if refusal := self._foreign(headers):
+        if refusal := self._check_host_and_origin(headers):
             await refusal.response()(scope, receive, send)
             return
         if origin := headers.get("origin"):
-            send = partial(_send_to_page, send, origin)
+            send = partial(_send_with_cors_headers, send, origin)
         if origin and scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
             answer = _preflight(headers)
-        elif scope["path"] != HEALTH and not self._has_key(headers):
+        elif scope["path"] != HEALTH_PATH and not self._has_key(headers):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             answer = ApiError(401, message, code="invalid_api_key").response()
         await answer(scope, receive, send)
 
-    def _foreign(self, headers: Headers) -> ApiError | None:
-        host = headers.get("host", "localhost")  # HTTP/1.0 may have none, but a browser has
+    def _check_host_and_origin(self, headers: Headers) -> ApiError | None:
+        host = headers.get("host", "localhost")  # HTTP/1.0 may omit it, but no browser does
         if not self.access.allows_host(host):
             message = f"the Host {host!r} is not this server's; `serve --allow-host` adds a name"
             return ApiError(403, message, code="host_not_allowed")
@@ -76,5 +76,5 @@ class Guard:
         if not self.access.key:
             return True
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        known = hmac.compare_digest(_hashed(key.strip()), _hashed(self.access.key))
-        return known and scheme.lower() == "bearer"
+        matches = hmac.compare_digest(_hashed(key.strip()), _hashed(self.access.key))
+        return matches and scheme.lower() == "bearer"

@@ -14,8 +14,8 @@ from pinfer_tune.system.units import KIB, MIB, round_up
 
 _SPARE_CONNECTIONS = 32  # for health checks, refusals, and clients between two requests
 _CONNECTION_BYTES = 64 * KIB  # headers, buffers in both directions, and tasks
-_PARSING_BYTES_PER_BYTE = 32  # JSON that is all empty objects
-_UNSENT_BYTES_PER_TOKEN = 96  # a string for each, while the client is behind with reading
+_PARSING_BYTES_PER_BYTE = 32  # the worst case is JSON that holds only empty objects
+_UNSENT_BYTES_PER_TOKEN = 96  # one string per token, until a slow client has read it
 _RUNNING_BYTES = 2 * MIB  # the event loop, and two threads with their own heaps
 
 
@@ -26,6 +26,7 @@ class Limits:
 
     @property
     def places(self) -> int:
+        """The number of requests that may arrive, wait or run at once."""
         return self.queue + 1
 
     @property
@@ -45,8 +46,8 @@ class Limits:
 
     @property
     def memory_bytes(self) -> int:
-        """At worst. Requests arrive together, but are parsed and tokenised one at a time."""
-        arriving = self.body_bytes * 5 // 4  # a growing buffer is ahead of its content
+        """The worst case. Requests arrive together, but are parsed and tokenised one by one."""
+        arriving = self.body_bytes * 5 // 4  # a growing buffer allocates ahead
         return (
             _RUNNING_BYTES
             + self.connections * _CONNECTION_BYTES
@@ -59,12 +60,14 @@ class Limits:
 def _measure_libraries() -> str:
     load_as_deployed(None)
     before = rss_bytes()
-    importlib.import_module("pinfer_tune.serve.running")
+    importlib.import_module("pinfer_tune.serve.startup")
     return str(round_up(rss_bytes() - before, MIB))
 
 
 def libraries_bytes() -> int:
-    """What importing the server adds. Measured once, so that a budget always gives one plan."""
-    versions = [version(name) for name in ("starlette", "uvicorn", "prometheus-client", "anyio")]
-    key = ("server footprint", sys.executable, sys.version, versions)
+    """The memory of the server's imports. It is cached, so a budget always gives the same plan."""
+    versions = [
+        version(name) for name in ("starlette", "uvicorn", "prometheus-client", "anyio", "pydantic")
+    ]
+    key = ("server libraries", sys.executable, sys.version, versions)
     return int(remembered(key, lambda: worker.call(_measure_libraries)))

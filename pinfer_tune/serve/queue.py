@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from pinfer_tune.serve.errors import ApiError, busy
+from pinfer_tune.serve.errors import ApiError, too_busy
 from pinfer_tune.serve.generator import Generator, Outcome
 from pinfer_tune.serve.metrics import Metrics
 from pinfer_tune.serve.requests import Job
@@ -22,22 +22,23 @@ class Queue:
 
     def __init__(self, generator: Generator, places: int, metrics: Metrics) -> None:
         self._generator, self._places, self._metrics = generator, places, metrics
-        self._taken = 0
-        self._turn = asyncio.Lock()  # first come, first served
+        self._places_taken = 0
+        self._engine_lock = asyncio.Lock()  # first come, first served
         self._thread = ThreadPoolExecutor(1, "engine")
-        self.closing = asyncio.Event()
-        self.failing = False  # the last generation that was not abandoned failed
-        metrics.active.set_function(lambda: self._taken)
+        self.stopping = asyncio.Event()
+        self.last_job_failed = False  # an abandoned job does not count
+        metrics.active.set_function(lambda: self._places_taken)
 
     @contextmanager
     def place(self) -> Iterator[None]:
-        if self._taken == self._places:
-            raise busy(f"the queue is full, with {self._places} requests running or waiting")
-        self._taken += 1
+        """Holds a place for one request while it arrives, waits and runs."""
+        if self._places_taken == self._places:
+            raise too_busy(f"the queue is full, with {self._places} requests running or waiting")
+        self._places_taken += 1
         try:
             yield
         finally:
-            self._taken -= 1
+            self._places_taken -= 1
 
     async def run(self, job: Job, on_text: Callable[[str], Awaitable[None]]) -> Outcome:
         """Cancelling it takes the job out of the queue, or off the engine."""
@@ -47,14 +48,14 @@ class Queue:
         def emit(text: str) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, text)
 
-        def end_turn(_: object) -> None:
-            """When the engine is free, however far behind its client is with reading."""
-            self._turn.release()
+        def release_engine(_: object) -> None:
+            """Runs as soon as the job is done, even if its client is still reading."""
+            self._engine_lock.release()
             pieces.put_nowait(None)
 
-        await self._turn.acquire()
+        await self._engine_lock.acquire()
         work = loop.run_in_executor(self._thread, self._generate, job, emit, abandoned)
-        work.add_done_callback(end_turn)
+        work.add_done_callback(release_engine)
         try:
             has_text = False
             while (text := await pieces.get()) is not None:
@@ -73,15 +74,15 @@ class Queue:
     def _generate(
         self, job: Job, emit: Callable[[str], object], abandoned: threading.Event
     ) -> Outcome | None:
-        """None if it was abandoned, or failed."""
+        """Returns None if the job was abandoned or failed."""
         try:
             outcome = self._generator.run(job, emit, abandoned)
         except Exception as error:
             # Its message can name the server's files, so only the log has it.
-            foreseen = isinstance(error, InputError | RunError)
-            _LOG.error("A generation failed: %s", error, exc_info=not foreseen)
-            self.failing = True
+            expected = isinstance(error, InputError | RunError)
+            _LOG.error("A generation failed: %s", error, exc_info=not expected)
+            self.last_job_failed = True
             return None
         if outcome:
-            self.failing = False
+            self.last_job_failed = False
         return outcome

@@ -1,42 +1,18 @@
-"""What a completion request asks for."""
+"""Turns the body of a completion request into a job for the engine."""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pinfer_tune.engine.generation import Sampler
-from pinfer_tune.serve.fields import Fields
-from pinfer_tune.serve.prompts import Prompts
+from pinfer_tune.model.prompts import TooLongError, check_text
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.serve.errors import ApiError
+from pinfer_tune.serve.limits import Limits
+from pinfer_tune.serve.schema import ChatRequest, CompletionRequest
+from pinfer_tune.system.errors import InputError
 
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default
-_MAX_STOPS, _MAX_STOP_CHARACTERS = 16, 256
-
-# They label a request or steer a hosted service, and have no bearing on the answer.
-_LABELS = ("model", "user", "safety_identifier", "prompt_cache_key")
-# What the server cannot do, with the values that do not ask for it.
-_NEUTRAL: dict[str, list[object]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "reasoning_effort": ["none"],
-    "verbosity": ["medium"],
-    "service_tier": ["auto", "default"],
-    "store": [False],
-    "metadata": [{}],
-}
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default. A chat may fill the context.
 
 
 @dataclass(frozen=True)
@@ -50,54 +26,46 @@ class Job:
     stream_usage: bool
 
 
-def _sampler(fields: Fields) -> Sampler:
-    temperature, top_p = fields.number("temperature", 2, 1), fields.number("top_p", 1, 1)
-    seed = fields.optional("seed", int)
-    return Sampler(temperature, top_p, seed) if top_p else Sampler()
+@dataclass(frozen=True)
+class RequestParser:
+    tokenizer: Tokenizer
+    vocab_size: int
+    limits: Limits
 
-
-def _max_tokens(fields: Fields, default: int) -> int:
-    given = []
-    for name in ("max_tokens", "max_completion_tokens"):
-        if (count := fields.optional(name, int)) is not None:
-            if count < 1:
-                raise fields.refusal(name, "must be 1 or more")
-            given.append(count)
-    return min(given, default=default)
-
-
-def _stops(fields: Fields) -> list[str]:
-    given = fields.any("stop")
-    stops = given if isinstance(given, list) else [] if given is None else [given]
-    if len(stops) > _MAX_STOPS or not all(
-        isinstance(stop, str) and len(stop) <= _MAX_STOP_CHARACTERS for stop in stops
-    ):
-        raise fields.refusal(
-            "stop", f"must be up to {_MAX_STOPS} strings of up to {_MAX_STOP_CHARACTERS} characters"
+    def parse(self, body: bytes | bytearray, *, chat: bool) -> Job:
+        if chat and self.tokenizer.config.chat_template is None:
+            raise ApiError(400, "this model has no chat template; use /v1/completions")
+        request = ChatRequest.parse(body) if chat else CompletionRequest.parse(body)
+        try:
+            prompt = self._tokenise(request)
+        except InputError as error:
+            param = "messages" if chat else "prompt"
+            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+            raise ApiError(400, str(error), param=param, code=code) from None
+        greedy = request.top_p == 0
+        token_limits = filter(None, (request.max_tokens, request.max_completion_tokens))
+        default_limit = self.limits.context if chat else _DEFAULT_COMPLETION_TOKENS
+        return Job(
+            chat=chat,
+            prompt=array("i", prompt),  # a tenth of a list's size, while it waits in the queue
+            sampler=Sampler()
+            if greedy
+            else Sampler(request.temperature, request.top_p, request.seed),
+            max_tokens=min(token_limits, default=default_limit),
+            stops=[stop for stop in request.stop if stop],
+            stream=request.stream,
+            stream_usage=request.stream_options.include_usage,
         )
-    return [stop for stop in stops if stop]
 
-
-def _stream_usage(fields: Fields) -> bool:
-    options = Fields(fields.optional("stream_options", dict) or {}, "stream_options")
-    wanted = options.optional("include_usage", bool)
-    options.finish({"include_obfuscation": [False]})
-    return bool(wanted)
-
-
-def parse(body: bytes | bytearray, prompts: Prompts, *, chat: bool) -> Job:
-    fields = Fields.parse(body)
-    for name in _LABELS:
-        fields.optional(name, str)
-    prompt = prompts.of_chat(fields) if chat else prompts.of_completion(fields)
-    job = Job(
-        chat,
-        array("i", prompt),  # a tenth of a list's size, while it waits in the queue
-        _sampler(fields),
-        _max_tokens(fields, prompts.limits.context if chat else _DEFAULT_COMPLETION_TOKENS),
-        _stops(fields),
-        bool(fields.optional("stream", bool)),
-        _stream_usage(fields),
-    )
-    fields.finish(_NEUTRAL)
-    return job
+    def _tokenise(self, request: ChatRequest | CompletionRequest) -> Sequence[int]:
+        limits = self.limits.prompt
+        if isinstance(request, ChatRequest):
+            messages = [message.for_template() for message in request.messages]
+            return self.tokenizer.encode_chat(messages, limits)
+        if isinstance(request.prompt, str):
+            check_text(request.prompt)
+            return self.tokenizer.encode_text(request.prompt, limits)
+        if not all(0 <= token < self.vocab_size for token in request.prompt):
+            raise InputError(f"prompt has a token id outside 0 to {self.vocab_size - 1}")
+        limits.check_count(request.prompt)
+        return request.prompt

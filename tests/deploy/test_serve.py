@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from serving import CHAT, COMPLETIONS, KEY_VARIABLE, answer_of, least_mib, serving
 from support import END, cli, cli_json, make_checkpoint, refusal, wait_until
 
-from pinfer_tune.serve.running import exposure_warning
+from pinfer_tune.serve.startup import exposure_warning
 from pinfer_tune.serve.stops import StopScanner
 from pinfer_tune.store.store import RECORDS
 from pinfer_tune.system.units import KIB, MIB
@@ -238,7 +238,7 @@ def test_a_body_that_is_no_json_object_gets_400(server, body):
     {
         "prompt": [None, "", [], 5, ["a", "b"], [259], [-1], [True], "\ud800"],
         "max_tokens": [0, 1.5, True, "1"],
-        "temperature": [-1, 2.1, float("nan"), "hot"],
+        "temperature": [-1, 2.1, float("nan"), "hot", True, 10**400],
         "top_p": [1.1],
         "seed": [0.5],
         "stream": [1],
@@ -247,6 +247,9 @@ def test_a_body_that_is_no_json_object_gets_400(server, body):
         "logprobs": [0, True],
         "tools": [[{"type": "function"}]],
         "temprature": [1],
+        "\ud800": [1],
+        "stream_options": [5, []],
+        "user": [5],
     }.items(),
 )
 def test_a_bad_field_gets_400_by_its_name(server, field, values):
@@ -265,6 +268,8 @@ def test_a_bad_field_gets_400_by_its_name(server, field, values):
         ([user(None)], "messages[0].content"),
         ([user([{"type": "image_url"}])], "messages[0].content[0].type"),
         ([user("\ud800")], "messages"),
+        ([{"role": "\ud800", "content": "Hi"}], "messages[0].role"),
+        ([user([{"type": "text", "text": "a", "b": 1}])], "messages[0].content[0].b"),
     ],
 )
 def test_bad_messages_get_400_even_for_a_stream(server, messages, param):
@@ -458,7 +463,15 @@ def test_the_least_budget_holds_the_costliest_requests_and_less_is_refused(tuned
         {"prompt": "a " * (context // 2), "temperature": 1, "top_p": 0.9},
         bytes(MIB),
     ]
+    message, part = b'{"role":"user","content":""},', b'{"type":"text","text":""},'
+    chats = [
+        b'{"messages": [' + b"{}," * (body_bytes // 3 - 10) + b"{}]}",
+        b'{"messages": [' + message * (body_bytes // len(message) - 1) + b"{}]}",
+        b'{"messages": [{"content": [' + part * (body_bytes // len(part) - 2) + b"{}]}]}",
+        b"{" + b"".join(b'"%x":0,' % key for key in range(body_bytes // 9)) + b'"":0}',
+    ]
     with serving(tuned, "--context", context, "--memory", f"{least}MiB") as server:
+        assert {server.ask(CHAT, body).status for body in chats * 5} == {400}
         with ThreadPoolExecutor(17) as pool:
             statuses = list(pool.map(lambda b: server.ask(COMPLETIONS, b).status, bodies * 17))
         assert statuses == [400, 400, 200, 413] * 17

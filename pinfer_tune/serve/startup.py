@@ -1,5 +1,6 @@
-"""`serve`, from a tuned config and an address to the end of the process."""
+"""Starts `serve`: opens the port, loads the tuned config, and connects the server's parts."""
 
+import asyncio
 import ipaddress
 import os
 import signal
@@ -13,13 +14,19 @@ from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.results.tuned import Tuned, find_tuned
 from pinfer_tune.serve.access import Access
+from pinfer_tune.serve.app import make_app
+from pinfer_tune.serve.completions import Service
+from pinfer_tune.serve.generator import Generator
 from pinfer_tune.serve.limits import Limits, libraries_bytes
-from pinfer_tune.serve.server import Server
+from pinfer_tune.serve.metrics import Metrics
+from pinfer_tune.serve.queue import Queue
+from pinfer_tune.serve.requests import RequestParser
+from pinfer_tune.serve.server import serve
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
 
 
-def _tuned(target: str) -> Tuned:
+def _find_servable(target: str) -> Tuned:
     if not (found := find_tuned(target)):
         raise InputError(
             f"{target} is not a tuned.json or its folder; `pinfer-tune run MODEL` makes one"
@@ -50,7 +57,7 @@ def exposure_warning(address: str, key: str | None) -> str | None:
 
 
 def _compile_template(tokenizer: Tokenizer, memory_bytes: int, reporter: Reporter) -> None:
-    """Before the engine opens, since a large template needs some of its memory for a moment."""
+    """Call this before the engine opens, since a large template briefly needs its memory."""
     if tokenizer.config.chat_template is None:
         reporter.note("Warning: this model has no chat template, so only /v1/completions works.")
         return
@@ -60,18 +67,22 @@ def _compile_template(tokenizer: Tokenizer, memory_bytes: int, reporter: Reporte
         reporter.note(f"Warning: only /v1/completions works, because {error}.")
 
 
-def _load(target: str, setup: Setup, limits: Limits, access: Access, reporter: Reporter) -> Server:
+def _load(target: str, setup: Setup, limits: Limits, reporter: Reporter) -> Service:
     server_bytes = libraries_bytes() + limits.memory_bytes
     deployed = deployment(target, setup, reporter, server_bytes=server_bytes)
     prepared = deployed.prepared
     tokenizer = Tokenizer.of(prepared.store)
     free_bytes = prepared.memory_bytes - prepared.process_bytes - libraries_bytes()
     _compile_template(tokenizer, free_bytes, reporter)
+    engine = open_engine(deployed.spec)
+    tokenizer.keep_no_words()
+    assert engine.store.architecture.transformer
+    parser = RequestParser(tokenizer, engine.store.architecture.transformer.vocab, limits)
+    metrics = Metrics(prepared.memory_bytes)
+    queue = Queue(Generator(engine, tokenizer, metrics), limits.places, metrics)
     path = Path(prepared.model)
-    name = path.name if path.is_absolute() else prepared.model  # its folder is no client's business
-    return Server(
-        name, open_engine(deployed.spec), tokenizer, limits, prepared.memory_bytes, access
-    )
+    name = path.name if path.is_absolute() else prepared.model  # clients must not see the folder
+    return Service(name, parser, queue, metrics)
 
 
 def run(
@@ -82,15 +93,16 @@ def run(
     queue: int,
     reporter: Reporter,
 ) -> None:
-    # uvicorn stops in good order first, and then passes the signal on to this handler.
+    # uvicorn first shuts down gracefully, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    tuned = _tuned(target)
+    tuned = _find_servable(target)
     limits = Limits(setup.context or tuned.budget.context, queue)
     with _listen(*address) as listener:  # a port in use is refused before the slow work
         host, port = listener.getsockname()[:2]
-        server = _load(target, setup, limits, access.listening_at(address[0], host), reporter)
+        service = _load(target, setup, limits, reporter)
+        app = make_app(service, access.listening_at(address[0], host))
         if warning := exposure_warning(host, access.key):
             reporter.note(warning)
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         print(f"Serving at {url}", flush=True)
-        server.run([listener])
+        asyncio.run(serve(app, listener, limits.connections, service.queue.stopping))
