@@ -45,7 +45,7 @@ def read_archive(path: Path, newest: int, what: str) -> Iterator[Any]:
 
 
 def is_sound(path: Path) -> bool:
-    """Whether an archive is there, and matches its own checksums."""
+    """Whether an archive exists and matches its own checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None

@@ -1,4 +1,4 @@
-"""The processor cores that this process may use, and which of them are the big ones."""
+"""The processor cores that this process may use, and which of them are the fastest."""
 
 import os
 import re
@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _CPUS = "sys/devices/system/cpu"
-_BIG_SHARE = 0.85  # of the fastest core's rating; like cores can differ by a turbo step
+_BIG_SHARE = 0.85  # of the fastest core's rating; equal cores can differ by a turbo step
 
 
 def read_system_file(path: Path) -> str:
-    """Empty where the system has no such file."""
+    """Reads a file of /proc or /sys. Returns an empty string if it is missing."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
@@ -25,13 +25,13 @@ def cgroups(root: Path) -> Iterator[Path]:
         yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))
 
 
-def _allowed() -> list[int]:
+def _allowed_processors() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
-def _physical(processors: Iterable[int], root: Path) -> int:
+def _count_physical_cores(processors: Iterable[int], root: Path) -> int:
     siblings = (
         read_system_file(root / _CPUS / f"cpu{n}/topology/thread_siblings_list") or n
         for n in processors
@@ -41,7 +41,7 @@ def _physical(processors: Iterable[int], root: Path) -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, within this process's affinity and CPU quota."""
-    cores = _physical(_allowed(), root)
+    cores = _count_physical_cores(_allowed_processors(), root)
     for group in cgroups(root):
         names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         limit = "".join(read_system_file(group / name) for name in names)
@@ -51,7 +51,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
-def _rating(processor: int, root: Path) -> int:
+def _speed_rating(processor: int, root: Path) -> int:
     folder = root / _CPUS / f"cpu{processor}"
     texts = (
         read_system_file(folder / name).strip()
@@ -61,10 +61,10 @@ def _rating(processor: int, root: Path) -> int:
 
 
 def preferred_processors(threads: int, root: Path = Path("/")) -> list[int] | None:
-    """The fastest kinds of processor that have a core for each thread; None if that is all."""
-    ratings = {processor: _rating(processor, root) for processor in _allowed()}
+    """The fastest processors that give each thread a core, or None if all of them are needed."""
+    ratings = {processor: _speed_rating(processor, root) for processor in _allowed_processors()}
     for rating in sorted(set(ratings.values()), reverse=True):
         chosen = [processor for processor in ratings if ratings[processor] >= _BIG_SHARE * rating]
-        if _physical(chosen, root) >= threads:
+        if _count_physical_cores(chosen, root) >= threads:
             return chosen if len(chosen) < len(ratings) else None
     return None

@@ -1,4 +1,4 @@
-"""The two ways in which a job ends early, and the kinds of failure that a search tells apart."""
+"""The errors that end a command: bad input, or one of the kinds of failed work."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ class InputError(Exception):
 
 
 class RunError(Exception):
-    """The input was sound, but the work failed."""
+    """The input was valid, but the work failed."""
 
 
 class HangError(RunError):
@@ -18,7 +18,7 @@ class HangError(RunError):
 
 
 class OutOfMemoryError(RunError):
-    """The system refused memory, or the budget was passed."""
+    """The system refused memory, or the budget was exceeded."""
 
 
 class WrongAnswerError(RunError):

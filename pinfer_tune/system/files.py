@@ -1,4 +1,4 @@
-"""Reading the files that people save, and writing ours so that a crash leaves no half of one."""
+"""Reads and validates the text, JSON and TOML files that people save, and writes atomically."""
 
 import codecs
 import difflib
@@ -16,11 +16,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
 
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.units import KIB, MIB, format_size
@@ -32,51 +29,33 @@ MAX_TEXT_BYTES = 64 * MIB
 MAX_SETTINGS_BYTES, MAX_SETTINGS_DEPTH = 1 * MIB, 32  # options, descriptions and tuned configs
 
 _PIECE_BYTES = 64 * KIB
-_MISSPELT = 0.85  # how alike two keys are
-_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # in a model, in a dataclass
-
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(data: bytes) -> str:
-    for mark, name in _MARKS:
-        if data.startswith(mark):
-            return name
-    # Without a mark, UTF-16 shows in the zero half of its spaces and Latin letters.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + 1:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+_MISSPELLING_SIMILARITY = 0.85  # from 0 to 1
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # pydantic's error types
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
-def _as_utf8(pieces: Iterator[bytes], first_bytes: int | None, path: Path) -> bytearray:
-    """The same bytes, whatever the encoding and the line ends were."""
-    head = next(pieces, b"")
-    encoding, plain, done = _encoding(head), bytearray(), 0
+def _decode(file: BinaryIO, path: Path, max_bytes: float) -> Iterator[str]:
+    """Yields a file's text in pieces, so that a pipe or a huge file need not be read whole."""
+    data, read_bytes = file.read(_PIECE_BYTES), 0
+    # It goes by the BOM, or else by the zero bytes of the first character. Nothing is guessed.
+    encoding = json.detect_encoding(data)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    for piece in chain([head], pieces, [b""]):
-        done += len(piece)
-        try:
-            text = decoder.decode(piece, final=not piece)
-        except UnicodeDecodeError as error:
-            byte = done - len(error.object) + error.start
-            raise InputError(
-                f"{path} is not {encoding.upper()} text (see byte {byte}); save it as UTF-8"
-            ) from error
-        plain += (text if plain else text.lstrip("\ufeff")).encode()
-        if first_bytes and len(plain) >= first_bytes:
-            return plain[:first_bytes]
-    return plain
+    try:
+        while data:
+            read_bytes += len(data)
+            if read_bytes > max_bytes:
+                raise InputError(f"{path} is larger than the limit of {format_size(max_bytes)}")
+            yield decoder.decode(data)
+            data = file.read(_PIECE_BYTES)
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        name, byte = error.encoding.upper(), read_bytes - len(error.object) + error.start
+        raise InputError(
+            f"{path} is not {name} text (see byte {byte}); save it as UTF-8"
+        ) from error
 
 
 def read_text(
@@ -86,23 +65,22 @@ def read_text(
 
     With `first_bytes`, a file of any size gives that much of its text, counted as UTF-8.
     """
+    utf8 = bytearray()
     try:
         with path.open("rb") as file:
-            pieces: Iterator[bytes] = iter(lambda: file.read(_PIECE_BYTES), b"")
-            if not first_bytes:
-                whole = list(islice(pieces, max_bytes // _PIECE_BYTES + 1))  # a pipe has no size
-                if sum(map(len, whole)) > max_bytes:
-                    raise InputError(f"{path} is larger than the limit of {format_size(max_bytes)}")
-                pieces = iter(whole)
-            plain = _as_utf8(pieces, first_bytes, path)
+            for text in _decode(file, path, math.inf if first_bytes else max_bytes):
+                utf8 += (text if utf8 else text.lstrip("\ufeff")).encode()
+                if first_bytes and len(utf8) >= first_bytes:
+                    del utf8[first_bytes:]
+                    break
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if 0 in plain:
-        raise InputError(f"{path} holds binary data, not text")
-    return plain.decode(errors="ignore")  # the cut may have split a character
+    if 0 in utf8:
+        raise InputError(f"{path} holds binary data, or UTF-16 without a BOM; save it as UTF-8")
+    return utf8.decode(errors="ignore")  # the cut may have split a character
 
 
-def _culprit(text: str, message: str) -> str:
+def _describe_character(text: str, message: str) -> str:
     """Names the character that a parser stopped at, which may be a look-alike or invisible.
 
     The rest of its line is not quoted, since that may hold a password.
@@ -122,7 +100,7 @@ def _parse(text: str, form: str, loads: Callable[[str], Any], path: Path) -> Any
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply") from error
     except ValueError as error:
-        cause = f"{error}{_culprit(text, str(error))}" if text.strip() else "it is empty"
+        cause = f"{error}{_describe_character(text, str(error))}" if text.strip() else "it is empty"
         raise InputError(f"{path} is not valid {form}: {cause}") from error
 
 
@@ -140,7 +118,7 @@ def read_json_value(path: Path, *, max_bytes: int = MAX_TEXT_BYTES, repeats: boo
     return _parse(text, "JSON", lambda text: json.loads(text, object_pairs_hook=hook), path)
 
 
-def _object(content: object, path: Path) -> dict[str, Any]:
+def _require_object(content: object, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object")
     return content
@@ -148,10 +126,10 @@ def _object(content: object, path: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """An object that a program wrote. A checkpoint's may repeat a key, as transformers allows."""
-    return _object(read_json_value(path, repeats=True), path)
+    return _require_object(read_json_value(path, repeats=True), path)
 
 
-def _wrong(source: object, place: Place, cause: object) -> InputError:
+def _error_at(source: object, place: Place, cause: object) -> InputError:
     parts = (source, ".".join(map(str, place)), cause)
     return InputError(": ".join(str(part) for part in parts if part))
 
@@ -163,17 +141,17 @@ def _check_values(content: object, path: Path, place: Place = ()) -> None:
         for key, value in content.items() if isinstance(content, dict) else enumerate(content):
             _check_values(value, path, (*place, key))
     elif isinstance(content, float) and not math.isfinite(content):
-        raise _wrong(path, place, f"{json.dumps(content)} is not a finite number")
+        raise _error_at(path, place, f"{json.dumps(content)} is not a finite number")
 
 
 def read_settings(path: Path, form: Literal["JSON", "TOML"]) -> dict[str, Any]:
-    """A small file that a person may have edited."""
+    """Reads a small file that a person may have edited."""
     if form == "JSON":
         content = read_json_value(path, max_bytes=MAX_SETTINGS_BYTES)
     else:
         content = _parse(read_text(path, max_bytes=MAX_SETTINGS_BYTES), form, tomllib.loads, path)
     _check_values(content, path)
-    return _object(content, path)
+    return _require_object(content, path)
 
 
 def _keys_at(schema: dict[str, Any], place: Place) -> list[str]:
@@ -192,21 +170,26 @@ def _keys_at(schema: dict[str, Any], place: Place) -> list[str]:
 
 def validate(kind: type[T], content: object, source: object = None) -> T:
     """Builds `kind` from plain data, or names the first field that is wrong."""
+    from pydantic import TypeAdapter, ValidationError  # 0.1 s, which many workers never need
+
     adapter = TypeAdapter(kind)
     try:
         return adapter.validate_python(content)
     except ValidationError as error:
-        # An unknown key comes first: where it is a misspelling, it is why another is missing.
+        # Report an unknown key first: if it is a misspelling, it also explains a missing key.
         first = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
         place = first["loc"]
         if first["type"] in _UNKNOWN_KEY and (known := _keys_at(adapter.json_schema(), place[:-1])):
-            raise _wrong(source, place[:-1], unknown("key", str(place[-1]), known)) from error
-        if first["type"] == "missing" and isinstance(first["input"], dict):  # others are ignored
+            raise _error_at(source, place[:-1], unknown("key", str(place[-1]), known)) from error
+        # A model that ignores unknown keys reports a misspelt one only as missing.
+        if first["type"] == "missing" and isinstance(first["input"], dict):
             wanted, known = str(place[-1]), _keys_at(adapter.json_schema(), place[:-1])
             others = [str(key) for key in first["input"] if key not in known]
-            for key in difflib.get_close_matches(wanted, others, n=1, cutoff=_MISSPELT):
-                raise _wrong(source, place[:-1], unknown("key", key, [wanted])) from error
-        raise _wrong(source, place, first["msg"].removeprefix("Value error, ")) from error
+            for key in difflib.get_close_matches(
+                wanted, others, n=1, cutoff=_MISSPELLING_SIMILARITY
+            ):
+                raise _error_at(source, place[:-1], unknown("key", key, [wanted])) from error
+        raise _error_at(source, place, first["msg"].removeprefix("Value error, ")) from error
 
 
 def check_version(found: object, newest: int, path: Path) -> None:
@@ -224,8 +207,8 @@ def check_version(found: object, newest: int, path: Path) -> None:
         )
 
 
-def _sweep(path: Path) -> None:
-    """Removes what killed writers left. A living one holds a lock on its file."""
+def _remove_stale_partials(path: Path) -> None:
+    """Removes the partial files of killed writers. A running writer holds a lock on its file."""
     for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(OSError), stale.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -239,10 +222,10 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(path)
+        _remove_stale_partials(path)
         try:
             with partial.open("wb") as file:
-                with suppress(OSError):  # without locks, nothing is swept either
+                with suppress(OSError):  # where locks fail, no partial file is removed either
                     fcntl.flock(file, fcntl.LOCK_EX)
                 yield file
                 file.flush()

@@ -1,4 +1,4 @@
-"""Which process holds a lock, in words for the user who is waiting for it."""
+"""Describes the process that holds a lock, for the user who is waiting for it."""
 
 import os
 import re
@@ -14,14 +14,14 @@ _COMMANDS = ("run", "bench", "gate", "kernels", "devices")  # those that take tu
 
 
 def _holder_of(lock: Path) -> int | None:
-    """A line with an arrow is that of a process which only waits, so it does not match."""
+    """In /proc/locks, a waiting process has an arrow in its line, so it does not match."""
     pattern = rf"^\d+: FLOCK +\w+ +\w+ +([1-9]\d*) \w+:\w+:{lock.stat().st_ino} "
     match = re.search(pattern, read_system_file(Path("/proc/locks")), re.MULTILINE)
     return int(match[1]) if match else None
 
 
 def _command(arguments: list[str]) -> str | None:
-    """Only words of our own are shown, since an argument may be secret."""
+    """Shows only the name of our own command, since its arguments may hold a secret."""
     for program, command in pairwise(arguments):
         if Path(program).name in _PROGRAMS and command in _COMMANDS:
             return f"pinfer-tune {command}"
@@ -29,7 +29,7 @@ def _command(arguments: list[str]) -> str | None:
 
 
 def describe_holder(lock: Path) -> str | None:
-    """None for this process, and for one that the system hides, as in another container."""
+    """Returns None if the holder is this process, or is hidden, as in another container."""
     import psutil
 
     try:

@@ -1,4 +1,4 @@
-"""Remembers slow answers between runs. Losing them costs time, and nothing else."""
+"""A cache on disk for results that are slow to compute. Deleting it only costs time."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ def cache_folder() -> Path:
 
 
 def digest(*parts: object) -> str:
-    """A short name for plain data."""
+    """A short hash of data that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -57,12 +57,13 @@ def recall(key: object) -> str | None:
 
 
 def remembered(key: object, compute: Callable[[], str]) -> str:
+    """The cached value for `key`, which is computed and saved if there is none."""
     value = recall(key)
     return remember(key, compute()) if value is None else value
 
 
 def file_digest(path: Path) -> str:
-    """The SHA-256 of a file, computed once for each state of it."""
+    """The SHA-256 of a file, which is computed again only after the file changes."""
 
     def compute() -> str:
         with path.open("rb") as file:
@@ -76,6 +77,6 @@ def file_digest(path: Path) -> str:
 
 
 def weights_digest(model: str) -> str | None:
-    """None unless the model is a file."""
+    """A short hash of the model's file, or None if the model is not a file."""
     is_file = os.path.isfile(model)  # noqa: PTH113 (Path's raises for long names)
     return file_digest(Path(model))[:16] if is_file else None

@@ -47,7 +47,7 @@ def own(handle: Any, destroy: Any, *needs: object) -> Any:
 
 
 def cpu(threads: int) -> Any:
-    """The pool of this size. Host and backend share it, since two would spin against each other."""
+    """The shared thread pool of this size. Two pools would spin, and take each other's cores."""
     key = (os.getpid(), threads, isa())  # threads do not survive a fork
     pool = _pools.get(key)
     if pool is None:
@@ -66,7 +66,7 @@ def allocate(dtype: type[Scalar], *shape: int) -> NDArray[Scalar]:
 
 
 def pointer(array: NDArray[Any] | None) -> Any:
-    """The address of a contiguous array, typed as its elements are. It does not keep it alive."""
+    """The address of a contiguous array, as a typed pointer. The caller keeps the array alive."""
     if array is None:
         return ffi.NULL
     if not array.flags.c_contiguous:

@@ -1,4 +1,4 @@
-"""Finds the secrets in a command, and keeps them out of whatever quotes it or its output."""
+"""Finds the secrets in a command, and masks them wherever the command or its output is shown."""
 
 import json
 import re
@@ -8,14 +8,16 @@ from urllib.parse import quote, quote_plus
 
 MASK = "***"
 
-# These words make a name key-like wherever they stand. The next ones do so only at its end, since
-# --token-count and --key-length are ordinary settings. -hft is llama.cpp's short --hf-token.
-_ALWAYS = (
+# A name is key-like if its value is likely a secret. Some words show that only at the end of a
+# name, since --token-count is an ordinary setting. -hft is llama.cpp's short --hf-token.
+_KEY_WORD_ANYWHERE = (
     r"secret|passw(or)?d|passphrase|credential|authorization|bearer|cookie|(^|-)o?auth(-|$)"
     r"|(api|access|private|hf)-?(key|token(?!izer))"
 )
-_LAST = r"(keys?|token|(^|-)(pass|pwd?|pat|jwt|sig|signature|dsn|hft))(-?(id|value|\d+))?$"
-_HARMLESS = (
+_KEY_WORD_AT_END = (
+    r"(keys?|token|(^|-)(pass|pwd?|pat|jwt|sig|signature|dsn|hft))(-?(id|value|\d+))?$"
+)
+_HARMLESS_NAME = (
     r"^no-|-(file|path|dir|env|stdin|sock)$"
     r"|(^|-)(bos|eos|eot|pad|unk|stop|min|max|new|num|n|per|first|last)-token(-id)?$"
 )
@@ -25,17 +27,16 @@ _VARIABLE = r"[A-Z_][A-Z0-9_]*"
 _ANOTHER_FLAG = r"(?:--[a-z]|-[a-z]{1,3}(?!\S))"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
 
-# A value that counts only if its name is key-like. The look-aheads let the matches overlap.
-_NAMED = (
+# The look-aheads let these matches overlap.
+_SECRET_IF_KEY_LIKE = (
     rf"(?<![\w.-])(?P<name>-[\w.-]+)(?=(?:\s|\\\n)+(?!{_ANOTHER_FLAG})(?P<value>{_SHELL_WORD}))",
     rf"{_NAME}=(?!=)(?=(?P<value>{_SHELL_WORD}))",
     rf"""{_NAME}\\?["']\s*:\s*\\?["'](?=(?P<value>[^"'\\]+))""",  # in JSON
-    # In an HTTP header. "ms per token: 20" is none.
+    # In an HTTP header. "ms per token: 20" is not one.
     rf"""(?i)(?!(?:key|token|pass):){_NAME}:[ \t]*+(?:(?:bearer|basic|token) )?+"""
     r"""(?=(?P<value>(?<=\s)[^\n"'\\]+|[^\s"'\\]+))""",
 )
-# A value that counts under any name.
-_UNCONDITIONAL = (
+_ALWAYS_SECRET = (
     rf"""(?<![^\s;&|("'`])(?P<name>{_VARIABLE})=(?!=)(?P<value>{_SHELL_WORD})""",
     r"://[^:/\s@]*:(?P<value>[^\s\"']+)@(?=[\w\[${])",
     r"https?://(?P<value>[^:/\s@\"']+)@",
@@ -48,12 +49,12 @@ _UNCONDITIONAL = (
 _ASSIGNMENTS = rf"(?:^|[;&|(]\s*|(?:\b(?:env|export)|\s-e)\s+)((?:\w+={_SHELL_WORD}\s+)++)"
 _REFERENCE = r"\$\w+|\$\{\w+(:?\?[^}]*)?\}|\$\([^)]*\)"  # it names a value without giving it
 
-_FRAGMENT_CHARS = 8  # so much of a secret is hidden even where the rest was cut off
+_FRAGMENT_CHARS = 8  # a part of a secret that is this long is masked too
 _SHORTEST_CHARS = 3  # hiding every "1" would hide no secret, and spoil the message
 
 
 class Secret(NamedTuple):
-    """Where a value lies in a text."""
+    """The position of a secret value in a text."""
 
     start: int
     end: int
@@ -61,7 +62,7 @@ class Secret(NamedTuple):
 
 
 def without_passwords(text: str) -> str:
-    """For a message that quotes a database's URL."""
+    """Masks the password in a message that quotes a database's URL."""
     literal = r"""(?!'?"\$\{\w+:\?\}")"""  # a launch command's reference must stay usable
     text = re.sub(rf"(:/+[^:/\s]*:){literal}.*@", r"\1***@", text)
     return re.sub(rf"(?i)(password=){literal}[^&\s]+", r"\1***", text)
@@ -70,14 +71,15 @@ def without_passwords(text: str) -> str:
 def is_key_like(name: str) -> bool:
     """Whether a flag or a variable, such as --api-key or HF_TOKEN, seems to take a secret."""
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "-", name).strip("-").lower()
-    return bool(re.search(f"{_ALWAYS}|{_LAST}", words)) and not re.search(_HARMLESS, words)
+    has_key_word = re.search(f"{_KEY_WORD_ANYWHERE}|{_KEY_WORD_AT_END}", words)
+    return bool(has_key_word) and not re.search(_HARMLESS_NAME, words)
 
 
 def _candidates(line: str) -> Iterator[Secret]:
-    for pattern in (*_NAMED, *_UNCONDITIONAL):
+    for pattern in (*_SECRET_IF_KEY_LIKE, *_ALWAYS_SECRET):
         for match in re.finditer(pattern, line):
             name = match.groupdict().get("name", "")
-            if pattern in _UNCONDITIONAL or is_key_like(name):
+            if pattern in _ALWAYS_SECRET or is_key_like(name):
                 yield Secret(*match.span("value"), name)
     assignment = re.compile(rf"(\w+)=({_SHELL_WORD})")
     for several in re.finditer(_ASSIGNMENTS, line):
@@ -101,7 +103,7 @@ def find_in_line(line: str) -> list[Secret]:
 
 
 def with_leaders(command: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each argument, with the earlier one that says what it is. That is usually the one before."""
+    """Pairs each argument with the flag or program that it belongs to, usually the one before."""
     leader = ""
     for argument in command:
         yield argument, leader
@@ -113,7 +115,7 @@ def with_leaders(command: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def find_in_argument(argument: str, previous: str) -> list[Secret]:
-    """The same in one argument of a command that no shell splits."""
+    """Like `find_in_line`, for one argument of a command that runs without a shell."""
     name, _, value = argument.partition("=")
     after_flag = re.fullmatch(r"-[\w.-]+", previous) and is_key_like(previous)
     if after_flag and argument and not re.match(_ANOTHER_FLAG, argument):
@@ -161,7 +163,7 @@ def secrets_of(command: Sequence[str], environment: Mapping[str, str]) -> list[s
 
 
 def _spellings(value: str) -> set[str]:
-    """As a program may print it: plainly, in JSON or in a URL, and line by line."""
+    """The ways that a program may print a value: plainly, in JSON or in a URL, and line by line."""
     data = value.encode(errors="replace")
     escaped = (json.dumps(value)[1:-1], quote(data, safe=""), quote_plus(data))
     return {value, *escaped, *map(str.strip, value.splitlines())}

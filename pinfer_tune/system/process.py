@@ -31,12 +31,12 @@ def rss_bytes() -> int:
 
 
 def resident_bytes_of(process: int) -> int:
-    """0 where the kernel does not say."""
+    """Another process's resident size, or 0 if the kernel does not report it."""
     return (_field("status", "VmRSS", process) or 0) * KIB
 
 
 def peak_bytes_of(process: int) -> int:
-    """The same."""
+    """Another process's peak resident size, or 0 if the kernel does not report it."""
     return (_field("status", "VmHWM", process) or 0) * KIB
 
 

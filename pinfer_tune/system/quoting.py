@@ -1,4 +1,4 @@
-"""Text that stays text: in a command that a user can paste, and in Markdown."""
+"""Quotes text for a shell command that a user can paste, and for Markdown."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pinfer_tune.system.progress import printable
 
 
 def system_bytes(text: str) -> bytes:
-    """As a path would be, or in UTF-8 where the locale has no way to write it."""
+    """Encodes text as a path is encoded, or as UTF-8 if the locale cannot represent it."""
     try:
         return os.fsencode(text)
     except UnicodeEncodeError:
@@ -19,7 +19,7 @@ def system_bytes(text: str) -> bytes:
 
 
 def _quoted(argument: str) -> str:
-    """For a shell, on one line: $'...' holds what a terminal would not show as it is."""
+    """Quotes for a shell, on one line. Unprintable characters are escaped inside $'...'."""
     with suppress(UnicodeError):
         if argument.isprintable() and argument.encode(sys.stdout.encoding):
             return shlex.quote(argument)

@@ -1,4 +1,4 @@
-"""Processes that time something, or load the machine, take turns, whoever started them."""
+"""A lock for the whole machine, so that processes that measure or load it take turns."""
 
 import fcntl
 import os
@@ -34,8 +34,8 @@ def _open(path: Path) -> int:
 
 
 @contextmanager
-def _held(name: str, before_waiting: Callable[[], None] | None) -> Iterator[None]:
-    """Without `before_waiting`, a lock that is taken raises BlockingIOError."""
+def _locked(name: str, before_waiting: Callable[[], None] | None) -> Iterator[None]:
+    """Waits for the lock. If `before_waiting` is None, raises BlockingIOError instead."""
     lock = _open(_path(name))
     try:
         try:
@@ -51,55 +51,57 @@ def _held(name: str, before_waiting: Callable[[], None] | None) -> Iterator[None
 
 
 def _holder() -> str | None:
-    """If nobody has the turn, the next in line is the one in the way: it may have been stopped."""
+    """Describes who has the turn, or else the next in line, which may have been stopped."""
     return describe_holder(_path("turn")) or describe_holder(_path("queue"))
 
 
 @contextmanager
 def turn_if_free() -> Iterator[str | None]:
-    """Never waits. Gives None with the turn, or else a description of the process that has it."""
+    """Takes the turn and yields None, or at once yields a description of who has it."""
     with ExitStack() as stack:
         holder = None
         try:
-            with _held("queue", None):
-                stack.enter_context(_held("turn", None))
+            with _locked("queue", None):
+                stack.enter_context(_locked("turn", None))
         except BlockingIOError:
-            holder = _holder() or _unseen_holder()
+            holder = _holder() or _unknown_holder()
         yield holder
 
 
-def _unseen_holder() -> str:
+def _unknown_holder() -> str:
     return f"the process that holds {_path('turn')}"
 
 
 class Turns:
-    """Tells the user, once for each holder, whom it waits for. A turn within a turn is free."""
+    """Waits for turns, and names each process that it waits for once. `take` may be nested."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
-        self._note, self._mine = note, False
-        self._named: set[str] = set()
+        self._note, self._holding = note, False
+        self._announced: set[str] = set()
         self.waited_s = 0.0
 
-    def _tell(self) -> None:
+    def _announce_holder(self) -> None:
         holder = _holder()
-        if holder in self._named or (self._named and not holder):  # its turn may just have ended
+        if holder in self._announced or (
+            self._announced and not holder
+        ):  # its turn may just have ended
             return
-        self._named.add(holder := holder or _unseen_holder())
+        self._announced.add(holder := holder or _unknown_holder())
         self._note(f"Waiting for {holder}, which is using this machine, so the two take turns.")
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        if self._mine:
+        if self._holding:
             yield
             return
         started = pauses.awake_s()
         with ExitStack() as stack:
             # The next in line holds the queue, so that whoever ends a turn cannot jump ahead.
-            with _held("queue", self._tell):
-                stack.enter_context(_held("turn", self._tell))
+            with _locked("queue", self._announce_holder):
+                stack.enter_context(_locked("turn", self._announce_holder))
             self.waited_s += pauses.awake_s() - started
-            self._mine = True
+            self._holding = True
             try:
                 yield
             finally:
-                self._mine = False
+                self._holding = False

@@ -26,7 +26,7 @@ from pinfer_tune.system.units import format_size
 T = TypeVar("T")
 
 _CLEAN_UP_S = 5
-_WATCH_EVERY_S = 0.1
+_POLL_EVERY_S = 0.1
 
 is_worker = False  # whether this process was started by `call`
 
@@ -38,14 +38,14 @@ def call(
     *,
     clean_up_s: float = _CLEAN_UP_S,
 ) -> T:
-    """Runs a picklable job. Its InputError is raised here; any other end is a RunError.
+    """Runs a picklable job. Its InputError is raised here; any other failure is a RunError.
 
     A job that is interrupted gets `clean_up_s` to end. One with a time-out gets no time, so it
     must write no files. A pause of either process does not count towards the time-out, and shows
     in `pauses.count`. A job that reads a store goes through `repair.call_worker` instead.
     """
-    # Not through PYTHONPATH, which the programs that it runs would inherit.
-    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
+    # sys.path goes in as arguments, since the programs that a job runs would inherit PYTHONPATH.
+    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.main()"
     command = [sys.executable, "-P", "-c", start, *filter(None, sys.path)]
     # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
     process = subprocess.Popen(
@@ -61,7 +61,7 @@ def call(
             pickle.dump((job, clean_up_s), process.stdin)
             process.stdin.flush()
         with pauses.watching():
-            _await_answer(process, timeout_s, max_rss_bytes)
+            _wait_for_answer(process, timeout_s, max_rss_bytes)
         answer = process.stdout.read()
     except BaseException:
         _end(process, clean_up_s if timeout_s == math.inf else 0)
@@ -81,27 +81,29 @@ def call(
     return cast(T, outcome)
 
 
-def _await_answer(process: subprocess.Popen[bytes], timeout_s: float, max_rss_bytes: float) -> None:
-    started = last_look = pauses.awake_s()
+def _wait_for_answer(
+    process: subprocess.Popen[bytes], timeout_s: float, max_rss_bytes: float
+) -> None:
+    started = last_poll = pauses.awake_s()
     assert process.stdout
-    while not select.select([process.stdout], [], [], _WATCH_EVERY_S)[0]:
+    while not select.select([process.stdout], [], [], _POLL_EVERY_S)[0]:
         if is_stopped(process.pid):
-            pauses.add(pauses.awake_s() - last_look)
-        last_look = pauses.awake_s()
-        if last_look - started > timeout_s:
+            pauses.add(pauses.awake_s() - last_poll)
+        last_poll = pauses.awake_s()
+        if last_poll - started > timeout_s:
             raise HangError(f"the worker gave no answer in {timeout_s:.0f} s")
         if max_rss_bytes < math.inf and (used := resident_bytes_of(process.pid)) > max_rss_bytes:
             raise OutOfMemoryError(f"the worker took {format_size(used)}, and was stopped")
 
 
-def _end(process: subprocess.Popen[bytes], patience_s: float) -> None:
+def _end(process: subprocess.Popen[bytes], wait_s: float) -> None:
     try:
         for pipe in (process.stdin, process.stdout):
             with suppress(BrokenPipeError):
                 assert pipe
                 pipe.close()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(patience_s)
+            process.wait(wait_s)
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # with anything that a plugin started
@@ -123,7 +125,7 @@ def _receive_job() -> tuple[Callable[[], object], float]:
     return job, clean_up_s
 
 
-def serve() -> None:
+def main() -> None:
     """The worker's side of `call`."""
     global is_worker
     is_worker = True
