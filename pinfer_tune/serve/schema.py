@@ -83,6 +83,8 @@ def _refusal(error: ValidationError) -> ApiError:
     param = "".join(steps).removeprefix(".")
     if first["type"] == "missing":
         complaint = "is required"
+    elif first["type"] == "too_short":
+        complaint = "must not be empty"
     else:
         complaint = str(cause or re.sub(r"^\w+ should", "must", first["msg"]))
     return ApiError(400, f"{param or 'the body'} {complaint}", param=param or None, code=code)
@@ -170,8 +172,10 @@ class _Request(_JsonObject):
     safety_identifier: str = ""
     prompt_cache_key: str = ""
 
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    temperature: Annotated[
+        float, Field(ge=0, le=2), _refused_with("must be a number from 0 to 2")
+    ] = 1
+    top_p: Annotated[float, Field(ge=0, le=1), _refused_with("must be a number from 0 to 1")] = 1
     seed: int | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
