@@ -19,11 +19,11 @@ from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.progress import Reporter
 
 _EXIT_CODES = {"regression": 1, "incomparable": 2}
-_STRICTLY_INCONCLUSIVE = 3
+_STRICT_INCONCLUSIVE_EXIT_CODE = 3
 
 
 def _check_output(path: Path) -> None:
-    """Fails now, not after the runs."""
+    """Fails before the runs if the file could not be written after them."""
     if path.exists() and not path.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
     if path.parent.is_file():
@@ -32,7 +32,7 @@ def _check_output(path: Path) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """A job's summary keeps what the step has already put there."""
+    """Replaces the file, unless it is GitHub's step summary, which is appended to."""
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
     if summary and path.is_file() and path.resolve() == Path(summary).resolve():
         content = b"\n".join(filter(None, [path.read_bytes(), content]))
@@ -113,10 +113,10 @@ def gate(
 
     Exits with 1 for a regression, and with 2 if the two cannot be compared.
     """
-    from pinfer_tune.gate import writing  # a deployed process goes without these
+    from pinfer_tune.gate import formatting  # imported late, to keep other commands small
     from pinfer_tune.gate.comparing import Options, compare
     from pinfer_tune.gate.live import Terms
-    from pinfer_tune.gate.operands import two_sides
+    from pinfer_tune.gate.operands import split_sides
 
     limits = Thresholds(*parse_thresholds(thresholds), timings=not counters_only)
     options = Options(
@@ -125,24 +125,24 @@ def gate(
     for path in filter(None, (junit, markdown)):
         _check_output(path)
     reporter = Reporter(enabled=True)
-    sides = two_sides([baseline, candidate, *more])
+    sides = split_sides([baseline, candidate, *more])
     found = compare(*sides, options, Terms(limits, time_s, reporter))
 
     if as_json:
         output.print_json(found.model_dump())
     else:
         if found.checks:
-            output.print_table(map(writing.row, found.checks), writing.HEADERS)
+            output.print_table(map(formatting.row, found.checks), formatting.HEADERS)
             click.echo()
-        for line in (*writing.remarks(found), writing.headline(found)):
+        for line in (*formatting.remarks(found), formatting.headline(found)):
             output.print_line(line)
     if junit:
-        _write(junit, writing.junit(found, strict=strict))
+        _write(junit, formatting.junit(found, strict=strict))
     if markdown:
-        _write(markdown, writing.markdown(found).encode())
+        _write(markdown, formatting.markdown(found).encode())
     code = _EXIT_CODES.get(found.verdict, 0)
     if found.verdict == "inconclusive" and strict:
-        code = _STRICTLY_INCONCLUSIVE
+        code = _STRICT_INCONCLUSIVE_EXIT_CODE
     elif found.verdict == "inconclusive":
         reporter.note("Warning: the gate is inconclusive, which only --strict makes a failure.")
     click.get_current_context().exit(code)

@@ -1,1 +1,1 @@
-"""Says whether a candidate is worse than a baseline, at a known rate of error."""
+"""The regression gate: is a candidate worse than a baseline? Start reading at comparing.py."""

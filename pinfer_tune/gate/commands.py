@@ -1,15 +1,15 @@
-"""`cmd:` operands, and running what the user typed. Only for a worker: see `watched`."""
+"""Compares two `cmd:` lines. This must run in a worker process, as `watched` explains."""
 
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from pinfer_tune.gate.judging import Judged
-from pinfer_tune.gate.live import Terms, in_sequence, race
-from pinfer_tune.gate.observed import Observed, Run, Timing
+from pinfer_tune.gate.live import Terms, Wanted, compare_live, one_after_the_other
+from pinfer_tune.gate.measurements import Measurement, Run, Timing
+from pinfer_tune.gate.result import Findings
 from pinfer_tune.measure.reading import Reading
 from pinfer_tune.results.launch import Launch
 from pinfer_tune.system.errors import InputError, RunError
@@ -40,51 +40,44 @@ class Metric:
         return cls(name, match[1].lower() == "higher", reading)
 
 
-def in_shell(line: str, environment: Mapping[str, str]) -> Launch:
-    return Launch(("sh", "-c", line), dict(environment))
-
-
-def failure_of(child: Child, reporter: Reporter) -> RunError:
-    """Also shows the end of its output."""
+def report_failure(child: Child, reporter: Reporter) -> RunError:
+    """Shows the end of a failed program's output, and returns the error to raise."""
     lines = [line for text in child.outputs() for line in text.splitlines()[-_SHOWN_LINES:]]
     for line in lines if len(lines) > 1 else ():
         reporter.note(f"| {child.masked(line).expandtabs()}")
     return child.failure()
 
 
-def execute(
-    name: str, launch: Launch, timeout_s: float, reporter: Reporter, metrics: Sequence[Metric] = ()
-) -> tuple[float, list[float]]:
-    """Its seconds, and what it printed for each metric."""
-    with watched(launch, Bounds(timeout_s), name) as child:
-        if child.process.wait():
-            raise failure_of(child, reporter)
-        elapsed_s, outputs = time.perf_counter() - child.started, child.outputs()
-    try:
-        return elapsed_s, [metric.reading.read(*outputs) for metric in metrics]
-    except RunError as error:
-        raise RunError(child.masked(str(error))) from None
-
-
-def _run(
-    launch: Launch,
-    metrics: Sequence[Metric],
-    reporter: Reporter,
-    _: Collection[str] | None,
+def run_shell(
+    name: str,
+    line: str,
+    environment: dict[str, str],
     timeout_s: float,
+    reporter: Reporter,
+    metrics: Sequence[Metric] = (),
 ) -> Run:
-    elapsed_s, values = execute("its command", launch, timeout_s, reporter, metrics)
-    found = {}
-    for metric, value in zip(metrics, values, strict=True):
+    """Runs a line in `sh`. The result has each metric that it printed, or else its wall time."""
+    with watched(Launch(("sh", "-c", line), environment), Bounds(timeout_s), name) as child:
+        if child.process.wait():
+            raise report_failure(child, reporter)
+        elapsed_s, outputs = time.perf_counter() - child.started, child.outputs()
+    run = {}
+    for metric in metrics:
+        try:
+            value = metric.reading.read(*outputs)
+        except RunError as error:
+            raise RunError(child.masked(str(error))) from None
         if value <= 0:
             raise RunError(f"{metric.name} is {value:g}, and a ratio needs more than 0")
-        found[metric.name] = Observed(Timing("value", value, metric.higher_is_better))
-    return found or {"command": Observed(Timing("time_s", elapsed_s))}
+        run[metric.name] = Measurement(Timing("value", value, metric.higher_is_better))
+    return run or {"command": Measurement(Timing("time_s", elapsed_s))}
 
 
-def compare_commands(lines: Sequence[str], metrics: Sequence[Metric], terms: Terms) -> Judged:
+def compare_commands(lines: Sequence[str], metrics: Sequence[Metric], terms: Terms) -> Findings:
+    def run(line: str, _: Wanted, timeout_s: float) -> Run:
+        # A command may be pinfer-tune itself, which must not wait for the lock that we hold.
+        environment = {LOCK_VARIABLE: locks}
+        return run_shell("its command", line, environment, timeout_s, terms.reporter, metrics)
+
     with TemporaryDirectory(prefix="pinfer-tune-gate-") as locks:
-        # A command may be pinfer-tune itself, which must not wait for the turn that we hold.
-        launches = (in_shell(line, {LOCK_VARIABLE: locks}) for line in lines)
-        sides = (partial(_run, launch, metrics, terms.reporter) for launch in launches)
-        return race(in_sequence(*sides), terms)
+        return compare_live(one_after_the_other(*(partial(run, line) for line in lines)), terms)

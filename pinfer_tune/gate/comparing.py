@@ -1,4 +1,8 @@
-"""Compares two operands in the way that suits their kind."""
+"""The gate's entry point: reads the two operands, and compares them as suits their kind.
+
+configs.py, commands.py and revisions.py run their operands through live.py, and saved.py compares
+earlier runs. All of them get their verdicts from checks.py.
+"""
 
 import math
 import shlex
@@ -8,12 +12,11 @@ from functools import partial
 
 from pinfer_tune.gate.commands import Metric, compare_commands
 from pinfer_tune.gate.configs import Config, compare_configs
-from pinfer_tune.gate.judging import Judged
 from pinfer_tune.gate.live import Terms
-from pinfer_tune.gate.operands import KINDS, Command, Operand, Revision, SavedRuns, operand, shown
-from pinfer_tune.gate.result import Comparison, overall
+from pinfer_tune.gate.operands import KINDS, Command, Operand, Revision, describe, parse_operand
+from pinfer_tune.gate.result import Comparison, Findings, worst_verdict
 from pinfer_tune.gate.revisions import compare_revisions
-from pinfer_tune.gate.unpaired import compare_saved
+from pinfer_tune.gate.saved import compare_saved
 from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.passwords import masked_command
@@ -22,7 +25,7 @@ from pinfer_tune.system.turns import Turns
 
 @dataclass(frozen=True)
 class Options:
-    """Each is for one kind of operand. Others ignore it, with a warning."""
+    """Each option is for one kind of operand. Other kinds ignore it, with a note."""
 
     build: str | None = None
     suite: str | None = None
@@ -30,18 +33,18 @@ class Options:
     metrics: Sequence[str] = ()
     drift: float | None = None
 
-    def idle(self, kind: type) -> list[str]:
-        given = {
-            "--build": self.build is not None and Revision,
-            "--suite": self.suite is not None and Revision,
-            "--serial": self.serial and Revision,
-            "--metric": bool(self.metrics) and Command,
-            "--drift": self.drift is not None and SavedRuns,
-        }
-        return [flag for flag, needs in given.items() if needs and needs is not kind]
+    def ignored_flags(self, kind: type) -> list[str]:
+        flags = [
+            ("--build", Revision, self.build is not None),
+            ("--suite", Revision, self.suite is not None),
+            ("--serial", Revision, self.serial),
+            ("--metric", Command, bool(self.metrics)),
+            ("--drift", list, self.drift is not None),
+        ]
+        return [flag for flag, its_kind, is_given in flags if is_given and its_kind is not kind]
 
 
-def _arguments(suite: str | None) -> list[str]:
+def _pytest_arguments(suite: str | None) -> list[str]:
     try:
         return shlex.split(suite or "")
     except ValueError as error:
@@ -49,9 +52,11 @@ def _arguments(suite: str | None) -> list[str]:
         raise InputError(f"--suite {typed!r} cannot be split into arguments: {error}") from error
 
 
-def _judge(baseline: Operand, candidate: Operand, options: Options, terms: Terms) -> Judged:
+def _compare_operands(
+    baseline: Operand, candidate: Operand, options: Options, terms: Terms
+) -> Findings:
     match baseline, candidate:
-        case SavedRuns(first), SavedRuns(second):
+        case list(first), list(second):
             return compare_saved(first, second, terms.thresholds, options.drift)
         case Config() as one, Config() as other:
             job = partial(compare_configs, one, other, terms)
@@ -59,7 +64,7 @@ def _judge(baseline: Operand, candidate: Operand, options: Options, terms: Terms
             metrics = [Metric.parse(spec) for spec in options.metrics]
             job = partial(worker.call, partial(compare_commands, (before, after), metrics, terms))
         case Revision(before), Revision(after):
-            suite = (before, after), options.build, _arguments(options.suite), options.serial
+            suite = (before, after), options.build, _pytest_arguments(options.suite), options.serial
             job = partial(worker.call, partial(compare_revisions, *suite, terms))
         case _:
             kinds = KINDS[type(baseline)], KINDS[type(candidate)]
@@ -71,19 +76,19 @@ def _judge(baseline: Operand, candidate: Operand, options: Options, terms: Terms
 def compare(
     baseline: Sequence[str], candidate: Sequence[str], options: Options, terms: Terms
 ) -> Comparison:
-    """Each side is a list of what the user named for it."""
+    """Each side is the list of arguments that the user gave for it."""
     if not 0 < terms.time_s < math.inf:
         raise InputError(f"the time must be more than 0, not {terms.time_s:g}")
     if not 0 <= (options.drift or 0) < math.inf:
         raise InputError(f"the drift must be 0 or more, not {options.drift:.1%}")
-    operands = operand(baseline), operand(candidate)
-    found, kind = _judge(*operands, options, terms), type(operands[0])
-    idle = [f"{flag} has no effect on {KINDS[kind]}." for flag in options.idle(kind)]
+    operands = parse_operand(baseline), parse_operand(candidate)
+    found, kind = _compare_operands(*operands, options, terms), type(operands[0])
+    ignored = [f"{flag} has no effect on {KINDS[kind]}." for flag in options.ignored_flags(kind)]
     return Comparison(
-        verdict=overall(found.checks),
-        baseline=shown(baseline),
-        candidate=shown(candidate),
+        verdict=worst_verdict(found.checks),
+        baseline=describe(baseline),
+        candidate=describe(candidate),
         checks=found.checks,
-        notes=[*idle, *found.notes],
+        notes=[*ignored, *found.notes],
         elapsed_s=found.elapsed_s,
     )

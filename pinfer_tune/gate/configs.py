@@ -1,6 +1,6 @@
-"""Tuned configs as operands: each is run as it would be deployed."""
+"""Compares two tuned configs. Each runs as it would be deployed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,9 +8,17 @@ from pathlib import Path
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.texts import builtin_texts
-from pinfer_tune.gate.judging import Judged
-from pinfer_tune.gate.live import ROLES, Side, Terms, blaming, in_sequence, race
-from pinfer_tune.gate.observed import Budgeted, Facts, Observed, Run, Timing
+from pinfer_tune.gate.live import (
+    ROLES,
+    RunSide,
+    Terms,
+    Wanted,
+    compare_live,
+    errors_of,
+    one_after_the_other,
+)
+from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Run, Timing
+from pinfer_tune.gate.result import Findings
 from pinfer_tune.gate.workload import Workload
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import Patience, time_here
@@ -41,29 +49,29 @@ class Config:
         return "pinfer-tune" if isinstance(self.tuned, Tuned) else self.tuned.backend
 
 
-def _engine_side(workload: Workload) -> Side:
+def _engine_side(workload: Workload) -> RunSide:
     quality = workload.quality()
 
-    def run(_: Collection[str] | None, timeout_s: float) -> Run:
+    def run(_: Wanted, timeout_s: float) -> Run:
         job = partial(time_here, workload.deployed.spec, workload.passage, Patience())
         measured = call_worker(job, timeout_s).measured
         timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
-        return {"decode": Observed(timing, workload.facts(measured, quality))}
+        return {"decode": Measurement(timing, workload.facts(measured, quality))}
 
     return run
 
 
 @dataclass(frozen=True)
-class _Checked:
-    """A runtime's config, with its quality measured."""
+class _RuntimeConfig:
+    """A config for another runtime, such as llama.cpp, with the result of its quality check."""
 
     tuned: RuntimeTuned
     program: Program
-    kl: float | None = None  # None for a lossless one
-    breach: str | None = None
+    kl: float | None = None  # None if the config is lossless
+    quality_failure: str | None = None
 
 
-def _checked(tuned: RuntimeTuned) -> _Checked:
+def _open_runtime(tuned: RuntimeTuned) -> _RuntimeConfig:
     try:
         runtime = registry.runtime(tuned.backend)
     except InputError as error:
@@ -81,43 +89,41 @@ def _checked(tuned: RuntimeTuned) -> _Checked:
     if unknown := {knob.name for knob in program.knobs} ^ values.keys():
         raise InputError(f"it does not fit this {program.name}, as to {min(unknown)}; tune again")
     try:
-        return _Checked(tuned, program, kl=program.check(values, Bounds(program.first_run_s)).kl)
+        return _RuntimeConfig(
+            tuned, program, kl=program.check(values, Bounds(program.first_run_s)).kl
+        )
     except WrongAnswerError as error:
-        return _Checked(tuned, program, breach=str(error))
+        return _RuntimeConfig(tuned, program, quality_failure=str(error))
 
 
-def _runtime_side(checked: _Checked, *, with_kl: bool) -> Side:
-    """`with_kl` is for both sides or neither, since a lossless side's budget counts too."""
-    program, breach, budgets = checked.program, checked.breach, {}
-    budget, values = checked.tuned.budget, checked.tuned.params.root
-    objective = checked.tuned.search.objective
-    if with_kl and not breach:
-        budgets["kl"] = Budgeted(value=checked.kl or 0, budget=kl_budget(budget.max_kl))
+def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> RunSide:
+    """If either side is lossy, both are `with_kl`, so that the two KL budgets are compared."""
+    budget, failure = config.tuned.budget, config.quality_failure
 
-    def run(_: Collection[str] | None, timeout_s: float) -> Run:
-        speed, held = program.run(values, Bounds(timeout_s), confirming=True), dict(budgets)
-        if budget.memory_bytes:
-            held["peak_rss_bytes"] = Budgeted(
-                value=speed.peak_rss_bytes, budget=budget.memory_bytes
-            )
-        facts = Facts(budgets=held)
-        if objective == "ttft" and speed.time_to_first_token_s:
-            timing = Timing("time_s", speed.time_to_first_token_s)
-            return {"first token": Observed(timing, facts, breach)}
-        return {"decode": Observed(Timing("tokens_per_s", speed.tokens_per_s, True), facts, breach)}
+    def run(_: Wanted, timeout_s: float) -> Run:
+        speed = config.program.run(config.tuned.params.root, Bounds(timeout_s), confirming=True)
+        budgets = {}
+        if with_kl and not failure:
+            budgets["kl"] = BudgetUse(value=config.kl or 0, budget=kl_budget(budget.max_kl))
+        if limit := budget.memory_bytes:
+            budgets["peak_rss_bytes"] = BudgetUse(value=speed.peak_rss_bytes, budget=limit)
+        name, timing = "decode", Timing("tokens_per_s", speed.tokens_per_s, higher_is_better=True)
+        if config.tuned.search.objective == "ttft" and speed.time_to_first_token_s:
+            name, timing = "first token", Timing("time_s", speed.time_to_first_token_s)
+        return {name: Measurement(timing, Facts(budgets=budgets), failure)}
 
     return run
 
 
-def _sides(configs: Sequence[Config], reporter: Reporter) -> list[Side]:
-    """Both decode the baseline's tokens."""
-    sides: list[Side] = []
-    runtimes: list[_Checked] = []
+def _sides(configs: Sequence[Config], reporter: Reporter) -> list[RunSide]:
+    """Measures each side's quality, once. On our engine, both decode the baseline's tokens."""
+    sides: list[RunSide] = []
+    runtimes: list[_RuntimeConfig] = []
     workload = None
     for role, config in zip(ROLES, configs, strict=True):
-        with blaming(role), reporter.task(f"Checking the {role}'s quality"):
+        with errors_of(role), reporter.task(f"Checking the {role}'s quality"):
             if isinstance(config.tuned, RuntimeTuned):
-                runtimes.append(_checked(config.tuned))
+                runtimes.append(_open_runtime(config.tuned))
                 continue
             deployed = deployment(config.path, Setup(), reporter, measured=True)
             workload = (
@@ -128,7 +134,7 @@ def _sides(configs: Sequence[Config], reporter: Reporter) -> list[Side]:
     return sides or [_runtime_side(one, with_kl=with_kl) for one in runtimes]
 
 
-def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Judged:
+def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Findings:
     if baseline.runner != candidate.runner:
         raise InputError(
             f"the baseline was tuned for {baseline.runner} and the candidate for "
@@ -139,4 +145,4 @@ def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Judged
             "the two were tuned for other weights "
             f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"
         )
-    return race(in_sequence(*_sides([baseline, candidate], terms.reporter)), terms)
+    return compare_live(one_after_the_other(*_sides([baseline, candidate], terms.reporter)), terms)

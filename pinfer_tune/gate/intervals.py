@@ -1,4 +1,4 @@
-"""Intervals for how much worse a candidate is, as the logarithm of a ratio."""
+"""Confidence intervals for how much slower a candidate is, as the logarithm of a ratio."""
 
 import math
 import statistics
@@ -7,18 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pinfer_tune.gate.observed import Timing
+from pinfer_tune.gate.measurements import Timing
+from pinfer_tune.gate.result import Verdict
 from pinfer_tune.measure.paired import student_t
 
-# The chance that any interval of a comparison misses, at any look. Benchmarks share it equally.
-# Half of each one's goes to the planned looks, and half to the look when time is up.
+# A live comparison computes its intervals several times, and each time is a "look". RISK is the
+# chance that any interval misses the true value at any look. The benchmarks share it equally, and
+# each spends half of its share on the planned looks, and half on the look when time is up.
 RISK = 0.05
 LOOKS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)  # in pairs
-_TRIMMED_FROM, _TRIMMED_PART = 10, 5
+_MIN_PAIRS_TO_TRIM, _TRIM_ONE_IN = 10, 5
 # Saved runs get one look. These are the chances that it reports a regression where every benchmark
 # is exactly at its threshold, and where nothing has changed, however noisy the machine is.
 SAVED_RISK, SAVED_RISK_IF_UNCHANGED = 0.05, 0.005
-_SPOILT = 0.6  # the slowest runs are outliers if the margin without them is under this share
+_OUTLIER_MARGIN = 0.6  # the slowest runs are outliers if dropping them shrinks the margin to this
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,17 @@ class Interval:
     centre: float
     margin: float
 
+    def verdict(self, threshold: float) -> Verdict:
+        limit = math.log1p(threshold)
+        low, high = self.centre - self.margin, self.centre + self.margin
+        if low > limit:
+            return "regression"
+        if high < -limit:
+            return "improved"
+        return "pass" if high <= limit else "inconclusive"
 
-def worsening(baseline: Timing, candidate: Timing) -> float:
+
+def log_slowdown(baseline: Timing, candidate: Timing) -> float:
     old, new = (candidate, baseline) if baseline.higher_is_better else (baseline, candidate)
     turns = [pair for pair in zip(old.turns, new.turns, strict=False) if min(pair) > 0]
     pairs = turns or [(old.value, new.value)]
@@ -39,7 +50,7 @@ def paired(logs: Sequence[float], benchmarks: int, *, last: bool) -> Interval:
     count = len(logs)
     if count < 2:
         return Interval(logs[0], math.inf)
-    cut = count // _TRIMMED_PART if count >= _TRIMMED_FROM else 0
+    cut = count // _TRIM_ONE_IN if count >= _MIN_PAIRS_TO_TRIM else 0
     kept = np.sort(logs)[cut : count - cut]
     winsorised = np.clip(logs, kept[0], kept[-1])
     error = math.sqrt(winsorised.var() * count / (len(kept) * (len(kept) - 1)))
@@ -48,7 +59,7 @@ def paired(logs: Sequence[float], benchmarks: int, *, last: bool) -> Interval:
 
 
 def _without_slowest(logs: Sequence[float], cut: int) -> tuple[float, float, int]:
-    """The mean of the others, its variance as Yuen estimates it, and its degrees of freedom."""
+    """The trimmed mean, its variance as Yuen estimates it, and its degrees of freedom."""
     kept = np.sort(logs)[: len(logs) - cut]
     squares = np.minimum(logs, kept[-1]).var() * len(logs)
     return float(kept.mean()), float(squares) / (len(kept) * (len(kept) - 1)), len(kept) - 1
@@ -61,7 +72,7 @@ def unpaired(
     threshold: float,
     drift: float,
 ) -> Interval:
-    """Welch's t, with one timing for each run. `drift` is what no run of one side can show.
+    """Welch's t, with one timing for each run, widened by the machine's `drift` between sides.
 
     A burst of load can spoil a whole run. If that is what widens the interval, the slowest fifth
     of each side is set aside.
@@ -73,11 +84,11 @@ def unpaired(
         return Interval(statistics.fmean(sides[1]) - statistics.fmean(sides[0]), math.inf)
 
     def welch(*, trimmed: bool) -> Interval:
-        old, new = (_without_slowest(logs, trimmed * len(logs) // _TRIMMED_PART) for logs in sides)
+        old, new = (_without_slowest(s, len(s) // _TRIM_ONE_IN if trimmed else 0) for s in sides)
         if not (variance := old[1] + new[1]):
             return Interval(new[0] - old[0], 0)
         degrees = round(1 / sum((part / variance) ** 2 / count for _, part, count in (old, new)))
-        degrees = min(degrees, 2 * min(old[2], new[2]))  # Welch's is too bold for two runs and ten
+        degrees = min(degrees, 2 * min(old[2], new[2]))  # Welch's is too high for unequal sides
         at_threshold, if_unchanged = (
             student_t(degrees, 1 - 2 * risk / benchmarks) * math.sqrt(variance)
             for risk in (SAVED_RISK, SAVED_RISK_IF_UNCHANGED)
@@ -85,6 +96,9 @@ def unpaired(
         return Interval(new[0] - old[0], max(at_threshold, if_unchanged - math.log1p(threshold)))
 
     found = welch(trimmed=False)
-    if fewest >= _TRIMMED_PART and (robust := welch(trimmed=True)).margin < _SPOILT * found.margin:
+    if (
+        fewest >= _TRIM_ONE_IN
+        and (robust := welch(trimmed=True)).margin < _OUTLIER_MARGIN * found.margin
+    ):
         found = robust
     return Interval(found.centre, math.hypot(found.margin, math.log1p(drift)))

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pinfer_tune.gate.benchmarking import Benchmarker
+    from pinfer_tune.gate.benchmarker import Benchmarker
 
 
 @pytest.fixture
 def pinfer_benchmark(benchmark: Any, pytestconfig: pytest.Config) -> "Benchmarker":
     """Benchmarks a tuned config or a backend with pytest-benchmark, and records its counters."""
-    from pinfer_tune.gate.benchmarking import Benchmarker
+    from pinfer_tune.gate.benchmarker import Benchmarker
 
     return Benchmarker(benchmark, pytestconfig.getoption("pinfer_timings_only", False))

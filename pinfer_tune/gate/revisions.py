@@ -1,4 +1,4 @@
-"""`git:` operands: a work tree, an environment and a build for each revision."""
+"""Compares two `git:` revisions. Each gets its own work tree, environment and build."""
 
 import os
 import re
@@ -11,24 +11,23 @@ import sysconfig
 import venv
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pinfer_tune.gate.commands import execute, in_shell
-from pinfer_tune.gate.judging import Judged, listed
-from pinfer_tune.gate.live import FIRST_RUN_S, ROLES, Terms, blaming, race
-from pinfer_tune.gate.suites import HELPER, Suite, run_pair
+from pinfer_tune.gate.checks import short_list
+from pinfer_tune.gate.commands import run_shell
+from pinfer_tune.gate.live import FIRST_RUN_TIMEOUT_S, ROLES, Terms, Wanted, compare_live, errors_of
+from pinfer_tune.gate.measurements import Run
+from pinfer_tune.gate.result import Findings
+from pinfer_tune.gate.suite_runner import PLUGIN_MODULE, Suite, run_together
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import LOCK_VARIABLE
 from pinfer_tune.targets.external.watching import last_words
 
 _INSTALL = "pip install --quiet --editable ."
-_HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")  # they name the user's checkout
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")  # a git hook sets these
 
 
 def _git(*arguments: str | Path) -> str:
@@ -42,7 +41,7 @@ def _git(*arguments: str | Path) -> str:
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
-def _commit(ref: str) -> str:
+def _resolve_commit(ref: str) -> str:
     try:
         return _git("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
     except InputError as error:
@@ -64,14 +63,14 @@ def _work_tree(commit: str, tree: Path) -> Iterator[None]:
 
 
 def _make_environment(folder: Path) -> dict[str, str]:
-    """What it lacks comes from our own, so the two sides share what neither has pinned."""
+    """Creates a virtual environment that falls back on our packages. Returns its variables."""
     has_pip = bool(find_spec("pip"))
     venv.create(folder, symlinks=True, with_pip=not has_pip)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     ours = [p for p in (site.getusersitepackages(), *site.getsitepackages()) if p in sys.path]
-    # By its name it is read last, after an editable install's own.
+    # The ~ makes Python read this file last, after the .pth of an editable install.
     (packages / "~inherited.pth").write_text(f"import site; list(map(site.addsitedir, {ours!a}))\n")
-    shutil.copy(Path(__file__).with_name("in_suite.py"), packages / f"{HELPER}.py")
+    shutil.copy(Path(__file__).with_name("suite_plugin.py"), packages / f"{PLUGIN_MODULE}.py")
     # The scripts on our PATH would run our own interpreter, and install into our environment.
     for script, module in (("pip", "pip"), ("pip3", "pip"), ("pytest", "pytest")):
         path, python = folder / "bin" / script, shlex.quote(str(folder / "bin" / "python"))
@@ -85,7 +84,7 @@ def _make_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _installed_from(checkout: Path) -> list[str]:
+def _modules_installed_from(checkout: Path) -> list[str]:
     """The top-level modules of what pip has installed from that folder, or from one in it."""
     start, names = f'"{checkout.as_uri()}', set()
     for found in distributions():
@@ -104,50 +103,46 @@ def _default_build(project: Path) -> str | None:
     return _INSTALL if (project / "setup.py").exists() else None
 
 
-@contextmanager
-def _built(
-    refs: Sequence[str], build: str | None, arguments: Sequence[str], reporter: Reporter
-) -> Iterator[tuple[list[Suite], list[str]]]:
-    """Each side, and notes."""
+def compare_revisions(
+    refs: Sequence[str], build: str | None, arguments: Sequence[str], serial: bool, terms: Terms
+) -> Findings:
+    """This must run in a worker process, as `watched` explains."""
     if not find_spec("pytest_benchmark"):
         raise InputError("git: operands need pytest-benchmark; install pinfer-tune's gate extra")
-    checkout, within = (_git("rev-parse", f"--show-{part}") for part in ("toplevel", "prefix"))
-    commits = [_commit(ref) for ref in refs]
+    checkout, subfolder = (_git("rev-parse", f"--show-{part}") for part in ("toplevel", "prefix"))
+    commits = [_resolve_commit(ref) for ref in refs]
     notes = [f"The baseline is commit {commits[0][:12]}, and the candidate {commits[1][:12]}."]
     if _git("status", "--porcelain", "--untracked-files=no"):
         notes.append("The checkout has changes that are not committed; neither side has them.")
-    installed = _installed_from(Path(checkout))
+    modules, reporter = _modules_installed_from(Path(checkout)), terms.reporter
     for name in _HOOK_VARIABLES:
         os.environ.pop(name, None)
-    with ExitStack() as stack:
-        scratch = stack.enter_context(
-            TemporaryDirectory(prefix="pinfer-tune-gate-", ignore_cleanup_errors=True)
-        )
-        sides: list[Suite] = []
+    suites: dict[str, Suite] = {}
+
+    def run_pair(wanted: Wanted, timeout_s: float, order: Sequence[str]) -> dict[str, Run]:
+        runs: dict[str, Run] = {}
+        for roles in [[role] for role in order] if serial else [order]:
+            runs |= run_together([suites[role] for role in roles], wanted, timeout_s, reporter)
+        return runs
+
+    scratch_folder = TemporaryDirectory(prefix="pinfer-tune-gate-", ignore_cleanup_errors=True)
+    with scratch_folder as scratch, ExitStack() as work_trees:
         # The folders' names are equally long, since the size of the environment can move a timing.
         for role, commit, folder in zip(ROLES, commits, "ab", strict=True):
             root = Path(scratch, folder).resolve()
-            with blaming(role), reporter.task(f"Building the {role}"):
-                stack.enter_context(_work_tree(commit, root / "tree"))
-                if not (project := root / "tree" / within).is_dir():
-                    raise InputError(f"it has no folder {within}")
+            with errors_of(role), reporter.task(f"Building the {role}"):
+                work_trees.enter_context(_work_tree(commit, root / "tree"))
+                if not (project := root / "tree" / subfolder).is_dir():
+                    raise InputError(f"it has no folder {subfolder}")
                 environment = _make_environment(root / "env") | {LOCK_VARIABLE: str(root)}
                 if line := _default_build(project) if build is None else build:
                     with chdir(project):
-                        execute("its build", in_shell(line, environment), FIRST_RUN_S, reporter)
-            sides.append(Suite(root, project, checkout, environment, arguments, installed))
-        yield sides, notes
-
-
-def compare_revisions(
-    refs: Sequence[str], build: str | None, arguments: Sequence[str], serial: bool, terms: Terms
-) -> Judged:
-    """Only for a worker."""
-    with _built(refs, build, arguments, terms.reporter) as (suites, notes):
-        # pytest-benchmark warms each benchmark up itself.
-        found = race(partial(run_pair, suites, serial, terms.reporter), terms, warm_up=False)
-    if skipped := suites[0].skipped & suites[1].skipped:
-        notes.append(f"Skipped on both sides, so not compared: {listed(sorted(skipped))}.")
+                        run_shell("its build", line, environment, FIRST_RUN_TIMEOUT_S, reporter)
+            suites[role] = Suite(role, root, project, checkout, environment, arguments, modules)
+        found = compare_live(run_pair, terms, warm_up=False)  # pytest-benchmark does its own
+    if skipped := suites["baseline"].skipped & suites["candidate"].skipped:
+        notes.append(f"Skipped on both sides, so not compared: {short_list(sorted(skipped))}.")
     if not found.checks:
         notes.append("If the baseline has benchmarks that did not run, name them with --suite.")
-    return replace(found, notes=[*notes, *found.notes])
+    found.notes = notes + found.notes
+    return found

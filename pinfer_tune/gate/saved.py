@@ -1,181 +1,162 @@
-"""Reads saved results: `bench --json`'s, pytest-benchmark's and llama-bench's."""
+"""Compares saved runs. Each file is from its own process, so several show the noise of runs."""
 
-import json
 import math
 import re
-import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from pinfer_tune.gate.observed import Amount, Budgeted, Facts, Observed, Run, Timing
-from pinfer_tune.gate.precision import SOURCE_FLOORS, packed_as
-from pinfer_tune.gate.pytest_results import benchmarks_of
-from pinfer_tune.measure.device import Device
-from pinfer_tune.measure.speed import BENCH_SCHEMA_VERSION
-from pinfer_tune.store.store import Conversion
+from pinfer_tune.gate import intervals
+from pinfer_tune.gate.checks import check_all, timing_check, timing_thresholds
+from pinfer_tune.gate.measurements import Benchmark, Measurement, group_by_benchmark
+from pinfer_tune.gate.result import Check, Findings
+from pinfer_tune.gate.saved_formats import SavedRun
+from pinfer_tune.gate.thresholds import Thresholds
+from pinfer_tune.measure.device import same_memory
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import check_version, validate
 
-_BLAS = re.compile(r"(?:(\w*BLAS|MKL|BLIS|NVPL|Accelerate), )?(.*)", re.DOTALL)  # then the CPU
-_LLAMA_TEST = ("model_type", "n_prompt", "n_gen", "n_depth")
-_LLAMA_RESULT = re.compile(r"test_time|(avg|stddev|samples)_.*")
-_FULL_CACHE_BITS = 16  # more gains nothing
-
-Speed = Annotated[Amount, Field(gt=0)]
-
-
-@dataclass(frozen=True)
-class Saved:
-    """One file, which is one run."""
-
-    path: Path
-    writer: str
-    date: str  # in UTC and ISO 8601, so that it sorts; empty where the file has none
-    run: Run
-    machine: Mapping[str, object]  # timings compare only where these agree
-    setting: Mapping[str, object]  # and where these do not, that is said
-
-    @property
-    def fingerprint(self) -> str:
-        """A copy has the same, however it was saved."""
-        return repr((self.date, sorted((name, one.timing) for name, one in self.run.items())))
+DEFAULT_DRIFT = 0.04
+_FREQUENCY = re.compile(r"\s*(?:@|at)?\s*[\d.]+\s*[GM]Hz", re.IGNORECASE)
+_TYPICAL_RISK_DIVISOR = 10  # a second test of the same runs may add only a little risk
+# Another instruction set rounds differently, which can send a few tokens to other experts.
+_ROUTING_COUNTERS, _MAX_ROUTING_CHANGE = ("read_bytes_per_token", "hit_rate"), 0.02
+_TOO_FEW = (
+    "one run cannot show the noise between runs; save five a side, or compare live, "
+    "or use --counters-only"
+)
+_NO_SPEED = "the runs were too short to give a speed"
+_UNCLEAR = "the runs vary too much to settle it; save more of them, or compare live"
 
 
-class _Bench(BaseModel):
-    label: str | None
-    device: Device
-    work: str
-    limits: dict[Literal["peak_rss_bytes", "kl", "error"], Amount]
-    tokens_per_s: Speed | None
-    hit_rate: Amount
-    read_bytes_per_token: Amount
-    peak_rss_bytes: int
-    kl: float | None
-    error: float | None
-    quant: str
-    conversion: Conversion | None = None
-    source_kl: Amount | None = None
-    source_error: Amount | None = None
-    datetime: str = ""
+def _differences(first: Mapping[str, Any], *others: Mapping[str, Any]) -> str:
+    found = []
+    for other in others:
+        for name, old in first.items():
+            new = other.get(name, old)
+            if name == "cpu":
+                old, new = (_FREQUENCY.sub("", str(cpu)).strip() for cpu in (old, new))
+            if not (same_memory(old, new) if name == "memory_bytes" else old == new):
+                found.append(f"{name}: {old} against {new}")
+    return "; ".join(dict.fromkeys(found))
 
 
-def _bench(content: Mapping[str, Any], path: Path) -> Saved:
-    check_version(content.get("schema_version"), BENCH_SCHEMA_VERSION, path)
-    found = validate(_Bench, content, path)
-    budgets = {
-        str(name): Budgeted(value=value, budget=limit)
-        for name, limit in found.limits.items()
-        if (value := getattr(found, name)) is not None
-    }
-    counted = {"read_bytes_per_token", "hit_rate", *SOURCE_FLOORS}
-    facts = Facts(
-        counters=found.model_dump(include=counted, exclude_none=True),
-        budgets=budgets,
-        work=found.work,
-        label=found.label,
-        packed=packed_as(found.quant, found.conversion),
-    )
-    timing = Timing("tokens_per_s", found.tokens_per_s or math.nan, higher_is_better=True)
-    run = {"decode": Observed(timing, facts)}
-    return Saved(path, "pinfer-tune bench", found.datetime, run, asdict(found.device), {})
-
-
-class _Cpu(BaseModel):
-    brand_raw: str | None = None
-    count: int | None = None
-
-
-class _MachineInfo(BaseModel):
-    machine: str | None = None
-    system: str | None = None
-    cpu: _Cpu = _Cpu()
-    node: str | None = None
-    python_implementation: str | None = None
-    python_version: str | None = None
-
-
-def _pytest_benchmark(content: Mapping[str, Any], path: Path) -> Saved:
-    info = validate(_MachineInfo, content.get("machine_info", {}), f"{path}: machine_info")
-    machine = {"cpu": info.cpu.brand_raw, "cores": info.cpu.count}
-    machine |= info.model_dump(include={"machine", "system"})
-    setting = info.model_dump(include={"node", "python_implementation", "python_version"})
-    date = str(content.get("datetime") or "")
-    return Saved(path, "pytest-benchmark", date, benchmarks_of(content, path), machine, setting)
-
-
-class _LlamaTest(BaseModel):
-    model_config = ConfigDict(protected_namespaces=())
-
-    cpu_info: str
-    gpu_info: str = ""
-    model_type: str
-    n_prompt: int
-    n_gen: int
-    n_depth: int = 0
-    type_k: str = "f16"
-    type_v: str = "f16"
-    test_time: str = ""
-    samples_ts: list[Speed] = Field(min_length=1)
-
-    @property
-    def name(self) -> str:
-        """As in llama-bench's own table."""
-        parts = [f"pp{self.n_prompt}"] * bool(self.n_prompt) + [f"tg{self.n_gen}"] * bool(
-            self.n_gen
-        )
-        return f"{self.model_type}::{'+'.join(parts)}" + f" @ d{self.n_depth}" * bool(self.n_depth)
-
-    @property
-    def timing(self) -> Timing:
-        return Timing("tokens_per_s", statistics.fmean(self.samples_ts), True, max(self.samples_ts))
-
-    @property
-    def cache_bits(self) -> float:
-        """The first number in the name of a type, such as f16 or q4_0, is its bits."""
-        numbers = (re.search(r"\d+", name) for name in (self.type_k, self.type_v))
-        return statistics.fmean(
-            min(int(number[0]), _FULL_CACHE_BITS) if number else _FULL_CACHE_BITS
-            for number in numbers
+def _require_one_tool(baseline: Sequence[SavedRun], candidate: Sequence[SavedRun]) -> None:
+    for first, *others in (baseline, candidate):
+        if odd := next((one for one in others if one.tool != first.tool), None):
+            raise InputError(f"{first.path} is from {first.tool}, but {odd.path} from {odd.tool}")
+    if baseline[0].tool != candidate[0].tool:
+        raise InputError(
+            f"the baseline is from {baseline[0].tool} and the candidate from {candidate[0].tool}"
         )
 
 
-def _llama_bench(rows: Sequence[dict[str, Any]], path: Path) -> Saved:
-    """Where a file has a test twice, the options that tell its rows apart join the name."""
-    tests, run = validate(list[_LlamaTest], rows, path), Run()
-    options = [key for key in rows[0] if key not in _LLAMA_TEST and not _LLAMA_RESULT.match(key)]
-
-    def varying(among: Sequence[dict[str, Any]]) -> list[str]:
-        return [key for key in options if len({json.dumps(row.get(key)) for row in among}) > 1]
-
-    alike: dict[str, list[dict[str, Any]]] = {}
-    for test, row in zip(tests, rows, strict=True):
-        alike.setdefault(test.name, []).append(row)
-    apart = {name: varying(among) for name, among in alike.items()}
-    for test, row in zip(tests, rows, strict=True):
-        told = ",".join(f"{key}={row.get(key)}" for key in apart[test.name])
-        if (name := test.name + f"[{told}]" * bool(told)) in run:
-            raise InputError(f"{path} has {name} twice")
-        run[name] = Observed(test.timing, cache_bits=test.cache_bits)
-    unshared = {"cpu_info", "gpu_info", *varying(rows)}
-    setting = {key: rows[0][key] for key in options if key not in unshared}
-    ((blas, cpu), *_) = _BLAS.findall(tests[0].cpu_info)
-    machine = {"cpu": cpu, "gpu": tests[0].gpu_info}
-    setting["BLAS"] = blas or "none"
-    return Saved(path, "llama-bench", tests[0].test_time, run, machine, setting)
+def _machine_mismatch(runs: Sequence[SavedRun]) -> str | None:
+    if not all(one.machine["cpu"] for one in runs):
+        return "a result does not name its processor, so it may be from another machine"
+    if differences := _differences(*(one.machine for one in runs)):
+        return f"the timings are from different machines ({differences})"
+    return None
 
 
-def parse_saved(content: Any, path: Path) -> Saved:
-    if isinstance(content, list) and content:
-        return _llama_bench(content, path)
-    if isinstance(content, dict) and {"benchmarks", "machine_info"} & content.keys():
-        return _pytest_benchmark(content, path)
-    if isinstance(content, dict) and {"work", "read_bytes_per_token"} & content.keys():
-        return _bench(content, path)
-    raise InputError(
-        f"{path} is no tuned config, and holds no results of `pinfer-tune bench --json`, "
-        "pytest-benchmark or `llama-bench -o json`"
-    )
+def _independent_runs(side: Sequence[SavedRun], other: Sequence[SavedRun]) -> list[SavedRun]:
+    """Drops copies of a run, and files that both sides name, since they add no evidence."""
+    theirs = {one.path.resolve() for one in other}
+    own = [one for one in side if one.path.resolve() not in theirs]
+    return list({one.fingerprint: one for one in own or side[:1]}.values())
+
+
+def _took_turns(baseline: Sequence[SavedRun], candidate: Sequence[SavedRun]) -> bool:
+    """Whether the runs' dates alternate, as in ABAB or ABBA. Then both saw the same drift."""
+    dates = [(one.date, side) for side, runs in enumerate((baseline, candidate)) for one in runs]
+    if not all(date for date, _ in dates):
+        return False
+    changes = sum(a[1] != b[1] for a, b in pairwise(sorted(dates)))
+    return changes >= max(len(baseline), len(candidate), 2)
+
+
+def _best_rounds(side: Sequence[Measurement]) -> list[Measurement]:
+    return [
+        replace(one, timing=replace(one.timing, value=one.timing.best or one.timing.value))
+        for one in side
+    ]
+
+
+def _timing_check(benchmark: Benchmark, threshold: float, benchmarks: int, drift: float) -> Check:
+    """Compares the runs' fastest rounds, which noise moves least, and also their typical ones."""
+
+    def check(sides: list[list[Measurement]], risk_shares: int) -> Check:
+        before, after = ([one.timing for one in side] for side in sides)
+        interval = intervals.unpaired(before, after, risk_shares, threshold, drift)
+        return timing_check(Benchmark(benchmark.name, *sides), interval, threshold, _UNCLEAR)
+
+    sides = [[one for one in side if not math.isnan(one.timing.value)] for side in benchmark.sides]
+    if not all(sides):
+        return benchmark.untimed(_NO_SPEED, "inconclusive")
+    typical = check(sides, benchmarks * _TYPICAL_RISK_DIVISOR)
+    if min(map(len, sides)) < 2:
+        return typical.model_copy(update={"reason": _TOO_FEW})
+    best = check([_best_rounds(side) for side in sides], benchmarks)
+    if typical.verdict == "regression" and best.verdict != "regression":
+        return typical.model_copy(update={"reason": "its typical round is slower, if not its best"})
+    return best
+
+
+def _excuse_rerouting(check: Check) -> Check:
+    is_small = abs(check.change or math.inf) <= _MAX_ROUTING_CHANGE
+    if check.metric in _ROUTING_COUNTERS and check.verdict != "pass" and is_small:
+        reason = "another instruction set may round, and so route, that differently"
+        return check.model_copy(update={"verdict": "inconclusive", "reason": reason})
+    return check
+
+
+def _describe_runs(role: str, runs: Sequence[SavedRun]) -> str:
+    if len(runs) == 1:
+        return f"The {role} has 1 run, {runs[0].path}."
+    return f"The {role} has {len(runs)} runs, from {runs[0].path} to {runs[-1].path}."
+
+
+def _benchmarks(*sides: Sequence[SavedRun]) -> dict[str, Benchmark]:
+    return group_by_benchmark(*([file.run for file in side] for side in sides))
+
+
+def compare_saved(
+    baseline: Sequence[SavedRun],
+    candidate: Sequence[SavedRun],
+    thresholds: Thresholds,
+    drift: float | None,
+) -> Findings:
+    _require_one_tool(baseline, candidate)
+    files = [*baseline, *candidate]
+    benchmarks = _benchmarks(baseline, candidate).values()
+    limits, mismatch = timing_thresholds(benchmarks, thresholds), _machine_mismatch(files)
+    is_timed = bool(limits) and not mismatch
+    before, after = _independent_runs(baseline, candidate), _independent_runs(candidate, baseline)
+
+    notes: list[str] = []
+    if len(files) > 2:
+        notes += _describe_runs("baseline", before), _describe_runs("candidate", after)
+    if copies := len(files) - len(before) - len(after):
+        notes.append(f"Left out of the timings, as copies or on both sides: {copies} of the files.")
+    if drift is None:
+        drift = 0 if _took_turns(before, after) else DEFAULT_DRIFT
+        if drift and is_timed and min(len(before), len(after)) > 1:
+            notes.append(
+                "The runs' dates do not show that the sides took turns, so each interval allows "
+                f"{drift:.0%} for the machine's drift."
+            )
+    if is_timed and (differences := _differences(*(one.settings for one in files))):
+        notes.append(f"The runs differ in {differences}.")
+
+    if mismatch:
+        timings = {one.name: one.untimed(mismatch) for one in benchmarks}
+    else:
+        timings = {
+            name: _timing_check(benchmark, limits[name], len(limits), drift)
+            for name, benchmark in _benchmarks(before, after).items()
+            if name in limits and all(benchmark.sides)
+        }
+    found = check_all(benchmarks, timings, thresholds)
+    if len({(one.machine.get("machine"), one.machine.get("isa")) for one in files}) > 1:
+        found.checks = [_excuse_rerouting(check) for check in found.checks]
+    return Findings(found.checks, notes + found.notes)

@@ -1,4 +1,4 @@
-"""A config of our engine on fixed tokens, and what it is held to beside its speed."""
+"""A config of our engine with the fixed tokens that it decodes, and its untimed results."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pinfer_tune.deploy.load import Deployment
 from pinfer_tune.deploy.options import Setup, max_loss
 from pinfer_tune.deploy.source_loss import source_loss
-from pinfer_tune.gate.observed import Budgeted, Facts
-from pinfer_tune.gate.precision import packed_as
+from pinfer_tune.gate.measurements import BudgetUse, Facts
+from pinfer_tune.gate.precision_checks import weight_precision
 from pinfer_tune.measure.quality import Quality, SourceLoss, allowed_loss, measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, LEAST_TOKENS, Measured, Passage
 from pinfer_tune.system.memo import digest
@@ -19,7 +19,7 @@ class Workload:
     deployed: Deployment
     setup: Setup
     passage: Passage
-    judged: Sequence[int]  # the text that quality is measured on
+    quality_tokens: Sequence[int]
 
     @classmethod
     def of(cls, deployed: Deployment, setup: Setup, tokens: int | None = None) -> "Workload":
@@ -33,16 +33,16 @@ class Workload:
     def quality(self) -> Quality:
         spec = self.deployed.spec
         reference = self.deployed.prepared.reference(spec.params)
-        return measure_quality(spec, reference, self.judged, len(self.passage.tokens))
+        return measure_quality(spec, reference, self.quality_tokens, len(self.passage.tokens))
 
     def source_loss(self, reporter: Reporter) -> SourceLoss:
-        """Where it can no longer be measured, a tuned config still has its store's."""
+        """If the model's file is gone, this falls back on the loss that tuning recorded."""
         loss, tuned = source_loss(self.deployed.prepared, reporter), self.deployed.tuned
         if tuned and loss == SourceLoss():
             return SourceLoss(**tuned.measured.model_dump(include=set(asdict(loss))))
         return loss
 
-    def counted(self, read_bytes_per_token: float, hit_rate: float) -> Facts:
+    def counter_facts(self, read_bytes_per_token: float, hit_rate: float) -> Facts:
         prepared = self.deployed.prepared
         manifest = prepared.store.manifest
         loss = self.source_loss(Reporter())
@@ -52,27 +52,27 @@ class Workload:
             counters=counters
             | {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate},
             work=digest(manifest.weights, self.passage.tokens),
-            packed=packed_as(manifest.quant, manifest.conversion),
+            packed=weight_precision(manifest.quant, manifest.conversion),
             label=prepared.label(self.deployed.spec.params),
         )
 
     def _max_loss(self) -> float:
-        """The one that was asked for, or else the tuned one."""
+        """The quality budget that the user gave, or else the one that the config was tuned for."""
         model, tuned = self.deployed.prepared.store.architecture, self.deployed.tuned
         name = "max_kl" if model.transformer else "max_error"
         if tuned and getattr(self.setup, name) is None:
             return float(getattr(tuned.budget, name))
         return max_loss(self.setup, model)
 
-    def budgets(self, peak_rss_bytes: int, quality: Quality) -> dict[str, Budgeted]:
-        most = allowed_loss(quality, self._max_loss(), lossy=self.deployed.spec.params.lossy)
+    def budgets(self, peak_rss_bytes: int, quality: Quality) -> dict[str, BudgetUse]:
+        allowed = allowed_loss(quality, self._max_loss(), lossy=self.deployed.spec.params.lossy)
         memory_bytes = self.deployed.prepared.memory_bytes
         return {
-            "peak_rss_bytes": Budgeted(value=peak_rss_bytes, budget=memory_bytes),
-            "error" if quality.kl is None else "kl": Budgeted(value=quality.loss, budget=most),
+            "peak_rss_bytes": BudgetUse(value=peak_rss_bytes, budget=memory_bytes),
+            "error" if quality.kl is None else "kl": BudgetUse(value=quality.loss, budget=allowed),
         }
 
     def facts(self, measured: Measured, quality: Quality) -> Facts:
-        counted = self.counted(measured.read_bytes_per_token, measured.hit_rate)
+        counted = self.counter_facts(measured.read_bytes_per_token, measured.hit_rate)
         budgets = self.budgets(measured.peak_rss_bytes, quality)
         return counted.model_copy(update={"budgets": budgets})

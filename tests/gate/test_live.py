@@ -14,8 +14,8 @@ from support import COMMAND, cli, is_running, refusal, started, wait_until
 
 from pinfer_tune import InputError, compare
 from pinfer_tune.gate import intervals, live
-from pinfer_tune.gate.observed import Budgeted, Facts, Observed, Timing
-from pinfer_tune.gate.result import overall
+from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Timing
+from pinfer_tune.gate.result import worst_verdict
 from pinfer_tune.gate.thresholds import Thresholds, parse_thresholds
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.quoting import shell_line
@@ -41,7 +41,7 @@ class Machine:
             self.now += 1
             self.order.append((role, wanted))
             return {
-                name: Observed(Timing("time_s", cost * noise(self)), facts())
+                name: Measurement(Timing("time_s", cost * noise(self)), facts())
                 for name, cost in costs.items()
                 if wanted is None or name in wanted
             }
@@ -59,12 +59,14 @@ def machine(monkeypatch):
 
 def race(baseline, candidate, *thresholds, time_s=60, timings=True):
     limits = Thresholds(*parse_thresholds(thresholds), timings=timings)
-    return live.race(live.in_sequence(baseline, candidate), live.Terms(limits, time_s, Reporter()))
+    return live.compare_live(
+        live.one_after_the_other(baseline, candidate), live.Terms(limits, time_s, Reporter())
+    )
 
 
 def verdicts(machine, before, after, noise, runs):
     sides = machine.side("a", before, noise), machine.side("b", after, noise)
-    return Counter(overall(race(*sides).checks) for _ in range(runs))
+    return Counter(worst_verdict(race(*sides).checks) for _ in range(runs))
 
 
 def normal(machine):
@@ -127,7 +129,7 @@ def test_one_pair_settles_nothing(machine):
 def test_counters_and_budgets_need_no_statistics(machine):
     def facts(read_bytes, hit_rate, peak):
         counters = {"read_bytes": read_bytes, "hit_rate": hit_rate}
-        return lambda: Facts(counters=counters, budgets={"peak": Budgeted(value=peak, budget=10)})
+        return lambda: Facts(counters=counters, budgets={"peak": BudgetUse(value=peak, budget=10)})
 
     def judge(*values, thresholds=()):
         sides = (machine.side("", {"x": 1}, facts=facts(*v)) for v in ((10**9, 0.5, 5), values))

@@ -8,8 +8,7 @@ import pytest
 
 from pinfer_tune import compare
 from pinfer_tune.gate import intervals
-from pinfer_tune.gate.judging import timing_verdict
-from pinfer_tune.gate.observed import Timing
+from pinfer_tune.gate.measurements import Timing
 
 
 def busy_run(chance, cost):
@@ -82,7 +81,7 @@ def regression_rate(noise, slowdown, runs=(5, 5), trials=1000):
             for cost, count in zip((1, slowdown), runs, strict=True)
         )
         interval = intervals.unpaired(before, after, benchmarks=1, threshold=0.05, drift=0)
-        found += timing_verdict(interval, 0.05) == "regression"
+        found += interval.verdict(0.05) == "regression"
     return found / trials
 
 

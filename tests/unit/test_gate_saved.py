@@ -292,7 +292,7 @@ def test_a_result_that_cannot_be_used_says_why(save, edit, words):
 )
 def test_a_threshold_names_benchmarks_or_metrics(setting, timing, counter):
     limits, name = Thresholds(*parse_thresholds([setting])), "t.py::test_a[x=1]"
-    assert (limits.of_timing(name, "time_s"), limits.of_exact(name, "reads")) == (timing, counter)
+    assert (limits.for_timing(name, "time_s"), limits.for_exact(name, "reads")) == (timing, counter)
 
 
 def test_every_output_has_every_verdict_and_names_stay_text(real, save_runs, tmp_path):

@@ -1,4 +1,4 @@
-"""What the `pinfer_benchmark` fixture does."""
+"""The object that the `pinfer_benchmark` fixture gives to a test."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.residency import Counters
-from pinfer_tune.gate.observed import EXTRA_INFO_KEY, Facts
+from pinfer_tune.gate.measurements import EXTRA_INFO_KEY, Facts
 from pinfer_tune.gate.workload import Workload
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Accelerator
@@ -33,7 +33,7 @@ class Benchmarker:
     """Each method runs one benchmark, and returns the counters that it recorded."""
 
     def __init__(self, benchmark: Any, timings_only: bool) -> None:
-        """The gate asks for `timings_only` once it has what is measured untimed."""
+        """The gate sets `timings_only` after two runs, to skip measuring quality and memory."""
         self._benchmark, self._timings_only = benchmark, timings_only
 
     def _record(self, facts: Facts) -> dict[str, float]:
@@ -71,7 +71,7 @@ class Benchmarker:
         counters = self._benchmark.pedantic(run, setup=warm_up, rounds=rounds)
         opened.clear()
         gc.collect()
-        facts = workload.counted(counters.read_bytes / passage.timed, counters.hit_rate)
+        facts = workload.counter_facts(counters.read_bytes / passage.timed, counters.hit_rate)
         if not self._timings_only:  # pytest's own memory is no part of the budget
             peak_bytes = measure(deployed.spec, passage).peak_rss_bytes
             budgets = workload.budgets(peak_bytes, workload.quality())
@@ -89,21 +89,16 @@ class Benchmarker:
         density: float = 1,
         memory_bytes: int = 512 * MIB,
     ) -> dict[str, float]:
-        """A token through one synthetic FFN layer, of which a scattered `density` is needed.
+        """Times a token through a synthetic FFN layer, using a scattered `density` of its neurons.
 
         The layers rotate through `memory_bytes`, so that the processor's cache cannot help.
         """
         backend = registry.backend(name)
-        for kind, value, able in (
-            (
-                f"precision of {name}",
-                quant,
-                set(backend.capabilities.quants) & {*get_args(Precision)},
-            ),
-            (f"record of {name}", record, set(backend.capabilities.records)),
-        ):
-            if value not in able:
-                raise unknown(kind, value, sorted(able))
+        quants = set(backend.capabilities.quants) & set(get_args(Precision))
+        if quant not in quants:
+            raise unknown(f"precision of {name}", quant, sorted(quants))
+        if record not in backend.capabilities.records:
+            raise unknown(f"record of {name}", record, sorted(backend.capabilities.records))
         if hidden < 1 or neurons < 1 or neurons % BLOCK or not 0 < density <= 1:
             raise InputError(
                 f"hidden must be 1 or more, neurons a multiple of {BLOCK}, "
@@ -117,10 +112,5 @@ class Benchmarker:
         layers = FfnLayers(backend, layout, native.allocate(np.uint8, size), threads)
         weight_bytes = self._benchmark(layers.masked(layout.record_neurons, density))
         emulated = f", {name} emulated on the CPU" if processor and processor.kind == "cpu" else ""
-        return self._record(
-            Facts(
-                counters={"weight_bytes": weight_bytes},
-                work=digest(hidden, neurons, density),
-                label=f"synthetic, FFN-only{emulated}",
-            )
-        )
+        work, label = digest(hidden, neurons, density), f"synthetic, FFN-only{emulated}"
+        return self._record(Facts(counters={"weight_bytes": weight_bytes}, work=work, label=label))

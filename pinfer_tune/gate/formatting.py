@@ -1,6 +1,7 @@
-"""A comparison as table rows, Markdown and JUnit XML."""
+"""Formats a comparison as table rows, as Markdown and as JUnit XML."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import get_args
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -10,11 +11,11 @@ from pinfer_tune.system.quoting import markdown_table, markdown_text
 from pinfer_tune.system.units import format_size
 
 HEADERS = ("benchmark", "metric", "baseline", "candidate", "worse by", "limit", "verdict")
-_MARKDOWN_ROWS = 200  # a pull request's comment holds 65,536 characters
+_MAX_MARKDOWN_ROWS = 200  # a pull request's comment holds 65,536 characters
 _WORST_FIRST = get_args(Verdict)[::-1]
 
 
-def _value(metric: str, value: float | None) -> str:
+def _format_value(metric: str, value: float | None) -> str:
     if value is None:
         return "-"
     if "bytes" in metric and value >= 0:
@@ -28,32 +29,37 @@ def _value(metric: str, value: float | None) -> str:
     return f"{value:.4g}" if value < 1e4 else f"{value:.0f}"
 
 
-def _change(check: Check) -> str:
+def _format_change(check: Check) -> str:
     if check.change is None:
         return "-"
-    if check.kind == "counter":  # the least change counts, so it must show
+    if check.kind == "counter":  # even the smallest change fails, so it must be visible
         percent = f"{check.change:+.0%}" if check.change >= 1 else f"{check.change * 100:+.3g}%"
         return percent if check.change else "0"
     interval = f" ({check.low:+.1%} to {check.high:+.1%})" if check.low is not None else ""
     return f"{check.change:+.1%}{interval}"
 
 
-def _limit(check: Check) -> str:
+def _format_limit(check: Check) -> str:
     if check.threshold is None:
         return "-"
     if check.budget is not None:
-        return _value(check.metric, check.budget * (1 + check.threshold))
-    return (
-        "exact"
-        if check.kind == "counter" and not check.threshold
-        else f"{check.threshold * 100:g}%"
-    )
+        return _format_value(check.metric, check.budget * (1 + check.threshold))
+    if check.kind == "counter" and not check.threshold:
+        return "exact"
+    return f"{check.threshold * 100:g}%"
 
 
 def row(check: Check) -> list[str]:
-    values = [_value(check.metric, value) for value in (check.baseline, check.candidate)]
-    metric = check.metric.removesuffix("_s") if check.metric == "time_s" else check.metric
-    return [check.benchmark, metric, *values, _change(check), _limit(check), check.verdict]
+    values = [_format_value(check.metric, value) for value in (check.baseline, check.candidate)]
+    metric = "time" if check.metric == "time_s" else check.metric
+    return [
+        check.benchmark,
+        metric,
+        *values,
+        _format_change(check),
+        _format_limit(check),
+        check.verdict,
+    ]
 
 
 def headline(comparison: Comparison) -> str:
@@ -62,34 +68,34 @@ def headline(comparison: Comparison) -> str:
     return f"Verdict: {comparison.verdict} ({tally or 'no checks'})"
 
 
-def remarks(comparison: Comparison) -> list[str]:
-    """Each reason once, with what it is about, and then the notes."""
-    about: dict[str, list[Check]] = {}
+def remarks(comparison: Comparison) -> Iterator[str]:
+    """Each distinct reason, with the checks that it applies to, and then the notes."""
+    checks_by_reason: dict[str, list[Check]] = {}
     for check in comparison.checks:
         if check.reason:
-            about.setdefault(check.reason, []).append(check)
-    reasons = [
-        f"{first.benchmark}, {first.metric}{f', and {len(more)} more' * bool(more)}: {reason}."
-        for reason, (first, *more) in about.items()
-    ]
-    return [*reasons, *comparison.notes]
+            checks_by_reason.setdefault(check.reason, []).append(check)
+    for reason, (first, *others) in checks_by_reason.items():
+        more = f", and {len(others)} more" if others else ""
+        yield f"{first.benchmark}, {first.metric}{more}: {reason}."
+    yield from comparison.notes
 
 
 def markdown(comparison: Comparison) -> str:
     checks = sorted(comparison.checks, key=lambda check: _WORST_FIRST.index(check.verdict))
-    sides = f"Baseline: {comparison.baseline}", f"Candidate: {comparison.candidate}"
-    left_out = [f"{n} more checks are left out." for n in [len(checks) - _MARKDOWN_ROWS] if n > 0]
-    lines = (*sides, *left_out, *remarks(comparison))
+    lines = [f"Baseline: {comparison.baseline}", f"Candidate: {comparison.candidate}"]
+    if len(checks) > _MAX_MARKDOWN_ROWS:
+        lines.append(f"{len(checks) - _MAX_MARKDOWN_ROWS} more checks are left out.")
+    lines += remarks(comparison)
     parts = [
         f"### {headline(comparison)}",
-        markdown_table(HEADERS, map(row, checks[:_MARKDOWN_ROWS])) if checks else "",
+        markdown_table(HEADERS, map(row, checks[:_MAX_MARKDOWN_ROWS])) if checks else "",
         "\n".join(f"- {markdown_text(line)}" for line in lines),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def junit(comparison: Comparison, *, strict: bool) -> bytes:
-    """A case for each check. What is inconclusive is skipped, or with `strict` a failure."""
+    """One test case for each check. An inconclusive one is skipped, or fails if `strict`."""
     tags = {"regression": "failure", "incomparable": "error"}
     tags["inconclusive"] = "failure" if strict else "skipped"
     nothing = Check(benchmark="gate", metric="checks", kind="timing", verdict="incomparable")
