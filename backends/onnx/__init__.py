@@ -6,8 +6,7 @@ from importlib.util import find_spec
 from pinfer_tune.backends.onnx.sizes import BATCH, GRAPH_BYTES, graph_neurons
 
 from pinfer_tune.hooks.backend import EVERYTHING
-from pinfer_tune.plugin import ClusterCompute, Layout, Processor, hookimpl
-from pinfer_tune.system.errors import InputError
+from pinfer_tune.plugin import ClusterCompute, InputError, Layout, Processor, hookimpl
 
 
 class OnnxBackend:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-from pinfer_tune.backends.onnx.graph import graph
-from pinfer_tune.backends.onnx.providers import chosen_provider, ort_values, session
+from pinfer_tune.backends.onnx.graph import build_graph
+from pinfer_tune.backends.onnx.providers import chosen_provider, open_session, ort_values
 from pinfer_tune.backends.onnx.sizes import BATCH, graph_neurons
 
 from pinfer_tune.model.weight_types import Bytes, Floats, pad
@@ -15,10 +15,10 @@ from pinfer_tune.system.native import allocate
 
 
 @contextmanager
-def _allocating() -> Iterator[None]:
+def _raising_memory_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the runtime tells a full device from other faults only in words
+    except Exception as error:  # only its message tells a full device from other faults
         if any(words in str(error).lower() for words in ("bad_alloc", "failed to allocate")):
             raise MemoryError(str(error)) from error
         raise
@@ -27,16 +27,16 @@ def _allocating() -> Iterator[None]:
 class _Graph:
     """Some neurons, compiled for each number of tokens."""
 
-    def __init__(self, layout: Layout, records: Bytes, shapes: set[int]) -> None:
+    def __init__(self, layout: Layout, records: Bytes, batch_sizes: set[int]) -> None:
         parts = {name: x for name, x in vars(layout.unpack(records)).items() if x is not None}
         self.neurons = len(parts["up"])
-        # A mapping of their own: among the heap's temporaries, they would leave holes.
+        # The weights get their own memory mapping, since they would fragment the heap.
         kept = allocate(np.float32, len(parts), self.neurons, layout.hidden)
         np.stack(list(parts.values()), out=kept)
         weights, provider = ort_values(dict(zip(parts, kept, strict=True))), chosen_provider()[0]
         self._sessions = {
-            tokens: session(provider, graph(layout, self.neurons, tokens), weights)
-            for tokens in shapes
+            tokens: open_session(provider, build_graph(layout, self.neurons, tokens), weights)
+            for tokens in batch_sizes
         }
         # Any other provider has compiled its own copies, and the budget has room for only those.
         self._weights = weights if provider.uses_weights_in_place else None
@@ -55,28 +55,22 @@ class _Graph:
 
 class Compute:
     def __init__(self, layout: Layout, max_tokens: int) -> None:
-        self._layout, self._step = layout, graph_neurons(layout)
-        self._shapes = {1, BATCH} if max_tokens > 1 else {1}
+        self._layout, self._graph_neurons = layout, graph_neurons(layout)
+        self._batch_sizes = {1, BATCH} if max_tokens > 1 else {1}
         self._pinned: list[list[_Graph]] = []
 
     def pin(self, records: Bytes) -> int:
-        size = self._layout.bytes_of(self._step)
-        with _allocating():
-            self._pinned.append(
-                [
-                    _Graph(self._layout, records[at : at + size], self._shapes)
-                    for at in range(0, len(records), size)
-                ]
-            )
+        size = self._layout.bytes_of(self._graph_neurons)
+        pieces = (records[at : at + size] for at in range(0, len(records), size))
+        with _raising_memory_error():
+            self._pinned.append([_Graph(self._layout, one, self._batch_sizes) for one in pieces])
         return len(self._pinned)
 
     def submit(self, task: Task, clusters: Clusters) -> None:
-        layout, step = self._layout, self._step
+        layout, step = self._layout, self._graph_neurons
         for handle in sorted(set(clusters[:, 0].tolist())):
-            graphs, (_, offsets, firsts, counts) = (
-                self._pinned[handle - 1],
-                clusters[clusters[:, 0] == handle].T,
-            )
+            graphs = self._pinned[handle - 1]
+            _, offsets, firsts, counts = clusters[clusters[:, 0] == handle].T
             within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
             places = (offsets // layout.record_bytes * layout.record_neurons).repeat(counts)
             ids = np.full((len(graphs), step), -1)
@@ -85,16 +79,16 @@ class Compute:
                 self._add(task, graphs[index], ids[index, : graphs[index].neurons])
 
     def _add(self, task: Task, compiled: _Graph, ids: NDArray[np.int64]) -> None:
-        """`ids` has each of the graph's neurons in the layer, or -1 if it was not submitted."""
+        """`ids` has the index in the layer of each of the graph's neurons; -1 if not submitted."""
         scales = task.scales[: task.tokens, ids // self._layout.expert_neurons] * (ids >= 0)
         if task.mask is not None:
             scales *= task.mask[: task.tokens, ids]
         biases = np.zeros(len(ids), np.float32) if task.biases is None else task.biases[ids]
-        users = np.flatnonzero(scales.any(axis=1))
-        for some in (users[at : at + BATCH] for at in range(0, len(users), BATCH)):
-            with _allocating():
-                outputs = compiled.run(task.inputs[some], scales[some], biases, task.threshold)
-            task.outputs[some] += outputs
+        active_tokens = np.flatnonzero(scales.any(axis=1))
+        for batch in (active_tokens[at : at + BATCH] for at in range(0, len(active_tokens), BATCH)):
+            with _raising_memory_error():
+                outputs = compiled.run(task.inputs[batch], scales[batch], biases, task.threshold)
+            task.outputs[batch] += outputs
 
     def wait(self) -> None:
         pass  # submit has done the work, on the scheduler's thread for it

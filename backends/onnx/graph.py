@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from pinfer_tune.plugin import Layout
 
 _OPSET, _IR_VERSION = 17, 8
-_STEEP = 1e4  # half precision holds it
+_STEP_SLOPE = 1e4  # as steep as half precision safely allows
 
 
 class _Builder:
@@ -53,23 +53,23 @@ def _above(op: _Builder, a: str, minus_threshold: str) -> str:
     size = op("Add", op("Relu", a), op("Relu", op("Mul", a, -1.0)))
     step = op("Add", size, minus_threshold)
     for _ in range(2):
-        step = op("Clip", op("Mul", step, _STEEP), 0.0, 1.0)
+        step = op("Clip", op("Mul", step, _STEP_SLOPE), 0.0, 1.0)
     return step
 
 
 @cache
-def graph(layout: Layout, neurons: int, tokens: int) -> bytes:
-    """`scales` is each neuron's, and 0 where it is masked or was not submitted."""
+def build_graph(layout: Layout, neurons: int, tokens: int) -> bytes:
+    """The input `scales` has a value per neuron, which is 0 if it is masked or not submitted."""
     op, hidden = _Builder(), layout.hidden
 
-    def inward(name: str) -> str:
+    def project(name: str) -> str:
         return op("Gemm", "inputs", op.weights(name, neurons, hidden), transB=1)
 
-    gate = op("Add", inward("gate" if layout.gated else "up"), "biases")
+    gate = op("Add", project("gate" if layout.gated else "up"), "biases")
     a = _activate(op, layout.activation, gate)
     a = op("Mul", a, op("Mul", _above(op, a, "minus_threshold"), "scales"))
     if layout.gated:
-        up = inward("up")
+        up = project("up")
         a = op("Mul", a, op("Relu", up) if layout.activation == "drelu" else up)
     outputs = op("MatMul", a, op.weights("down", neurons, hidden))
 
@@ -80,12 +80,12 @@ def graph(layout: Layout, neurons: int, tokens: int) -> bytes:
         "minus_threshold": (1, 1),
         outputs: (tokens, hidden),
     }
-    *taken, given = (
+    *graph_inputs, graph_output = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
         for name, shape in shapes.items()
     )
     model = helper.make_model(
-        helper.make_graph(op.nodes, "ffn", taken, [given], op.constants),
+        helper.make_graph(op.nodes, "ffn", graph_inputs, [graph_output], op.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )

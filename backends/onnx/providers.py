@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,15 +13,14 @@ from typing import Any, Literal
 
 import numpy as np
 import onnxruntime as ort
-from pinfer_tune.backends.onnx.graph import graph
-from pinfer_tune.backends.onnx.registration import plugin_devices
+from pinfer_tune.backends.onnx.graph import build_graph
 
 from pinfer_tune.model.weight_types import Floats
-from pinfer_tune.plugin import Layout, Processor
-from pinfer_tune.system.errors import InputError, unknown
+from pinfer_tune.plugin import InputError, Layout, Processor
+from pinfer_tune.system.errors import unknown
 
 _VARIABLE, _SUFFIX = "PINFER_TUNE_ONNX_PROVIDER", "ExecutionProvider"
-_FATAL_ONLY = 4  # the exception says the rest
+_FATAL_ONLY = 4  # a log level; other errors reach us as exceptions
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Provider:
     name: str
     kind: Literal["npu", "cpu", "unknown"]
     options: Mapping[str, str]
-    plugin: str = ""  # the module that brings it, where it is no part of onnxruntime's build
+    plugin: str = ""  # the module that supplies it, if it is not built into onnxruntime
     device: Any = field(default=None, repr=False)  # of a plugin, once that is registered
 
     @property
@@ -39,7 +39,7 @@ class Provider:
 
     @property
     def uses_weights_in_place(self) -> bool:
-        """Any other compiles its own copy, even where a CPU emulates its device."""
+        """Every other provider compiles its own copy, even when a CPU emulates its device."""
         return self.name == "CPU"
 
 
@@ -55,7 +55,7 @@ _PROVIDERS = (  # the best first
 )
 
 
-def session(
+def open_session(
     provider: Provider, model: bytes, weights: Mapping[str, Any], profile: Path | None = None
 ) -> Any:
     """`weights` are OrtValues. The CPU uses them in place, so the caller keeps them alive."""
@@ -78,30 +78,32 @@ def session(
     return ort.InferenceSession(model, options, providers=wanted, enable_fallback=False)
 
 
-def ort_values(arrays: Mapping[str, Floats | None]) -> dict[str, Any]:
-    return {
-        name: ort.OrtValue.ortvalue_from_numpy(array)
-        for name, array in arrays.items()
-        if array is not None
-    }
+def ort_values(arrays: Mapping[str, Floats]) -> dict[str, Any]:
+    return {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
 
 
-def _ran_on(provider: Provider) -> set[str]:
-    """The providers that the runtime's own profile names, for a small graph of our kind."""
+def _providers_that_ran(provider: Provider) -> set[str]:
+    """Runs a small graph, and returns the providers that ONNX Runtime's profile names."""
     size = 32
-    model = graph(Layout("f16", "tile", "silu", True, size, 1, size), size, 1)
+    model = build_graph(Layout("f16", "tile", "silu", True, size, 1, size), size, 1)
     weights = ort_values({name: np.eye(size, dtype=np.float32) for name in ("gate", "up", "down")})
     with TemporaryDirectory() as folder:
-        opened = session(provider, model, weights, Path(folder, "profile"))
+        opened = open_session(provider, model, weights, Path(folder, "profile"))
         opened.run(None, {one.name: np.ones(one.shape, np.float32) for one in opened.get_inputs()})
         events = json.loads(Path(opened.end_profiling()).read_bytes())
     named = (event.get("args", {}).get("provider") for event in events)
     return {name.removesuffix(_SUFFIX) for name in named if name}
 
 
-def _on_its_device(provider: Provider, *, named: bool) -> Provider:
+def _with_plugin_device(provider: Provider, *, named: bool) -> Provider:
     """Without an NPU, a plugin may offer to emulate one on the CPU. That is used only if named."""
-    devices = plugin_devices(provider.plugin, provider.name + _SUFFIX)
+    name = provider.name + _SUFFIX
+    if not any(device.ep_name == name for device in ort.get_ep_devices()):
+        # It can be registered only once, and QNN takes the name that is given here as its own.
+        library = import_module(provider.plugin).get_library_path()
+        ort.register_execution_provider_library(name, library)
+    offered = [device for device in ort.get_ep_devices() if device.ep_name == name]
+    devices = {one.device.type.name.lower(): one for one in reversed(offered)}  # the first wins
     if "npu" in devices:
         return replace(provider, device=devices["npu"])
     if named and "cpu" in devices:
@@ -109,18 +111,18 @@ def _on_its_device(provider: Provider, *, named: bool) -> Provider:
     raise InputError("its plugin finds no NPU")
 
 
-def _tried(provider: Provider, *, named: bool) -> Provider | str:
+def _try_provider(provider: Provider, *, named: bool) -> Provider | str:
     """The provider, ready for use, or else why it cannot run the graph."""
     try:
-        ready = _on_its_device(provider, named=named) if provider.plugin else provider
-        ran = _ran_on(ready)
+        ready = _with_plugin_device(provider, named=named) if provider.plugin else provider
+        ran = _providers_that_ran(ready)
     except Exception as error:  # the runtime's errors have no class in common
         return " ".join(str(error).split())
     return ready if ran == {provider.name} else f"the graph ran on {' and '.join(sorted(ran))}"
 
 
-def _installed() -> list[Provider]:
-    """A plugin stands in for the built-in provider of its name."""
+def _installed_providers() -> list[Provider]:
+    """A plugin takes the place of the built-in provider that has the same name."""
     found: dict[str, Provider] = {}
     for provider in _PROVIDERS:
         if provider.name not in found and provider.is_installed:
@@ -130,14 +132,14 @@ def _installed() -> list[Provider]:
 
 @cache
 def chosen_provider() -> tuple[Provider, Processor]:
-    """The best that runs a whole graph, or the one that the user names."""
+    """The provider that the user names, or else the best one that runs a whole graph."""
     wanted = os.environ.get(_VARIABLE, "").strip().lower().removesuffix(_SUFFIX.lower())
     names = {provider.name.lower(): provider.name for provider in _PROVIDERS}
     if wanted and wanted not in names:
         raise unknown(_VARIABLE, wanted, names)
     failures: list[str] = []
-    for candidate in (one for one in _installed() if wanted in ("", one.name.lower())):
-        provider = _tried(candidate, named=bool(wanted))
+    for candidate in (one for one in _installed_providers() if wanted in ("", one.name.lower())):
+        provider = _try_provider(candidate, named=bool(wanted))
         if isinstance(provider, str):
             failures.append(f"{candidate.name}: {provider}")
             continue

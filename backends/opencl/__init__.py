@@ -5,8 +5,7 @@ from importlib.util import find_spec
 from pinfer_tune.backends.opencl.geometry import WORK_GROUP_SIZES, Geometry
 
 from pinfer_tune.hooks.backend import EVERYTHING
-from pinfer_tune.plugin import Capabilities, ClusterCompute, Layout, Processor, hookimpl
-from pinfer_tune.system.errors import InputError
+from pinfer_tune.plugin import Capabilities, ClusterCompute, InputError, Layout, Processor, hookimpl
 
 
 class OpenclBackend:

@@ -17,19 +17,21 @@ from pinfer_tune.model.weight_types import BLOCK, Bytes
 from pinfer_tune.plugin import SLOTS, Clusters, Task
 from pinfer_tune.system.units import round_up
 
-_LEAST_GROUP = 16
+_MIN_GROUP = 16
 _SLICE_NEURONS = 64  # a slice with fewer would write more than it reads
-_FULL = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_DEVICE_FULL = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 _FULL_OR_FAULT = "OUT_OF_RESOURCES"  # where no kernel runs, it can only mean full
 
 
 @contextmanager
-def _allocating(*also: str) -> Iterator[None]:
+def _raising_memory_error(*more_codes: str) -> Iterator[None]:
     """Drivers may allocate at a buffer's first use, so any call can find the device full."""
     try:
         yield
     except cl.Error as error:
-        if any(error.code == getattr(cl.status_code, name) for name in (*_FULL, *also)):
+        if any(
+            error.code == getattr(cl.status_code, name) for name in (*_DEVICE_FULL, *more_codes)
+        ):
             raise MemoryError(str(error)) from error
         raise
 
@@ -57,7 +59,7 @@ class _Kernels:
     def __init__(self, geometry: Geometry, group: int, batch: int) -> None:
         device = chosen_device()
         most = min(device.max_work_group_size, device.max_work_item_sizes[0])
-        while group > _LEAST_GROUP:
+        while group > _MIN_GROUP:
             with suppress(cl.Error):  # some compilers refuse a group that they cannot fit
                 kernels = _build(geometry, group, batch) if group <= most else []
                 if kernels and all(_fits(kernel, group) for kernel in kernels):
@@ -77,14 +79,12 @@ class Compute:
         self._prefill = (
             _Kernels(geometry, group, BATCH) if geometry.max_tokens > 1 else self._decode
         )
-        with _allocating(_FULL_OR_FAULT):
+        with _raising_memory_error(_FULL_OR_FAULT):
             self._queue = cl.CommandQueue(context())
+            sizes = geometry.argument_floats, geometry.factor_floats, geometry.partial_floats
             self._arguments, self._factors, self._partials = (
-                cl.Buffer(context(), cl.mem_flags.READ_WRITE, 4 * floats)
-                for floats in (
-                    geometry.argument_floats, geometry.factor_floats, geometry.partial_floats,
-                )
-            )  # fmt: skip
+                cl.Buffer(context(), cl.mem_flags.READ_WRITE, 4 * floats) for floats in sizes
+            )
         self._staged = np.zeros(geometry.argument_floats, np.float32)
         self._sums = np.zeros((geometry.max_tokens, geometry.width), np.float32)
         # A phone's largest buffer can be smaller than a layer.
@@ -98,7 +98,7 @@ class Compute:
         return [self._buffer(records[at : at + size]) for at in range(0, len(records), size)]
 
     def _buffer(self, records: Bytes) -> Any:
-        with _allocating(_FULL_OR_FAULT):
+        with _raising_memory_error(_FULL_OR_FAULT):
             buffer = cl.Buffer(context(), cl.mem_flags.READ_ONLY, records.nbytes)
             cl.enqueue_copy(self._queue, buffer, records)
         return buffer
@@ -114,64 +114,64 @@ class Compute:
                 self._compute(task, self._pinned[handle - 1], some)
                 continue
             sizes = some[:, 3] // self._layout.record_neurons * self._layout.record_bytes
-            lent = [task.slots[at : at + size] for at, size in zip(some[:, 1], sizes, strict=True)]
+            borrowed = [
+                task.slots[at : at + size] for at, size in zip(some[:, 1], sizes, strict=True)
+            ]
             some[:, 1] = np.cumsum(sizes) - sizes
-            self._compute(task, self._upload(np.concatenate(lent)), some)
+            self._compute(task, self._upload(np.concatenate(borrowed)), some)
 
-    def _records(self, task: Task, clusters: Clusters) -> NDArray[np.uint32]:
-        """[records, (place, first neuron)], less those that the mask drops for every token."""
+    def _record_list(self, task: Task, clusters: Clusters) -> NDArray[np.uint32]:
+        """[records, (offset, first neuron)], without those that the mask drops for every token."""
         width, size = self._layout.record_neurons, self._layout.record_bytes // UNIT
         counts = clusters[:, 3] // width
         before = counts.cumsum() - counts
         steps = np.array([size, width])
         starts = clusters[:, 1:3] // (UNIT, 1) - before[:, None] * steps
-        listed = starts.repeat(counts, axis=0) + np.arange(counts.sum())[:, None] * steps
+        record_list = starts.repeat(counts, axis=0) + np.arange(counts.sum())[:, None] * steps
         if task.mask is not None:
             kept = np.asarray(task.mask[: task.tokens].reshape(task.tokens, -1, width).any((0, 2)))
-            listed = listed[kept[listed[:, 1] // width]]
-        return np.asarray(listed, np.uint32)
+            record_list = record_list[kept[record_list[:, 1] // width]]
+        return np.asarray(record_list, np.uint32)
 
-    def _stage(self, task: Task, listed: NDArray[np.uint32]) -> tuple[list[int], int]:
-        """Lays a call's arguments out in one array. Gives their places, and its length."""
+    def _stage(self, task: Task, record_list: NDArray[np.uint32]) -> tuple[list[int], int]:
+        """Copies a call's arguments into one array. Returns their offsets and the total length."""
         tokens, staged, width = task.tokens, self._staged, self._geometry.width
         inputs = staged[: tokens * width].reshape(tokens, width)
         inputs[:, : self._layout.hidden], inputs[:, self._layout.hidden :] = task.inputs[:tokens], 0
         if self._geometry.interleaved:
             inputs[:] = inputs.reshape(-1, PANEL, BLOCK).swapaxes(1, 2).reshape(tokens, width)
         mask = None if task.mask is None else task.mask[:tokens]
-        places, end = [], inputs.size
-        for array in (listed, task.scales[:tokens], mask, task.biases, task.floors):
-            places.append(0 if array is None else end)
+        offsets, end = [], inputs.size
+        for array in (record_list, task.scales[:tokens], mask, task.biases, task.floors):
+            offsets.append(0 if array is None else end)
             if array is not None:
                 staged[end:].view(np.uint8)[: array.nbytes] = array.reshape(-1).view(np.uint8)
                 end += round_up(array.nbytes, 8) // 4
-        return places, end
+        return offsets, end
 
     def _compute(self, task: Task, buffers: list[Any], clusters: Clusters) -> None:
-        listed = self._records(task, clusters)
+        record_list = self._record_list(task, clusters)
         if len(buffers) == 1:
-            self._launch(task, buffers[0], listed)
+            self._launch(task, buffers[0], record_list)
             return
-        homes, listed[:, 0] = np.divmod(listed[:, 0], self._buffer_bytes // UNIT)
+        buffer_indices, record_list[:, 0] = np.divmod(record_list[:, 0], self._buffer_bytes // UNIT)
         for index, buffer in enumerate(buffers):
-            self._launch(task, buffer, listed[homes == index])
+            self._launch(task, buffer, record_list[buffer_indices == index])
 
-    def _launch(self, task: Task, records: Any, listed: NDArray[np.uint32]) -> None:
-        if not len(listed):
+    def _launch(self, task: Task, records: Any, record_list: NDArray[np.uint32]) -> None:
+        if not len(record_list):
             return
-        self.wait()  # for the buffers
+        self.wait()  # the previous launch is still using the buffers
         geometry, queue, tokens = self._geometry, self._queue, task.tokens
-        kernels, neurons = (
-            self._decode if tokens == 1 else self._prefill,
-            len(listed) * self._layout.record_neurons,
-        )
+        kernels = self._decode if tokens == 1 else self._prefill
+        neurons = len(record_list) * self._layout.record_neurons
         group, batches = kernels.group, round_up(tokens, kernels.batch) // kernels.batch
         slices = max(min(SLICE_ROWS // tokens, neurons // _SLICE_NEURONS), 1)
-        places, end = self._stage(task, listed)
-        call = np.array([tokens, len(listed), slices, *places], np.uint32)
+        offsets, end = self._stage(task, record_list)
+        call = np.array([tokens, len(record_list), slices, *offsets], np.uint32)
         common = (records, self._arguments, call)
 
-        with _allocating():
+        with _raising_memory_error():
             sent = cl.enqueue_copy(queue, self._arguments, self._staged[:end], is_blocking=False)
             grid = (round_up(neurons, PANEL) // PANEL * group, batches)
             kernels.activate(
@@ -190,7 +190,7 @@ class Compute:
         if not self._running:
             return
         (task, done, _), self._running = self._running, None
-        with _allocating():
+        with _raising_memory_error():
             done.wait()
         sums = self._sums[: task.tokens]
         if self._geometry.interleaved:

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import pyopencl as cl
 
-from pinfer_tune.plugin import Processor
-from pinfer_tune.system.errors import InputError
+from pinfer_tune.plugin import InputError, Processor
 
 _VARIABLE = "PINFER_TUNE_OPENCL_DEVICE"
 # These run on the CPU, and can call themselves a GPU or an accelerator.
@@ -40,19 +39,19 @@ def _devices() -> list[Any]:
     return [d for d in found if d.available and d.compiler_available and d.endian_little]
 
 
-def _merit(device: Any) -> tuple[bool, bool, bool, int]:
+def _preference(device: Any) -> tuple[bool, bool, bool, int]:
     found = processor_of(device)
     return found.kind == "gpu", found.kind != "cpu", not found.shares_memory, device.global_mem_size
 
 
 @cache
 def chosen_device() -> Any:
-    """The best of those whose name has the user's words: a discrete GPU, with the most memory."""
+    """Of the devices that the variable allows, prefers the discrete GPU with the most memory."""
     devices, wanted = _devices(), os.environ.get(_VARIABLE, "").strip().lower()
     if not devices:
         raise InputError(_NO_DRIVER)
     if named := [device for device in devices if wanted in processor_of(device).name.lower()]:
-        return max(named, key=_merit)
+        return max(named, key=_preference)
     names = "; ".join(processor_of(device).name for device in devices)
     raise InputError(f"no device has {_VARIABLE}={wanted!r} in its name; there are: {names}")
 

@@ -1,4 +1,4 @@
-"""The sizes that the kernels are built with, and those of their buffers. ffn.cl has the terms."""
+"""The kernels' compile-time sizes and their buffer sizes. ffn.cl defines the terms."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +9,9 @@ from pinfer_tune.plugin import Layout
 from pinfer_tune.system.units import round_up
 
 WORK_GROUP_SIZES = (64, 128, 256)  # the first is a whole number of warps or waves on any GPU
-UNIT = 16  # bytes
+UNIT = 16  # offsets into the records count in this many bytes
 BATCH = 4  # tokens of a prompt that share a read of the weights
-SLICE_ROWS = 128  # down is cut into slices until they make so many rows, to fill a large GPU
+SLICE_ROWS = 128  # to fill a large GPU, down is sliced until slices x tokens reaches this
 
 _COLS = {"f16": 2, "q8_0": 4, "q4_0": 8}
 
@@ -79,6 +79,6 @@ class Geometry:
 
     @property
     def scratch_bytes(self) -> int:
-        """Both sides' together, since they may be the same memory."""
+        """The host's and the device's buffers together, since they may share one memory."""
         on_host = self.argument_floats + 2 * self.max_tokens * self.width
         return 4 * (on_host + self.argument_floats + self.factor_floats + self.partial_floats)

@@ -15,7 +15,7 @@ from pinfer_tune.system.progress import printable
 from pinfer_tune.system.units import format_size
 
 
-def _matching(entries: list[catalog.Entry], name: str, root: Path) -> list[catalog.Entry]:
+def _entries_named(entries: list[catalog.Entry], name: str, root: Path) -> list[catalog.Entry]:
     names = (name, str(Path(name).resolve()) if name else None)
     found = [e for e in entries if name in ("all", e.name) or (e.model and e.model in names)]
     if not found and name != "all":
@@ -34,7 +34,7 @@ def _why_only_copy(folder: Path) -> str | None:
     return None
 
 
-def _confirm(root: Path, entries: list[catalog.Entry]) -> None:
+def _confirm_deletion(root: Path, entries: list[catalog.Entry]) -> None:
     """Asks about every store that could not be packed again, before any store is deleted."""
     for entry in entries:
         if not (reason := _why_only_copy(root / entry.name)):
@@ -49,7 +49,7 @@ def _confirm(root: Path, entries: list[catalog.Entry]) -> None:
 @click.command()
 @click.option(
     "--delete",
-    "doomed",
+    "to_delete",
     multiple=True,
     metavar="NAME",
     help="Delete a store, a model's stores, or `all`. Repeats.",
@@ -57,7 +57,7 @@ def _confirm(root: Path, entries: list[catalog.Entry]) -> None:
 @click.option("--yes", is_flag=True, help="Delete even the only copy of a model, without asking.")
 @store_dir_option
 @json_option
-def cache(doomed: tuple[str, ...], yes: bool, store_dir: Path | None, as_json: bool) -> None:
+def cache(to_delete: tuple[str, ...], yes: bool, store_dir: Path | None, as_json: bool) -> None:
     """List the packed stores, or delete some.
 
     A deleted store is packed again when it is next needed. Where its model is gone or has other
@@ -66,10 +66,10 @@ def cache(doomed: tuple[str, ...], yes: bool, store_dir: Path | None, as_json: b
     root = catalog.root_of(store_dir)
     entries = catalog.entries(root)
     deleted = list(
-        dict.fromkeys(entry for name in doomed for entry in _matching(entries, name, root))
+        dict.fromkeys(entry for name in to_delete for entry in _entries_named(entries, name, root))
     )
     if not yes:
-        _confirm(root, deleted)
+        _confirm_deletion(root, deleted)
     for entry in deleted:
         catalog.delete(root, entry.name)
     kept = [entry for entry in entries if entry not in deleted]

@@ -30,12 +30,14 @@ _SWEEP_BYTES, _SWEEPS = 512 * MIB, 9
 
 
 def _runs_on(found: Sighting) -> str:
-    size = found.processor and not found.emulated and found.processor.memory_bytes
-    memory = f", with {format_size(size)}" if size else ""
-    return f"unavailable: {found.unavailable}" if found.unavailable else f"{found.runs_on}{memory}"
+    if found.unavailable:
+        return f"unavailable: {found.unavailable}"
+    if found.processor and found.processor.memory_bytes and not found.emulated:
+        return f"{found.runs_on}, with {format_size(found.processor.memory_bytes)}"
+    return str(found.runs_on)
 
 
-def _speeds(root: Path, threads: int) -> dict[str, Any]:
+def _measure_speeds(root: Path, threads: int) -> dict[str, Any]:
     click.get_current_context().with_resource(Turns(Reporter(enabled=True).note).take())
     with scratch_file(root) as file:
         reads = [asdict(speed) for speed in storage_table(file)]
@@ -72,7 +74,7 @@ def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
     """Show the backends, and measure this device's memory and storage."""
     device, available = this_device(), available_memory()
     backends, failures = survey(list(registry.backends())), registry.failures()
-    speeds = {} if quick else _speeds(catalog.root_of(store_dir), device.cores)
+    speeds = {} if quick else _measure_speeds(catalog.root_of(store_dir), device.cores)
     if as_json:
         output.print_json(
             {

@@ -36,7 +36,7 @@ _HEADERS = (
 def _row(result: KernelResult, emulated: bool) -> tuple[object, ...]:
     share, gain = result.share, result.over_dense
     return (
-        result.backend + " (emulated)" * emulated,
+        f"{result.backend} (emulated)" if emulated else result.backend,
         result.quant,
         result.kernel,
         result.cluster_size or "-",
@@ -50,7 +50,8 @@ def _row(result: KernelResult, emulated: bool) -> tuple[object, ...]:
 def _print_pruning(results: list[PruningResult]) -> None:
     def row(result: PruningResult) -> list[str]:
         found = "never" if result.break_even is None else f"{result.break_even:.0%}"
-        found += " or less" * (result.break_even == SPARSITIES[0])
+        if result.break_even == SPARSITIES[0]:
+            found += " or less"
         gains = (f"{gain.ratio:.2f}x" for gain in result.over_dense)
         return [result.backend, result.format, *gains, found]
 
@@ -71,7 +72,7 @@ def _check_memory(memory_bytes: int, quants: tuple[Quant, ...], shape: Shape) ->
         raise InputError(f"--memory is more than the {format_size(available)} that is free")
 
 
-def _choose(names: tuple[str, ...]) -> dict[str, Sighting]:
+def _choose_backends(names: tuple[str, ...]) -> dict[str, Sighting]:
     for name in names:
         registry.installed(name)
     sightings = survey(names or list(registry.backends()))
@@ -80,22 +81,23 @@ def _choose(names: tuple[str, ...]) -> dict[str, Sighting]:
     return {one.name: one for one in sightings if names or not (one.unavailable or one.emulated)}
 
 
-def _timed(
-    found: Sighting,
-    quants: tuple[Quant, ...],
-    terms: tuple[Shape, int, int, float],
-    reporter: Reporter,
+def _time_backend(
+    found: Sighting, quants: tuple[Quant, ...], shape: Shape, memory_bytes: int, time_s: float
 ) -> list[KernelResult]:
-    """A backend that is wrong has no speed."""
+    """Checks its answers first, since a wrong backend's speed means nothing."""
+    reporter, cores = Reporter(enabled=True), this_device().cores
     backend, results = registry.backend(found.name), []
-    able = backend.capabilities
-    targets = [(backend, quant) for quant in quants if quant in able.quants]
+    capabilities = backend.capabilities
+    targets = [(backend, quant) for quant in quants if quant in capabilities.quants]
     with reporter.task(f"Timing {found.name}") as update:
-        layouts = [ffn_layout(q, record, terms[0]) for _, q in targets for record in able.records]
+        layouts = [
+            ffn_layout(q, record, shape) for _, q in targets for record in capabilities.records
+        ]
         vet(found.name, layouts, found.processor)
         with blaming(found.name):
-            for done, some in enumerate(measure_kernels(targets, *terms), 1):
-                results += some
+            measured = measure_kernels(targets, shape, memory_bytes, cores, time_s)
+            for done, rows in enumerate(measured, 1):
+                results += rows
                 update(done / len(targets))
     return results
 
@@ -154,18 +156,18 @@ def kernels(
     as_json: bool,
 ) -> None:
     """Time the kernels on synthetic weights, against memory bandwidth."""
-    chosen, quants = _choose(backends), quants or get_args(Precision)
+    chosen, quants = _choose_backends(backends), quants or get_args(Precision)
     shape, device = Shape(hidden, round_up(neurons, BLOCK)), this_device()
     if memory_bytes is None:
         memory_bytes = min(GIB, available_memory() // 2)
     _check_memory(memory_bytes, quants, shape)
 
-    reporter, terms = Reporter(enabled=True), (shape, memory_bytes, device.cores, time_s)
+    reporter = Reporter(enabled=True)
     click.get_current_context().with_resource(Turns(reporter.note).take())
     results: list[KernelResult] = []
     for found in chosen.values():
         try:
-            results += _timed(found, quants, terms, reporter)
+            results += _time_backend(found, quants, shape, memory_bytes, time_s)
         except RunError as error:
             if len(chosen) == 1:
                 raise
@@ -178,19 +180,15 @@ def kernels(
             update(done / len(timed))
 
     if as_json:
-        setup = {
-            "label": "synthetic",
-            "device": asdict(device),
-            **asdict(shape),
-            "memory_bytes": memory_bytes,
-            "processors": {
-                name: asdict(one.processor) for name, one in chosen.items() if one.processor
-            },
-        }
+        processors = {name: asdict(one.processor) for name, one in chosen.items() if one.processor}
         output.print_json(
             {
                 "schema_version": SCHEMA_VERSION,
-                **setup,
+                "label": "synthetic",
+                "device": asdict(device),
+                **asdict(shape),
+                "memory_bytes": memory_bytes,
+                "processors": processors,
                 "kernels": [asdict(result) for result in results],
                 "pruned": [asdict(result) for result in pruning],
             }

@@ -1,4 +1,4 @@
-"""A conversation's token ids, in which only the template can write a control token.
+"""Tokenises a conversation so that only the template can write a control token.
 
 A template may trim, split and join what it is given, so it is not enough to look for control
 tokens in the messages. Instead, the characters that could begin or end one are swapped for
@@ -21,12 +21,12 @@ Message = Mapping[str, str]  # role, content and perhaps name
 # Rare ideographs: printable, no white space, and without case, so a template leaves them alone.
 _FIRST_STAND_IN = 0x20000
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
-_WRITTEN_FIELDS = ("content", "name")
+_USER_FIELDS = ("content", "name")
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Like a tokenizer, it takes the longest of those that begin at one place."""
+    """A pattern for any of the texts. Like a tokenizer, it prefers the longest match."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -59,11 +59,11 @@ class ChatEncoder:
         self._control_ids = frozenset(markers.control.values())
         self._all_controls = "\n".join(markers.control)
         visible = [text.strip() for text in markers.control if not text.isspace()]
-        self._edges = {text[0] for text in visible} | {text[-1] for text in visible}
+        self._edge_characters = {text[0] for text in visible} | {text[-1] for text in visible}
 
     @cached_property
     def _plain_tags(self) -> set[str]:
-        """The template may look for these in a message, as for a </think> that is no token."""
+        """Tags that are not tokens, such as </think>. The template may search messages for them."""
         return {
             tag
             for tag in set(_TAG.findall(self._template))
@@ -77,14 +77,14 @@ class ChatEncoder:
         check_size: Callable[[str], None],
     ) -> list[int]:
         """`check_size` sees each text before it is tokenised."""
-        texts = [message.get(field, "") for message in messages for field in _WRITTEN_FIELDS]
+        texts = [message.get(field, "") for message in messages for field in _USER_FIELDS]
         unused = _unused_characters([self._template, *texts])
         stand_ins = _StandIns(unused)
         masked = [self._masked(message, stand_ins) for message in messages]
         rendered = render(masked)
         if not any(map(self._holds_a_control_token, messages)):
-            # The template may treat a stand-in otherwise than the character, so the messages as
-            # they are decide, as long as they add no control token.
+            # The template may treat a stand-in differently from its character. So prefer the
+            # unmasked messages, provided that they lead to the same control tokens.
             check_size(text := rendered if masked == list(messages) else render(messages))
             ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
             expected = [self._markers.control[token] for token in self._controls_in(rendered)]
@@ -96,15 +96,15 @@ class ChatEncoder:
     def _controls_in(self, text: str) -> list[str]:
         return _any_of(token for token in self._markers.control if token in text).findall(text)
 
-    def _allowed(self, message: Message, field: str) -> frozenset[str]:
+    def _allowed_markers(self, message: Message, field: str) -> frozenset[str]:
         """An answer that is sent back holds the thinking markers that the model wrote."""
         is_answer = message["role"] == "assistant" and field == "content"
         return self._markers.thinking if is_answer else frozenset()
 
     def _holds_a_control_token(self, message: Message) -> bool:
         return any(
-            token not in self._allowed(message, field)
-            for field in _WRITTEN_FIELDS
+            token not in self._allowed_markers(message, field)
+            for field in _USER_FIELDS
             for token in self._controls_in(message.get(field, ""))
         )
 
@@ -113,17 +113,19 @@ class ChatEncoder:
             if (word := text.strip()) and word in self._all_controls and word not in allowed:
                 text = text.replace(word[0], stand_ins.of(word[0]))  # as in <|{{ name }}|>
             kept = {tag for tag in allowed | self._plain_tags if tag in text}
-            return _any_of(kept | self._edges).sub(
+            return _any_of(kept | self._edge_characters).sub(
                 lambda found: found[0] if found[0] in kept else stand_ins.of(found[0]), text
             )
 
         return {
-            field: mask(text, self._allowed(message, field)) if field in _WRITTEN_FIELDS else text
+            field: mask(text, self._allowed_markers(message, field))
+            if field in _USER_FIELDS
+            else text
             for field, text in message.items()
         }
 
     def _encode_masked(self, masked: str, stand_ins: _StandIns, unused: str) -> list[int]:
-        """With a twin of the tokenizer that knows the control tokens only by other names.
+        """Tokenises with a copy of the tokenizer that knows control tokens only by aliases.
 
         The text stays in one piece, so spaces around the tokens are treated as they always are.
         """
@@ -132,22 +134,24 @@ class ChatEncoder:
             token: f"{unused}{control[token]}{unused}" for token in self._controls_in(masked)
         }
         text = stand_ins.restore(_any_of(aliases).sub(lambda found: aliases[found[0]], masked))
-        twin = tokenizers.Tokenizer(self._tokenizer.model)  # it shares the vocabulary's memory
-        twin.normalizer = self._tokenizer.normalizer
-        twin.pre_tokenizer = self._tokenizer.pre_tokenizer
+        aliased = tokenizers.Tokenizer(self._tokenizer.model)  # shares the vocabulary's memory
+        aliased.normalizer = self._tokenizer.normalizer
+        aliased.pre_tokenizer = self._tokenizer.pre_tokenizer
         real_ids = {}
         for index, token in self._tokenizer.get_added_tokens_decoder().items():
             name = aliases.get(token.content) if index in self._control_ids else token.content
             if name and name in text:
                 flags = {flag: getattr(token, flag) for flag in _MATCHING_FLAGS}
-                twin.add_tokens([tokenizers.AddedToken(name, **flags)])
-                real_ids[twin.token_to_id(name)] = index
-        encoding, ids = twin.encode(text), []
-        unknown = getattr(twin.model, "unk_token", None)
+                aliased.add_tokens([tokenizers.AddedToken(name, **flags)])
+                real_ids[aliased.token_to_id(name)] = index
+        encoding, ids = aliased.encode(text), []
+        unknown = getattr(aliased.model, "unk_token", None)
         for index, piece in zip(encoding.ids, encoding.tokens, strict=True):
             if index not in real_ids and piece in control and piece != unknown:
                 # The vocabulary's own merges can lead to a control token.
-                ids += [part.id for character in piece for part in twin.model.tokenize(character)]
+                ids += [
+                    part.id for character in piece for part in aliased.model.tokenize(character)
+                ]
             else:
                 ids.append(real_ids.get(index, index))
         return ids

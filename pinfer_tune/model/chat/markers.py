@@ -1,4 +1,4 @@
-"""Which of a tokenizer's added tokens shape a conversation, and which of them a reader sees."""
+"""Sorts a tokenizer's added tokens into control tokens, thinking markers and hidden tokens."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _THINKING = re.compile(
     r"|inner_(prefix|suffix|monologue))(?![a-z])",
     re.IGNORECASE,
 )
-# Where there are channels, this ends a channel's name, which would otherwise run into its text.
+# <|message|> ends a channel's name. If it were hidden, the name would run into the text.
 _CHANNEL, _AFTER_CHANNEL = "<|channel|>", "<|message|>"
 # Files often leave the flag `special` off a turn's markers, and templates build them from parts.
 _TURN_MARKER = re.compile(
@@ -34,9 +34,9 @@ def _marks_a_turn(text: str, config: TextConfig) -> bool:
 
 @dataclass(frozen=True)
 class Markers:
-    control: Mapping[str, int]  # only the template may write these
-    thinking: frozenset[str]  # and these, the assistant too
-    unseen: frozenset[int]  # they add nothing to an answer's text
+    control: Mapping[str, int]  # only the template may write these; their ids by text
+    thinking: frozenset[str]  # an assistant's message may hold these too
+    unseen: frozenset[int]  # the ids of the tokens that add nothing to an answer's text
 
     @classmethod
     def of(cls, added: Mapping[int, AddedToken], config: TextConfig) -> Self:
@@ -44,7 +44,8 @@ class Markers:
         stops = added.keys() & config.stop_tokens
         flagged = stops | {index for index, token in added.items() if token.special}
         thinking = {text for text in ids if _THINKING.search(text) and not text.isalpha()}
-        thinking |= {_AFTER_CHANNEL} & ids.keys() if _CHANNEL in ids else set()
+        if _CHANNEL in ids and _AFTER_CHANNEL in ids:
+            thinking.add(_AFTER_CHANNEL)
         thinking = {text for text in thinking if ids[text] not in stops}
         return cls(
             {text: i for text, i in ids.items() if i in flagged or _marks_a_turn(text, config)},

@@ -23,7 +23,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.utils import Namespace, generate_lorem_ipsum
 from jinja2.visitor import NodeTransformer
 
-from pinfer_tune.model.chat.costs import widest
+from pinfer_tune.model.chat.costs import largest_width
 from pinfer_tune.model.chat.meter import LimitError, MemoryLimitError, Meter
 from pinfer_tune.system.units import MIB, format_size
 
@@ -35,10 +35,10 @@ _LEXING_BYTES_PER_CHARACTER = 48
 _PARSING_BYTES_PER_LEXEME = 512
 _COMPILING_BYTES_PER_PYTHON_TOKEN = 600
 _PYTHON_TOKEN = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|\w+|\S""")
-_DATA = (str, bytes, int, float, complex, list, tuple, dict, set, range)
+_DATA_TYPES = (str, bytes, int, float, complex, list, tuple, dict, set, range)
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks an assistant's words for training, and renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -55,7 +55,7 @@ class _Namespace(Namespace):
 
 
 class _Dict:
-    """With the class itself, a template could call `dict.update` and change what was measured."""
+    """Stands in for `dict`, whose `update` would let a template grow a measured value."""
 
     fromkeys = dict.fromkeys
 
@@ -68,17 +68,17 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 def _strftime_now(format: str) -> str:
-    if len(format) > 256 or widest(format) > 9999:
+    if len(format) > 256 or largest_width(format) > 9999:
         raise LimitError("asks for a date that is too long")
     return datetime.now().strftime(format)
 
 
-def _through(step: str, value: nodes.Expr, *others: nodes.Expr) -> nodes.Filter:
+def _filtered(step: str, value: nodes.Expr, *others: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(value, step, list(others), [], None, None, lineno=value.lineno)
 
 
 class _AddMetering(NodeTransformer):
-    """Sends through the meter what Jinja would do without asking its environment."""
+    """Wraps in metering filters the steps for which Jinja's environment has no hook."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = self.generic_visit(node)
@@ -88,25 +88,25 @@ class _AddMetering(NodeTransformer):
             case nodes.Block(scoped=True):  # its code grows with every variable around it
                 raise TemplateError("it has a scoped block")
             case nodes.Output():
-                node.nodes = [_through("<write>", part) for part in node.nodes]
+                node.nodes = [_filtered("<output>", part) for part in node.nodes]
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_through("<keep>", nodes.Const(None))))
+                node.body.insert(0, nodes.ExprStmt(_filtered("<track>", nodes.Const(None))))
                 if node.test:  # `loop.length` makes a list of the items that pass it
                     names = [node.target, *node.target.find_all(nodes.Name)]
                     items = [nodes.Name(n.name, "load") for n in names if isinstance(n, nodes.Name)]
-                    node.test = nodes.And(_through("<keep>", nodes.List(items)), node.test)
+                    node.test = nodes.And(_filtered("<track>", nodes.List(items)), node.test)
             case nodes.Call() | nodes.Filter() | nodes.Test() if node.dyn_args:
-                node.dyn_args = _through("list", node.dyn_args)
+                node.dyn_args = _filtered("list", node.dyn_args)
             case nodes.Concat():
-                return _through("~", *node.nodes)
+                return _filtered("~", *node.nodes)
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") | nodes.Compare():
-                return _through("<keep>", node)
+                return _filtered("<track>", node)
             case nodes.Getitem(arg=nodes.Slice()):
-                return _through("<keep>", node)
+                return _filtered("<track>", node)
         return node
 
 
-class _TrialFormatter(SandboxedFormatter):
+class _SizeCheckingFormatter(SandboxedFormatter):
     """Checks each field of a `str.format` before it is made."""
 
     def __init__(self, sandbox: "Sandbox") -> None:
@@ -114,8 +114,8 @@ class _TrialFormatter(SandboxedFormatter):
         self._meter, self._size = sandbox.meter, 0.0
 
     def format_field(self, value: object, format_spec: str) -> Any:
-        self._size += self._meter.size(value) + widest(format_spec)
-        self._meter.allow(self._size)
+        self._size += self._meter.size(value) + largest_width(format_spec)
+        self._meter.check_size(self._size)
         return super().format_field(value, format_spec)
 
 
@@ -129,7 +129,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True,
             lstrip_blocks=True,
-            extensions=[_Generation, loopcontrols],
+            extensions=[_GenerationTag, loopcontrols],
             optimized=False,  # or constant expressions would be computed while compiling
         )
         self._call_depth = 0
@@ -144,42 +144,42 @@ class Sandbox(ImmutableSandboxedEnvironment):
         for table in (self.filters, self.tests):
             table.update({name: self._metered(name, one) for name, one in table.items()})
         # Jinja does not call a filter that takes the context while it compiles.
-        self.filters["<keep>"] = pass_context(lambda _, value: self.meter.keep(value))
-        self.filters["<write>"] = pass_context(lambda _, value: self.meter.write(value))
+        self.filters["<track>"] = pass_context(lambda _, value: self.meter.track(value))
+        self.filters["<output>"] = pass_context(lambda _, value: self.meter.track_output(value))
 
     def compile_within(self, source: str, memory_bytes: int) -> Template:
-        """Each stage's memory is judged from what the stage before it made."""
+        """Before each stage, estimates its memory from the output of the stage before."""
 
-        def allow(size_bytes: int) -> None:
+        def check_memory(size_bytes: int) -> None:
             if size_bytes > memory_bytes:
                 raise MemoryLimitError(f"is too large to compile in {format_size(memory_bytes)}")
 
         if len(source) > _MAX_CHARACTERS:
             raise LimitError(f"has more than {_MAX_CHARACTERS} characters")
-        allow(text_bytes := len(source) * _LEXING_BYTES_PER_CHARACTER)
+        check_memory(text_bytes := len(source) * _LEXING_BYTES_PER_CHARACTER)
         kinds = (kind for _, kind, _ in self.lex(source) if kind != "whitespace")
         if (lexemes := sum(1 for _ in islice(kinds, _MAX_LEXEMES + 1))) > _MAX_LEXEMES:
             raise LimitError(f"has more than {_MAX_LEXEMES} names and operators")
-        allow(text_bytes + lexemes * _PARSING_BYTES_PER_LEXEME)
+        check_memory(text_bytes + lexemes * _PARSING_BYTES_PER_LEXEME)
         with self._metering(min(memory_bytes, MIB)):  # `{% autoescape %}` computes its argument
             tree = _AddMetering().visit(self.parse(source)).set_environment(self)
             code = self.compile(tree, raw=True)  # type: ignore[call-overload]
         del tree
         tokens = sum(1 for _ in _PYTHON_TOKEN.finditer(code))
-        allow(text_bytes + tokens * _COMPILING_BYTES_PER_PYTHON_TOKEN)
+        check_memory(text_bytes + tokens * _COMPILING_BYTES_PER_PYTHON_TOKEN)
         return Template.from_code(self, compile(code, "<template>", "exec"), self.globals)
 
     def render_within(
         self, template: Template, variables: Mapping[str, object], memory_bytes: int
     ) -> str:
         with self._metering(memory_bytes):
-            return template.render(self.meter.keep(variables))
+            return template.render(self.meter.track(variables))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        return self.meter.keep(super().getitem(obj, argument))
+        return self.meter.track(super().getitem(obj, argument))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        self.meter.check(operator, [left, right], {})
+        self.meter.check_operation(operator, [left, right], {})
         return self.meter.run(self.binop_table[operator], [left, right], {})
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
@@ -199,15 +199,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
         owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
         if isinstance(owner, str) and name in ("format", "format_map"):
             named = args[0] if name == "format_map" and args else options
-            _TrialFormatter(self).vformat(str(owner), args, named)
-        elif isinstance(owner, _DATA) and name == "join":
-            self.meter.check(name, operands := [*args, owner], options)  # as the filter takes them
+            _SizeCheckingFormatter(self).vformat(str(owner), args, named)
+        elif isinstance(owner, _DATA_TYPES) and name == "join":
+            self.meter.check_operation(
+                name, operands := [*args, owner], options
+            )  # as the filter takes them
             return operands[:-1]
-        elif isinstance(owner, _DATA):
-            self.meter.check(name, operands := [owner, *args], options)
+        elif isinstance(owner, _DATA_TYPES):
+            self.meter.check_operation(name, operands := [owner, *args], options)
             return operands[1:]
         elif isinstance(method, BuiltinFunctionType) or function is generate_lorem_ipsum:
-            self.meter.check(name, args, options)
+            self.meter.check_operation(name, args, options)
         return args
 
     @contextmanager
@@ -217,11 +219,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
             yield
 
     def _metered(self, name: str, function: Any) -> Callable[..., Any]:
-        passed = int(hasattr(function, "jinja_pass_arg"))  # Jinja's own first argument
+        passed = int(hasattr(function, "jinja_pass_arg"))  # 1 if Jinja passes its context first
 
         @wraps(function)
         def metered(*args: Any, **options: Any) -> Any:
-            self.meter.check(name, operands := list(args[passed:]), options)
+            self.meter.check_operation(name, operands := list(args[passed:]), options)
             return self.meter.run(partial(function, *args[:passed]), operands, options)
 
         return metered
@@ -242,4 +244,4 @@ class Sandbox(ImmutableSandboxedEnvironment):
         encoder = json.JSONEncoder(
             ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
         )
-        return "".join(self.meter.each(encoder.iterencode(value)))
+        return "".join(self.meter.track_items(encoder.iterencode(value)))

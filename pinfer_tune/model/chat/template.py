@@ -12,28 +12,28 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.native import lib
 from pinfer_tune.system.units import KIB
 
-_MOST_BYTES_PER_POSITION = 4 * KIB  # of the context, however much the budget leaves
-_LONGEST_CAUSE = 500  # a template chooses the message of its own error
+_MAX_BYTES_PER_POSITION = 4 * KIB  # of the context, however much the budget leaves
+_MAX_CAUSE_LENGTH = 500  # a template chooses the message of its own error
 
 
 @contextmanager
-def _blamed_on_the_template() -> Iterator[None]:
+def _template_errors() -> Iterator[None]:
     try:
         yield
     except LimitError as error:
         kind = NoRoomError if isinstance(error, MemoryLimitError) else InputError
         raise kind(f"the model's chat template {error}") from None
     except Exception as error:  # a template can raise anything
-        cause = str(error)[:_LONGEST_CAUSE]
+        cause = str(error)[:_MAX_CAUSE_LENGTH]
         raise InputError(f"the model's chat template failed: {cause}") from None
 
 
 class ChatTemplate:
     def __init__(self, config: TextConfig, memory_bytes: int) -> None:
-        """Compiles it, in at most `memory_bytes`."""
+        """Compiles the template, in at most `memory_bytes`."""
         self._sandbox, self._special_tokens = Sandbox(), config.special_tokens
         try:
-            with _blamed_on_the_template():
+            with _template_errors():
                 self._compiled = self._sandbox.compile_within(
                     config.chat_template or "", memory_bytes
                 )
@@ -49,8 +49,8 @@ class ChatTemplate:
             "tools": None,
             "documents": None,
         }
-        enough = LEAST_MEMORY_BYTES + _MOST_BYTES_PER_POSITION * limits.context
-        with _blamed_on_the_template():
+        enough = LEAST_MEMORY_BYTES + _MAX_BYTES_PER_POSITION * limits.context
+        with _template_errors():
             text = self._sandbox.render_within(
                 self._compiled, variables, min(limits.memory_bytes, enough)
             )
