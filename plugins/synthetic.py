@@ -1,4 +1,4 @@
-"""The built-in workload: ReLU FFN layers with made-up weights, replayed on made-up inputs.
+"""The built-in workloads: ReLU FFN layers with made-up weights, replayed on made-up inputs.
 
 Every input shares one direction, and each gate row leans against it by its own amount. That
 sets how often the neuron fires, while which neurons fire for a token comes from the real product.
@@ -7,6 +7,7 @@ carry about 80% of the activations.
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +23,7 @@ NAME = "builtin"
 WORKLOAD = ModelSpec(
     NAME, layers=12, hidden=1024, neurons=8192, activation="relu", replay_tokens=768, synthetic=True
 )
+WORKLOADS = {NAME: WORKLOAD, "builtin-small": replace(WORKLOAD, layers=4)}
 
 _RECIPE = 1  # raise it with any change to the numbers, so that older stores are not reused
 _DENSITIES = (0.03, 0.06)  # of the first layer and the last
@@ -88,13 +90,13 @@ class SyntheticReader:
     name = "synthetic"
 
     def accepts(self, model: str) -> bool:
-        return model == NAME
+        return model in WORKLOADS
 
     def local_files(self, model: str) -> list[Path]:
         return []
 
     def describe(self, model: str) -> Description:
-        return Description(NAME, WORKLOAD)
+        return Description(model, WORKLOADS[model])
 
     def weights(self, description: Description) -> SyntheticWeights:
         return SyntheticWeights(description.architecture)
