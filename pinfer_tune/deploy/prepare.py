@@ -44,7 +44,7 @@ from pinfer_tune.system.units import MIB, format_size, round_up
 BUILTIN = "builtin"
 _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
-_SEARCH_S, _BUILTIN_SEARCH_S = 300, 60
+_SEARCH_S, _BUILTIN_SEARCH_S = 300, 50
 
 
 def search_time_s(model: str, asked_s: float | None) -> float:

@@ -87,7 +87,7 @@ def run_search(
             output.resume()
             stages.warm_up()
             with output.tolerating_database_errors():
-                seeds = stages.choose_seeds(options.seed)
+                seeds = stages.choose_seeds(options.seed, options.trials)
                 stages.run_trials(seeds, options.seed, options.trials, output.record_progress)
             verdict = stages.conclude()
         except KeyboardInterrupt:
@@ -110,10 +110,11 @@ class Stages(Generic[C]):
         with suppress(TimeIsUp):
             self.baseline.warm_up(self.runner.clock.elapsed_s + self.schedule.warm_up_s)
 
-    def choose_seeds(self, seed: int) -> Sequence[Coordinates]:
+    def choose_seeds(self, seed: int, most_trials: int | None) -> Sequence[Coordinates]:
         """The cost model's favourites, which the study keeps, or else the target's own starts."""
         target, clock, reporter = self.runner.target, self.runner.clock, self.runner.reporter
-        screen = partial(target.screen, self.baseline.rate, self.schedule.screening_s, seed)
+        seconds = self.schedule.screening_s(most_trials)
+        screen = partial(target.screen, self.baseline.rate, seconds, seed)
         with clock.turn():
             if kept := self.study.recall("screening"):
                 self.screening = validate(Screening, kept)

@@ -1,12 +1,12 @@
 """Picks the next config to measure: a seed, and then Optuna's choice. It is never a repeat."""
 
+import random
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterable, Sequence
 
 import optuna
-from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from pinfer_tune.search.coordinates import Coordinates, Point
@@ -52,15 +52,6 @@ def _for_sampler(trial: FrozenTrial) -> FrozenTrial:
     )
 
 
-def _new_seeds(
-    target: Target[C], seeds: Sequence[Coordinates], wanted: Callable[[C], bool]
-) -> Iterator[Coordinates]:
-    for seed in seeds:
-        params = target.suggest(point := Point(seed))
-        if params and wanted(params):
-            yield point.chosen
-
-
 def propose(
     target: Target[C],
     stored: Sequence[FrozenTrial],
@@ -71,22 +62,29 @@ def propose(
     """None when the space is used up. Repeats go to a study in memory, and are never stored."""
     taken = _taken([read_trial(trial, type(target.default)) for trial in stored]) | {target.default}
 
-    def wanted(params: C) -> bool:
-        return params not in taken and trusts(params)
+    def wanted(params: C | None) -> bool:
+        return params is not None and params not in taken and trusts(params)
+
+    def first_wanted(points: Iterable[Point]) -> Coordinates | None:
+        return next((point.chosen for point in points if wanted(target.suggest(point))), None)
 
     seed = (seed * 1_000_003 + len(stored)) % (1 << 32)  # or a resumed search would start over
     study = optuna.create_study(direction="maximize", sampler=_tpe(seed))
     study.add_trials(map(_for_sampler, stored))
-    if coordinates := next(_new_seeds(target, seeds, wanted), None):
-        study.enqueue_trial(coordinates)
-    for sampler in (
-        *repeat(study.sampler, _REPEATS),
-        *repeat(RandomSampler(seed), _RANDOM_REPEATS),
-    ):
-        study.sampler = sampler
-        trial = study.ask()
-        params = target.suggest(trial)
+
+    def ask(coordinates: Coordinates | None) -> tuple[FrozenTrial, C] | None:
+        """The sampler chooses, unless coordinates are given."""
+        if coordinates is not None:
+            study.enqueue_trial(coordinates)
+        params = target.suggest(trial := study.ask())
         proposal = study.tell(trial, state=TrialState.FAIL)
-        if params and wanted(params):
-            return proposal, params
-    return None
+        return (proposal, params) if params and wanted(params) else None
+
+    if found := ask(first_wanted(map(Point, seeds))):
+        return found
+    for _ in range(_REPEATS - 1):
+        if found := ask(None):
+            return found
+    chance = random.Random(seed)
+    coordinates = first_wanted(Point({}, chance) for _ in range(_RANDOM_REPEATS))
+    return None if coordinates is None else ask(coordinates)

@@ -1,5 +1,6 @@
 """How a search's time is shared among its stages."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ _WARM_UP, _SCREENING, _RACE, _SAVING = 0.1, 0.03, 0.25, 0.02
 # A gain that is not confirmed is lost, so confirmation gets this many pairs, within these shares.
 _WANTED_PAIRS, _CONFIRMATION = 24, (0.15, 0.4)
 _MOST_SCREENING_S, _MOST_RACE_RUNS, _MOST_PAIRS = 20, 400, 60  # more would add little
-# A search of few trials has shorter later stages.
+# A search of few trials has shorter other stages too.
+_SCREENING_RUNS_PER_TRIAL = 0.25
 _RACE_RUNS_PER_TRIAL, _PAIRS_PER_TRIAL, _ALWAYS_ALLOWED_PAIRS = 4, 2, 8
 
 
@@ -29,9 +31,9 @@ class Schedule:
     def warm_up_s(self) -> float:
         return _WARM_UP * self._time_s
 
-    @property
-    def screening_s(self) -> float:
-        return min(_SCREENING * self._time_s, _MOST_SCREENING_S)
+    def screening_s(self, most_trials: int | None) -> float:
+        for_trials_s = _SCREENING_RUNS_PER_TRIAL * (most_trials or math.inf) * self.runner.run_s
+        return min(_SCREENING * self._time_s, _MOST_SCREENING_S, for_trials_s)
 
     @property
     def confirmation_s(self) -> float:

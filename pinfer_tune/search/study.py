@@ -5,7 +5,6 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +14,6 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from pinfer_tune.measure.device import disk_of, this_device
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured
 from pinfer_tune.results.out_folder import outranks
 from pinfer_tune.results.tuned import AnyTuned, parse_tuned
@@ -23,19 +21,11 @@ from pinfer_tune.search.outcomes import C, Fault, Outcome, Run, Trial
 from pinfer_tune.system import _native
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import digest
-from pinfer_tune.system.units import GIB
 
 SCHEMA_VERSION = 1
 PREFIX = "pinfer-tune-"
 
 _EXPIRES_S = 3600  # after this, another machine's running trial is taken for lost
-
-
-def device_kind(folder: Path) -> dict[str, Any]:
-    """The same on identical devices, whose kernels may keep a little more or less memory."""
-    device = asdict(this_device())
-    memory_gib = round(2 * device.pop("memory_bytes") / GIB) / 2
-    return device | {"memory_gib": memory_gib, "disk": disk_of(folder)}
 
 
 def _code_digest() -> str:

@@ -1,15 +1,17 @@
 """What a search needs of the thing that it tunes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from pinfer_tune.measure.device import disk_of, this_device
 from pinfer_tune.measure.speed import Speed
 from pinfer_tune.results.tuned import AnyTuned, Search
 from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.coordinates import Chooser, Coordinates
 from pinfer_tune.search.outcomes import C, Run, Traits, Trial, Verdict
+from pinfer_tune.system.units import GIB
 
 
 @dataclass(frozen=True)
@@ -78,3 +80,10 @@ class Target(Protocol[C]):
         self, verdict: Verdict[C], search: Search, trials: Sequence[Trial[C]]
     ) -> tuple[AnyTuned, Mapping[str, Path]]:
         """The contents of tuned.json, and the files that must lie beside it, by their names."""
+
+
+def device_kind(folder: Path) -> dict[str, Any]:
+    """The device, for a study's identity. Identical ones may report slightly different memory."""
+    device = asdict(this_device())
+    memory_gib = round(2 * device.pop("memory_bytes") / GIB) / 2
+    return device | {"memory_gib": memory_gib, "disk": disk_of(folder)}

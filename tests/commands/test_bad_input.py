@@ -1,5 +1,7 @@
 """Each gets one line and exit status 2, and leaves no part of a store."""
 
+# ruff: noqa: F811 (tests name the imported fixture as an argument)
+
 import os
 import pickle
 import re
@@ -8,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from in_this_process import refused  # noqa: F401 (a fixture)
 from support import cli_json, edit_config, make_checkpoint, refusal
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -72,9 +75,9 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_a_bad_checkpoint(tmp_path, cause):
+def test_a_bad_checkpoint(refused, tmp_path, cause):
     DAMAGE[cause](make_checkpoint(tmp_path / "model"))
-    assert cause in refusal("run", "model", "--store-dir", "stores", cwd=tmp_path)
+    assert cause in refused("run", "model", "--store-dir", "stores")
     assert list(tmp_path.glob("stores/*")) == []
     assert not (tmp_path / "tuned").exists()
 
@@ -116,9 +119,9 @@ def test_a_disk_that_fills_while_packing(tmp_path, llama):
 
 
 @pytest.mark.parametrize("content", [b"", b" \r\n\t", b"\xef\xbb\xbf", b"\xff\xfe"])
-def test_empty_text(tmp_path, llama, content):
+def test_empty_text(refused, tmp_path, llama, content):
     (tmp_path / "text").write_bytes(content)
-    assert "is empty" in refusal("run", llama, "--text", "text", cwd=tmp_path)
+    assert "is empty" in refused("run", llama, "--text", "text")
 
 
 @pytest.mark.parametrize(
@@ -140,8 +143,8 @@ def test_empty_text(tmp_path, llama, content):
         (["Hi", "--set", "threads"], "not KNOB=VALUE"),
     ],
 )
-def test_a_bad_option(llama, args, cause):
-    assert cause in refusal("generate", llama, *args)
+def test_a_bad_option(refused, llama, args, cause):
+    assert cause in refused("generate", llama, *args)
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_packing(tmp_path, llama):

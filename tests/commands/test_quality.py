@@ -6,7 +6,15 @@ import shutil
 
 import numpy as np
 import pytest
-from support import all_outputs, cli, cli_json, make_checkpoint, refusal, streaming_setup
+from support import (
+    all_outputs,
+    cli,
+    cli_json,
+    install_plugin,
+    make_checkpoint,
+    refusal,
+    streaming_setup,
+)
 
 from pinfer_tune import Setup
 from pinfer_tune.deploy.load import deployment
@@ -14,6 +22,19 @@ from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.system.progress import Reporter
 
 QUICK = ("--quant", "f16", "--context", 128, "--time", 2, "--trials", 2)
+LEVELS_EXPORTER = """
+import json
+from pinfer_tune.plugin import Export, hookimpl
+
+class Levels:
+    name = "levels"
+    def export(self, job):
+        return Export({"levels.json": json.dumps(job.tuned.params.sparsity).encode()})
+
+@hookimpl
+def pinfer_tune_exporters():
+    return [Levels()]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +113,27 @@ def test_a_knob_that_was_edited_by_hand_is_turned_back_to_the_tuned_budget(tuned
 def test_a_budget_that_was_edited_by_hand_holds(tuned, tmp_path):
     bench = cli_json("bench", edited(tuned[0], tmp_path / "strict", "budget", max_kl=0.002))
     assert 0 < bench["kl"] <= 0.002
+
+
+@pytest.mark.parametrize(
+    ("section", "changes", "kept"),
+    [
+        ("params", {}, True),
+        ("params", {"sparsity": [0.99]}, False),
+        ("budget", {"max_kl": 1e-9}, False),
+    ],
+)
+def test_an_export_without_store_or_model_keeps_only_a_recorded_loss(
+    tuned, tmp_path, section, changes, kept
+):
+    folder = edited(tuned[0], tmp_path / "moved", section, **changes)
+    config = json.loads((folder / "tuned.json").read_text()) | {"model": str(tmp_path / "gone")}
+    (folder / "tuned.json").write_text(json.dumps(config))
+    env = install_plugin(tmp_path, "levels", LEVELS_EXPORTER)
+    result = cli("export", folder, "--to", "levels", "--store-dir", tmp_path / "none", env=env)
+    exported = json.loads((folder / "levels" / "levels.json").read_text())
+    assert exported == (config["params"]["sparsity"] if kept else [0] * len(exported))
+    assert ("they are turned off" in result.stderr) != kept
 
 
 def test_routing_slack_is_turned_back_when_the_cache_shrinks(tmp_path):

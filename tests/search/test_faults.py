@@ -1,10 +1,13 @@
 """Real trials on a backend that misbehaves, and the other objectives on a sound one."""
 
+# ruff: noqa: F811 (tests name the imported fixture as an argument)
+
 import csv
 from functools import partial
 
 import pytest
-from support import cli, cli_json, install_plugin, refusal, watched
+from in_this_process import refused  # noqa: F401 (a fixture)
+from support import cli, cli_json, install_plugin, watched
 
 from pinfer_tune import Setup
 from pinfer_tune.results.objective import Objective
@@ -44,7 +47,7 @@ def test_each_fault_is_the_typed_outcome_of_one_trial(llama, tmp_path):
     args = ("run", llama, "--backend", "faulty", "--max-kl", 0, "--set", "threads=1")
     needed = sum(cli_json(*args, "--dry-run", env=env)["memory"].values())
     knobs = ("--set", "chunk_size=59..64", "--memory", needed + (20 << 20))
-    config = cli_json(*args, *knobs, "--out", tmp_path, "--time", "5m", env=env)
+    config = cli_json(*args, *knobs, "--out", tmp_path, "--trials", 5, "--time", "5m", env=env)
     with (tmp_path / "trials.csv").open() as file:
         outcomes = {int(row["chunk_size"]): row["outcome"] for row in csv.DictReader(file)}
     assert outcomes.pop(59) in ("ok", "pruned")
@@ -116,8 +119,8 @@ def test_the_least_memory_is_a_budget_that_generate_keeps(streaming, tmp_path):
         (["--storage", "mysql://db/x"], "must be postgresql://"),
     ],
 )
-def test_a_bad_request(llama, tmp_path, args, cause):
-    assert cause in refusal("run", llama, *args, cwd=tmp_path)
+def test_a_bad_request(refused, llama, tmp_path, args, cause):
+    assert cause in refused("run", llama, *args)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -88,7 +88,7 @@ def test_twenty_kills_lose_no_finished_trial_and_damage_no_file(streaming, tmp_p
     signs = [".pinfer-tune-partial/records.bin"] * 3 + ["[0-9a-f]*/store.json"] * 2
     kept, while_packing = {}, 0
     for attempt in range(20):
-        process = started(*args, "--time", "1h")
+        process = started(*args, "--time", "1h", "--trials", 40)
         if attempt < len(signs):
             while not any(stores.glob(signs[attempt])):
                 assert process.poll() is None
@@ -117,7 +117,7 @@ def test_twenty_kills_lose_no_finished_trial_and_damage_no_file(streaming, tmp_p
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_keeps_the_best_so_far_and_leaves_no_process(streaming, tmp_path, stop):
-    process = started("run", *streaming, "--out", tmp_path, "--time", "5m")
+    process = started("run", *streaming, "--out", tmp_path, "--time", "5m", "--trials", 12)
     wait_until(lambda: len(done(tmp_path)) >= 3)
     children = wait_until(lambda: psutil.Process(process.pid).children(recursive=True))
     process.send_signal(stop)
@@ -189,8 +189,8 @@ def test_a_database_that_fails_midway_costs_no_result(streaming, tmp_path):
 
 def test_the_time_is_kept_by_the_whole_command(streaming, out):
     begun = time.monotonic()
-    config = cli_json("run", *streaming, "--out", out, "--time", 60)
-    assert time.monotonic() - begun <= 66
+    config = cli_json("run", *streaming, "--out", out, "--time", 45)
+    assert time.monotonic() - begun <= 49.5
     assert config["search"]["trials"] > 2
 
 

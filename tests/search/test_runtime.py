@@ -1,5 +1,7 @@
 """`run --runtime FILE.toml`, on a made-up program that prints whatever speed its knobs give."""
 
+# ruff: noqa: F811 (tests name the imported fixture as an argument)
+
 import csv
 import json
 import os
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from in_this_process import refused  # noqa: F401 (a fixture)
 from support import cli, cli_json, is_running, refusal, started, wait_until
 
 from pinfer_tune.deploy.texts import Texts
@@ -270,9 +273,9 @@ def test_no_process_outlives_the_tuner(tmp_path, number):
         ("[knobs]", "[knobs", "not valid TOML"),
     ],
 )
-def test_a_wrong_description_is_refused_with_its_cause(tmp_path, old, new, cause):
+def test_a_wrong_description_is_refused_with_its_cause(refused, tmp_path, old, new, cause):
     file = describe(tmp_path, DESCRIPTION.replace(old, new))
-    assert cause in refusal("run", "m", "--runtime", file, "--dry-run")
+    assert cause in refused("run", "m", "--runtime", file, "--dry-run")
 
 
 @pytest.mark.parametrize(

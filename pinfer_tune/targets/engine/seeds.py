@@ -88,6 +88,11 @@ class _Screen:
         if value > self._niches.get(niche, (0, {}))[0]:
             self._niches[niche] = value, point
 
+    def visit_starts(self) -> None:
+        """Each variant's sound starts are modelled however short the time, so each gets a seed."""
+        for start in self._spaces.starts():
+            self.visit(start)
+
     def visit(self, coordinates: Coordinates) -> bool:
         """Models a point at every io_depth, which needs no other replay. False for a repeat."""
         params = self._spaces.suggest(point := Point(coordinates, self._random))
@@ -107,7 +112,7 @@ class _Screen:
     def seeds(self) -> Iterator[Coordinates]:
         """The best of each niche. A trait that earlier seeds have counts against a later one.
 
-        Every other seed has the default's threads: the model errs most where they vie with reads.
+        Every other seed has the default's threads, since the model misjudges threads most.
         """
         left, seen = dict(self._niches), Counter[tuple[int, object]]()
 
@@ -122,8 +127,7 @@ class _Screen:
             yield left.pop(niche)[1]
 
     def candidates(self) -> Iterator[Coordinates]:
-        """Sound starts; then points at random, and good ones with a few coordinates drawn anew."""
-        yield from self._spaces.starts()
+        """Points at random, and good ones with a few of their coordinates drawn anew."""
         while True:
             parents = self.best(_PARENTS)
             if not parents or self._random.random() < _FRESH_SHARE:
@@ -151,6 +155,7 @@ def screen(variants: Variants, default_rate: float, seconds: float, seed: int) -
     """`default_rate` is a measured one, which the model is scaled to."""
     state = _Screen(variants, default_rate, seed)
     started, repeats = time.monotonic(), 0
+    state.visit_starts()
     for coordinates in state.candidates():
         repeats = 0 if state.visit(coordinates) else repeats + 1
         elapsed_s = time.monotonic() - started

@@ -41,8 +41,7 @@ from pinfer_tune.results.tuned import SCHEMA_VERSION, Budget, Default, Search, S
 from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.coordinates import Chooser, Coordinates, Point
 from pinfer_tune.search.outcomes import Fault, Run, Traits, Trial, Verdict
-from pinfer_tune.search.study import device_kind
-from pinfer_tune.search.target import Screening, Target
+from pinfer_tune.search.target import Screening, Target, device_kind
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system import pauses

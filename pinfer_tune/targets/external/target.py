@@ -23,8 +23,7 @@ from pinfer_tune.results.withholding import withheld_launch
 from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.coordinates import Chooser, Coordinates, Point
 from pinfer_tune.search.outcomes import Fault, Run, TimeIsUp, Trial, Verdict
-from pinfer_tune.search.study import device_kind
-from pinfer_tune.search.target import Target
+from pinfer_tune.search.target import Target, device_kind
 from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import HangError, OutOfMemoryError, RunError, WrongAnswerError
 from pinfer_tune.system.memo import digest, weights_digest
