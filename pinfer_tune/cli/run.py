@@ -130,7 +130,7 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
     "--time",
     "time_s",
     type=DURATION,
-    help="For search and confirmation.  [default: 5m; 50s without a MODEL]",
+    help="For search and confirmation.  [default: 5m; 1m without a MODEL]",
 )
 @click.option(
     "--trials", type=int, metavar="N", help="End the search when the study has this many."

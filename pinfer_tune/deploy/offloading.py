@@ -9,7 +9,7 @@ from pinfer_tune.cost.rates import accelerator_rates, device_rates, on_threads
 from pinfer_tune.cost.split import Planner, Sharing
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import BUILTIN, Prepared, check_accelerator_supports
+from pinfer_tune.deploy.prepare import BUILTIN_WORKLOADS, Prepared, check_accelerator_supports
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import check_support
@@ -139,7 +139,7 @@ class AcceleratorPlanner:
         """Adds each accelerator that can run these knobs, with its measured rates."""
         setup, memory = self.setup, fitter.memory
         # The built-in workload's own budget has room for nothing else.
-        grows = model == BUILTIN and setup.memory_bytes is None and not memory.offloads
+        grows = model in BUILTIN_WORKLOADS and setup.memory_bytes is None and not memory.offloads
         budget, ready = fitter.budget_bytes, {}
         for name, processor in self.processors.items():
             try:

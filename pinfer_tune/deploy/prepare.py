@@ -42,15 +42,15 @@ from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
+# The synthetic workloads, with the seconds that a search of each takes by default.
+BUILTIN_WORKLOADS = {BUILTIN: 60, "builtin-small": 50}
 _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
-_SEARCH_S, _BUILTIN_SEARCH_S = 300, 50
+_SEARCH_S = 300
 
 
 def search_time_s(model: str, asked_s: float | None) -> float:
-    if asked_s is not None:
-        return asked_s
-    return _BUILTIN_SEARCH_S if model == BUILTIN else _SEARCH_S
+    return BUILTIN_WORKLOADS.get(model, _SEARCH_S) if asked_s is None else asked_s
 
 
 def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
@@ -168,7 +168,7 @@ def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: 
                 f"Warning: --memory is more than the {format_size(available)} that is free."
             )
         return asked
-    if name != BUILTIN:
+    if name not in BUILTIN_WORKLOADS:
         return _default_budget()
     whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
     records = memory.packing.record_bytes
@@ -198,7 +198,7 @@ def _choose_packing(description: Description, setup: Setup, knobs: RequestedKnob
     skips = named or (model.rectified and not keeps_blocks)
     record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
     # Only a ReLU's neurons differ much in how often they fire. The built-in ones are in order.
-    skewed = record == "neuron" and model.rectified and description.name != BUILTIN
+    skewed = record == "neuron" and model.rectified and description.name not in BUILTIN_WORKLOADS
     order = knobs.order or ("frequency" if skewed else "original")
     if setup.quant or not description.own_quants:
         return Packing(model, setup.quant or "q8_0", record, order)

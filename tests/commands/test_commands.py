@@ -185,9 +185,17 @@ def test_generate_imports_neither_optuna_nor_the_hub(run):
     assert not imported & {"optuna", "torch", "huggingface_hub", "gguf", "rich"}
 
 
-def test_a_bare_run_tunes_the_built_in_workload_offline(tmp_path):
+def test_a_bare_run_is_of_the_built_in_workload(tmp_path):
+    planned = cli_json("run", "--dry-run", cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert (planned["model"], planned["search_s"]) == ("builtin", 60)
+    assert planned["store_bytes"] > planned["memory_bytes"]
+
+
+def test_a_built_in_workload_is_tuned_offline(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    config = cli_json("run", "--trials", 2, "--time", 10, cwd=tmp_path, env=offline)
+    config = cli_json(
+        "run", "builtin-small", "--trials", 2, "--time", 10, cwd=tmp_path, env=offline
+    )
     assert config == json.loads((tmp_path / "tuned" / "tuned.json").read_text())
     assert config["label"] == "synthetic, FFN-only"
     assert config["measured"]["error"] <= (0.05 if config["calibration"] else 1e-3)
