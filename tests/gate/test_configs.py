@@ -20,7 +20,7 @@ STORED = Path(__file__).parents[1] / "formats" / "1"
 def tuned(streaming, tmp_path_factory):
     out = tmp_path_factory.mktemp("tuned")
     knobs = ["--set", "hot_neuron_threshold=0.1", "--set", "prefetch_depth=0"]
-    cli("run", *streaming, *knobs, "--trials", 1, "--time", "20s", "--out", out)
+    cli("run", *streaming, *knobs, "--trials", 1, "--time", "1s", "--out", out)
     return out
 
 
@@ -115,6 +115,15 @@ def test_backend(pinfer_benchmark):
     assert backend["label"] == "synthetic, FFN-only"
     found = compare(saved, saved, counters_only=True)
     assert [check.verdict for check in found.checks] == ["pass"] * 6
+
+
+def test_pytest_benchmarks_own_file_is_read(tmp_path):
+    source = "def test_a(benchmark):\n    benchmark(sum, range(999))\n"
+    run_pytest(tmp_path, source, "--benchmark-json=saved.json", "--benchmark-max-time=0.01")
+    saved = tmp_path / "saved.json"
+    (check,) = compare(saved, shutil.copy(saved, tmp_path / "copy.json")).checks
+    assert (check.benchmark, check.change) == ("test_a.py::test_a", 0)
+    assert check.baseline == json.loads(saved.read_text())["benchmarks"][0]["stats"]["median"]
 
 
 def test_an_unrelated_test_run_imports_nothing_but_the_plugin(tmp_path):

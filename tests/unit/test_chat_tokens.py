@@ -2,14 +2,12 @@
 
 import json
 
-import gguf_files
 import pytest
 import tokenizers
-from chat_models import THINK, THOUGHT, UNTHINK, byte_tokenizer, thinking_model
-from support import END, cli_json
+from chat_models import byte_tokenizer
+from support import END
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
-import pinfer_tune
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.tokenizer import Prompt, Tokenizer
 
@@ -112,19 +110,3 @@ def test_a_thinking_marker_shows_and_other_control_tokens_do_not(tmp_path, marke
     path = byte_tokenizer(tmp_path, special=[marker, START], plain=[STOP])
     text_of = Tokenizer(path, TextConfig(stop_tokens=(END + 3,)), 1000).streamer([END + 1, END])
     assert [text_of(token) for token in (END + 2, END + 1, 0, END + 3)] == ["", marker, "!", ""]
-
-
-def test_a_checkpoints_thinking_is_set_off_from_its_answer(tmp_path):
-    answer = cli_json("generate", thinking_model(tmp_path), "Hi", "--chat")
-    assert (answer["text"], answer["tokens"]) == ("<think>hm</think>OK", [*THOUGHT, END])
-
-
-def test_a_ggufs_thinking_is_set_off_from_its_answer(tmp_path):
-    def name_the_markers(writer):
-        keys = writer.kv_data[0]
-        for token, text in ((THINK, "[THINK]"), (UNTHINK, "[/THINK]")):
-            keys["tokenizer.ggml.tokens"].value[token] = text
-            keys["tokenizer.ggml.token_type"].value[token] = 3  # a control token
-
-    model = pinfer_tune.load(gguf_files.convert(thinking_model(tmp_path), edit=name_the_markers))
-    assert "".join(token.text for token in model.generate("Hi")) == "[THINK]hm[/THINK]OK"

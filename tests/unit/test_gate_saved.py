@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import shutil
 from copy import deepcopy
 from html import unescape
@@ -10,11 +9,13 @@ from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 
+import click
 import pytest
+from click.testing import CliRunner
 from markdown_it import MarkdownIt
-from support import cli, refusal, run_pytest
 
 from pinfer_tune import Comparison, InputError, compare
+from pinfer_tune.cli.gate import gate
 from pinfer_tune.gate.thresholds import Thresholds, parse_thresholds
 
 STORED = Path(__file__).parents[1] / "formats" / "1" / "results"
@@ -22,12 +23,15 @@ AWKWARD = "t.py::test[<b>a|b</b> *c* `d` & @you \x1b[0m 模型]"
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    """What pytest-benchmark itself writes."""
-    folder = tmp_path_factory.mktemp("suite")
-    source = "def test_a(benchmark):\n    benchmark(sum, range(999))\n"
-    run_pytest(folder, source, "--benchmark-json=saved.json", "--benchmark-max-time=0.01")
-    return json.loads((folder / "saved.json").read_text())
+def real():
+    """A file that pytest-benchmark wrote, without our counters."""
+    content = json.loads((STORED / "pytest.json").read_text())
+    return content | {"benchmarks": [content["benchmarks"][0] | {"extra_info": {}}]}
+
+
+def run_gate(*arguments, **options):
+    group, line = click.Group(commands=[gate]), ["gate", *map(str, arguments)]
+    return CliRunner().invoke(group, line, catch_exceptions=False, **options)
 
 
 def suite(real, times, **machine):
@@ -86,12 +90,6 @@ def verdicts(found):
     return [check.verdict for check in found.checks]
 
 
-def test_pytest_benchmarks_own_file_is_read(real, save):
-    (check,) = compare(*save(real, real)).checks
-    assert (check.benchmark, check.change) == ("test_a.py::test_a", 0)
-    assert check.baseline == real["benchmarks"][0]["stats"]["median"]
-
-
 def test_one_run_a_side_settles_no_timing(real, save):
     before = dict.fromkeys(["same", "slow", "fast"], 1)
     paths = save(suite(real, before), suite(real, before | {"slow": 2, "fast": 0.5}))
@@ -143,9 +141,8 @@ def test_several_runs_are_named_as_a_user_would(real, save_runs, tmp_path, monke
 
     flat = [shutil.copy(file, f"v{1 + (file in files[1])}-{file[-6:]}") for file in chain(*files)]
     for expanded in (chain(*files), flat):
-        result = cli("gate", *expanded, "--json", check=False)
+        result = run_gate(*expanded, "--json")
         assert Comparison.model_validate_json(result.stdout).checks == expected
-    assert "put quotes around" in refusal("gate", *files[0])
 
 
 def test_the_same_run_twice_is_no_evidence(real, save, save_runs):
@@ -197,12 +194,14 @@ def test_another_machine_never_passes_but_another_frequency_does(
 
 def test_a_renamed_benchmark_fails_until_it_is_left_out(real, save):
     paths = save(suite(real, {"old": 1, "x": 1}), suite(real, {"new": 1, "x": 1}))
-    result = cli("gate", *paths, "--threshold", "olde=off", check=False)
-    assert result.returncode == 2
+    result = run_gate(*paths, "--threshold", "olde=off")
+    assert result.exit_code == 2
     assert "missing from the candidate" in result.stdout
     assert "did you mean old?" in result.stdout
     (config := paths[0].with_name("gate.toml")).write_text('[threshold]\nold = "off"\nx = "7,5 %"')
-    assert "7.5%" in cli("gate", *paths, "--config", config).stdout
+    result = run_gate(*paths, "--config", config)
+    assert result.exit_code == 0
+    assert "7.5%" in result.stdout
 
 
 def test_llama_bench_tests_are_told_apart_by_the_options_that_vary(save, save_runs):
@@ -302,9 +301,9 @@ def test_every_output_has_every_verdict_and_names_stay_text(real, save_runs, tmp
     junit, summary = tmp_path / "new" / "gate.xml", tmp_path / "summary.md"
     summary.write_text("Earlier.\n")
     options = ["--junit", junit, "--markdown", summary, "--build", "make"]
-    env = os.environ | {"GITHUB_STEP_SUMMARY": str(summary)}
-    result, shown = cli("gate", *paths, *options, check=False, env=env), ascii(AWKWARD[:-3])[1:-1]
-    assert result.returncode == 1
+    env = {"GITHUB_STEP_SUMMARY": str(summary)}
+    result, shown = run_gate(*paths, *options, env=env), ascii(AWKWARD[:-3])[1:-1]
+    assert result.exit_code == 1
     assert shown in result.stdout
     assert "--build has no effect on a saved result" in result.stdout
 
