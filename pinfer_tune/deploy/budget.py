@@ -15,8 +15,8 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import MIB, format_size
 
 _DEFAULT_CLUSTER, _DEFAULT_THRESHOLD, _DEFAULT_DEPTH = 64, 0.85, 2
-_MODEST = 8  # where memory is short, this part of it goes to letting the split move
-_BELOW_ALL = 0.9999
+_SHARED_PART = 8  # where memory is short, one such part of it holds clusters for both processors
+_HIGHEST_STREAMING_THRESHOLD = 0.9999
 _RANKED_CLUSTERS = 1 << 18  # rankings are kept for reuse until they hold this many
 
 
@@ -29,6 +29,8 @@ def too_small(budget_bytes: int, needed_bytes: int, context: int | None) -> Inpu
 
 
 class Fitter:
+    """Works out what a config takes of the budget, and which sizes would fill it."""
+
     def __init__(self, memory: MemoryModel, budget_bytes: int, counts: Counts | None) -> None:
         self.memory = memory
         self.budget_bytes = budget_bytes
@@ -64,7 +66,7 @@ class Fitter:
         return self._placed[1]
 
     def _hot_bytes(self, params: Params) -> Ints:
-        """Of the host's memory, by the number of hot clusters."""
+        """The host memory that the hot set takes, for each number of hot clusters."""
         if not params.accelerator:
             return self.ranking(params.cluster_size).hot_bytes
         return self.placement(params).host_bytes(self.memory.offloads[params.accelerator].processor)
@@ -103,14 +105,16 @@ class Fitter:
         if not params.accelerator:
             return 0
         full_at = self.placement(params).full_at
-        return min(self.ranking(params.cluster_size).threshold(full_at), _BELOW_ALL)
+        return min(
+            self.ranking(params.cluster_size).threshold(full_at), _HIGHEST_STREAMING_THRESHOLD
+        )
 
     def free_bytes(self, params: Params) -> int:
         """What is left for the hot set and the cache together."""
         return self.budget_bytes - self.memory.plan(params).total_bytes
 
     def highest_threshold(self, params: Params) -> float:
-        """The highest that leaves room for `params.cache_size`."""
+        """The highest threshold that leaves room for `params.cache_size`."""
         if self.fits(params.model_copy(update={"hot_neuron_threshold": 1})):
             return 1.0
         ranking = self.ranking(params.cluster_size)
@@ -121,11 +125,9 @@ class Fitter:
         )
 
     def largest_cache(self, params: Params) -> int:
-        """The largest that is of use beside `params.hot_neuron_threshold`."""
-        ranking, clustering = (
-            self.ranking(params.cluster_size),
-            self.memory.clustering(params.cluster_size),
-        )
+        """The largest cache that is of use beside `params.hot_neuron_threshold`."""
+        ranking = self.ranking(params.cluster_size)
+        clustering = self.memory.clustering(params.cluster_size)
         hot = ranking.hot(params.hot_neuron_threshold)
         room = self.free_bytes(params) - int(self._hot_bytes(params)[hot])
         slots = max(room // self.memory.slot_cost(params.cluster_size), 1)
@@ -151,7 +153,7 @@ class Fitter:
             )
 
     def nearest(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
-        """The default if one fits, and otherwise the config that passes the budget by least."""
+        """The default if one fits, and otherwise the config that is least over the budget."""
         tried = []
         for params in self.candidates(fixed, threshold):
             if self.fits(params):
@@ -162,7 +164,7 @@ class Fitter:
     def candidates(
         self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD
     ) -> Iterator[Params]:
-        """The best first, then ever smaller ones."""
+        """Possible defaults: the best first, and then ones that need ever less memory."""
         model, layout = self.memory.model, self.memory.layout
         usual = layout.expert_neurons if model.top_k else _DEFAULT_CLUSTER
         size = min(max(usual, layout.record_neurons), layout.expert_neurons)
@@ -192,7 +194,7 @@ class Fitter:
         records, memory = self.memory.packing.record_bytes, self.memory
         expansion, size = memory.expansion(params.accelerator), self.most_vram(params)
         whole = params.model_copy(update={"vram_size": size, "hot_neuron_threshold": 1})
-        modest = max(self.free_bytes(whole), 0) // _MODEST
+        modest = max(self.free_bytes(whole), 0) // _SHARED_PART
         if memory.offloads[params.accelerator].processor.shares_memory:
             size = min(size, max(self.free_bytes(whole) - records, modest, self.least_vram(params)))
         size = fixed.get("vram_size", size)

@@ -16,7 +16,7 @@ from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import (
     Prepared,
     TunedWeights,
-    check_applies,
+    check_options_apply,
     choose_context,
     pack,
     with_profile,
@@ -103,7 +103,7 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
     if store and store.manifest.weights != key.weights:
         raise InputError(f"the store {store.folder} holds other weights than the tuned ones")
     if store and not may_differ(tuned.model, store.folder):
-        check_applies(setup, store.architecture, reporter)
+        check_options_apply(setup, store.architecture, reporter)
         context = choose_context(store.architecture, context, reporter)
         if not lacking(registry.backend(backend), store.packing):
             vet(backend, store.packing.layouts)
@@ -135,14 +135,14 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
             f"Warning: {tuned.model} is read with other settings than when it was tuned, "
             "so the measured figures do not apply; tune it again for the best speed."
         )
-    check_applies(setup, prepared.store.architecture, reporter)
+    check_options_apply(setup, prepared.store.architecture, reporter)
     return replace(prepared, memory_bytes=budget)
 
 
 def _with_tuned_profile(
     tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
 ) -> Prepared:
-    """The folder's own, unless the user gives another, or it is of a model that was misread."""
+    """Uses the folder's profile, unless the user gives another or it is of a misread model."""
     if setup.text or setup.profile or prepared.store.manifest.weights != tuned.store.weights:
         return with_profile(prepared, read_texts(setup.text), setup.profile, reporter)
     return replace(prepared, profile=folder / tuned.profile)
@@ -275,7 +275,7 @@ def _tuned_params(
 def _with_calibration(
     tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
 ) -> tuple[Prepared, Fixed]:
-    """With any calibration that the selector needs. Also gives the user's knobs."""
+    """Adds any calibration that the selector needs. Also returns the knobs that are fixed."""
     fixed = _overrides(tuned, setup, setup.requested.fixed, prepared.store.architecture)
     selector = fixed.get("selector", tuned.params.selector)
     same_model = prepared.store.manifest.weights == tuned.store.weights

@@ -1,4 +1,4 @@
-"""Readies the accelerator that the user named, or finds those that could join a search."""
+"""Prepares the accelerator that the user named, or finds those that could join a search."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -66,7 +66,7 @@ def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offloa
     )
     alone = fitter.nearest({"selector": params.selector})
     cold = max(1 - fitter.free_bytes(alone) / memory.packing.record_bytes, 0)
-    spared = cold * (not offload.processor.shares_memory)
+    spared = 0 if offload.processor.shares_memory else cold  # of the reads, by its own memory
     layers = planner.cpu_layers(params, spared / max(map(max, rates.storage.bytes_per_s)))
     start = {
         "cpu_layers": layers or (),
@@ -146,7 +146,7 @@ class AcceleratorPlanner:
                 offload = checked_offload(
                     name, processor, memory.packing, setup.vram_bytes, self.reporter
                 )
-                wider = fitter.budget_bytes + grows * (offload.driver_bytes + _BUILTIN_ROOM)
+                wider = fitter.budget_bytes + (offload.driver_bytes + _BUILTIN_ROOM if grows else 0)
                 tried = fitter.offloading({name: offload}).within(wider)
                 params = tried.default({**fixed, "accelerator": name})
                 check_support(memory.backend, memory.packing, params)

@@ -11,7 +11,7 @@ from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.deploy.activation import check_activation
 from pinfer_tune.deploy.budget import Fitter, too_small
 from pinfer_tune.deploy.options import DEFAULT_CONTEXT, RequestedKnobs, Setup
-from pinfer_tune.deploy.profiler import make_profile, retrace
+from pinfer_tune.deploy.profiler import evaluates_on, make_profile, reevaluate, retrace
 from pinfer_tune.deploy.source import local_files, note_match
 from pinfer_tune.deploy.texts import Texts, builtin_texts
 from pinfer_tune.engine.accelerator.placement import Offload
@@ -37,7 +37,7 @@ from pinfer_tune.store.store import Store, store_name
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import copy_file
-from pinfer_tune.system.memo import cache_folder, digest, remember, remembered
+from pinfer_tune.system.memo import cache_folder, digest, file_digest, remember, remembered
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up
 
@@ -54,10 +54,11 @@ def search_time_s(model: str, asked_s: float | None) -> float:
 
 
 def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
+    """What a reader must know about a speed, such as that it is synthetic or emulated."""
     offload = offloads.get(params.accelerator)
-    emulated = offload is not None and offload.processor.kind == "cpu"
-    parts = [model.label, f"{params.accelerator} emulated on the CPU" * emulated]
-    return ", ".join(filter(None, parts)) or None
+    if offload and offload.processor.kind == "cpu":
+        return ", ".join(filter(None, [model.label, f"{params.accelerator} emulated on the CPU"]))
+    return model.label or None
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,6 @@ class Prepared:
         )
 
     def label(self, params: Params) -> str | None:
-        """What qualifies the speeds of this config."""
         return speed_label(self.store.architecture, params, self.offloads)
 
     def trace_for(self, selector: str) -> Trace:
@@ -141,7 +141,7 @@ def choose_context(model: ModelSpec, asked: int | None, reporter: Reporter) -> i
     return context
 
 
-def check_applies(setup: Setup, model: ModelSpec, reporter: Reporter) -> None:
+def check_options_apply(setup: Setup, model: ModelSpec, reporter: Reporter) -> None:
     if setup.text and not model.transformer:
         raise InputError("a replay has its own inputs, so --text does not apply")
     if model.transformer and setup.max_error and setup.max_kl is None:
@@ -153,7 +153,7 @@ def check_applies(setup: Setup, model: ModelSpec, reporter: Reporter) -> None:
 
 
 def _default_budget() -> int:
-    """It stays put while the free memory only wavers, since another budget is another study."""
+    """Small changes in free memory leave it as it was, since another budget is another study."""
     fresh = int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
     last = int(remembered("default budget", lambda: str(fresh)))
     if abs(last - fresh) <= _WAVERING * fresh:
@@ -205,7 +205,7 @@ def _choose_packing(description: Description, setup: Setup, knobs: RequestedKnob
     return Packing(model, "own", record, order, description.own_quants)
 
 
-def _ordered(unordered: Prepared, reporter: Reporter) -> Store:
+def _in_frequency_order(unordered: Prepared, reporter: Reporter) -> Store:
     """The order is always that of the built-in text, so that one store serves every text."""
     from pinfer_tune.store.reorder import by_frequency  # a deployed process never packs
 
@@ -224,11 +224,11 @@ def plan_from_headers(
     knobs = setup.requested
     description = registry.reader(name).describe(name)
     model, packing = description.architecture, _choose_packing(description, setup, knobs)
-    check_applies(setup, model, reporter)
+    check_options_apply(setup, model, reporter)
     if accelerator:
         check_accelerator_supports(accelerator, packing)
     if setup.profile:
-        only_profile(setup.profile)
+        _given_profile(setup.profile)
     backend = registry.backend(setup.backend or fastest_backend(packing, reporter))
     if setup.backend and not lacking(backend, packing):
         vet(backend.name, packing.layouts)
@@ -252,7 +252,7 @@ class TunedWeights:
     read_as: ModelSpec | None = None  # by a release that may have misread it
 
 
-def _check_same(tuned: TunedWeights, description: Description, weights: Weights) -> None:
+def _check_same_weights(tuned: TunedWeights, description: Description, weights: Weights) -> None:
     """An identity covers the architecture too, which an earlier release may have misread."""
     if weights.identity == tuned.identity:
         return
@@ -281,11 +281,11 @@ def _pack(
     memory = fitter.memory
     packing, root = memory.packing, catalog.root_of(setup.store_dir)
     if tuned:
-        _check_same(tuned, description, weights)
+        _check_same_weights(tuned, description, weights)
 
     def prepared(store: Store) -> Prepared:
-        terms = (memory.context, fitter.budget_bytes, memory.process_bytes)
-        return Prepared(description.name, store, memory.backend.name, *terms)
+        sizes = (memory.context, fitter.budget_bytes, memory.process_bytes)
+        return Prepared(description.name, store, memory.backend.name, *sizes)
 
     if existing := refreshed(root, description, weights, packing, reporter):
         return prepared(existing)
@@ -293,7 +293,7 @@ def _pack(
     store = ensure_store(root, description, weights, replace(packing, order="original"), reporter)
     if packing.order == "original":
         return prepared(store)
-    ordered = _ordered(prepared(store), reporter)
+    ordered = _in_frequency_order(prepared(store), reporter)
     if not had_unordered:
         catalog.delete(root, store.folder.name)
     return prepared(ordered)
@@ -328,7 +328,7 @@ def profiling_spec(prepared: Prepared) -> EngineSpec:
     return prepared.spec(fitter.nearest(fixed))
 
 
-def only_profile(folder: Path) -> Path:
+def _given_profile(folder: Path) -> Path:
     found = [folder] if folder.is_file() else sorted(folder.glob("profile-*.npz"))
     if len(found) != 1:
         raise InputError(
@@ -337,8 +337,8 @@ def only_profile(folder: Path) -> Path:
     return found[0]
 
 
-def private_folder(store: Store) -> Path:
-    """For what could give a user's text back. A store may be copied or shared, and this is not."""
+def _private_folder(store: Store) -> Path:
+    """For files that could reveal the user's text. A store may be shared, and this is not."""
     root = cache_folder() / "private"
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -348,20 +348,17 @@ def private_folder(store: Store) -> Path:
     return root / store.folder.name
 
 
-def _folder_for(store: Store, *, private: bool) -> Path:
-    return private_folder(store) if private else store.folder
-
-
 def with_profile(
     prepared: Prepared, texts: Texts, given: Path | None, reporter: Reporter
 ) -> Prepared:
     """Takes the given profile, or the store's own for these texts, which is made if need be."""
     if given:
-        return replace(prepared, profile=only_profile(given))
+        return replace(prepared, profile=_given_profile(given))
     manifest = prepared.store.manifest
     any_order = store_name(manifest.weights, manifest.quant, manifest.record)
     name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
-    path = _folder_for(prepared.store, private=texts != builtin_texts()) / f"profile-{name}.npz"
+    folder = prepared.store.folder if texts == builtin_texts() else _private_folder(prepared.store)
+    path = folder / f"profile-{name}.npz"
     if not is_sound(path):
         call_worker(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
     return replace(prepared, profile=path)
@@ -374,8 +371,28 @@ def with_trace(prepared: Prepared, params: Params) -> Prepared:
         return prepared
     sparsity = params.by_layer("sparsity", prepared.store.architecture.layers)
     name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
-    private = prepared.profile is None or prepared.profile.parent != prepared.store.folder
-    path = _folder_for(prepared.store, private=private) / f"trace-{name}.npz"
+    public = prepared.profile and prepared.profile.parent == prepared.store.folder
+    path = (
+        prepared.store.folder if public else _private_folder(prepared.store)
+    ) / f"trace-{name}.npz"
     if not is_sound(path):
         call_worker(partial(retrace, prepared.spec(params), path))
     return replace(prepared, trace=path)
+
+
+def profile_to_share(prepared: Prepared, setup: Setup, reporter: Reporter) -> Path | None:
+    """A profile for the tuned folder, which people copy and commit. None if the usual one will do.
+
+    A profile's held-out tokens and its trace would give the user's text away, so this one has those
+    of the built-in text. Its counts stay the user's: they are sums, and they choose the hot set.
+    """
+    profile, store, texts = prepared.profile, prepared.store, builtin_texts()
+    assert profile
+    if not (store.architecture.transformer and (setup.text or setup.profile)):
+        return None
+    if call_worker(partial(evaluates_on, profile, store, texts)):
+        return None
+    path = _private_folder(store) / f"shared-{file_digest(profile)[:16]}.npz"
+    if not is_sound(path):
+        call_worker(partial(reevaluate, profiling_spec(prepared), texts, path, reporter))
+    return path

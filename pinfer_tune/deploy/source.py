@@ -10,7 +10,7 @@ from pinfer_tune.system.memo import remember, remembered
 
 
 def local_files(model: str) -> list[Path]:
-    """Those that the model is read from. There are none unless its weights are on this machine."""
+    """The files that the model is read from, if all of its weights are on this machine."""
     try:
         reader = registry.reader(model)
     except InputError:

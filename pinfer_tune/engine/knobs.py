@@ -1,8 +1,8 @@
 """The table of knobs.
 
-Each field of `Params` is one knob. Its `Field` gives the range and the default, and its `Knob`
-gives the rest. Parsing `--set`, the search space, warnings and reports all read this table. A new
-knob needs a default, so that stored configs still open, and a row in docs/knobs.md.
+Each field of `Params` is one knob: a `Knob`, then its description, default and range. Parsing
+`--set`, the search space, warnings and reports all read this table. A new knob needs a default, so
+that stored configs still open, and a row in docs/knobs.md.
 """
 
 import re
@@ -59,104 +59,104 @@ class Knob:
         return str(value)
 
 
+def _field(knob: Knob, description: str, default: Any = ..., **limits: Any) -> Any:
+    """Without a default, the value is fitted to the model and the budget."""
+    if knob.unit == "bytes":
+        limits = {"ge": 0, "lt": BYTES_LIMIT}
+    elif knob.unit == "share":
+        limits = {"ge": 0, "le": 1}
+    field = Field(default, description=description, **limits)
+    field.metadata.append(knob)
+    return field
+
+
 class Params(BaseModel):
     """A value for every knob."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    cluster_size: Annotated[int, Knob("count")] = Field(
-        ge=1, description="Neurons that are read and cached together"
+    # fmt: off
+    cluster_size: int = _field(Knob("count"), "Neurons that are read and cached together", ge=1)
+    cache_size: int = _field(Knob("bytes", "streaming"), "Bytes of slots for cold clusters")
+    hot_neuron_threshold: float = _field(
+        Knob("share"), "Share of the profile's activations that pinned clusters cover"
     )
-    cache_size: Annotated[int, Knob("bytes", "streaming")] = Field(
-        ge=0, lt=BYTES_LIMIT, description="Bytes of slots for cold clusters"
+    prefetch_depth: int = _field(
+        Knob("count", "streaming", searched=(0, 3), phase="decode"),
+        "Layers ahead to predict and read; 0 is off", ge=0, le=MAX_PREFETCH_DEPTH,
     )
-    hot_neuron_threshold: Annotated[float, Knob("share")] = Field(
-        ge=0, le=1, description="Share of the profile's activations that pinned clusters cover"
+    prefetch_quota: int = _field(
+        Knob("bytes", "streaming", lambda p: p.prefetch_depth > 0, live=True, zero="no limit"),
+        "Bytes to prefetch for each layer; 0 is no limit", default=0,
     )
-    prefetch_depth: Annotated[int, Knob("count", "streaming", searched=(0, 3), phase="decode")] = (
-        Field(ge=0, le=MAX_PREFETCH_DEPTH, description="Layers ahead to predict and read; 0 is off")
+    cache_policy: CachePolicy = _field(
+        Knob("name", "streaming", searched=get_args(CachePolicy)),
+        "Which cluster is evicted", default="lru",
     )
-    prefetch_quota: Annotated[
-        int, Knob("bytes", "streaming", lambda p: p.prefetch_depth > 0, live=True, zero="no limit")
-    ] = Field(
-        default=0,
-        ge=0,
-        lt=BYTES_LIMIT,
-        description="Bytes to prefetch for each layer; 0 is no limit",
+    cache_window_size: int = _field(
+        Knob("count", "streaming", lambda p: p.cache_policy != "lru", searched=(4, 64)),
+        "Tokens: the window's length, or decay's half-life", default=16, ge=1, le=64,
     )
-    cache_policy: Annotated[
-        CachePolicy, Knob("name", "streaming", searched=get_args(CachePolicy))
-    ] = Field(default="lru", description="Which cluster is evicted")
-    cache_window_size: Annotated[
-        int, Knob("count", "streaming", lambda p: p.cache_policy != "lru", searched=(4, 64))
-    ] = Field(
-        default=16, ge=1, le=64, description="Tokens: the window's length, or decay's half-life"
+    io_depth: int = _field(
+        Knob("count", "streaming", searched=(2, 32)), "Reads in flight", default=8, ge=1, le=128
     )
-    io_depth: Annotated[int, Knob("count", "streaming", searched=(2, 32))] = Field(
-        default=8, ge=1, le=128, description="Reads in flight"
+    merge_size: int = _field(
+        Knob("bytes", "streaming", searched=(16 * KIB, MIB), live=True),
+        "Neighbouring clusters join one read up to these bytes", default=256 * KIB,
     )
-    merge_size: Annotated[int, Knob("bytes", "streaming", searched=(16 * KIB, MIB), live=True)] = (
-        Field(
-            default=256 * KIB,
-            ge=0,
-            lt=BYTES_LIMIT,
-            description="Neighbouring clusters join one read up to these bytes",
-        )
+    threads: int = _field(Knob("count"), "Compute threads", ge=1, le=1024)
+    chunk_size: int = _field(
+        Knob("count", searched=(16, MAX_CHUNK_SIZE), phase="prefill"),
+        "Prompt tokens computed together", default=64, ge=1, le=MAX_CHUNK_SIZE,
     )
-    threads: Annotated[int, Knob("count")] = Field(ge=1, le=1024, description="Compute threads")
-    chunk_size: Annotated[int, Knob("count", searched=(16, MAX_CHUNK_SIZE), phase="prefill")] = (
-        Field(default=64, ge=1, le=MAX_CHUNK_SIZE, description="Prompt tokens computed together")
-    )
-    selector: Annotated[str, Knob("name", "lossy")] = Field(
-        description="What decides which neurons a token needs"
-    )
-    sparsity: Annotated[
-        tuple[Annotated[float, Field(ge=0, le=MAX_SPARSITY)], ...],
+
+    selector: str = _field(Knob("name", "lossy"), "What decides which neurons a token needs")
+    sparsity: tuple[Annotated[float, Field(ge=0, le=MAX_SPARSITY)], ...] = _field(
         Knob("level by layer", "lossy", lambda p: any(p.sparsity)),
-    ] = Field(default=(), description="Share of the neurons that a lossy selector skips, by layer")
-    mean_stand_in: Annotated[bool, Knob("switch", "lossy", lambda p: any(p.sparsity))] = Field(
-        default=False, description="Adds the mean contribution of the skipped neurons"
+        "Share of the neurons that a lossy selector skips, by layer", default=(),
     )
-    routing_slack: Annotated[
-        tuple[Annotated[float, Field(ge=0, le=MAX_SLACK)], ...],
+    mean_stand_in: bool = _field(
+        Knob("switch", "lossy", lambda p: any(p.sparsity)),
+        "Adds the mean contribution of the skipped neurons", default=False,
+    )
+    routing_slack: tuple[Annotated[float, Field(ge=0, le=MAX_SLACK)], ...] = _field(
         Knob("level by layer", "lossy", lambda p: any(p.routing_slack), live=True),
-    ] = Field(
-        default=(),
-        description="Leaves out an uncached expert that only just won its place, by layer",
+        "Leaves out an uncached expert that only just won its place, by layer", default=(),
     )
-    force_full_precision_layers: Annotated[tuple[int, ...], Knob("layers", "lossy")] = Field(
-        default=(), description="Layers that no lossy knob touches; -1 is the last"
+    force_full_precision_layers: tuple[int, ...] = _field(
+        Knob("layers", "lossy"), "Layers that no lossy knob touches; -1 is the last", default=()
     )
-    accelerator: Annotated[str, Knob("name", "accelerator")] = Field(
-        default="", description="The backend that works beside the CPU's"
+
+    accelerator: str = _field(
+        Knob("name", "accelerator"), "The backend that works beside the CPU's", default=""
     )
-    vram_size: Annotated[int, Knob("bytes", "accelerator")] = Field(
-        default=0,
-        ge=0,
-        lt=BYTES_LIMIT,
-        description="Bytes of its memory for the busiest hot clusters",
+    vram_size: int = _field(
+        Knob("bytes", "accelerator"), "Bytes of its memory for the busiest hot clusters", default=0
     )
-    shared_size: Annotated[int, Knob("bytes", "accelerator")] = Field(
-        default=0,
-        ge=0,
-        lt=BYTES_LIMIT,
-        description="Bytes of those clusters that the host keeps too, so that either can take them",
+    shared_size: int = _field(
+        Knob("bytes", "accelerator"),
+        "Bytes of those clusters that the host keeps too, so that either can take them", default=0,
     )
-    cpu_layers: Annotated[tuple[int, ...], Knob("layers", "accelerator")] = Field(
-        default=(), description="Layers that the accelerator has no part in; -1 is the last"
+    cpu_layers: tuple[int, ...] = _field(
+        Knob("layers", "accelerator"),
+        "Layers that the accelerator has no part in; -1 is the last", default=(),
     )
-    split: Annotated[float, Knob("share", "accelerator", phase="decode", live=True)] = Field(
-        default=0.5, ge=0, le=1, description="The accelerator's share of a layer, while decoding"
+    split: float = _field(
+        Knob("share", "accelerator", phase="decode", live=True),
+        "The accelerator's share of a layer, while decoding", default=0.5,
     )
-    prefill_split: Annotated[float, Knob("share", "accelerator", phase="prefill", live=True)] = (
-        Field(default=0.5, ge=0, le=1, description="The same, for a prompt")
+    prefill_split: float = _field(
+        Knob("share", "accelerator", phase="prefill", live=True),
+        "The same, for a prompt", default=0.5,
     )
-    adaptive_split: Annotated[bool, Knob("switch", "accelerator", live=True)] = Field(
-        default=True, description="Both splits follow measured speed"
+    adaptive_split: bool = _field(
+        Knob("switch", "accelerator", live=True), "Both splits follow measured speed", default=True
     )
-    work_group_size: Annotated[int, Knob("count", "accelerator", zero="-")] = Field(
-        default=0, ge=0, le=4096, description="Of the accelerator's kernels; 0 is its own choice"
+    work_group_size: int = _field(
+        Knob("count", "accelerator", zero="-"),
+        "Of the accelerator's kernels; 0 is its own choice", default=0, ge=0, le=4096,
     )
+    # fmt: on
 
     @property
     def lossy(self) -> bool:

@@ -18,13 +18,10 @@ class Series:
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **values: object) -> Element:
-    attributes = {
-        name.rstrip("_").replace("_", "-"): f"{value:.1f}"
-        if isinstance(value, float)
-        else str(value)
-        for name, value in values.items()
-    }
-    element = SubElement(parent, tag, attributes)
+    element = SubElement(parent, tag)
+    for name, value in values.items():
+        shown = f"{value:.1f}" if isinstance(value, float) else str(value)
+        element.set(name.rstrip("_").replace("_", "-"), shown)
     element.text = text
     return element
 
@@ -41,11 +38,8 @@ class _Axis:
     ) -> None:
         self._start, self._end = start, end
         if names:
-            self._low, self._high, self.ticks = (
-                -0.5,
-                len(names) - 0.5,
-                dict[float, str](enumerate(names)),
-            )
+            self._low, self._high = -0.5, len(names) - 0.5
+            self.ticks = dict[float, str](enumerate(names))
             return
         low, high = min([0, *values]), max(values, default=0) or 1
         rough = (high - low) / 5
@@ -56,9 +50,8 @@ class _Axis:
         self.ticks = {n * step: f"{n * step:g}" for n in steps}
 
     def __call__(self, value: float) -> float:
-        return self._start + (value - self._low) / (self._high - self._low) * (
-            self._end - self._start
-        )
+        share = (value - self._low) / (self._high - self._low)
+        return self._start + share * (self._end - self._start)
 
 
 def _draw(svg: Element, kind: str, places: Sequence[tuple[float, float]]) -> None:
@@ -79,8 +72,8 @@ def plot(
 ) -> Element:
     """With `names`, x is an index into them."""
     series = [one for one in series if one.points]
-    width, height = (300, 190) if small else (460, 280)
-    bottom = height - _BOTTOM - _LEGEND * (not small)
+    width, height, legend = (300, 190, 0) if small else (460, 280, _LEGEND)
+    bottom = height - _BOTTOM - legend
     svg = _canvas(width, height, f"{y_label} against {x_label}")
     x = _Axis([x for one in series for x, _ in one.points], _LEFT, width - _RIGHT, names)
     y = _Axis([y for one in series for _, y in one.points], bottom, _TOP)
@@ -90,23 +83,14 @@ def plot(
     for value, text in x.ticks.items():
         _add(svg, "text", text, x=x(value), y=bottom + 16, text_anchor="middle")
     _add(svg, "text", y_label, x=4, y=12, class_="axis")
-    _add(
-        svg,
-        "text",
-        x_label,
-        x=(_LEFT + width) // 2,
-        y=bottom + 33,
-        text_anchor="middle",
-        class_="axis",
-    )
+    middle = (_LEFT + width) // 2
+    _add(svg, "text", x_label, x=middle, y=bottom + 33, text_anchor="middle", class_="axis")
     left = float(_LEFT)
     for one in series:
         _draw(svg, one.kind, [(x(a), y(b)) for a, b in one.points])
         if not small:
-            line = one.kind in ("line", "modelled")
-            _draw(
-                svg, one.kind, [(left + shift, height - 8) for shift in ((-7, 7) if line else (0,))]
-            )
+            shifts = (-7, 7) if one.kind in ("line", "modelled") else (0,)
+            _draw(svg, one.kind, [(left + shift, height - 8) for shift in shifts])
             _add(svg, "text", one.name, x=left + 11, y=height - 4)
             left += 30 + _CHARACTER * len(one.name)
     return svg

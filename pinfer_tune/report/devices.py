@@ -41,7 +41,8 @@ class Best:
         return json.dumps([*task, asdict(self.objective)], sort_keys=True)
 
     @property
-    def standing(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, float]:
+        """Higher is better. A confirmed config comes before any other."""
         if self.objective.name == "memory":
             return bool(self.speedup), -self.measured.peak_rss_bytes
         return bool(self.speedup), self.objective.rate(self.measured)
@@ -109,9 +110,9 @@ def _in_folder(folder: Path) -> Iterator[Best]:
 
 
 def best_by_device(folders: Iterable[Path], storage: str | None) -> list[Best]:
-    """One for each device, model, budget and objective. A confirmed one comes before any other."""
+    """One for each device, model, budget and objective."""
     found = _in_database(Database.of(storage, Path())) if storage else []
     shared = {best.study for best in found}
     found += [best for folder in folders for best in _in_folder(folder) if best.study not in shared]
-    by_task = {best.task: best for best in sorted(found, key=lambda best: best.standing)}
+    by_task = {best.task: best for best in sorted(found, key=lambda best: best.rank)}
     return [by_task[task] for task in sorted(by_task)]

@@ -119,16 +119,10 @@ def speed_by_quality(found: Findings, tuned: Tuned) -> Section:
 
 def hot_and_cold(params: Params, ranking: Ranking) -> Section:
     shares, covered = 100 * ranking.hot_bytes / ranking.hot_bytes[-1], 100 * ranking.coverage
-    along, hot = (
-        np.linspace(0, 1, _CURVE_POINTS) ** 2 * 100,
-        ranking.hot(params.hot_neuron_threshold),
-    )
+    hot, along = ranking.hot(params.hot_neuron_threshold), np.linspace(0, 10, _CURVE_POINTS) ** 2
+    curve = list(zip(along, np.interp(along, shares, covered), strict=True))
     series = [
-        Series(
-            "busiest first",
-            "line",
-            list(zip(along, np.interp(along, shares, covered), strict=True)),
-        ),
+        Series("busiest first", "line", curve),
         Series("the tuned hot set", "tuned", [(shares[hot], covered[hot])]),
     ]
     text = (

@@ -35,10 +35,8 @@ def _levels(name: str, trials: Sequence[Trial[Any]]) -> dict[str, list[Trial[Any
     def text(trial: Trial[Any]) -> str:
         return knob_rows(trial.params).get(name, "none" if name == "accelerator" else "-")
 
-    active, levels = (
-        sorted((t for t in trials if text(t) != "-"), key=raw),
-        dict[str, list[Trial[Any]]](),
-    )
+    active = sorted((trial for trial in trials if text(trial) != "-"), key=raw)
+    levels: dict[str, list[Trial[Any]]] = {}
     many = len(set(map(text, active))) > _MOST_LEVELS
     first = {raw(trial): index for index, trial in reversed(list(enumerate(active)))}
     for trial in active:
@@ -58,15 +56,8 @@ def knob_effects(found: Findings) -> Section:
             continue
         for level, some in levels.items():
             values = [trial.value or 0 for trial in some]
-            rows.append(
-                [
-                    name,
-                    level,
-                    str(len(some)),
-                    f"{statistics.median(values):.2f}",
-                    f"{max(values):.2f}",
-                ]
-            )
+            figures = (f"{value:.2f}" for value in (statistics.median(values), max(values)))
+            rows.append([name, level, str(len(some)), *figures])
         raw = {trial.params: trial.params.model_dump()[name] for trial in trials}
         ranged, scale, unit = any(" to " in level for level in levels), 1, ""
         if isinstance(found.tuned.params, Params) and KNOBS[name].unit == "bytes":
@@ -88,13 +79,8 @@ def knob_effects(found: Findings) -> Section:
         "The knobs vary together, so this shows where good configs lie, and proves no cause."
     )
     table = Table(["knob", "value", "trials", "median, x the default", "best"], rows)
-    return Section(
-        "Each knob's effect",
-        text if rows else "No knob differs among the trials.",
-        table,
-        charts,
-        wide=True,
-    )
+    text = text if rows else "No knob differs among the trials."
+    return Section("Each knob's effect", text, table, charts, wide=True)
 
 
 def _summary(found: Findings, metric: Metric) -> Iterator[str]:

@@ -63,7 +63,7 @@ def _page(found: Findings, out: Path) -> _Page:
             _config(
                 tuned,
                 f"runs of {tuned.measured.tokens} timed tokens",
-                ", on text that chose nothing",
+                ", on text that the search did not use",
             ),
         ]
     else:

@@ -1,14 +1,68 @@
-"""A command line with its environment. No shell ever runs it."""
+"""A command line with its environment, and templates with placeholders such as {threads}."""
 
 import os
+import re
 import shutil
+import string
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pinfer_tune.results.templates import REFERENCE
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.passwords import masked_command
 from pinfer_tune.system.quoting import shell_line
+
+VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+REFERENCE = re.compile(rf"\{{env:({VARIABLE_NAME})\}}")
+
+
+def reference(variable: str) -> str:
+    """The placeholder for the value of an environment variable."""
+    return f"{{env:{variable}}}"
+
+
+def escaped(text: str) -> str:
+    """The template that gives this very text."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def pieces(template: str) -> list[tuple[str, str | None]]:
+    """Each stretch of literal text, with the placeholder that follows it, if one does."""
+    try:
+        parsed = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise ValueError("it has a lone brace; write it twice") from error
+    return [
+        (text, None if name is None else name + f"!{how}" * bool(how) + f":{form}" * bool(form))
+        for text, name, form, how in parsed
+    ]
+
+
+def placeholders(template: str) -> list[str]:
+    return [name for _, name in pieces(template) if name is not None]
+
+
+def variable_of(placeholder: str) -> str | None:
+    """HF_TOKEN for env:HF_TOKEN, and None for any other kind of placeholder."""
+    match = REFERENCE.fullmatch(f"{{{placeholder}}}")
+    return match[1] if match else None
+
+
+@dataclass(frozen=True)
+class Filler:
+    """Fills templates in. `variable` gives the text that stands for an environment variable."""
+
+    known: Mapping[str, object]
+    variable: Callable[[str], str]
+
+    def _value(self, placeholder: str) -> str:
+        name = variable_of(placeholder)
+        return self.variable(name) if name else str(self.known[placeholder])
+
+    def __call__(self, template: str) -> str:
+        return "".join(
+            text if name is None else text + self._value(name) for text, name in pieces(template)
+        )
 
 
 def _shell_word(argument: str) -> str:
@@ -24,7 +78,7 @@ def _shell_word(argument: str) -> str:
 
 @dataclass(frozen=True)
 class Launch:
-    """In one that is shown or stored, {env:NAME} stands for the value of that variable."""
+    """No shell ever runs it. Where it is shown or stored, {env:NAME} stands for that variable."""
 
     command: tuple[str, ...]
     environment: dict[str, str] = field(default_factory=dict)
@@ -40,7 +94,7 @@ class Launch:
 
     @property
     def variables(self) -> list[str]:
-        """Those that it refers to."""
+        """The environment variables that it refers to."""
         names = (name for argument in self.arguments for name in REFERENCE.findall(argument))
         return list(dict.fromkeys(names))
 

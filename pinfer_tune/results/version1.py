@@ -1,4 +1,4 @@
-"""Reads what version 1 of tuned.json holds for a runtime, in today's terms."""
+"""The quality budget of a runtime's config, where version 1 of tuned.json left it out."""
 
 _VERSION_1_MAX_KL = 0.01
 

@@ -1,4 +1,4 @@
-"""Puts references to variables in place of the values of a launch that may be secret.
+"""Replaces the values of a launch that may be secret with references to variables.
 
 Those are the literal values of its environment, and of its key-like flags. A value that comes from
 a placeholder, such as a knob's, is a result and stays.
@@ -8,8 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
-from pinfer_tune.results.launch import Launch
-from pinfer_tune.results.templates import REFERENCE, Filler, escaped, pieces, reference
+from pinfer_tune.results.launch import REFERENCE, Filler, Launch, escaped, pieces, reference
 from pinfer_tune.system.passwords import Secret, find_in_argument, with_leaders
 
 _GAP = "\0"  # stands for a placeholder while secrets are looked for; no argument can hold one

@@ -1,4 +1,4 @@
-"""Points of a search space, outside Optuna."""
+"""Points of a search space, for use without an Optuna trial."""
 
 import math
 import random

@@ -73,12 +73,9 @@ class Database:
             text = str(getattr(cause, "orig", None) or cause).partition("\n")[0]
             for secret in filter(None, (self._url.password, self._url.query.get("password"))):
                 text = re.sub(rf"(?<!\w){re.escape(str(secret))}(?!\w)", "***", text)
-            advice = "; move it away to start afresh" * (
-                "not a database" in text or "malformed" in text
-            )
-            raise kind(
-                without_passwords(f"cannot use the study in {self}: {text}{advice}")
-            ) from None
+            if "not a database" in text or "malformed" in text:
+                text += "; move it away to start afresh"
+            raise kind(without_passwords(f"cannot use the study in {self}: {text}")) from None
 
     def _connect(self, url: URL) -> RDBStorage:
         limit = {"timeout": _BUSY_S} if self.file else {"connect_timeout": _CONNECT_S}
@@ -86,7 +83,7 @@ class Database:
         return RDBStorage(url.render_as_string(hide_password=False), options)
 
     def _create_file(self, path: Path) -> None:
-        """Whole or not at all: Optuna cannot open tables that were left half made."""
+        """Writes it atomically, since Optuna cannot open tables that were left half made."""
         empty = RDBStorage("sqlite://")
         with empty.engine.connect() as connection, atomic_file(path) as file:
             file.write(

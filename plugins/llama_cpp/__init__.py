@@ -17,9 +17,9 @@ class LlamaCpp:
     name = NAME
 
     def open(self, job: Job) -> Program:
-        from pinfer_tune.plugins.llama_cpp.program import LlamaServer
+        from pinfer_tune.plugins.llama_cpp.program import open_server
 
-        return LlamaServer(job)
+        return open_server(job)
 
     def export(self, job: ExportJob) -> Export:
         from pinfer_tune.plugins.llama_cpp.exporting import of_engine

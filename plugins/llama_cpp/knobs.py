@@ -21,7 +21,7 @@ class Situation:
     """All that decides which knobs can change anything."""
 
     build: Build
-    gpus: int
+    gpus: list[str]
     objective: str
     prompt_tokens: int
     allows_loss: bool
@@ -31,7 +31,7 @@ class Situation:
     weight_bytes: int
 
 
-def _ladder(most: int, *others: int) -> tuple[int, ...]:
+def _steps_up_to(most: int, *others: int) -> tuple[int, ...]:
     return tuple(sorted({*(round(most * step / _STEPS) for step in range(_STEPS + 1)), *others}))
 
 
@@ -53,14 +53,14 @@ def _can_lock(size_bytes: int) -> bool:
 def _threads_and_batches(situation: Situation) -> Iterator[Knob]:
     cores, objective = usable_cores(), situation.objective
     logical = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    threads = [n for n in _ladder(cores, cores - 1, min(logical, 2 * cores)) if n]
+    threads = [n for n in _steps_up_to(cores, cores - 1, min(logical, 2 * cores)) if n]
     decoding = "" if objective == "speed" else "since they change only decoding"
     prompts = "" if objective == "ttft" else "since they change only prompts (see --objective ttft)"
     yield _knob("threads", *threads, idle=decoding, start=cores)
     yield _knob("threads_batch", *threads, idle=prompts, start=cores)
 
     # Work is done a ubatch at a time. A larger batch only lets several GPUs overlap theirs.
-    capping = "" if situation.gpus > 1 else "since it only caps ubatch_size"
+    capping = "" if len(situation.gpus) > 1 else "since it only caps ubatch_size"
     yield _knob("batch_size", 128, 256, 512, 1024, 2048, 4096, idle=prompts or capping)
     ubatch = _knob("ubatch_size", 32, 64, 128, 256, 512, 1024, 2048, idle=prompts)
     whole = [size for size in ubatch.numbers if size >= situation.prompt_tokens]
@@ -85,9 +85,9 @@ def _kernels_and_loading(situation: Situation) -> Iterator[Knob]:
 
 def _offloading(situation: Situation) -> Iterator[Knob]:
     if situation.gpus:
-        yield _knob("gpu_layers", "auto", *reversed(_ladder(situation.layers + 1)))
+        yield _knob("gpu_layers", "auto", *reversed(_steps_up_to(situation.layers + 1)))
     if situation.gpus and situation.experts:
-        yield _knob("cpu_moe_layers", *_ladder(situation.layers))
+        yield _knob("cpu_moe_layers", *_steps_up_to(situation.layers))
         yield _knob("moe_cache_mib", 0, 256, 512, 1024, 2048, 4096, 8192)
 
 
@@ -99,7 +99,7 @@ def _lossy(situation: Situation) -> Iterator[Knob]:
 
 
 def knobs(dialect: Dialect, situation: Situation) -> list[Knob]:
-    """Less the values that this build lacks."""
+    """All the knobs, without the values that this build lacks."""
 
     def taken(name: str, values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple(value for value in values if dialect.takes(name, value))

@@ -11,6 +11,7 @@ from pinfer_tune.plugins.llama_cpp import NAME, client, knobs
 from pinfer_tune.plugins.llama_cpp.build import build_of
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
 from pinfer_tune.plugins.llama_cpp.fidelity import check_gguf
+from pinfer_tune.plugins.llama_cpp.knobs import Situation
 
 from pinfer_tune.measure import quality
 from pinfer_tune.measure.speed import RuntimeMeasured
@@ -40,47 +41,53 @@ def _notes() -> Iterator[str]:
             yield f"Newer builds take their defaults from {file}, so it may be part of this result."
 
 
+def open_server(job: Job) -> "LlamaServer":
+    """Checks the job, and asks the installed server what it can do."""
+    if not job.model or not Path(job.model).is_absolute() or Path(job.model).is_dir():
+        wrong = f"there is no file {job.model}" if job.model else "no MODEL was given"
+        raise InputError(f"{NAME} runs a GGUF file, and {wrong}")
+    if job.objective not in _PROMPTS:
+        raise InputError(f"with {NAME}, the objective is speed or ttft")
+    if job.context < _LEAST_CONTEXT:
+        raise InputError(f"timing {NAME} needs a --context of {_LEAST_CONTEXT} or more")
+    gguf, dialect = read_parts(Path(job.model)), Dialect.of(job.folder)
+    check_gguf(gguf, job.context)
+
+    def size(key: str) -> int:
+        value = gguf.values.get(f"{gguf.values.get('general.architecture')}.{key}")
+        return value if isinstance(value, int) else 0
+
+    room = min(job.context, size("context_length") or job.context) - 2
+    prompt_tokens = min(_PROMPTS[job.objective], room // 2)
+    if room - prompt_tokens < _FEWEST_TOKENS:
+        raise InputError(f"{job.model} has too short a context to time {_FEWEST_TOKENS} tokens")
+    situation = Situation(
+        build=build_of(dialect),
+        gpus=dialect.gpus(),
+        objective=job.objective,
+        prompt_tokens=prompt_tokens,
+        allows_loss=bool(job.max_kl),
+        layers=size("block_count"),
+        experts=size("expert_count") > 1,
+        quantised=any(tensor.kind.name not in _FLOATS for tensor in gguf.tensors.values()),
+        weight_bytes=sum(path.stat().st_size for path in gguf.paths),
+    )
+    version = digest(dialect.version(), file_digest(Path(dialect.program)), situation.gpus)
+    return LlamaServer(job, dialect, situation, version, str(gguf.paths[0]), room)
+
+
 class LlamaServer(Program):
     name, frugal = NAME, knobs.FRUGAL
 
-    def __init__(self, job: Job) -> None:
-        if not job.model or not Path(job.model).is_absolute() or Path(job.model).is_dir():
-            wrong = f"there is no file {job.model}" if job.model else "no MODEL was given"
-            raise InputError(f"{NAME} runs a GGUF file, and {wrong}")
-        if job.objective not in _PROMPTS:
-            raise InputError(f"with {NAME}, the objective is speed or ttft")
-        if job.context < _LEAST_CONTEXT:
-            raise InputError(f"timing {NAME} needs a --context of {_LEAST_CONTEXT} or more")
-        gguf, self._job, self._dialect = read_parts(Path(job.model)), job, Dialect.of(job.folder)
-        check_gguf(gguf, job.context)
-        self._model, self.path = str(gguf.paths[0]), self._dialect.program
-
-        def size(key: str) -> int:
-            value = gguf.values.get(f"{gguf.values.get('general.architecture')}.{key}")
-            return value if isinstance(value, int) else 0
-
-        self._room = min(job.context, size("context_length") or job.context) - 2
-        self._prompt = min(_PROMPTS[job.objective], self._room // 2)
-        if self._room - self._prompt < _FEWEST_TOKENS:
-            raise InputError(f"{job.model} has too short a context to time {_FEWEST_TOKENS} tokens")
-        gpus, weight_bytes = self._dialect.gpus(), sum(path.stat().st_size for path in gguf.paths)
-        situation = knobs.Situation(
-            build=build_of(self._dialect),
-            gpus=len(gpus),
-            objective=job.objective,
-            prompt_tokens=self._prompt,
-            allows_loss=bool(job.max_kl),
-            layers=size("block_count"),
-            experts=size("expert_count") > 1,
-            quantised=any(tensor.kind.name not in _FLOATS for tensor in gguf.tensors.values()),
-            weight_bytes=weight_bytes,
-        )
-        self.knobs = knobs.knobs(self._dialect, situation)
-        self.version = digest(self._dialect.version(), file_digest(Path(self.path)), gpus)
-        self.notes = [*_notes(), f"{NAME} found {'; '.join(gpus) or 'no GPU to offload to'}."]
-        self.first_run_s = _START_S + weight_bytes / _SLOWEST_BYTES_PER_S
-
-        self._tokens = _FEWEST_TOKENS
+    def __init__(
+        self, job: Job, dialect: Dialect, found: Situation, version: str, model: str, room: int
+    ) -> None:
+        """`room` is the tokens that a prompt and its reply may have together."""
+        self.path, self.version, self.knobs = dialect.program, version, knobs.knobs(dialect, found)
+        self.notes = [*_notes(), f"{NAME} found {'; '.join(found.gpus) or 'no GPU to offload to'}."]
+        self.first_run_s = _START_S + found.weight_bytes / _SLOWEST_BYTES_PER_S
+        self._job, self._dialect, self._model = job, dialect, model
+        self._room, self._prompt, self._tokens = room, found.prompt_tokens, _FEWEST_TOKENS
         self._likeliest: client.Distribution | None = None
         self._baseline: Values = {}  # the default, without any loss that --set has put in it
         self._reference: list[client.Distribution] | None = None

@@ -12,7 +12,7 @@ from gguf_files import convert, with_keys
 from pinfer_tune.plugins.llama_cpp.client import divergence
 from pinfer_tune.plugins.llama_cpp.dialect import Dialect, arguments
 from pinfer_tune.plugins.llama_cpp.knobs import allows
-from pinfer_tune.plugins.llama_cpp.program import LlamaServer
+from pinfer_tune.plugins.llama_cpp.program import LlamaServer, open_server
 from support import cli, cli_json, edit_config, make_checkpoint, pack, refusal
 
 from pinfer_tune.deploy.texts import builtin_texts
@@ -102,7 +102,7 @@ def models(tmp_path_factory):
 
 
 def opened(model, folder, objective="speed", max_kl=None):
-    return LlamaServer(Job(str(model), folder, builtin_texts(), objective, 1024, None, max_kl, 1))
+    return open_server(Job(str(model), folder, builtin_texts(), objective, 1024, None, max_kl, 1))
 
 
 def searched_values(program):

@@ -7,8 +7,7 @@ from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.deploy.lossy import LossyOptions, with_selector
 from pinfer_tune.deploy.offloading import AcceleratorPlanner
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import Prepared, pack, with_profile, with_trace
-from pinfer_tune.deploy.sharing import profile_to_share
+from pinfer_tune.deploy.prepare import Prepared, pack, profile_to_share, with_profile, with_trace
 from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.hooks import registry
@@ -54,9 +53,10 @@ def build_target(
         reporter.note(sentence)
 
     # The lossy options that the quality budget allows.
-    lossy = LossyOptions(prepared, on_cpu, texts, reporter)
+    lossy = LossyOptions(
+        prepared, on_cpu, texts, reporter, lambda one, own: accelerators.add_to(one, fixed | own)
+    )
     lossy.collect(space.default, decoding=objective.name != "ttft")
-    lossy.adapt(lambda option: accelerators.add_to(option.prepared, fixed | option.setting.knobs))
     variants = replace(variants, options=tuple(lossy.options))
 
     every = (prepared, *(option.prepared for option in lossy.options))

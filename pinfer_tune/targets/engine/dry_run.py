@@ -101,10 +101,9 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         notes.append("This model has a store already. If it is this one, nothing is packed.")
     if max_loss(setup, model):
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
-    needed, free = (
-        (store_bytes + table_bytes(store_bytes)) * (1 + (packing.order != "original")),
-        shutil.disk_usage(existing(root)).free,
-    )
+    copies = 1 if packing.order == "original" else 2  # reordering writes a second store
+    needed = copies * (store_bytes + table_bytes(store_bytes))
+    free = shutil.disk_usage(existing(root)).free
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
     speed = 1 / float(predictor.token_seconds(params, ranking, sharing).mean())
@@ -133,7 +132,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
 
 
 def dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
-    """It does not wait for the machine. Rates from a busy one must not mislead a later search."""
+    """Does not wait for its turn. Rates from a busy machine are not kept for a later search."""
     with turn_if_free() as holder:
         if not holder:
             return _dry_run(name, setup, objective, reporter)

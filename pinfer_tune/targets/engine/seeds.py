@@ -23,7 +23,7 @@ Niche = tuple[object, ...]
 _MOST_CONFIGS, _MOST_REPEATS = 6000, 200
 _FRESH_SHARE, _PARENTS = 0.25, 24
 _SEEDS = 16
-_SAMENESS = 0.04  # about the model's error for one trait
+_SAMENESS = 0.04  # the penalty for a repeated trait: about the cost model's error for one
 _CURVE_POINTS = 9
 _IO_DEPTHS = (2, 4, 8, 16, 32)
 
@@ -71,7 +71,7 @@ def _niche(params: Params, point: Coordinates) -> Niche:
     return params.threads, kind, params.cluster_size, prefetching, pinning, deep
 
 
-class _Screen:
+class _Population:
     def __init__(self, variants: Variants, default_rate: float, seed: int) -> None:
         self._variants, self._spaces, self._model = variants, variants.spaces(), Modelled(variants)
         self._random, default = random.Random(seed), self._spaces.default
@@ -153,12 +153,18 @@ class _Screen:
 
 def screen(variants: Variants, default_rate: float, seconds: float, seed: int) -> Screening:
     """`default_rate` is a measured one, which the model is scaled to."""
-    state = _Screen(variants, default_rate, seed)
+    population = _Population(variants, default_rate, seed)
     started, repeats = time.monotonic(), 0
-    state.visit_starts()
-    for coordinates in state.candidates():
-        repeats = 0 if state.visit(coordinates) else repeats + 1
+    population.visit_starts()
+    for coordinates in population.candidates():
+        repeats = 0 if population.visit(coordinates) else repeats + 1
         elapsed_s = time.monotonic() - started
-        if elapsed_s > seconds or len(state.values) >= _MOST_CONFIGS or repeats == _MOST_REPEATS:
+        if (
+            elapsed_s > seconds
+            or len(population.values) >= _MOST_CONFIGS
+            or repeats == _MOST_REPEATS
+        ):
             break
-    return Screening(list(state.seeds()), len(state.values), elapsed_s, list(state.curve()))
+    return Screening(
+        list(population.seeds()), len(population.values), elapsed_s, list(population.curve())
+    )

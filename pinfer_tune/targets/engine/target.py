@@ -1,4 +1,4 @@
-"""A whole model or a replay, on our own engine, as the target of a search."""
+"""Our own engine, running a whole model or a replay, as the target of a search."""
 
 import hashlib
 import math
@@ -50,12 +50,11 @@ from pinfer_tune.system.memo import file_digest
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up
 from pinfer_tune.targets.engine import seeds
-from pinfer_tune.targets.engine.notes import unused_accelerators, unused_options
-from pinfer_tune.targets.engine.variants import Variants
+from pinfer_tune.targets.engine.variants import Variants, unused_accelerators, unused_options
 
 _RUNS_IN_THE_TIME = 250  # a run's timed part takes about this share of --time
 _TAIL_LENGTH = 3  # p99 needs so many times the tokens
-_DOUBT = 0.3  # a trial may fall behind by this share of its length before it is cut short
+_ALLOWED_LAG = 0.3  # a trial may fall behind by this share of its length before it is cut short
 _RUNAWAY = 1.25  # a worker is stopped at this many budgets; its true peak is checked at its end
 # Until the default has run, only a disk this slow could tell how long that may take.
 _SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
@@ -63,7 +62,7 @@ _SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
 _LOSSLESS_DEVIATION, _LOSSY_DEVIATION = 0.15, 0.5
 
 
-def _excess(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
+def _over_budget(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
     name, allowed = "a KL divergence", budget.max_kl
     if quality.kl is None:
         name, allowed = "a relative error", budget.max_error
@@ -190,7 +189,9 @@ class EngineTarget(Target[Params]):
         patience, passage = Patience(), self._trial_passage
         # A run that is cut short has no p99 to be ranked by.
         if least_tokens_per_s and self.variants.objective.name != "p99":
-            patience = Patience(_DOUBT * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s)
+            patience = Patience(
+                _ALLOWED_LAG * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s
+            )
         timed = self._timed(params, passage, patience, timeout_s)
         self._speeds[params] = timed.measured.tokens_per_s
         if self._expected is None:
@@ -223,7 +224,7 @@ class EngineTarget(Target[Params]):
             if not found:
                 raise RunError(f"with {option.name}, the quality budget did not hold on other text")
             return found
-        if over := _excess(self._quality(params, timeout_s), self._budget, lossy=params.lossy):
+        if over := _over_budget(self._quality(params, timeout_s), self._budget, lossy=params.lossy):
             raise WrongAnswerError(f"it has{_on(params)} {over}")
         return params
 
@@ -343,7 +344,7 @@ class EngineTarget(Target[Params]):
 
     def _check_default(self) -> None:
         lossy = self.default.lossy
-        if over := _excess(self._quality(self.default), self._budget, lossy=lossy):
+        if over := _over_budget(self._quality(self.default), self._budget, lossy=lossy):
             if lossy:
                 raise InputError(
                     f"the knobs that are set give {over}; lower them, or raise the budget "

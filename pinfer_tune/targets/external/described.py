@@ -8,8 +8,14 @@ from tempfile import TemporaryDirectory
 
 from pinfer_tune.measure.reading import Reading
 from pinfer_tune.measure.speed import RuntimeMeasured
-from pinfer_tune.results.launch import Launch, find_program
-from pinfer_tune.results.templates import Filler, escaped, placeholders, reference
+from pinfer_tune.results.launch import (
+    Filler,
+    Launch,
+    escaped,
+    find_program,
+    placeholders,
+    reference,
+)
 from pinfer_tune.results.withholding import Withholder
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError, RunError, WrongAnswerError
@@ -55,7 +61,9 @@ class DescribedProgram(Program):
             self._constraints = [Constraint(text, names) for text in file.constraints]
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
-        self.knobs = [self._guarded(table.knob(name)) for name, table in file.knobs.items()]
+        self.knobs = [
+            self._idle_if_unlimited(table.knob(name)) for name, table in file.knobs.items()
+        ]
         self._programs = {first[0]: self._find(first[0]) for first, *_ in file.commands()}
         self.path = self._programs[file.command[0][0]]
         self._withhold()
@@ -72,7 +80,7 @@ class DescribedProgram(Program):
         self.notes = [*self.notes, *self._withholder.notes(self.launch(anything).variables)]
 
     def _withhold(self) -> None:
-        """Makes the twin of the file that can be shown, with references in place of its secrets."""
+        """Makes a copy of the file that can be shown, with references in place of its secrets."""
         file, model = self._file, self._job.model or ""
         self._withholder = withholder = Withholder(file.variables(*file.commands()))
         # What the launch needs comes first, so that it gets the plainest names.
@@ -92,12 +100,12 @@ class DescribedProgram(Program):
         )
 
     def _version(self) -> str:
-        """A new key changes no speed, and a digest of a weak password could be guessed from."""
+        """Keys are left out: they change no speed, and a digest could reveal a weak one."""
         withheld = self._withholder.values.items()
         settings = {name: value for name, value in withheld if not is_key_like(name)}
         return digest(self._shown.model_dump(), settings, self._digests())
 
-    def _guarded(self, knob: Knob) -> Knob:
+    def _idle_if_unlimited(self, knob: Knob) -> Knob:
         if knob.lossy and not self._file.limits:
             return replace(knob, idle="since they are lossy, unless --set gives a range")
         if knob.lossy and self._job.max_kl == 0:
@@ -109,7 +117,7 @@ class DescribedProgram(Program):
         return find_program(str(self._folder / name) if "/" in name else name, self._job.folder)
 
     def _digests(self) -> list[str]:
-        """Of the program, and of the files that its command names: it may be an interpreter."""
+        """Digests of the program, which may be an interpreter, and the files in its command."""
         words = (word for group in self._file.command for word in group)
         fixed = [w.format(folder=self._folder) for w in words if {"folder"} >= {*placeholders(w)}]
         files = filter(os.path.isfile, (self.path, *fixed))  # Path's raises for long names
@@ -139,7 +147,7 @@ class DescribedProgram(Program):
         )
 
     def _variables(self) -> dict[str, str]:
-        """The user's own that any run needs, so that a missing one stops the first."""
+        """The user's variables that any run needs, so that a missing one stops the first run."""
         file = self._file
         limits = filter(None, (limit.command for limit in file.limits.values()))
         names = file.variables(file.command, *limits)
@@ -175,7 +183,7 @@ class DescribedProgram(Program):
             figure = _read(limit, self._execute(command, self._baseline, bounds, text))
         return self._references.setdefault((name, text), figure)
 
-    def _held(self, name: str, values: Values, text: str, ended: Ended) -> float:
+    def _within_limit(self, name: str, values: Values, text: str, ended: Ended) -> float:
         limit = self._file.limits[name]
         figure = _read(limit, ended)
         default = self._reference(name, values, text, figure) if limit.max_ratio else figure
@@ -190,7 +198,7 @@ class DescribedProgram(Program):
         if (figure := _read(file.speed, ended)) <= 0:
             raise RunError(f"it gave a speed of {figure:g} {file.speed.unit}")
         figures = {
-            name: self._held(name, values, text, ended)
+            name: self._within_limit(name, values, text, ended)
             for name, limit in file.limits.items()
             if not limit.command
         }
@@ -202,7 +210,9 @@ class DescribedProgram(Program):
     def check(self, values: Values, bounds: Bounds) -> Quality:
         text = self._job.texts.calibration
         figures = {
-            name: self._held(name, values, text, self._execute(limit.command, values, bounds, text))
+            name: self._within_limit(
+                name, values, text, self._execute(limit.command, values, bounds, text)
+            )
             for name, limit in self._file.limits.items()
             if limit.command
         }

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pinfer_tune.measure.reading import Reading
-from pinfer_tune.results.templates import VARIABLE_NAME, placeholders, variable_of
+from pinfer_tune.results.launch import VARIABLE_NAME, placeholders, variable_of
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.files import check_version, read_settings, validate

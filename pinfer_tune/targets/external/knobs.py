@@ -22,9 +22,9 @@ class Knob:
     name: str
     default: Value
     choices: tuple[Value, ...]  # numbers in rising order
-    idle: str = ""  # why it is searched only where the user asks
+    idle: str = ""  # why it is not searched, unless the user asks; empty if it is
     lossy: bool = False
-    start: Value | None = None  # of the search, where the default is no choice
+    start: Value | None = None  # where the search starts, if the default is not among the choices
     redundant: tuple[Value, ...] = ()  # values that act like a choice, so only --set tries them
     rounds: bool = False  # it changes how results are rounded, so a winner is checked
     locked: str = ""  # why even --set cannot move it from its default
@@ -67,7 +67,7 @@ class Knob:
         return sorted(values, key=lambda v: (0, 0) if isinstance(v, str) else (1, v))
 
     def narrowed(self, text: str) -> "Knob":
-        """To one value, a list or a range. As for our own knobs, that holds for the default too."""
+        """The knob, limited to one value, a list or a range. The default moves inside the limit."""
         choices = self._asked(text)
         if self.locked and choices != [self.default]:
             raise InputError(f"{self.name}={text} {self.locked}")
@@ -120,7 +120,7 @@ class Space:
         return Setting(values) if self.allows(values) else None
 
     def seeds(self) -> Iterator[Coordinates]:
-        """The start, and then one knob changed at a time, each in its turn."""
+        """The start, and then points that each differ from it in one knob."""
         varied = [knob.coordinates() for knob in self.knobs if not knob.idle]
         start = {name: value for first, *_ in varied for name, value in first.items()}
         yield start

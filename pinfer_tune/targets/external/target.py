@@ -37,7 +37,7 @@ from pinfer_tune.targets.external.program import Job, Program, Quality
 from pinfer_tune.targets.external.watching import Bounds
 
 _STAND_INS = 8
-_CHECK_RUNS = 4  # a check may take this many runs' time, though the default needed none
+_CHECK_RUNS = 4  # a check is expected to take at least this many runs' time
 _HUNG = 5  # times a check's usual time
 
 
@@ -190,7 +190,7 @@ class RuntimeTarget(Target[Setting]):
         return found | {"kl": quality.kl, "figures": found["figures"] | quality.figures}
 
     def _stand_ins(self) -> list[Setting]:
-        """For a default that takes too much memory, the most frugal first."""
+        """Configs to try if the default takes too much memory, the most frugal first."""
         space = self.space
         frugal = {
             knob.name: value
