@@ -52,9 +52,7 @@ def _pytest_arguments(suite: str | None) -> list[str]:
         raise InputError(f"--suite {typed!r} cannot be split into arguments: {error}") from error
 
 
-def _compare_operands(
-    baseline: Operand, candidate: Operand, options: Options, terms: Terms
-) -> Findings:
+def _dispatch(baseline: Operand, candidate: Operand, options: Options, terms: Terms) -> Findings:
     match baseline, candidate:
         case list(first), list(second):
             return compare_saved(first, second, terms.thresholds, options.drift)
@@ -82,7 +80,7 @@ def compare(
     if not 0 <= (options.drift or 0) < math.inf:
         raise InputError(f"the drift must be 0 or more, not {options.drift:.1%}")
     operands = parse_operand(baseline), parse_operand(candidate)
-    found, kind = _compare_operands(*operands, options, terms), type(operands[0])
+    found, kind = _dispatch(*operands, options, terms), type(operands[0])
     ignored = [f"{flag} has no effect on {KINDS[kind]}." for flag in options.ignored_flags(kind)]
     return Comparison(
         verdict=worst_verdict(found.checks),

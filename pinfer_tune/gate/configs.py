@@ -8,15 +8,7 @@ from pathlib import Path
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.texts import builtin_texts
-from pinfer_tune.gate.live import (
-    ROLES,
-    RunSide,
-    Terms,
-    Wanted,
-    compare_live,
-    errors_of,
-    one_after_the_other,
-)
+from pinfer_tune.gate import live
 from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Run, Timing
 from pinfer_tune.gate.result import Findings
 from pinfer_tune.gate.workload import Workload
@@ -49,10 +41,10 @@ class Config:
         return "pinfer-tune" if isinstance(self.tuned, Tuned) else self.tuned.backend
 
 
-def _engine_side(workload: Workload) -> RunSide:
+def _engine_side(workload: Workload) -> live.RunSide:
     quality = workload.quality()
 
-    def run(_: Wanted, timeout_s: float) -> Run:
+    def run(_: live.Wanted, timeout_s: float) -> Run:
         job = partial(time_here, workload.deployed.spec, workload.passage, Patience())
         measured = call_worker(job, timeout_s).measured
         timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
@@ -87,20 +79,21 @@ def _open_runtime(tuned: RuntimeTuned) -> _RuntimeConfig:
     )  # fmt: skip
     program = runtime.open(job)
     if unknown := {knob.name for knob in program.knobs} ^ values.keys():
-        raise InputError(f"it does not fit this {program.name}, as to {min(unknown)}; tune again")
-    try:
-        return _RuntimeConfig(
-            tuned, program, kl=program.check(values, Bounds(program.first_run_s)).kl
+        raise InputError(
+            f"it and this {program.name} differ in the knob {min(unknown)}; tune again"
         )
+    try:
+        quality = program.check(values, Bounds(program.first_run_s))
     except WrongAnswerError as error:
         return _RuntimeConfig(tuned, program, quality_failure=str(error))
+    return _RuntimeConfig(tuned, program, quality.kl)
 
 
-def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> RunSide:
+def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> live.RunSide:
     """If either side is lossy, both are `with_kl`, so that the two KL budgets are compared."""
     budget, failure = config.tuned.budget, config.quality_failure
 
-    def run(_: Wanted, timeout_s: float) -> Run:
+    def run(_: live.Wanted, timeout_s: float) -> Run:
         speed = config.program.run(config.tuned.params.root, Bounds(timeout_s), confirming=True)
         budgets = {}
         if with_kl and not failure:
@@ -115,26 +108,24 @@ def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> RunSide:
     return run
 
 
-def _sides(configs: Sequence[Config], reporter: Reporter) -> list[RunSide]:
+def _sides(configs: Sequence[Config], reporter: Reporter) -> list[live.RunSide]:
     """Measures each side's quality, once. On our engine, both decode the baseline's tokens."""
-    sides: list[RunSide] = []
+    sides: list[live.RunSide] = []
     runtimes: list[_RuntimeConfig] = []
     workload = None
-    for role, config in zip(ROLES, configs, strict=True):
-        with errors_of(role), reporter.task(f"Checking the {role}'s quality"):
+    for role, config in zip(live.ROLES, configs, strict=True):
+        with live.errors_of(role), reporter.task(f"Checking the {role}'s quality"):
             if isinstance(config.tuned, RuntimeTuned):
                 runtimes.append(_open_runtime(config.tuned))
                 continue
             deployed = deployment(config.path, Setup(), reporter, measured=True)
-            workload = (
-                replace(workload, deployed=deployed) if workload else Workload.of(deployed, Setup())
-            )
-            sides.append(_engine_side(workload))
+            workload = workload or Workload.of(deployed, Setup())
+            sides.append(_engine_side(replace(workload, deployed=deployed)))
     with_kl = any(one.kl is not None for one in runtimes)
     return sides or [_runtime_side(one, with_kl=with_kl) for one in runtimes]
 
 
-def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Findings:
+def compare_configs(baseline: Config, candidate: Config, terms: live.Terms) -> Findings:
     if baseline.runner != candidate.runner:
         raise InputError(
             f"the baseline was tuned for {baseline.runner} and the candidate for "
@@ -145,4 +136,5 @@ def compare_configs(baseline: Config, candidate: Config, terms: Terms) -> Findin
             "the two were tuned for other weights "
             f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"
         )
-    return compare_live(one_after_the_other(*_sides([baseline, candidate], terms.reporter)), terms)
+    sides = _sides([baseline, candidate], terms.reporter)
+    return live.compare_live(live.one_after_the_other(*sides), terms)

@@ -46,11 +46,10 @@ class Workload:
         prepared = self.deployed.prepared
         manifest = prepared.store.manifest
         loss = self.source_loss(Reporter())
-        losses = {"source_kl": loss.source_kl, "source_error": loss.source_error}
-        counters = {name: value for name, value in losses.items() if value is not None}
+        counters = {"source_kl": loss.source_kl, "source_error": loss.source_error}
+        counters |= {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate}
         return Facts(
-            counters=counters
-            | {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate},
+            counters={name: value for name, value in counters.items() if value is not None},
             work=digest(manifest.weights, self.passage.tokens),
             packed=weight_precision(manifest.quant, manifest.conversion),
             label=prepared.label(self.deployed.spec.params),
@@ -73,6 +72,6 @@ class Workload:
         }
 
     def facts(self, measured: Measured, quality: Quality) -> Facts:
-        counted = self.counter_facts(measured.read_bytes_per_token, measured.hit_rate)
+        facts = self.counter_facts(measured.read_bytes_per_token, measured.hit_rate)
         budgets = self.budgets(measured.peak_rss_bytes, quality)
-        return counted.model_copy(update={"budgets": budgets})
+        return facts.model_copy(update={"budgets": budgets})
