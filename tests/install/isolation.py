@@ -39,6 +39,7 @@ def copy_repository(folder):
 
 def new_environment(folder, *sources):
     """Returns the folder of its programs."""
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    run(folder / "env/bin/pip", "install", "--quiet", "--no-compile", *sources, cwd=folder)
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    pip = (sys.executable, "-m", "pip", "--python", folder / "env/bin/python")
+    run(*pip, "install", "--quiet", "--no-compile", *sources, cwd=folder)
     return folder / "env/bin"

@@ -10,23 +10,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-from install.isolation import ROOT, copy_repository, new_environment, run
+from install.isolation import ROOT, run
 
 EXAMPLE = ROOT / "examples/plugin"
 
 
-@pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("example")
-    repository = copy_repository(folder)
-    programs = new_environment(folder, repository, f"{repository}/examples/plugin[test]")
-    shutil.rmtree(repository)
-    return programs
-
-
 @pytest.fixture
-def command(programs, tmp_path):
-    return partial(run, programs / "pinfer-tune", cwd=tmp_path)
+def command(from_git, tmp_path):
+    return partial(run, from_git / "pinfer-tune", cwd=tmp_path)
 
 
 @pytest.fixture
@@ -56,9 +47,9 @@ def test_plugins_lists_it(answer):
     )
 
 
-def test_its_conformance_tests_pass(programs, tmp_path):
+def test_its_conformance_tests_pass(from_git, tmp_path):
     copy = shutil.copytree(EXAMPLE, tmp_path / "plugin", ignore=shutil.ignore_patterns("src"))
-    report = run(programs / "pytest", "-v", cwd=copy).stdout
+    report = run(from_git / "pytest", "-v", cwd=copy).stdout
     assert "test_every_precision_and_activation[q4_0-neuron-silu] PASSED" in report
 
 

@@ -31,6 +31,14 @@ def store(request, tmp_path_factory):
     (store.folder / RECORDS).unlink()
 
 
+@pytest.fixture(scope="module")
+def reference_logits(store):
+    """Computed once for both accelerators, since the reference backend is slow."""
+    tokens = Tokenizer.of(store).encode(TEXT)
+    reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
+    return all_outputs(reference, tokens, len(tokens))
+
+
 def layer_records(store, layer):
     size = store.layout.layer_bytes
     return np.fromfile(store.folder / RECORDS, np.uint8, size, offset=layer * size)
@@ -73,7 +81,7 @@ def split_engine(store, accelerator, folder):
 
 
 @pytest.mark.parametrize("accelerator", ["opencl", "onnx"])
-def test_a_split_model_agrees_with_the_reference(store, accelerator, tmp_path):
+def test_a_split_model_agrees_with_the_reference(store, reference_logits, accelerator, tmp_path):
     reason = registry.installed(accelerator).unavailable()
     need(not reason, reason)
     tokens, calls = Tokenizer.of(store).encode(TEXT), []
@@ -100,9 +108,8 @@ def test_a_split_model_agrees_with_the_reference(store, accelerator, tmp_path):
     assert of_layer <= TOLERANCE[quant]
     assert 0.15 < totals.device_neurons / totals.neurons < 0.35
 
-    reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
     engine.ffn.after_layer, engine.position = None, 0
-    found, expected = (all_outputs(one, tokens, len(tokens)) for one in (engine, reference))
+    found, expected = all_outputs(engine, tokens, len(tokens)), reference_logits
     divergence = np.mean(list(map(kl_divergence, expected, found)))
     print(f"logits' error: {relative_error(found, expected):.2g}, mean KL: {divergence:.2g}")
     assert divergence < MOST_KL[quant]

@@ -10,7 +10,7 @@ import pytest
 
 from pinfer_tune import InputError
 from pinfer_tune.cli.main import cli
-from pinfer_tune.deploy.options import Knobs
+from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.results.tuned import find_any_tuned
 from pinfer_tune.system.files import read_json, read_json_value
@@ -162,7 +162,7 @@ def test_a_description_is_found_from_the_folder_of_the_options(read, tmp_path, n
 def test_a_list_sets_a_knob_of_the_engine_or_of_a_runtime(read):
     knobs = read("options", "threads = 2", "cpu_layers = [0, 1]\nbatch = [8, 16]")["knobs"]
     assert Knob("batch", "", (4, 8, 16)).narrowed(knobs.pop("batch")).choices == (8, 16)
-    assert Knobs.parse(knobs).fixed == {"cpu_layers": (0, 1)}
+    assert RequestedKnobs.parse(knobs).fixed == {"cpu_layers": (0, 1)}
 
 
 def test_a_json_value_may_be_a_list_with_nan(tmp_path):
