@@ -4,7 +4,8 @@ NATIVE_SOURCES := $(shell find csrc -name '*.[ch]') csrc/build.py
 
 .PHONY: run install test tox forget-modules clean
 
-# Tunes the built-in workload, or whatever ARGS names.
+# Tunes a small built-in workload, or whatever ARGS names.
+run: ARGS ?= builtin-small
 run: install
 	$(VENV)/bin/pinfer-tune run --out tuned-builtin $(ARGS)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from support import make_checkpoint, streaming_setup
+from threadpoolctl import threadpool_limits
 
 from pinfer_tune.cli.main import cli
 from pinfer_tune.hooks import registry
@@ -45,6 +46,16 @@ def cached_byte_code():
     list(cli.commands.values())
     registry.plugins()
     importlib.import_module("jinja2.sandbox")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_blas_thread():
+    """While another test has the other core, NumPy's threads would mostly wait for each other.
+
+    The commands that a test starts keep the default, as a user's do.
+    """
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture(params=native.isas())
