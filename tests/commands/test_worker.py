@@ -55,7 +55,7 @@ def test_a_hung_worker_takes_its_children_with_it(tmp_path):
 
 
 def test_a_worker_that_gets_half_a_job_ends_quietly():
-    command = [sys.executable, "-P", "-c", "import pinfer_tune.system.worker as w; w.serve()"]
+    command = [sys.executable, "-P", "-c", "import pinfer_tune.system.worker as w; w.main()"]
     ended = subprocess.run(command, input=pickle.dumps((os.getpid, 5))[:-9], capture_output=True)
     assert (ended.returncode, ended.stdout, ended.stderr) == (1, b"", b"")
 
