@@ -156,12 +156,15 @@ class Stages(Generic[C]):
         best = best_trial(trials)
         verifying_s = runner.target.verifying_runs(best.params) * runner.run_s if best else 0
         race_ends_s = self.schedule.race_ends_s() - verifying_s
-        ends_s, pairs = self.schedule.confirmation_ends_s(), schedule.most_pairs(done)
+        ends_s = self.schedule.confirmation_ends_s()
+        runs, pairs = schedule.most_race_runs(done), schedule.most_pairs(done)
 
         if runner.objective.name == "memory":
-            return find_least_memory(runner, self.baseline, trials, race_ends_s, ends_s, pairs)
+            return find_least_memory(
+                runner, self.baseline, trials, race_ends_s, ends_s, runs, pairs
+            )
         merit = merits(trials, runner.target.traits, self.predicted, self.baseline.noise)
-        ranked = race(runner, merit, race_ends_s, schedule.most_race_runs(done))
+        ranked = race(runner, merit, race_ends_s, runs)
         untried = out_of_time and not done
         return confirm_best(runner, self.baseline, ranked, ends_s, pairs, untried=untried)
 

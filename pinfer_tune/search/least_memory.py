@@ -25,20 +25,22 @@ def find_least_memory(
     trials: Sequence[Trial[C]],
     race_ends_s: float,
     until_s: float,
+    most_runs: int,
     most_pairs: int,
 ) -> Verdict[C]:
     """Each failed confirmation adds memory. The last has all of it, and then comes the default."""
     clock, goal = runner.clock, runner.objective.min_tokens_per_s or 0
     safe = [trial for trial in trials if not runner.target.traits(trial.params).risk]
     point, safe_point = (one.coordinates if one else {} for one in map(best_trial, (trials, safe)))
-    share = _bisect(runner, point, goal, (clock.elapsed_s + 2 * race_ends_s) / 3)
+    runs = min(most_runs // _STEPS, _MOST_RUNS)
+    share = _bisect(runner, point, goal, runs, (clock.elapsed_s + 2 * race_ends_s) / 3)
 
     default_runs, fastest = list[Speed](), 0.0
     for left in range(_ATTEMPTS, 0, -1):
         params, least_s = _verified(runner, point, share), 2 * LEAST_PAIRS * runner.run_s
         if not params and point != safe_point:
             point = safe_point
-            share = _bisect(runner, point, goal, (2 * clock.elapsed_s + until_s) / 3)
+            share = _bisect(runner, point, goal, runs, (2 * clock.elapsed_s + until_s) / 3)
             params = _verified(runner, point, share)
         span_s = max((until_s - clock.elapsed_s) / (left if share < 1 else 1), least_s)
         pairs = run_pairs(runner, params, min(clock.elapsed_s + span_s, until_s), most_pairs)
@@ -61,14 +63,16 @@ def find_least_memory(
     return replace(kept, notes=(f"The best made {fastest:.3g}; {advice}.",), confirmed=False)
 
 
-def _bisect(runner: Runner[C], point: Coordinates, goal: float, until_s: float) -> float:
+def _bisect(
+    runner: Runner[C], point: Coordinates, goal: float, most_runs: int, until_s: float
+) -> float:
     """The least share of memory in which the point's knobs were seen to reach the goal."""
     low, high = 0.0, 1.0
     with runner.reporter.task("Shrinking the memory") as update, suppress(TimeIsUp):
         for step in range(_STEPS):
             if (affordable := (until_s - runner.clock.elapsed_s) / runner.run_s) < 1:
                 break
-            middle, runs = (low + high) / 2, min(int(affordable / (_STEPS - step)), _MOST_RUNS)
+            middle, runs = (low + high) / 2, min(int(affordable / (_STEPS - step)), most_runs)
             reached = _reaches(runner, _config(runner, point, middle), goal, max(runs, 1))
             low, high = (low, middle) if reached else (middle, high)
             update((step + 1) / _STEPS)

@@ -89,7 +89,7 @@ def test_the_time_to_verify_a_lossy_config_goes_by_its_own_speed(llama):
 
 
 def test_time_to_first_token_searches_the_chunk_size(streaming, tmp_path):
-    config = cli_json("run", *streaming, "--objective", "TTFT", "--trials", 4, "--out", tmp_path)
+    config = cli_json("run", *streaming, "--objective", "TTFT", "--trials", 2, "--out", tmp_path)
     with (tmp_path / "trials.csv").open() as file:
         trials = list(csv.DictReader(file))
     assert {row["chunk_size"] for row in trials} - {"64"}

@@ -42,7 +42,7 @@ def run(streaming, tmp_path_factory):
     model = shutil.copytree(streaming[0], root / MODEL)
     env = install_plugin(root, "renaming", RENAMING)
     printed = cli(
-        "run", model, *streaming[1:], "--trials", 6, "--time", "3m", cwd=root, env=env
+        "run", model, *streaming[1:], "--trials", 4, "--time", "3m", cwd=root, env=env
     ).stdout
     return root / "tuned", printed
 
@@ -65,7 +65,7 @@ def test_the_page_loads_offline_and_opens_with_the_verdict_and_the_command(run):
         assert page.locator("img, b, script").count() == 0
         assert page.locator("h2").all_inner_texts() == SECTIONS
         assert page.locator("section:has(svg)").count() == 6
-        assert page.locator("section:last-child tbody tr").count() == 6
+        assert page.locator("section:last-child tbody tr").count() == 4
         assert not re.search(r"\b(nan|inf|None)\b", page.content())
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
@@ -82,7 +82,7 @@ def test_names_stay_text_in_markdown(run):
 def test_names_stay_text_in_a_spreadsheet(run):
     with (run[0] / "trials.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == 6
+    assert len(rows) == 4
     assert {(row["device"], Path(row["model"]).name) for row in rows} == {(f"'{DEVICE}", MODEL)}
 
 
@@ -116,6 +116,6 @@ def test_optuna_dashboard_opens_the_study(run):
 
     with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)]) as server:
         try:
-            assert len(wait_until(fetched, 60)["trials"]) == 6
+            assert len(wait_until(fetched, 60)["trials"]) == 4
         finally:
             server.kill()
