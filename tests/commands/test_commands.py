@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
+from pinfer_tune.plugins.synthetic import WORKLOAD
 from support import (
     cli,
     cli_json,
@@ -22,6 +23,7 @@ from support import (
     weight_files,
 )
 
+from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.memo import cache_folder
 from pinfer_tune.system.units import MIB
 
@@ -188,7 +190,8 @@ def test_generate_imports_neither_optuna_nor_the_hub(run):
 def test_a_bare_run_is_of_the_built_in_workload(tmp_path):
     planned = cli_json("run", "--dry-run", cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (planned["model"], planned["search_s"]) == ("builtin", 60)
-    assert planned["store_bytes"] > planned["memory_bytes"]
+    records_bytes = Packing(WORKLOAD, planned["quant"], "neuron").record_bytes
+    assert planned["store_bytes"] > records_bytes > planned["memory_bytes"]
 
 
 def test_a_built_in_workload_is_tuned_offline(tmp_path):
@@ -200,7 +203,8 @@ def test_a_built_in_workload_is_tuned_offline(tmp_path):
     assert config["label"] == "synthetic, FFN-only"
     assert config["measured"]["error"] <= (0.05 if config["calibration"] else 1e-3)
     records = Path(config["store"]["folder"]).glob(f"{config['store']['weights']}*/records.bin")
-    assert next(records).stat().st_size > config["budget"]["memory_bytes"]
+    for_weights = config["budget"]["memory_bytes"] - config["memory"]["process_bytes"]
+    assert next(records).stat().st_size > for_weights
     assert (
         "tokens/s (synthetic, FFN-only)"
         in cli("bench", "tuned", "--tokens", 3, cwd=tmp_path).stdout
