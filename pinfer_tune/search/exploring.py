@@ -67,7 +67,10 @@ class Exploration(Generic[C]):
         return True
 
     def run(
-        self, until_s: Callable[[], float], most_trials: int | None, after_trial: Callable[[], None]
+        self,
+        until_s: Callable[[int], float],
+        most_trials: int | None,
+        after_trial: Callable[[], None],
     ) -> None:
         """Runs until the clock reaches `until_s`, or the study has `most_trials`, at least one."""
         clock, started, made = self.runner.clock, self.runner.clock.elapsed_s, 0
@@ -78,7 +81,7 @@ class Exploration(Generic[C]):
                     trials = self.study.trials()
                     done = sum(trial.finished for trial in trials)
                     best = max((trial.value or 0 for trial in trials), default=0)
-                    by_time = (clock.elapsed_s - started) / max(until_s() - started, 1e-3)
+                    by_time = (clock.elapsed_s - started) / max(until_s(done) - started, 1e-3)
                     if not made:
                         inherited = len(trials)
                     else:
@@ -88,11 +91,11 @@ class Exploration(Generic[C]):
                         )
                     if most_trials and done >= most_trials:
                         return
-                    if done and clock.elapsed_s + self.runner.run_s > until_s():
+                    if done and clock.elapsed_s + self.runner.run_s > until_s(done):
                         return
                     if made and not made % _TRIALS_PER_BASELINE_RUN:
                         self.baseline.update()
-                    if not self._run_trial(trials, inherited, until_s()):
+                    if not self._run_trial(trials, inherited, until_s(done)):
                         return
                     made += 1
                     after_trial()

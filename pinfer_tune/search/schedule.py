@@ -42,9 +42,10 @@ class Schedule:
         pairs = min(max(_WANTED_PAIRS, fewest), most, _MOST_PAIRS)
         return max(pairs, LEAST_PAIRS + 0.5) * pair_s
 
-    def trials_end_s(self) -> float:
-        race_s = min(_RACE * self._time_s, _MOST_RACE_RUNS * self.runner.run_s)
-        return self.race_ends_s() - race_s
+    def trials_end_s(self, trials: int | None = None) -> float:
+        """Given the number of trials so far, it leaves the race only the time that they can use."""
+        runs = most_race_runs(trials) if trials else _MOST_RACE_RUNS
+        return self.race_ends_s() - min(_RACE * self._time_s, runs * self.runner.run_s)
 
     def race_ends_s(self) -> float:
         return self.confirmation_ends_s() - self.confirmation_s
