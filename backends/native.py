@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pinfer_tune.engine.native_host import NativeHost
 from pinfer_tune.engine.residency import Residency
 from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.model.pruned import Pruned
@@ -19,9 +20,15 @@ _BAD_CLUSTER = "a cluster lies outside its buffer or its expert"
 
 
 def _shape(layout: Layout) -> Any:
-    kinds = (layout.quant, layout.down_quant, layout.record, layout.activation)
-    sizes = [layout.hidden, layout.experts, layout.expert_neurons, layout.record_neurons]
-    return ffi.new("pt_ffn_shape *", [*map(native.constant, kinds), layout.gated, *sizes])
+    fields = {
+        "type": native.constant(layout.quant),
+        "down_type": native.constant(layout.down_quant),
+        "record": native.constant(layout.record),
+        "activation": native.constant(layout.activation),
+    }
+    for name in ("gated", "hidden", "experts", "expert_neurons", "record_neurons"):
+        fields[name] = getattr(layout, name)
+    return ffi.new("pt_ffn_shape *", fields)
 
 
 class _Compute:
@@ -126,3 +133,8 @@ class NativeBackend:
 @hookimpl
 def pinfer_tune_backends() -> list[NativeBackend]:
     return [NativeBackend()]
+
+
+@hookimpl
+def pinfer_tune_hosts() -> list[NativeHost]:
+    return [NativeHost()]

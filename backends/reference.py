@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pinfer_tune.engine.numpy_host import NumpyHost
 from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.pruned import Pruned
@@ -86,3 +87,8 @@ class ReferenceBackend:
 @hookimpl
 def pinfer_tune_backends() -> list[ReferenceBackend]:
     return [ReferenceBackend()]
+
+
+@hookimpl
+def pinfer_tune_hosts() -> list[NumpyHost]:
+    return [NumpyHost()]

@@ -12,7 +12,7 @@ builder.cdef("\n".join(line for line in header.splitlines() if not line.startswi
 builder.set_source(
     "pinfer_tune.system._native",
     '#include "pinfer.h"',
-    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    sources=sorted(map(str, SOURCES.rglob("*.c"))),
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],
     libraries=["m"],

@@ -2,7 +2,7 @@
 #ifndef PT_CPU_H
 #define PT_CPU_H
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 /* Does items [begin, end) on the thread numbered `worker`. */
 typedef void pt_job(void *context, size_t begin, size_t end, size_t worker);

@@ -161,19 +161,49 @@ pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
 /* Moves the sums into the task's outputs. */
 void pt_ffn_collect(pt_ffn *ffn);
 
-/* ---- Host operations ---- */
+/* ---- The decoder: norms, the residual stream, shared experts and the head ---- */
 
+/* Each array has max_tokens rows, and a call works on the first `tokens` of them. */
 typedef struct {
-    size_t hidden, heads, kv_heads, head_dim, context, max_tokens;
-    float norm_eps, attention_scale, residual_scale;
-    bool centred;             /* norms take out the mean first, as LayerNorm does */
-    bool head_norms;          /* queries and keys are normalised by head, not as a whole */
-    const float *frequencies; /* [head_dim / 2], radians per position */
-    float *state;             /* [max_tokens, hidden], the residual stream */
-    float *normed;            /* [max_tokens, hidden], state at unit RMS, before any weights */
-    float *ffn_inputs;        /* [max_tokens, hidden] */
-    double *ffn_outputs;      /* [max_tokens, hidden] */
-} pt_decoder_config;
+    pt_cpu *cpu;
+    size_t hidden;
+    float norm_eps, residual_scale;
+    bool centred;        /* norms take out the mean first, as LayerNorm does */
+    float *residual;     /* [hidden] */
+    float *normed;       /* [hidden]: the residual at unit RMS, before any norm's weights */
+    float *block_output; /* [hidden, padded to 8]: from a mixer or a shared expert; otherwise 0 */
+    float *ffn_inputs;   /* [hidden] */
+    double *ffn_outputs; /* [hidden] */
+    void *scratch;       /* pt_decoder_bytes long */
+} pt_decoder;
+
+/* A layer's norms, apart from the one before its mixer. */
+typedef struct {
+    pt_norm ffn_input;
+    const float *mixer_output, *ffn_output; /* [hidden] weights of RMS norms, or NULL for none */
+} pt_layer_norms;
+
+/* A gated FFN that every token uses, beside its routed experts. */
+typedef struct {
+    pt_matrix gate, up, down;
+    pt_activation activation;
+    const float *output_gate; /* [hidden]: scales the result by sigmoid(this . input); or NULL */
+} pt_shared_expert;
+
+size_t pt_decoder_bytes(size_t hidden, size_t shared_neurons, size_t max_tokens);
+/* Fills normed, for the first layer. */
+void pt_decoder_begin(const pt_decoder *decoder, size_t tokens);
+/* Moves block_output into the residual, and fills normed and ffn_inputs. */
+void pt_decoder_add_mixer(const pt_decoder *decoder, const pt_layer_norms *norms, size_t tokens);
+/* Fills block_output from ffn_inputs. */
+void pt_decoder_run_shared(const pt_decoder *decoder, const pt_shared_expert *expert, size_t tokens);
+/* Moves ffn_outputs and block_output into the residual, and fills normed. */
+void pt_decoder_add_ffn(const pt_decoder *decoder, const pt_layer_norms *norms, size_t tokens);
+/* From one row of normed. logits: [head->rows, padded to 8] */
+void pt_decoder_logits(const pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, size_t token,
+                       float *logits);
+
+/* ---- Mixers: each reads a decoder's normed, and fills its block_output ---- */
 
 typedef struct {
     pt_matrix matrix;
@@ -182,27 +212,30 @@ typedef struct {
 } pt_projection;
 
 typedef struct {
+    size_t hidden, heads, kv_heads, head_dim, context, max_tokens;
+    size_t window; /* the positions that a token sees, with its own */
+    float scale;
+    bool head_norms;          /* queries and keys are normalised by head, not as a whole */
+    const float *frequencies; /* [head_dim / 2], radians per position */
+} pt_attention_shape;
+
+typedef struct {
+    pt_norm norm;
     /* Queries, keys and values. Where the last two have no data, the first matrix holds all three,
      * each padded to whole panels. */
     pt_projection qkv[3];
     pt_projection out;
-    pt_norm attention_norm, ffn_norm;
-    uint16_t *kv_cache; /* pt_decoder_kv_bytes long */
-} pt_layer;
+} pt_attention_weights;
 
-typedef struct pt_decoder pt_decoder;
+/* Working memory, which the layers of one shape share. */
+typedef struct pt_attention pt_attention;
 
-size_t pt_decoder_kv_bytes(const pt_decoder_config *config);
-size_t pt_decoder_bytes(const pt_decoder_config *config, size_t threads);
-pt_decoder *pt_decoder_create(pt_cpu *cpu, const pt_decoder_config *config);
-void pt_decoder_destroy(pt_decoder *decoder);
-/* Adds attention to state, then fills normed and ffn_inputs. */
-void pt_decoder_attend(pt_decoder *decoder, const pt_layer *layer, size_t position, size_t tokens);
-/* Adds ffn_outputs to state, and zeroes them. */
-void pt_decoder_merge(pt_decoder *decoder, size_t tokens);
-/* logits: [head->rows, padded to 8] */
-void pt_decoder_logits(pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, size_t token,
-                       float *logits);
+size_t pt_attention_bytes(const pt_attention_shape *shape, size_t threads);
+pt_attention *pt_attention_create(const pt_decoder *decoder, const pt_attention_shape *shape);
+void pt_attention_destroy(pt_attention *attention);
+/* mixers/attention.c gives the layout of kv_cache, which holds the positions before this one. */
+void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, uint16_t *kv_cache,
+                      size_t position, size_t tokens);
 
 /* ---- Selectors ---- */
 
@@ -231,7 +264,7 @@ typedef struct {
     pt_norm norm;
     size_t top_k;
     bool renormalise; /* the softmax is over the chosen experts, not over all */
-    /* For a single token, a chosen expert after the best `assured` is left out if
+    /* A chosen expert after the best `assured` is left out if
      * top_k * (its share of the chosen weight) * (its logit - the best unchosen logit)
      * is below slack * (1 - resident[expert]). The others keep their weights. */
     size_t assured;
@@ -258,9 +291,16 @@ void pt_predict(pt_cpu *cpu, const pt_selection *selection, const pt_predictor *
 
 /* ---- Residency: the hot set, the cache and the reads that fill it ---- */
 
+/* One layer's records. Clusters are numbered through the layers, and none spans two experts. */
 typedef struct {
-    size_t layers, experts, expert_neurons, cluster_neurons, record_neurons;
-    const int64_t *layer_offsets;  /* [layers + 1], bytes into the file */
+    uint64_t offset; /* bytes into the file */
+    size_t experts, expert_neurons, record_neurons, record_bytes;
+} pt_stored_layer;
+
+typedef struct {
+    size_t layer_count; /* at most 65,536 */
+    const pt_stored_layer *layers;
+    size_t cluster_neurons;        /* a multiple of record_neurons, or a whole expert */
     const int64_t *pinned_offsets; /* [clusters], bytes into the layer's buffer; -1 when cold */
     const int64_t *pinned_buffers; /* [layers], each layer's handle */
     int64_t slot_buffer;           /* the handle that stands for the slots */
@@ -274,7 +314,7 @@ typedef struct {
     const pt_checksums *checksums; /* or NULL; a cluster is checked the first time that it is read */
     size_t io_depth;
     size_t merge_bytes; /* neighbours join one read up to this size */
-    pt_cluster *batch; /* out: [clusters in a layer] */
+    pt_cluster *batch; /* out: [clusters in the largest layer] */
 } pt_residency_config;
 
 /* These depend on the requests alone, never on timing. */
@@ -314,7 +354,8 @@ void pt_residency_reload(pt_residency *residency);
 
 /* Which units each layer needed for some tokens, and which it guessed for the layers after it. */
 typedef struct {
-    size_t tokens, width;
+    size_t tokens;
+    bool by_neuron;       /* a unit is one neuron, and otherwise one expert */
     size_t guesses;       /* how many layers ahead they go */
     const int64_t *spans; /* [tokens, layers, 1 + guesses, (start, length)] into ids */
     int32_t *ids;

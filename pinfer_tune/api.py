@@ -19,7 +19,6 @@ from pinfer_tune.engine.generation import Sampler, continuation
 from pinfer_tune.gate.result import Comparison
 from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
 from pinfer_tune.model.prompts import NoRoomError, Prompt
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.results.objective import Objective, ObjectiveName
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.store.repair import call_worker
@@ -52,7 +51,7 @@ class Model:
 
     def __init__(self, deployed: Deployment) -> None:
         prepared, self._spec = deployed.prepared, deployed.spec
-        self._tokenizer = Tokenizer.of(prepared.store)
+        self._tokenizer = prepared.store.load_tokenizer()
         self._tokenizer.keep_no_words()
         planned_bytes = prepared.fitter().plan(self._spec.params).total_bytes
         # What the budget leaves for reading a prompt. The plan has a KiB a position for that.

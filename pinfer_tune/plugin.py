@@ -1,4 +1,4 @@
-"""What a plugin imports to offer a backend, a selector or an exporter."""
+"""What a plugin imports to offer a backend, a host, a model family, a selector or an exporter."""
 
 from pinfer_tune.hooks.backend import (
     SLOTS,
@@ -10,28 +10,48 @@ from pinfer_tune.hooks.backend import (
     Processor,
     Task,
 )
+from pinfer_tune.hooks.family import Family, GgufFormat, Settings, common_defaults
+from pinfer_tune.hooks.host import Host
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.hooks.selector import Predictor, Stage, Threshold
+from pinfer_tune.model.attention import Attention
+from pinfer_tune.model.checkpoint import Count, Size
 from pinfer_tune.model.records import Layout
+from pinfer_tune.model.rope import Rope
+from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
 from pinfer_tune.results.exporting import Export, Exporter, ExportJob
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import validate
 
 __all__ = [
     "SLOTS",
     "Accelerator",
+    "Attention",
     "Backend",
     "Capabilities",
     "ClusterCompute",
     "Clusters",
+    "Count",
     "Export",
     "ExportJob",
     "Exporter",
+    "Family",
+    "Ffn",
+    "GgufFormat",
+    "Host",
     "InputError",
+    "LayerSpec",
     "Layout",
+    "ModelSpec",
     "Predictor",
     "Processor",
+    "Rope",
+    "Settings",
+    "Size",
     "Stage",
     "Task",
     "Threshold",
+    "common_defaults",
     "hookimpl",
+    "validate",
 ]

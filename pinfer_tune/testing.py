@@ -17,7 +17,7 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Accelerator, Backend, Capabilities, Task
 from pinfer_tune.measure.checking import Case
 from pinfer_tune.model.records import Layout
-from pinfer_tune.model.weight_types import BLOCK, K_BLOCK, K_QUANTS
+from pinfer_tune.model.weight_types import BLOCK, K_BLOCK, WEIGHT_TYPES
 
 __all__ = ["BackendSuite"]
 
@@ -28,9 +28,11 @@ def _formats(able: Capabilities) -> Iterator[Layout]:
     """Each type in each kind of record, with sizes that fill no block, panel or group."""
     for quant, record in product(able.quants, able.records):
         layout = Layout(quant, record, able.activations[0], True, 300, 3, 160)
-        if quant not in K_QUANTS:
+        if record not in WEIGHT_TYPES[quant].records:
+            continue
+        if WEIGHT_TYPES[quant].block_cols < K_BLOCK:
             yield layout if record == "tile" else replace(layout, expert_neurons=149)
-        elif record == "tile":
+        else:
             yield replace(layout, hidden=K_BLOCK, expert_neurons=2 * K_BLOCK, tile_neurons=K_BLOCK)
 
 
@@ -100,7 +102,7 @@ class BackendSuite:
             self._check(Case(records, tokens, density))
 
     def test_ragged_and_wide_shapes(self, subject: Backend, records: Layout) -> None:
-        coarse = records.quant in K_QUANTS
+        coarse = WEIGHT_TYPES[records.quant].block_cols == K_BLOCK
         for hidden in (3 * K_BLOCK,) if coarse else (BLOCK - 7, 2053):
             self._check(Case(replace(records, hidden=hidden, experts=2)))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Description
-from pinfer_tune.model.places import Place, expert_shapes, layer_shapes, match
+from pinfer_tune.model.places import Place, layer_shapes, match
 from pinfer_tune.model.replay import INPUTS_FILE, SCHEMA_VERSION, ReplayInfo, layer_file
 from pinfer_tune.model.spec import ModelSpec, identifying
 from pinfer_tune.model.tensor_files import StoredTensor
@@ -20,15 +20,16 @@ class ReplayWeights:
     def __init__(self, folder: Path, model: ModelSpec) -> None:
         from pinfer_tune.plugins.huggingface.safetensors_file import read_header
 
-        inputs = Place("inputs", "inputs", (model.replay_tokens, model.layers * model.hidden))
+        inputs = Place("inputs", "inputs", (model.replay_tokens, len(model.layers) * model.hidden))
         files = {folder / INPUTS_FILE: [inputs]}
-        for layer in range(model.layers):
+        for layer in range(len(model.layers)):
+            matrices, others = model.expert_matrices(layer), layer_shapes(model, layer)
             files[folder / layer_file(layer)] = [
-                *(Place(f"{layer}.0.{part}", part, s) for part, s in expert_shapes(model).items()),
-                *(Place(f"{layer}.{part}", part, s) for part, s in layer_shapes(model).items()),
+                *(Place(f"{layer}.0.{part}", part, s) for part, s in matrices.items()),
+                *(Place(f"{layer}.{part}", part, s) for part, s in others.items()),
             ]
         self._paths, self._model = list(files), model
-        self._tensors: dict[str, tuple[StoredTensor, int]] = {}
+        self._tensors: dict[str, tuple[StoredTensor, Place]] = {}
         for path, places in files.items():
             if not path.is_file():
                 raise InputError(f"{folder} has no {path.name}")

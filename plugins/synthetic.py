@@ -15,15 +15,20 @@ import numpy as np
 
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import Description
-from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
 from pinfer_tune.model.weight_types import BLOCK, Floats
 from pinfer_tune.system.memo import digest
 
 NAME = "builtin"
 WORKLOAD = ModelSpec(
-    NAME, layers=12, hidden=1024, neurons=8192, activation="relu", replay_tokens=768, synthetic=True
+    NAME,
+    layers=(LayerSpec(None, Ffn(8192)),) * 12,
+    hidden=1024,
+    activation="relu",
+    replay_tokens=768,
+    synthetic=True,
 )
-WORKLOADS = {NAME: WORKLOAD, "builtin-small": replace(WORKLOAD, layers=4)}
+WORKLOADS = {NAME: WORKLOAD, "builtin-small": replace(WORKLOAD, layers=WORKLOAD.layers[:4])}
 
 _RECIPE = 1  # raise it with any change to the numbers, so that older stores are not reused
 _DENSITIES = (0.03, 0.06)  # of the first layer and the last
@@ -34,9 +39,9 @@ _PARTS = ("inputs", "direction", "gate", "up", "down")
 
 class SyntheticWeights:
     def __init__(self, model: ModelSpec) -> None:
-        self._model = model
+        self._model, self._layers, self._width = model, len(model.layers), model.main_ffn.neurons
         self.identity = digest(
-            NAME, _RECIPE, model.layers, model.hidden, model.neurons, model.replay_tokens
+            NAME, _RECIPE, self._layers, model.hidden, self._width, model.replay_tokens
         )
         self._direction = np.sign(self._noise(("direction", 0, 0), model.hidden))
 
@@ -49,7 +54,7 @@ class SyntheticWeights:
     def _inputs(self) -> Floats:
         """Like a residual stream, they change little between layers, and more between tokens."""
         model = self._model
-        x = self._noise(("inputs", 0, 0), model.replay_tokens, model.layers, model.hidden)
+        x = self._noise(("inputs", 0, 0), model.replay_tokens, self._layers, model.hidden)
         for axis, kept in enumerate((_TOKEN_CORRELATION, _LAYER_CORRELATION)):
             steps = np.moveaxis(x, axis, 0)
             for index in range(1, len(steps)):
@@ -61,9 +66,9 @@ class SyntheticWeights:
         from statistics import NormalDist
 
         quantile = NormalDist().inv_cdf
-        density = float(np.interp(layer, [0, max(self._model.layers - 1, 1)], _DENSITIES))
+        density = float(np.interp(layer, [0, max(self._layers - 1, 1)], _DENSITIES))
         centre = quantile(density) * math.hypot(1, _SPREAD)
-        ranks = [quantile(1 - (neuron + 0.5) / self._model.neurons) for neuron in neurons]
+        ranks = [quantile(1 - (neuron + 0.5) / self._width) for neuron in neurons]
         return np.array([centre + _SPREAD * rank for rank in ranks], np.float32)
 
     def _neurons(self, layer: int, part: str, neurons: range) -> Floats:

@@ -24,12 +24,12 @@ from pinfer_tune.deploy.lossy import Offers
 from pinfer_tune.deploy.prepare import Prepared
 from pinfer_tune.deploy.texts import builtin_texts, read_texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
+from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.measure.speed import Passage, measure
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.units import GIB, MIB
 
@@ -50,7 +50,7 @@ def quality(prepared: Prepared, spec: EngineSpec, tokens: list[int]) -> Run:
 
 
 def on_both_texts(prepared: Prepared, spec: EngineSpec) -> Run:
-    code = Tokenizer.of(prepared.store).encode(CODE)[:CONTEXT]
+    code = prepared.store.load_tokenizer().encode(CODE)[:CONTEXT]
     texts = {"prose": prepared.evaluation()[0], "code": code}
     return {name: quality(prepared, spec, tokens) for name, tokens in texts.items()}
 
@@ -62,12 +62,12 @@ def predicted(deployed: Deployment) -> Run:
     def firing(spec: EngineSpec) -> tuple[list[int], list[float]]:
         engine, layers = (
             open_engine(spec, keep_activations=True),
-            prepared.store.architecture.layers,
+            len(prepared.store.architecture.layers),
         )
         fired, kept = [0] * layers, [0.0] * layers
 
-        def count(layer: int, rows: int) -> None:
-            task = engine.ffn.layers[layer].task
+        def count(layer: int, step: Step) -> None:
+            task, rows = engine.ffn.layers[layer].task, len(step.tokens)
             assert task.activations is not None
             fired[layer] += int(np.count_nonzero(task.activations[:rows]))
             kept[layer] += (
@@ -76,7 +76,7 @@ def predicted(deployed: Deployment) -> Run:
             task.activations[:] = 0
 
         engine.ffn.after_layer = count
-        list(engine.read(tokens, engine.chunk_size))
+        list(engine.read(tokens))
         return fired, kept
 
     params, layout = deployed.spec.params, prepared.store.layout
@@ -111,7 +111,7 @@ class Cases:
     def gguf(self) -> Run:
         setup, f16 = Setup(context=CONTEXT, text=self.options.text), str(self.options.granite_f16)
         texts = [self.options.text.read_text("utf-8"), CODE, *vars(builtin_texts()).values()]
-        ours = Tokenizer.of(deployment(f16, setup, LOG).prepared.store)
+        ours = deployment(f16, setup, LOG).prepared.store.load_tokenizer()
         expected = transformers.AutoTokenizer.from_pretrained(GRANITE)(texts)["input_ids"]
         greedy = [
             [

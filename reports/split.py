@@ -42,8 +42,9 @@ class Pair:
 
     def token(self) -> tuple[float, float]:
         """The accelerator's share and the token's time, each over its ideal."""
-        self.engine.position, self.card.work, started = 0, 0, time.perf_counter()
-        self.engine.feed([1])
+        self.engine.sequence.reset()
+        self.card.work, started = 0, time.perf_counter()
+        self.engine.decode(1)
         seconds, work = time.perf_counter() - started, self.ideal * NEURONS * LAYERS
         return self.card.work / work, seconds / (work * self.card.neuron_s)
 

@@ -108,9 +108,39 @@ def convert(folder, kind_of=lambda name: Type.F16, edit=None, architecture="llam
         writer.add_tensor(name, blocks if "exps" in name else blocks[0], raw_dtype=kind)
     if edit:
         edit(writer)
+    path = _written(writer, folder)
+    save_file(tensors, folder / "model.safetensors")
+    return path
+
+
+def _written(writer, folder):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    save_file(tensors, folder / "model.safetensors")
     return max(folder.glob("*.gguf"))
+
+
+def write_state(path, architecture, folder, state, keys):
+    """A GGUF of a torch model's tensors, under the names that the format's own library gives them."""
+    config = json.loads((folder / "config.json").read_text())
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    writer = gguf.GGUFWriter(path, architecture)
+    add_header(writer, folder, config)
+    with_keys(keys)(writer)
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
+    for source, tensor in state.items():
+        values, name = tensor.numpy(), source.removesuffix(".weight").removesuffix(".bias")
+        if name == "lm_head" and config["tie_word_embeddings"]:
+            continue
+        if architecture.startswith("gemma") and name.endswith("norm"):
+            values = values + 1
+        parts = {name: values}
+        if name.endswith("gate_up_proj"):
+            halves = zip(("gate", "up"), np.split(values, 2, axis=1), strict=True)
+            parts = {name.replace("gate_up", part): half for part, half in halves}
+        for part, own in parts.items():
+            ending = ".bias" if source.endswith(".bias") else ".weight"
+            writer.add_tensor(names.get_name(part) + ending, np.ascontiguousarray(own))
+    return _written(writer, path.parent)

@@ -25,6 +25,16 @@ from pinfer_tune.system.progress import Reporter
 
 END = 256  # the stop token; the others are bytes
 TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}[bot]"
+OWN_KEYS = {
+    "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 9},
+    "qwen2_moe": {  # a dense layer between two routed ones
+        "num_experts": 5,
+        "moe_intermediate_size": 70,
+        "shared_expert_intermediate_size": 45,
+        "mlp_only_layers": [1],
+        "qkv_bias": False,
+    },
+}
 COMMAND = [sys.executable, "-P", "-m", "pinfer_tune"]
 
 
@@ -57,7 +67,10 @@ def _shapes(c):
         "self_attn.o_proj": (hidden, queries),
     }
     inward, outward = (neurons, hidden), (hidden, neurons)
-    if c["model_type"] == "llama":
+    if c["model_type"] == "gemma3_text":
+        layer |= {f"{when}_feedforward_layernorm": (hidden,) for when in ("pre", "post")}
+        layer |= {f"self_attn.{part}_norm": (c["head_dim"],) for part in "qk"}
+    if c["model_type"] in ("llama", "gemma3_text", "qwen2_moe"):
         layer |= {"mlp.gate_proj": inward, "mlp.up_proj": inward, "mlp.down_proj": outward}
     elif c["model_type"] == "mixtral":
         layer["block_sparse_moe.gate"] = (experts, hidden)
@@ -72,27 +85,44 @@ def _shapes(c):
     if not c["tie_word_embeddings"]:
         shapes["lm_head"] = (c["vocab_size"], hidden)
     for index in range(c["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        routed = c["model_type"] == "qwen2_moe" and index not in c["mlp_only_layers"]
+        own = _with_shared_expert(c, layer) if routed else layer
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
     return shapes
+
+
+def _with_shared_expert(c, dense_layer):
+    hidden, experts = c["hidden_size"], c["num_experts"]
+    layer = {name: shape for name, shape in dense_layer.items() if "mlp" not in name}
+    layer |= {"mlp.gate": (experts, hidden), "mlp.shared_expert_gate": (1, hidden)}
+    widths = {f"experts.{e}": c["moe_intermediate_size"] for e in range(experts)}
+    for name, width in (widths | {"shared_expert": c["shared_expert_intermediate_size"]}).items():
+        layer |= {f"mlp.{name}.{part}_proj": (width, hidden) for part in ("gate", "up")}
+        layer[f"mlp.{name}.down_proj"] = (hidden, width)
+    return layer
 
 
 def make_checkpoint(folder, kind="llama", *, seed=0, shards=1, edit=None, **overrides):
     """By default no size is a multiple of a block or a panel. `edit` may change the tensors."""
-    config = {
-        "model_type": kind,
-        "hidden_size": 76,
-        "intermediate_size": 150,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 3,
-        "head_dim": 12,
-        "vocab_size": 259,
-        "num_local_experts": 5,
-        "num_experts_per_tok": 2,
-        "attention_multiplier": 0.3,
-        "tie_word_embeddings": False,
-        "eos_token_id": END,
-    } | overrides
+    config = (
+        {
+            "model_type": kind,
+            "hidden_size": 76,
+            "intermediate_size": 150,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 3,
+            "head_dim": 12,
+            "vocab_size": 259,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "attention_multiplier": 0.3,
+            "tie_word_embeddings": False,
+            "eos_token_id": END,
+        }
+        | OWN_KEYS.get(kind, {})
+        | overrides
+    )
     rng, tensors = np.random.default_rng(seed), {}
     for name, shape in _shapes(config).items():
         noise = rng.random(shape, np.float32) * 2 - 1
@@ -138,7 +168,11 @@ def engine_for(store, backend="native", context=64, profile=None, calibration=No
 
 
 def all_outputs(engine, tokens, step=1):
-    return np.array([output.copy() for output in outputs(engine, tokens, step)])
+    """A step of 1 decodes, and a larger one reads a prompt in chunks of that size."""
+    whole, engine.chunk_size = engine.chunk_size, min(step, engine.chunk_size)
+    found = [one.copy() for one in outputs(engine, tokens, "decode" if step == 1 else "prefill")]
+    engine.chunk_size = whole
+    return np.array(found)
 
 
 def cli(*args, check=True, **options):

@@ -10,7 +10,7 @@ from pinfer_tune.hooks import registry
 def _offers(plugin: registry.Plugin) -> str:
     if plugin.error:
         return f"failed to load: {plugin.error}"
-    offered = ((kind, name) for kind in registry.KINDS for name in getattr(plugin, kind))
+    offered = ((kind, name) for kind in registry.KINDS for name in plugin.offers.get(kind, ()))
     return ", ".join(f"{kind.removesuffix('s')} {name}" for kind, name in offered)
 
 
@@ -21,7 +21,9 @@ def plugins(as_json: bool) -> None:
     found = registry.plugins()
     if as_json:
         described = [
-            vars(p) | {kind: list(getattr(p, kind)) for kind in registry.KINDS} for p in found
+            {"name": p.name, "package": p.package, "error": p.error}
+            | {kind: list(p.offers.get(kind, ())) for kind in registry.KINDS}
+            for p in found
         ]
         output.print_json({"plugins": described})
     else:

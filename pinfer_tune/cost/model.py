@@ -1,66 +1,79 @@
 """Turns the work of a replay into seconds, at this device's rates."""
 
+from typing import Any
+
 import numpy as np
 
 from pinfer_tune.cost.rates import Doubles, Rates, on_threads, operations
 from pinfer_tune.cost.replay import Work
 from pinfer_tune.cost.split import Sharing, unit_seconds
 from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.sequence import Phase
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.store.layout import Packing
 
 _SELECTOR_TENSORS = ("router", "gate_first")
-_ATTENTION_CALLS = 4  # in a layer
+_SHARED_CALLS = 3
 
 
 class CostModel:
     def __init__(self, packing: Packing, selector: str, rates: Rates) -> None:
         self.packing, self._rates = packing, rates
-        layers, layout, lossy = packing.model.layers, packing.layout, lossy_selector(selector)
-        self._neuron_bytes = packing.record_bytes / layers / layout.neurons
-        self._operations_per_byte = operations(layout, 1) / self._neuron_bytes
-        # The weights outside the clusters. Those of attention and the selector are for a layer.
-        self._attention_bytes = self._head_bytes = 0.0
-        self._selector_bytes = float(predictor_bytes(lossy, layout) if lossy else 0)
+        layouts, lossy = packing.layouts, lossy_selector(selector)
+        # Each array here has a value for each layer.
+        self._neuron_bytes = np.array([one.layer_bytes / one.neurons for one in layouts])
+        self._operations_per_byte = operations(packing.layout, 1) / self._neuron_bytes.mean()
+        self._selector_bytes = np.array(
+            [predictor_bytes(lossy, x) if lossy else 0 for x in layouts]
+        )
+        self._mixer_bytes, self._shared_bytes = np.zeros((2, len(layouts)))
+        self._mixer_calls = np.array([x.kernel_calls for x in packing.model.mixers] or 0)
+        self._head_bytes = 0
         for name, tensor in packing.resident(selector).items():
             layer, _, part = name.rpartition(".")
             if part in _SELECTOR_TENSORS:
-                self._selector_bytes += tensor.size_bytes / layers
+                self._selector_bytes[int(layer)] += tensor.size_bytes
+            elif part.startswith("shared_"):
+                self._shared_bytes[int(layer)] += tensor.size_bytes
             elif layer:
-                self._attention_bytes += tensor.size_bytes / layers
+                self._mixer_bytes[int(layer)] += tensor.size_bytes
             elif name == "head":
-                self._head_bytes += tensor.size_bytes
+                self._head_bytes = tensor.size_bytes
 
     def seconds(
         self,
         params: Params,
         trace: Trace,
         work: Work,
-        tokens: float = 1,
+        phase: Phase,
+        tokens: float,
         sharing: Sharing | None = None,
     ) -> Doubles:
-        """For each step of the trace. A step is `tokens` long: a chunk, if a prompt is read."""
+        """For each step of the trace. A step is `tokens` long."""
         compute = on_threads(self._rates.compute, params.threads)
 
-        def kernel_s(size: float, uses: float, calls: int = 1) -> float:
+        def kernel_s(size: Any, uses: float, calls: Any = 1) -> Any:
             per_byte = compute.byte_s + uses * self._operations_per_byte * compute.operation_s
-            return size * per_byte + calls * compute.call_s * bool(size)
+            return size * per_byte + calls * compute.call_s * (size > 0)
 
         select_s = kernel_s(self._selector_bytes, tokens)
-        before_s = select_s + kernel_s(self._attention_bytes, tokens, _ATTENTION_CALLS)
+        middle = int(len(trace.spans) * tokens / 2)  # the trace's mean position
+        state_bytes = [mixer.state_bytes_read(middle) for mixer in self.packing.model.mixers]
+        mixer_bytes = self._mixer_bytes + np.array(state_bytes or 0)
+        before_s = select_s + kernel_s(mixer_bytes, tokens, self._mixer_calls)
         guesses = params.prefetch_depth > 0 and params.hot_neuron_threshold < 1
 
-        unit_bytes = trace.width * self._neuron_bytes
+        unit_bytes = self._neuron_bytes * [trace.unit_neurons(x) for x in self.packing.layouts]
         unit_s = kernel_s(unit_bytes, trace.sharing, calls=0)
         if trace.width == 1:
             unit_s += unit_bytes * (compute.scattered_byte_s - compute.byte_s)
         units = trace.spans[:, :, 0, 1].astype(np.float64)
         clusters_s = units * unit_s
         if sharing:
-            device_s = unit_seconds(sharing.device, self.packing.layout, trace)
-            split = params.split if tokens == 1 else params.prefill_split
+            device_s = unit_seconds(sharing.device, self.packing.layouts, trace)
+            split = params.split if phase == "decode" else params.prefill_split
             clusters_s = sharing.seconds(
                 clusters_s,
                 units * device_s,
@@ -68,15 +81,24 @@ class CostModel:
             )
         clusters_s = clusters_s + work.batches * compute.call_s
 
-        layers_s = self._with_reads(before_s, guesses * select_s, clusters_s, work, params)
+        # A layer guesses with a later one's selector, and computes its shared expert, as it reads.
+        meanwhile_s = guesses * select_s.mean() + kernel_s(
+            self._shared_bytes, tokens, _SHARED_CALLS
+        )
+        layers_s = self._with_reads(before_s, meanwhile_s, clusters_s, work, params)
         seconds: Doubles = layers_s.sum(axis=1) + kernel_s(self._head_bytes, 1) + work.bookkeeping_s
         return seconds
 
     def _with_reads(
-        self, before_s: float, guess_s: float, clusters_s: Doubles, work: Work, params: Params
+        self,
+        before_s: Doubles,
+        meanwhile_s: Doubles,
+        clusters_s: Doubles,
+        work: Work,
+        params: Params,
     ) -> Doubles:
-        """[steps, layers]. A layer's misses are known only after its attention and selector."""
-        storage, busy_s, io_depth = self._rates.storage, guess_s + clusters_s, params.io_depth
+        """[steps, layers]. A layer's misses are known only after its mixer and selector."""
+        storage, busy_s, io_depth = self._rates.storage, meanwhile_s + clusters_s, params.io_depth
         reads, size = work.reads - work.prefetch_reads, work.read_bytes - work.prefetch_bytes
         # Misses that outnumber the free slots go in turns, with half of those being read.
         free = np.maximum(work.slots - work.cache_hits - work.prefetch_hits, 1)

@@ -42,7 +42,8 @@ class Predictor:
     ) -> Doubles:
         """For each token after the cache has warmed."""
         trace = self._decoded
-        seconds = self.model.seconds(params, trace, self._work(trace, ranking, params), 1, sharing)
+        work = self._work(trace, ranking, params)
+        seconds = self.model.seconds(params, trace, work, "decode", 1, sharing)
         return seconds[min(_WARM_UP_TOKENS, len(seconds) // 3) :]
 
     def prompt_seconds(
@@ -54,5 +55,6 @@ class Predictor:
             self._replays.clear()
         trace, params = self._chunked[size], params.model_copy(update={"prefetch_depth": 0})
         work = self._work(trace, ranking, params)
-        seconds = self.model.seconds(params, trace, work, tokens / len(trace.spans), sharing)
+        per_step = tokens / len(trace.spans)
+        seconds = self.model.seconds(params, trace, work, "prefill", per_step, sharing)
         return float(np.sum(seconds)) * PROMPT_TOKENS / tokens

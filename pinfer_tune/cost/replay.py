@@ -43,7 +43,8 @@ def replay(trace: Trace, clustering: Clustering, ranking: Ranking, params: Param
     shape = trace.spans.shape[:2]
     totals = np.zeros((shape[0] * shape[1], ffi.sizeof("pt_stats") // 8), np.int64)
     batches = np.zeros(shape, np.int64)
-    steps = [shape[0], trace.width, TRACE_DEPTH, pointer(trace.spans), pointer(trace.ids)]
+    steps = {"tokens": shape[0], "by_neuron": trace.width == 1, "guesses": TRACE_DEPTH}
+    steps |= {"spans": pointer(trace.spans), "ids": pointer(trace.ids)}
     started = time.thread_time()
     lib.pt_residency_replay(
         residency.handle,

@@ -1,6 +1,8 @@
 """What sharing a layer with an accelerator is worth, and so where to start."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,10 @@ _HANDOVER_S = 1e-4  # the scheduler's own work for a layer, with waking a thread
 _EVEN_WITHOUT_WORK = 0.5
 
 
-def unit_seconds(compute: Compute, layout: Layout, trace: Trace) -> float:
-    """For one of the trace's units, beside the cost of the call."""
-    return trace.width * compute.neuron_s(layout, trace.sharing, scattered=trace.width == 1)
+def unit_seconds(compute: Compute, layouts: Sequence[Layout], trace: Trace) -> Doubles:
+    """[layers]: for one of the trace's units, beside the cost of the call."""
+    neuron_s = partial(compute.neuron_s, uses=trace.sharing, scattered=trace.width == 1)
+    return np.array([trace.unit_neurons(layout) * neuron_s(layout) for layout in layouts])
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ class Planner:
 
     def _layer_seconds(self, trace: Trace) -> tuple[Doubles, Doubles]:
         """[layers]: a step's clusters, on the CPU alone and on the accelerator alone."""
-        units, layout = trace.spans[:, :, 0, 1].mean(axis=0), self.clustering.layout
-        cpu_s, device_s = (unit_seconds(one, layout, trace) for one in (self.cpu, self.device))
+        units, layouts = trace.spans[:, :, 0, 1].mean(axis=0), self.clustering.layouts
+        cpu_s, device_s = (unit_seconds(one, layouts, trace) for one in (self.cpu, self.device))
         return units * cpu_s, units * device_s
 
     def split(self, chunk_size: int = 1) -> float:
@@ -69,9 +72,9 @@ class Planner:
         `read_byte_s` is what storage would cost the CPU for each byte that the device holds.
         """
         (cpu_s, device_s), left = self._layer_seconds(self.trace), list[int]()
-        layout = self.clustering.layout
-        needed = self.trace.spans[:, :, 0, 1].mean(axis=0) * self.trace.width
-        read_s = needed * layout.record_bytes / layout.record_neurons * read_byte_s
+        layouts = self.clustering.layouts
+        unit_bytes = [self.trace.unit_neurons(x) * x.layer_bytes / x.neurons for x in layouts]
+        read_s = self.trace.spans[:, :, 0, 1].mean(axis=0) * unit_bytes * read_byte_s
         while True:
             tried = params.model_copy(update={"cpu_layers": tuple(left)})
             placement = Placement(self.clustering, self.ranking, tried)

@@ -17,7 +17,6 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.quality import outputs
 from pinfer_tune.model.spec import Activation
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import InputError
@@ -48,9 +47,7 @@ def _losses(spec: EngineSpec, activation: Activation, tokens: list[int]) -> NDAr
     gc.collect()  # two engines at once would pass the memory budget
     engine = open_engine(spec, activation=activation)
     losses = []
-    for logits, token in zip(
-        outputs(engine, tokens[:-1], engine.chunk_size), tokens[1:], strict=True
-    ):
+    for logits, token in zip(outputs(engine, tokens[:-1], "prefill"), tokens[1:], strict=True):
         top = logits.max()
         losses.append(top + np.log(np.exp(logits - top).sum()) - logits[token])
     return np.nan_to_num(np.array(losses, np.float64), nan=1e3, posinf=1e3)
@@ -68,7 +65,7 @@ def _complaint(spec: EngineSpec) -> str:
     store = Store.open(spec.store)
     model, text = store.architecture, builtin_texts().calibration[:_TEXT_CHARS]
     assert model.transformer
-    tokens = Tokenizer.of(store).encode(text)
+    tokens = store.load_tokenizer().encode(text)
     if len(tokens) < 2:
         return ""
     own = _losses(spec, model.activation, tokens)

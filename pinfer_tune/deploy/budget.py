@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from pinfer_tune.engine.accelerator.placement import Offload, Placement
-from pinfer_tune.engine.clusters import Counts, Ints, Ranking
+from pinfer_tune.engine.clusters import Ints, Ranking
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryModel, MemoryPlan
+from pinfer_tune.store.neuron_order import Counts
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import MIB, format_size
@@ -166,7 +167,7 @@ class Fitter:
     ) -> Iterator[Params]:
         """Possible defaults: the best first, and then ones that need ever less memory."""
         model, layout = self.memory.model, self.memory.layout
-        usual = layout.expert_neurons if model.top_k else _DEFAULT_CLUSTER
+        usual = layout.expert_neurons if model.main_ffn.top_k else _DEFAULT_CLUSTER
         size = min(max(usual, layout.record_neurons), layout.expert_neurons)
         common = {"cache_size": 0, "hot_neuron_threshold": 1, "threads": usable_cores()}
         if accelerator := fixed.get("accelerator"):

@@ -12,12 +12,17 @@ from pinfer_tune.store.store import Store
 
 
 def hot_neurons(store: Store, profile: Path, params: Params) -> NDArray[np.bool_]:
-    """[layers, experts, neurons], by their original ids."""
-    model, order = store.architecture, store.neuron_order()
+    """[layers, experts, neurons], by their original ids. A smaller layer is padded with False."""
+    ffns, order = store.architecture.ffns, store.neuron_order()
     clustering = Clustering(store.packing.layouts, params.cluster_size)
     ranking = Ranking(clustering, Profile(profile).counts(store))
     hot = np.zeros(clustering.count, np.bool_)
     hot[ranking.order[: ranking.hot(params.hot_neuron_threshold)]] = True
-    stored = hot.reshape(model.layers, -1).repeat(clustering.widths, axis=1)
-    by_id = [row[np.argsort(order.originals(layer))] for layer, row in enumerate(stored)]
-    return np.reshape(by_id, (model.layers, model.experts, -1))[..., : model.neurons]
+    shape = (len(ffns), max(ffn.experts for ffn in ffns), max(ffn.neurons for ffn in ffns))
+    by_id = np.zeros(shape, np.bool_)
+    for layer, (ffn, clusters) in enumerate(zip(ffns, clustering.by_layer(hot), strict=True)):
+        neurons = order.restore(layer, clusters.repeat(clustering.widths(layer)))
+        by_id[layer, : ffn.experts, : ffn.neurons] = neurons.reshape(ffn.experts, -1)[
+            :, : ffn.neurons
+        ]
+    return by_id

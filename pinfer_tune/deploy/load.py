@@ -34,7 +34,8 @@ from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned, find_tuned
 from pinfer_tune.store import catalog
-from pinfer_tune.store.store import Store, open_store, store_name
+from pinfer_tune.store.repair import open_store
+from pinfer_tune.store.store import Store, store_name
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter

@@ -196,7 +196,7 @@ def fit_option(name: str, meter: LossMeter, dial: Dial, budget: float) -> LossyO
 def _ffn_share(packing: Packing) -> float:
     """Of the bytes that a dense token goes through."""
     model = packing.model
-    ffn = packing.record_bytes * (model.top_k or 1) / model.experts
+    ffn = packing.active_record_bytes
     others = [t.size_bytes for name, t in packing.resident("dense").items() if name != "inputs"]
     return ffn / (ffn + sum(others))
 
@@ -227,7 +227,7 @@ class LossyOptions:
         if not self._budget or default.lossy:
             return
         streams = default.hot_neuron_threshold < 1
-        if model.top_k > 1 and streams and decoding and "routing_slack" not in fixed:
+        if model.main_ffn.top_k > 1 and streams and decoding and "routing_slack" not in fixed:
             self._unless_refused(ROUTING, self._routing)
         if "selector" not in fixed and "sparsity" not in fixed:
             self._unless_refused("neuron sparsity", lambda: self._sparsity(streams))

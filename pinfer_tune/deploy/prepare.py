@@ -95,7 +95,7 @@ class Prepared:
 
     def trace_for(self, selector: str) -> Trace:
         """What a threshold or routing slack skips is in no trace: it is modelled as computed."""
-        traced = self.trace or self.store.architecture.top_k or selector == "gate_first"
+        traced = self.trace or self.store.architecture.main_ffn.top_k or selector == "gate_first"
         path = self.trace or self.profile
         return (
             Profile(path).trace(self.store) if traced and path else dense_trace(self.store.packing)
@@ -130,7 +130,7 @@ def check_accelerator_supports(accelerator: str, packing: Packing) -> None:
 def choose_context(model: ModelSpec, asked: int | None, reporter: Reporter) -> int:
     if not model.transformer:
         return asked or DEFAULT_CONTEXT
-    trained, window = model.transformer.trained_context, model.transformer.sliding_window
+    trained, window = model.transformer.trained_context, model.transformer.context_limit
     context = asked or max(min(DEFAULT_CONTEXT, trained, window or trained), 2)
     if window and context > window:
         raise InputError(f"this model has a sliding window, so --context can be at most {window}")
@@ -323,7 +323,7 @@ def profiling_spec(prepared: Prepared) -> EngineSpec:
     fixed = {"selector": model.selectors[-1], "prefetch_depth": 0}
     fitter = prepared.fitter()
     fitter.budget_bytes -= 16 * MIB + 4 * layout.neurons * (
-        model.layers + Params.model_fields["chunk_size"].default
+        len(model.layers) + Params.model_fields["chunk_size"].default
     )
     return prepared.spec(fitter.nearest(fixed))
 
@@ -369,7 +369,7 @@ def with_trace(prepared: Prepared, params: Params) -> Prepared:
     selector = lossy_selector(params.selector)
     if not (selector and stage_shapes(selector, prepared.store.layout) and prepared.calibration):
         return prepared
-    sparsity = params.by_layer("sparsity", prepared.store.architecture.layers)
+    sparsity = params.by_layer("sparsity", len(prepared.store.architecture.layers))
     name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
     public = prepared.profile and prepared.profile.parent == prepared.store.folder
     path = (

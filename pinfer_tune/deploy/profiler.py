@@ -8,13 +8,13 @@ import numpy as np
 
 from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
-from pinfer_tune.engine.clusters import Counts
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
 from pinfer_tune.engine.profile import REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
+from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.neuron_order import Counts
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter, Update
@@ -28,35 +28,28 @@ class _Counter:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._order = engine, engine.store.neuron_order()
         self._model = model = engine.store.architecture
-        self.counts = np.zeros((model.layers, model.experts, model.neurons), np.uint32)
-        names = [f"{layer}.down_norms" for layer in range(model.layers)]
+        self.counts = [np.zeros((ffn.experts, ffn.neurons), np.uint32) for ffn in model.ffns]
+        names = [f"{layer}.down_norms" for layer in range(len(model.layers))]
         self._down_norms = engine.store.load({n: engine.store.manifest.tensors[n] for n in names})
 
-    def _original(self, layer: int, values: Floats) -> Floats:
-        """Puts a row of a layer's neurons back in their original order."""
-        if self._order.ids is None:
-            return values
-        restored = np.empty_like(values)
-        restored[self._order.originals(layer)] = values
-        return restored
+    def _by_expert(self, layer: int, values: Floats) -> Floats:
+        experts, neurons = self.counts[layer].shape
+        return values.reshape(experts, -1)[:, :neurons]
 
-    def _by_expert(self, values: Floats) -> Floats:
-        return values.reshape(self._model.experts, -1)[:, : self._model.neurons]
-
-    def record(self, layer: int, tokens: int) -> None:
-        task = self._engine.ffn.layers[layer].task
-        down_norms = self._by_expert(self._down_norms.vector(f"{layer}.down_norms"))
+    def record(self, layer: int, step: Step) -> None:
+        task, tokens = self._engine.ffn.layers[layer].task, len(step.tokens)
+        down_norms = self._by_expert(layer, self._down_norms.vector(f"{layer}.down_norms"))
         assert task.activations is not None
         for token in range(tokens):
             experts = np.flatnonzero(task.scales[token])
-            activations = self._original(layer, task.activations[token])
-            sizes = np.abs(self._by_expert(activations)[experts])
+            activations = self._order.restore(layer, task.activations[token])
+            sizes = np.abs(self._by_expert(layer, activations)[experts])
             if self._model.rectified:
                 fired = sizes > 0
             else:  # nothing is ever 0, so the upper half of each expert's contributions counts
                 sizes *= down_norms[experts]
                 fired = sizes > np.median(sizes, axis=1, keepdims=True)
-            self.counts[layer, experts] += fired
+            self.counts[layer][experts] += fired
         task.activations[:tokens] = 0
 
 
@@ -65,18 +58,19 @@ class _Tracer:
 
     def __init__(self, engine: Engine, tokens: int, ids: BinaryIO) -> None:
         self._ffn, self._ids, self._order = engine.ffn, ids, engine.store.neuron_order()
-        self._layers = engine.store.architecture.layers
+        self._layers = len(engine.ffn.layers)
         self.spans = np.zeros((tokens, self._layers, 1 + TRACE_DEPTH, 2), np.int64)
         masked = any(layer.task.mask is not None for layer in engine.ffn.layers)
         self.first_token, self.width = 0, 1 if masked else engine.store.layout.expert_neurons
 
-    def record(self, layer: int, tokens: int) -> None:
+    def record(self, layer: int, step: Step) -> None:
         for ahead in range(min(TRACE_DEPTH + 1, self._layers - layer)):
-            chosen = self._ffn.selector.guess(layer + ahead, tokens) if ahead else self._ffn.needed
+            selector = self._ffn.layers[layer + ahead].selector
+            chosen = selector.guess(step) if ahead else self._ffn.needed
             assert chosen
             originals = self._order.originals(layer + ahead) if self.width == 1 else None
-            for token, row in enumerate(chosen.scores[:tokens], self.first_token):
-                scores = row.repeat(chosen.width // self.width)
+            for token, row in enumerate(chosen.scores[: len(step.tokens)], self.first_token):
+                scores = row.repeat(chosen.width) if self.width == 1 else row
                 units = np.flatnonzero(scores)
                 if ahead:
                     units = units[np.argsort(-scores[units], kind="stable")]
@@ -95,7 +89,7 @@ def _lengthen(engine: Engine, tokens: list[int], seed: int) -> list[int]:
 
 
 def _encode(engine: Engine, text: str, limit: int, seed: int) -> list[int]:
-    if not (tokens := Tokenizer.of(engine.store).encode(text)[:limit]):
+    if not (tokens := engine.store.load_tokenizer().encode(text)[:limit]):
         raise InputError("the model's tokenizer finds no tokens in the text")
     return _lengthen(engine, tokens, seed)
 
@@ -120,11 +114,11 @@ def _tokens(engine: Engine, texts: Texts) -> tuple[list[int], list[int]]:
 
 def _count(engine: Engine, tokens: list[int], update: Update) -> Counts:
     counter, done = _Counter(engine), 0
-    activations = engine.ffn.layers[0].task.activations  # all layers share them
-    assert activations is not None
-    activations[:] = 0
+    for layer in engine.ffn.layers:
+        assert layer.task.activations is not None
+        layer.task.activations[:] = 0
     engine.ffn.after_layer = counter.record
-    for count in engine.read(tokens, engine.chunk_size):
+    for count in engine.read(tokens):
         done += count
         update(done / (len(tokens) + TRACE_TOKENS))
     return counter.counts
@@ -137,7 +131,7 @@ def _write(engine: Engine, counts: Counts, evaluation: list[int], traced: int, p
         with TemporaryFile(dir=path.parent) as ids:
             tracer = _Tracer(engine, len(tokens), ids)
             engine.ffn.after_layer = tracer.record
-            for count in engine.read(tokens, engine.chunk_size):
+            for count in engine.read(tokens):
                 tracer.first_token += count
             ids.write(bytes(4))  # an empty file cannot be mapped
             ids.flush()
@@ -156,7 +150,7 @@ def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter)
 
 def evaluates_on(profile: Path, store: Store, texts: Texts) -> bool:
     """Whether its held-out tokens are these texts', with at most the model's own continuation."""
-    tokens = Tokenizer.of(store).encode(texts.evaluation)[:_MAX_EVALUATION_TOKENS]
+    tokens = store.load_tokenizer().encode(texts.evaluation)[:_MAX_EVALUATION_TOKENS]
     held_out = Profile(profile).evaluation()
     return held_out[: len(tokens)] == tokens and len(held_out) == max(len(tokens), _MIN_TOKENS)
 
@@ -165,7 +159,8 @@ def reevaluate(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -
     """Writes the profile's counts, with the held-out tokens and trace of other texts."""
     assert spec.profile
     with reporter.task("Tracing the built-in text"):
-        engine, counts = open_engine(spec), Profile(spec.profile).original_counts()
+        engine = open_engine(spec)
+        counts = Profile(spec.profile).original_counts(engine.store)
         _write(engine, counts, _evaluation_tokens(engine, texts), TRACE_TOKENS, path)
 
 
@@ -173,4 +168,4 @@ def retrace(spec: EngineSpec, path: Path) -> None:
     """Writes a profile without counts, whose trace is that of the spec's own selector."""
     assert spec.profile
     evaluation = Profile(spec.profile).evaluation()
-    _write(open_engine(spec), np.zeros(0, np.uint32), evaluation, REPLAYED_TOKENS, path)
+    _write(open_engine(spec), [np.zeros(0, np.uint32)], evaluation, REPLAYED_TOKENS, path)

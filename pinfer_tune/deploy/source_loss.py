@@ -17,7 +17,6 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import TRUSTED
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, SourceLoss, compare_outputs
 from pinfer_tune.measure.source_model import SourceModel
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Manifest, Store, small_files_folder
@@ -47,8 +46,8 @@ def _passages(store: Store) -> list[list[int]]:
     model = store.architecture
     if not (shape := model.transformer):
         return [list(range(min(model.replay_tokens, _PASSAGE_TOKENS)))]
-    length = min(_PASSAGE_TOKENS, shape.trained_context, shape.sliding_window or _PASSAGE_TOKENS)
-    tokenizer, lines = Tokenizer.of(store), builtin_texts().evaluation.splitlines(keepends=True)
+    length = min(_PASSAGE_TOKENS, shape.trained_context, shape.context_limit or _PASSAGE_TOKENS)
+    tokenizer, lines = store.load_tokenizer(), builtin_texts().evaluation.splitlines(keepends=True)
     starts = (index * len(lines) // _PASSAGES for index in range(_PASSAGES))
     return [tokenizer.encode("".join(lines[start:]))[:length] for start in starts]
 
@@ -73,7 +72,7 @@ def _write_expected(name: str, folder: Path, path: Path, reporter: Reporter) -> 
             _write_by_token(source.logits(passages, update), model.transformer.vocab, path)
         else:
             outputs = source.replayed(len(passages[0]), update)
-            _write_by_token(outputs, model.layers * model.hidden, path)
+            _write_by_token(outputs, len(model.layers) * model.hidden, path)
     return passages
 
 

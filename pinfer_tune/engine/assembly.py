@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +13,18 @@ from pinfer_tune.engine.calibration import Calibration, Skipping
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
 from pinfer_tune.engine.decoder import Decoder, Engine, Replay
 from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn, look_ahead
-from pinfer_tune.engine.host import Buffers, Host, Norm, Prediction
-from pinfer_tune.engine.host_native import NativeHost
-from pinfer_tune.engine.host_numpy import NumpyHost
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.residency import Residency, pin_clusters
-from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selector
+from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selections, Selector
 from pinfer_tune.engine.support import check_support, lossy_selector
 from pinfer_tune.hooks import registry
-from pinfer_tune.hooks.backend import Backend, ClusterCompute, Task
+from pinfer_tune.hooks.backend import ClusterCompute, Task
+from pinfer_tune.hooks.host import Buffers, Host, Norm, Prediction, Routing
+from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import Activation
 from pinfer_tune.model.weight_types import Floats, pad
-from pinfer_tune.store.repair import with_repairs
+from pinfer_tune.store.repair import self_repairing, with_repairs
 from pinfer_tune.store.store import RECORDS, Store
 from pinfer_tune.system import native
 
@@ -40,10 +39,6 @@ class EngineSpec:
     context: int
     params: Params
     calibration: Path | None = None  # of a lossy selector
-
-
-def host_for(backend: Backend, threads: int) -> Host:
-    return NativeHost(threads) if backend.capabilities.host == "native" else NumpyHost()
 
 
 def _hot_sets(spec: EngineSpec, store: Store, clustering: Clustering) -> tuple[Ints, Ints]:
@@ -71,7 +66,7 @@ def _open_residency(
 
 
 def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:
-    sparsity = spec.params.by_layer("sparsity", store.architecture.layers)
+    sparsity = spec.params.by_layer("sparsity", len(store.architecture.layers))
     selector = lossy_selector(spec.params.selector)
     if not (selector and any(sparsity)):
         return [None] * len(sparsity)
@@ -79,51 +74,62 @@ def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:
     return Calibration(spec.calibration).skippings(selector, store, sparsity)
 
 
-class _Parts:
-    """The resident weights, and what is built on them for each layer."""
+class _FfnBuilder:
+    """Builds each layer's selector and task on the resident weights."""
 
-    def __init__(self, spec: EngineSpec, store: Store, chunk: int) -> None:
-        self._params, self._model, self._layout = spec.params, store.architecture, store.layout
-        self._skippings, self._order = _skippings(spec, store), store.neuron_order()
+    def __init__(self, spec: EngineSpec, store: Store, host: Host, chunk: int) -> None:
+        self._params, self._model = spec.params, store.architecture
+        self._layouts, self._order = store.packing.layouts, store.neuron_order()
+        self._skippings = _skippings(spec, store)
+        self._slacks = spec.params.by_layer("routing_slack", len(self._layouts))
         resident = store.packing.resident(spec.params.selector)
         self.weights = store.load({name: t for name, t in resident.items() if name != "order"})
         self.buffers = Buffers.allocate(chunk, self._model.hidden)
+        # Layers of one shape share these.
+        self._selections = cache(
+            partial(Selections, host, self.buffers.normed, spec.params.threads)
+        )
+        self._dense = cache(partial(Dense, max_tokens=chunk))
 
     def _biases(self, layer: int) -> Floats | None:
         biases = self.weights.optional(f"{layer}.gate_bias")
-        return None if biases is None else pad(biases, self._layout.neurons)
+        return None if biases is None else pad(biases, self._layouts[layer].neurons)
 
-    def _prediction(self, layer: int) -> Prediction | None:
-        norm, activation = Norm.of(self.weights, f"{layer}.ffn_norm"), self._model.activation
-        order = None if self._order.ids is None else self._order.ids[layer]
+    def _prediction(self, layer: int, norm: Norm) -> Prediction | None:
+        model, order = self._model, self._order.ids[layer].ravel() if self._order.ids else None
         if self._params.selector == "gate_first":
-            biases = np.full(self._layout.neurons, -self._model.relu_threshold, np.float32)
+            biases = np.full(self._layouts[layer].neurons, -model.relu_threshold, np.float32)
             if (own := self._biases(layer)) is not None:
                 biases += own
             gate = self.weights.matrix(f"{layer}.gate_first")
-            return Prediction([gate], norm, activation, biases, None, order)
+            return Prediction([gate], norm, model.activation, biases, None, order)
         skipping = self._skippings[layer]
         if not skipping or skipping.biases is None:
             return None
         return Prediction(
-            skipping.stages, norm, activation, skipping.biases, skipping.floors, order
+            skipping.stages, norm, model.activation, skipping.biases, skipping.floors, order
         )
 
-    def selector(self, host: Host, residency: Residency) -> Selector:
-        model, layout, normed = self._model, self._layout, self.buffers.normed
-        experts: Selector = Dense(layout, len(normed))
-        if model.top_k:
-            slacks = self._params.by_layer("routing_slack", model.layers)
-            experts = Routed(host, model, layout, self.weights, normed, slacks, residency.shares)
-        predictions = [self._prediction(layer) for layer in range(model.layers)]
-        return (
-            Predicted(host, experts, layout, normed, predictions) if any(predictions) else experts
-        )
+    def _experts(self, layer: int, norm: Norm, residency: Residency) -> Selector:
+        ffn, layout = self._model.ffns[layer], self._layouts[layer]
+        if not ffn.top_k:
+            return self._dense(layout)
+        router, resident = self.weights.matrix(f"{layer}.router"), np.ones(ffn.experts, np.float32)
+        routing = Routing(router, norm, ffn.top_k, ffn.renormalise, self._slacks[layer], resident)
+        selections = self._selections(layout.experts, layout.expert_neurons)
+        return Routed(selections, routing, partial(residency.shares, layer))
+
+    def selector(self, layer: int, residency: Residency) -> Selector:
+        norm = Norm.of(self.weights, f"{layer}.ffn_norm")
+        experts = self._experts(layer, norm, residency)
+        if not (prediction := self._prediction(layer, norm)):
+            return experts
+        return Predicted(experts, self._selections(self._layouts[layer].neurons, 1), prediction)
 
     def task(self, layer: int, selector: Selector, residency: Residency) -> Task:
         buffers, skipping = self.buffers, self._skippings[layer]
         task = Task(buffers.ffn_inputs, selector.scales, buffers.ffn_outputs, residency.slots)
-        task.mask, task.threshold = selector.mask(layer), self._model.relu_threshold
+        task.mask, task.threshold = selector.mask, self._model.relu_threshold
         if (biases := self._biases(layer)) is not None:
             task.biases = self._order.arrange(layer, biases)
         if skipping and not skipping.stages and skipping.floors is not None:
@@ -145,7 +151,8 @@ def open_engine(
 
 
 def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation | None) -> Engine:
-    store, backend, params = Store.open(spec.store), registry.backend(spec.backend), spec.params
+    store = self_repairing(Store.open(spec.store))
+    backend, params = registry.backend(spec.backend), spec.params
     model, layouts = store.architecture, store.packing.layouts
     check_support(backend, store.packing, params)
 
@@ -156,25 +163,33 @@ def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation |
     residency, scheduler = _open_residency(spec, store, [opened[one] for one in layouts], chunk)
     native.lib.pt_os_trim()
 
-    host, parts = host_for(backend, params.threads), _Parts(spec, store, chunk)
-    selector = parts.selector(host, residency)
-    depth = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0
-    layers = [
-        FfnLayer(
-            opened[layouts[layer]],
-            parts.task(layer, selector, residency),
-            ahead,
-            parts.constant(layer),
+    host = registry.host_of(backend)
+    builder = _FfnBuilder(spec, store, host, chunk)
+    weights, buffers, decoder = builder.weights, builder.buffers, None
+    if model.transformer:
+        decoder = host.decoder(model, weights, buffers, spec.context, params.threads)
+    depth, layers = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0, []
+    for index, ahead in enumerate(look_ahead(len(layouts), depth)):
+        selector, has_shared = builder.selector(index, residency), model.ffns[index].shared_neurons
+        layer = FfnLayer(
+            selector=selector,
+            compute=opened[layouts[index]],
+            task=builder.task(index, selector, residency),
+            ahead=ahead,
+            run_shared=partial(decoder.run_shared, index) if decoder and has_shared else None,
+            constant=builder.constant(index),
         )
-        for layer, ahead in enumerate(look_ahead(model.layers, depth))
-    ]
+        layers.append(layer)
     if keep_activations:
-        activations = native.allocate(np.float32, chunk, store.layout.neurons)
-        for layer in layers:
-            layer.task.activations = activations
-    ffn = StreamedFfn(selector, residency, layers, scheduler)
-    weights, buffers = parts.weights, parts.buffers
-    if not model.transformer:
+        _keep_activations(layers, layouts, chunk)
+    ffn = StreamedFfn(residency, layers, scheduler)
+    if not decoder:
         return Replay(store, ffn, buffers, spec.context, weights)
-    ops = host.decoder(model, weights, buffers, spec.context)
-    return Decoder(store, ffn, buffers, spec.context, weights, ops)
+    return Decoder(store, ffn, buffers, spec.context, weights, decoder)
+
+
+def _keep_activations(layers: Sequence[FfnLayer], layouts: Sequence[Layout], chunk: int) -> None:
+    """The layers take turns with one array."""
+    shared = native.allocate(np.float32, chunk * max(layout.neurons for layout in layouts))
+    for layer, layout in zip(layers, layouts, strict=True):
+        layer.task.activations = shared[: chunk * layout.neurons].reshape(chunk, -1)

@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinfer_tune.model.records import Layout
+from pinfer_tune.store.neuron_order import Counts
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.native import PAGE
 from pinfer_tune.system.units import round_up
 
-Counts = NDArray[np.uint32]  # [layers, experts, neurons]: how often each neuron fired
 Ints = NDArray[np.int64]
 
 
@@ -20,11 +21,11 @@ Ints = NDArray[np.int64]
 class Clustering:
     """Clusters are numbered through the store. None spans two experts, so the last may be short."""
 
-    layouts: tuple[Layout, ...]  # each layer's; they differ in their types alone
+    layouts: tuple[Layout, ...]  # each layer's
     cluster_size: int
 
     def __post_init__(self) -> None:
-        step = self.layout.record_neurons
+        step = self.layouts[0].record_neurons  # the same in every layer
         if self.neurons % step:
             raise InputError(
                 f"cluster_size must be a multiple of {step} with tile records, not "
@@ -32,52 +33,48 @@ class Clustering:
             )
 
     @property
-    def layout(self) -> Layout:
-        return self.layouts[0]
-
-    @property
     def layers(self) -> int:
         return len(self.layouts)
 
     @cached_property
-    def layer_offsets(self) -> Ints:
-        """[layers + 1], in the file."""
-        return np.cumsum([0, *(layout.layer_bytes for layout in self.layouts)], dtype=np.int64)
-
-    @property
     def neurons(self) -> int:
-        return min(self.cluster_size, self.layout.expert_neurons)
+        """Of the largest cluster."""
+        return min(self.cluster_size, max(layout.expert_neurons for layout in self.layouts))
 
-    @property
-    def starts(self) -> Ints:
-        """The first neuron of each cluster in an expert."""
-        return np.arange(0, self.layout.expert_neurons, self.neurons)
+    def starts(self, layer: int) -> Ints:
+        """The first neuron of each cluster in one of the layer's experts."""
+        return np.arange(0, self.layouts[layer].expert_neurons, self.neurons)
 
-    @property
-    def per_layer(self) -> int:
-        return self.layout.experts * math.ceil(self.layout.expert_neurons / self.neurons)
+    def widths(self, layer: int) -> Ints:
+        """The neurons of each of the layer's clusters."""
+        layout = self.layouts[layer]
+        return np.tile(np.diff(self.starts(layer), append=layout.expert_neurons), layout.experts)
+
+    @cached_property
+    def per_layer(self) -> list[int]:
+        return [x.experts * math.ceil(x.expert_neurons / self.neurons) for x in self.layouts]
 
     @property
     def count(self) -> int:
-        return self.layers * self.per_layer
+        return sum(self.per_layer)
 
-    @property
-    def widths(self) -> Ints:
-        """[per_layer]: each cluster's neurons."""
-        widths = np.diff(self.starts, append=self.layout.expert_neurons)
-        return np.tile(widths, self.layout.experts)
+    def by_layer(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """Cuts an array with a value for each cluster into views."""
+        return np.split(values, np.cumsum(self.per_layer[:-1], dtype=int))
 
     @cached_property
     def sizes(self) -> Ints:
         """[count], in bytes."""
-        records = self.widths // self.layout.record_neurons
-        return np.outer([layout.record_bytes for layout in self.layouts], records).ravel()
+        layouts = enumerate(self.layouts)
+        return np.concatenate(
+            [self.widths(layer) // x.record_neurons * x.record_bytes for layer, x in layouts]
+        )
 
     @cached_property
     def slot_bytes(self) -> int:
         """Room for the whole pages around any cluster."""
         layouts = set(self.layouts)
-        sizes = [layout.bytes_of(self.neurons) for layout in layouts]
+        sizes = [layout.bytes_of(min(self.neurons, layout.expert_neurons)) for layout in layouts]
         experts = [layout.bytes_of(layout.expert_neurons) for layout in layouts]
         return round_up(max(sizes) + PAGE - math.gcd(*sizes, *experts, PAGE), PAGE)
 
@@ -90,10 +87,14 @@ class Ranking:
     """Clusters from the busiest down. A hot set is the first so many."""
 
     def __init__(self, clustering: Clustering, counts: Counts | None) -> None:
-        if counts is None or not counts.any():
+        if counts is None or not any(layer.any() for layer in counts):
             fired = clustering.sizes  # without a profile, all neurons count alike
         else:
-            fired = np.add.reduceat(counts, clustering.starts, axis=2, dtype=np.int64).ravel()
+            sums = (
+                np.add.reduceat(of_layer, clustering.starts(layer), axis=1, dtype=np.int64).ravel()
+                for layer, of_layer in enumerate(counts)
+            )
+            fired = np.concatenate([*sums])
         self.order: Ints = np.argsort(-fired, kind="stable")
         # Both are indexed by the number of hot clusters, from 0.
         self.coverage = np.concatenate([[0], np.cumsum(fired[self.order])]) / fired.sum()

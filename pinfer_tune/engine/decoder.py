@@ -1,74 +1,98 @@
 """The loop over layers, for a whole model and for a replay."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
 from pinfer_tune.engine.ffn import StreamedFfn
-from pinfer_tune.engine.host import Buffers, DecoderOps
+from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.residency import Counters
+from pinfer_tune.engine.sequence import Phase, Sequence, Step
+from pinfer_tune.hooks.host import Buffers, HostDecoder, MixerStates
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
 from pinfer_tune.model.weight_types import Floats, Quant
 from pinfer_tune.store.store import TENSORS, Loaded, Store
 from pinfer_tune.system import native
-from pinfer_tune.system.errors import DamagedStoreError, InputError
+from pinfer_tune.system.errors import InputError
 
 
 class Engine(ABC):
-    """Takes tokens, and gives an output for each."""
+    """Takes tokens, and gives an output for each.
+
+    The memory plan has room for one sequence, `self.sequence`, which every method uses unless it
+    is given another.
+    """
 
     def __init__(self, store: Store, ffn: StreamedFfn, buffers: Buffers, context: int) -> None:
         self.store = store
         self.ffn = ffn
         self.buffers = buffers
         self.context = context
-        self.chunk_size = len(buffers.state)
-        self.position = 0  # set it to 0 to start a new text
-        self._layers = range(store.architecture.layers)
-        self._last_chunk = 0
+        self.chunk_size = len(buffers.residual)
+        self.sequence = self.new_sequence()
+        self._layers = range(len(store.architecture.layers))
+        self._last_step_tokens = 0
 
-    def feed(self, tokens: Sequence[int]) -> None:
-        """Appends tokens to the text, a chunk at a time."""
-        if self.position + len(tokens) > self.context:
-            raise InputError(
-                f"{self.position + len(tokens)} tokens do not fit the context of {self.context}"
-            )
+    def new_sequence(self) -> Sequence:
+        can_rewind = all(mixer.can_rewind for mixer in self.store.architecture.mixers)
+        return Sequence(self._new_states(), can_rewind=can_rewind)
+
+    def prefill(self, tokens: Iterable[int], sequence: Sequence | None = None) -> None:
+        """Appends tokens of a prompt, a chunk at a time."""
+        tokens, sequence = list(tokens), sequence or self.sequence
+        self._check_room(sequence, len(tokens))
         for start in range(0, len(tokens), self.chunk_size):
-            chunk = tokens[start : start + self.chunk_size]
-            self.ffn.selector.begin(self.position)
-            try:
-                self._forward(chunk)
-            except DamagedStoreError as damage:
-                self.ffn.residency.recover(damage)
-                self._forward(chunk)
-            self.position += len(chunk)
-            self._last_chunk = len(chunk)
+            self._run(Step(sequence, tokens[start : start + self.chunk_size], "prefill"))
 
-    def read(self, tokens: Sequence[int], step: int) -> Iterator[int]:
-        """Feeds a new text, yielding each step's size. A full context starts afresh."""
-        done = 0
+    def decode(self, token: int, sequence: Sequence | None = None) -> None:
+        """Appends one generated token."""
+        sequence = sequence or self.sequence
+        self._check_room(sequence, 1)
+        self._run(Step(sequence, [token], "decode"))
+
+    def read(self, tokens: Iterable[int], phase: Phase = "prefill") -> Iterator[int]:
+        """Goes through a new text, yielding the size of each step. A full context starts afresh."""
+        tokens, done = list(tokens), 0
+        size = self.chunk_size if phase == "prefill" else 1
         while done < len(tokens):
-            self.position = done % self.context
-            chunk = tokens[done : done + min(step, self.context - self.position)]
-            self.feed(chunk)
+            if done % self.context == 0:
+                self.sequence.reset()
+            chunk = tokens[done : done + min(size, self.context - self.sequence.position)]
+            self._run(Step(self.sequence, chunk, phase))
             done += len(chunk)
             yield len(chunk)
 
+    def _check_room(self, sequence: Sequence, tokens: int) -> None:
+        if (total := sequence.position + tokens) > self.context:
+            raise InputError(f"{total} tokens do not fit the context of {self.context}")
+
+    def _run(self, step: Step) -> None:
+        try:
+            self._forward(step)
+        except BaseException:
+            step.sequence.abandon_step()
+            raise
+        step.sequence.finish_step(step.tokens)
+        self._last_step_tokens = len(step.tokens)
+
     def output(self, index: int = -1) -> Floats:
-        """For a token of the last chunk: the logits, or a replay's [layers, hidden] FFN outputs.
+        """For a token of the last step: the logits, or a replay's [layers, hidden] FFN outputs.
 
         The next call may overwrite it.
         """
-        return self._output(range(self._last_chunk)[index])
+        return self._output(range(self._last_step_tokens)[index])
 
     def counters(self) -> Counters:
         return self.ffn.residency.counters()
 
     @abstractmethod
-    def _forward(self, tokens: Sequence[int]) -> None: ...
+    def _new_states(self) -> MixerStates: ...
+
+    @abstractmethod
+    def _forward(self, step: Step) -> None: ...
 
     @abstractmethod
     def _output(self, index: int) -> Floats: ...
@@ -105,29 +129,34 @@ class Decoder(Engine):
         buffers: Buffers,
         context: int,
         weights: Loaded,
-        ops: DecoderOps,
+        host: HostDecoder,
     ) -> None:
+        self._host = host
         super().__init__(store, ffn, buffers, context)
         assert store.architecture.transformer
         self._shape = store.architecture.transformer
         self._embedding = _Embedding(store, weights)
         self._positions = weights.array("positions") if "positions" in weights else None
-        self.ops = ops
 
-    def _forward(self, tokens: Sequence[int]) -> None:
-        ops, ffn, position, count = self.ops, self.ffn, self.position, len(tokens)
-        for index, token in enumerate(tokens):
-            self.buffers.state[index] = self._embedding.row(token) * self._shape.embedding_scale
+    def _new_states(self) -> MixerStates:
+        return self._host.new_states()
+
+    def _forward(self, step: Step) -> None:
+        host, ffn, residual = self._host, self.ffn, self.buffers.residual
+        states, position, count = step.sequence.states, step.sequence.position, len(step.tokens)
+        for index, token in enumerate(step.tokens):
+            residual[index] = self._embedding.row(token) * self._shape.embedding_scale
         if self._positions is not None:
-            self.buffers.state[:count] += self._positions[position : position + count]
+            residual[:count] += self._positions[position : position + count]
         self.buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
+        host.begin(count)
         for layer in self._layers:
-            ops.attend(layer, position, count)
-            ffn.run(layer, count)
-            ops.merge(count)
+            host.mix(layer, states, position, count)
+            ffn.run(layer, step)
+            host.add_ffn(layer, count)
 
     def _output(self, index: int) -> Floats:
-        return self.ops.logits(index)
+        return self._host.logits(index)
 
     def counters(self) -> Counters:
         counters = super().counters()
@@ -141,16 +170,19 @@ class Replay(Engine):
         self, store: Store, ffn: StreamedFfn, buffers: Buffers, context: int, weights: Loaded
     ) -> None:
         super().__init__(store, ffn, buffers, context)
-        shape = (store.architecture.layers, store.architecture.hidden)
+        shape = (len(store.architecture.layers), store.architecture.hidden)
         self._inputs = weights.array("inputs").reshape(-1, *shape)
         self._outputs = native.allocate(np.float32, self.chunk_size, *shape)
 
-    def _forward(self, tokens: Sequence[int]) -> None:
-        buffers, count = self.buffers, len(tokens)
+    def _new_states(self) -> MixerStates:
+        return ArrayStates([], [])
+
+    def _forward(self, step: Step) -> None:
+        buffers, count = self.buffers, len(step.tokens)
         for layer in self._layers:
-            buffers.normed[:count] = buffers.ffn_inputs[:count] = self._inputs[list(tokens), layer]
+            buffers.normed[:count] = buffers.ffn_inputs[:count] = self._inputs[step.tokens, layer]
             buffers.ffn_outputs[:count] = 0
-            self.ffn.run(layer, count)
+            self.ffn.run(layer, step)
             self._outputs[:count, layer] = buffers.ffn_outputs[:count]
 
     def _output(self, index: int) -> Floats:

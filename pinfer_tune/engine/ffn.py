@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from pinfer_tune.engine.accelerator.scheduler import Drain, Scheduler
-from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
 from pinfer_tune.engine.selectors import Selector
+from pinfer_tune.engine.sequence import Step
 from pinfer_tune.hooks.backend import ClusterCompute, Task
+from pinfer_tune.hooks.host import Selection
 from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system.errors import DamagedStoreError
 
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
@@ -40,21 +42,18 @@ def _drain(compute: ClusterCompute, task: Task, residency: Residency) -> None:
 
 @dataclass(frozen=True)
 class FfnLayer:
+    selector: Selector
     compute: ClusterCompute
     task: Task
-    ahead: Sequence[int]
+    ahead: Sequence[int]  # the layers to prefetch for
+    run_shared: Callable[[int], None] | None  # computes a shared expert, for so many tokens
     constant: Floats | None  # [hidden]: down's bias, and any stand-in for skipped neurons
 
 
 class StreamedFfn:
     def __init__(
-        self,
-        selector: Selector,
-        residency: Residency,
-        layers: list[FfnLayer],
-        scheduler: Scheduler | None,
+        self, residency: Residency, layers: list[FfnLayer], scheduler: Scheduler | None
     ) -> None:
-        self.selector = selector
         self.residency = residency
         self.layers = layers
         self.scheduler = scheduler
@@ -69,19 +68,33 @@ class StreamedFfn:
                 for index, layer in enumerate(layers)
             ]
         self.needed: Selection | None = None  # by the layer that ran last
-        self.after_layer: Callable[[int, int], None] | None = None  # of (layer, tokens)
+        self.after_layer: Callable[[int, Step], None] | None = None
 
-    def run(self, index: int, tokens: int) -> None:
-        """Adds one layer's output to its task's."""
-        selector, residency, layer = self.selector, self.residency, self.layers[index]
-        layer.task.tokens = tokens
-        self.needed = selector.select(index, tokens)
-        residency.request(index, self.needed.units)
-        if tokens == 1:  # a chunk's compute is long enough to hide its own reads
-            for later in layer.ahead:
-                residency.prefetch(later, selector.guess(later, 1).units)
-        self._drains[index](layer.task, residency)
+    def run(self, index: int, step: Step) -> None:
+        """Adds one layer's output to its task's, which starts at 0."""
+        layer, tokens = self.layers[index], len(step.tokens)
+        try:
+            self._stream(index, step)
+        except DamagedStoreError as damage:
+            # Only this layer runs again, since a recurrent mixer may see each token only once.
+            self.residency.recover(damage)
+            layer.task.outputs[:tokens] = 0
+            self._stream(index, step)
         if layer.constant is not None:
             layer.task.outputs[:tokens] += layer.constant
         if self.after_layer:
-            self.after_layer(index, tokens)
+            self.after_layer(index, step)
+
+    def _stream(self, index: int, step: Step) -> None:
+        residency, layer = self.residency, self.layers[index]
+        layer.task.tokens = len(step.tokens)
+        self.needed = layer.selector.select(step)
+        residency.request(index, self.needed.units)
+        if step.phase == "decode":  # a chunk's compute is long enough to hide its own reads
+            for later in layer.ahead:
+                residency.prefetch(later, self.layers[later].selector.guess(step).units)
+        if layer.run_shared:  # while the reads are in flight
+            layer.run_shared(layer.task.tokens)
+        if self.scheduler:
+            self.scheduler.phase = step.phase
+        self._drains[index](layer.task, residency)

@@ -47,18 +47,21 @@ def continuation(
     sample: Sampler,
     max_tokens: int,
     stop: Container[int] = (),
-    start: int = 0,
+    *,
+    reuse: bool = False,
 ) -> Generator[int, None, None]:
     """New tokens after a prompt, up to and including a stop token, or until the context is full.
 
-    The engine holds the first `start` tokens of the prompt already.
+    With `reuse`, the start of the prompt that the engine's sequence holds is not read again.
     """
-    engine.position = start
-    unread = prompt[start:]
-    for _ in range(max_tokens):
-        engine.feed(unread)
+    if max_tokens < 1:
+        return
+    # The prompt's last token is always computed, since its logits are not kept.
+    kept = engine.sequence.keep_prefix_of(list(prompt[:-1]) if reuse else [])
+    engine.prefill(prompt[kept:])
+    for count in range(1, max_tokens + 1):
         token = sample(engine.output())
         yield token
-        if token in stop or engine.position == engine.context:
+        if token in stop or count == max_tokens or engine.sequence.position == engine.context:
             return
-        unread = [token]
+        engine.decode(token)

@@ -3,19 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 
-import numpy as np
-
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.accelerator.scheduler import BYTES_PER_CLUSTER
-from pinfer_tune.engine.assembly import host_for
 from pinfer_tune.engine.clusters import Clustering
-from pinfer_tune.engine.host import Buffers, Host
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import LOAD_BYTES
-from pinfer_tune.engine.selectors import selection_bytes
+from pinfer_tune.engine.selectors import Selections
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Backend
+from pinfer_tune.hooks.host import Buffers, Host
 from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import ModelSpec
@@ -34,7 +31,7 @@ class MemoryPlan:
     """Where the memory goes."""
 
     process_bytes: int  # the interpreter, its libraries and the tokenizer
-    weights_bytes: int  # attention, head and selector
+    weights_bytes: int  # mixers, shared experts, head and selector
     kv_cache_bytes: int
     scratch_bytes: int  # activations, bookkeeping and stacks
     hot_bytes: int  # with an accelerator's clusters, if it shares the host's memory
@@ -67,17 +64,21 @@ class MemoryModel:
 
     def _selector_bytes(self, params: Params, host: Host, chunk: int) -> tuple[int, int]:
         """The weights that a selector has outside the store, and its scratch."""
-        model, layout, lossy = self.model, self.layout, lossy_selector(params.selector)
-        predictor = predictor_bytes(lossy, layout) if lossy else 0
-        scratch = selection_bytes(host, model.experts, model.hidden, chunk) if model.top_k else 0
-        if predictor or params.selector == "gate_first":
-            scratch += selection_bytes(host, layout.neurons, model.hidden, chunk)
-        vectors = 4 * layout.neurons * (model.biased + (params.selector == "gate_first"))
+        model, layouts, lossy = self.model, self.packing.layouts, lossy_selector(params.selector)
+        gate_first, shapes, weights = params.selector == "gate_first", set[tuple[int, int]](), 0
+        predictors = {one: predictor_bytes(lossy, one) if lossy else 0 for one in set(layouts)}
         # Before its levels are chosen, a lossy selector has room for every layer.
-        sparsity = params.by_layer("sparsity", model.layers) if params.sparsity else None
-        skipping = np.count_nonzero(sparsity) if sparsity else model.layers * bool(lossy)
-        each = predictor + 2 * PAGE + 4 * (2 * layout.neurons + model.hidden)
-        return int(model.layers * vectors + skipping * each), scratch
+        levels = params.by_layer("sparsity", len(layouts)) if params.sparsity else None
+        for layer, layout in enumerate(layouts):
+            if model.ffns[layer].top_k:
+                shapes.add((layout.experts, layout.expert_neurons))
+            if gate_first or predictors[layout]:
+                shapes.add((layout.neurons, 1))
+            weights += 4 * layout.neurons * (model.biased + gate_first)
+            if levels[layer] if levels else lossy:
+                weights += predictors[layout] + 2 * PAGE + 4 * (2 * layout.neurons + model.hidden)
+        sizes = (Selections.size_bytes(host, units, model.hidden, chunk) for units, _ in shapes)
+        return weights, sum(sizes)
 
     def device_scratch_bytes(self, params: Params) -> int:
         """What the accelerator takes of --vram beside its clusters."""
@@ -109,7 +110,7 @@ class MemoryModel:
     def plan(self, params: Params, hot_bytes: int = 0, slots: int = 0) -> MemoryPlan:
         model, layouts = self.model, set(self.packing.layouts)
         clustering = self.clustering(params.cluster_size)
-        host, chunk = host_for(self.backend, params.threads), self._chunk(params)
+        host, chunk = registry.host_of(self.backend), self._chunk(params)
         weights, scratch = self._selector_bytes(params, host, chunk)
         scratch += (
             _HEAP_BYTES
@@ -117,19 +118,18 @@ class MemoryModel:
             + _STACK_BYTES * (params.threads + params.io_depth)
             + Buffers.BYTES_PER_VALUE * chunk * model.hidden
             + sum(self.backend.scratch_bytes(one, chunk, params.threads) for one in layouts)
-            + lib.PT_BYTES_PER_CLUSTER * (clustering.count + clustering.per_layer)
+            + lib.PT_BYTES_PER_CLUSTER * (clustering.count + max(clustering.per_layer))
             + lib.PT_BYTES_PER_SLOT * slots
-            + 4 * PAGE * model.layers  # each layer's hot clusters end in a part of a page
+            + 4 * PAGE * len(model.layers)  # each layer's hot clusters end in a part of a page
         )
+        kv_bytes = sum(mixer.state_bytes(self.context) for mixer in model.mixers)
         if model.transformer:
-            kv_bytes = host.kv_bytes(model, self.context)
-            scratch += host.scratch_bytes(model, self.context, chunk)
+            scratch += host.decoder_bytes(model, self.context, chunk, params.threads)
             scratch += (
                 _BYTES_PER_LOGIT * model.transformer.vocab + _BYTES_PER_POSITION * self.context
             )
         else:
-            kv_bytes = 0
-            scratch += 4 * chunk * model.layers * model.hidden
+            scratch += 4 * chunk * len(model.layers) * model.hidden
         weights += self.packing.resident_bytes(params.selector)
         cache_bytes = slots * clustering.slot_bytes
         beside = self._accelerator_bytes(params, weights + kv_bytes)

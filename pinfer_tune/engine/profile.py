@@ -1,5 +1,6 @@
 """A profile: how often each neuron fired, held-out text, and the units that its tokens need."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.engine.clusters import Counts
 from pinfer_tune.engine.trace import Trace
+from pinfer_tune.store.neuron_order import Counts, by_layer
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.archive import read_archive
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import atomic_file
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 TRACE_TOKENS = 256
 REPLAYED_TOKENS = 72  # of those, to model decoding
 
@@ -37,7 +38,7 @@ class Profile:
                 file,
                 schema_version=SCHEMA_VERSION,
                 weights=weights,
-                counts=counts,
+                counts=np.concatenate([layer.ravel() for layer in counts]),
                 trace_width=trace.width,
                 trace_spans=trace.spans,
                 trace_ids=trace.ids,
@@ -49,32 +50,32 @@ class Profile:
         weights, counts = self._read("weights", "counts")
         width, spans, ids = other._read("trace_width", "trace_spans", "trace_ids")
         trace = Trace(int(width), spans, ids)
-        Profile(path).write(weights.item(), counts, trace, other.evaluation())
+        Profile(path).write(weights.item(), [counts], trace, other.evaluation())
 
     def _read(self, *names: str) -> Iterator[NDArray[Any]]:
         with read_archive(self.path, SCHEMA_VERSION, "profile") as archive:
             return iter([archive[name] for name in names])
 
-    def original_counts(self) -> Counts:
+    def original_counts(self, store: Store) -> Counts:
         """By the neurons' original ids."""
-        return next(self._read("counts"))
+        weights, counts = self._read("weights", "counts")
+        shapes = [(ffn.experts, ffn.neurons) for ffn in store.architecture.ffns]
+        if weights.item() != store.manifest.weights or counts.size != sum(map(math.prod, shapes)):
+            raise InputError(f"the profile {self.path} was made for other weights")
+        return by_layer(counts, shapes)
 
     def counts(self, store: Store) -> Counts:
         """In the order of the store's records."""
-        weights, counts = self._read("weights", "counts")
-        model = store.architecture
-        shape = (model.layers, model.experts, model.neurons)
-        if weights.item() != store.manifest.weights or counts.shape != shape:
-            raise InputError(f"the profile {self.path} was made for other weights")
-        if (ids := store.neuron_order().ids) is None:
+        counts, order = self.original_counts(store), store.neuron_order()
+        if not order.ids:
             return counts
-        return np.take_along_axis(counts, ids.reshape(shape), axis=2)
+        return [np.take_along_axis(*pair, axis=1) for pair in zip(counts, order.ids, strict=True)]
 
     def trace(self, store: Store) -> Trace:
         """With neurons in the order of the store's records."""
         width, spans, ids = self._read("trace_width", "trace_spans", "trace_ids")
         trace = Trace(int(width), np.ascontiguousarray(spans), ids)
-        if not trace.fits(store.architecture.layers, store.layout.neurons):
+        if not trace.fits(store.packing.layouts):
             raise InputError(f"the profile {self.path} is damaged; delete it and tune again")
         return trace.first(TRACE_TOKENS).arranged(store.neuron_order())
 

@@ -1,5 +1,6 @@
-"""Sets up the hot set and the cache. csrc/residency.c runs them."""
+"""Sets up the hot set and the cache. csrc/io/residency.c runs them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks.backend import SLOTS, Clusters
+from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.store.checksums import CheckedReader
 from pinfer_tune.store.direct import DirectReader
@@ -77,13 +79,23 @@ def pin_clusters(
     in_file = np.cumsum(sizes) - sizes
     offsets, handles = np.full(clustering.count, -1), np.full(clustering.layers, -1)
     pages = native.allocate(np.uint8, LOAD_BYTES)
-    layer_starts = np.arange(1, clustering.layers) * clustering.per_layer
+    layer_starts = np.cumsum(clustering.per_layer[:-1], dtype=int)
+    layer_ends = np.cumsum([layout.layer_bytes for layout in clustering.layouts])
     for layer, ids in enumerate(np.split(hot, np.searchsorted(hot, layer_starts))):
         if len(ids):
-            limit = int(clustering.layer_offsets[layer + 1])
+            limit = int(layer_ends[layer])
             handles[layer] = pins[layer](_gather(file, in_file[ids], sizes[ids], limit, pages))
             offsets[ids] = np.cumsum(sizes[ids]) - sizes[ids]
     return offsets, handles
+
+
+def _stored_layers(layouts: Sequence[Layout]) -> Any:
+    layers, offset = ffi.new("pt_stored_layer[]", len(layouts)), 0
+    for layer, layout in zip(layers, layouts, strict=True):
+        layer.offset, offset = offset, offset + layout.layer_bytes
+        layer.experts, layer.expert_neurons = layout.experts, layout.expert_neurons
+        layer.record_neurons, layer.record_bytes = layout.record_neurons, layout.record_bytes
+    return layers
 
 
 class Residency:
@@ -100,21 +112,18 @@ class Residency:
         pinned: tuple[Ints, Ints],
         file: DirectReader | None,
     ) -> None:
-        layout, (offsets, handles) = clustering.layout, pinned
+        layers, (offsets, handles) = _stored_layers(clustering.layouts), pinned
         if (offsets.shape, handles.shape) != ((clustering.count,), (clustering.layers,)):
             raise ValueError("the hot set does not fit the clustering")
         slots = clustering.slots(params.cache_size, hot=int((offsets >= 0).sum()))
         self.slots = native.allocate(np.uint8, slots * clustering.slot_bytes if file else 0)
-        self.batch: Clusters = np.zeros((clustering.per_layer, 4), np.int64)
+        self.batch: Clusters = np.zeros((max(clustering.per_layer), 4), np.int64)
         self.batch_pointer = ffi.cast("pt_cluster *", native.pointer(self.batch))
         self._file = file
         config = {
-            "layers": clustering.layers,
-            "experts": layout.experts,
-            "expert_neurons": layout.expert_neurons,
+            "layer_count": clustering.layers,
+            "layers": layers,
             "cluster_neurons": clustering.neurons,
-            "record_neurons": layout.record_neurons,
-            "layer_offsets": native.pointer(clustering.layer_offsets),
             "pinned_offsets": native.pointer(offsets),
             "pinned_buffers": native.pointer(handles),
             "slot_buffer": SLOTS,
@@ -123,7 +132,7 @@ class Residency:
             "slot_bytes": clustering.slot_bytes,
             "policy": native.constant(params.cache_policy),
             "window": params.cache_window_size,
-            "quota_bytes": params.prefetch_quota or int(clustering.layer_offsets[-1]),
+            "quota_bytes": params.prefetch_quota or sys.maxsize,
             "fd": file.fd if file else -1,
             "direct": file.direct if file else False,
             "checksums": file.checksums if file else ffi.NULL,
@@ -133,13 +142,7 @@ class Residency:
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
         self.handle = native.own(
-            created,
-            lib.pt_residency_destroy,
-            clustering.layer_offsets,
-            pinned,
-            self.slots,
-            self.batch,
-            file,
+            created, lib.pt_residency_destroy, layers, pinned, self.slots, self.batch, file
         )
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.

@@ -39,12 +39,12 @@ def _check_knobs(model: ModelSpec, params: Params) -> None:
             f"the selector {params.selector} does not apply to this model; "
             f"use {' or '.join(model.selectors)}"
         )
-    if any(params.by_layer("sparsity", model.layers)) and not lossy:
+    if any(params.by_layer("sparsity", len(model.layers))) and not lossy:
         raise InputError(
             f"sparsity needs a lossy selector: add --set selector= one of "
             f"{', '.join(registry.selectors())}"
         )
-    if any(params.by_layer("routing_slack", model.layers)) and model.top_k < 2:
+    if any(params.by_layer("routing_slack", len(model.layers))) and model.main_ffn.top_k < 2:
         raise InputError("routing_slack needs a model that routes a token to 2 experts or more")
 
 
@@ -69,7 +69,7 @@ def check_support(backend: Backend, packing: Packing, params: Params) -> None:
     if params.accelerator:
         accelerator = registry.accelerator(params.accelerator)
         _check_backend(accelerator, packing, params, streams=False)
-        params.layers_in("cpu_layers", packing.model.layers)
+        params.layers_in("cpu_layers", len(packing.layouts))
         sizes = (0, *accelerator.capabilities.work_group_sizes)
         if params.work_group_size not in sizes:
             raise InputError(

@@ -1,20 +1,21 @@
 """Which units each token needed, and which the selector guessed for the layers after."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pinfer_tune.store.store import NeuronOrder
+from pinfer_tune.model.records import Layout
+from pinfer_tune.store.neuron_order import NeuronOrder
 
 TRACE_DEPTH = 3  # there are guesses for this many layers ahead
 
 
 @dataclass(frozen=True)
 class Trace:
-    width: int  # neurons in a unit
+    width: int  # 1 where a unit is a neuron; any other width means that it is an expert
     spans: NDArray[np.int64]  # [tokens, layers, 1 + TRACE_DEPTH, (start, length)] into ids
     ids: NDArray[np.int32]
     sharing: float = 1  # how many of a step's tokens need each of its units, on average
@@ -32,17 +33,27 @@ class Trace:
         start, length = self.spans[token, layer, ahead]
         return self.ids[start : start + length]
 
-    def fits(self, layers: int, neurons: int) -> bool:
-        """Whether C can follow it through a model of this shape."""
+    def unit_neurons(self, layout: Layout) -> int:
+        return 1 if self.width == 1 else layout.expert_neurons
+
+    def fits(self, layouts: Sequence[Layout]) -> bool:
+        """Whether C can follow it through a model with these layers."""
         spans, ids = self.spans, self.ids
-        return bool(
+        if not (
             (spans.dtype.str, ids.dtype.str, ids.ndim) == ("<i8", "<i4", 1)
-            and spans.shape[1:] == (layers, 1 + TRACE_DEPTH, 2)
+            and spans.shape[1:] == (len(layouts), 1 + TRACE_DEPTH, 2)
             and spans.size
             and self.width > 0
             and 0 <= spans.min() <= spans.max() <= len(ids)
             and spans.sum(axis=3).max() <= len(ids)
-            and 0 <= ids.min(initial=0) <= ids.max(initial=0) < neurons // self.width
+            and ids.min(initial=0) >= 0
+        ):
+            return False
+        limits = [layout.neurons // self.unit_neurons(layout) for layout in layouts]
+        return int(ids.max(initial=0)) < min(limits) or all(
+            self.units(token, layer, ahead).max(initial=0) < limits[layer + ahead]
+            for token, layer, ahead in np.ndindex(spans.shape[:3])
+            if layer + ahead < len(limits)
         )
 
     def first(self, tokens: int) -> Self:
@@ -50,7 +61,7 @@ class Trace:
 
     def arranged(self, order: NeuronOrder) -> Self:
         """With the places that a store gives its neurons, in place of their original ids."""
-        if order.ids is None or self.width > 1:
+        if not order.ids or self.width > 1:
             return self
         layers = self.spans.shape[1]
         places = [np.argsort(order.originals(layer)).astype(np.int32) for layer in range(layers)]

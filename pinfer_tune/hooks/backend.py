@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import Activation
-from pinfer_tune.model.weight_types import Bytes, Floats, Quant
+from pinfer_tune.model.weight_types import WEIGHT_TYPES, Bytes, Floats, Quant
 
 # A row for each cluster: (handle, byte offset, first neuron in the layer, neurons).
 Clusters = NDArray[np.int64]
@@ -60,7 +60,7 @@ class Capabilities:
     records: tuple[Record, ...] = ("tile", "neuron")
     masks: bool = True
     pinned_only: bool = False
-    host: Literal["native", "numpy"] = "native"  # what runs attention, norms, router and head
+    host: str = "native"  # the name of the Host that runs the mixers, norms, router and head
     activations: tuple[Activation, ...] = ("silu", "relu")
     biases: bool = False
     floors: bool = False
@@ -69,7 +69,7 @@ class Capabilities:
 
 
 EVERYTHING = Capabilities(
-    quants=("f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k"),
+    quants=tuple(name for name, kind in WEIGHT_TYPES.items() if kind.records),
     activations=get_args(Activation),
     biases=True,
     floors=True,

@@ -1,4 +1,4 @@
-"""Finds backends, selectors, exporters, runtimes and readers through their entry points."""
+"""Finds what plugins offer, through their entry points."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -7,71 +7,47 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import pluggy
 
 from pinfer_tune.hooks.backend import Accelerator, Backend
+from pinfer_tune.hooks.family import Family
+from pinfer_tune.hooks.host import Host
 from pinfer_tune.hooks.selector import LOSSLESS_SELECTORS, LossySelector
 from pinfer_tune.model.checkpoint import Reader
-from pinfer_tune.results.exporting import Exporter
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.memo import digest, file_digest
-from pinfer_tune.targets.external.program import Runtime
 
 T = TypeVar("T")
 
 GROUP = "pinfer_tune"
-KINDS = ("backends", "selectors", "exporters", "runtimes", "readers")
+# A plugin offers each kind through the hook `pinfer_tune_KIND`, which returns a list.
+KINDS = ("backends", "hosts", "families", "selectors", "exporters", "runtimes", "readers")
 
 hookimpl = pluggy.HookimplMarker(GROUP)
-_hookspec = pluggy.HookspecMarker(GROUP)
-
-
-class _Hooks:
-    @_hookspec
-    def pinfer_tune_backends(self) -> Sequence[Backend]:
-        """The backends that this plugin offers."""
-        return ()
-
-    @_hookspec
-    def pinfer_tune_selectors(self) -> Sequence[LossySelector]:
-        """The lossy selectors that this plugin offers."""
-        return ()
-
-    @_hookspec
-    def pinfer_tune_exporters(self) -> Sequence[Exporter]:
-        """The exporters that this plugin offers."""
-        return ()
-
-    @_hookspec
-    def pinfer_tune_runtimes(self) -> Sequence[Runtime]:
-        """The other programs that this plugin can tune."""
-        return ()
-
-    @_hookspec
-    def pinfer_tune_readers(self) -> Sequence[Reader]:
-        """The model readers that this plugin offers."""
-        return ()
 
 
 @dataclass(frozen=True)
 class Plugin:
     name: str
     package: str
-    backends: dict[str, Backend] = field(default_factory=dict)
-    selectors: dict[str, LossySelector] = field(default_factory=dict)
-    exporters: dict[str, Exporter] = field(default_factory=dict)
-    runtimes: dict[str, Runtime] = field(default_factory=dict)
-    readers: dict[str, Reader] = field(default_factory=dict)
+    offers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by kind, then by name
     error: str | None = None
+
+
+def _hook_specs() -> SimpleNamespace:
+    """No hook takes an argument."""
+    mark = pluggy.HookspecMarker(GROUP)
+    return SimpleNamespace(**{f"{GROUP}_{kind}": mark(lambda: None) for kind in KINDS})
 
 
 def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
     package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else "unknown"
     # A manager for each plugin, so that one which raises cannot stop the calls to the others.
     manager = pluggy.PluginManager(GROUP)
-    manager.add_hookspecs(_Hooks)
+    manager.add_hookspecs(_hook_specs())  # type: ignore[arg-type]
 
     def offered(kind: str) -> dict[str, Any]:
         hook = getattr(manager.hook, f"{GROUP}_{kind}")
@@ -83,14 +59,14 @@ def _load(entry: EntryPoint, earlier: Sequence[Plugin]) -> Plugin:
                 raise ValueError(f"the name {item.name!r} is that of a lossless selector")
             found[item.name] = item
         for other in earlier:
-            if taken := found.keys() & getattr(other, kind).keys():
+            if taken := found.keys() & other.offers.get(kind, {}).keys():
                 raise ValueError(f"the name {min(taken)!r} is taken by the plugin {other.name}")
         return found
 
     try:
         manager.register(entry.load(), entry.name)
         manager.check_pending()
-        return Plugin(entry.name, package, **{kind: offered(kind) for kind in KINDS})  # type: ignore[arg-type]
+        return Plugin(entry.name, package, {kind: offered(kind) for kind in KINDS})
     except (Exception, SystemExit) as error:
         return Plugin(entry.name, package, error=f"{type(error).__name__}: {error}")
 
@@ -105,12 +81,20 @@ def plugins() -> list[Plugin]:
     return loaded
 
 
+def _offered(kind: str) -> dict[str, Any]:
+    return {name: one for p in plugins() for name, one in p.offers.get(kind, {}).items()}
+
+
 def backends() -> dict[str, Backend]:
-    return {name: found for plugin in plugins() for name, found in plugin.backends.items()}
+    return _offered("backends")
 
 
 def selectors() -> dict[str, LossySelector]:
-    return {name: found for plugin in plugins() for name, found in plugin.selectors.items()}
+    return _offered("selectors")
+
+
+def families() -> dict[str, Family]:
+    return _offered("families")
 
 
 def accelerators() -> dict[str, Accelerator]:
@@ -144,14 +128,19 @@ def backend(name: str) -> Backend:
     return installed(name)
 
 
-def exporter(name: str) -> Exporter:
-    known = {name: found for plugin in plugins() for name, found in plugin.exporters.items()}
-    return _named("exporter", name, known)
+def host_of(backend: Backend) -> Host:
+    hosts: dict[str, Host] = _offered("hosts")
+    return _named("host", backend.capabilities.host, hosts)
 
 
-def runtime(name: str) -> Runtime:
-    known = {name: found for plugin in plugins() for name, found in plugin.runtimes.items()}
-    return _named("runtime", name, known)
+def exporter(name: str) -> Any:
+    """Its protocol is in results/exporting.py, beside the tuned config that it takes."""
+    return _named("exporter", name, _offered("exporters"))
+
+
+def runtime(name: str) -> Any:
+    """Its protocol is in targets/external/, beside the search that drives it."""
+    return _named("runtime", name, _offered("runtimes"))
 
 
 def code_digest(name: str) -> str:
@@ -159,14 +148,15 @@ def code_digest(name: str) -> str:
     path = Path(inspect.getfile(type(installed(name))))
     alone = path.parent.name == "backends" or not (path.parent / "__init__.py").exists()
     files = [path] if alone else sorted(path.parent.glob("*.*"))
-    package = next(plugin.package for plugin in plugins() if name in plugin.backends)
+    package = next(p.package for p in plugins() if name in p.offers.get("backends", {}))
     return digest(package, [file_digest(file) for file in files if file.is_file()])
 
 
 def reader(model: str) -> Reader:
     """The reader for a model. Those of other packages are asked before the built-in ones."""
     for plugin in reversed(plugins()):
-        for candidate in plugin.readers.values():
+        readers: Mapping[str, Reader] = plugin.offers.get("readers", {})
+        for candidate in readers.values():
             if candidate.accepts(model):
                 return candidate
     raise InputError(

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from pinfer_tune.engine.clusters import Clustering
-from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
+from pinfer_tune.hooks.host import Selection
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import Bytes

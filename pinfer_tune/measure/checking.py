@@ -12,9 +12,7 @@ from pinfer_tune.model.activations import activate
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import (
     BLOCK,
-    BLOCK_BYTES,
-    K_BLOCK,
-    K_QUANTS,
+    WEIGHT_TYPES,
     Blocks,
     Bytes,
     Floats,
@@ -29,12 +27,14 @@ _CHECKED_NEURONS = 128
 
 
 def _blocks(rng: np.random.Generator, quant: Quant, rows: int, cols: int, size: float) -> Blocks:
-    """Weights of about this size. Nothing here makes K-quants, so theirs are random bits."""
-    if quant not in K_QUANTS:
+    """Weights of about this size. A type that has no encoder gets random bits."""
+    kind = WEIGHT_TYPES[quant]
+    if kind.encode:
         return quantise(np.float32(size) * rng.standard_normal((rows, cols), np.float32), quant)
-    blocks = rng.integers(0, 256, (rows, cols // K_BLOCK, BLOCK_BYTES[quant]), np.uint8)
-    ratios = {"q4_k": [1, 7.5], "q5_k": [1, 15.5], "q6_k": [1.0]}[quant]  # to centre the weights
-    scales = (blocks[..., -2:] if quant == "q6_k" else blocks[..., :4]).view(np.float16)
+    blocks = rng.integers(0, 256, (rows, cols // kind.block_cols, kind.block_bytes), np.uint8)
+    ratios = {"q4_k": [1, 7.5], "q5_k": [1, 15.5]}.get(quant, [1.0])  # to centre the weights
+    halves = slice(-kind.f16_bytes, None) if kind.f16_last else slice(kind.f16_bytes)
+    scales = blocks[..., halves].view(np.float16)
     scales[:] = ratios
     scales *= size / dequantise(blocks, quant).std()
     return blocks

@@ -8,9 +8,9 @@ from itertools import cycle
 
 import numpy as np
 
-from pinfer_tune.engine.assembly import host_for
-from pinfer_tune.engine.host import Norm, Prediction, Selection
+from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Accelerator, Backend, Task
+from pinfer_tune.hooks.host import Norm, Prediction, Selection
 from pinfer_tune.measure.bandwidth import MemoryProbe
 from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
 from pinfer_tune.model.blocks import Matrix, matrix_bytes, pack_panels
@@ -65,7 +65,7 @@ def row_products(backend: Backend, quant: Quant, shape: Shape, memory: Bytes, th
     size = matrix_bytes(quant, shape.neurons, shape.hidden)
     layers = _layers(memory, pack_panels(noise(BLOCK, shape.hidden), quant), size)
     selection, x = Selection(1, shape.neurons, width=1), noise(1, shape.hidden)
-    picker = host_for(backend, threads).picker(x, selection, ranked=False)
+    picker = registry.host_of(backend).picker(x, selection, threads, ranked=False)
     biases, scales = np.zeros(shape.neurons, np.float32), np.ones((1, 1), np.float32)
     matrices = (Matrix(data, quant, shape.neurons, shape.hidden) for data in layers)
     turns = cycle(

@@ -20,7 +20,8 @@ _ANY_CONTEXT = 1024
 
 def load_as_deployed(tokenizer: Path | None) -> Tokenizer | None:
     """Loads all that `generate` holds beside the engine. The caller keeps the result alive."""
-    importlib.import_module("pinfer_tune.cli.main")
+    for module in ("main", "generate", "bench", "serve"):
+        importlib.import_module(f"pinfer_tune.cli.{module}")
     importlib.import_module("psutil")
     registry.plugins()
     if not tokenizer:

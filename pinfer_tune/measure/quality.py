@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.sequence import Phase
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.repair import call_worker
 
@@ -51,9 +52,9 @@ def allowed_loss(quality: Quality, budget: float, *, lossy: bool) -> float:
     return budget if lossy else max(budget, _ROUNDING_ERROR if quality.kl is None else _ROUNDING_KL)
 
 
-def outputs(engine: Engine, tokens: Sequence[int], step: int) -> Iterator[Floats]:
-    """Each token's output, feeding `step` at a time."""
-    for count in engine.read(tokens, step):
+def outputs(engine: Engine, tokens: Sequence[int], phase: Phase) -> Iterator[Floats]:
+    """Each token's output."""
+    for count in engine.read(tokens, phase):
         yield from map(engine.output, range(count))
 
 
@@ -104,7 +105,7 @@ def compare_outputs(
     pairs = (
         (np.frombuffer(expected.read(found.nbytes), np.float32).reshape(found.shape), found)
         for passage in passages
-        for found in outputs(engine, passage, 1 if decode else engine.chunk_size)
+        for found in outputs(engine, passage, "decode" if decode else "prefill")
     )
     if engine.store.architecture.transformer:
         return _of_logits(pairs, [token for passage in passages for token in passage])
@@ -127,7 +128,7 @@ class Judge:
 def judging(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[Judge]:
     with TemporaryFile() as file:
         engine = _reopened(reference)
-        file.writelines(output.tobytes() for output in outputs(engine, tokens, engine.chunk_size))
+        file.writelines(output.tobytes() for output in outputs(engine, tokens, "prefill"))
         del engine
         yield Judge(tokens, file)
 

@@ -137,9 +137,9 @@ def decode(
     """The seconds that each token took."""
     times = [time.perf_counter()]
     for done, token in enumerate(tokens, 1):
-        if engine.position == engine.context:
-            engine.position = 0
-        engine.feed([token])
+        if engine.sequence.position == engine.context:
+            engine.sequence.reset()
+        engine.decode(token)
         answer.append(_sample(engine.output()))
         del answer[_ANSWER_TOKENS:]
         times.append(time.perf_counter())
@@ -150,8 +150,9 @@ def decode(
 
 def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tuple[float, float]:
     """The prompt's tokens a second, and the seconds until the first new token."""
-    engine.position, started = 0, time.perf_counter()
-    engine.feed(prompt)
+    engine.sequence.reset()
+    started = time.perf_counter()
+    engine.prefill(prompt)
     read = time.perf_counter()
     answer.append(_sample(engine.output()))
     return len(prompt) / (read - started), time.perf_counter() - started

@@ -1,5 +1,6 @@
-"""Matrices in the kernels' layouts, which csrc/kernels.h describes: panels, and single rows."""
+"""Matrices in the kernels' layouts: panels, and single rows. See csrc/kernels/kernels.h."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,11 @@ from numpy.typing import NDArray
 
 from pinfer_tune.model.weight_types import (
     BLOCK,
-    BLOCK_BYTES,
+    WEIGHT_TYPES,
     Blocks,
     Bytes,
     Floats,
     Quant,
-    block_cols,
     dequantise,
     pad,
     quantise,
@@ -21,11 +21,11 @@ from pinfer_tune.model.weight_types import (
 from pinfer_tune.system.units import round_up
 
 PANEL = 8  # rows
-_HALVES_BYTES: dict[Quant, int] = {"f16": 64, "q4_k": 4, "q5_k": 4}  # that open a block; or 2
 
 
 def panel_bytes(quant: Quant, cols: int) -> int:
-    return PANEL * round_up(cols, block_cols(quant)) // block_cols(quant) * BLOCK_BYTES[quant]
+    kind = WEIGHT_TYPES[quant]
+    return PANEL * round_up(cols, kind.block_cols) // kind.block_cols * kind.block_bytes
 
 
 def matrix_bytes(quant: Quant, rows: int, cols: int) -> int:
@@ -38,9 +38,10 @@ def row_bytes(quant: Quant, cols: int) -> int:
 
 def to_panels(blocks: Blocks, quant: Quant) -> Bytes:
     """[panels, panel_bytes], padded with rows of zeros."""
-    rows = pad(np.roll(blocks, 2, axis=2) if quant == "q6_k" else blocks, PANEL)
+    kind = WEIGHT_TYPES[quant]
+    rows = pad(np.roll(blocks, kind.f16_bytes, axis=2) if kind.f16_last else blocks, PANEL)
     rows = np.ascontiguousarray(rows).reshape(-1, PANEL, *rows.shape[1:])
-    cut, shape = _HALVES_BYTES.get(quant, 2), (len(rows), rows.shape[2], -1)
+    cut, shape = kind.f16_bytes, (len(rows), rows.shape[2], -1)
     parts: list[NDArray[Any]] = [rows[..., :cut].view(np.uint16), rows[..., cut:].view(np.uint32)]
     turned = [np.ascontiguousarray(part.transpose(0, 2, 3, 1)) for part in parts if part.size]
     joined = np.concatenate([part.reshape(shape).view(np.uint8) for part in turned], axis=2)
@@ -48,7 +49,8 @@ def to_panels(blocks: Blocks, quant: Quant) -> Bytes:
 
 
 def _from_panels(data: Bytes, quant: Quant, cols: int) -> Blocks:
-    size, cut = PANEL * BLOCK_BYTES[quant], PANEL * _HALVES_BYTES.get(quant, 2)
+    kind = WEIGHT_TYPES[quant]
+    size, cut = PANEL * kind.block_bytes, PANEL * kind.f16_bytes
     panels = np.ascontiguousarray(data).reshape(-1, panel_bytes(quant, cols) // size, size)
     parts: list[NDArray[Any]] = [
         panels[..., :cut].view(np.uint16),
@@ -56,8 +58,8 @@ def _from_panels(data: Bytes, quant: Quant, cols: int) -> Blocks:
     ]
     split = [part.reshape(*panels.shape[:2], -1, PANEL) for part in parts if part.size]
     turned = [np.ascontiguousarray(part.transpose(0, 3, 1, 2)).view(np.uint8) for part in split]
-    blocks = np.concatenate(turned, axis=3).reshape(-1, panels.shape[1], BLOCK_BYTES[quant])
-    return np.roll(blocks, -2, axis=2) if quant == "q6_k" else blocks
+    blocks = np.concatenate(turned, axis=3).reshape(-1, panels.shape[1], kind.block_bytes)
+    return np.roll(blocks, -kind.f16_bytes, axis=2) if kind.f16_last else blocks
 
 
 def pack_panels(values: Floats, quant: Quant) -> Bytes:
@@ -74,7 +76,7 @@ def to_rows(blocks: Blocks, quant: Quant) -> Bytes:
     """[rows, row_bytes]"""
     if quant == "f16":
         return blocks.reshape(len(blocks), -1)
-    as_rows = pad(blocks, 1, PANEL).reshape(-1, 1, BLOCK_BYTES[quant])
+    as_rows = pad(blocks, 1, PANEL).reshape(-1, 1, blocks.shape[2])
     return to_panels(as_rows, quant).reshape(len(blocks), -1)
 
 
@@ -98,8 +100,14 @@ class Matrix:
         if self.data.shape != (matrix_bytes(self.quant, self.rows, self.cols),):
             raise ValueError(f"wrong size for a {self.quant} matrix of {self.rows} x {self.cols}")
 
-    def unpack(self, first_row: int, rows: int) -> Floats:
+    def part(self, first_row: int, rows: int) -> "Matrix":
         """Up to `rows` rows, from one that starts a panel."""
         rows = min(rows, self.rows - first_row)
         start, end = (matrix_bytes(self.quant, n, self.cols) for n in (first_row, first_row + rows))
-        return unpack_panels(self.data[start:end], self.quant, self.cols)[:rows]
+        return Matrix(self.data[start:end], self.quant, rows, self.cols)
+
+    def slabs(self, values: int, multiple: int = PANEL) -> Iterator[Floats]:
+        """The rows as floats, about so many values at a time, in multiples of so many rows."""
+        step = round_up(values // self.cols + 1, multiple)
+        for part in (self.part(row, step) for row in range(0, self.rows, step)):
+            yield unpack_panels(part.data, self.quant, self.cols)[: part.rows]

@@ -33,8 +33,8 @@ class Weights(Protocol):
     embedding, head                [vocab, hidden]; no head when it is tied
     norm, norm_bias                [1, hidden]; no bias without LayerNorm
     positions                      [trained_context, hidden], where they are learnt
-    L.attention_norm, ...          [1, length], for each of packing.layer_vectors
-    L.query, L.key, L.value, L.out       as in a Linear, [outputs, inputs]
+    L.attention_norm, ...          [1, length], for each of ModelSpec.layer_vectors
+    L.query, L.out, ...            [outputs, inputs], for each of ModelSpec.layer_matrices
     L.router                       [experts, hidden]
     L.E.gate, L.E.up               [neurons, hidden]; no gate unless the FFN is gated
     L.E.down                       [hidden, neurons]
@@ -64,8 +64,8 @@ class Description:
     architecture: ModelSpec
     tokenizer: Path | None = None
     text: TextConfig = field(default_factory=TextConfig)
-    # The type that keeps the file's values best, for embedding, head, L.query, L.key, L.value,
-    # L.out, L.up (with the gate) and L.down. Without any, a model is packed at q8_0.
+    # The type that keeps the file's values best, for embedding, head, a layer's matrices,
+    # L.up (with the gate) and L.down. Without any, a model is packed at q8_0.
     own_quants: dict[str, Quant] = field(default_factory=dict)
 
 

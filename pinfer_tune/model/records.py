@@ -10,11 +10,11 @@ from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.spec import Activation
 from pinfer_tune.model.weight_types import (
     BLOCK,
+    WEIGHT_TYPES,
     Blocks,
     Bytes,
     Floats,
     Quant,
-    block_cols,
     pad,
     quantise,
 )
@@ -85,7 +85,7 @@ class Layout:
         """
         if self.record == "neuron":
             return np.hstack([blocks.to_rows(part, self.quant) for part in (*inward, down)])
-        across = self.tile_neurons // block_cols(self.down_quant)
+        across = self.tile_neurons // WEIGHT_TYPES[self.down_quant].block_cols
         down = pad(down, PANEL, across)
         tiles = down.reshape(len(down), -1, across, down.shape[2]).transpose(1, 0, 2, 3)
         parts = [blocks.to_panels(pad(part, self.tile_neurons), self.quant) for part in inward]

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Size
-from pinfer_tune.model.spec import Activation, ModelSpec
+from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec
 from pinfer_tune.system.errors import InputError
 
 SCHEMA_VERSION: Literal[1] = 1
@@ -38,10 +38,15 @@ class ReplayInfo(BaseModel):
 
     def architecture(self) -> ModelSpec:
         return ModelSpec(
-            "replay", len(self.layers), self.hidden, self.neurons, self.activation,
-            gated=self.gated, replay_tokens=self.tokens, synthetic=self.synthetic,
+            "replay",
+            (LayerSpec(None, Ffn(self.neurons)),) * len(self.layers),
+            self.hidden,
+            self.activation,
+            gated=self.gated,
+            replay_tokens=self.tokens,
+            synthetic=self.synthetic,
             biased=self.biased,
-        )  # fmt: skip
+        )
 
 
 def check_unused(out: Path) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
@@ -12,7 +12,6 @@ from pinfer_tune.model.chat.encoding import ChatEncoder, Message
 from pinfer_tune.model.chat.markers import Markers
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.prompts import Prompt, PromptLimits, TooLongError
-from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.native import lib
 from pinfer_tune.system.units import MIB
@@ -38,12 +37,6 @@ class Tokenizer:
         self._chat_encoder = ChatEncoder(self._tokenizer, markers, config.chat_template or "")
         self._template: ChatTemplate | None = None
         lib.pt_os_trim()  # parsing leaves more memory free than the tokenizer keeps
-
-    @classmethod
-    def of(cls, store: Store) -> Self:
-        if not (store.architecture.transformer and store.tokenizer):
-            raise InputError("a replay has FFN layers only, so it cannot read or write text")
-        return cls(store.tokenizer, store.manifest.text, store.architecture.transformer.vocab)
 
     def keep_no_words(self) -> None:
         """The library caches each word that it has split, which grows to tens of MiB in time."""

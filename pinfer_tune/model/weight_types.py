@@ -1,26 +1,34 @@
-"""Quantised blocks in GGUF's own order: each row is a series of blocks."""
+"""The table of weight types. Blocks are in GGUF's own order: each row is a series of them."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 Precision = Literal["f16", "q8_0", "q4_0"]  # those that any weights can be packed at
-Quant = Literal["f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q2"]  # q2 is for predictors
+Quant = Literal["f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q2"]  # the keys of WEIGHT_TYPES
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Blocks = Bytes  # [rows, blocks, bytes]; a block of zero bytes holds zeros
 
 BLOCK, K_BLOCK = 32, 256  # columns
-K_QUANTS: tuple[Quant, ...] = ("q4_k", "q5_k", "q6_k")
-BLOCK_BYTES: dict[Quant, int] = {
-    "f16": 64, "q8_0": 34, "q4_0": 18, "q4_k": 144, "q5_k": 176, "q6_k": 210, "q2": 10,
-}  # fmt: skip
 
 
-def block_cols(quant: Quant) -> int:
-    return K_BLOCK if quant in K_QUANTS else BLOCK
+@dataclass(frozen=True)
+class WeightType:
+    block_cols: int
+    block_bytes: int
+    decode: Callable[[Bytes], Floats]  # of [blocks, block_bytes]
+    encode: Callable[[Floats], Bytes] | None = None  # None if it is only ever read from a file
+    # The kinds of record that it has FFN kernels for. Every type has a matrix product.
+    records: tuple[str, ...] = ("tile",)
+    # A block's f16 values, which a panel puts first: their bytes, and whether GGUF has them last.
+    f16_bytes: int = 2
+    f16_last: bool = False
 
 
 def pad(values: NDArray[Any], *steps: int) -> NDArray[Any]:
@@ -30,7 +38,7 @@ def pad(values: NDArray[Any], *steps: int) -> NDArray[Any]:
     return np.pad(values, extra) if any(after for _, after in extra) else values
 
 
-def _quantise_q2(values: Floats) -> Bytes:
+def _encode_q2(values: Floats) -> Bytes:
     """Levels one RMS apart are best for normal weights. The scale is then fitted to them."""
     x = values.reshape(-1, BLOCK)
     rms = np.sqrt(np.einsum("ij,ij->i", x, x) / BLOCK)[:, None]
@@ -41,19 +49,11 @@ def _quantise_q2(values: Floats) -> Bytes:
     return np.hstack([scales.astype(np.float16)[:, None].view(np.uint8), packed], dtype=np.uint8)
 
 
-def quantise(values: Floats, quant: Quant) -> Blocks:
-    """[rows, cols], padded with zeros to whole blocks. K-quants are only ever read from a file."""
-    values = np.ascontiguousarray(pad(values, 1, BLOCK))
-    if quant == "f16":
-        data = values.astype(np.float16).view(np.uint8)
-    elif quant == "q2":
-        data = _quantise_q2(values)
-    else:
-        import gguf  # only packing needs it
+def _encode_as_gguf(name: str, values: Floats) -> Bytes:
+    import gguf  # only packing needs it, and so a deployed process decodes without it
 
-        wide = values.reshape(-1, math.gcd(values.size, 4096))  # gguf is slow on narrow rows
-        data = gguf.quantize(wide, gguf.GGMLQuantizationType[quant.upper()])
-    return data.reshape(len(values), -1, BLOCK_BYTES[quant])
+    wide = values.reshape(-1, math.gcd(values.size, 4096))  # gguf is slow on narrow rows
+    return gguf.quantize(wide, gguf.GGMLQuantizationType[name])
 
 
 def _half(blocks: Bytes, at: int) -> Floats:
@@ -67,33 +67,66 @@ def _fields(data: Bytes, run: int, bits: int) -> Bytes:
     return fields.reshape(len(data), -1)
 
 
-def _dequantise_k(blocks: Bytes, quant: Quant) -> Floats:
-    if quant == "q6_k":
-        six = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
-        scales = _half(blocks, 208) * blocks[:, 192:208].view(np.int8)
-        values: Floats = scales[..., None] * (six.view(np.int8) - 32).reshape(-1, 16, 16)
-        return values
+def _decode_q8_0(blocks: Bytes) -> Floats:
+    return _half(blocks, 0) * blocks[:, 2:].view(np.int8)
+
+
+def _decode_centred(run: int, bits: int, middle: float, blocks: Bytes) -> Floats:
+    return _half(blocks, 0) * (_fields(blocks[:, 2:], run, bits) - np.float32(middle))
+
+
+def _decode_with_minima(bits: int, blocks: Bytes) -> Floats:
     levels = _fields(blocks[:, -128:], 32, 4)
-    if quant == "q5_k":
+    if bits == 5:
         levels |= _fields(blocks[:, 16:48], 32, 1) << 4
     own, shared = blocks[:, 4:12].reshape(-1, 2, 4), _fields(blocks[:, 12:16], 4, 4)
     small = np.concatenate([own & 63, shared.reshape(-1, 2, 4) | own >> 6 << 4], axis=2)
     scales, minima = (_half(blocks, 2 * kind) * small[:, kind] for kind in (0, 1))
-    values = scales[..., None] * levels.reshape(-1, 8, 32)
+    values: Any = scales[..., None] * levels.reshape(-1, 8, 32)
     values -= minima[..., None]
+    return cast(Floats, values)
+
+
+def _decode_q6_k(blocks: Bytes) -> Floats:
+    six = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
+    scales = _half(blocks, 208) * blocks[:, 192:208].view(np.int8)
+    values: Floats = scales[..., None] * (six.view(np.int8) - 32).reshape(-1, 16, 16)
     return values
 
 
+_ANY_RECORD = ("tile", "neuron")
+
+WEIGHT_TYPES: dict[Quant, WeightType] = {
+    "f16": WeightType(
+        BLOCK,
+        64,
+        decode=lambda blocks: blocks.view(np.float16).astype(np.float32),
+        encode=lambda values: values.astype(np.float16).view(np.uint8),
+        records=_ANY_RECORD,
+        f16_bytes=64,
+    ),
+    "q8_0": WeightType(BLOCK, 34, _decode_q8_0, partial(_encode_as_gguf, "Q8_0"), _ANY_RECORD),
+    "q4_0": WeightType(
+        BLOCK, 18, partial(_decode_centred, 16, 4, 8), partial(_encode_as_gguf, "Q4_0"), _ANY_RECORD
+    ),
+    "q4_k": WeightType(K_BLOCK, 144, partial(_decode_with_minima, 4), f16_bytes=4),
+    "q5_k": WeightType(K_BLOCK, 176, partial(_decode_with_minima, 5), f16_bytes=4),
+    "q6_k": WeightType(K_BLOCK, 210, _decode_q6_k, f16_last=True),
+    # Our own, for predictors.
+    "q2": WeightType(BLOCK, 10, partial(_decode_centred, 8, 2, 1.5), _encode_q2, records=()),
+}
+
+
+def quantise(values: Floats, quant: Quant) -> Blocks:
+    """[rows, cols], padded with zeros to whole blocks."""
+    kind = WEIGHT_TYPES[quant]
+    assert kind.encode, f"{quant} is only ever read from a file"
+    data = kind.encode(np.ascontiguousarray(pad(values, 1, kind.block_cols)))
+    return data.reshape(len(values), -1, kind.block_bytes)
+
+
 def dequantise(blocks: Blocks, quant: Quant) -> Floats:
-    """[rows, cols], with any padding. A deployed process uses this, so it leaves gguf out."""
-    flat = np.ascontiguousarray(blocks).reshape(-1, BLOCK_BYTES[quant])
-    if quant == "f16":
-        values = flat.view(np.float16).astype(np.float32)
-    elif quant in K_QUANTS:
-        values = _dequantise_k(flat, quant)
-    elif quant == "q8_0":
-        values = _half(flat, 0) * flat[:, 2:].view(np.int8)
-    else:
-        run, bits, middle = (16, 4, 8) if quant == "q4_0" else (8, 2, 1.5)
-        values = _half(flat, 0) * (_fields(flat[:, 2:], run, bits) - np.float32(middle))
+    """[rows, cols], with any padding."""
+    kind = WEIGHT_TYPES[quant]
+    values = kind.decode(np.ascontiguousarray(blocks).reshape(-1, kind.block_bytes))
     return values.reshape(len(blocks), -1)

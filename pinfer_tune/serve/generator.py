@@ -1,6 +1,6 @@
 """Runs one job on the engine, starting from what the last one left in the KV cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import Event
 from typing import Literal
@@ -24,7 +24,6 @@ class Outcome:
 class Generator:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, metrics: Metrics) -> None:
         self._engine, self._tokenizer, self._metrics = engine, tokenizer, metrics
-        self._tokens: list[int] = []  # the KV cache holds the first `engine.position` of them
 
     def run(self, job: Job, emit: Callable[[str], object], abandoned: Event) -> Outcome | None:
         """Gives None soon after `abandoned` is set: within a token, or a chunk of the prompt.
@@ -33,43 +32,37 @@ class Generator:
         """
         engine, prompt = self._engine, job.prompt
         read_bytes = engine.counters().read_bytes
-        cached = engine.position = self._reusable(prompt)
-        self._tokens = list(prompt)
+        cached = engine.sequence.keep_prefix_of(list(prompt[:-1]))
         self._metrics.prompt_tokens.inc(len(prompt))
         self._metrics.cached_tokens.inc(cached)
         try:
             while not abandoned.is_set():
-                if len(prompt) - engine.position <= engine.chunk_size:
+                position = engine.sequence.position
+                if len(prompt) - position <= engine.chunk_size:
                     return self._answer(job, cached, emit, abandoned)
-                engine.feed(prompt[engine.position : engine.position + engine.chunk_size])
+                engine.prefill(prompt[position : position + engine.chunk_size])
             return None
         finally:
             self._metrics.read_bytes.inc(engine.counters().read_bytes - read_bytes)
-
-    def _reusable(self, prompt: Sequence[int]) -> int:
-        """The last token is always computed, since its logits are not kept."""
-        most = min(self._engine.position, len(prompt) - 1)
-        return next((i for i in range(most) if self._tokens[i] != prompt[i]), most)
 
     def _answer(
         self, job: Job, cached: int, emit: Callable[[str], object], abandoned: Event
     ) -> Outcome | None:
         engine, ends = self._engine, self._tokenizer.config.stop_tokens
         text_of = self._tokenizer.streamer([] if job.chat else job.prompt)
-        scanner, ended = StopScanner(job.stops), False
+        scanner, ended, new = StopScanner(job.stops), False, 0
         for token in continuation(
-            engine, job.prompt, job.sampler, job.max_tokens, ends, engine.position
+            engine, job.prompt, job.sampler, job.max_tokens, ends, reuse=True
         ):
-            self._tokens.append(token)
+            new += 1
             self._metrics.generated_tokens.inc()
             if abandoned.is_set():
                 return None
             text = "" if token in ends else scanner.feed(text_of(token))
-            if text or len(self._tokens) == len(job.prompt) + 1:
+            if text or new == 1:
                 emit(text)
             if ended := token in ends or scanner.stopped:
                 break
         if scanner.held:
             emit(scanner.held)
-        new = len(self._tokens) - len(job.prompt)
         return Outcome("stop" if ended else "length", len(job.prompt), cached, new)

@@ -71,7 +71,7 @@ def _load(target: str, setup: Setup, limits: Limits, reporter: Reporter) -> Serv
     server_bytes = libraries_bytes() + limits.memory_bytes
     deployed = deployment(target, setup, reporter, server_bytes=server_bytes)
     prepared = deployed.prepared
-    tokenizer = Tokenizer.of(prepared.store)
+    tokenizer = prepared.store.load_tokenizer()
     free_bytes = prepared.memory_bytes - prepared.process_bytes - libraries_bytes()
     _compile_template(tokenizer, free_bytes, reporter)
     engine = open_engine(deployed.spec)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.calibration import SCHEMA_VERSION
 from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.sequence import Step
 from pinfer_tune.hooks.selector import LossySelector, Threshold, predictor_bytes
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample
@@ -28,26 +30,28 @@ class Recording:
 
     def __init__(self, store: Store, tokens: int, file: BinaryIO) -> None:
         self.store, self._file, self._tokens = store, file, tokens
-        self._row = store.architecture.hidden + store.architecture.experts
+        # A token's row holds its input and its experts' scales, in float32.
+        self._row_bytes = [4 * (layout.hidden + layout.experts) for layout in store.packing.layouts]
+        self._starts = [*accumulate((tokens * size for size in self._row_bytes), initial=0)]
 
     def fill(self, engine: Engine, tokens: Sequence[int], reporter: Reporter) -> None:
         done = 0
 
-        def keep(layer: int, count: int) -> None:
-            task = engine.ffn.layers[layer].task
-            self._file.seek(4 * self._row * (layer * self._tokens + done))
+        def keep(layer: int, step: Step) -> None:
+            task, count = engine.ffn.layers[layer].task, len(step.tokens)
+            self._file.seek(self._starts[layer] + done * self._row_bytes[layer])
             self._file.write(np.hstack([task.inputs[:count], task.scales[:count]]).tobytes())
 
         engine.ffn.after_layer = keep
         with reporter.task("Recording inputs") as update:
-            for count in engine.read(tokens, engine.chunk_size):
+            for count in engine.read(tokens):
                 done += count
                 update(done / len(tokens))
         engine.ffn.after_layer = None
 
     def layer(self, layer: int) -> Recorded:
-        size = 4 * self._row * self._tokens
-        self._file.seek(layer * size)
+        size = self._row_bytes[layer] * self._tokens
+        self._file.seek(self._starts[layer])
         rows = np.frombuffer(self._file.read(size), np.float32).reshape(self._tokens, -1)
         return Recorded(*np.hsplit(rows, [self.store.architecture.hidden]))
 
@@ -117,7 +121,7 @@ def write_calibrations(
     recording: Recording, paths: Mapping[Path, LossySelector], reporter: Reporter
 ) -> None:
     store, selectors = recording.store, list(paths.values())
-    layers, curves = store.architecture.layers, []
+    layers, curves = len(store.architecture.layers), []
     with ExitStack() as stack:
         update = stack.enter_context(reporter.task("Calibrating selectors"))
         adders = [stack.enter_context(write_archive(path, SCHEMA_VERSION)) for path in paths]

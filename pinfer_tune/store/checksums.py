@@ -3,6 +3,7 @@
 import errno
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.store.direct import DirectReader, open_direct
-from pinfer_tune.store.repair import repair
 from pinfer_tune.system.errors import DamagedStoreError
 from pinfer_tune.system.native import PAGE, ffi, lib, pointer
 
 _CHECKSUM_BYTES = 4
+
+Repair = Callable[[DamagedStoreError], None]  # returns once the store is sound, or raises
 
 
 def table_bytes(file_bytes: int) -> int:
@@ -48,9 +50,9 @@ class CheckedReader(DirectReader):
     Without a table, only a read that fails counts as damage.
     """
 
-    def __init__(self, path: Path, table: Table | None, model: str) -> None:
+    def __init__(self, path: Path, table: Table | None, repair: Repair | None) -> None:
         super().__init__(path)
-        self._table, self._model, self._folder_state = table, model, path.parent.stat()
+        self._table, self._repair, self._folder_state = table, repair, path.parent.stat()
         if table:
             fd = os.open(table.path, os.O_RDONLY)
             weakref.finalize(self, os.close, fd).atexit = False
@@ -79,8 +81,10 @@ class CheckedReader(DirectReader):
 
     def recover(self, damage: DamagedStoreError) -> None:
         """Repairs the store, and goes over to any files that the repair replaced."""
+        if not self._repair:
+            raise damage
+        self._repair(damage)
         folder = self.path.parent
-        repair(damage, self._model)
         # A store that was replaced may have another layout than the one this process has loaded.
         if not os.path.samestat(folder.stat(), self._folder_state):
             raise DamagedStoreError(folder, "it has been packed again, so start again") from damage

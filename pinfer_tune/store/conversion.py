@@ -8,7 +8,7 @@ import numpy as np
 from pinfer_tune.model.blocks import PANEL, to_panels
 from pinfer_tune.model.checkpoint import QuantisedWeights, Weights
 from pinfer_tune.model.weight_types import BLOCK, Blocks, Floats, Quant, dequantise, pad, quantise
-from pinfer_tune.store.layout import PLAIN_TYPES, Packing, Tensor, qkv_rows
+from pinfer_tune.store.layout import PLAIN_TYPES, Packing, Tensor
 from pinfer_tune.store.store import Conversion
 from pinfer_tune.system.errors import InputError
 
@@ -25,8 +25,10 @@ def _slabs(rows: int, cols: int, multiple: int = BLOCK) -> Iterator[range]:
 class Packer:
     def __init__(self, packing: Packing, weights: Weights) -> None:
         self._packing, self._model, self._weights = packing, packing.model, weights
-        shape = (self._model.layers, self._model.experts, packing.layout.expert_neurons)
-        self._down_norms = np.zeros(shape, np.float32)
+        self._down_norms = [
+            np.zeros((layout.experts, layout.expert_neurons), np.float32)
+            for layout in packing.layouts
+        ]
         self._kept = self._converted = 0  # weights
         self._squared_error = self._squared_size = 0.0
 
@@ -59,14 +61,15 @@ class Packer:
         return self._convert(values, quant), values
 
     def records(self) -> Iterator[bytes]:
-        for layer, expert in np.ndindex(self._model.layers, self._model.experts):
-            yield from self.expert(layer, expert)
+        for layer, ffn in enumerate(self._model.ffns):
+            for expert in range(ffn.experts):
+                yield from self.expert(layer, expert)
 
     def expert(self, layer: int, expert: int) -> Iterator[bytes]:
         """Whole records, with the neurons in their original order."""
         model, across = self._model, range(self._model.hidden)
         layout, prefix = self._packing.layouts[layer], f"{layer}.{expert}"
-        for slab in _slabs(model.neurons, model.hidden, layout.tile_neurons):
+        for slab in _slabs(model.ffns[layer].neurons, model.hidden, layout.tile_neurons):
             inward = [
                 self._blocks(f"{prefix}.{part}", slab, across, layout.quant)[0]
                 for part in ("gate", "up")[not model.gated :]
@@ -76,7 +79,7 @@ class Packer:
             else:
                 values = self._read(f"{prefix}.down", across, slab)
                 down = self._convert(values.T, layout.quant)
-            self._down_norms[layer, expert, slab] = np.linalg.norm(values, axis=0)
+            self._down_norms[layer][expert, slab] = np.linalg.norm(values, axis=0)
             yield layout.join(inward, down).tobytes()
 
     def tensor(self, name: str, tensor: Tensor) -> Iterator[bytes]:
@@ -86,10 +89,11 @@ class Packer:
             yield self._down_norms[int(layer)].tobytes()
             return
         sources, row_step, cols = {name: tensor.rows}, PANEL, range(tensor.cols)
-        if part == "qkv":
-            sources = {f"{layer}.{kind}": rows for kind, rows in qkv_rows(self._model).items()}
+        if name in self._packing.fused:
+            sources = self._packing.fused[name]
         elif part == "gate_first":
-            sources = {f"{layer}.0.{'gate' if self._model.gated else 'up'}": self._model.neurons}
+            first = "gate" if self._model.gated else "up"
+            sources = {f"{layer}.0.{first}": self._model.ffns[int(layer)].neurons}
             row_step = self._packing.layout.record_neurons
         elif part == "head" and self._model.transformer and self._model.transformer.tied_head:
             sources = {"embedding": tensor.rows}

@@ -8,7 +8,7 @@ from typing import Literal
 from pinfer_tune.model.blocks import PANEL, matrix_bytes
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.model.weight_types import BLOCK, K_QUANTS, Precision, Quant, block_cols
+from pinfer_tune.model.weight_types import BLOCK, WEIGHT_TYPES, Precision, Quant
 from pinfer_tune.system.native import PAGE
 from pinfer_tune.system.units import round_up
 
@@ -16,6 +16,8 @@ StoreQuant = Precision | Literal["own"]  # own: each tensor keeps the type that 
 Order = Literal["original", "frequency"]
 Plain = Literal["floats", "halves", "ints"]
 Kind = Quant | Plain  # panels of a type, or a plain array
+
+_Entry = tuple[str, Kind, int, int]  # a tensor's name, kind, rows and columns
 
 PLAIN_TYPES: dict[str, str] = {"floats": "<f4", "halves": "<f2", "ints": "<i4"}
 
@@ -38,32 +40,6 @@ class Tensor:
         return round_up(self.size_bytes, PAGE)
 
 
-def qkv_rows(model: ModelSpec) -> dict[str, int]:
-    """The parts of a layer's `qkv` tensor, in order. Each starts a new panel."""
-    assert model.transformer
-    queries = model.transformer.heads * model.transformer.head_dim
-    keys = model.transformer.kv_heads * model.transformer.head_dim
-    return {"query": queries, "key": keys, "value": keys}
-
-
-def layer_vectors(model: ModelSpec) -> dict[str, int]:
-    """The length of each norm and bias that a layer has."""
-    vectors, shape = dict[str, int](), model.transformer
-    if shape:
-        rows = qkv_rows(model)
-        for norm in ("attention_norm", "ffn_norm"):
-            vectors |= dict.fromkeys([norm, f"{norm}_bias"][: 1 + shape.layer_norm], model.hidden)
-        if shape.qkv_bias:
-            vectors |= {f"{part}_bias": count for part, count in rows.items()}
-        if shape.out_bias:
-            vectors["out_bias"] = model.hidden
-        for part in ("query", "key") if shape.qk_norm else ():
-            vectors[f"{part}_norm"] = shape.head_dim if shape.qk_norm == "head" else rows[part]
-    if model.biased:
-        vectors |= {"gate_bias": model.neurons, "down_bias": model.hidden}
-    return vectors
-
-
 @dataclass(frozen=True)
 class Packing:
     model: ModelSpec
@@ -78,56 +54,100 @@ class Packing:
         # Every logit passes through the head, and four bits there cost much more than they save.
         return "q8_0" if self.quant == "q4_0" and name in ("head", "embedding") else self.quant
 
+    def _record_quants(self, layer: int) -> tuple[Quant, Quant]:
+        """The types of up and of down. A neuron record has one type for all three of its rows."""
+        up, down = self.quant_of(f"{layer}.up"), self.quant_of(f"{layer}.down")
+        if self.record == "neuron" and (up != down or "neuron" not in WEIGHT_TYPES[up].records):
+            return "q8_0", "q8_0"
+        return up, down
+
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
-        """Each layer's. They differ in their types alone."""
-        model = self.model
-        pairs = [
-            (self.quant_of(f"{layer}.up"), self.quant_of(f"{layer}.down"))
-            for layer in range(model.layers)
-        ]
-        if self.record == "neuron":  # one type for all three rows, and no kernels for K-quants
-            kept: list[Quant] = [u if u == d and u not in K_QUANTS else "q8_0" for u, d in pairs]
-            pairs = [(quant, quant) for quant in kept]
-        tile = max(block_cols(down) for _, down in pairs) if self.record == "tile" else BLOCK
-        neurons = round_up(model.neurons, tile if self.record == "tile" else 1)
-        shape = (self.record, model.activation, model.gated, model.hidden, model.experts, neurons)
-        return tuple(Layout(up, *shape, None if down == up else down, tile) for up, down in pairs)
+        """Each layer's. They share the number of neurons in a record."""
+        model, tiled = self.model, self.record == "tile"
+        quants = [self._record_quants(layer) for layer in range(len(model.layers))]
+        tile = max(WEIGHT_TYPES[down].block_cols for _, down in quants) if tiled else BLOCK
+        return tuple(
+            Layout(
+                quant=up,
+                record=self.record,
+                activation=model.activation,
+                gated=model.gated,
+                hidden=model.hidden,
+                experts=ffn.experts,
+                expert_neurons=round_up(ffn.neurons, tile if tiled else 1),
+                other_down=None if down == up else down,
+                tile_neurons=tile,
+            )
+            for ffn, (up, down) in zip(model.ffns, quants, strict=True)
+        )
 
     @cached_property
     def layout(self) -> Layout:
-        """That of the largest layer."""
-        return max(self.layouts, key=lambda layout: layout.record_bytes)
+        """The layout that stands for the model: the largest of those of its main FFN."""
+        pairs = zip(self.layouts, self.model.ffns, strict=True)
+        main = (layout for layout, ffn in pairs if ffn == self.model.main_ffn)
+        return max(main, key=lambda layout: layout.record_bytes)
 
     @property
     def record_bytes(self) -> int:
         return sum(layout.layer_bytes for layout in self.layouts)
 
-    def _attention(self, layer: int) -> Iterator[tuple[str, Kind, int, int]]:
-        hidden, rows = self.model.hidden, qkv_rows(self.model)
-        quants = {part: self.quant_of(f"{layer}.{part}") for part in rows}
-        yield "attention_norm", "floats", 1, hidden
-        if len(set(quants.values())) == 1:
-            yield "qkv", quants["key"], sum(round_up(n, PANEL) for n in rows.values()), hidden
-        else:
-            yield from ((part, quants[part], rows[part], hidden) for part in rows)
-        yield "out", self.quant_of(f"{layer}.out"), hidden, rows["query"]
-        yield "ffn_norm", "floats", 1, hidden
+    @property
+    def active_record_bytes(self) -> float:
+        """The bytes of the experts that one token uses."""
+        pairs = zip(self.layouts, self.model.ffns, strict=True)
+        return sum(layout.layer_bytes * ffn.active_share for layout, ffn in pairs)
 
-    def _layer(self, layer: int) -> Iterator[tuple[str, Kind, int, int]]:
-        model, layout = self.model, self.layouts[layer]
+    @cached_property
+    def fused(self) -> dict[str, dict[str, int]]:
+        """Each tensor that holds several matrices, with their rows. Each starts a new panel."""
+        fused = {}
+        for layer, mixer in enumerate(self.model.mixers):
+            shapes = mixer.matrices(self.model.hidden)
+            for name, parts in mixer.fused.items():
+                rows = {f"{layer}.{part}": shapes[part][0] for part in parts}
+                if len({self.quant_of(part) for part in rows}) == 1:
+                    fused[f"{layer}.{name}"] = rows
+        return fused
+
+    @cached_property
+    def fused_parts(self) -> dict[str, tuple[str, int, int]]:
+        """For each of those matrices: the tensor that holds it, its first row there, its rows."""
+        places = {}
+        for name, parts in self.fused.items():
+            first_row = 0
+            for part, rows in parts.items():
+                places[part] = name, first_row, rows
+                first_row += round_up(rows, PANEL)
+        return places
+
+    def _matrices(self, layer: int) -> Iterator[_Entry]:
+        for part, (rows, cols) in self.model.layer_matrices(layer).items():
+            name = f"{layer}.{part}"
+            if name not in self.fused_parts:
+                yield name, self.quant_of(name), rows, cols
+            elif self.fused_parts[name][1] == 0:
+                whole = self.fused_parts[name][0]
+                total = sum(round_up(count, PANEL) for count in self.fused[whole].values())
+                yield whole, self.quant_of(name), total, cols
+
+    def _layer(self, layer: int) -> Iterator[_Entry]:
+        """The order is a part of the format."""
+        model, layout, vectors = self.model, self.layouts[layer], self.model.layer_vectors(layer)
         if model.transformer:
-            yield from self._attention(layer)
-        if "router" in model.selectors:
-            yield "router", "f16", model.experts, model.hidden
+            yield f"{layer}.attention_norm", "floats", 1, vectors.pop("attention_norm")
+            yield from self._matrices(layer)
+            yield f"{layer}.ffn_norm", "floats", 1, vectors.pop("ffn_norm")
+        if model.ffns[layer].top_k:
+            yield f"{layer}.router", "f16", layout.experts, model.hidden
         if "gate_first" in model.selectors:
-            yield "gate_first", layout.quant, layout.neurons, model.hidden
-        yield "down_norms", "floats", 1, layout.neurons
-        for name, length in layer_vectors(model).items():
-            if name not in ("attention_norm", "ffn_norm"):
-                yield name, "floats", 1, length
+            yield f"{layer}.gate_first", layout.quant, layout.neurons, model.hidden
+        yield f"{layer}.down_norms", "floats", 1, layout.neurons
+        for name, length in vectors.items():
+            yield f"{layer}.{name}", "floats", 1, length
 
-    def _shapes(self) -> Iterator[tuple[str, Kind, int, int]]:
+    def _shapes(self) -> Iterator[_Entry]:
         model, hidden, shape = self.model, self.model.hidden, self.model.transformer
         if shape:
             yield "head", self.quant_of("head"), shape.vocab, hidden
@@ -139,12 +159,13 @@ class Packing:
             if shape.learned_positions:
                 yield "positions", "halves", shape.trained_context, hidden
         else:
-            yield "inputs", "halves", model.replay_tokens, model.layers * hidden
-        for layer in range(model.layers):
-            for name, kind, rows, cols in self._layer(layer):
-                yield f"{layer}.{name}", kind, rows, cols
+            yield "inputs", "halves", model.replay_tokens, len(model.layers) * hidden
+        for layer in range(len(model.layers)):
+            yield from self._layer(layer)
         if self.order != "original":  # last, so that reordering a store only appends it
-            yield "order", "ints", model.layers, self.layout.neurons
+            widths = [layout.neurons for layout in self.layouts]
+            rows = len(widths) if len(set(widths)) == 1 else 1
+            yield "order", "ints", rows, sum(widths) // rows
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -160,11 +181,11 @@ class Packing:
         return {n: t for n, t in self.tensors.items() if n.rpartition(".")[2] not in left_out}
 
     @cached_property
-    def _resident_sizes(self) -> dict[bool, int]:
-        return {
-            gate: sum(t.paged_bytes for t in self.resident("gate_first" * gate).values())
-            for gate in (False, True)
-        }
+    def _resident_bytes(self) -> dict[str, int]:
+        return {}
 
     def resident_bytes(self, selector: str) -> int:
-        return self._resident_sizes[selector == "gate_first"]
+        if selector not in self._resident_bytes:  # fitting a budget asks thousands of times
+            tensors = self.resident(selector).values()
+            self._resident_bytes[selector] = sum(tensor.paged_bytes for tensor in tensors)
+        return self._resident_bytes[selector]

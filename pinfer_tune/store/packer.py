@@ -9,6 +9,7 @@ from pinfer_tune.store import catalog, restore
 from pinfer_tune.store.conversion import Packer
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.origin import Origin, origin_at
+from pinfer_tune.store.repair import self_repairing
 from pinfer_tune.store.store import (
     CHECKSUMS,
     RECORDS,
@@ -66,7 +67,7 @@ def refreshed(
         restore.repair_from(origin, damage, reporter)
     else:
         restore.upgrade_from(origin, store, reporter)
-    return _with_current_text(Store.open(folder), description)
+    return self_repairing(_with_current_text(Store.open(folder), description))
 
 
 def ensure_store(
@@ -89,4 +90,5 @@ def ensure_store(
         return replace(manifest, conversion=conversion)
 
     label = "Packing" if packing.quant == "own" else f"Packing at {packing.quant}"
-    return write_store(root, manifest, contents, description.tokenizer, label, reporter, finished)
+    store = write_store(root, manifest, contents, description.tokenizer, label, reporter, finished)
+    return self_repairing(store)

@@ -13,6 +13,7 @@ from pinfer_tune.store.checksums import page_checksums
 from pinfer_tune.store.conversion import Packer
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.neuron_order import NeuronOrder
 from pinfer_tune.store.store import RECORDS, TENSORS, Manifest, Store
 from pinfer_tune.store.writing import in_whole_pages
 from pinfer_tune.system import native
@@ -24,7 +25,6 @@ from pinfer_tune.system.units import MIB
 _PIECE_BYTES = 1 * MIB
 _SYNC_EVERY_BYTES = 128 * MIB
 
-Order = NDArray[np.int32]  # [layers, experts, neurons]: the original id of each stored neuron
 Wanted = Callable[[str, int, int], bool]  # of a file's name, an offset and a size
 
 
@@ -83,7 +83,7 @@ def _in_order(
 
 
 def packed_parts(
-    packer: Packer, packing: Packing, order: Order | None, wanted: Wanted = lambda *_: True
+    packer: Packer, packing: Packing, order: NeuronOrder, wanted: Wanted = lambda *_: True
 ) -> Iterator[Part]:
     """Packs each expert and each tensor that lies in a wanted range."""
     tensors = {
@@ -92,19 +92,20 @@ def packed_parts(
         if wanted(TENSORS, tensor.offset, tensor.paged_bytes)
     }
     offset = 0
-    for layer, expert in np.ndindex(packing.model.layers, packing.model.experts):
-        layout = packing.layouts[layer]
-        size, slabs = layout.bytes_of(layout.expert_neurons), packer.expert(layer, expert)
-        if f"{layer}.down_norms" in tensors or wanted(RECORDS, offset, size):
-            if order is None:
-                yield from _in_sequence(RECORDS, offset, slabs)
-            else:
-                yield from _in_order(offset, slabs, order[layer, expert], layout.record_bytes)
-        offset += size
+    for layer, layout in enumerate(packing.layouts):
+        size = layout.bytes_of(layout.expert_neurons)
+        for expert in range(layout.experts):
+            if f"{layer}.down_norms" in tensors or wanted(RECORDS, offset, size):
+                slabs = packer.expert(layer, expert)
+                if order.ids:
+                    ids = order.ids[layer][expert]
+                    yield from _in_order(offset, slabs, ids, layout.record_bytes)
+                else:
+                    yield from _in_sequence(RECORDS, offset, slabs)
+            offset += size
     yield Part(RECORDS, offset, bytes(-offset % PAGE))
     for name, tensor in tensors.items():
-        is_order = order is not None and name == "order"
-        content = [np.asarray(order).tobytes()] if is_order else packer.tensor(name, tensor)
+        content = [order.to_bytes()] if name == "order" else packer.tensor(name, tensor)
         yield from _in_sequence(TENSORS, tensor.offset, in_whole_pages(content))
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pinfer_tune.store.neuron_order import Counts, NeuronOrder
 from pinfer_tune.store.store import RECORDS, TENSORS, Store
 from pinfer_tune.store.writing import Contents, write_store
 from pinfer_tune.system import native
@@ -17,15 +17,11 @@ _PIECE_BYTES = 4 * MIB
 _EXPERT_BYTES = 32 * MIB  # a larger one is read a record at a time, so that memory stays flat
 
 
-def busiest_first(counts: NDArray[np.uint32]) -> NDArray[np.int32]:
-    """[layers, experts, neurons]: the original id of each stored neuron."""
-    return np.argsort(-counts.astype(np.int64), axis=2, kind="stable").astype(np.int32)
-
-
-def _records(store: Store, order: NDArray[np.int32]) -> Iterator[bytes]:
+def _records(store: Store, order: NeuronOrder) -> Iterator[bytes]:
     file, start = store.file(RECORDS), 0
-    pages = native.allocate(np.uint8, max(_EXPERT_BYTES, store.layout.record_bytes) + 2 * PAGE)
-    for layout, experts in zip(store.packing.layouts, order, strict=True):
+    largest = max(layout.record_bytes for layout in order.layouts)
+    pages = native.allocate(np.uint8, max(_EXPERT_BYTES, largest) + 2 * PAGE)
+    for layout, experts in zip(order.layouts, order.ids or (), strict=True):
         size = layout.record_bytes
         for ids in experts:
             parts = np.array_split(ids, -(-len(ids) * size // _PIECE_BYTES))
@@ -46,15 +42,16 @@ def _tensors(store: Store) -> Iterator[bytes]:
         yield file.read(start, min(_PIECE_BYTES, size - start), pages).tobytes()
 
 
-def by_frequency(store: Store, counts: NDArray[np.uint32], reporter: Reporter) -> Store:
-    """`counts` is [layers, experts, neurons]. No value changes, since records are only moved."""
-    order = busiest_first(counts)
+def by_frequency(store: Store, counts: Counts, reporter: Reporter) -> Store:
+    """No value changes, since records are only moved."""
+    order = NeuronOrder.busiest_first(store.packing.layouts, counts)
     tensors = replace(store.packing, order="frequency").tensors
     manifest = replace(store.manifest, order="frequency", tensors=tensors)
     contents: Contents = {
         RECORDS: [_records(store, order)],
-        TENSORS: [_tensors(store), [order.tobytes()]],
+        TENSORS: [_tensors(store), [order.to_bytes()]],
     }
-    return write_store(
+    ordered = write_store(
         store.folder.parent, manifest, contents, store.tokenizer, "Ordering neurons", reporter
     )
+    return replace(ordered, repair=store.repair)

@@ -4,10 +4,12 @@ The repair itself runs in a worker, which keeps the readers' libraries out of th
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pinfer_tune.store.store import Store
 from pinfer_tune.system import pauses, worker
 from pinfer_tune.system.errors import DamagedStoreError, InputError, RunError
 
@@ -24,11 +26,6 @@ def _upgrade(folder: Path, model: str | None) -> None:
     from pinfer_tune.store import restore
 
     restore.upgrade(folder, model)
-
-
-def upgrade(folder: Path, model: str | None) -> None:
-    """Gives a version 1 store its checksums."""
-    worker.call(partial(_upgrade, folder, model))
 
 
 def repair(damage: DamagedStoreError, model: str | None = None) -> None:
@@ -57,6 +54,23 @@ def with_repairs(job: Callable[[], T], model: str | None = None) -> T:
                 raise DamagedStoreError(damage.folder, damage.cause, obstacle) from damage
             repair(damage, model)
             repaired.add(damage.folder)
+
+
+def self_repairing(store: Store) -> Store:
+    """The same store, whose reads repair any damage that they meet."""
+    return replace(store, repair=partial(repair, model=store.manifest.model))
+
+
+def open_store(folder: Path, model: str | None = None) -> Store:
+    """Repairs a damaged store, and gives one of version 1 its checksums.
+
+    Both use the model, which is looked for at `model` and where the store was packed from.
+    """
+    store = with_repairs(partial(Store.open, folder), model)
+    if not store.manifest.integrity:
+        worker.call(partial(_upgrade, folder, model))
+        store = Store.open(folder)
+    return self_repairing(store)
 
 
 def call_worker(job: Callable[[], T], *limits: Any, **options: Any) -> T:

@@ -13,22 +13,20 @@ from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import page_checksums, table_bytes
 from pinfer_tune.store.conversion import Packer
 from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.neuron_order import NeuronOrder, by_layer
 from pinfer_tune.store.origin import Origin, find_origin
 from pinfer_tune.store.patching import (
-    Order,
     damaged_ranges,
     differing,
     packed_parts,
     patch,
     write_checksums,
 )
-from pinfer_tune.store.reorder import busiest_first
 from pinfer_tune.store.store import (
     CHECKSUMS,
     RECORDS,
     TENSORS,
     Manifest,
-    NeuronOrder,
     Store,
     is_writable,
     name_parts,
@@ -57,35 +55,34 @@ def _packing(folder: Path, origin: Origin) -> Packing:
     return validate(Packing, {"model": description.architecture, "own_quants": own_quants, **named})
 
 
-def _order_shape(packing: Packing) -> tuple[int, int, int]:
-    return packing.model.layers, packing.model.experts, packing.layout.expert_neurons
-
-
-def _profiled_orders(folder: Path, packing: Packing) -> Iterator[Order]:
+def _profiled_orders(folder: Path, packing: Packing) -> Iterator[NeuronOrder]:
     """A store was ordered by the counts of one of the profiles in its folder."""
+    shapes = [(ffn.experts, ffn.neurons) for ffn in packing.model.ffns]
     for path in sorted(folder.glob("profile-*.npz")):
         with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path) as arrays:
-            if arrays["counts"].shape == _order_shape(packing):
-                yield busiest_first(arrays["counts"])
+            yield NeuronOrder.busiest_first(packing.layouts, by_layer(arrays["counts"], shapes))
 
 
-def _stored_order(folder: Path, manifest: Manifest) -> Order | None:
+def _stored_order(folder: Path, manifest: Manifest) -> NeuronOrder | None:
     """The very order that the records were written in, if it can still be known."""
-    packing, tensor = manifest.packing, manifest.tensors["order"]
+    packing = manifest.packing
+    if packing.order == "original":
+        return NeuronOrder(packing.layouts)
+    tensor = manifest.tensors["order"]
     with suppress(OSError, ValueError):
         ids = np.fromfile(folder / TENSORS, "<i4", tensor.rows * tensor.cols, offset=tensor.offset)
-        if NeuronOrder(packing.layout, ids.reshape(tensor.rows, tensor.cols)).is_permutation():
-            return ids.reshape(_order_shape(packing))
+        if (order := NeuronOrder.stored(packing.layouts, ids)).is_permutation():
+            return order
     with suppress(OSError), (folder / CHECKSUMS).open("rb") as table:
         table.seek(table_bytes(manifest.file_bytes[RECORDS] + tensor.offset))
         expected = table.read()  # the order is the last tensor
         for order in _profiled_orders(folder, packing):
-            if page_checksums(b"".join(in_whole_pages([order.tobytes()]))) == expected:
+            if page_checksums(b"".join(in_whole_pages([order.to_bytes()]))) == expected:
                 return order
     return None
 
 
-def _patch_damage(store: Store, origin: Origin, order: Order | None, reporter: Reporter) -> bool:
+def _patch_damage(store: Store, origin: Origin, order: NeuronOrder, reporter: Reporter) -> bool:
     """Packs only what fails its checksums. False if they still fail, so may be wrong themselves."""
     packer, damaged = Packer(store.packing, origin.weights), damaged_ranges(store)
     parts = packed_parts(packer, store.packing, order, damaged) if damaged else ()
@@ -95,7 +92,7 @@ def _patch_damage(store: Store, origin: Origin, order: Order | None, reporter: R
 
 
 def _patch_all(
-    folder: Path, manifest: Manifest, origin: Origin, order: Order | None, reporter: Reporter
+    folder: Path, manifest: Manifest, origin: Origin, order: NeuronOrder, reporter: Reporter
 ) -> None:
     packer = Packer(manifest.packing, origin.weights)
     with reporter.task("Comparing the store with its model") as update:
@@ -112,9 +109,10 @@ def _touch_files(folder: Path) -> None:
 
 
 def _pack_again(folder: Path, manifest: Manifest, origin: Origin, reporter: Reporter) -> None:
-    packing, order = manifest.packing, None
+    packing, order = manifest.packing, NeuronOrder(manifest.packing.layouts)
     if packing.order != "original":  # any order gives the right answer, and a good one is faster
-        unordered = busiest_first(np.zeros(_order_shape(packing), np.uint32))
+        even = [np.zeros((ffn.experts, ffn.neurons), np.uint32) for ffn in packing.model.ffns]
+        unordered = NeuronOrder.busiest_first(packing.layouts, even)
         order = next(_profiled_orders(folder, packing), unordered)
     with catalog.staging(folder.parent) as partial:
         check_space(folder.parent, sum(manifest.file_bytes.values()))
@@ -128,9 +126,8 @@ def _restore(folder: Path, origin: Origin, reporter: Reporter) -> None:
     manifest, old = origin.manifest(_packing(folder, origin)), None
     with suppress(DamagedStoreError):
         old = Manifest.read(folder)
-    ordered = manifest.order != "original"
-    order = _stored_order(folder, manifest) if ordered else None
-    if (old and not packed_as(old, manifest.packing)) or (ordered and order is None):
+    order = _stored_order(folder, manifest)
+    if (old and not packed_as(old, manifest.packing)) or not order:
         _pack_again(folder, manifest, origin, reporter)
         return
     _touch_files(folder)
@@ -175,8 +172,7 @@ def _compare(store: Store, origin: Origin, reporter: Reporter) -> None:
     folder, packing = store.folder, store.packing
     if not packed_as(store.manifest, _packing(folder, origin)):
         raise DamagedStoreError(folder, "its architecture is not its model's", _READ_ONLY)
-    order = _stored_order(folder, store.manifest) if packing.order != "original" else None
-    if packing.order != "original" and order is None:
+    if not (order := _stored_order(folder, store.manifest)):
         raise DamagedStoreError(folder, "its neuron order is lost", _READ_ONLY)
     # The norms are sums, whose last bits differ between machines. No logit depends on them.
     norms = {tensor.offset for name, tensor in packing.tensors.items() if "down_norms" in name}

@@ -5,8 +5,8 @@ import json
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -14,24 +14,27 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.blocks import Matrix
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.records import Layout, Record
-from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.spec import Ffn, ModelSpec
+from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Bytes, Floats, Quant
-from pinfer_tune.store import repair
-from pinfer_tune.store.checksums import CheckedReader, Table, table_bytes
+from pinfer_tune.store.checksums import CheckedReader, Repair, Table, table_bytes
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.store.layout import PLAIN_TYPES, Order, Packing, StoreQuant, Tensor
+from pinfer_tune.store.neuron_order import NeuronOrder
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import DamagedStoreError, InputError
 from pinfer_tune.system.files import check_version, read_json, validate
 from pinfer_tune.system.memo import cache_folder, digest
 from pinfer_tune.system.units import round_up
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 MANIFEST, RECORDS, TENSORS, TOKENIZER = "store.json", "records.bin", "tensors.bin", "tokenizer.json"
 CHECKSUMS = "checksums.bin"
+_MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,22 @@ class Integrity:
     from_model: bool
 
 
+def _describe_each_layer(model: Any) -> Any:
+    """Before version 3, a manifest had a count of layers, and the settings that all of them had."""
+    if not isinstance(model, dict) or model.get("layers") not in range(1, _MOST_LAYERS + 1):
+        return model
+
+    def settings(kind: type, source: dict[str, Any]) -> dict[str, Any]:
+        return {one.name: source[one.name] for one in fields(kind) if one.name in source}
+
+    mixer = outer = model.get("transformer")
+    if isinstance(outer, dict):
+        mixer = settings(Attention, outer)
+        outer = outer | {"context_limit": outer.get("sliding_window")}
+    layer = {"mixer": mixer, "ffn": settings(Ffn, model)}
+    return model | {"transformer": outer, "layers": [layer] * int(model["layers"])}
+
+
 @dataclass(frozen=True)
 class Manifest:
     schema_version: int
@@ -83,11 +102,13 @@ class Manifest:
         except InputError as error:
             raise DamagedStoreError(folder, str(error)) from error
         version, checksum = content.get("schema_version"), content.pop("checksum", None)
-        written_by_us = checksum == digest(content | {"schema_version": SCHEMA_VERSION})
+        known = range(2, SCHEMA_VERSION + 1)
+        written_by_us = checksum in [digest(content | {"schema_version": one}) for one in known]
         if isinstance(version, int) and version > 0 and not written_by_us:
             check_version(version, SCHEMA_VERSION, path)  # a newer store is not a damaged one
         try:
-            manifest = validate(cls, content, MANIFEST)
+            model = _describe_each_layer(content.get("architecture"))
+            manifest = validate(cls, content | {"architecture": model}, MANIFEST)
         except InputError as error:
             raise DamagedStoreError(folder, str(error)) from error
         if (version != 1 or checksum) and checksum != digest(content):
@@ -158,11 +179,11 @@ def small_files_folder(folder: Path) -> Path:
 
 
 class Loaded:
-    """Tensors in memory."""
+    """Tensors in memory. A matrix inside a fused tensor is found under its own name too."""
 
-    def __init__(self, file: DirectReader, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, file: DirectReader, tensors: dict[str, Tensor], packing: Packing) -> None:
         free = native.allocate(np.uint8, sum(tensor.paged_bytes for tensor in tensors.values()))
-        self._tensors = tensors
+        self._tensors, self._fused_parts = tensors, packing.fused_parts
         self._data: dict[str, Bytes] = {}
         for name, tensor in tensors.items():
             self._data[name] = file.read(tensor.offset, tensor.size_bytes, free)
@@ -172,6 +193,9 @@ class Loaded:
         return name in self._tensors
 
     def matrix(self, name: str) -> Matrix:
+        if name in self._fused_parts:
+            whole, first_row, rows = self._fused_parts[name]
+            return self.matrix(whole).part(first_row, rows)
         tensor = self._tensors[name]
         return Matrix(self._data[name], cast(Quant, tensor.kind), tensor.rows, tensor.cols)
 
@@ -192,10 +216,11 @@ class Store:
     folder: Path
     manifest: Manifest
     overlay: Path | None = None  # holds the small files in use, where `folder` cannot be written
+    repair: Repair | None = field(default=None, compare=False)  # for damage that a read meets
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        """Checks the small files, and the sizes of the large ones. `open_store` also repairs."""
+        """Checks the small files, and the sizes of the large ones. It repairs nothing."""
         if folder.is_dir() and not is_writable(folder):
             overlay = overlay_of(folder)
             with suppress(DamagedStoreError):  # there is none yet, or it will be made again
@@ -242,61 +267,27 @@ class Store:
     def tokenizer(self) -> Path | None:
         return (self.overlay or self.folder) / TOKENIZER if self.architecture.transformer else None
 
+    def load_tokenizer(self) -> Tokenizer:
+        if not (self.architecture.transformer and self.tokenizer):
+            raise InputError("a replay has FFN layers only, so it cannot read or write text")
+        return Tokenizer(self.tokenizer, self.manifest.text, self.architecture.transformer.vocab)
+
     def file(self, name: str) -> CheckedReader:
         before = self.manifest.file_bytes[RECORDS] if name == TENSORS else 0
         table = Table(self.checksums, table_bytes(before)) if self.manifest.integrity else None
-        return CheckedReader(self.folder / name, table, self.manifest.model)
+        return CheckedReader(self.folder / name, table, self.repair)
 
     def load(self, tensors: dict[str, Tensor]) -> Loaded:
-        return Loaded(self.file(TENSORS), tensors)
+        return Loaded(self.file(TENSORS), tensors, self.packing)
 
     def read(self, name: str) -> NDArray[Any]:
         """One plain tensor."""
         return self.load({name: self.manifest.tensors[name]}).array(name)
 
-    def neuron_order(self) -> "NeuronOrder":
+    def neuron_order(self) -> NeuronOrder:
         if self.manifest.order == "original":
-            return NeuronOrder(self.layout, None)
-        order = NeuronOrder(self.layout, self.read("order"))
+            return NeuronOrder(self.packing.layouts)
+        order = NeuronOrder.stored(self.packing.layouts, self.read("order"))
         if not order.is_permutation():  # C indexes with these
             raise DamagedStoreError(self.folder, "its neuron order repeats or misses a neuron")
         return order
-
-
-def open_store(folder: Path, model: str | None = None) -> Store:
-    """Repairs a damaged store, and gives one of version 1 its checksums.
-
-    Both use the model, which is looked for at `model` and where the store was packed from.
-    """
-    store = repair.with_repairs(partial(Store.open, folder), model)
-    if store.manifest.integrity:
-        return store
-    repair.upgrade(folder, model)
-    return Store.open(folder)
-
-
-@dataclass(frozen=True)
-class NeuronOrder:
-    """Only the records are reordered. Everything else lists neurons by their original ids."""
-
-    layout: Layout
-    ids: NDArray[np.int32] | None  # [layers, neurons]: each stored neuron's id in its expert
-
-    def is_permutation(self) -> bool:
-        width = self.layout.expert_neurons
-        return self.ids is None or all(
-            (np.sort(layer.reshape(-1, width)) == np.arange(width)).all() for layer in self.ids
-        )
-
-    def originals(self, layer: int) -> NDArray[np.intp]:
-        """[neurons]: each stored neuron's original place in the layer."""
-        places = np.arange(self.layout.neurons)
-        if self.ids is not None:
-            places += self.ids[layer] - places % self.layout.expert_neurons
-        return places
-
-    def arrange(self, layer: int, values: NDArray[Any]) -> NDArray[Any]:
-        """Puts the last axis, a layer's neurons, in the order of the records."""
-        if self.ids is None:
-            return values
-        return np.ascontiguousarray(values[..., self.originals(layer)])

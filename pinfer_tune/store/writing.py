@@ -35,13 +35,18 @@ Contents = Mapping[str, Iterable[Iterable[bytes]]]  # each file's sections, whic
 
 def packed_as(manifest: Manifest, packing: Packing) -> bool:
     """Whether a store has this architecture and these tensor types."""
-    stored, wanted = manifest.packing, packing.model
-    if (old := stored.model.transformer) and (new := wanted.transformer):
-        # They are computed, so their last bits differ between machines.
+    stored = manifest.packing
+    if replace(packing, model=stored.model) != stored:
+        return False
+    layers = list(packing.model.layers)
+    # Frequencies are computed, so their last bits differ between machines.
+    for index, (old, new) in enumerate(
+        zip(stored.model.mixers, packing.model.mixers, strict=False)
+    ):
         pairs = zip(old.frequencies, new.frequencies, strict=False)
         if old.head_dim == new.head_dim and all(math.isclose(*p, rel_tol=1e-6) for p in pairs):
-            wanted = replace(wanted, transformer=replace(new, frequencies=old.frequencies))
-    return stored == replace(packing, model=wanted)
+            layers[index] = replace(layers[index], mixer=replace(new, frequencies=old.frequencies))
+    return stored.model == replace(packing.model, layers=tuple(layers))
 
 
 def has_text_of(store: Store, description: Description) -> bool:

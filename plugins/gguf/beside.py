@@ -5,27 +5,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pinfer_tune.plugins.gguf.keys import gguf_families
 from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG
 from pinfer_tune.plugins.huggingface.config import Config, check_values, read_config
-from pinfer_tune.plugins.huggingface.families import FAMILIES
 
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.family import Family, GgufFormat
 from pinfer_tune.model.rope import Rope
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, read_text
 from pinfer_tune.system.units import MIB
 
-# The model types that become each of a GGUF's architectures. The first stands in for any other.
-_MODEL_TYPES = {
-    "llama": ("mistral", "llama", "sparsellama", "mixtral", "bamboo"),
-    "qwen3moe": ("qwen3_moe",),
-}
 _YARN_DETAILS = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
 
 
 @dataclass(frozen=True)
 class Beside:
-    model_type: str
+    family: Family
+    content: dict[str, Any]
     config: Config
     stated: set[str]  # the keys that count; the header has the last word on the others
 
@@ -53,17 +51,23 @@ class Beside:
         return in_header
 
     def complete(self, model: ModelSpec) -> ModelSpec:
-        assert model.transformer
         if "hidden_act" in self.stated:
-            activation, threshold = self.config.activation(self.model_type)
+            activation, threshold = self.config.activation(self.family)
             model = replace(model, activation=activation, relu_threshold=threshold)
         if "norm_topk_prob" in self.stated:
-            model = replace(model, renormalise=self.config.norm_topk_prob)
+            model = model.with_ffns(renormalise=self.config.norm_topk_prob)
         if self.stated & {"sliding_window", "use_sliding_window"} and self.config.window:
-            assert model.transformer
-            shape = replace(model.transformer, sliding_window=self.config.window)
-            model = replace(model, transformer=shape)
+            model = model.with_transformer(context_limit=self.config.window)
         return model
+
+    def own_settings(self) -> dict[str, Any]:
+        """Those that the family's own code reads of a GGUF's header, or cannot find there."""
+        if not isinstance(form := self.family.gguf, GgufFormat):
+            return {}
+        settings = {**self.family.defaults, **self.family.stated(self.content)}
+        return {
+            key: settings[key] for key in self.stated & {*form.settings.values(), *form.defaults}
+        }
 
 
 def _same(stated: Any, in_header: float) -> bool:
@@ -99,12 +103,12 @@ def _header_values(model: ModelSpec, rope: Rope) -> dict[str, float]:
     return {
         "vocab_size": model.transformer.vocab,
         "hidden_size": model.hidden,
-        "intermediate_size": model.neurons,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.transformer.heads,
-        "num_key_value_heads": model.transformer.kv_heads,
-        "head_dim": model.transformer.head_dim,
-        "num_local_experts": model.experts,
+        "intermediate_size": model.main_ffn.neurons,
+        "num_hidden_layers": len(model.layers),
+        "num_attention_heads": model.mixers[0].heads,
+        "num_key_value_heads": model.mixers[0].kv_heads,
+        "head_dim": model.mixers[0].head_dim,
+        "num_local_experts": model.main_ffn.experts,
         "rope_theta": rope.rope_theta,
     }
 
@@ -131,13 +135,15 @@ def read_beside(path: Path, model: ModelSpec, rope: Rope) -> Beside | None:
 
 
 def _matching(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Beside | None:
-    types, named = _MODEL_TYPES.get(model.name, (model.name,)), str(content.get("model_type"))
+    families, named = registry.families(), str(content.get("model_type"))
+    types = [name for name, family in families.items() if family.gguf_architecture == model.name]
     has_sizes = {"hidden_size", "num_hidden_layers"} <= content.keys()
     # Many model types that we do not know are converted as a Llama, and only sizes can tell.
-    if named not in types and "model_type" in content and (named in FAMILIES or not has_sizes):
+    if named not in types and "model_type" in content and (named in families or not has_sizes):
         return None
-    model_type = named if named in types else types[0]
-    family, in_header = FAMILIES[model_type], _header_values(model, rope)
+    owner, form = gguf_families()[model.name]
+    family = families[named if named in types else form.config_family or owner.name]
+    in_header = _header_values(model, rope)
     stated = family.stated(content)
     if not _agrees(stated, in_header):
         return None
@@ -145,10 +151,10 @@ def _matching(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Beside |
     counted = set(stated)
     # A stub that gives no sizes, as many GGUF downloads have, does not imply the family's defaults.
     if has_sizes and named in types:
-        if ("num_local_experts" in family.defaults) != bool(model.top_k):
+        if ("num_local_experts" in family.defaults) != bool(model.main_ffn.top_k):
             return None
         counted |= family.defaults.keys() - {"hidden_act"}  # a header may state that one
     check_values(family, content)
     assert model.transformer
     known = {**in_header, "max_position_embeddings": model.transformer.trained_context}
-    return Beside(model_type, read_config(family, known | content), counted)
+    return Beside(family, content, read_config(family, known | content), counted)

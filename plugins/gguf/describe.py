@@ -2,39 +2,40 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
 from pinfer_tune.plugins.gguf.beside import read_beside
 from pinfer_tune.plugins.gguf.header import Gguf, read_parts
-from pinfer_tune.plugins.gguf.keys import Keys, read_keys, read_kind
+from pinfer_tune.plugins.gguf.keys import Keys, read_family, read_keys, read_settings
 from pinfer_tune.plugins.gguf.paths import config_path, own_config_path
 from pinfer_tune.plugins.gguf.text import read_text_parts
 from pinfer_tune.plugins.gguf.weights import ROPE_FACTORS, GgufWeights
 
+from pinfer_tune.hooks.family import GgufFormat
+from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.model.spec import Activation, ModelSpec, Transformer, identifying
+from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec, Transformer, identifying
 from pinfer_tune.system.errors import InputError
 
-_QK_NORMS: dict[str, Literal["head", "whole"]] = {
-    "qwen3": "head", "qwen3moe": "head", "olmoe": "whole",
-}  # fmt: skip
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu", "swish": "silu", "swiglu": "silu", "relu": "relu", "reglu": "relu",
 }  # fmt: skip
-_GRANITE_SCALES = ("attention_scale", "embedding_scale", "residual_scale", "logit_scale")
+# llama.cpp passes over these keys, unless a family honours them. The converter writes a whole
+# scale or a multiplier as yarn_attn_factor, so that one has no single meaning.
+_PASSED_OVER = (
+    "attention_scale", "embedding_scale", "residual_scale", "logit_scale", "rope_finetuned",
+    "yarn_attn_factor",
+)  # fmt: skip
 
 
-def _in_effect(kind: str, keys: Keys) -> Keys:
-    """Clears the keys that llama.cpp passes over in this family, and that have no one meaning.
-
-    The converter writes a whole scale or a multiplier as yarn_attn_factor, under the one name.
-    """
-    ignored = ["yarn_attn_factor", *(() if kind.startswith("granite") else _GRANITE_SCALES)]
-    return keys.model_copy(update=dict.fromkeys(ignored, 0))
+def _in_effect(form: GgufFormat, keys: Keys) -> Keys:
+    fields = {name: Keys.model_fields[name] for name in _PASSED_OVER}
+    usual = {name: f.default for name, f in fields.items() if (f.alias or name) not in form.honours}
+    return keys.model_copy(update=usual)
 
 
 def _rope(keys: Keys) -> Rope:
@@ -72,81 +73,79 @@ def _neurons(file: Gguf, keys: Keys) -> int:
     return keys.feed_forward_length
 
 
-def _architecture(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
-    """Applies every key that it is given."""
-    kind, head_dim = read_kind(file.values), keys.head_dim
-    if keys.hidden_activation not in _ACTIVATIONS:
+def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
+    """Applies every key that it is given, of those that the families share."""
+    form, head_dim = read_family(file.values)[1], keys.head_dim
+    if keys.hidden_activation not in (None, *_ACTIVATIONS):
         raise InputError(f"the activation {keys.hidden_activation!r} is not supported in a GGUF")
-    renormalise = kind != "olmoe"
     for key in ("expert_weights_norm", "norm_top_k_prob"):
-        if keys.expert_count and getattr(keys, key) not in (None, renormalise):
-            raise InputError(f"{kind}.{key} = {not renormalise} is not supported")
+        if keys.expert_count and getattr(keys, key) not in (None, form.renormalise):
+            raise InputError(f"{form.architecture}.{key} = {not form.renormalise} is not supported")
     rope_scale = rope.attention_scale * keys.rope_length**2
-    transformer = Transformer(
-        vocab=vocab,
+    attention = Attention(
         heads=keys.heads,
         kv_heads=keys.kv_heads or keys.heads,
         head_dim=head_dim,
         frequencies=_frequencies(file, rope, head_dim),
-        norm_eps=keys.norm_eps,
         attention_scale=rope_scale * (keys.attention_scale or head_dim**-0.5),
+    )
+    ffn = Ffn(
+        _neurons(file, keys), keys.expert_count or 1, keys.expert_used_count, form.renormalise
+    )
+    transformer = Transformer(
+        vocab=vocab,
+        norm_eps=keys.norm_eps,
         tied_head="output.weight" not in file.tensors,
         trained_context=keys.context_length,
-        sliding_window=keys.window or None,
+        context_limit=keys.window or None,
         embedding_scale=keys.embedding_scale or 1,
         residual_scale=keys.residual_scale or 1,
         logit_scale=1 / (keys.logit_scale or 1),
-        qkv_bias=any(f"blk.0.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),
-        out_bias="blk.0.attn_output.bias" in file.tensors,
-        qk_norm=_QK_NORMS.get(kind),
     )
     return ModelSpec(
-        name=kind,
-        layers=keys.block_count,
+        name=form.architecture,
+        layers=(LayerSpec(attention, ffn),) * keys.block_count,
         hidden=keys.embedding_length,
-        neurons=_neurons(file, keys),
-        activation=_ACTIVATIONS[keys.hidden_activation],
-        experts=keys.expert_count or 1,
-        top_k=keys.expert_used_count,
+        activation=_ACTIVATIONS.get(keys.hidden_activation or "", form.activation),
         transformer=transformer,
-        renormalise=renormalise,
     )
 
 
-def _without_rope(model: ModelSpec, keys: Keys) -> ModelSpec:
-    assert model.transformer
-    shape = replace(
-        model.transformer,
-        frequencies=(0.0,) * len(model.transformer.frequencies),
-        attention_scale=keys.attention_scale or keys.head_dim**-0.5,
+def adapted(file: Gguf, llama: ModelSpec, settings: dict[str, Any]) -> ModelSpec:
+    """In a GGUF, the tensors alone say whether attention has biases."""
+    model = read_family(file.values)[0].adapt(llama, settings)
+    return model.with_mixers(
+        qkv_bias=any(f"blk.0.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),
+        out_bias="blk.0.attn_output.bias" in file.tensors,
     )
-    return replace(model, transformer=shape)
 
 
 @dataclass(frozen=True)
 class Reading:
     keys: Keys
     rope: Rope
-    model: ModelSpec
+    llama: ModelSpec  # before its family adapts it
+    settings: dict[str, Any]  # for that
     config_has_yarn: bool = False
 
 
 def read_header(file: Gguf, vocab: int) -> Reading:
-    keys = _in_effect(read_kind(file.values), read_keys(file.values))
+    keys = _in_effect(read_family(file.values)[1], read_keys(file.values))
     rope = _rope(keys)
-    return Reading(keys, rope, _architecture(file, keys, rope, vocab))
+    return Reading(keys, rope, _as_llama(file, keys, rope, vocab), read_settings(file.values))
 
 
 def with_config(file: Gguf, header: Reading) -> Reading:
     """Adds what the config beside the file says, if there is one."""
-    assert header.model.transformer
+    assert header.llama.transformer
     config = config_path(file.paths[0])
     try:
-        if not (beside := read_beside(config, header.model, header.rope)):
+        if not (beside := read_beside(config, header.llama, header.rope)):
             return header
         rope = beside.rope(header.rope)
-        model = _architecture(file, header.keys, rope, header.model.transformer.vocab)
-        return Reading(header.keys, rope, beside.complete(model), beside.describes_yarn(rope))
+        llama = beside.complete(_as_llama(file, header.keys, rope, header.llama.transformer.vocab))
+        settings = header.settings | beside.own_settings()
+        return Reading(header.keys, rope, llama, settings, beside.describes_yarn(rope))
     except InputError as error:
         raise InputError(f"in the {config.name} beside it: {error}") from error
 
@@ -163,7 +162,7 @@ def _refuse_unclear_yarn(file: Gguf, read: Reading) -> None:
         return
     scaling = {"rope_type": "yarn", "factor": rope.factor, "attention_factor": round(value, 6)}
     raise InputError(
-        f"{read.model.name}.rope.scaling.yarn_attn_factor = {value:g} may be YaRN's whole scale, "
+        f"{read.llama.name}.rope.scaling.yarn_attn_factor = {value:g} may be YaRN's whole scale, "
         f"or a multiplier that has no effect. Save the model's own config.json as "
         f"{own_config_path(file.paths[0])}; for the whole scale, "
         f"{json.dumps({'rope_scaling': scaling})} is enough"
@@ -173,15 +172,17 @@ def _refuse_unclear_yarn(file: Gguf, read: Reading) -> None:
 def _model(file: Gguf, vocab: int) -> ModelSpec:
     read = with_config(file, read_header(file, vocab))
     _refuse_unclear_yarn(file, read)
-    if read.model.name == "granite" and not read.keys.rope_finetuned:  # Granite's switch for RoPE
-        return _without_rope(read.model, read.keys)
-    return read.model
+    llama, keys = read.llama, read.keys
+    if not keys.rope_finetuned:  # in a family that honours it, this switches RoPE off
+        scale = keys.attention_scale or keys.head_dim**-0.5
+        llama = llama.with_mixers(frequencies=(0.0,) * (keys.head_dim // 2), attention_scale=scale)
+    return adapted(file, llama, read.settings)
 
 
 def describe(path: Path) -> Description:
     file = read_parts(path)
     try:
-        read_kind(file.values)
+        read_family(file.values)
         vocab, tokenizer, text = read_text_parts(file.values)
         model = _model(file, vocab)
     except InputError as error:
@@ -195,9 +196,11 @@ def open_weights(path: Path, model: ModelSpec) -> GgufWeights:
     assert model.transformer
     file = read_parts(path)
     keys = read_keys(file.values)
-    literal = _architecture(file, keys, _rope(keys), model.transformer.vocab)
-    assert literal.transformer
-    scale = model.transformer.attention_scale
-    if math.isclose(scale, literal.transformer.attention_scale, rel_tol=1e-6):  # a header rounds
-        literal = replace(literal, transformer=replace(literal.transformer, attention_scale=scale))
+    llama = _as_llama(file, keys, _rope(keys), model.transformer.vocab)
+    literal, scale = (
+        adapted(file, llama, read_settings(file.values)),
+        model.mixers[0].attention_scale,
+    )
+    if all(math.isclose(scale, one.attention_scale, rel_tol=1e-6) for one in literal.mixers):
+        literal = literal.with_mixers(attention_scale=scale)  # a header rounds it
     return GgufWeights(file, model, is_literal=identifying(literal) == identifying(model))

@@ -5,12 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.family import Family, GgufFormat
 from pinfer_tune.model.checkpoint import Count, Size
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
-
-# Mistral and Mixtral are stored under Llama's name.
-ARCHITECTURES = ("llama", "granite", "granitemoe", "qwen2", "qwen3", "qwen3moe", "olmoe")
 
 # llama.cpp takes one value of these for each layer, or one for all.
 _PER_LAYER = (
@@ -58,7 +57,7 @@ _HARMLESS = {
     "ssm.inner_size",
     "ssm.state_size",
     "ssm.time_step_rank",
-    # The context never passes the window, so it does not matter which layers have one.
+    # Unless a family reads it, the context never passes the window, so its layers do not matter.
     "attention.sliding_window_pattern",
     # Converters write these, and neither llama.cpp nor transformers uses them in these families.
     "attention.layer_norm_epsilon",
@@ -88,7 +87,7 @@ class Keys(BaseModel):
     expert_used_count: int = 0
     expert_weights_norm: bool | None = None
     norm_top_k_prob: bool | None = None  # another name for expert_weights_norm
-    hidden_activation: str = "silu"
+    hidden_activation: str | None = None
     heads: Count = Field(alias="attention.head_count")
     kv_heads: Count | None = Field(None, alias="attention.head_count_kv")
     key_length: Count | None = Field(None, alias="attention.key_length")
@@ -118,22 +117,36 @@ class Keys(BaseModel):
         return self.key_length or max(self.embedding_length // self.heads, 1)
 
 
-def read_kind(values: dict[str, Any]) -> str:
+def gguf_families() -> dict[str, tuple[Family, GgufFormat]]:
+    """By architecture."""
+    families = registry.families().values()
+    return {f.gguf.architecture: (f, f.gguf) for f in families if isinstance(f.gguf, GgufFormat)}
+
+
+def read_family(values: dict[str, Any]) -> tuple[Family, GgufFormat]:
     if values.get("general.type") == "adapter":
         raise InputError(
             "this is a LoRA adapter, not a whole model; merge it first, with llama.cpp's "
             "llama-export-lora"
         )
-    if (kind := str(values.get("general.architecture"))) not in ARCHITECTURES:
+    if (kind := str(values.get("general.architecture"))) not in (known := gguf_families()):
         raise InputError(
-            f"the architecture {kind!r} is not supported in a GGUF; "
-            f"these are: {', '.join(ARCHITECTURES)}"
+            f"the architecture {kind!r} is not supported in a GGUF; these are: {', '.join(known)}"
         )
-    return kind
+    return known[kind]
+
+
+def read_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """What the family's own code needs, by its names in config.json."""
+    family, form = read_family(values)
+    keys = {f"{form.architecture}.{key}": name for key, name in form.settings.items()}
+    stated = {name: values[key] for key, name in keys.items() if key in values}
+    return {**family.defaults, **form.defaults, **stated}
 
 
 def read_keys(values: dict[str, Any]) -> Keys:
-    kind = read_kind(values)
+    form = read_family(values)[1]
+    kind = form.architecture
     if rotated := [key for key in values if key.startswith(_ROTATED_WEIGHTS)]:
         raise InputError(f"rotated weights ({rotated[0]}) are not supported")
     prefix = f"{kind}."
@@ -147,13 +160,13 @@ def read_keys(values: dict[str, Any]) -> Keys:
 
     used = {field.alias or name for name, field in Keys.model_fields.items()}
     for key, value in own.items():
-        if key not in used | _HARMLESS and value not in _ONLY.get(key, ()):
+        is_known = key in used or key in _HARMLESS or key in form.settings
+        if (key in form.only and value != form.only[key]) or not (
+            is_known or value in _ONLY.get(key, ())
+        ):
             raise InputError(f"{kind}.{key} = {reprlib.repr(value)} is not supported")
     if keys.rope_dimensions not in (None, keys.head_dim):
         raise InputError(
             f"RoPE on a part of each head ({kind}.rope.dimension_count) is not supported"
         )
-    # To the converter this means no RoPE, and llama.cpp applies RoPE all the same.
-    if kind == "granitemoe" and not keys.rope_finetuned:
-        raise InputError(f"{kind}.rope.scaling.finetuned = False is not supported")
     return keys

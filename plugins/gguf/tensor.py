@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from pinfer_tune.model.tensor_files import read_window
-from pinfer_tune.model.weight_types import BLOCK_BYTES, Blocks, Bytes, Floats, Quant, dequantise
+from pinfer_tune.model.weight_types import WEIGHT_TYPES, Blocks, Bytes, Floats, Quant, dequantise
 from pinfer_tune.system.errors import InputError
 
 _FLOATS = ("F32", "F16", "BF16")
@@ -49,7 +49,7 @@ class GgufTensor:
     def quant(self) -> Quant | None:
         """The engine's type whose blocks are this tensor's."""
         name = self.kind.name.lower()
-        return cast(Quant, name) if name in BLOCK_BYTES and name != "f16" else None
+        return cast(Quant, name) if name in WEIGHT_TYPES and name != "f16" else None
 
     @property
     def own_quant(self) -> Quant:

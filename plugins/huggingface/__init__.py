@@ -1,7 +1,6 @@
 """Reads Hugging Face checkpoints, by name or from a folder."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.hooks.registry import hookimpl
@@ -44,7 +43,7 @@ class HuggingFaceReader:
             raise InputError(f"{source.name}: {error}") from error
         source.refuse_changes_to_weights()
         if shape.transformer and shape.transformer.tied_head and has_own_head(source):
-            shape = replace(shape, transformer=replace(shape.transformer, tied_head=False))
+            shape = shape.with_transformer(tied_head=False)
         tokenizer, text = read_text_parts(source, config, shape)
         return Description(source.name, shape, tokenizer, text)
 

@@ -1,20 +1,18 @@
 """Describes a model from its config.json, and refuses what the engine would compute wrongly."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pinfer_tune.plugins.huggingface.families import FAMILIES, Family
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.family import Family
+from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.checkpoint import Count, Size
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.model.spec import Activation, ModelSpec, Transformer
+from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec, Transformer
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu", "swish": "silu", "relu": "relu", "fatrelu": "relu",
-}  # fmt: skip
 _UNSUPPORTED = {
     "mlp_bias": "biases in a gated FFN",
     "quantization_config": "weights that are already quantised",
@@ -97,81 +95,82 @@ class Config(BaseModel):
             raise InputError(f"RoPE scaling of type {rope.rope_type!r} lacks its factor")
         return rope.model_copy(update={"factor": positions / rope.original_max_position_embeddings})
 
-    def activation(self, kind: str) -> tuple[Activation, float]:
+    def activation(self, family: Family) -> tuple[Activation, float]:
         """With FATReLU's threshold."""
-        activation = _ACTIVATIONS.get(self.hidden_act)
-        if not activation or (kind == "bamboo" and self.hidden_act != "relu"):
+        if not (activation := family.activations.get(self.hidden_act)):
             raise InputError(f"the activation {self.hidden_act!r} is not supported")
-        threshold = self.hidden_act_param if self.hidden_act == "fatrelu" else 0.0
-        return "drelu" if kind == "bamboo" else activation, threshold
+        return activation, self.hidden_act_param if self.hidden_act == "fatrelu" else 0.0
+
+
+def family_of(content: dict[str, Any]) -> Family:
+    families = registry.families()
+    if (kind := str(content.get("model_type"))) not in families:
+        refusal = f"the architecture {kind!r} is not supported; these are: {', '.join(families)}"
+        advice = "Any other can be tuned as a replay, from pinfer_tune.capture()"
+        raise InputError(f"{'; '.join([refusal, *registry.failures()])}. {advice}")
+    return families[kind]
 
 
 def read_config(family: Family, content: dict[str, Any]) -> Config:
-    settings = family.defaults | family.stated(content)
+    settings = {**family.defaults, **family.stated(content)}
     if settings.get("rope_theta") is None:
         settings["rope_theta"] = family.defaults.get("rope_theta")
     return validate(Config, settings, "config.json")
 
 
 def check_values(family: Family, content: dict[str, Any]) -> None:
-    for key, value in (_ONLY | family.only).items():
+    for key, value in {**_ONLY, **family.only}.items():
         if content.get(key) not in (None, value):
             raise InputError(f"{key} = {content[key]} is not supported")
 
 
-def _transformer(family: Family, config: Config) -> Transformer:
+def _as_llama(family: Family, config: Config) -> ModelSpec:
+    """From the keys that the families share."""
     heads, head_dim, rope = config.num_attention_heads, config.head_size, config.rope()
-    frequencies = rope.frequencies(head_dim)
-    if family.transformer.get("learned_positions"):
-        frequencies = (0.0,) * len(frequencies)
-    plain = Transformer(
-        vocab=config.vocab_size,
+    attention = Attention(
         heads=heads,
         kv_heads=config.num_key_value_heads or heads,
         head_dim=head_dim,
-        frequencies=frequencies,
-        norm_eps=config.rms_norm_eps,
+        frequencies=rope.frequencies(head_dim),
         attention_scale=rope.attention_scale * (config.attention_multiplier or head_dim**-0.5),
-        tied_head=config.tie_word_embeddings,
-        trained_context=config.max_position_embeddings,
-        sliding_window=config.window,
-        embedding_scale=config.embedding_multiplier,
-        residual_scale=config.residual_multiplier,
-        logit_scale=1 / config.logits_scaling,
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
     )
-    return replace(plain, **family.transformer)
+    ffn = Ffn(
+        neurons=config.intermediate_size,
+        experts=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        renormalise=config.norm_topk_prob,
+    )
+    transformer = Transformer(
+        vocab=config.vocab_size,
+        norm_eps=config.rms_norm_eps,
+        tied_head=config.tie_word_embeddings,
+        trained_context=config.max_position_embeddings,
+        context_limit=config.window,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+    activation, threshold = config.activation(family)
+    return ModelSpec(
+        name=family.name,
+        layers=(LayerSpec(attention, ffn),) * config.num_hidden_layers,
+        hidden=config.hidden_size,
+        activation=activation,
+        transformer=transformer,
+        relu_threshold=threshold,
+    )
 
 
 def architecture(content: dict[str, Any]) -> ModelSpec:
-    if (kind := str(content.get("model_type"))) not in FAMILIES:
-        raise InputError(
-            f"the architecture {kind!r} is not supported; these are: {', '.join(FAMILIES)}. "
-            "Any other can be tuned as a replay, from pinfer_tune.capture()"
-        )
+    family = family_of(content)
     for key, what in _UNSUPPORTED.items():
         if content.get(key):
             raise InputError(f"{what} ({key}) are not supported")
-    check_values(family := FAMILIES[kind], content)
-    config = read_config(family, content)
-    if (width := content.get("word_embed_proj_dim")) not in (None, config.hidden_size):
-        raise InputError(f"word_embed_proj_dim = {width} is not supported")
-    activation, threshold = config.activation(kind)
-    return ModelSpec(
-        name=kind,
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        neurons=config.intermediate_size,
-        activation=activation,
-        experts=config.num_local_experts,
-        top_k=config.num_experts_per_tok,
-        gated=kind != "opt",
-        transformer=_transformer(family, config),
-        biased=kind == "opt",
-        relu_threshold=threshold,
-        renormalise=config.norm_topk_prob,
-    )
+    check_values(family, content)
+    model = _as_llama(family, read_config(family, content))
+    return family.adapt(model, {**family.defaults, **family.stated(content)})
 
 
 def as_identified(model: ModelSpec, content: dict[str, Any]) -> ModelSpec:
@@ -180,14 +179,13 @@ def as_identified(model: ModelSpec, content: dict[str, Any]) -> ModelSpec:
     Two limits on the context, which change no result, enter in a fixed form: the window even where
     no layer uses it, and outside Qwen an omitted number of positions as 2,048.
     """
-    assert model.transformer
-    config = read_config(FAMILIES[model.name], content)
+    config = read_config(family_of(content), content)
     known = "max_position_embeddings" in content or model.name.startswith("qwen")
-    shape = replace(
-        model.transformer,
+    model = model.with_transformer(
         trained_context=config.max_position_embeddings if known else 2048,
-        sliding_window=config.sliding_window if config.use_sliding_window else None,
+        context_limit=config.sliding_window if config.use_sliding_window else None,
     )
-    if shape.attention_scale == 1 and "attention_multiplier" not in content:
-        shape = replace(shape, attention_scale=1)  # the digest tells 1 from 1.0
-    return replace(model, transformer=shape)
+    scales = {mixer.attention_scale for mixer in model.mixers}
+    if scales == {1} and "attention_multiplier" not in content:
+        return model.with_mixers(attention_scale=1)  # the digest tells 1 from 1.0
+    return model

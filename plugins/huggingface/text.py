@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pinfer_tune.plugins.huggingface.config import family_of
 from pinfer_tune.plugins.huggingface.source import Source
 from pinfer_tune.plugins.huggingface.tokenizer import (
     SENTENCE_PIECE,
@@ -14,6 +15,7 @@ from pinfer_tune.plugins.huggingface.tokenizer_settings import optional_json, re
 from pydantic import BaseModel
 from tokenizers import AddedToken, Tokenizer
 
+from pinfer_tune.hooks.family import Family
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.stop_tokens import stops_by_name
@@ -31,10 +33,6 @@ _TOKEN_RULES = (
     "forced_eos_token_id",
     "exponential_decay_length_penalty",
 )
-
-# The eos_token_id that transformers assumes where config.json leaves it out.
-_LLAMA_STOP = 2
-_FAMILY_STOPS = {"olmoe": 50279, "qwen2": None, "qwen3": None, "qwen3_moe": None}
 
 
 class _Stops(BaseModel):
@@ -76,11 +74,11 @@ def declared_text(source: Source) -> dict[str, Any]:
     }
 
 
-def tokenizer_files(source: Source, kind: str) -> list[Path]:
+def tokenizer_files(source: Source, family: Family) -> list[Path]:
     """Those that the tokenizer comes from."""
     if path := source.find(WHOLE_TOKENIZER) or source.find(SENTENCE_PIECE):
         return [path]
-    if kind == "opt":  # these two do not say how words are split, and OPT's way is known
+    if family.tokenizer_class == "GPT2Tokenizer":  # these two do not say how words are split
         return [source.file("vocab.json"), source.file("merges.txt")]
     raise InputError(f"{source.name} has no {WHOLE_TOKENIZER} or {SENTENCE_PIECE}")
 
@@ -113,7 +111,7 @@ def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokeniz
     stops = [given] if isinstance(given, int) else list(given or ())
     by_id = tokenizer.get_added_tokens_decoder()
     if not stops and "eos_token_id" not in config:
-        usual = _FAMILY_STOPS.get(config["model_type"], _LLAMA_STOP)
+        usual = family_of(config).stop_token
         stops = [i for i in by_id if i == usual]  # in another vocabulary, that id is a word
 
     added = {token.content for token in by_id.values()}
@@ -157,7 +155,7 @@ def read_text_parts(
 ) -> tuple[Path, TextConfig]:
     """A tokenizer.json, and the rest."""
     assert model.transformer
-    files, settings = tokenizer_files(source, model.name), read_settings(source, config)
+    files, settings = tokenizer_files(source, family_of(config)), read_settings(source, config)
     read = read_tokenizer(files, settings, model.transformer.vocab)
     stops = _stop_tokens(source, config, read)
     _make_special(read.tokenizer, stops)

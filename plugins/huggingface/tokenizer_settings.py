@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pinfer_tune.plugins.huggingface.config import family_of
 from pinfer_tune.plugins.huggingface.source import Source
 from pydantic import BaseModel, NonNegativeInt, model_validator
 from tokenizers import AddedToken
@@ -14,25 +15,15 @@ _STANDARD_NAMES = (
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",
 )  # fmt: skip
 
-# The tokenizer class of a family whose files name none. "" takes tokenizer.json as it is.
-_FAMILY_CLASSES = {
-    "qwen3": "Qwen2Tokenizer",
-    "qwen3_moe": "Qwen2Tokenizer",
-    "olmoe": "GPTNeoXTokenizer",
-    "opt": "GPT2Tokenizer",
-}
-# These families get one class, whichever their files name.
-_FIXED_CLASSES = {
-    "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(("mistral", "mixtral", "granite", "granitemoe"), ""),
-}
-
 _END = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GPT_2_TOKENS = {"bos_token": _END, "eos_token": _END, "unk_token": _END}
 _CLASS_TOKENS = {
     "LlamaTokenizer": _LLAMA_TOKENS,
     "CodeLlamaTokenizer": _LLAMA_TOKENS,
+    "GemmaTokenizer": {
+        f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")
+    },
     "GPT2Tokenizer": _GPT_2_TOKENS,
     "GPTNeoXTokenizer": _GPT_2_TOKENS | {"pad_token": "<|padding|>"},
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
@@ -143,9 +134,11 @@ def read_settings(source: Source, config: dict[str, Any]) -> Settings:
         if getattr(options, name):
             raise InputError(f"{source.name}: {name} in tokenizer_config.json is not supported")
 
-    family = config["model_type"]
+    family = family_of(config)
     declared = options.tokenizer_class or config.get("tokenizer_class")
-    chosen = _FIXED_CLASSES.get(family, declared or _FAMILY_CLASSES.get(family, ""))
+    chosen = (
+        declared if declared and not family.tokenizer_class_is_fixed else family.tokenizer_class
+    )
     extra = options.extra_special_tokens if isinstance(options.extra_special_tokens, list) else []
     return Settings(
         options=options,

@@ -3,6 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from pinfer_tune.plugins.huggingface.config import as_identified
 from pinfer_tune.plugins.huggingface.places import EMBEDDING, HEAD, places
 from pinfer_tune.plugins.huggingface.safetensors_file import read_header
@@ -11,6 +12,7 @@ from pinfer_tune.plugins.huggingface.source import Source
 from pinfer_tune.plugins.huggingface.text import declared_text, tokenizer_files
 from pinfer_tune.plugins.huggingface.torch_file import read_index
 
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.places import match
 from pinfer_tune.model.spec import identifying
@@ -60,10 +62,11 @@ def has_own_head(source: Source) -> bool:
 class Checkpoint:
     def __init__(self, source: Source, description: Description) -> None:
         self._source, self._model = source, description.architecture
+        family = registry.families()[self._model.name]
         shards = _fetch_shards(source)
-        self._files = [*shards, *tokenizer_files(source, self._model.name)]
+        self._files = [*shards, *tokenizer_files(source, family)]
         stored = _tensors(source, shards)
-        wanted = places(self._model, stored)
+        wanted = places(family, self._model, stored)
         self._tensors = match(source.name, "config.json", wanted, stored, _HARMLESS_EXTRAS)
 
     @cached_property
@@ -73,5 +76,6 @@ class Checkpoint:
         return digest(contents, identifying(model), declared_text(self._source))
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
-        tensor, first_row = self._tensors[name]
-        return tensor.read(range(first_row + rows.start, first_row + rows.stop), cols)
+        tensor, place = self._tensors[name]
+        values = tensor.read(range(place.first_row + rows.start, place.first_row + rows.stop), cols)
+        return values + np.float32(place.added) if place.added else values

@@ -4,14 +4,15 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from pinfer_tune.plugins.gguf.describe import read_header, with_config
+from pinfer_tune.plugins.gguf.describe import adapted, read_header, with_config
 from pinfer_tune.plugins.gguf.header import Gguf
-from pinfer_tune.plugins.gguf.keys import ARCHITECTURES
-from pinfer_tune.plugins.huggingface.config import architecture, read_config
-from pinfer_tune.plugins.huggingface.families import FAMILIES
+from pinfer_tune.plugins.gguf.keys import gguf_families
+from pinfer_tune.plugins.huggingface.config import architecture, family_of, read_config
 from pinfer_tune.plugins.huggingface.source import local_folder
 from pinfer_tune.plugins.llama_cpp import NAME
 
+from pinfer_tune.hooks import registry
+from pinfer_tune.hooks.family import GgufFormat
 from pinfer_tune.model.rope import Rope
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned
@@ -31,11 +32,16 @@ def _refusal(model: object, setting: str) -> InputError:
 
 
 def _check_architecture(name: object, model: ModelSpec, context: int) -> None:
-    if model.activation != "silu":
-        raise _refusal(name, f"its activation ({model.activation}) and uses SiLU")
-    if model.top_k and model.renormalise != (model.name != "olmoe"):
-        raise _refusal(name, f"norm_topk_prob = {model.renormalise}")
-    if (window := model.transformer and model.transformer.sliding_window) and window < context:
+    """`model` is named by its family, or by its architecture in a GGUF."""
+    family, formats = registry.families().get(model.name), gguf_families()
+    kind = family.gguf_architecture if family else model.name
+    form = formats[kind][1] if kind in formats else GgufFormat(model.name)
+    if model.activation != form.activation:
+        used = {"silu": "SiLU", "gelu": "GELU"}.get(form.activation, form.activation)
+        raise _refusal(name, f"its activation ({model.activation}) and uses {used}")
+    if model.main_ffn.top_k and model.main_ffn.renormalise != form.renormalise:
+        raise _refusal(name, f"norm_topk_prob = {model.main_ffn.renormalise}")
+    if (window := model.transformer and model.transformer.context_limit) and window < context:
         raise _refusal(name, f"its sliding_window; use a --context of {window} or less")
 
 
@@ -45,7 +51,7 @@ def _check_yarn(name: object, model: ModelSpec, rope: Rope, *, has_factor: bool)
         return
     if not has_factor and rope.factor != 1:
         raise _refusal(name, "YaRN with a null factor")
-    head_dim = model.transformer.head_dim
+    head_dim = model.mixers[0].head_dim
     for detail in _YARN_DETAILS:
         without = rope.model_copy(update={detail: Rope.model_fields[detail].default})
         same_scale = math.isclose(without.attention_scale, rope.attention_scale, rel_tol=1e-3)
@@ -56,7 +62,7 @@ def _check_yarn(name: object, model: ModelSpec, rope: Rope, *, has_factor: bool)
 def check_gguf(file: Gguf, context: int) -> None:
     name, kind = file.paths[0], file.values.get("general.architecture")
     stated = file.values.get(f"{kind}.hidden_activation", "silu")
-    if kind in ARCHITECTURES and stated not in _SILU_NAMES:
+    if kind in gguf_families() and stated not in _SILU_NAMES:
         raise _refusal(name, f"its activation ({stated}) and uses SiLU")
     tokens = file.values.get("tokenizer.ggml.tokens")
     try:
@@ -64,8 +70,8 @@ def check_gguf(file: Gguf, context: int) -> None:
     except InputError:
         return  # llama.cpp runs many models that our engine does not
     read = with_config(file, header)
-    _check_architecture(name, read.model, context)
-    _check_yarn(name, read.model, read.rope, has_factor=header.rope.factor != 1)
+    _check_architecture(name, adapted(file, read.llama, read.settings), context)
+    _check_yarn(name, read.llama, read.rope, has_factor=header.rope.factor != 1)
 
 
 def _stored_architecture(tuned: Tuned, store_dir: Path | None) -> ModelSpec | None:
@@ -82,7 +88,7 @@ def check_checkpoint(tuned: Tuned, store_dir: Path | None) -> None:
     name, context, folder = tuned.model, tuned.budget.context, local_folder(tuned.model)
     if folder and (folder / "config.json").is_file():
         model = architecture(content := read_json(folder / "config.json"))
-        config = read_config(FAMILIES[model.name], content)
+        config = read_config(family_of(content), content)
         _check_architecture(name, model, context)
         _check_yarn(name, model, config.rope(), has_factor="factor" in config.scaling)
     elif stored := _stored_architecture(tuned, store_dir):

@@ -68,7 +68,7 @@ def _fit(store: Store, layer: int, forward: Forward, run: Run) -> tuple[Predicto
     model, weights, name = store.architecture, LayerWeights(store, layer), f"{layer}.ffn_norm"
     assert model.transformer
     recorded = Recorded(forward.norm(run, name), np.ones((len(run.state), 1), np.float32))
-    held, real = recorded.held_out, slice(model.neurons)
+    held, real = recorded.held_out, slice(model.main_ffn.neurons)
     gate, biases = weights.gate(0)[real], weights.gate_bias[real]
     if model.transformer.layer_norm:
         biases = biases + gate @ vector(store, f"{name}_bias")
@@ -106,31 +106,35 @@ def calibrate(store: Store, goal: Goal, shelf: Shelf, update: Update) -> Calibra
     """The level that skips most within the budget; failing that, the one that skips nothing."""
     model, forward = store.architecture, Forward(store, goal.context)
     width = padded_neurons(model)
-    allowed = [damage * goal.max_kl / model.layers for damage in _DAMAGES if goal.max_kl]
+    allowed = [damage * goal.max_kl / len(model.layers) for damage in _DAMAGES if goal.max_kl]
     start = forward.embed(goal.evaluation)
     reference, whole, *levels = (Run(start.copy(), not i) for i in range(2 + len(allowed)))
     fitting = [Run(forward.embed(goal.calibration), False)] if levels else []
     runs = [reference, whole, *levels, *fitting]
-    cuts: list[list[float | None]] = [[None] * model.layers for _ in (whole, *levels)]
+    cuts: list[list[float | None]] = [[None] * len(model.layers) for _ in (whole, *levels)]
     skipped = [0.0] * len(cuts)
 
-    for layer in range(model.layers):
+    for layer in range(len(model.layers)):
         forward.attend(layer, runs)
         if fitting and layer not in goal.exempt:
             predictor, scores, damages = _fit(store, layer, forward, fitting[0])
             shelf.put(layer, predictor)
             cost = size_bytes(goal.precision, 2 * len(predictor.sizes) * (model.hidden + width))
-            found = _cuts(scores, damages, allowed, cost / goal.neuron_bytes / model.neurons)
+            found = _cuts(
+                scores, damages, allowed, cost / goal.neuron_bytes / model.main_ffn.neurons
+            )
             for level, (run, cut) in enumerate(zip(levels, found, strict=True), 1):
                 if cut is not None:
                     cuts[level][layer] = cut
-                    fc1, fc2 = predictor.matrices(cut, model.neurons, width)
+                    fc1, fc2 = predictor.matrices(cut, model.main_ffn.neurons, width)
                     run.kept = kept(fc1, fc2, goal.precision, run.state)
-                    skipped[level] += float(1 - run.kept[:, : model.neurons].mean()) / model.layers
+                    skipped[level] += float(1 - run.kept[:, : model.main_ffn.neurons].mean()) / len(
+                        model.layers
+                    )
         forward.ffn(layer, runs)
         for run in levels:
             run.kept = None
-        update((layer + 1) / (model.layers + 1))
+        update((layer + 1) / (len(model.layers) + 1))
 
     kls = _divergences(forward, reference, [whole, *levels])
     if not np.isfinite(kls[0]):

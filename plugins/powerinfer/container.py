@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.weight_types import BLOCK, BLOCK_BYTES, Precision
+from pinfer_tune.model.weight_types import BLOCK, WEIGHT_TYPES, Precision
 from pinfer_tune.system.units import round_up
 
 Kind = Precision | Literal["f32", "i32"]
@@ -22,7 +22,11 @@ _STRING, _ARRAY = 8, 9
 
 
 def size_bytes(kind: Kind, values: int) -> int:
-    return 4 * values if kind == "f32" or kind == "i32" else values * BLOCK_BYTES[kind] // BLOCK
+    return (
+        4 * values
+        if kind == "f32" or kind == "i32"
+        else values * WEIGHT_TYPES[kind].block_bytes // BLOCK
+    )
 
 
 @dataclass(frozen=True)

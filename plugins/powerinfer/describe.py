@@ -6,6 +6,7 @@ import numpy as np
 from pinfer_tune.plugins.powerinfer.container import Value
 from pinfer_tune.plugins.powerinfer.gpu_index import GROUP
 
+from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.spec import ModelSpec, Transformer
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import round_up
@@ -20,19 +21,21 @@ def refusal(reason: str) -> InputError:
 
 def padded_neurons(model: ModelSpec) -> int:
     """Neurons of zeros change nothing, and give a width that the solver and the kernels take."""
-    return round_up(max(model.neurons, _FEWEST_NEURONS), GROUP)
+    return round_up(max(model.main_ffn.neurons, _FEWEST_NEURONS), GROUP)
 
 
 def check_ffn(model: ModelSpec) -> None:
-    if model.top_k:
+    if model.main_ffn.top_k:
         raise refusal("it has no router for a mixture of experts")
+    if len(set(model.layers)) > 1:
+        raise refusal("all of its layers must have one shape")
     if not model.rectified:
         raise refusal(f"it applies ReLU whatever the model's activation, here {model.activation}")
 
 
-def _rope(shape: Transformer) -> tuple[float, float]:
+def _rope(attention: Attention) -> tuple[float, float]:
     """The base and the linear factor that give the model's frequencies."""
-    found, pairs = np.array(shape.frequencies), len(shape.frequencies)
+    found, pairs = np.array(attention.frequencies), len(attention.frequencies)
     if (found > 0).all():
         base = (found[0] / found[-1]) ** (pairs / max(pairs - 1, 1))
         if np.allclose(found, found[0] * base ** -(np.arange(pairs) / pairs), rtol=1e-5, atol=0):
@@ -41,20 +44,24 @@ def _rope(shape: Transformer) -> tuple[float, float]:
 
 
 def _faults(model: ModelSpec, shape: Transformer, context: int) -> dict[str, bool]:
+    attention = model.mixers[0]
     scales = (shape.embedding_scale, shape.residual_scale, shape.logit_scale)
     faults = {
-        f"its heads must add up to the hidden size, and {shape.heads} of {shape.head_dim} "
-        f"are not {model.hidden}": shape.heads * shape.head_dim != model.hidden,
+        f"its heads must add up to the hidden size, and {attention.heads} of {attention.head_dim} "
+        f"are not {model.hidden}": attention.heads * attention.head_dim != model.hidden,
         f"its kernels need a hidden size that is a multiple of 8, not {model.hidden}": bool(
             model.hidden % 8
         ),
-        "it has no norm on queries and keys": shape.qk_norm is not None,
+        "it has no sliding window": attention.window is not None,
+        "it has no norm on a block's output": model.layers[0].output_norms,
+        "it has no shared expert": model.main_ffn.shared_neurons > 0,
+        "it has no norm on queries and keys": attention.qk_norm is not None,
         "it cannot scale the embedding, the residual or the logits": scales != (1, 1, 1),
         "it scales attention by the head size alone": not math.isclose(
-            shape.attention_scale, shape.head_dim**-0.5
+            attention.attention_scale, attention.head_dim**-0.5
         ),
     }
-    of_opt = (shape.qkv_bias, shape.out_bias, shape.layer_norm, shape.learned_positions)
+    of_opt = (attention.qkv_bias, attention.out_bias, shape.layer_norm, shape.learned_positions)
     if model.gated:
         return faults | {
             "its Llama has no biases, LayerNorm or learnt positions": any((*of_opt, model.biased))
@@ -69,11 +76,11 @@ def _faults(model: ModelSpec, shape: Transformer, context: int) -> dict[str, boo
 def describe(model: ModelSpec, context: int) -> dict[str, Value]:
     """The header's keys, but for the tokenizer's."""
     check_ffn(model)
-    shape = model.transformer
+    shape, attention = model.transformer, model.mixers[0]
     assert shape
     own: dict[str, Value] = {}
     if model.gated:
-        base, factor = _rope(shape)
+        base, factor = _rope(attention)
         own["attention.layer_norm_rms_epsilon"] = np.float32(shape.norm_eps)
         own["rope.freq_base"], own["rope.scaling.factor"] = np.float32(base), np.float32(factor)
     for reason, found in _faults(model, shape, context).items():
@@ -81,12 +88,12 @@ def describe(model: ModelSpec, context: int) -> dict[str, Value]:
             raise refusal(reason)
     sizes = {
         # It has no sliding window, and warns of a context that is longer than this.
-        "context_length": min(shape.trained_context, shape.sliding_window or shape.trained_context),
+        "context_length": min(shape.trained_context, shape.context_limit or shape.trained_context),
         "embedding_length": model.hidden,
         "feed_forward_length": padded_neurons(model),
-        "block_count": model.layers,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
+        "block_count": len(model.layers),
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
     }
     own |= {key: np.uint32(size) for key, size in sizes.items()}
     name = "opt" if not model.gated else "bamboo" if model.activation == "drelu" else "llama"

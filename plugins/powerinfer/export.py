@@ -20,9 +20,7 @@ from pinfer_tune.deploy.load import tuned_store
 from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.plugin import Export, ExportJob, InputError
-from pinfer_tune.store.layout import qkv_rows
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, format_size
@@ -51,14 +49,14 @@ class _Draft:
 def _counts(job: ExportJob, store: Store) -> NDArray[np.int64]:
     """[layers, neurons], by their original ids."""
     stored, order = Profile(job.folder / job.tuned.profile).counts(store), store.neuron_order()
-    counts = np.zeros((len(stored), store.architecture.neurons), np.int64)
-    for layer, row in enumerate(stored[:, 0]):
+    counts = np.zeros((len(stored), store.architecture.main_ffn.neurons), np.int64)
+    for layer, (row,) in enumerate(stored):
         counts[layer, order.originals(layer)[: len(row)]] = row
     return counts
 
 
 def _goal(job: ExportJob, store: Store) -> Goal:
-    tuned, texts, tokenizer = job.tuned, read_texts(job.text), Tokenizer.of(store)
+    tuned, texts, tokenizer = job.tuned, read_texts(job.text), store.load_tokenizer()
     calibration = tokenizer.encode(texts.calibration)[:MAX_CALIBRATION_TOKENS]
     if job.text:
         evaluation = tokenizer.encode(texts.evaluation)
@@ -75,7 +73,7 @@ def _goal(job: ExportJob, store: Store) -> Goal:
         evaluation[:_EVALUATION_TOKENS],
         tuned.budget.context,
         tuned.budget.max_kl,
-        tuned.params.exempt(store.architecture.layers),
+        tuned.params.exempt(len(store.architecture.layers)),
         ffn.predictor,
         ffn.neuron_bytes - ffn.row_bytes("down"),  # down skips a silent neuron by itself
     )
@@ -126,7 +124,7 @@ def _add_model(job: ExportJob, store: Store, reporter: Reporter, draft: _Draft) 
     draft.notes += _quality_notes(goal, found)
     if text.opening:
         draft.notes.append(f"Begin a prompt with {text.opening!r}: PowerInfer's main omits it.")
-    kv_bytes = 2 * 2 * model.layers * context * qkv_rows(model)["key"]
+    kv_bytes = 2 * 2 * context * sum(mixer.qkv_rows["key"] for mixer in model.mixers)
     return dense_vram_bytes(tensors) + kv_bytes
 
 
@@ -188,13 +186,13 @@ def export(job: ExportJob) -> Export:
     counts, dense_bytes = _counts(job, store), 0
     if model.transformer:
         dense_bytes = _add_model(job, store, reporter, draft)
-        counts = np.pad(counts, ((0, 0), (0, padded_neurons(model) - model.neurons)))
+        counts = np.pad(counts, ((0, 0), (0, padded_neurons(model) - model.main_ffn.neurons)))
     elif job.text:
         raise InputError("a replay has its own inputs, so --text does not apply")
-    elif model.neurons % gpu_index.GROUP:
+    elif model.main_ffn.neurons % gpu_index.GROUP:
         raise InputError(
             f"PowerInfer places neurons in groups of {gpu_index.GROUP}, "
-            f"and a layer of this replay has {model.neurons}"
+            f"and a layer of this replay has {model.main_ffn.neurons}"
         )
     else:
         draft.notes.append(
@@ -205,7 +203,7 @@ def export(job: ExportJob) -> Export:
         _add_index(job, store, counts, job.vram_bytes - dense_bytes, draft)
     for layer, row in enumerate(counts):
         draft.files[f"activation/activation_{layer}.pt"] = saved_vector(row)
-    draft.notes += _solver_notes(job, model.layers)
+    draft.notes += _solver_notes(job, len(model.layers))
     if not model.transformer:
         return Export(draft.files, (), (), _DROPPED, draft.notes, draft.measured)
 

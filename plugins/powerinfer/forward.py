@@ -31,6 +31,7 @@ class Forward:
         assert store.architecture.transformer
         self._store, self._model = store, store.architecture
         self._shape, self._context = store.architecture.transformer, context
+        self._attention = store.architecture.mixers[0]  # PowerInfer takes no layers that differ
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         """A full context starts afresh, as in the engine."""
@@ -61,17 +62,17 @@ class Forward:
         return [x @ matrix.T + bias for x in inputs]
 
     def _heads(self, x: Floats) -> Floats:
-        return x.reshape(len(x), -1, self._shape.head_dim).swapaxes(0, 1)
+        return x.reshape(len(x), -1, self._attention.head_dim).swapaxes(0, 1)
 
     def _rotated(self, x: Floats) -> Floats:
-        angles = np.outer(np.arange(len(x)), self._shape.frequencies)
+        angles = np.outer(np.arange(len(x)), self._attention.frequencies)
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         a, b = np.split(self._heads(x), 2, axis=-1)
         return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
     def _attend_in_place(self, queries: Floats, keys: Floats, values: Floats) -> None:
         """Within one context. The result takes the place of the queries."""
-        shape, future = self._shape, ~np.tri(len(queries), dtype=np.bool_)
+        shape, future = self._attention, ~np.tri(len(queries), dtype=np.bool_)
         keys, values, results = self._rotated(keys), self._heads(values), self._heads(queries)
         for head, query in enumerate(self._rotated(queries) * np.float32(shape.attention_scale)):
             shared = head // (shape.heads // shape.kv_heads)

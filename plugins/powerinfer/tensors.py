@@ -19,7 +19,6 @@ from pinfer_tune.plugins.powerinfer.weights import slabs, vector
 
 from pinfer_tune.model.weight_types import BLOCK, Bytes, Floats, Precision, Quant, quantise
 from pinfer_tune.sparsity.sample import LayerWeights
-from pinfer_tune.store.layout import layer_vectors, qkv_rows
 from pinfer_tune.store.store import Store
 
 Part = Literal["gate", "up", "down"]
@@ -104,7 +103,9 @@ class _Tensors:
         def parts() -> Parts:
             for slab in slabs(self._store, name):
                 if rotary:  # it turns neighbours together, where we turn a head's two halves
-                    slab = slab.reshape(-1, 2, self._shape.head_dim // 2, hidden).swapaxes(1, 2)
+                    slab = slab.reshape(
+                        -1, 2, self._model.mixers[0].head_dim // 2, hidden
+                    ).swapaxes(1, 2)
                 yield _rows(slab.reshape(-1, hidden), precision)
 
         return Tensor(_renamed(name), precision, (rows, hidden), parts)
@@ -131,7 +132,9 @@ class _Tensors:
 
         def parts(index: int) -> Parts:
             predictor = idle if cut is None else self._shelf.get(layer)
-            yield _rows(predictor.matrices(cut or 0, model.neurons, self._width)[index], precision)
+            yield _rows(
+                predictor.matrices(cut or 0, model.main_ffn.neurons, self._width)[index], precision
+            )
 
         for index, shape in enumerate([(rank, model.hidden), (self._width, rank)]):
             yield Tensor(
@@ -140,9 +143,9 @@ class _Tensors:
 
     def _layer(self, layer: int) -> Iterator[Tensor]:
         model = self._model
-        for name, length in layer_vectors(model).items():
+        for name, length in model.layer_vectors(layer).items():
             yield self._vector(f"{layer}.{name}", self._width if name == "gate_bias" else length)
-        for name, rows in (qkv_rows(model) | {"out": model.hidden}).items():
+        for name, (rows, _) in model.layer_matrices(layer).items():
             rotary = name in ("query", "key") and not self._shape.learned_positions
             yield self._matrix(f"{layer}.{name}", rows, rotary=rotary)
         yield from self._predictor(layer)
@@ -158,7 +161,7 @@ class _Tensors:
             yield self._positions()
         else:
             yield self._matrix("head", self._shape.vocab)
-        for layer in range(self._model.layers):
+        for layer in range(len(self._model.layers)):
             yield from self._layer(layer)
 
 

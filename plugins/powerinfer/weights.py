@@ -6,9 +6,7 @@ import numpy as np
 
 from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.weight_types import Floats
-from pinfer_tune.store.layout import qkv_rows
 from pinfer_tune.store.store import Store
-from pinfer_tune.system.units import round_up
 
 _SLAB_VALUES = 1 << 20
 
@@ -23,18 +21,10 @@ def vector(store: Store, name: str) -> Floats:
 
 def slabs(store: Store, name: str) -> Iterator[Floats]:
     """The rows of a matrix outside the FFN. Those of a projection come in whole heads."""
-    tensors, shape = store.manifest.tensors, store.architecture.transformer
-    assert shape
-    layer, _, part = name.rpartition(".")
-    first, rows = 0, None
-    if name == "embedding" and shape.tied_head:
+    model = store.architecture
+    assert model.transformer
+    if name == "embedding" and model.transformer.tied_head:
         name = "head"
-    elif name not in tensors:  # queries, keys and values lie in one
-        name, sizes = f"{layer}.qkv", qkv_rows(store.architecture)
-        before = list(sizes)[: list(sizes).index(part)]
-        first, rows = sum(round_up(sizes[other], PANEL) for other in before), sizes[part]
-    matrix = store.load({name: tensors[name]}).matrix(name)
-    end = first + (rows or matrix.rows)
-    step = round_up(_SLAB_VALUES // matrix.cols + 1, PANEL * shape.head_dim)
-    for row in range(first, end, step):
-        yield matrix.unpack(row, min(step, end - row))
+    stored = store.packing.fused_parts[name][0] if name in store.packing.fused_parts else name
+    matrix = store.load({stored: store.manifest.tensors[stored]}).matrix(name)
+    return matrix.slabs(_SLAB_VALUES, PANEL * model.mixers[0].head_dim)

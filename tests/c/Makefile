@@ -4,7 +4,7 @@ OPTIMISE ?= -O1
 SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
 FLAGS = -std=c11 -D_GNU_SOURCE $(OPTIMISE) -g1 -ffp-contract=off -pthread -Icsrc \
         -Wall -Wextra -Wshadow -Werror $(SANITIZE)
-OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(wildcard csrc/*.c tests/c/*.c))
+OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(shell find csrc tests/c -name "*.c"))
 
 .PHONY: check
 check: $(OUT)/tests/run
@@ -13,6 +13,6 @@ check: $(OUT)/tests/run
 $(OUT)/tests/run: $(OBJECTS)
 	$(CC) $(FLAGS) $(LDFLAGS) $^ -lm -o $@
 
-$(OUT)/%.o: %.c $(wildcard csrc/*.h csrc/simd/*.h tests/c/*.h)
+$(OUT)/%.o: %.c $(shell find csrc tests/c -name "*.h")
 	@mkdir -p $(@D)
 	$(CC) $(FLAGS) -c $< -o $@

@@ -59,8 +59,8 @@ static void check_reader(int fd, const pt_checksums *stored, const uint8_t *cont
     const int64_t cold[NEURONS] = {-1, -1, -1, -1, -1, -1, -1, -1};
     pt_cluster batch[NEURONS];
     const pt_residency_config config = {
-        .layers = 1, .experts = 1, .expert_neurons = NEURONS, .cluster_neurons = 1, .record_neurons = 1,
-        .layer_offsets = (int64_t[]){0, NEURONS * RECORD}, .pinned_offsets = cold, .pinned_buffers = cold,
+        .layer_count = 1, .layers = &(pt_stored_layer){0, 1, NEURONS, 1, RECORD}, .cluster_neurons = 1,
+        .pinned_offsets = cold, .pinned_buffers = cold,
         .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT, .window = 1,
         .fd = fd, .direct = true, .checksums = stored, .io_depth = 2, .merge_bytes = 4 * PT_PAGE, .batch = batch};
     pt_residency *r = pt_residency_create(&config);

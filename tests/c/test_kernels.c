@@ -1,6 +1,6 @@
 /* Products and element-wise kernels, against plain loops in double. */
 #include "check.h"
-#include "matrix.h"
+#include "kernels/matrix.h"
 
 static void check_product(pt_cpu *cpu, pt_type type, size_t rows, size_t cols, size_t tokens) {
     const size_t stride = pt_round_up(rows, 8);

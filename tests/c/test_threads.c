@@ -63,7 +63,7 @@ static void check_replay(pt_residency_config config) {
     for (size_t i = 0; i < STEPS * 2; i++) spans[i][0] = 0, spans[i][1] = 1;
     config.fd = -1;
     pt_residency *r = pt_residency_create(&config);
-    pt_residency_replay(r, &(pt_trace){TOKENS, 1, 1, spans[0], ids}, 2, totals, batches);
+    pt_residency_replay(r, &(pt_trace){TOKENS, true, 1, spans[0], ids}, 2, totals, batches);
     const pt_stats *last = &totals[STEPS - 1];
     CHECK(last->reads == LAYERS && last->prefetch_reads == LAYERS - 1 && last->cache_hits == LAYERS);
     pt_residency_destroy(r);
@@ -75,15 +75,16 @@ void test_residency(size_t isa) {
     uint8_t *content = random_weights(PT_Q8_0, bytes);
     FILE *file = tmpfile();
     CHECK(file && fwrite(content, 1, bytes, file) == bytes && !fflush(file));
-    const int64_t offsets[LAYERS + 1] = {0, NEURONS * RECORD, 2 * NEURONS * RECORD, 3 * NEURONS * RECORD};
+    pt_stored_layer layers[LAYERS];
+    for (size_t i = 0; i < LAYERS; i++) layers[i] = (pt_stored_layer){i * NEURONS * RECORD, 1, NEURONS, 1, RECORD};
     int64_t cold[LAYERS * PER_LAYER];
     for (size_t i = 0; i < LAYERS * PER_LAYER; i++) cold[i] = -1;
 
     for (size_t slots = 1; slots < 60; slots += 1 + slots / 2) {
         pt_cluster batch[PER_LAYER];
         const pt_residency_config config = {
-            .layers = LAYERS, .experts = 1, .expert_neurons = NEURONS, .cluster_neurons = CLUSTER,
-            .record_neurons = 1, .layer_offsets = offsets, .pinned_offsets = cold, .pinned_buffers = cold,
+            .layer_count = LAYERS, .layers = layers, .cluster_neurons = CLUSTER,
+            .pinned_offsets = cold, .pinned_buffers = cold,
             .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT,
             .policy = (pt_policy)(slots % 3), .window = 1 + slots % 4, .quota_bytes = 20000,
             .fd = fileno(file), .direct = true, .io_depth = 1 + slots % 5, .merge_bytes = 40000, .batch = batch};

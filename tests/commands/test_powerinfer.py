@@ -26,7 +26,6 @@ from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.results.exporting import ExportJob
 from pinfer_tune.results.tuned import find_tuned
 from pinfer_tune.system.errors import InputError
@@ -64,8 +63,10 @@ def job_for(tuned, tmp_path):
         store, config = pack(model, tmp_path / "stores", quant, record), find_tuned(str(tuned))[0]
         shape, path = store.architecture, tmp_path / config.profile
         text = builtin_texts().evaluation
-        tokens = Tokenizer.of(store).encode(text)[: 2 * CONTEXT] if shape.transformer else []
-        counts = np.ones((shape.layers, shape.experts, shape.neurons), np.uint32)
+        tokens = store.load_tokenizer().encode(text)[: 2 * CONTEXT] if shape.transformer else []
+        counts = np.ones(
+            (len(shape.layers), shape.main_ffn.experts, shape.main_ffn.neurons), np.uint32
+        )
         Profile(path).write(store.manifest.weights, counts, Trace(1, counts, counts), tokens)
         key = {"weights": store.manifest.weights, "quant": quant, "record": record}
         changes = {
@@ -214,7 +215,7 @@ def test_a_lossless_export_gives_our_logits(
     keys, tensors, stored = model = model_of(made := export(job))
     kl, masks = compared(model, store, tmp_path / job.tuned.profile)
     assert kl < tolerance
-    assert masks[..., : store.architecture.neurons].all()
+    assert masks[..., : store.architecture.main_ffn.neurons].all()
     assert (stored["blk.0.ffn_up.weight"][0], stored["blk.0.ffn_down_t.weight"][0]) == types
     width = keys[f"{keys['general.architecture']}.feed_forward_length"]
     assert width == len(tensors["blk.0.fc2.weight"]) == (1024 if make is bamboo else WIDTH)

@@ -8,7 +8,6 @@ from support import cli, cli_json
 
 from pinfer_tune import Setup
 from pinfer_tune.deploy.load import deployment
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.system.progress import Reporter
 
 SEARCH = ("--quant", "f16", "--context", 64, "--time", 1, "--trials", 1)
@@ -27,7 +26,7 @@ def tuned(llama, tmp_path_factory):
 
 def held_out(profile, store):
     with np.load(profile) as arrays:
-        return "".join(map(Tokenizer.of(store).streamer([]), arrays["evaluation"].tolist()))
+        return "".join(map(store.load_tokenizer().streamer([]), arrays["evaluation"].tolist()))
 
 
 def test_neither_the_folder_nor_its_store_has_the_tokens_or_their_trace(tuned):

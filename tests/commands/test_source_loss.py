@@ -8,7 +8,6 @@ import pytest
 from support import all_outputs, cli, cli_json, engine_for, make_checkpoint, pack
 
 from pinfer_tune.deploy.texts import builtin_texts
-from pinfer_tune.model.tokenizer import Tokenizer
 
 QUICK = ("--context", 64, "--tokens", 4)
 
@@ -16,7 +15,7 @@ QUICK = ("--context", 64, "--tokens", 4)
 def log_probabilities(store):
     """On the two passages that the loss is measured on."""
     lines = builtin_texts().evaluation.splitlines(keepends=True)
-    passages = (Tokenizer.of(store).encode("".join(part)) for part in (lines, lines[20:]))
+    passages = (store.load_tokenizer().encode("".join(part)) for part in (lines, lines[20:]))
     engine = engine_for(store, context=128)
     logits = np.vstack([all_outputs(engine, one[:128], step=64) for one in passages]).astype(float)
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

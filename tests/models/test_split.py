@@ -12,7 +12,6 @@ from pinfer_tune.engine.profile import Profile
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import SLOTS, Task
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.store.store import RECORDS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,7 +83,7 @@ def split_engine(store, accelerator, folder):
 def test_a_split_model_agrees_with_the_reference(store, reference_logits, accelerator, tmp_path):
     reason = registry.installed(accelerator).unavailable()
     need(not reason, reason)
-    tokens, calls = Tokenizer.of(store).encode(TEXT), []
+    tokens, calls = store.load_tokenizer().encode(TEXT), []
     engine, quant = split_engine(store, accelerator, tmp_path), store.layout.quant
 
     def compare(layer, count):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from gguf_files import write_state
 from pinfer_tune.plugins.huggingface.config import architecture
 from safetensors.torch import load_file, save_file
 from support import (
@@ -21,8 +22,9 @@ from support import (
 )
 
 import pinfer_tune
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.measure.source_model import SourceModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -52,6 +54,17 @@ GRANITE_SCALES = {
     "logits_scaling": 4.0,
 }
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3}
+QWEN2_MOE = EXPERTS | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 52}
+GEMMA3 = {  # the tokens pass the window several times
+    "head_dim": 20,
+    "query_pre_attn_scalar": 11,
+    "sliding_window": 11,
+    "sliding_window_pattern": 2,
+}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+}
 CONFIGS = {
     "llama": ("llama", {}),
     "llama, tied, wide heads": ("llama", {"tie_word_embeddings": True, "head_dim": 20}),
@@ -75,6 +88,21 @@ CONFIGS = {
     "qwen3 moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 40, "norm_topk_prob": True}),
     "qwen3 moe, plain softmax": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 40}),
     "olmoe": ("olmoe", EXPERTS | {"eos_token_id": 256}),
+    "qwen2 moe": ("qwen2_moe", QWEN2_MOE),
+    "qwen2 moe, dense layers": (
+        "qwen2_moe",
+        QWEN2_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "qwen2 moe, renormalised": (
+        "qwen2_moe",
+        QWEN2_MOE | {"norm_topk_prob": True, "qkv_bias": False},
+    ),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3, scaled rope": ("gemma3_text", GEMMA3 | {"rope_parameters": GEMMA3_ROPE}),
+    "gemma3, listed layers": (
+        "gemma3_text",
+        GEMMA3 | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]},
+    ),
     "opt": ("opt", {"ffn_dim": 100, "init_std": 0.12, "num_key_value_heads": None}),
 }
 TOKENS = np.random.default_rng(0).integers(0, 259, 40).tolist()
@@ -120,6 +148,53 @@ def test_logits_of_a_small_random_model(tmp_path, name, dtype):
     assert_matches(tmp_path / "model", theirs, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["qwen2 moe, dense layers", "gemma3, scaled rope"])
+def test_layers_that_differ_through_one_slot_and_from_the_file_itself(tmp_path, name):
+    expected = their_logits(save_random(folder := tmp_path / "model", *CONFIGS[name]), TOKENS)
+    engine = engine_for(pack(folder, tmp_path), hot_neuron_threshold=0, prefetch_depth=2)
+    assert relative_error(all_outputs(engine, TOKENS), expected) < 3e-3
+    reader = registry.reader(str(folder))
+    description = reader.describe(str(folder))
+    source = SourceModel(description.architecture, reader.weights(description))
+    assert relative_error(np.hstack([*source.logits([TOKENS], lambda _: None)]), expected) < 1e-5
+
+
+# By architecture: a model, and the keys of its GGUF beside Llama's.
+GGUFS = {
+    "qwen2moe": (
+        ("qwen2_moe", QWEN2_MOE),
+        {
+            ".expert_count": 7,
+            ".expert_used_count": 3,
+            ".expert_feed_forward_length": 40,
+            ".expert_shared_feed_forward_length": 52,
+        },
+    ),
+    "gemma3": (
+        (
+            "gemma3_text",
+            {"num_hidden_layers": 7, "head_dim": 20, "query_pre_attn_scalar": 20}
+            | {"sliding_window": 11, "rope_parameters": GEMMA3_ROPE},
+        ),
+        {
+            ".attention.sliding_window": 11,
+            ".rope.freq_base": 500.0,
+            ".rope.freq_base_swa": 30.0,
+            ".rope.scaling.type": "linear",
+            ".rope.scaling.factor": 8.0,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", GGUFS)
+def test_a_family_from_a_gguf(tmp_path, kind):
+    theirs = save_random(folder := tmp_path / "model", *GGUFS[kind][0])
+    path = write_state(tmp_path / "model.gguf", kind, folder, theirs.state_dict(), GGUFS[kind][1])
+    found = all_outputs(engine_for(pack(path, tmp_path, "own")), TOKENS, 16)
+    assert relative_error(found, their_logits(theirs, TOKENS)) < 3e-3
+
+
 def quickly_matches(folder, root):
     """Against what transformers makes of the files as they are now."""
     found = all_outputs(engine_for(pack(folder, root)), TOKENS, 16)
@@ -134,7 +209,7 @@ def save_as_in_memory(folder, theirs, edit=lambda tensors: None):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("name", ["mixtral", "granite moe", "qwen3 moe", "olmoe"])
+@pytest.mark.parametrize("name", ["mixtral", "granite moe", "qwen3 moe", "olmoe", "qwen2 moe"])
 def test_stacked_experts(tmp_path, name):
     save_as_in_memory(tmp_path, save_random(tmp_path, *CONFIGS[name]))
     assert any("experts.gate_up_proj" in key for key in load_file(tmp_path / "model.safetensors"))
@@ -158,6 +233,7 @@ def test_a_tied_config_with_a_stored_head(tmp_path, head):
 
 
 NULL_YARN = YARN | {"factor": None, "original_max_position_embeddings": 64}
+GEMMA3_SCALING = {"rope_type": "linear", "factor": 8.0}
 MANY = {"num_experts": 12, "num_experts_per_tok": 3, "eos_token_id": 256}
 TOP_K, POSITIONS = "num_experts_per_tok", "max_position_embeddings"
 # A model, a key that its config.json loses, and those that it gains.
@@ -170,6 +246,12 @@ EDITS = {
     "mistral, positions": ("mistral", {}, POSITIONS, {"rope_parameters": NULL_YARN}),
     "outer positions": ("llama", {"rope_parameters": LLAMA3}, "", {f"original_{POSITIONS}": 512}),
     "opt, Llama's keys": (*CONFIGS["opt"], "", {"rms_norm_eps": 0.1, "head_dim": 6}),
+    "gemma3, older keys": (
+        "gemma3_text",
+        GEMMA3,
+        "rope_parameters",
+        {"rope_theta": 500, "rope_local_base_freq": 30, "rope_scaling": GEMMA3_SCALING},
+    ),
     "qwen2, Llama's keys": ("qwen2", {}, "", {"attention_bias": True, "logits_scaling": 4}),
 }
 
@@ -177,7 +259,7 @@ EDITS = {
 @pytest.mark.parametrize("name", EDITS)
 def test_omitted_null_and_foreign_keys(tmp_path, name):
     kind, settings, omitted, added = EDITS[name]
-    save_random(tmp_path, kind, settings | {"num_hidden_layers": 1}, torch.float16)
+    save_random(tmp_path, kind, settings | {"num_hidden_layers": 2}, torch.float16)
     config = json.loads((tmp_path / "config.json").read_text())
     if omitted:
         del config[omitted]
@@ -233,7 +315,7 @@ def test_logits_of_smollm2(tmp_path):
         "Tides are caused by the Moon. Ein Satz auf Deutsch.\n\ndef add(a, b):\n    return a + b\n"
         * 3
     )
-    tokens = Tokenizer.of(store).encode(text)
+    tokens = store.load_tokenizer().encode(text)
     assert tokens == transformers.AutoTokenizer.from_pretrained(SMOL).encode(text)
     found, expected = (
         all_outputs(engine_for(store, context=256), tokens),

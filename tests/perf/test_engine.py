@@ -50,8 +50,8 @@ def test_prefill(benchmark, model, tmp_path, residency):
     prompts = iter(np.random.default_rng(0).integers(0, 256, (16, 64)).tolist())
 
     def read():
-        engine.position = 0
-        engine.feed(next(prompts))
+        engine.sequence.reset()
+        engine.prefill(next(prompts))
         engine.output()
 
     benchmark.pedantic(read, rounds=15, warmup_rounds=1)

@@ -64,7 +64,7 @@ def test_files_that_change_the_weights_are_refused_by_name(tmp_path, names):
 def test_a_window_counts_only_if_some_layer_has_it(tmp_path, changes, window):
     qwen = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 16}
     edit_config(make_checkpoint(tmp_path), **qwen | changes)
-    assert describe(tmp_path).architecture.transformer.sliding_window == window
+    assert describe(tmp_path).architecture.transformer.context_limit == window
 
 
 def test_the_weights_are_those_that_the_config_names(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from pinfer_tune.search.request import Request
 from support import cli, cli_json, make_checkpoint, make_params, refusal
 
 from pinfer_tune import InputError, Setup
@@ -21,8 +22,7 @@ from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.bandwidth import READ_SIZES
-from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.search.request import Request
+from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB
@@ -60,7 +60,7 @@ def test_replayed_counts_equal_the_engines(tmp_path, case):
         }
         params = deployed.spec.params.model_copy(update=knobs)
         engine = open_engine(prepared.spec(params))
-        list(engine.read(prepared.evaluation()[1][:TOKENS], step=1))
+        list(engine.read(prepared.evaluation()[1][:TOKENS], "decode"))
         size = params.cluster_size
         work = replay(trace, fitter.memory.clustering(size), fitter.ranking(size), params)
         assert work.counters() == engine.ffn.residency.counters()
@@ -72,13 +72,15 @@ def test_a_trace_that_points_outside_the_model_never_reaches_c(tmp_path):
     prepared = deployment(str(model), Setup(), Reporter(), measured=True).prepared
     good = Profile(prepared.profile).trace(prepared.store)
     for bad in (replace(good, ids=good.ids + 1), replace(good, spans=good.spans + 9)):
-        Profile(tmp_path / "bad.npz").write("", np.zeros(0), bad, [])
+        Profile(tmp_path / "bad.npz").write("", [np.zeros(0)], bad, [])
         with pytest.raises(InputError, match="damaged"):
             Profile(tmp_path / "bad.npz").trace(prepared.store)
 
 
-MOE = Packing(ModelSpec("moe", 8, 1024, 512, "silu", experts=32, top_k=8), "q8_0", "tile")
-DENSE = Packing(ModelSpec("dense", 8, 1024, 4096, "silu"), "q8_0", "tile")
+MOE = Packing(
+    ModelSpec("moe", (LayerSpec(None, Ffn(512, 32, 8)),) * 8, 1024, "silu"), "q8_0", "tile"
+)
+DENSE = Packing(ModelSpec("dense", (LayerSpec(None, Ffn(4096)),) * 8, 1024, "silu"), "q8_0", "tile")
 
 
 def token_s(packing, disk_bytes_per_s, drag_s=0.0, **knobs):

@@ -55,7 +55,7 @@ DAMAGE = {
     "an embedding row": in_tensor("embedding"),
     "the tokenizer": edited("tokenizer.json", "<end>", "<ene>"),
     "the manifest": edited("store.json", '"residual_scale": 1.0', '"residual_scale": 3.0'),
-    "the version": edited("store.json", '"schema_version": 2', '"schema_version": 3'),
+    "the version": edited("store.json", '"schema_version": 3', '"schema_version": 4'),
     "a checksum": lambda store: flip(store.folder / "checksums.bin", 9),
     "cut records": lambda store: os.truncate(store.folder / "records.bin", 5000),
     "longer tensors": lambda store: os.truncate(store.folder / "tensors.bin", 1 << 22),
@@ -102,15 +102,15 @@ def test_without_its_model_a_damaged_store_is_refused_and_kept(model, store, dam
 def test_a_running_engine_goes_on_once_its_model_is_back(model, store, backend):
     expected = all_outputs(engine_for(store, backend), TOKENS, step=2)
     engine = engine_for(store, backend, **STREAMED)
-    engine.feed(TOKENS[:2])
+    engine.prefill(TOKENS[:2])
     hide(model)
     for name in ("records.bin", "tensors.bin"):  # the repair must reach files that are open
         os.truncate(store.folder / name, 0)
         (store.folder / name).unlink()
     with pytest.raises(RunError, match="cannot be repaired"):
-        engine.feed(TOKENS[2:])
+        engine.prefill(TOKENS[2:])
     (model / "hidden").rename(model / "model.safetensors")
-    engine.feed(TOKENS[2:])
+    engine.prefill(TOKENS[2:])
     np.testing.assert_array_equal(engine.output(), expected[-1])
 
 

@@ -17,6 +17,8 @@ MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "relu": ("llama", {"hidden_act": "relu"}),
     "mixtral": ("mixtral", {}),
+    "windows": ("gemma3_text", {}),
+    "dense, routed and shared": ("qwen2_moe", {}),
     "granite": (
         "granitemoe",
         {"embedding_multiplier": 3, "residual_multiplier": 0.4, "logits_scaling": 2},
@@ -70,23 +72,22 @@ def test_with_any_knobs_each_layer_computes_the_formula(
     size = size if record == "neuron" else 32 * (1 + size % 6)
     selector = store.architecture.selectors[-1 if sparse else 0]
     engine = engine_for(store, cluster_size=size, selector=selector, **knobs)
-    layout, errors = store.layout, []
+    layouts, errors = store.packing.layouts, []
     records = np.fromfile(store.folder / "records.bin", np.uint8)
-    activations = np.zeros((engine.chunk_size, layout.neurons), np.float32)
-    for layer in engine.ffn.layers:
-        layer.task.activations = activations
+    by_layer = np.split(records, np.cumsum([layout.layer_bytes for layout in layouts]))
+    for layer, layout in zip(engine.ffn.layers, layouts, strict=True):
+        layer.task.activations = np.zeros((engine.chunk_size, layout.neurons), np.float32)
 
-    def compare(layer, tokens):
+    def compare(layer, step):
         # Without its mask, the formula also shows any neuron that was wrongly left out.
         task = replace(engine.ffn.layers[layer].task, mask=None)
-        own = records[layer * layout.layer_bytes :][: layout.layer_bytes]
-        errors.append(kernel_error(layout, own, task))
-        activations[:] = 0
+        errors.append(kernel_error(layouts[layer], by_layer[layer], task))
+        task.activations[:] = 0
 
     engine.ffn.after_layer = compare
-    engine.feed(TOKENS[:5])
+    engine.prefill(TOKENS[:5])
     for token in TOKENS[5:9]:
-        engine.feed([token])
+        engine.decode(token)
     assert len(errors) >= 15
     assert max(errors) < TIGHT
 
@@ -154,7 +155,7 @@ def test_gate_first_does_not_read_neurons_that_stay_silent(stores):
             hot_neuron_threshold=0,
             selector=selector,
         )
-        engine.feed(TOKENS[:1])
+        engine.prefill(TOKENS[:1])
         return engine.counters().misses
 
     assert misses("dense") == 3 * 150
@@ -163,7 +164,7 @@ def test_gate_first_does_not_read_neurons_that_stay_silent(stores):
 
 def test_prefill_reads_each_cluster_once_a_chunk_even_through_one_slot(stores):
     engine = engine_for(stores("llama"), hot_neuron_threshold=0, chunk_size=8)
-    engine.feed(TOKENS[:16])
+    engine.prefill(TOKENS[:16])
     assert engine.counters().misses == 2 * 3 * 5
 
 
@@ -174,12 +175,12 @@ def test_a_store_that_is_cut_while_running_stops_the_engine_without_its_model(tm
     engine = engine_for(store, backend, hot_neuron_threshold=0)
     (store.folder / "records.bin").write_bytes(b"")
     with pytest.raises(RunError, match=r"cannot read .*records\.bin"):
-        engine.feed(TOKENS)
+        engine.prefill(TOKENS)
 
 
 def test_tokens_past_the_context_or_the_vocabulary_are_refused(stores):
     engine = engine_for(stores("llama"), context=20)
     with pytest.raises(InputError, match="context of 20"):
-        engine.feed(TOKENS)
+        engine.prefill(TOKENS)
     with pytest.raises(InputError, match="vocabulary"):
-        engine.feed([259])
+        engine.prefill([259])

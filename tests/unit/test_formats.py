@@ -48,8 +48,8 @@ def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample, tm
     stored = json.loads((sample / "tuned.json").read_text())
     assert as_stored(deployed.tuned) == stored
     profile = Profile(deployed.spec.profile)
-    assert profile.counts(deployed.prepared.store).any()
-    ahead = min(deployed.prepared.store.architecture.layers - 1, 1)
+    assert any(layer.any() for layer in profile.counts(deployed.prepared.store))
+    ahead = min(len(deployed.prepared.store.architecture.layers) - 1, 1)
     assert len(profile.trace(deployed.prepared.store).units(token=5, layer=0, ahead=ahead)) > 0
     logits = all_outputs(open_engine(deployed.spec), profile.evaluation()[:4])
     assert relative_error(logits, np.load(sample / "logits.npy")) < 2e-2

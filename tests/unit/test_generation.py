@@ -9,7 +9,7 @@ import pinfer_tune
 from pinfer_tune import Setup
 from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.measure.quality import kl_divergence
-from pinfer_tune.model.tokenizer import Prompt, Tokenizer
+from pinfer_tune.model.tokenizer import Prompt
 
 LOGITS = np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
 
@@ -36,7 +36,7 @@ def test_kl_is_from_the_reference():
 
 
 def test_a_character_split_over_tokens_streams_whole(llama, tmp_path):
-    tokenizer = Tokenizer.of(pack(llama, tmp_path))
+    tokenizer = pack(llama, tmp_path).load_tokenizer()
     text_of = tokenizer.streamer(tokenizer.encode("é"))
     assert [text_of(token) for token in [*tokenizer.encode("a世b"), END]] == [
         "a",
@@ -49,7 +49,7 @@ def test_a_character_split_over_tokens_streams_whole(llama, tmp_path):
 
 
 def test_chat_uses_the_template_and_keeps_the_users_text_as_text(llama, tmp_path):
-    tokenizer = Tokenizer.of(pack(llama, tmp_path))
+    tokenizer = pack(llama, tmp_path).load_tokenizer()
     assert tokenizer.encode_prompt(Prompt("{{ 6 * 7 }}", chat=True), 99) == tokenizer.encode(
         "[user] {{ 6 * 7 }}<end>[bot]"
     )

@@ -101,15 +101,15 @@ def test_a_key_has_the_effect_that_llama_cpp_gives_it(tmp_path, name):
 
 def test_yarn_lengthens_queries_and_keys_whatever_yarn_attn_factor_says(tmp_path):
     file = alone(tmp_path, YARN_KEYS | {".rope.scaling.yarn_attn_factor": 0.8782})
-    scale = describe(file).architecture.transformer.attention_scale
+    scale = describe(file).architecture.mixers[0].attention_scale
     assert scale / PLAIN_SCALE == pytest.approx(1.296, abs=1e-3)
 
 
 def test_granite_keeps_its_scales_and_can_switch_rope_off(tmp_path):
     keys = {".logit_scale": 4.0, ".attention.scale": 0.25, ".rope.scaling.finetuned": False}
-    shape = describe(alone(tmp_path, keys, "granite")).architecture.transformer
-    assert (shape.logit_scale, shape.attention_scale) == (0.25, 0.25)
-    assert shape.frequencies == (0,) * 6
+    model = describe(alone(tmp_path, keys, "granite")).architecture
+    assert (model.transformer.logit_scale, model.mixers[0].attention_scale) == (0.25, 0.25)
+    assert model.mixers[0].frequencies == (0,) * 6
 
 
 @pytest.mark.parametrize(
@@ -201,9 +201,9 @@ def test_a_config_beside_the_file_supplies_what_it_cannot_carry(tmp_path, name):
 def test_a_qwen3_moe_takes_its_routers_softmax_from_the_config(tmp_path):
     keys = {".attention.layer_norm_rms_epsilon": 1e-6}
     file = alone(tmp_path, keys, "qwen3moe", "mixtral", edit=add_qk_norms)
-    assert describe(file).architecture.renormalise
+    assert describe(file).architecture.main_ffn.renormalise
     put_beside(file, **config_of(file) | {"model_type": "qwen3_moe"})  # by default it is false
-    assert not describe(file).architecture.renormalise
+    assert not describe(file).architecture.main_ffn.renormalise
 
 
 def test_only_a_config_that_describes_the_file_counts(tmp_path):
@@ -247,7 +247,7 @@ def test_a_config_beside_the_file_that_cannot_be_honoured_is_refused(tmp_path, t
 
 def test_a_yarn_attn_factor_with_two_meanings_is_refused_until_a_config_settles_it(tmp_path):
     def scale(file):
-        return describe(file).architecture.transformer.attention_scale / PLAIN_SCALE
+        return describe(file).architecture.mixers[0].attention_scale / PLAIN_SCALE
 
     file = alone(tmp_path, YARN_KEYS | {".rope.scaling.yarn_attn_factor": 1.0}, "qwen2")
     with pytest.raises(InputError, match=r"yarn_attn_factor = 1 .*model\.config\.json") as refused:

@@ -9,7 +9,6 @@ from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.plugin import Layout
 from pinfer_tune.system.progress import Reporter
 
@@ -30,7 +29,7 @@ def needs(store, layer, units):
         counts[engine.ffn.needed.ids] += index == layer
 
     engine.ffn.after_layer = count
-    list(engine.read(Tokenizer.of(store).encode(TEXTS.calibration), step=1))
+    list(engine.read(store.load_tokenizer().encode(TEXTS.calibration), "decode"))
     return counts
 
 
@@ -44,18 +43,18 @@ def moe(tmp_path_factory):
 def test_the_trace_is_what_decoding_selects_and_guesses(moe):
     store, profile = moe
     trace, engine = profile.trace(store), engine_for(store, context=100)
-    tokens, selector, seen = profile.evaluation()[256:], engine.ffn.selector, []
+    tokens, seen = profile.evaluation()[256:], []
 
-    def compare(layer, _):
+    def compare(layer, step):
         token = len(seen) // 3
         seen.append(layer)
         assert trace.units(token, layer).tolist() == engine.ffn.needed.ids.tolist()
         for ahead in range(1, 3 - layer):
-            guessed = selector.guess(layer + ahead, 1)
+            guessed = engine.ffn.layers[layer + ahead].selector.guess(step)
             assert trace.units(token, layer, ahead).tolist() == guessed.ids.tolist()
 
     engine.ffn.after_layer = compare
-    list(engine.read(tokens, step=1))
+    list(engine.read(tokens, "decode"))
     assert len(seen) == 3 * len(trace.spans) == 3 * len(tokens)
 
 
@@ -71,14 +70,14 @@ def test_a_neurons_contribution_includes_its_down_column(tmp_path):
 
     store = pack(make_checkpoint(tmp_path / "model", edit=mute), tmp_path)
     counts = profile_of(store, tmp_path / "profile.npz").counts(store)
-    assert np.flatnonzero(counts[1, 0] == 0).tolist() == [7]
+    assert np.flatnonzero(counts[1][0] == 0).tolist() == [7]
 
 
 def test_under_relu_the_counts_are_the_positive_gates(tmp_path):
     store = pack(make_checkpoint(tmp_path / "model", hidden_act="relu"), tmp_path, record="neuron")
     profile = profile_of(store, tmp_path / "profile.npz")
     fired = needs(store, layer=2, units=150)
-    assert np.abs(profile.counts(store)[2, 0] - fired).sum() <= 1  # a gate may round across 0
+    assert np.abs(profile.counts(store)[2][0] - fired).sum() <= 1  # a gate may round across 0
 
 
 def test_a_model_that_does_not_fit_gives_the_same_profile(moe, tmp_path):
@@ -90,7 +89,7 @@ def test_a_model_that_does_not_fit_gives_the_same_profile(moe, tmp_path):
 
 def test_the_model_continues_a_short_text(moe):
     store, profile = moe
-    given, evaluation = Tokenizer.of(store).encode(TEXTS.evaluation), profile.evaluation()
+    given, evaluation = store.load_tokenizer().encode(TEXTS.evaluation), profile.evaluation()
     assert evaluation[: len(given)] == given
     assert len(evaluation) == 512
     assert len(set(evaluation[len(given) :])) > 50
@@ -110,11 +109,14 @@ def test_the_hot_set_is_the_fewest_clusters_that_cover_the_threshold():
     assert [ranking.hot(ranking.threshold(count)) for count in range(7)] == [0, 1, 2, 3, 4, 4, 6]
 
 
-@pytest.mark.parametrize("layer", [0, WORKLOAD.layers - 1])
+@pytest.mark.parametrize("layer", [0, len(WORKLOAD.layers) - 1])
 def test_the_built_in_workload_has_a_relu_models_density_and_skew(layer):
     weights, hidden = SyntheticWeights(WORKLOAD), WORKLOAD.hidden
     inputs = weights.read("inputs", range(256), range(layer * hidden, (layer + 1) * hidden))
-    fired = inputs @ weights.read(f"{layer}.0.gate", range(WORKLOAD.neurons), range(hidden)).T > 0
+    fired = (
+        inputs @ weights.read(f"{layer}.0.gate", range(WORKLOAD.main_ffn.neurons), range(hidden)).T
+        > 0
+    )
     counts = np.sort(fired.sum(axis=0))[::-1]
     assert 0.02 <= fired.mean() <= 0.07
     assert 0.68 <= counts[: len(counts) // 5].sum() / counts.sum() <= 0.94

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,13 +11,18 @@ from hypothesis import strategies as st
 from support import make_params
 
 from pinfer_tune.engine.clusters import Clustering
-from pinfer_tune.engine.host import Selection
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency, pin_clusters
+from pinfer_tune.hooks.host import Selection
 from pinfer_tune.plugin import SLOTS, Layout
 from pinfer_tune.store.direct import DirectReader
 
 LAYERS = 4
 LAYOUT = Layout("q8_0", "neuron", "relu", True, hidden=200, experts=2, expert_neurons=23)
+ALIKE = (LAYOUT,) * LAYERS
+UNLIKE = tuple(
+    replace(LAYOUT, quant=quant, experts=experts, expert_neurons=neurons)
+    for quant, experts, neurons in (("q8_0", 1, 50), ("q8_0", 5, 7), ("q4_0", 2, 23), ("f16", 1, 9))
+)
 
 
 class NaiveCache:
@@ -25,6 +31,7 @@ class NaiveCache:
     def __init__(self, clustering, params, hot):
         self.clustering, self.params, self.hot = clustering, params, set(hot)
         self.slots = clustering.slots(params.cache_size, len(hot))
+        self.layer_of = np.arange(LAYERS).repeat(clustering.per_layer)
         self.cached, self.unused_guesses = set(), set()
         self.uses, self.last_use = defaultdict(list), Counter()
         self.counts, self.token, self.clock = Counter(), 0, 0
@@ -49,9 +56,9 @@ class NaiveCache:
 
     def grant(self, wishes, held):
         while wishes and len(self.reserved) < self.slots // 2:
-            cluster, layer = wishes[0], wishes[0] // self.clustering.per_layer
+            cluster, layer = wishes[0], self.layer_of[wishes[0]]
             size = self.clustering.sizes[cluster]
-            quota = self.params.prefetch_quota or LAYOUT.layer_bytes
+            quota = self.params.prefetch_quota or self.clustering.layouts[layer].layer_bytes
             if cluster in self.cached:
                 self.reserved.append(cluster)
             elif cluster not in self.hot and self.spent[layer] + size <= quota:
@@ -82,7 +89,7 @@ class NaiveCache:
             self.clock += 1
             self.last_use[cluster] = self.clock
             self.uses[cluster].append(self.token)
-        self.reserved = [c for c in self.reserved if c // self.clustering.per_layer > layer]
+        self.reserved = [c for c in self.reserved if self.layer_of[c] > layer]
 
         ready = kinds["pinned_hits"] + kinds["cache_hits"]
         held, missing = ready + kinds["prefetch_hits"], kinds["misses"]
@@ -97,13 +104,14 @@ class NaiveCache:
 
 
 def clusters_of(clustering, layer, neurons):
-    per_expert = clustering.per_layer // LAYOUT.experts
-    ids = (n // 23 * per_expert + n % 23 // clustering.neurons for n in neurons)
-    return [layer * clustering.per_layer + c for c in dict.fromkeys(ids)]
+    layout = clustering.layouts[layer]
+    per_expert, width = clustering.per_layer[layer] // layout.experts, layout.expert_neurons
+    ids = (n // width * per_expert + n % width // clustering.neurons for n in neurons)
+    return [sum(clustering.per_layer[:layer]) + c for c in dict.fromkeys(ids)]
 
 
 def selection(neurons):
-    chosen = Selection(1, LAYOUT.neurons, width=1)
+    chosen = Selection(1, 50, width=1)
     chosen.list_units(neurons)
     return chosen
 
@@ -116,9 +124,9 @@ def records(tmp_path_factory):
 
 
 class Rig:
-    def __init__(self, path, params, hot=(), direct=True):
+    def __init__(self, path, params, hot=(), direct=True, layouts=ALIKE):
         self.content = np.fromfile(path, np.uint8)
-        self.clustering = Clustering((LAYOUT,) * LAYERS, params.cluster_size)
+        self.clustering = Clustering(layouts, params.cluster_size)
         self.buffers, file = [None], DirectReader(path)
         file.direct &= direct
         self.pinned = pin_clusters(
@@ -132,11 +140,10 @@ class Rig:
         return len(self.buffers) - 1
 
     def check(self, layer, lent):
+        *before, layout = self.clustering.layouts[: layer + 1]
         for handle, offset, first, count in lent:
-            start, size = (
-                layer * LAYOUT.layer_bytes + LAYOUT.bytes_of(first),
-                LAYOUT.bytes_of(count),
-            )
+            start = sum(one.layer_bytes for one in before) + layout.bytes_of(first)
+            size = layout.bytes_of(count)
             assert (
                 self.buffers[handle][offset : offset + size] == self.content[start : start + size]
             ).all()
@@ -163,7 +170,7 @@ def run_layer(residency, layer, needed, guessed=None, check=lambda layer, lent: 
             return firsts
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     st.builds(
         make_params,
@@ -179,24 +186,27 @@ def run_layer(residency, layer, needed, guessed=None, check=lambda layer, lent: 
     st.sampled_from([0, 0.3, 0.9]),
     st.booleans(),
     st.integers(0, 999),
+    st.sampled_from([ALIKE, UNLIKE]),
 )
 def test_the_cache_agrees_with_a_naive_model_and_lends_the_right_bytes(
-    records, params, pinned, direct, seed
+    records, params, pinned, direct, seed, layouts
 ):
     rng = np.random.default_rng(seed)
-    count = Clustering((LAYOUT,) * LAYERS, params.cluster_size).count
+    count = Clustering(layouts, params.cluster_size).count
     hot = np.flatnonzero(rng.random(count) < pinned).tolist()
-    rig = Rig(records, params, hot, direct)
+    rig = Rig(records, params, hot, direct, layouts)
     dry, naive = (
         Residency(rig.clustering, params, rig.pinned, None),
         NaiveCache(rig.clustering, params, hot),
     )
-    chances = rng.random(LAYOUT.neurons) ** rng.integers(1, 12)
+    chances = [rng.random(layout.neurons) ** rng.integers(1, 12) for layout in layouts]
+
+    def neurons_of(layer):
+        return np.flatnonzero(rng.random(len(chances[layer])) < chances[layer])
 
     for _, layer in np.ndindex(10, LAYERS):
-        needed, guess = (np.flatnonzero(rng.random(LAYOUT.neurons) < chances) for _ in range(2))
-        later = layer + params.prefetch_depth
-        guessed = (later, rng.permutation(guess)) if layer < later < LAYERS else None
+        needed, later = neurons_of(layer), layer + params.prefetch_depth
+        guessed = (later, rng.permutation(neurons_of(later))) if layer < later < LAYERS else None
         firsts = run_layer(rig.residency, layer, needed, guessed, rig.check)
         assert firsts == run_layer(dry, layer, needed, guessed)
         wanted = clusters_of(rig.clustering, layer, needed)

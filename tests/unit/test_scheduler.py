@@ -88,8 +88,9 @@ def store(tmp_path_factory):
 
 def step(engine, clock, cpu, card, tokens=1):
     """The accelerator's share of one step, and the step's seconds."""
-    engine.position, cpu.work, card.work, started = 0, 0, 0, clock.now()
-    engine.feed([1] * tokens)
+    engine.sequence.reset()
+    cpu.work, card.work, started = 0, 0, clock.now()
+    engine.decode(1) if tokens == 1 else engine.prefill([1] * tokens)
     assert cpu.work + card.work == NEURONS * LAYERS * tokens
     return card.work / (cpu.work + card.work), clock.now() - started
 
@@ -178,7 +179,7 @@ def test_the_two_sides_work_at_once_and_the_timeline_shows_it(store, install, tm
     cpu.clock = card.clock = Meeting
     engine = engine_for(store, cpu.name, adaptive_split=False, **SHARED)
     with Timeline(engine, cpu.name, keep_spans=True) as timeline, timeline.token():
-        engine.feed([1])
+        engine.decode(1)
     timeline.write(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
@@ -208,7 +209,7 @@ def test_a_fault_in_the_middle_of_a_token_names_the_backend(store, install, rais
     (card,) = install(PacedCard())
     engine, card.clock = engine_for(store, **SHARED), Failing
     with pytest.raises(kind, match=f"the backend paced_card .*{words}"):
-        engine.feed([1])
+        engine.decode(1)
 
 
 @pytest.mark.parametrize("cpu_layers", [(), (1,)])

@@ -53,7 +53,8 @@ def first_layer(spec, tokens):
     engine, seen = open_engine(spec, keep_activations=True), []
     task = engine.ffn.layers[0].task
 
-    def keep(layer, count):
+    def keep(layer, step):
+        count = len(step.tokens)
         if layer == 0:
             seen.append((task.activations[:count].copy(), task.outputs[:count].copy()))
         task.activations[:] = 0
@@ -160,7 +161,7 @@ def test_routing_slack_leaves_out_uncached_experts_that_only_just_won(tmp_path, 
         """The first layer's weights for each token, and the misses."""
         cache = {"cluster_size": 160, "hot_neuron_threshold": 0, "cache_size": 3_000_000}
         engine, seen = engine_for(store, backend, routing_slack=(slack,), **cache | knobs), []
-        engine.ffn.after_layer = lambda *_: seen.append(engine.ffn.selector.scales[0].copy())
+        engine.ffn.after_layer = lambda *_: seen.append(engine.ffn.layers[0].task.scales[0].copy())
         all_outputs(engine, range(60))
         return np.array(seen[::3]), engine.counters().misses
 

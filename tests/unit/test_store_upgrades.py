@@ -16,10 +16,9 @@ from support import all_outputs, cli, engine_for, make_checkpoint, pack, relativ
 from pinfer_tune import InputError
 from pinfer_tune.cli.cache import cache
 from pinfer_tune.hooks import registry
-from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.store import store as stores
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.packer import ensure_store
+from pinfer_tune.store.repair import open_store
 from pinfer_tune.system.progress import Reporter
 
 TOKENS = [3, 250, 77]
@@ -82,7 +81,7 @@ def test_a_store_that_cannot_be_written_gets_its_new_text_config_in_the_users_ca
     tokenizer.write_text(store.tokenizer.read_text().replace("<end>", "<fin>"))
     text = replace(store.manifest.text, stop_tokens=(7, 256))
     packed_from(model, store.folder.parent, text=text, tokenizer=tokenizer)
-    found = Tokenizer.of(stores.Store.open(store.folder))
+    found = stores.Store.open(store.folder).load_tokenizer()
     assert (found.config.stop_tokens, found.encode("<fin>")) == ((7, 256), [256])
     assert contents(store.folder) == before
 
@@ -116,14 +115,14 @@ def test_a_store_follows_a_model_that_has_moved_but_not_a_copy(model, store, tmp
 def test_a_version_1_store_is_compared_with_its_model_before_it_gets_checksums(model, store, by):
     sound = contents(store.folder)
     flip(as_version_1(store.folder) / "records.bin", 100_001)
-    pack(model, store.folder.parent) if by == "model" else stores.open_store(store.folder)
+    pack(model, store.folder.parent) if by == "model" else open_store(store.folder)
     assert contents(store.folder) == sound
 
 
 def test_a_version_1_store_that_misread_its_model_is_packed_again(model, store):
     sound, relu = contents(store.folder), replace(store.architecture, activation="relu")
     misread = packed_from(model, model.parent / "misread", architecture=relu)
-    stores.open_store(as_version_1(misread.folder))
+    open_store(as_version_1(misread.folder))
     assert contents(misread.folder) == sound
 
 
@@ -131,7 +130,7 @@ def test_checksums_that_were_made_without_the_model_are_checked_once_it_is_back(
     sound = contents(store.folder)
     flip(as_version_1(store.folder) / "records.bin", 100_001)
     hide(model)
-    assert stores.open_store(store.folder).manifest.schema_version == 2
+    assert open_store(store.folder).manifest.schema_version == 3
     (model / "hidden").rename(model / "model.safetensors")
     pack(model, store.folder.parent)
     assert contents(store.folder) == sound
@@ -146,7 +145,7 @@ def test_a_released_store_gains_checksums_that_catch_later_damage(tmp_path, monk
     expected = all_outputs(engine_for(stores.Store.open(folder)), TOKENS)
     if not writable:
         read_only(monkeypatch)
-    store = stores.open_store(folder)
+    store = open_store(folder)
     np.testing.assert_array_equal(all_outputs(engine_for(store), TOKENS), expected)
     assert (contents(folder) == before) != writable
 
@@ -160,7 +159,7 @@ def test_a_released_store_gains_checksums_that_catch_later_damage(tmp_path, monk
 def test_the_frozen_version_2_store_passes_its_checksums_and_gives_its_logits(tmp_path):
     sample = shutil.copytree(FORMATS / "2" / "store", tmp_path / "sample")
     (folder,) = sample.glob("*-tile")
-    before, store = contents(folder), stores.open_store(folder)
+    before, store = contents(folder), open_store(folder)
     found = all_outputs(engine_for(store, "reference"), TOKENS)
     assert relative_error(found, np.load(sample / "first-logits.npy")) < 1e-3
     assert contents(folder) == before
@@ -168,11 +167,11 @@ def test_the_frozen_version_2_store_passes_its_checksums_and_gives_its_logits(tm
 
 def test_a_read_only_store_is_compared_with_its_model_and_never_written(store, monkeypatch):
     read_only(monkeypatch)
-    stores.open_store(as_version_1(store.folder))
+    open_store(as_version_1(store.folder))
     flip(store.folder / "records.bin", 100_001)
     before = contents(store.folder)
     with pytest.raises(InputError, match=r"records\.bin differs from its model.*--store-dir"):
-        stores.open_store(store.folder)
+        open_store(store.folder)
     assert contents(store.folder) == before
 
 

@@ -11,7 +11,6 @@ from support import END, cli_json, edit_config, make_checkpoint, pack, refusal
 from tokenizer_files import LINES, PIECES, add_tokens, read, with_sentence_piece, write_json
 
 from pinfer_tune.hooks import registry
-from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.system.errors import InputError
 
 
@@ -19,7 +18,7 @@ from pinfer_tune.system.errors import InputError
 def both(tmp_path_factory):
     root = tmp_path_factory.mktemp("sentencepiece")
     theirs = with_sentence_piece(root / "model")
-    return Tokenizer.of(pack(root / "model", root)), theirs
+    return pack(root / "model", root).load_tokenizer(), theirs
 
 
 @pytest.fixture

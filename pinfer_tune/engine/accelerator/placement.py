@@ -30,10 +30,14 @@ class Placement:
 
     def __init__(self, clustering: Clustering, ranking: Ranking, params: Params) -> None:
         accelerator, self._clustering = registry.accelerator(params.accelerator), clustering
-        self._ranking, self._layers = ranking, ranking.order // clustering.per_layer
-        by_layer = [accelerator.neuron_bytes(layout) for layout in clustering.layouts]
+        self._ranking = ranking
+        self._layers = np.arange(clustering.layers).repeat(clustering.per_layer)[ranking.order]
         self._sizes, self._dense = clustering.sizes[ranking.order], params.selector == "dense"
-        device_sizes = np.ceil(np.outer(by_layer, clustering.widths)).astype(np.int64).ravel()
+        by_layer = [
+            accelerator.neuron_bytes(layout) * clustering.widths(layer)
+            for layer, layout in enumerate(clustering.layouts)
+        ]
+        device_sizes = np.ceil(np.concatenate(by_layer)).astype(np.int64)
 
         allowed = ~np.isin(self._layers, [*params.layers_in("cpu_layers", clustering.layers)])
         wanted = device_sizes[ranking.order] * allowed

@@ -6,12 +6,14 @@ from functools import partial
 from time import CLOCK_MONOTONIC, clock_gettime_ns
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pinfer_tune.engine.accelerator.balance import Balance
 from pinfer_tune.engine.accelerator.lane import Lane
 from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import Residency, pin_clusters
+from pinfer_tune.engine.sequence import Phase
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import ClusterCompute, Clusters, Task
 from pinfer_tune.model.weight_types import Bytes
@@ -56,15 +58,17 @@ class Scheduler:
             for layout in set(clustering.layouts)
         }
         self._computes = [opened[layout] for layout in clustering.layouts]
-        self._outputs = native.allocate(np.float64, max_tokens, clustering.layout.hidden)
-        self._firsts = clustering.widths.cumsum() - clustering.widths
-        self._width = clustering.layout.neurons // clustering.per_layer
-        self._places = np.full((clustering.layers, clustering.per_layer), _CPU_ONLY, np.int8)
-        self._offsets, self._handles = np.empty((0, 0), np.int64), list[int]()
-        self._balances = [
-            Balance(split, clustering.layers, adaptive=params.adaptive_split)
-            for split in (params.split, params.prefill_split)
-        ]
+        self._outputs = native.allocate(np.float64, max_tokens, clustering.layouts[0].hidden)
+        layers = range(clustering.layers)
+        self._firsts = [widths.cumsum() - widths for widths in map(clustering.widths, layers)]
+        self._mean_widths = [int(clustering.widths(layer).mean()) for layer in layers]
+        self._places, self._offsets = list[NDArray[np.int8]](), list[Ints]()  # by layer
+        self._handles = list[int]()
+        self.phase: Phase = "decode"  # of the step that is running
+        self._balances = {
+            phase: Balance(split, clustering.layers, adaptive=params.adaptive_split)
+            for phase, split in (("decode", params.split), ("prefill", params.prefill_split))
+        }
 
     def pin(self, file: DirectReader, held: Ints, shared: Ints) -> None:
         """`shared` are those of the held clusters that the CPU has too."""
@@ -74,8 +78,11 @@ class Scheduler:
 
         pins = [partial(pin, compute) for compute in self._computes]
         offsets, handles = pin_clusters(file, self._clustering, held, pins)
-        self._offsets, self._handles = offsets.reshape(self._places.shape), handles.tolist()
-        self._places.flat[held], self._places.flat[shared] = _DEVICE_ONLY, _EITHER
+        places = np.full(self._clustering.count, _CPU_ONLY, np.int8)
+        places[held], places[shared] = _DEVICE_ONLY, _EITHER
+        self._offsets = self._clustering.by_layer(offsets)
+        self._places = self._clustering.by_layer(places)
+        self._handles = handles.tolist()
 
     def drain(self, layer: int, cpu: ClusterCompute, alone: Drain, task: Task) -> Drain:
         """Takes the place of `alone`, which computes all of the layer's task on the CPU."""
@@ -91,14 +98,14 @@ class Scheduler:
 
     def _divide(self, layer: int, batch: Clusters, late: int, tokens: int) -> list[Clusters]:
         """The accelerator's clusters, at its own addresses, and the CPU's."""
-        ids = self._firsts.searchsorted(batch[:, 2])
+        ids = self._firsts[layer].searchsorted(batch[:, 2])
         places = self._places[layer][ids]
         order = places.argsort(kind="stable")
         least, most = places[order].searchsorted((_EITHER, _CPU_ONLY)).tolist()
         batch, work = batch[order], np.zeros(len(batch) + 1, np.int64)
         batch[:, 3].cumsum(out=work[1:])
         work *= tokens
-        count = least + self._balances[tokens > 1].choose(work[least : most + 1], work[-1], late)
+        count = least + self._balances[self.phase].choose(work[least : most + 1], work[-1], late)
         batch[:count, 0] = self._handles[layer]
         batch[:count, 1] = self._offsets[layer][ids[order[:count]]]
         return [batch[:count], batch[count:]]
@@ -115,10 +122,10 @@ class Scheduler:
         tokens, totals = task.tokens, self.totals
         # The first batch has every cluster that is in memory, and so every pinned one.
         if self._handles[layer] < 0 or (count := residency.next()) <= 0:
-            totals.neurons += residency.left() * self._width * tokens
+            totals.neurons += residency.left() * self._mean_widths[layer] * tokens
             alone(task, residency)
             return
-        late = residency.left() * self._width * tokens
+        late = residency.left() * self._mean_widths[layer] * tokens
         theirs, ours = self._divide(layer, residency.batch[:count], late, tokens)
 
         own.tokens, started, finish = tokens, now_ns(), None
@@ -141,6 +148,6 @@ class Scheduler:
 
         work = (int(theirs[:, 3].sum()) * tokens, int(ours[:, 3].sum()) * tokens, late)
         seconds = ((ended - started) / 1e9, (computed - started) / 1e9, (drained - computed) / 1e9)
-        self._balances[tokens > 1].record(work, seconds)
+        self._balances[self.phase].record(work, seconds)
         totals.device_neurons += work[0]
         totals.neurons += sum(work)

@@ -22,7 +22,7 @@ from pinfer_tune.measure.device import existing
 from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.model.records import Layout, Neurons
-from pinfer_tune.model.weight_types import K_QUANTS
+from pinfer_tune.model.weight_types import WEIGHT_TYPES
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import table_bytes
@@ -61,7 +61,9 @@ class DryRun:
 
 def _packing_s(packing: Packing, store_bytes: int) -> float:
     quant = packing.layout.quant
-    quant = "q8_0" if quant in K_QUANTS else quant  # we never make those, but do check them
+    quant = (
+        quant if WEIGHT_TYPES[quant].encode else "q8_0"
+    )  # we never make those, but do check them
     layout = Layout(quant, packing.record, "silu", True, packing.model.hidden, 1, _SAMPLE_NEURONS)
     sample, times = Neurons(*noise(3, _SAMPLE_NEURONS, layout.hidden)), []
     for _ in range(3):

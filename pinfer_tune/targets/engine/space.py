@@ -241,7 +241,7 @@ class Space:
         if given or self._prompts or not params.prefetch_depth:
             return params
         model, layout = self._fitter.memory.model, self._fitter.memory.layout
-        most = layout.bytes_of(layout.expert_neurons) * (model.top_k or 1)
+        most = layout.bytes_of(layout.expert_neurons) * (model.main_ffn.top_k or 1)
         share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
         quota = round_up(int(share * most), self._cluster_bytes(params))
         return params.model_copy(update={"prefetch_quota": quota})

@@ -148,7 +148,7 @@ class EngineTarget(Target[Params]):
         }
         assert prepared.profile
         profile = Profile(prepared.profile)
-        counts = hashlib.sha256(profile.counts(prepared.store).tobytes()).hexdigest()
+        counts = hashlib.sha256(b"".join(map(bytes, profile.counts(prepared.store)))).hexdigest()
         # A budget that the user left open matters only where the model does not fit in it.
         memory = self._setup.memory_bytes or self._spaces.budgets[1] - prepared.process_bytes
         accelerators = {
@@ -297,7 +297,7 @@ class EngineTarget(Target[Params]):
         passage = self._trial_passage
         starts = (self.suggest(Point(start)) for start in self.starts())
         model = prepared.store.architecture
-        share = (model.top_k or 1) / model.experts  # of the store, that a token may read
+        share = model.main_ffn.active_share  # of the store, that a token may read
         read_bytes = max(3, len(passage.tokens) * share) * sum(
             prepared.store.manifest.file_bytes.values()
         )

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "matrix.h"
+#include "kernels/matrix.h"
 #include "os.h"
 #include "timeline.h"
 
@@ -13,12 +13,10 @@ typedef struct {
     void *multiply;
 } scratch;
 
-static size_t padded(size_t rows) { return pt_round_up(rows, PT_PANEL); }
-
 static scratch lay_out(pt_arena *arena, size_t units, size_t hidden, size_t tokens) {
     scratch s;
-    s.raw = pt_take(arena, tokens * padded(units) * sizeof(float));
-    s.reduced = pt_take(arena, tokens * padded(hidden) * sizeof(float));
+    s.raw = pt_take(arena, tokens * pt_padded(units) * sizeof(float));
+    s.reduced = pt_take(arena, tokens * pt_padded(hidden) * sizeof(float));
     s.best = pt_take(arena, units * sizeof(float));
     s.multiply = pt_take(arena, pt_multiply_bytes(hidden, tokens));
     return s;
@@ -81,7 +79,7 @@ static size_t highest_of(const float *keys, size_t count) {
 }
 
 /* Ties go to the lowest id. `keys` is room for a float for each expert. */
-static void keep_top(const pt_router *router, float slack, const float *logits, float *keys, float *scores) {
+static void keep_top(const pt_router *router, const float *logits, float *keys, float *scores) {
     const size_t experts = router->matrix.rows;
     const float highest = logits[highest_of(logits, experts)];
     float chosen = 0, least_assured = INFINITY;
@@ -98,7 +96,7 @@ static void keep_top(const pt_router *router, float slack, const float *logits, 
     const float runner_up = keys[highest_of(keys, experts)];
     for (size_t e = 0; e < experts; e++) {
         const float worth = (float)router->top_k * scores[e] / chosen * (logits[e] - runner_up);
-        const bool left_out = logits[e] < least_assured && worth < slack * (1 - router->resident[e]);
+        const bool left_out = logits[e] < least_assured && worth < router->slack * (1 - router->resident[e]);
         scores[e] = left_out ? 0 : scores[e] / total;
     }
 }
@@ -107,16 +105,15 @@ void pt_route(pt_cpu *cpu, const pt_selection *selection, const pt_router *route
     const uint64_t begin = pt_span_begin();
     const size_t experts = selection->unit_count;
     const scratch s = scratch_of(selection, tokens);
-    pt_multiply(cpu, &router->matrix, selection->normed, &router->norm, tokens, s.multiply, s.raw, padded(experts));
+    pt_multiply(cpu, &router->matrix, selection->normed, &router->norm, tokens, s.multiply, s.raw, pt_padded(experts));
     for (size_t t = 0; t < tokens; t++)
-        keep_top(router, tokens == 1 ? router->slack : 0, s.raw + t * padded(experts), s.best,
-                 selection->scores + t * experts);
+        keep_top(router, s.raw + t * pt_padded(experts), s.best, selection->scores + t * experts);
     list_units(selection, tokens, s.best);
     pt_span_end(begin, PT_SPAN_SELECT, 0, tokens);
 }
 
 static pt_matrix of_expert(pt_matrix matrix, size_t expert) {
-    matrix.data += expert * padded(matrix.rows) / PT_PANEL * pt_panel_bytes(matrix.type, matrix.cols);
+    matrix.data += expert * pt_padded(matrix.rows) / PT_PANEL * pt_panel_bytes(matrix.type, matrix.cols);
     return matrix;
 }
 
@@ -126,14 +123,14 @@ static void estimate(pt_cpu *cpu, const pt_predictor *p, size_t expert, const fl
     const pt_norm *norm = &p->norm;
     if (p->first.data) {
         const pt_matrix first = of_expert(p->first, expert);
-        pt_multiply(cpu, &first, x, norm, tokens, s->multiply, s->reduced, padded(first.rows));
+        pt_multiply(cpu, &first, x, norm, tokens, s->multiply, s->reduced, pt_padded(first.rows));
         for (size_t t = 1; t < tokens; t++)
-            memmove(s->reduced + t * first.rows, s->reduced + t * padded(first.rows), first.rows * sizeof(float));
+            memmove(s->reduced + t * first.rows, s->reduced + t * pt_padded(first.rows), first.rows * sizeof(float));
         x = s->reduced;
         norm = NULL;
     }
     const pt_matrix second = of_expert(p->second, expert);
-    pt_multiply(cpu, &second, x, norm, tokens, s->multiply, s->raw, padded(second.rows));
+    pt_multiply(cpu, &second, x, norm, tokens, s->multiply, s->raw, pt_padded(second.rows));
 }
 
 static void score(pt_cpu *cpu, const pt_predictor *p, size_t expert, float scale, float *restrict z,
@@ -141,10 +138,10 @@ static void score(pt_cpu *cpu, const pt_predictor *p, size_t expert, float scale
     const size_t width = p->second.rows, first = expert * width;
     for (size_t n = 0; n < width; n++) z[n] += p->biases[first + n];
     if (p->floors) {
-        pt_cpu_kernels(cpu)->activate(p->activation, z, padded(width));
+        pt_cpu_kernels(cpu)->activate(p->activation, z, pt_padded(width));
         for (size_t n = 0; n < width; n++) z[n] = fabsf(scale * z[n]) - p->floors[first + n];
     }
-    pt_cpu_kernels(cpu)->activate(PT_RELU, z, padded(width));
+    pt_cpu_kernels(cpu)->activate(PT_RELU, z, pt_padded(width));
     if (p->order)
         for (size_t n = 0; n < width; n++) scores[first + n] = z[p->order[first + n]];
     else memcpy(scores + first, z, width * sizeof *z);
@@ -161,7 +158,7 @@ void pt_predict(pt_cpu *cpu, const pt_selection *selection, const pt_predictor *
             if (experts > 1 && p->scales[first * experts + expert] == 0) continue;
             estimate(cpu, p, expert, selection->normed + first * selection->hidden, step, &s);
             for (size_t t = first; t < first + step; t++)
-                score(cpu, p, expert, p->scales[t * experts + expert], s.raw + (t - first) * padded(width),
+                score(cpu, p, expert, p->scales[t * experts + expert], s.raw + (t - first) * pt_padded(width),
                       selection->scores + t * units);
         }
     }

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cache.h"
+#include "io/cache.h"
 #include "os.h"
-#include "reader.h"
+#include "io/reader.h"
 #include "timeline.h"
 
 /* Arriving clusters are lent in batches this large, to spread the cost of each hand-over. */
@@ -18,23 +18,30 @@ typedef struct {
     size_t count;
 } list;
 
+/* How one layer's clusters are numbered. */
+typedef struct {
+    size_t first, per_expert;
+} numbering;
+
 struct pt_residency {
     pt_residency_config config;
-    size_t expert_clusters, layer_clusters;
+    size_t cluster_count, most_in_layer;
+    numbering *numberings; /* [layers] */
+    uint16_t *layer_of;    /* [clusters] */
     pt_stats stats;
     pt_cache *cache;
     pt_reader *reader;
     bool *guessed; /* [slots]: filled by a prefetch, and not needed since */
     bool *checked; /* [clusters]: an earlier read verified it, or has made every later read fail */
-    bool *listed;  /* [layer_clusters]: false between calls */
+    bool *listed;  /* [most_in_layer]: false between calls */
 
     /* The layer's clusters: those in memory, then the prefetched, then the missing. Each mark
      * moves through them, and released <= lent <= admitted. */
     list needed, prefetched, missing;
     size_t ready, admitted, lent, released;
 
-    list wishes; /* guesses that wait for a slot, from `wishes_done` on */
-    size_t wishes_done;
+    list pending; /* guesses that wait for a slot, from `pending_done` on */
+    size_t pending_done;
     list reserved;       /* guesses that are held until their layer comes */
     size_t *quota_spent; /* [layers] */
 };
@@ -46,7 +53,7 @@ static void extend(list *to, const list *from) {
     to->count += from->count;
 }
 
-static size_t layer_of(const pt_residency *r, int32_t cluster) { return (size_t)cluster / r->layer_clusters; }
+static size_t layer_of(const pt_residency *r, int32_t cluster) { return r->layer_of[cluster]; }
 
 static bool is_pinned(const pt_residency *r, int32_t cluster) { return r->config.pinned_offsets[cluster] >= 0; }
 
@@ -58,32 +65,32 @@ typedef struct {
 
 static extent extent_of(const pt_residency *r, int32_t cluster) {
     const pt_residency_config *c = &r->config;
-    const size_t layer = layer_of(r, cluster), expert = (size_t)cluster / r->expert_clusters % c->experts;
-    const size_t within = (size_t)cluster % r->expert_clusters * c->cluster_neurons;
-    const size_t first = expert * c->expert_neurons + within;
-    const size_t neurons = pt_min(c->cluster_neurons, c->expert_neurons - within);
-    const uint64_t start = (uint64_t)c->layer_offsets[layer], end = (uint64_t)c->layer_offsets[layer + 1];
-    const size_t record_bytes = (size_t)((end - start) / (c->experts * c->expert_neurons / c->record_neurons));
+    const pt_stored_layer *layer = &c->layers[layer_of(r, cluster)];
+    const numbering n = r->numberings[layer_of(r, cluster)];
+    const size_t index = (size_t)cluster - n.first, within = index % n.per_expert * c->cluster_neurons;
+    const size_t first = index / n.per_expert * layer->expert_neurons + within;
+    const size_t neurons = pt_min(c->cluster_neurons, layer->expert_neurons - within);
     return (extent){
         .first_neuron = first,
         .neurons = neurons,
-        .bytes = neurons / c->record_neurons * record_bytes,
-        .offset = start + (uint64_t)(first / c->record_neurons) * record_bytes,
+        .bytes = neurons / layer->record_neurons * layer->record_bytes,
+        .offset = layer->offset + (uint64_t)(first / layer->record_neurons) * layer->record_bytes,
     };
 }
 
-static size_t cluster_at(const pt_residency *r, size_t neuron) {
-    const size_t width = r->config.expert_neurons;
-    return neuron / width * r->expert_clusters + neuron % width / r->config.cluster_neurons;
+/* Counted from the layer's first. */
+static size_t cluster_at(const pt_residency *r, size_t layer, size_t neuron) {
+    const size_t width = r->config.layers[layer].expert_neurons;
+    return neuron / width * r->numberings[layer].per_expert + neuron % width / r->config.cluster_neurons;
 }
 
 /* Appends the clusters that the units touch, once each, in the units' order. */
 static void list_clusters(pt_residency *r, size_t layer, const pt_units *units, list *to) {
-    const size_t start = to->count, base = layer * r->layer_clusters;
+    const size_t start = to->count, base = r->numberings[layer].first;
     for (size_t i = 0; i < units->count; i++) {
         const size_t first = (size_t)units->ids[i] * units->width;
-        const size_t last = cluster_at(r, first + units->width - 1);
-        for (size_t c = cluster_at(r, first); c <= last; c++) {
+        const size_t last = cluster_at(r, layer, first + units->width - 1);
+        for (size_t c = cluster_at(r, layer, first); c <= last; c++) {
             if (!r->listed[c]) append(to, (int32_t)(base + c));
             r->listed[c] = true;
         }
@@ -102,9 +109,9 @@ static bool fetch(pt_residency *r, int32_t cluster, bool needed) {
 }
 
 /* Guesses hold at most half of the slots, so a needed cluster always gets one in the end. */
-static void grant_wishes(pt_residency *r) {
-    for (; r->wishes_done < r->wishes.count && r->reserved.count < r->config.slot_count / 2; r->wishes_done++) {
-        const int32_t cluster = r->wishes.ids[r->wishes_done];
+static void fetch_guesses(pt_residency *r) {
+    for (; r->pending_done < r->pending.count && r->reserved.count < r->config.slot_count / 2; r->pending_done++) {
+        const int32_t cluster = r->pending.ids[r->pending_done];
         if (is_pinned(r, cluster)) continue;
         const int32_t slot = pt_cache_find(r->cache, cluster);
         if (slot != PT_NONE) {
@@ -123,7 +130,7 @@ static void grant_wishes(pt_residency *r) {
 
 static void start_reads(pt_residency *r) {
     while (r->admitted < r->needed.count && fetch(r, r->needed.ids[r->admitted], true)) r->admitted++;
-    if (r->admitted == r->needed.count) grant_wishes(r);
+    if (r->admitted == r->needed.count) fetch_guesses(r);
     pt_reader_flush(r->reader);
 }
 
@@ -146,8 +153,8 @@ static void release_reserved(pt_residency *r, size_t layer) {
 }
 
 static void start_token(pt_residency *r) {
-    release_reserved(r, r->config.layers);
-    memset(r->quota_spent, 0, r->config.layers * sizeof *r->quota_spent);
+    release_reserved(r, r->config.layer_count);
+    memset(r->quota_spent, 0, r->config.layer_count * sizeof *r->quota_spent);
     pt_cache_next_token(r->cache);
 }
 
@@ -190,7 +197,7 @@ void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed)
     extend(&r->needed, &r->prefetched);
     r->admitted = r->needed.count;
     extend(&r->needed, &r->missing);
-    r->lent = r->released = r->wishes.count = r->wishes_done = 0;
+    r->lent = r->released = r->pending.count = r->pending_done = 0;
 
     release_reserved(r, layer);
     start_reads(r);
@@ -198,20 +205,22 @@ void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed)
 }
 
 void pt_residency_prefetch(pt_residency *r, size_t layer, const pt_units *guessed) {
-    if (r->wishes.count + r->layer_clusters > r->config.layers * r->layer_clusters) return;
+    const size_t in_layer = r->config.layers[layer].experts * r->numberings[layer].per_expert;
+    if (r->pending.count + in_layer > r->cluster_count) return;
     const uint64_t begin = pt_span_begin();
-    list_clusters(r, layer, guessed, &r->wishes);
+    list_clusters(r, layer, guessed, &r->pending);
     start_reads(r);
-    pt_span_end(begin, PT_SPAN_CACHE, 0, r->wishes.count);
+    pt_span_end(begin, PT_SPAN_CACHE, 0, r->pending.count);
 }
 
 void pt_residency_shares(const pt_residency *r, size_t layer, float *shares) {
-    int32_t cluster = (int32_t)(layer * r->layer_clusters);
-    for (size_t expert = 0; expert < r->config.experts; expert++) {
+    const numbering n = r->numberings[layer];
+    int32_t cluster = (int32_t)n.first;
+    for (size_t expert = 0; expert < r->config.layers[layer].experts; expert++) {
         size_t placed = 0;
-        for (size_t i = 0; i < r->expert_clusters; i++, cluster++)
+        for (size_t i = 0; i < n.per_expert; i++, cluster++)
             placed += is_pinned(r, cluster) || pt_cache_find(r->cache, cluster) != PT_NONE;
-        shares[expert] = (float)placed / (float)r->expert_clusters;
+        shares[expert] = (float)placed / (float)n.per_expert;
     }
 }
 
@@ -264,17 +273,18 @@ pt_stats pt_residency_stats(pt_residency *r) {
 }
 
 void pt_residency_reload(pt_residency *r) {
-    memset(r->checked, 0, r->config.layers * r->layer_clusters * sizeof *r->checked);
+    memset(r->checked, 0, r->cluster_count * sizeof *r->checked);
     pt_reader_reload(r->reader);
 }
 
 static pt_units traced(const pt_residency *r, const pt_trace *trace, size_t token, size_t layer, size_t ahead) {
-    const int64_t *span = trace->spans + 2 * ((token * r->config.layers + layer) * (1 + trace->guesses) + ahead);
-    return (pt_units){trace->ids + span[0], (size_t)span[1], trace->width};
+    const int64_t *span = trace->spans + 2 * ((token * r->config.layer_count + layer) * (1 + trace->guesses) + ahead);
+    const size_t width = trace->by_neuron ? 1 : r->config.layers[layer + ahead].expert_neurons;
+    return (pt_units){trace->ids + span[0], (size_t)span[1], width};
 }
 
 void pt_residency_replay(pt_residency *r, const pt_trace *trace, size_t depth, pt_stats *totals, int64_t *batches) {
-    const size_t layers = r->config.layers;
+    const size_t layers = r->config.layer_count;
     for (size_t step = 0; step < trace->tokens * layers; step++) {
         const size_t token = step / layers, layer = step % layers;
         const pt_units needed = traced(r, trace, token, layer, 0);
@@ -295,27 +305,48 @@ void pt_residency_replay(pt_residency *r, const pt_trace *trace, size_t depth, p
     }
 }
 
-pt_residency *pt_residency_create(const pt_residency_config *c) {
-    pt_residency *r = calloc(1, sizeof *r);
-    if (!r) return NULL;
-    r->config = *c;
-    r->expert_clusters = (c->expert_neurons + c->cluster_neurons - 1) / c->cluster_neurons;
-    r->layer_clusters = c->experts * r->expert_clusters;
-    r->cache = pt_cache_create(c->layers * r->layer_clusters, c->slot_count, c->policy, c->window);
+static bool number_clusters(pt_residency *r) {
+    const pt_residency_config *c = &r->config;
+    if (!(r->numberings = calloc(c->layer_count, sizeof *r->numberings))) return false;
+    for (size_t layer = 0; layer < c->layer_count; layer++) {
+        const size_t per_expert = (c->layers[layer].expert_neurons + c->cluster_neurons - 1) / c->cluster_neurons;
+        const size_t count = c->layers[layer].experts * per_expert;
+        r->numberings[layer] = (numbering){r->cluster_count, per_expert};
+        r->cluster_count += count;
+        if (count > r->most_in_layer) r->most_in_layer = count;
+    }
+    if (!(r->layer_of = calloc(r->cluster_count, sizeof *r->layer_of))) return false;
+    for (size_t cluster = 0, layer = 0; cluster < r->cluster_count; cluster++) {
+        layer += layer + 1 < c->layer_count && cluster == r->numberings[layer + 1].first;
+        r->layer_of[cluster] = (uint16_t)layer;
+    }
+    return true;
+}
+
+static bool allocate(pt_residency *r) {
+    const pt_residency_config *c = &r->config;
+    r->cache = pt_cache_create(r->cluster_count, c->slot_count, c->policy, c->window);
     r->reader = pt_reader_create(c, &r->stats);
     r->guessed = calloc(c->slot_count + 1, sizeof *r->guessed);
-    r->checked = calloc(c->layers * r->layer_clusters, sizeof *r->checked);
-    r->listed = calloc(r->layer_clusters, sizeof *r->listed);
-    r->quota_spent = calloc(c->layers, sizeof *r->quota_spent);
-    r->needed.ids = calloc((3 + c->layers) * r->layer_clusters + c->slot_count, sizeof(int32_t));
-    if (!r->cache || !r->reader || !r->guessed || !r->checked || !r->listed || !r->quota_spent || !r->needed.ids) {
+    r->checked = calloc(r->cluster_count, sizeof *r->checked);
+    r->listed = calloc(r->most_in_layer, sizeof *r->listed);
+    r->quota_spent = calloc(c->layer_count, sizeof *r->quota_spent);
+    r->needed.ids = calloc(3 * r->most_in_layer + r->cluster_count + c->slot_count, sizeof(int32_t));
+    return r->cache && r->reader && r->guessed && r->checked && r->listed && r->quota_spent && r->needed.ids;
+}
+
+pt_residency *pt_residency_create(const pt_residency_config *config) {
+    pt_residency *r = calloc(1, sizeof *r);
+    if (!r) return NULL;
+    r->config = *config;
+    if (!number_clusters(r) || !allocate(r)) {
         pt_residency_destroy(r);
         return NULL;
     }
-    r->prefetched.ids = r->needed.ids + r->layer_clusters;
-    r->missing.ids = r->prefetched.ids + r->layer_clusters;
-    r->wishes.ids = r->missing.ids + r->layer_clusters;
-    r->reserved.ids = r->wishes.ids + c->layers * r->layer_clusters;
+    r->prefetched.ids = r->needed.ids + r->most_in_layer;
+    r->missing.ids = r->prefetched.ids + r->most_in_layer;
+    r->pending.ids = r->missing.ids + r->most_in_layer;
+    r->reserved.ids = r->pending.ids + r->cluster_count;
     return r;
 }
 
@@ -323,6 +354,8 @@ void pt_residency_destroy(pt_residency *r) {
     if (!r) return;
     pt_reader_destroy(r->reader);
     pt_cache_destroy(r->cache);
+    free(r->numberings);
+    free(r->layer_of);
     free(r->guessed);
     free(r->checked);
     free(r->listed);

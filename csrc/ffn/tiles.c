@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "ffn.h"
+#include "ffn/ffn.h"
 
 /* Tokens taken through a tile at once. */
 #define BATCH 32

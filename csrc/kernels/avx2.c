@@ -1,5 +1,5 @@
 /* x86-64 with AVX2, FMA and F16C. */
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 #if defined(__x86_64__)
 

@@ -1,5 +1,5 @@
 /* AArch64 with the dot-product extension. */
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 #if defined(__aarch64__)
 

@@ -1,5 +1,5 @@
 /* Cluster compute: lists a batch's records, shares them among threads, and adds up their sums. */
-#include "ffn.h"
+#include "ffn/ffn.h"
 
 #include <string.h>
 

@@ -5,7 +5,7 @@
  *   PT_WINDOW   the number of uses in the last `window` tokens
  *
  * A cluster keeps its score while it is out of the cache. */
-#include "cache.h"
+#include "io/cache.h"
 
 #include <math.h>
 #include <stdlib.h>

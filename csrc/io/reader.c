@@ -1,11 +1,11 @@
-#include "reader.h"
+#include "io/reader.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cache.h"
+#include "io/cache.h"
 #include "os.h"
 #include "timeline.h"
 

@@ -2,7 +2,7 @@
 #ifndef PT_FFN_H
 #define PT_FFN_H
 
-#include "matrix.h"
+#include "kernels/matrix.h"
 
 typedef struct {
     const uint8_t *data;

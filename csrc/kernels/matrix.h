@@ -7,6 +7,9 @@
 /* The most tokens in a batch. */
 #define PT_MAX_TOKENS 256
 
+/* Rows, with the padding that fills their last panel. */
+static inline size_t pt_padded(size_t rows) { return (rows + PT_PANEL - 1) / PT_PANEL * PT_PANEL; }
+
 /* Bytes of scratch for `tokens` inputs of `cols` columns. */
 size_t pt_multiply_bytes(size_t cols, size_t tokens);
 

@@ -14,8 +14,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "../kernels.h"
-#include "../os.h"
+#include "kernels/kernels.h"
+#include "os.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -28,15 +28,10 @@ typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
 
 /* These call function(type, ...) with the type as a constant, so that each gets its own loop. */
-#define TYPE_CASE(type, function, ...) case type: function(type, __VA_ARGS__); break;
-#define ROW_CASES(...) \
-    TYPE_CASE(PT_F16, __VA_ARGS__) TYPE_CASE(PT_Q8_0, __VA_ARGS__) TYPE_CASE(PT_Q4_0, __VA_ARGS__)
-#define K_CASES(...) \
-    TYPE_CASE(PT_Q4_K, __VA_ARGS__) TYPE_CASE(PT_Q5_K, __VA_ARGS__) TYPE_CASE(PT_Q6_K, __VA_ARGS__)
-#define FOR_ROW_TYPE(type, ...) switch (type) { ROW_CASES(__VA_ARGS__) default: break; }
-#define FOR_TILE_TYPE(type, ...) switch (type) { ROW_CASES(__VA_ARGS__) K_CASES(__VA_ARGS__) default: break; }
-#define FOR_TYPE(type, ...) \
-    switch (type) { ROW_CASES(__VA_ARGS__) K_CASES(__VA_ARGS__) TYPE_CASE(PT_Q2, __VA_ARGS__) }
+#define TYPE_CASE(type, cols, bytes, function, ...) case type: function(type, __VA_ARGS__); break;
+#define FOR_ROW_TYPE(type, ...) switch (type) { PT_ROW_TYPES(TYPE_CASE, __VA_ARGS__) default: break; }
+#define FOR_TILE_TYPE(type, ...) switch (type) { PT_TILE_TYPES(TYPE_CASE, __VA_ARGS__) default: break; }
+#define FOR_TYPE(type, ...) switch (type) { PT_ALL_TYPES(TYPE_CASE, __VA_ARGS__) }
 
 /* Weights are fetched this far ahead of their use. */
 #define PREFETCH_BYTES 1536

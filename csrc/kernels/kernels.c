@@ -1,5 +1,5 @@
 /* Chooses among the instruction sets at run time. */
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 #include "os.h"
 

@@ -1,8 +1,11 @@
-"""Host operations: attention, norms, the scores that selectors use, and the head."""
+"""The host interface: all of a token but its streamed experts.
+
+That is the mixers, the norms, the router and predictors, any shared experts, and the head.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,16 +13,28 @@ from numpy.typing import ArrayLike, NDArray
 from pinfer_tune.model.blocks import Matrix
 from pinfer_tune.model.spec import Activation, ModelSpec
 from pinfer_tune.model.weight_types import Floats
-from pinfer_tune.store.store import Loaded
 from pinfer_tune.system import native
+
+
+class ResidentWeights(Protocol):
+    """The tensors that stay in memory, by names such as `head` and `3.query`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def matrix(self, name: str) -> Matrix: ...
+
+    def vector(self, name: str) -> Floats: ...
+
+    def optional(self, name: str) -> Floats | None:
+        """A norm or a bias that only some models have."""
 
 
 @dataclass(frozen=True)
 class Buffers:
     """Activations, each [max_tokens, hidden]."""
 
-    state: Floats  # the residual stream
-    normed: Floats  # the state, normalised, before any layer's norm weights
+    residual: Floats
+    normed: Floats  # the residual stream, normalised, before any layer's norm weights
     ffn_inputs: Floats
     ffn_outputs: NDArray[np.float64]
 
@@ -27,8 +42,8 @@ class Buffers:
 
     @classmethod
     def allocate(cls, max_tokens: int, hidden: int) -> Self:
-        state, normed, ffn_inputs = native.allocate(np.float32, 3, max_tokens, hidden)
-        return cls(state, normed, ffn_inputs, native.allocate(np.float64, max_tokens, hidden))
+        residual, normed, ffn_inputs = native.allocate(np.float32, 3, max_tokens, hidden)
+        return cls(residual, normed, ffn_inputs, native.allocate(np.float64, max_tokens, hidden))
 
 
 class Selection:
@@ -62,7 +77,7 @@ class Norm:
     bias: Floats | None = None
 
     @classmethod
-    def of(cls, weights: Loaded, name: str) -> Self:
+    def of(cls, weights: ResidentWeights, name: str) -> Self:
         return cls(weights.optional(name), weights.optional(f"{name}_bias"))
 
 
@@ -100,37 +115,62 @@ class Prediction:
 
 
 class Picker(Protocol):
-    """Makes functions that fill one selection from the normed state, given the number of tokens."""
+    """Makes functions that fill one selection from `normed`, given the number of tokens."""
 
     def route(self, routing: Routing) -> Callable[[int], None]: ...
 
     def predict(self, prediction: Prediction, scales: Floats) -> Callable[[int], None]: ...
 
 
-class DecoderOps(Protocol):
-    """Owns the KV cache. Each call works on the first `tokens` rows of the buffers."""
+class MixerStates(Protocol):
+    """What the mixers of all layers remember of one sequence, such as its KV cache."""
 
-    def attend(self, layer: int, position: int, tokens: int) -> None:
-        """Adds attention to the state, then fills normed and ffn_inputs."""
+    def reset(self) -> None: ...
 
-    def merge(self, tokens: int) -> None:
-        """Adds ffn_outputs to the state, and zeroes them."""
+    def snapshot(self, position: int) -> object:
+        """A copy of what it holds after so many tokens, which later steps do not change."""
+
+    def restore(self, snapshot: Any, position: int) -> None: ...
+
+
+class HostDecoder(Protocol):
+    """Each call works on the first `tokens` rows of the buffers."""
+
+    def new_states(self) -> MixerStates: ...
+
+    def begin(self, tokens: int) -> None:
+        """Comes before the first layer, once the residual holds the tokens' embeddings."""
+
+    def mix(self, layer: int, states: Any, position: int, tokens: int) -> None:
+        """Adds the mixer's output to the residual, and then fills normed and ffn_inputs."""
+
+    def run_shared(self, layer: int, tokens: int) -> None:
+        """Computes the shared expert of a layer that has one, and keeps its output."""
+
+    def add_ffn(self, layer: int, tokens: int) -> None:
+        """Adds that output and ffn_outputs to the residual, and zeroes them."""
 
     def logits(self, token: int) -> Floats:
-        """[vocab]. The next call may overwrite it."""
+        """[vocab], after the last layer. The next call may overwrite it."""
 
 
 class Host(Protocol):
+    @property
+    def name(self) -> str: ...
+
     def decoder(
-        self, model: ModelSpec, weights: Loaded, buffers: Buffers, context: int
-    ) -> DecoderOps: ...
+        self,
+        model: ModelSpec,
+        weights: ResidentWeights,
+        buffers: Buffers,
+        context: int,
+        threads: int,
+    ) -> HostDecoder: ...
 
-    def picker(self, normed: Floats, selection: Selection, *, ranked: bool) -> Picker:
+    def decoder_bytes(self, model: ModelSpec, context: int, max_tokens: int, threads: int) -> int:
+        """The most that a decoder uses beside the weights, the buffers and the mixers' states."""
+
+    def picker(self, normed: Floats, selection: Selection, threads: int, *, ranked: bool) -> Picker:
         """`ranked` lists the best units first."""
-
-    def kv_bytes(self, model: ModelSpec, context: int) -> int: ...
-
-    def scratch_bytes(self, model: ModelSpec, context: int, max_tokens: int) -> int:
-        """The most that the decoder uses beside the KV cache."""
 
     def picker_bytes(self, units: int, hidden: int, max_tokens: int) -> int: ...

@@ -46,15 +46,22 @@ typedef struct {
     int32_t offsets[8];
 } pt_group;
 
-static inline bool pt_is_k(pt_type type) { return type >= PT_Q4_K && type <= PT_Q6_K; }
+/* The weight types, as X(type, a block's columns, a block's bytes in one row, ...). They are
+ * grouped by the kernels that they have, and model/weight_types.py lists the same. */
+#define PT_ROW_TYPES(X, ...) /* all kernels */ \
+    X(PT_F16, 32, 64, __VA_ARGS__) X(PT_Q8_0, 32, 34, __VA_ARGS__) X(PT_Q4_0, 32, 18, __VA_ARGS__)
+#define PT_TILE_TYPES(X, ...) /* product and accumulate */ PT_ROW_TYPES(X, __VA_ARGS__) \
+    X(PT_Q4_K, 256, 144, __VA_ARGS__) X(PT_Q5_K, 256, 176, __VA_ARGS__) X(PT_Q6_K, 256, 210, __VA_ARGS__)
+#define PT_ALL_TYPES(X, ...) /* product */ PT_TILE_TYPES(X, __VA_ARGS__) X(PT_Q2, 32, 10, __VA_ARGS__)
 
-static inline size_t pt_block_cols(pt_type type) { return pt_is_k(type) ? PT_GROUP : PT_BLOCK; }
+#define PT_BLOCK_ENTRY(type, cols, bytes, unused) [type] = {cols, bytes},
+static const struct { uint16_t cols, bytes; } pt_blocks[] = {PT_ALL_TYPES(PT_BLOCK_ENTRY, 0)};
 
-static inline size_t pt_block_bytes(pt_type type) {
-    static const uint8_t of_a_row[] = {[PT_F16] = 64,   [PT_Q8_0] = 34,  [PT_Q4_0] = 18, [PT_Q2] = 10,
-                                       [PT_Q4_K] = 144, [PT_Q5_K] = 176, [PT_Q6_K] = 210};
-    return PT_PANEL * (size_t)of_a_row[type];
-}
+static inline size_t pt_block_cols(pt_type type) { return pt_blocks[type].cols; }
+
+static inline size_t pt_block_bytes(pt_type type) { return PT_PANEL * (size_t)pt_blocks[type].bytes; }
+
+static inline bool pt_is_k(pt_type type) { return pt_block_cols(type) == PT_GROUP; }
 
 static inline size_t pt_panel_bytes(pt_type type, size_t cols) {
     return (cols + pt_block_cols(type) - 1) / pt_block_cols(type) * pt_block_bytes(type);

@@ -4,7 +4,7 @@
  * scattered, so the processor cannot guess them: each group of rows fetches later ones. */
 #include <math.h>
 
-#include "ffn.h"
+#include "ffn/ffn.h"
 #include "os.h"
 
 #define LONGEST_RUN 64

@@ -1,5 +1,5 @@
 /* Any AArch64 processor. */
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 #if defined(__aarch64__)
 

@@ -1,0 +1,74 @@
+"""Qwen1.5-MoE and Qwen2-MoE: a gated shared expert beside the routed ones, and any dense layers."""
+
+from dataclasses import dataclass, replace
+
+from pinfer_tune.plugin import (
+    Count,
+    Family,
+    Ffn,
+    GgufFormat,
+    ModelSpec,
+    Settings,
+    Size,
+    common_defaults,
+    validate,
+)
+
+_DEFAULTS = common_defaults(vocab=151936, hidden=2048, neurons=1408, layers=24, heads=16) | {
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 32768,
+    "num_local_experts": 60,
+    "num_experts_per_tok": 4,
+    "norm_topk_prob": False,
+    "qkv_bias": True,
+    "dense_size": 5632,
+    "shared_expert_intermediate_size": 5632,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+
+
+@dataclass(frozen=True)
+class _Own:
+    qkv_bias: bool
+    dense_size: Size
+    shared_expert_intermediate_size: Size | None  # a GGUF without one means the dense size
+    decoder_sparse_step: Count
+    mlp_only_layers: list[int] | None
+
+
+def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
+    own = validate(_Own, settings)
+    shared = own.shared_expert_intermediate_size or own.dense_size
+    model = model.with_ffns(shared_neurons=shared, shared_output_gate=True)
+    layers = list(model.with_mixers(qkv_bias=own.qkv_bias).layers)
+    for index, layer in enumerate(layers):
+        if index in (own.mlp_only_layers or ()) or (index + 1) % own.decoder_sparse_step:
+            layers[index] = replace(layer, ffn=Ffn(own.dense_size))
+    return replace(model, layers=tuple(layers))
+
+
+FAMILIES = [
+    Family(
+        "qwen2_moe",
+        _DEFAULTS,
+        _adapt,
+        GgufFormat(
+            "qwen2moe",
+            settings={
+                "feed_forward_length": "dense_size",
+                "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+            },
+            defaults={"shared_expert_intermediate_size": None},
+            renormalise=False,
+        ),
+        renamed={
+            "intermediate_size": "moe_intermediate_size",
+            "dense_size": "intermediate_size",
+            "num_local_experts": "num_experts",
+        },
+        only={"use_sliding_window": False},
+        tokenizer_class="Qwen2Tokenizer",
+        stop_token=None,
+    )
+]
