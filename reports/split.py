@@ -32,7 +32,9 @@ class Pair:
 
     def __init__(self, store: Any, cpu_s: float, card_s: float) -> None:
         self.cpu, self.card = PacedCpu(cpu_s), PacedCard(card_s)
-        plugin = registry.Plugin("made_up", "tests", {b.name: b for b in (self.cpu, self.card)})
+        plugin = registry.Plugin(
+            "made_up", "tests", {"backends": {b.name: b for b in (self.cpu, self.card)}}
+        )
         with patch.object(registry, "plugins", return_value=[*registry.plugins(), plugin]):
             self.engine = engine_for(store, self.cpu.name, threads=1, **SHARED)
 

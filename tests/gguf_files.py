@@ -122,7 +122,7 @@ def _written(writer, folder):
 
 
 def write_state(path, architecture, folder, state, keys):
-    """A GGUF of a torch model's tensors, under the names that the format's own library gives them."""
+    """A GGUF of a torch model's tensors, under the names that the gguf library gives them."""
     config = json.loads((folder / "config.json").read_text())
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     writer = gguf.GGUFWriter(path, architecture)

@@ -124,7 +124,8 @@ def save_random(folder, kind, changes, dtype=torch.float32):
     )
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
-            torch.nn.init.uniform_(weight, *(-0.5, 0.5) if name.endswith("bias") else (0.5, 1.5))
+            is_added = name.endswith("bias") or kind.startswith("gemma")  # its norms add 1
+            torch.nn.init.uniform_(weight, *(-0.5, 0.5) if is_added else (0.5, 1.5))
     model.to(dtype).save_pretrained(folder, max_shard_size="150KB")
     write_tokenizer(folder)
     return load_theirs(folder)

@@ -31,6 +31,7 @@ from pinfer_tune.targets.engine.seeds import Modelled, screen
 
 CASES = {
     "experts": ({"kind": "mixtral"}, {}),
+    "dense layers among routed ones": ({"kind": "qwen2_moe", "mlp_only_layers": [0, 3]}, {}),
     "neurons in frequency order": ({"hidden_act": "relu"}, {"selector": "gate_first"}),
     "a predictor in some layers": (
         {"hidden_act": "relu"},

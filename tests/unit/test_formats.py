@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,6 @@ from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.results.tuned import RuntimeTuned, find_any_tuned
 from pinfer_tune.results.written import WrittenFiles
-from pinfer_tune.search.driver import result_of
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
 from pinfer_tune.system.progress import Reporter
@@ -37,7 +37,7 @@ def as_stored(tuned):
 
 
 def test_there_is_a_sample_of_each_kind():
-    kinds = {"tile", "neuron", "gguf", "predictor", "threshold", "lossy"}
+    kinds = {"tile", "neuron", "gguf", "predictor", "threshold", "lossy", "unlike", "windows"}
     assert {sample.name for sample in SAMPLES} == kinds
 
 
@@ -53,6 +53,21 @@ def test_a_stored_config_store_and_profile_give_their_recorded_logits(sample, tm
     assert len(profile.trace(deployed.prepared.store).units(token=5, layer=0, ahead=ahead)) > 0
     logits = all_outputs(open_engine(deployed.spec), profile.evaluation()[:4])
     assert relative_error(logits, np.load(sample / "logits.npy")) < 2e-2
+
+
+@pytest.mark.parametrize(
+    "path", sorted(TESTS.glob("formats/*/*/counters.json")), ids=lambda p: p.parent.name
+)
+def test_a_sample_streams_with_the_counters_that_its_release_recorded(path, tmp_path):
+    sample = shutil.copytree(path.parent, tmp_path / "sample")
+    spec = deployment(str(sample), Setup(store_dir=sample), Reporter()).spec
+    tokens = Profile(spec.profile).evaluation()
+    for recorded in json.loads(path.read_text()):
+        engine = open_engine(replace(spec, params=spec.params.model_copy(update=recorded["knobs"])))
+        engine.prefill(tokens[:8])
+        for token in tokens[8:24]:
+            engine.decode(token)
+        assert asdict(engine.counters()) == recorded["counters"]
 
 
 def test_a_stored_source_loss_and_result_are_read_without_the_model(tmp_path):
@@ -94,7 +109,7 @@ def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
         )
     with Database.of(None, tmp_path).open() as storage:
         (study,) = Study.every(storage, lambda about: Params)
-        trials, tuned = study.trials(), result_of(study)
+        trials, tuned = study.trials(), study.result()
     assert as_stored(tuned) == result
     found = [trial.measured.model_dump(mode="json", exclude_unset=True) for trial in trials]
     assert found == [one["measured"] for one in results]

@@ -16,7 +16,7 @@ from pinfer_tune.cost.rates import Compute
 from pinfer_tune.cost.split import Planner
 from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.options import Knobs
+from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.engine.accelerator import scheduler
 from pinfer_tune.engine.accelerator.lane import Lane
 from pinfer_tune.engine.accelerator.placement import Offload, Placement
@@ -72,7 +72,9 @@ def clock(monkeypatch):
 @pytest.fixture
 def install(monkeypatch):
     def install(*backends):
-        plugin = registry.Plugin("made_up", "tests", {one.name: one for one in backends})
+        plugin = registry.Plugin(
+            "made_up", "tests", {"backends": {one.name: one for one in backends}}
+        )
         monkeypatch.setattr(registry, "plugins", lambda found=registry.plugins(): [*found, plugin])  # noqa: B008
         return backends
 
@@ -145,7 +147,7 @@ def test_an_accelerator_whose_calls_cost_too_much_is_dropped_and_taken_back(stor
     assert_near_ideal(*steps[-1], cpu.neuron_s, card.neuron_s)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "qwen2_moe"])
 @pytest.mark.parametrize(
     "knobs",
     [
@@ -288,7 +290,7 @@ def test_the_search_varies_what_an_accelerator_holds_and_shares(store, install):
     fitter = Fitter(MemoryModel(store.packing, registry.backend("native"), 64, 0), ALL, counts)
     fitter = fitter.offloading({"card": Offload(card.processor(), ALL, 0)})
     default = make_params(accelerator="card", vram_size=records // 4)
-    space = SplitSpace(fitter, Knobs(), default, streams=True, prompts=False)
+    space = SplitSpace(fitter, RequestedKnobs(), default, streams=True, prompts=False)
 
     def at(vram_share, shared_share):
         point = Point({"vram_share": vram_share, "shared_share": shared_share})
@@ -307,7 +309,7 @@ def test_an_accelerator_holds_a_cluster_however_little_memory_is_free(store, ins
     cluster_bytes = store.packing.record_bytes // LAYERS // 2
     for free_bytes in (0, cluster_bytes // 2, 2 * cluster_bytes):
         tight = fitter.within(fitter.memory.plan(params).total_bytes + free_bytes)
-        space = SplitSpace(tight, Knobs(), params, streams=True, prompts=False)
+        space = SplitSpace(tight, RequestedKnobs(), params, streams=True, prompts=False)
         searched = space.suggest(Point({"vram_share": 0}), params)
         assert min(searched.vram_size, tight.offloaded(params, {}).vram_size) >= cluster_bytes
 

@@ -16,6 +16,7 @@ from support import all_outputs, cli, engine_for, make_checkpoint, pack, relativ
 from pinfer_tune import InputError
 from pinfer_tune.cli.cache import cache
 from pinfer_tune.hooks import registry
+from pinfer_tune.store import store as stores
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.packer import ensure_store
 from pinfer_tune.store.repair import open_store

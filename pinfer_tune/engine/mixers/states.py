@@ -24,7 +24,7 @@ class ArrayStates:
         parts = np.split(memory, np.cumsum(sizes[:-1], dtype=int))
         self._mixers = mixers
         self.layers = [mixer.state_in(part) for mixer, part in zip(mixers, parts, strict=False)]
-        self.pointers = [native.pointer(state) for state in self.layers]
+        self.pointers = [native.ffi.cast("void *", state.ctypes.data) for state in self.layers]
 
     def _filled(self, position: int) -> list[NDArray[Any]]:
         pairs = zip(self._mixers, self.layers, strict=True)
