@@ -1,4 +1,4 @@
-"""What a plugin imports to offer a backend, a host, a model family, a selector or an exporter."""
+"""What a plugin imports to offer a backend, a model family, a selector or an exporter."""
 
 from pinfer_tune.hooks.backend import (
     SLOTS,
@@ -11,7 +11,6 @@ from pinfer_tune.hooks.backend import (
     Task,
 )
 from pinfer_tune.hooks.family import Family, GgufFormat, Settings, common_defaults
-from pinfer_tune.hooks.host import Host
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.hooks.selector import Predictor, Stage, Threshold
 from pinfer_tune.model.attention import Attention
@@ -38,7 +37,6 @@ __all__ = [
     "Family",
     "Ffn",
     "GgufFormat",
-    "Host",
     "InputError",
     "LayerSpec",
     "Layout",

@@ -70,7 +70,10 @@ def check_gguf(file: Gguf, context: int) -> None:
     except InputError:
         return  # llama.cpp runs many models that our engine does not
     read = with_config(file, header)
-    _check_architecture(name, adapted(file, read.llama, read.settings), context)
+    _check_architecture(name, model := adapted(file, read.llama, read.settings), context)
+    if model != adapted(file, read.llama, header.settings):
+        changed = [key for key, value in read.settings.items() if value != header.settings[key]]
+        raise _refusal(name, f"{' or '.join(changed)} in the config beside it")
     _check_yarn(name, read.llama, read.rope, has_factor=header.rope.factor != 1)
 
 
