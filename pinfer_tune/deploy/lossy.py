@@ -123,11 +123,11 @@ def sparsity_dials(
     """How much a layer matters depends on the model, so one selector measures it for all."""
     first, prepared = next(iter(by_selector.items()))
     model = prepared.store.architecture
-    weights: Doubles = np.full(model.layers, 1 / model.layers)
+    weights: Doubles = np.full(len(model.layers), 1 / len(model.layers))
     if model.transformer:
         meter = LossMeter(prepared, {}, reporter)
         weights = np.array(meter.remembered(partial(_sensitivities, meter, first), "sensitivities"))
-    exempt = LossMeter(prepared, fixed, reporter).params({}).exempt(model.layers)
+    exempt = LossMeter(prepared, fixed, reporter).params({}).exempt(len(model.layers))
     least_recall = _LEAST_RECALL if model.rectified else 0
     return {
         name: SparsityDial(name, Calibration(path).curves(), weights, exempt, least_recall)
@@ -137,7 +137,7 @@ def sparsity_dials(
 
 
 def _slack_shares(meter: LossMeter) -> list[float]:
-    layers = meter.prepared.store.architecture.layers
+    layers = len(meter.prepared.store.architecture.layers)
     with meter.reporter.task("Weighing the layers") as update, meter.losses(_PROBE_TOKENS) as loss:
         return [float(one) for one in slack_shares(layers, loss, update)]
 
@@ -195,7 +195,6 @@ def fit_option(name: str, meter: LossMeter, dial: Dial, budget: float) -> LossyO
 
 def _ffn_share(packing: Packing) -> float:
     """Of the bytes that a dense token goes through."""
-    model = packing.model
     ffn = packing.active_record_bytes
     others = [t.size_bytes for name, t in packing.resident("dense").items() if name != "inputs"]
     return ffn / (ffn + sum(others))

@@ -28,7 +28,7 @@ from pinfer_tune.plugin import Layout
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.system.errors import OutOfMemoryError, RunError
 from pinfer_tune.system.units import MIB
-from pinfer_tune.targets.engine.split_space import SplitSpace
+from pinfer_tune.targets.engine.space import SplitSpace
 
 ALL = 1 << 30
 NEURONS, LAYERS = 4096, 4

@@ -9,7 +9,7 @@ from support import all_outputs, engine_for, make_checkpoint, make_params, pack,
 
 from pinfer_tune import Setup
 from pinfer_tune.deploy import prepare
-from pinfer_tune.deploy.calibrating import calibrated
+from pinfer_tune.deploy.lossy import calibrated
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.calibration import Curves
