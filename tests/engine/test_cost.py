@@ -2,11 +2,9 @@
 
 import random
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-from pinfer_tune.search.request import Request
 from support import cli, cli_json, make_checkpoint, make_params, refusal
 
 from pinfer_tune import InputError, Setup
@@ -17,16 +15,16 @@ from pinfer_tune.cost.replay import replay
 from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.prepare import with_trace
-from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.bandwidth import READ_SIZES
 from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
+from pinfer_tune.results.objective import Objective
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB
-from pinfer_tune.targets.engine.build import build_problem
+from pinfer_tune.targets.engine.build import build_target
 from pinfer_tune.targets.engine.seeds import Modelled, screen
 
 CASES = {
@@ -124,10 +122,8 @@ def test_a_model_that_is_wrong_about_threads_does_not_choose_them_for_every_seed
     monkeypatch.setattr("pinfer_tune.deploy.budget.usable_cores", lambda: 2)
     monkeypatch.setattr(Modelled, "rate", lambda _, params: 100 / params.threads)
     setup = Setup(quant="f16", max_kl=0, knobs={"hot_neuron_threshold": 0.3})
-    problem, _ = build_problem(
-        Request(str(streaming[0]), Path()), setup, read_texts(None), Reporter()
-    )
-    threads = [seed["threads"] for seed in screen(problem, 50, 2, 0).seeds]
+    target = build_target(str(streaming[0]), setup, Objective(), Reporter())
+    threads = [seed["threads"] for seed in screen(target.variants, 50, 2, 0).seeds]
     assert threads[:4] == [1, 2, 1, 2]
 
 
