@@ -143,7 +143,7 @@ class Trials:
         trace = Profile(prepared.profile).trace(prepared.store).first(48)
         for params in self._sample()[:REPLAYED]:
             engine, size = open_engine(prepared.spec(params)), params.cluster_size
-            list(engine.read(prepared.evaluation()[1][:48], step=1))
+            list(engine.read(prepared.evaluation()[1][:48], "decode"))
             work = replay(trace, fitter.memory.clustering(size), fitter.ranking(size), params)
             equal.append(work.counters() == engine.counters())
             del engine

@@ -1,6 +1,6 @@
 /* One layer's clusters in three launches: activate, project down, and add up the slices.
  *
- * OpenCL 1.2, with no extension. The records are the store's own (csrc/kernels.h), so nothing is
+ * OpenCL 1.2, with no extension. The records are the store's own (csrc/kernels/kernels.h), so nothing is
  * repacked. They are read in *pieces* of 32 bytes, each holding COLS columns of 8 lanes. In a tile
  * the lanes are a panel's rows; in a neuron record they are 8 places in the one row, and the host
  * orders the inputs and outputs to match. Neighbouring work-items read neighbouring pieces.

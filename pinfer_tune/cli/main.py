@@ -9,7 +9,6 @@ from typing import NoReturn
 
 import click
 
-from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.passwords import without_passwords
 from pinfer_tune.system.progress import printable
@@ -46,11 +45,6 @@ def cli() -> None:
     """Tune and run language models that are larger than the device's memory."""
     # The command is imported by now. Searching its modules for garbage at exit would take 0.1 s.
     gc.freeze()
-
-
-if worker.is_worker:  # measure/probe.py imports this module to measure what these commands hold
-    for _name in ("generate", "bench", "serve"):
-        cli.commands[_name]
 
 
 def _fail(message: object, code: int) -> NoReturn:

@@ -33,7 +33,7 @@ def store(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def reference_logits(store):
     """Computed once for both accelerators, since the reference backend is slow."""
-    tokens = Tokenizer.of(store).encode(TEXT)
+    tokens = store.load_tokenizer().encode(TEXT)
     reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
     return all_outputs(reference, tokens, len(tokens))
 
@@ -69,7 +69,7 @@ def split_engine(store, accelerator, folder):
     """A random quarter of the clusters is the accelerator's alone, and a quarter is on storage."""
     model, profile = store.architecture, Profile(folder / "profile.npz")
     counts = np.random.default_rng(0).integers(
-        900, 1000, (model.layers, model.experts, model.neurons), np.uint32
+        900, 1000, (len(model.layers), model.main_ffn.experts, model.main_ffn.neurons), np.uint32
     )
     profile.write(store.manifest.weights, counts, dense_trace(store.packing), [0])
     size = registry.accelerator(accelerator).neuron_bytes(store.layout) * counts.size
@@ -86,8 +86,8 @@ def test_a_split_model_agrees_with_the_reference(store, reference_logits, accele
     tokens, calls = store.load_tokenizer().encode(TEXT), []
     engine, quant = split_engine(store, accelerator, tmp_path), store.layout.quant
 
-    def compare(layer, count):
-        task = engine.ffn.layers[layer].task
+    def compare(layer, step):
+        task, count = engine.ffn.layers[layer].task, len(step.tokens)
         records = layer_records(store, layer)
         exact = by_the_reference(store.layout, records, task)
         calls.append(np.stack([task.outputs[:count], exact]))
@@ -97,9 +97,10 @@ def test_a_split_model_agrees_with_the_reference(store, reference_logits, accele
             assert error < 1.1 * relative_error(with_rounding(store.layout, records, task), exact)
 
     engine.ffn.after_layer = compare
-    for some in (tokens[:-2], tokens[-2:-1], tokens[-1:]):  # a prompt, and then decoding
-        engine.feed(some)
-    totals, layers = engine.ffn.scheduler.totals, store.architecture.layers
+    engine.prefill(tokens[:-2])
+    for token in tokens[-2:]:
+        engine.decode(token)
+    totals, layers = engine.ffn.scheduler.totals, len(store.architecture.layers)
     of_layer = max(relative_error(*np.hstack(calls[layer::layers])) for layer in range(layers))
     of_call = max(relative_error(*call) for call in calls)
     print(f"largest error of a layer: {of_layer:.3g} over the text, {of_call:.3g} in one call")
@@ -107,7 +108,7 @@ def test_a_split_model_agrees_with_the_reference(store, reference_logits, accele
     assert of_layer <= TOLERANCE[quant]
     assert 0.15 < totals.device_neurons / totals.neurons < 0.35
 
-    engine.ffn.after_layer, engine.position = None, 0
+    engine.ffn.after_layer = None
     found, expected = all_outputs(engine, tokens, len(tokens)), reference_logits
     divergence = np.mean(list(map(kl_divergence, expected, found)))
     print(f"logits' error: {relative_error(found, expected):.2g}, mean KL: {divergence:.2g}")
