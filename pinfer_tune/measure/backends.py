@@ -33,7 +33,7 @@ from pinfer_tune.system.units import MIB, round_up
 TRUSTED = ("native", "reference")  # the test suite vouches for these on any device
 
 _RACE_NEURONS, _RACE_CALLS = 256, 5
-_LOOKING_S, _CHECKING_S = 60, 300
+_SURVEY_TIMEOUT_S, _CHECK_TIMEOUT_S = 60, 300
 _DRIVER_MARGIN = 1.1  # a compiler's peak differs a little from one kernel to the next
 
 
@@ -50,7 +50,7 @@ class Sighting:
         return self.processor is not None and self.processor.kind == "cpu"
 
 
-def _sighting(name: str) -> Sighting:
+def _status_of(name: str) -> Sighting:
     backend = registry.installed(name)
     try:
         if reason := backend.unavailable():
@@ -61,20 +61,22 @@ def _sighting(name: str) -> Sighting:
         return Sighting(name, f"{type(error).__name__}: {error}", faulty=True)
 
 
-def _sightings(names: Sequence[str]) -> list[Sighting]:
-    return [_sighting(name) for name in names]
+def _statuses_of(names: Sequence[str]) -> list[Sighting]:
+    return [_status_of(name) for name in names]
 
 
 def survey(names: Sequence[str]) -> list[Sighting]:
     try:
-        return worker.call(partial(_sightings, names), _LOOKING_S) if names else []
+        return worker.call(partial(_statuses_of, names), _SURVEY_TIMEOUT_S) if names else []
     except RunError as error:
         if len(names) == 1:
             return [Sighting(names[0], f"on loading it, {error}", faulty=True)]
         return [survey([name])[0] for name in names]
 
 
-def _key(name: str, layouts: Sequence[Layout], processor: Processor | None) -> tuple[object, ...]:
+def _memo_key(
+    name: str, layouts: Sequence[Layout], processor: Processor | None
+) -> tuple[object, ...]:
     shapes = sorted(map(repr, set(layouts)))
     device = asdict(this_device()), processor and asdict(processor)
     return name, registry.code_digest(name), sys.executable, shapes, device
@@ -94,7 +96,7 @@ def _check(name: str, layouts: Sequence[Layout]) -> str:
 
 def _in_worker(name: str, job: "partial[str]") -> str:
     try:
-        return worker.call(job, _CHECKING_S)
+        return worker.call(job, _CHECK_TIMEOUT_S)
     except RunError as error:
         if str(error).startswith("the backend "):
             raise
@@ -102,10 +104,10 @@ def _in_worker(name: str, job: "partial[str]") -> str:
 
 
 def vet(name: str, layouts: Sequence[Layout], processor: Processor | None = None) -> None:
-    """Raises RunError unless it computes this model's kind of layer rightly. A pass is kept."""
+    """Raises RunError unless the backend computes these layouts correctly. A pass is cached."""
     if name not in TRUSTED:
         job = partial(_check, name, layouts)
-        remembered(("vetted", _key(name, layouts, processor)), partial(_in_worker, name, job))
+        remembered(("vetted", _memo_key(name, layouts, processor)), partial(_in_worker, name, job))
 
 
 def _seconds_per_call(name: str, layout: Layout, neurons: int, tokens: int, threads: int) -> float:
@@ -141,12 +143,12 @@ def driver_bytes(name: str, layouts: Sequence[Layout], processor: Processor) -> 
         with TemporaryDirectory() as empty:
             return _in_worker(name, partial(_driver_bytes, name, layouts, empty))
 
-    return int(remembered(("driver", _key(name, layouts, processor)), measure))
+    return int(remembered(("driver", _memo_key(name, layouts, processor)), measure))
 
 
 def fastest_backend(packing: Packing, reporter: Reporter) -> str:
-    """Races the CPU's backends that could run this store whole, and are right."""
-    able = [
+    """Times the CPU backends that can run this whole store correctly, and names the fastest."""
+    capable = [
         name
         for name, backend in registry.backends().items()
         if not isinstance(backend, Accelerator)
@@ -154,28 +156,28 @@ def fastest_backend(packing: Packing, reporter: Reporter) -> str:
         and backend.capabilities.masks
         and not backend.capabilities.pinned_only
     ]
-    sound = [name for name in able if name in TRUSTED]
-    for found in survey([name for name in able if name not in TRUSTED]):
+    verified = [name for name in capable if name in TRUSTED]
+    for found in survey([name for name in capable if name not in TRUSTED]):
         try:
             if found.faulty:
                 raise RunError(found.unavailable)
             if not found.unavailable:
                 vet(found.name, packing.layouts)
-                sound.append(found.name)
+                verified.append(found.name)
         except RunError as error:
             reporter.note(f"Going on without {found.name}: {error}.")
-    if not sound:
+    if not verified:
         raise InputError("no backend can run this model; `pinfer-tune plugins` shows why")
 
     def seconds(name: str) -> float:
         job = partial(_seconds_per_call, name, packing.layout, _RACE_NEURONS, 1, usable_cores())
         try:
-            return job() if name in TRUSTED else worker.call(job, _CHECKING_S)
+            return job() if name in TRUSTED else worker.call(job, _CHECK_TIMEOUT_S)
         except RunError as error:
             reporter.note(f"Going on without {name}: {error}.")
             return np.inf
 
     return remembered(
-        ("fastest backend", sound, asdict(packing.layout), asdict(this_device())),
-        lambda: min(sound, key=seconds),
+        ("fastest backend", verified, asdict(packing.layout), asdict(this_device())),
+        lambda: min(verified, key=seconds),
     )

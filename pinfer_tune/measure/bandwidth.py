@@ -62,9 +62,8 @@ def storage_bytes_per_s(
         cluster_size=pages, cache_size=count * read_bytes, hot_neuron_threshold=0,
         prefetch_depth=0, io_depth=depth, threads=1, selector="dense",
     )  # fmt: skip
-    residency = Residency(
-        Clustering((layout,), pages), params, (np.full(places, -1), np.full(1, -1)), file
-    )
+    nothing_pinned = (np.full(places, -1), np.full(1, -1))
+    residency = Residency(Clustering((layout,), pages), params, nothing_pinned, file)
     wanted, picker, elapsed_s = Selection(1, places, pages), random.Random(0), 0.0
     while elapsed_s < seconds:
         wanted.list_units(picker.sample(range(0, places, 2), count))

@@ -26,7 +26,9 @@ _EXACT, _QUANTISED = 1e-3, 2e-2  # a layer's relative error at f16, and where in
 _CHECKED_NEURONS = 128
 
 
-def _blocks(rng: np.random.Generator, quant: Quant, rows: int, cols: int, size: float) -> Blocks:
+def _random_blocks(
+    rng: np.random.Generator, quant: Quant, rows: int, cols: int, size: float
+) -> Blocks:
     """Weights of about this size. A type that has no encoder gets random bits."""
     kind = WEIGHT_TYPES[quant]
     if kind.encode:
@@ -60,9 +62,9 @@ class Case:
     def records(self) -> Bytes:
         layout, rng = self.layout, np.random.default_rng(self.seed)
         shape, size = (layout.neurons, layout.hidden), layout.hidden**-0.5
-        inward = [_blocks(rng, layout.quant, *shape, size) for _ in range(1 + layout.gated)]
+        inward = [_random_blocks(rng, layout.quant, *shape, size) for _ in range(1 + layout.gated)]
         rows, cols = shape if layout.record == "neuron" else shape[::-1]
-        return layout.join(inward, _blocks(rng, layout.down_quant, rows, cols, size)).ravel()
+        return layout.join(inward, _random_blocks(rng, layout.down_quant, rows, cols, size)).ravel()
 
     def task(self, max_tokens: int | None = None) -> Task:
         """Its rows past `tokens` hold numbers too, which a backend must leave alone."""
@@ -117,10 +119,8 @@ class Case:
         rng, task = np.random.default_rng(seed), self.task()
         if not isinstance(backend, Accelerator):
             task.activations = np.zeros((self.tokens, self.layout.neurons), np.float32)
-        compute, clusters = (
-            backend.open(self.layout, self.tokens, threads),
-            self.clusters(cluster_size),
-        )
+        compute = backend.open(self.layout, self.tokens, threads)
+        clusters = self.clusters(cluster_size)
         pinned = rng.random(len(clusters)) < (1 if backend.capabilities.pinned_only else 0.5)
         clusters[pinned, 0] = compute.pin(self.records.copy())
         for batch in np.array_split(rng.permutation(clusters), rng.integers(1, 5)):
@@ -144,7 +144,7 @@ class Case:
 
 
 def spot_check(backend: Backend, layout: Layout, threads: int) -> str | None:
-    """The first fault in a token, a batch and thresholds, on a few neurons of a model's kind."""
+    """Tries one token, a batch and thresholds on a small layer, and describes the first fault."""
     able, neurons = backend.capabilities, round_up(_CHECKED_NEURONS, layout.record_neurons)
     small = replace(layout, experts=min(layout.experts, 2), expert_neurons=neurons)
     batch = Case(small, 5, 0.5 if able.masks else None, biases=able.biases)

@@ -37,7 +37,7 @@ def _limits(root: Path) -> Iterator[tuple[Path, int]]:
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
-    """What the system holds this process and its children to."""
+    """The lowest memory limit that a cgroup sets on this process and its children."""
     return min((limit for _, limit in _limits(root)), default=None)
 
 

@@ -19,9 +19,9 @@ from pinfer_tune.model.weight_types import BLOCK, Bytes, Floats, Quant
 from pinfer_tune.system import native
 
 Step = Callable[[], int]  # does one call on the next layer, and returns the bytes that it used
+_Mask = tuple[int, float]  # a cluster size, and the share of the clusters that are kept
 
-# Record, then the cluster size and density of each mask. The first mask is the dense one.
-_FFN_CASES: dict[Record, tuple[tuple[int, float], ...]] = {
+_FFN_MASKS: dict[Record, tuple[_Mask, ...]] = {  # the first of each is the dense one
     "tile": ((BLOCK, 1), (BLOCK, 0.5), (BLOCK, 0.1), (512, 0.25)),
     "neuron": ((1, 1), (1, 0.5), (1, 0.1), (8, 0.1)),
 }
@@ -49,9 +49,8 @@ class KernelResult:
 
 
 def noise(*shape: int) -> Floats:
-    return np.random.default_rng(0).standard_normal(shape, np.float32) / np.float32(
-        shape[-1] ** 0.5
-    )
+    values: Floats = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return values / np.float32(shape[-1] ** 0.5)
 
 
 def _layers(memory: Bytes, pattern: Bytes, layer_bytes: int) -> Bytes:
@@ -68,9 +67,8 @@ def row_products(backend: Backend, quant: Quant, shape: Shape, memory: Bytes, th
     picker = registry.host_of(backend).picker(x, selection, threads, ranked=False)
     biases, scales = np.zeros(shape.neurons, np.float32), np.ones((1, 1), np.float32)
     matrices = (Matrix(data, quant, shape.neurons, shape.hidden) for data in layers)
-    turns = cycle(
-        [picker.predict(Prediction([m], Norm(), "relu", biases), scales) for m in matrices]
-    )
+    predictions = (Prediction([matrix], Norm(), "relu", biases) for matrix in matrices)
+    turns = cycle([picker.predict(prediction, scales) for prediction in predictions])
 
     def step() -> int:
         next(turns)(1)
@@ -86,16 +84,14 @@ def ffn_layout(quant: Quant, record: Record, shape: Shape) -> Layout:
 class FfnLayers:
     def __init__(self, backend: Backend, layout: Layout, memory: Bytes, threads: int) -> None:
         self._layout, self._compute = layout, backend.open(layout, 1, threads)
-        layers = _layers(
-            memory, layout.pack(Neurons(*noise(3, BLOCK, layout.hidden))), layout.layer_bytes
-        )
+        pattern = layout.pack(Neurons(*noise(3, BLOCK, layout.hidden)))
+        layers = _layers(memory, pattern, layout.layer_bytes)
         self._handles = cycle([self._compute.pin(records) for records in layers])
         inputs = noise(1, layout.hidden) * np.float32(layout.hidden**0.5)
         self._mask = np.ones((1, layout.neurons), np.bool_)
         mask = self._mask if backend.capabilities.masks else None
-        self._task = Task(
-            inputs, np.ones((1, 1), np.float32), np.zeros(inputs.shape), memory[:0], mask
-        )
+        scales = np.ones((1, 1), np.float32)
+        self._task = Task(inputs, scales, np.zeros(inputs.shape), memory[:0], mask)
 
     def masked(self, cluster_size: int, density: float) -> Step:
         """Each call keeps a fresh, scattered share of the clusters."""
@@ -128,27 +124,8 @@ def speed_of(step: Step) -> tuple[float, float]:
     return size / elapsed_s, calls / elapsed_s
 
 
-def _race(
-    steps: Sequence[Step], probe: MemoryProbe, seconds: float
-) -> Iterator[tuple[float, float, Ratio, Ratio]]:
-    """For each step: its speed, the bandwidth, their ratio, and its rate over the first step's."""
-    runs: list[Callable[[], tuple[float, float]]] = [lambda: (probe.bytes_per_s(), 0)]
-    runs += [partial(speed_of, step) for step in steps]
-    results = np.array(
-        list(rounds(runs, least=2, most=200, deadline=time.monotonic() + seconds * len(steps)))
-    )
-    (bandwidth, *speeds), (_, *rates) = results.T.tolist()
-    for speed, rate in zip(speeds, rates, strict=True):
-        yield (
-            geometric_mean(speed),
-            geometric_mean(bandwidth),
-            paired_ratio(speed, bandwidth),
-            paired_ratio(rate, rates[0]),
-        )
-
-
 def held_bytes(backend: Backend, layout: Layout, memory_bytes: int) -> int:
-    """An accelerator's copies take no more than that, nor more than half of its memory."""
+    """The bytes of records whose copies fit `memory_bytes` and half an accelerator's memory."""
     if not isinstance(backend, Accelerator):
         return memory_bytes
     room = min(memory_bytes, (backend.processor().memory_bytes or 1 << 60) // 2)
@@ -165,34 +142,39 @@ def measure_kernels(
     """The results of each backend and precision. Every case takes about `seconds`."""
     memory = native.allocate(np.uint8, memory_bytes)
     probe = MemoryProbe(memory, threads)
+
+    def race(
+        backend: Backend, quant: Quant, kernel: str, steps: dict[_Mask, Step]
+    ) -> Iterator[KernelResult]:
+        """Times the steps and the memory's bandwidth in turns. The first step is the dense one."""
+        runs: list[Callable[[], tuple[float, float]]] = [lambda: (probe.bytes_per_s(), 0)]
+        runs += [partial(speed_of, step) for step in steps.values()]
+        deadline = time.monotonic() + seconds * len(steps)
+        results = np.array(list(rounds(runs, least=2, most=200, deadline=deadline)))
+        (bandwidth, *speeds), (_, *rates) = results.T.tolist()
+        for (cluster_size, density), speed, rate in zip(steps, speeds, rates, strict=True):
+            yield KernelResult(
+                backend=backend.name,
+                quant=quant,
+                kernel=kernel,
+                cluster_size=cluster_size if density < 1 else None,
+                density=density,
+                bytes_per_s=geometric_mean(speed),
+                bandwidth_bytes_per_s=geometric_mean(bandwidth),
+                share=paired_ratio(speed, bandwidth),
+                over_dense=paired_ratio(rate, rates[0]) if density < 1 else None,
+            )
+
     for backend, quant in targets:
-        results, beside = [], isinstance(backend, Accelerator)
-        if not beside:  # these are the host's
+        results, is_accelerator = list[KernelResult](), isinstance(backend, Accelerator)
+        if not is_accelerator:  # row products are the host's work
             step = row_products(backend, quant, shape, memory, threads)
-            speed, bandwidth, share, _ = next(_race([step], probe, seconds))
-            figures = (speed, bandwidth, share, None)
-            results.append(KernelResult(backend.name, quant, "row products", None, 1, *figures))
+            results += race(backend, quant, "row products", {(1, 1): step})
         for record in backend.capabilities.records:
-            layout, cases = ffn_layout(quant, record, shape), _FFN_CASES[record]
+            layout = ffn_layout(quant, record, shape)
             held = memory[: held_bytes(backend, layout, memory_bytes)]
-            layers = FfnLayers(backend, layout, held, 0 if beside else threads)
-            raced = _race([layers.masked(*case) for case in cases], probe, seconds)
-            for (size, density), (speed, bandwidth, share, over_dense) in zip(
-                cases, raced, strict=True
-            ):
-                masked = density < 1
-                results.append(
-                    KernelResult(
-                        backend.name,
-                        quant,
-                        f"FFN, {record}",
-                        size if masked else None,
-                        density,
-                        speed,
-                        bandwidth,
-                        share,
-                        over_dense if masked else None,
-                    )
-                )
-            del layers, raced  # an accelerator's copies
+            layers = FfnLayers(backend, layout, held, 0 if is_accelerator else threads)
+            steps = {mask: layers.masked(*mask) for mask in _FFN_MASKS[record]}
+            results += race(backend, quant, f"FFN, {record}", steps)
+            del layers, steps  # this frees an accelerator's copies
         yield results

@@ -45,13 +45,7 @@ def process_footprint(tokenizer: Path | None) -> tuple[int, int]:
     """
     libraries = [version(name) for name in ("numpy", "pydantic", "tokenizers")]
     packages = [plugin.package for plugin in registry.plugins()]
-    key = (
-        "footprint",
-        sys.executable,
-        sys.version,
-        libraries,
-        packages,
-        tokenizer and file_digest(tokenizer),
-    )
+    installation = (sys.executable, sys.version, libraries, packages)
+    key = ("footprint", *installation, tokenizer and file_digest(tokenizer))
     held, peak = remembered(key, lambda: worker.call(partial(_footprint, tokenizer))).split()
     return int(held), int(peak)

@@ -31,18 +31,17 @@ class PruningResult:
 
 
 def _pattern(side: Side, shape: Shape, sparsity: float) -> Pruned:
-    """Pruned at random. A few rows are repeated, which changes no timing."""
+    """A matrix that is pruned at random. A few rows are repeated, which changes no timing."""
     cols, repeats = round_up(shape.hidden, side), shape.neurons // BLOCK
     kept = np.random.default_rng(0).random((BLOCK // side, cols // side)) >= sparsity
     few = Pruned.of(noise(BLOCK, cols) * kept.repeat(side, 0).repeat(side, 1), side)
     starts = np.cumsum([0, *np.tile(np.diff(few.starts), repeats)]).astype(np.uint32)
-    return Pruned(
-        side, cols, starts, np.tile(few.columns, repeats), np.tile(few.values, (repeats, 1, 1))
-    )
+    columns, values = np.tile(few.columns, repeats), np.tile(few.values, (repeats, 1, 1))
+    return Pruned(side, cols, starts, columns, values)
 
 
 def _copies(matrix: Pruned, memory: Bytes) -> Iterator[Pruned]:
-    """As many as the memory holds, so that none stays in the processor's cache."""
+    """Makes as many copies as the memory holds, so that none stays in the processor's cache."""
     cut = matrix.values.nbytes
     size = round_up(cut + matrix.columns.nbytes + 1, 64)
     if size > len(memory):
@@ -66,7 +65,7 @@ def _products(backend: PrunedBackend, matrix: Pruned, memory: Bytes, threads: in
 
 
 def break_even(sparsities: Sequence[float], gains: Sequence[float]) -> float | None:
-    """Where the gain passes 1 for good. Time falls in a straight line with sparsity."""
+    """The sparsity above which the gain stays over 1, taking time as linear in sparsity."""
     if gains[-1] < 1:
         return None
     for (low, slower), (high, faster) in reversed([*pairwise(zip(sparsities, gains, strict=True))]):
@@ -78,13 +77,11 @@ def break_even(sparsities: Sequence[float], gains: Sequence[float]) -> float | N
 def measure_pruning(
     backend: Backend, shape: Shape, memory_bytes: int, threads: int, seconds: float
 ) -> Iterator[PruningResult]:
-    """Nothing, for a backend without these kernels. Every sparsity takes about `seconds`."""
+    """Yields nothing for a backend without these kernels. Each sparsity takes about `seconds`."""
     if not isinstance(backend, PrunedBackend):
         return
-    least = matrix_bytes("f16", shape.neurons, shape.hidden)
-    for_dense, for_pruned = native.allocate(
-        np.uint8, 2, round_up(max(memory_bytes // 2, least), 64)
-    )
+    half_bytes = max(memory_bytes // 2, matrix_bytes("f16", shape.neurons, shape.hidden))
+    for_dense, for_pruned = native.allocate(np.uint8, 2, round_up(half_bytes, 64))
     dense = partial(speed_of, row_products(backend, "f16", shape, for_dense, threads))
     for name, side in _FORMATS.items():
         gains = []

@@ -79,7 +79,7 @@ def _mean_layer_error(reference: Floats, found: Floats) -> float:
     return float((np.linalg.norm(found - reference, axis=1) / sizes).mean())
 
 
-def _of_logits(pairs: Iterator[tuple[Floats, Floats]], tokens: Sequence[int]) -> Quality:
+def _compare_logits(pairs: Iterator[tuple[Floats, Floats]], tokens: Sequence[int]) -> Quality:
     divergences, agreed, surprises = [], [], []
     for following, pair in enumerate(pairs, 1):
         expected, found = map(_log_softmax, pair)
@@ -91,7 +91,7 @@ def _of_logits(pairs: Iterator[tuple[Floats, Floats]], tokens: Sequence[int]) ->
     return Quality(float(np.mean(divergences)), float(np.mean(agreed)), change)
 
 
-def _reopened(spec: EngineSpec) -> Engine:
+def _open_alone(spec: EngineSpec) -> Engine:
     gc.collect()  # two engines at once would pass the memory budget
     return open_engine(spec)
 
@@ -99,8 +99,8 @@ def _reopened(spec: EngineSpec) -> Engine:
 def compare_outputs(
     spec: EngineSpec, passages: Sequence[Sequence[int]], expected: BinaryIO, *, decode: bool
 ) -> Quality:
-    """Against each token's float32 output in a file. Without `decode`, it reads in chunks."""
-    engine = _reopened(spec)
+    """Compares with each token's float32 output in a file. Without `decode`, it prefills."""
+    engine = _open_alone(spec)
     expected.seek(0)
     pairs = (
         (np.frombuffer(expected.read(found.nbytes), np.float32).reshape(found.shape), found)
@@ -108,13 +108,13 @@ def compare_outputs(
         for found in outputs(engine, passage, "decode" if decode else "prefill")
     )
     if engine.store.architecture.transformer:
-        return _of_logits(pairs, [token for passage in passages for token in passage])
+        return _compare_logits(pairs, [token for passage in passages for token in passage])
     return Quality(error=float(np.mean([_mean_layer_error(*pair) for pair in pairs])))
 
 
 @dataclass(frozen=True)
-class Judge:
-    """Compares configs with one reference, each in a new engine in this process."""
+class ReferenceRun:
+    """A reference engine's outputs. Each config is compared in a new engine in this process."""
 
     tokens: Sequence[int]
     _expected: BinaryIO
@@ -125,17 +125,19 @@ class Judge:
 
 
 @contextmanager
-def judging(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[Judge]:
+def judging(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[ReferenceRun]:
     with TemporaryFile() as file:
-        engine = _reopened(reference)
+        engine = _open_alone(reference)
         file.writelines(output.tobytes() for output in outputs(engine, tokens, "prefill"))
         del engine
-        yield Judge(tokens, file)
+        yield ReferenceRun(tokens, file)
 
 
-def _decoded(spec: EngineSpec, reference: EngineSpec, tokens: Sequence[int]) -> Quality:
-    with judging(reference, tokens) as judge:
-        return judge.quality(spec, decode=True)
+def _quality_when_decoding(
+    spec: EngineSpec, reference: EngineSpec, tokens: Sequence[int]
+) -> Quality:
+    with judging(reference, tokens) as run:
+        return run.quality(spec, decode=True)
 
 
 def measure_quality(
@@ -145,6 +147,6 @@ def measure_quality(
     decoded: int,
     timeout_s: float = math.inf,
 ) -> Quality:
-    """On the tokens that a timed run `decoded`; a lossy config needs more, and a lossless fewer."""
+    """Uses the tokens that a timed run `decoded`: more if the config is lossy, fewer if not."""
     count = max(decoded, QUALITY_TOKENS) if spec.params.lossy else min(decoded, QUALITY_TOKENS // 2)
-    return call_worker(partial(_decoded, spec, reference, text[:count]), timeout_s)
+    return call_worker(partial(_quality_when_decoding, spec, reference, text[:count]), timeout_s)

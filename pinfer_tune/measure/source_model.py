@@ -11,7 +11,7 @@ import numpy as np
 
 from pinfer_tune.engine.mixers import NUMPY_MIXERS
 from pinfer_tune.engine.numpy_blocks import Blocks, expert_weights
-from pinfer_tune.model.activations import activate
+from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.checkpoint import Weights
 from pinfer_tune.model.places import layer_shapes
 from pinfer_tune.model.spec import ModelSpec
@@ -51,13 +51,10 @@ class SourceModel:
     def _expert(self, blocks: Blocks, prefix: str, neurons: int, x: Floats) -> Floats:
         model = self._model
         gate = self._multiply(f"{prefix}.{'gate' if model.gated else 'up'}", neurons, x)
-        activations = activate(model.activation, blocks.biased("gate", gate))
+        activations = activate(model.activation, blocks.biased("gate", gate), model.relu_threshold)
         del gate
-        if model.relu_threshold:
-            activations[activations <= model.relu_threshold] = 0
         if model.gated:
-            up = self._multiply(f"{prefix}.up", neurons, x)
-            activations *= np.maximum(up, 0) if model.activation == "drelu" else up
+            activations *= activate_up(model.activation, self._multiply(f"{prefix}.up", neurons, x))
         return blocks.biased("down", self._multiply(f"{prefix}.down", model.hidden, activations))
 
     def _ffn(self, layer: int, x: Floats) -> Floats:

@@ -24,8 +24,8 @@ from pinfer_tune.system.process import peak_rss_bytes, storage_read_bytes
 
 BENCH_SCHEMA_VERSION = 2
 DEFAULT_TOKENS = 192
-# A few tokens share their routes, so their speed is not the model's. And the slowest of fewer than
-# 100 is no 99th percentile.
+# A few tokens in a row use the same experts, so their speed is not typical of the model. And a 99th
+# percentile needs at least 100.
 LEAST_TOKENS, LEAST_TOKENS_FOR_P99 = 32, 100
 STRETCHES = 8  # of the timed tokens, to tell how well their speed is known
 PROMPT_TOKENS = 256
@@ -96,7 +96,7 @@ class Details:
 class Timed:
     measured: Measured
     details: Details
-    answer: Floats  # [tokens, a few]: the same places in each token's output, any prompt's last
+    answer: Floats  # [tokens, a few]: a sample of each token's output, and last of a prompt's
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Passage:
 
     tokens: tuple[int, ...]
     warm_up: int
-    text: tuple[int, ...]  # what they begin, and a prompt too
+    text: tuple[int, ...]  # the whole text that they start, which also supplies the prompt
 
     @classmethod
     def of(cls, text: Sequence[int], timed: int) -> "Passage":
@@ -159,7 +159,7 @@ def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tup
 
 
 def p99_of(times: Sequence[float]) -> float | None:
-    """None where there are too few for it."""
+    """The 99th percentile, or None if there are too few times for one."""
     return float(np.quantile(times, 0.99)) if len(times) >= LEAST_TOKENS_FOR_P99 else None
 
 
@@ -171,7 +171,7 @@ def _speed_error(times: Sequence[float]) -> float:
 def time_here(
     spec: EngineSpec, passage: Passage, patience: Patience, with_prompt: bool = False
 ) -> Timed:
-    """For a worker, whose peak memory is then that of a deployed process."""
+    """Call this in a worker, whose peak memory is then that of a deployed process."""
     store, answer = Store.open(spec.store), list[Floats]()
     held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)

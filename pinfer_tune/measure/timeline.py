@@ -28,7 +28,7 @@ _KINDS = {
 }
 _COMPUTE = ("attention", "select", "clusters", "head")
 _MAX_SPANS = 500_000
-_ACCELERATOR_THREAD = 1000  # past any reader's
+_DEVICE_THREAD = 1000  # past any reader's
 
 
 @dataclass(frozen=True)
@@ -89,32 +89,29 @@ class Timeline:
     def _events(self) -> Iterator[dict[str, Any]]:
         origin, kinds = self._tokens[0][0], list(_KINDS.items())
 
-        def span(name: str, thread: int, start_ns: int, duration_ns: int) -> dict[str, Any]:
-            times = {"ts": (start_ns - origin) / 1000, "dur": duration_ns / 1000}
-            return {"name": name, "ph": "X", "pid": 1, "tid": thread + 1, **times}
+        def span(name: str, thread: int, start_ns: int, ns: int, **args: int) -> dict[str, Any]:
+            times = {"ts": (start_ns - origin) / 1000, "dur": ns / 1000}
+            event = {"name": name, "ph": "X", "pid": 1, "tid": thread + 1, **times}
+            return event | {"args": args} if args else event
 
         names = {thread: f"reader {thread}" for thread in self._spans[:, 1].tolist()}
-        names |= {_ACCELERATOR_THREAD: self._scheduler.backend} if self._scheduler else {}
+        names |= {_DEVICE_THREAD: self._scheduler.backend} if self._scheduler else {}
         for thread, name in (names | {0: "engine"}).items():
             named = {"tid": thread + 1, "args": {"name": name}}
             yield {"name": "thread_name", "ph": "M", "pid": 1, **named}
         for both in self._device_spans or ():
-            (start, end), args = both.device_ns, {"clusters": both.device_clusters}
-            yield span("accelerator's share", _ACCELERATOR_THREAD, start, end - start) | {
-                "args": args
-            }
+            (start, end), clusters = both.device_ns, both.device_clusters
+            yield span("accelerator's share", _DEVICE_THREAD, start, end - start, clusters=clusters)
             yield span("CPU's share", 0, both.cpu_ns[0], both.cpu_ns[1] - both.cpu_ns[0])
         for index, times in enumerate(self._tokens):
-            yield span("token", 0, *times) | {"args": {"index": index}}
+            yield span("token", 0, *times, index=index)
         for kind, thread, start, duration, amount in self._spans.tolist():
-            yield span(kinds[kind][0], thread, start, duration) | {"args": {kinds[kind][1]: amount}}
+            yield span(kinds[kind][0], thread, start, duration, **{kinds[kind][1]: amount})
 
     def write(self, path: Path) -> None:
         """In the Trace Event format, which Perfetto and Chrome open."""
         with atomic_file(path) as file:
+            file.write(b'{"traceEvents": [')
             for index, event in enumerate(self._events()):
-                file.write(
-                    (",\n" if index else '{"traceEvents": [\n').encode()
-                    + json.dumps(event).encode()
-                )
+                file.write((b",\n" if index else b"\n") + json.dumps(event).encode())
             file.write(b"\n]}\n")

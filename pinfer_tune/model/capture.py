@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from pinfer_tune.model.activations import activate
+from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.replay import (
     INPUTS_FILE,
     MIN_TOKENS,
@@ -37,19 +37,19 @@ _TOLERANCE = 0.02  # bfloat16 rounds by a quarter of this, and two activations d
 
 @dataclass(frozen=True)
 class _Call:
-    """A linear layer, with the first rows that it took and gave."""
+    """A linear layer, with the first rows of its input and of its output."""
 
     name: str
     weight: Any  # [outputs, inputs]
     bias: Any
-    taken: Floats
-    given: Floats
+    inputs: Floats
+    outputs: Floats
 
     def halves(self) -> list["_Call"]:
         """Some models hold gate and up in one matrix."""
         middle = len(self.weight) // 2
         return [
-            replace(self, weight=self.weight[part], given=self.given[:, part])
+            replace(self, weight=self.weight[part], outputs=self.outputs[:, part])
             for part in (slice(middle), slice(middle, None))
         ]
 
@@ -62,11 +62,10 @@ class _Ffn:
     down: _Call
 
     def mismatch(self) -> float:
-        values = activate(self.activation, self.first.given)
+        values = activate(self.activation, self.first.outputs)
         if self.second:
-            up = self.second.given
-            values = values * (np.maximum(up, 0) if self.activation == "drelu" else up)
-        return float(np.linalg.norm(values - self.down.taken) / (np.linalg.norm(values) + 1e-30))
+            values = values * activate_up(self.activation, self.second.outputs)
+        return float(np.linalg.norm(values - self.down.inputs) / (np.linalg.norm(values) + 1e-30))
 
     @property
     def kind(self) -> dict[str, Any]:
@@ -87,24 +86,19 @@ class _Ffn:
 
 def _candidates(before: list[_Call], down: _Call) -> Iterator[_Ffn]:
     def feeds(call: _Call) -> bool:
-        return call.given.shape == down.taken.shape and call.weight.shape[1] == len(down.weight)
+        return call.outputs.shape == down.inputs.shape and call.weight.shape[1] == len(down.weight)
 
     if feeds(before[-1]):
         yield from (_Ffn(kind, before[-1], None, down) for kind in ("relu", "silu", "gelu"))
     for pair in (before[-2:], before[-1].halves()):
-        if (
-            len(pair) == 2
-            and all(map(feeds, pair))
-            and np.array_equal(pair[0].taken, pair[1].taken)
-        ):
-            for gate, up in (pair, pair[::-1]) if pair[1].bias is None else ():
-                yield from (
-                    _Ffn(kind, gate, up, down) for kind in ("relu", "silu", "gelu", "drelu")
-                )
+        fits = len(pair) == 2 and all(map(feeds, pair))
+        if fits and np.array_equal(pair[0].inputs, pair[1].inputs) and pair[1].bias is None:
+            for (gate, up), kind in product((pair, pair[::-1]), ("relu", "silu", "gelu", "drelu")):
+                yield _Ffn(cast(Activation, kind), gate, up, down)
 
 
 @contextmanager
-def _watching(model: Any, hooks: Mapping[str, Callable[..., None]]) -> Iterator[None]:
+def _with_hooks(model: Any, hooks: Mapping[str, Callable[..., None]]) -> Iterator[None]:
     modules = dict(model.named_modules())
     modes = {module: module.training for module in modules.values()}
     handles = [modules[name].register_forward_hook(hook) for name, hook in hooks.items()]
@@ -119,15 +113,14 @@ def _watching(model: Any, hooks: Mapping[str, Callable[..., None]]) -> Iterator[
             module.training = training
 
 
-def _find(model: Any, batch: Batch) -> list[_Ffn]:
+def _find_ffns(model: Any, batch: Batch) -> list[_Ffn]:
     calls: list[_Call] = []
 
-    def note(name: str, module: Any, taken: tuple[Any, ...], given: Any) -> None:
+    def note(name: str, module: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
         weight = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
-        rows = (t.reshape(-1, t.shape[-1])[:_SAMPLE_ROWS] for t in (taken[0], given))
-        calls.append(
-            _Call(name, weight, module.bias, *(t.float().cpu().numpy().copy() for t in rows))
-        )
+        rows = (t.reshape(-1, t.shape[-1])[:_SAMPLE_ROWS] for t in (inputs[0], outputs))
+        samples = (t.float().cpu().numpy().copy() for t in rows)
+        calls.append(_Call(name, weight, module.bias, *samples))
 
     linear = (
         name
@@ -135,7 +128,7 @@ def _find(model: Any, batch: Batch) -> list[_Ffn]:
         if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2's
         if "experts" not in name.split(".")  # each sees only some of the tokens
     )
-    with _watching(model, {name: partial(note, name) for name in linear}):
+    with _with_hooks(model, {name: partial(note, name) for name in linear}):
         model(**batch)
     kinds: dict[str, dict[str, _Ffn]] = {}
     for index in range(1, len(calls)):
@@ -150,17 +143,17 @@ def _find(model: Any, batch: Batch) -> list[_Ffn]:
     return list(max(kinds.values(), key=len).values())
 
 
-def _record(model: Any, ffns: list[_Ffn], batches: Iterable[Batch], max_tokens: int) -> Any:
+def _record_inputs(model: Any, ffns: list[_Ffn], batches: Iterable[Batch], max_tokens: int) -> Any:
     """[tokens, layers * hidden]"""
     seen: dict[str, list[Any]] = {ffn.first.name: [] for ffn in ffns}
     tokens, mask = 0, None
 
-    def keep(name: str, _: Any, taken: tuple[Any, ...], __: Any) -> None:
-        x = taken[0].reshape(-1, taken[0].shape[-1])
+    def keep(name: str, _: Any, inputs: tuple[Any, ...], __: Any) -> None:
+        x = inputs[0].reshape(-1, inputs[0].shape[-1])
         x = x[mask.bool().ravel()] if mask is not None and mask.numel() == len(x) else x
         seen[name].append(x.to("cpu", torch.float16, copy=True))
 
-    with _watching(model, {name: partial(keep, name) for name in seen}):
+    with _with_hooks(model, {name: partial(keep, name) for name in seen}):
         for batch in batches:
             mask = batch.get("attention_mask")
             model(**batch)
@@ -178,12 +171,11 @@ def capture(model: Any, batches: Iterable[Batch], out: Path, max_tokens: int) ->
     if not isinstance(first := next(rest, None), Mapping):
         raise InputError("give a list of batches, each a mapping of the model's arguments")
     config = getattr(model, "config", None)
-    if getattr(config, "is_encoder_decoder", False) and not {"decoder_input_ids", "labels"} & {
-        *first
-    }:
+    feeds_decoder = "decoder_input_ids" in first or "labels" in first
+    if getattr(config, "is_encoder_decoder", False) and not feeds_decoder:
         model = model.get_encoder()
-    ffns = _find(model, first)
-    inputs = _record(model, ffns, chain([first], rest), max_tokens)
+    ffns = _find_ffns(model, first)
+    inputs = _record_inputs(model, ffns, chain([first], rest), max_tokens)
     info = ReplayInfo(
         model=getattr(config, "name_or_path", None) or type(model).__name__,
         layers=[ffn.down.name for ffn in ffns],

@@ -13,7 +13,7 @@ from pinfer_tune.model.weight_types import Blocks, Quant
 
 REPLAY_FILE = "replay.json"  # marks a folder that `capture` wrote
 
-# For a file's own claims: no real model passes these.
+# Limits on the sizes that a file claims. No real model exceeds them.
 Size = Annotated[int, Field(gt=0, le=1 << 21)]
 Count = Annotated[int, Field(gt=0, le=4096)]
 
@@ -82,7 +82,7 @@ class Reader(Protocol):
         """
 
     def describe(self, model: str) -> Description:
-        """Quick: a budget is checked against this before any large download."""
+        """Must be quick: a budget is checked against this before any large download."""
 
     def weights(self, description: Description) -> Weights:
         """Fetches the weights if need be, and checks them against the description."""

@@ -36,7 +36,7 @@ T = TypeVar("T", bound=_Stored)
 
 
 def layer_shapes(model: ModelSpec, layer: int) -> dict[str, Shape]:
-    """Of all that a layer has beside its routed or dense experts."""
+    """The shapes of all of a layer's tensors, except those of its routed or dense experts."""
     shapes: dict[str, Shape] = {name: (n,) for name, n in model.layer_vectors(layer).items()}
     shapes |= model.layer_matrices(layer)
     if model.ffns[layer].top_k:

@@ -29,7 +29,7 @@ class Rope(BaseModel):
     mscale: float = 0
     mscale_all_dim: float = 0
 
-    def _kept(self, frequencies: NDArray[np.float64]) -> NDArray[np.float64] | float:
+    def _unscaled_share(self, frequencies: NDArray[np.float64]) -> NDArray[np.float64] | float:
         """Slow dimensions are stretched by the factor, fast ones kept, and the rest blended."""
         turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
         pairs = len(frequencies)
@@ -52,7 +52,7 @@ class Rope(BaseModel):
         if self.partial_rotary_factor != 1:
             raise InputError("RoPE on a part of each head (partial_rotary_factor) is not supported")
         plain = self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        kept = self._kept(plain)
+        kept = self._unscaled_share(plain)
         return tuple((plain * (kept + (1 - kept) / self.factor)).astype(np.float32).tolist())
 
     @property

@@ -22,7 +22,7 @@ CODE_ENDS = {
 
 
 def ends_only_a_message(tokens: Container[str]) -> bool:
-    """Whether `<|end|>` parts the messages of one turn, as in gpt-oss's format."""
+    """Whether `<|end|>` separates the messages of one turn, as in gpt-oss's format."""
     has_calls = "<|call|>" in tokens or "<|calls|>" in tokens
     return has_calls and ("<|return|>" in tokens or "<|flush|>" in tokens)
 

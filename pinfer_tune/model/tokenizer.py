@@ -22,12 +22,16 @@ if TYPE_CHECKING:
 _PARTIAL_TOKENS = 8  # more than the bytes of a character
 
 
+def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"cannot read the tokenizer {path}: {error}") from error
+
+
 class Tokenizer:
     def __init__(self, path: Path, config: TextConfig, vocab: int) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"cannot read the tokenizer {path}: {error}") from error
+        self._tokenizer = read_tokenizer_json(path)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._vocab = vocab
@@ -45,12 +49,14 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, the ids begin as the model expects a document to."""
-        return self._known(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        return self._check_in_vocabulary(
+            self._tokenizer.encode(text, add_special_tokens=special).ids
+        )
 
     def encode_prompt(
         self, prompt: Prompt, context: int, memory_bytes: int = 32 * MIB
     ) -> list[int]:
-        """The prompt of `generate`."""
+        """Encodes a prompt as `generate` does."""
         limits = PromptLimits.generous(context, memory_bytes)
         if prompt.chat and self.config.chat_template is None:
             raise InputError("this model has no chat template; leave out --chat")
@@ -73,10 +79,10 @@ class Tokenizer:
         render = partial(self.template(limits.memory_bytes).render, limits=limits)
         check_size = partial(limits.check_size, count_tokens=self._count)
         limits.check_count(ids := self._chat_encoder.encode(messages, render, check_size))
-        return self._known(ids)
+        return self._check_in_vocabulary(ids)
 
     def template(self, memory_bytes: int) -> "ChatTemplate":
-        """The first call compiles it, in at most `memory_bytes`."""
+        """The first call compiles the chat template, in at most `memory_bytes`."""
         from pinfer_tune.model.chat.template import ChatTemplate  # most processes need no Jinja
 
         self._template = self._template or ChatTemplate(self.config, memory_bytes)
@@ -85,7 +91,7 @@ class Tokenizer:
     def _count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _known(self, ids: list[int]) -> list[int]:
+    def _check_in_vocabulary(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self._vocab:
             raise InputError(
                 f"the tokenizer gives token {max(ids)}, but the model has only {self._vocab}"
@@ -98,20 +104,20 @@ class Tokenizer:
         A control token adds none either, unless it marks the model's thinking.
         """
         stream = self._stream_after([token for token in before if token not in self._unseen])
-        unsaid: list[int] = []
+        pending: list[int] = []
 
         def text_of(token: int) -> str:
             nonlocal stream
             if token in self._unseen:
                 return ""
-            unsaid.append(token)
+            pending.append(token)
             try:
                 text: str = stream.step(self._tokenizer, token) or ""
             except Exception:  # the library raises nothing narrower
                 # Byte fallback spoils a whole run of bytes for one bad one, even those given out.
-                text, stream = self._decode(unsaid), self._stream_after([token])
+                text, stream = self._decode(pending), self._stream_after([token])
             if text:
-                unsaid.clear()
+                pending.clear()
             return text
 
         return text_of

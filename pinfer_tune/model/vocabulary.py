@@ -109,7 +109,7 @@ def _merges_by_score(vocabulary: Vocabulary, scores: Sequence[float]) -> list[tu
 
 
 def sentence_piece(vocabulary: Vocabulary, scores: Sequence[float]) -> Tokenizer:
-    """It still needs to be told how spaces are marked."""
+    """The caller must then set how spaces are marked, with one of the functions below."""
     unknown = next(iter(vocabulary.of_kind(Kind.UNKNOWN)), None)
     merges = _merges_by_score(vocabulary, scores)
     return _bpe(vocabulary.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
@@ -143,9 +143,9 @@ def keep_whole(tokenizer: Tokenizer, pieces: Collection[str]) -> None:
     tokenizer.model.ignore_merges = True
 
 
-def added_token(content: str, *, special: bool, **matching: bool) -> AddedToken:
+def added_token(content: str, *, special: bool, **options: bool) -> AddedToken:
     """A token that is found in the text as it was typed, before that is cut into words."""
-    return AddedToken(content, special=special, normalized=False, **matching)
+    return AddedToken(content, special=special, normalized=False, **options)
 
 
 def surround_documents(tokenizer: Tokenizer, first: str | None, last: str | None) -> None:
@@ -161,7 +161,7 @@ def surround_documents(tokenizer: Tokenizer, first: str | None, last: str | None
 
 
 def save(tokenizer: Tokenizer) -> Path:
-    """The file is named by its content, so one that an older rule made is never taken for it."""
+    """The file is named by its content, so one that an older release built is never reused."""
     text = tokenizer.to_str()
     path = cache_folder() / "tokenizers" / f"{digest(text)}.json"
     if not path.is_file():

@@ -26,7 +26,7 @@ _CURVES = ("damage", "touched", "recall", "precision")
 
 
 class Recording:
-    """Every layer's inputs, in a file, since they grow with model and text."""
+    """Keeps every layer's inputs in a file, since their size grows with the model and the text."""
 
     def __init__(self, store: Store, tokens: int, file: BinaryIO) -> None:
         self.store, self._file, self._tokens = store, file, tokens
@@ -62,7 +62,9 @@ def _fired(weights: LayerWeights, sample: Sample) -> Mask:
     return fired
 
 
-def _touched(selector: LossySelector, weights: LayerWeights, passed: float, kept: float) -> float:
+def _share_of_bytes_read(
+    selector: LossySelector, weights: LayerWeights, passed: float, kept: float
+) -> float:
     layout = weights.layout
     if isinstance(selector, Threshold):
         return (1 + layout.gated * passed + kept) / (2 + layout.gated)
@@ -86,7 +88,9 @@ def _sweep(
         count, found = np.count_nonzero(kept), np.count_nonzero(kept & fired)
         curves[index] = (
             np.mean(errors**2 if weights.model.transformer else relative),
-            _touched(selector, weights, np.count_nonzero(passed) / kept.size, count / kept.size),
+            _share_of_bytes_read(
+                selector, weights, np.count_nonzero(passed) / kept.size, count / kept.size
+            ),
             found / firing if firing else 1,
             found / count if count else 1,
         )
@@ -94,20 +98,17 @@ def _sweep(
     return curves, cuts, factors
 
 
-def _layer(
+def _calibrate_layer(
     selectors: Sequence[LossySelector], weights: LayerWeights, recorded: Recorded
 ) -> list[dict[str, NDArray[Any]]]:
     """Each selector's arrays for one layer."""
-    sample, results, factors = Sample.of(weights, recorded), [], []
+    sample, factors = Sample.of(weights, recorded), []
+    results: list[dict[str, NDArray[Any]]] = []
     for selector in selectors:
         scores = score(selector, weights, recorded, sample)
         curves, cuts, skipped = _sweep(selector, weights, sample, scores)
-        arrays: dict[str, NDArray[Any]] = {
-            "curves": curves,
-            "cuts": cuts,
-            "units": scores.units.reshape(2, -1),
-        }
-        results.append(arrays | scores.arrays)
+        units = scores.units.reshape(2, -1)
+        results.append({"curves": curves, "cuts": cuts, "units": units, **scores.arrays})
         factors.append(skipped)
     stacked = np.stack(factors)
     means = np.zeros((len(selectors), len(LEVELS), weights.layout.hidden), np.float32)
@@ -126,7 +127,9 @@ def write_calibrations(
         update = stack.enter_context(reporter.task("Calibrating selectors"))
         adders = [stack.enter_context(write_archive(path, SCHEMA_VERSION)) for path in paths]
         for layer in range(layers):
-            results = _layer(selectors, LayerWeights(store, layer), recording.layer(layer))
+            results = _calibrate_layer(
+                selectors, LayerWeights(store, layer), recording.layer(layer)
+            )
             curves.append([arrays.pop("curves") for arrays in results])
             for add, arrays in zip(adders, results, strict=True):
                 for name, array in arrays.items():

@@ -1,4 +1,4 @@
-"""A dial turns an amount of quality to spend into a lossy knob's value for each layer."""
+"""Shares out an allowed loss among the layers, as a lossy knob's value for each."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from pinfer_tune.engine.calibration import Curves, Doubles
 from pinfer_tune.engine.knobs import MAX_SLACK
 
-# Slack costs about KL = (slack / _UNIT_SLACK) ** _SLACK_POWER. Measurements correct it.
+# Routing slack costs about KL = (slack / _UNIT_SLACK) ** _SLACK_POWER. Measurements correct it.
 _UNIT_SLACK, _SLACK_POWER = 3.0, 1.3
 
 
@@ -28,7 +28,7 @@ class SparsityDial:
     least_recall: float
 
     def _levels(self, spend: float) -> Any:
-        """Always takes the step, in any layer, that saves most for what it costs."""
+        """Greedily raises the level of whichever layer saves the most bytes for its added loss."""
         losses = self.sensitivities[:, None] * self.curves.damage
         losses[self.curves.recall < self.least_recall] = np.inf
         losses[list(self.exempt), 1:] = np.inf
@@ -46,9 +46,8 @@ class SparsityDial:
 
     def touched(self, spend: float) -> float:
         """The share of the FFN's bytes that a token still needs."""
-        return float(
-            np.take_along_axis(self.curves.touched, self._levels(spend)[:, None], 1).mean()
-        )
+        levels = self._levels(spend)[:, None]
+        return float(np.take_along_axis(self.curves.touched, levels, 1).mean())
 
     def knobs(self, spend: float) -> dict[str, Any]:
         levels = self.curves.levels[self._levels(spend)]

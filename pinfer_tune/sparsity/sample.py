@@ -8,14 +8,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.activations import activate
+from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.records import Neurons
 from pinfer_tune.model.weight_types import Floats, pad
 from pinfer_tune.store.store import RECORDS, Store
 from pinfer_tune.system import native
 from pinfer_tune.system.units import round_up
 
-_HELD_OUT, _RUN = 256, 16  # tokens; neighbours are alike, so they are held out together
+_HELD_OUT, _HELD_OUT_RUN = 256, 16  # tokens; neighbours are alike, so they are held out together
 _FEWEST_TO_FIT, _MOST_FOR_SIZES = 64, 256
 _SKETCH = 64  # outputs are projected on this many random directions, which keeps their lengths
 _SLAB_VALUES = 1 << 20
@@ -30,24 +30,24 @@ class Recorded:
 
     @property
     def held_out(self) -> NDArray[np.bool_]:
-        """Spread through the text, and never its opening, whose activations are unlike others."""
+        """The tokens left out of fitting: runs all through the text, but not its unusual start."""
         period = max(len(self.inputs) // _HELD_OUT, 2)
-        chosen: NDArray[np.bool_] = np.arange(len(self.inputs)) // _RUN % period == 1
+        chosen: NDArray[np.bool_] = np.arange(len(self.inputs)) // _HELD_OUT_RUN % period == 1
         return chosen
 
     def to_fit(self, expert: int) -> Floats:
-        """The expert's other inputs; where it has few, the whole layer's."""
+        """The expert's inputs that are not held out. If it has few, those of the whole layer."""
         own = ~self.held_out & (self.scales[:, expert] != 0)
         inputs: Floats = self.inputs[own if own.sum() >= _FEWEST_TO_FIT else ~self.held_out]
         return inputs
 
 
-def spread(rows: Floats, most: int = _MOST_FOR_SIZES) -> Floats:
-    return rows[:: -(-len(rows) // most)]
+def thin_out(rows: Floats) -> Floats:
+    return rows[:: -(-len(rows) // _MOST_FOR_SIZES)]
 
 
 class LayerWeights:
-    """Neurons are by their original ids, as they are in all of this package."""
+    """One layer's FFN weights as floats. All of this package lists neurons by original id."""
 
     def __init__(self, store: Store, layer: int) -> None:
         self.model, self.layout = store.architecture, store.packing.layouts[layer]
@@ -98,10 +98,8 @@ class Sample:
         starts = np.searchsorted(experts, range(layout.experts + 1)).tolist()
         directions = np.random.default_rng(0).standard_normal((layout.hidden, _SKETCH), np.float32)
         directions /= np.float32(_SKETCH**0.5)
-        by_row, by_expert = (
-            (len(tokens), layout.expert_neurons),
-            (layout.experts, layout.expert_neurons),
-        )
+        by_row = (len(tokens), layout.expert_neurons)
+        by_expert = (layout.experts, layout.expert_neurons)
         sample = cls(
             rows=[slice(*ends) for ends in pairwise(starts)],
             tokens=tokens,
@@ -115,23 +113,20 @@ class Sample:
             bias_sketch=weights.down_bias @ directions,
         )
         for expert in range(layout.experts):
-            sample._fill(weights, expert, spread(recorded.to_fit(expert)), directions)
+            sample._fill(weights, expert, thin_out(recorded.to_fit(expert)), directions)
         return sample
 
     def _fill(self, weights: LayerWeights, expert: int, others: Floats, directions: Floats) -> None:
         model, rows = weights.model, self.rows[expert]
-
-        def up_of(x: Floats, up: Floats) -> Floats:
-            return np.maximum(x @ up.T, 0) if model.activation == "drelu" else x @ up.T
-
         for ids, part in weights.slabs(expert):
             first = part.up if part.gate is None else part.gate
-            a = activate(model.activation, self.inputs[rows] @ first.T + weights.gate_bias[ids])
-            a *= self.scales[rows] * (np.abs(a) > model.relu_threshold)
+            gates = self.inputs[rows] @ first.T + weights.gate_bias[ids]
+            a = self.scales[rows] * activate(model.activation, gates, model.relu_threshold)
             self.gates[rows, ids] = a
             if part.gate is not None:
-                a *= up_of(self.inputs[rows], part.up)
-                self.up_sizes[expert, ids] = np.sqrt((up_of(others, part.up) ** 2).mean(axis=0))
+                a *= activate_up(model.activation, self.inputs[rows] @ part.up.T)
+                usual = activate_up(model.activation, others @ part.up.T)
+                self.up_sizes[expert, ids] = np.sqrt((usual**2).mean(axis=0))
             self.values[rows, ids] = a
             self.down_norms[expert, ids] = np.linalg.norm(part.down, axis=1)
             self.sketches[expert, ids] = part.down @ directions

@@ -10,7 +10,7 @@ from pinfer_tune.hooks.selector import LossySelector, Predictor, Threshold, stag
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.blocks import to_panels
 from pinfer_tune.model.weight_types import Bytes, Floats, dequantise, quantise
-from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample, spread
+from pinfer_tune.sparsity.sample import LayerWeights, Recorded, Sample, thin_out
 from pinfer_tune.system.errors import RunError
 
 Mask = NDArray[np.bool_]
@@ -41,7 +41,7 @@ class Scores:
         return (one, two), passed, passed & (self.second > two)
 
 
-def _fitted(
+def _fit_stages(
     predictor: Predictor, weights: LayerWeights, gate: Floats, inputs: Floats
 ) -> tuple[list[Floats], list[Bytes]]:
     """Each stage's values after quantising, and its panels."""
@@ -59,22 +59,22 @@ def _fitted(
     return values, panels
 
 
-def _through(stages: list[Floats], inputs: Floats) -> Floats:
+def _apply_stages(stages: list[Floats], inputs: Floats) -> Floats:
     return reduce(lambda x, stage: x @ stage.T, stages, inputs)
 
 
-def _predicted(
+def _predictor_scores(
     predictor: Predictor, weights: LayerWeights, recorded: Recorded, sample: Sample, units: Floats
 ) -> Scores:
     model, estimates, panels = weights.model, np.empty_like(sample.gates), []
     biases, errors = np.empty_like(units)
     for expert, rows in enumerate(sample.rows):
         gate, inputs = weights.gate(expert), recorded.to_fit(expert)
-        stages, packed = _fitted(predictor, weights, gate, inputs)
-        misses = spread(inputs) @ gate.T - _through(stages, spread(inputs))
+        stages, packed = _fit_stages(predictor, weights, gate, inputs)
+        misses = thin_out(inputs) @ gate.T - _apply_stages(stages, thin_out(inputs))
         biases[expert] = misses.mean(axis=0) + weights.gate_bias - model.relu_threshold
         errors[expert] = misses.std(axis=0) + _TINY
-        estimates[rows] = _through(stages, sample.inputs[rows]) + biases[expert]
+        estimates[rows] = _apply_stages(stages, sample.inputs[rows]) + biases[expert]
         panels.append(packed)
     arrays = {
         f"stage{i}": np.concatenate(parts) for i, parts in enumerate(zip(*panels, strict=True))
@@ -94,6 +94,6 @@ def score(
     sizes = np.stack([sample.down_norms * sample.up_sizes, sample.down_norms])
     units: Floats = np.reciprocal(sizes + _TINY)
     if not isinstance(selector, Threshold):
-        return _predicted(selector, weights, recorded, sample, units)
+        return _predictor_scores(selector, weights, recorded, sample, units)
     first = np.abs(sample.gates) * sample.by_row(sizes[0])
     return Scores(first, np.abs(sample.values) * sample.by_row(sizes[1]), selector.at_gate, units)

@@ -1,4 +1,4 @@
-"""Finds, by measuring through the engine, how far a dial can turn inside the quality budget."""
+"""Finds the strongest lossy setting within the quality budget, by measuring with the engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,46 +13,48 @@ from pinfer_tune.system.progress import Update
 Knobs = dict[str, Any]
 Loss = Callable[[Knobs], float]
 
-_MAX_BANDS = 12
-_PROBE_RECALL = 0.6  # so much damage that one band's effect stands clear of rounding
+_MAX_GROUPS = 12
+_PROBE_RECALL = 0.6  # so much damage that one group's effect stands clear of rounding
 _PROBE_SLACK, _LARGEST_SHARE = 0.6, 1.2
-_AIM, _NEAR_ENOUGH = 0.92, 0.85  # of the budget, which other text may come closer to
+_TARGET_SHARE, _NEAR_ENOUGH = 0.92, 0.85  # of the budget, leaving a margin for other text
 _MAX_STEPS, _LONGEST_STEP = 5, 4
 _WORTH_A_STAND_IN = 0.97
 
 
-def bands(layers: int) -> list[Any]:
-    return np.array_split(np.arange(layers), min(layers, _MAX_BANDS))
+def _layer_groups(layers: int) -> list[Any]:
+    return np.array_split(np.arange(layers), min(layers, _MAX_GROUPS))
 
 
 def sensitivities(selector: str, curves: Curves, loss: Loss, update: Update) -> Doubles:
-    """Each layer's loss for a unit of its damage, from harming a few neighbours at a time."""
+    """Each layer's loss per unit of damage, measured by making a few layers sparse at a time."""
     layers = len(curves.damage)
     probes = 1 + np.abs(curves.recall[:, 1:] - _PROBE_RECALL).argmin(axis=1)
     found = np.zeros(layers)
-    for band in bands(layers):
+    for group in _layer_groups(layers):
         sparsity = np.zeros(layers)
-        sparsity[band] = curves.levels[probes[band]]
+        sparsity[group] = curves.levels[probes[group]]
         measured = loss({"selector": selector, "sparsity": tuple(sparsity.tolist())})
-        found[band] = min(measured, 1e3) / max(curves.damage[band, probes[band]].sum(), 1e-30)
-        update((band[-1] + 1) / layers)
+        found[group] = min(measured, 1e3) / max(curves.damage[group, probes[group]].sum(), 1e-30)
+        update((group[-1] + 1) / layers)
     return found
 
 
 def slack_shares(layers: int, loss: Loss, update: Update) -> Doubles:
-    """Less for the layers where slack does more harm; by a root, since the probes are noisy."""
+    """Gives less slack to the layers that it harms more. A square root damps the probes' noise."""
     found = np.zeros(layers)
-    for band in bands(layers):
+    for group in _layer_groups(layers):
         slack = np.zeros(layers)
-        slack[band] = _PROBE_SLACK
-        found[band] = np.clip(loss({"routing_slack": tuple(slack.tolist())}), 1e-9, 1e3) / len(band)
-        update((band[-1] + 1) / layers)
+        slack[group] = _PROBE_SLACK
+        found[group] = np.clip(loss({"routing_slack": tuple(slack.tolist())}), 1e-9, 1e3) / len(
+            group
+        )
+        update((group[-1] + 1) / layers)
     return np.minimum(np.sqrt(np.median(found) / found), _LARGEST_SHARE)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A dial at one position."""
+    """The knobs that one allowed loss gives."""
 
     dial: Dial
     spend: float
@@ -63,16 +65,16 @@ class Setting:
         return self.dial.knobs(self.spend) | ({"mean_stand_in": True} if self.stand_in else {})
 
     def corrected(self, loss: float, budget: float) -> "Setting":
-        """The position that should meet the budget, given this one's loss."""
-        step = np.clip(_AIM * budget / max(loss, 1e-12), 1 / _LONGEST_STEP, _LONGEST_STEP)
+        """The setting that should meet the budget, given this one's measured loss."""
+        step = np.clip(_TARGET_SHARE * budget / max(loss, 1e-12), 1 / _LONGEST_STEP, _LONGEST_STEP)
         return replace(self, spend=self.spend * float(step))
 
 
 def settle(
     dial: Dial, loss: Loss, budget: float, update: Update, *, try_stand_in: bool
 ) -> Setting | None:
-    """The furthest position that was measured inside the budget."""
-    setting, within, seen = Setting(dial, _AIM * budget), [], list[Knobs]()
+    """The strongest setting whose measured loss was within the budget, if there was one."""
+    setting, within, seen = Setting(dial, _TARGET_SHARE * budget), [], list[Knobs]()
     for _ in range(_MAX_STEPS):
         if setting.knobs in seen:
             break

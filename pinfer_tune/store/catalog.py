@@ -70,16 +70,16 @@ def entries(root: Path) -> list[Entry]:
 @contextmanager
 def _removing(folder: Path) -> Iterator[None]:
     # Renaming first leaves no half of a store, and needs no free space.
-    doomed = folder.with_name(f"{_PARTIAL}-{folder.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
+    removed = folder.with_name(f"{_PARTIAL}-{folder.name}")
+    shutil.rmtree(removed, ignore_errors=True)
+    folder.rename(removed)
     yield
-    shutil.rmtree(doomed)
+    shutil.rmtree(removed)
     shutil.rmtree(cache_folder() / "private" / folder.name, ignore_errors=True)  # its profiles
 
 
 def install(partial: Path, folder: Path) -> None:
-    """Puts a whole store in place. One that it replaces goes, with all that was measured on it."""
+    """Puts a whole store in place. An older one is deleted, with all measured on it."""
     with _removing(folder) if folder.exists() else nullcontext():
         partial.rename(folder)
 

@@ -1,10 +1,9 @@
-"""A CRC32C for each page of a store's large files, and the reader that holds them to it."""
+"""A CRC32C for each page of a store's large files, and the reader that verifies them."""
 
 import errno
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -30,16 +29,8 @@ def page_checksums(pages: bytes | Bytes) -> bytes:
     return checksums.tobytes()
 
 
-@dataclass(frozen=True)
-class Table:
-    """Where one file's checksums lie. They are looked up for each read, and never held."""
-
-    path: Path
-    offset: int
-
-
 def _replace_descriptor(old: int, new: int) -> None:
-    """C keeps the old number."""
+    """Makes the old number refer to the new file, since C code still holds that number."""
     os.dup2(new, old, inheritable=False)
     os.close(new)
 
@@ -47,16 +38,17 @@ def _replace_descriptor(old: int, new: int) -> None:
 class CheckedReader(DirectReader):
     """One of a store's files. A read that meets damage has the store repaired, and is made again.
 
-    Without a table, only a read that fails counts as damage.
+    The file's checksums lie at `offset` in `table`. They are looked up for each read, and never
+    held. Without a table, only a read that fails counts as damage.
     """
 
-    def __init__(self, path: Path, table: Table | None, repair: Repair | None) -> None:
+    def __init__(self, path: Path, table: Path | None, offset: int, repair: Repair | None) -> None:
         super().__init__(path)
         self._table, self._repair, self._folder_state = table, repair, path.parent.stat()
         if table:
-            fd = os.open(table.path, os.O_RDONLY)
+            fd = os.open(table, os.O_RDONLY)
             weakref.finalize(self, os.close, fd).atexit = False
-            self.checksums = ffi.new("pt_checksums *", {"fd": fd, "offset": table.offset})
+            self.checksums = ffi.new("pt_checksums *", {"fd": fd, "offset": offset})
 
     def failure(self, error_number: int) -> DamagedStoreError:
         cause = f"cannot read {self.path.name}: {os.strerror(error_number)}"
@@ -80,7 +72,7 @@ class CheckedReader(DirectReader):
         return True
 
     def recover(self, damage: DamagedStoreError) -> None:
-        """Repairs the store, and goes over to any files that the repair replaced."""
+        """Repairs the store, and reopens any files that the repair replaced."""
         if not self._repair:
             raise damage
         self._repair(damage)
@@ -90,4 +82,4 @@ class CheckedReader(DirectReader):
             raise DamagedStoreError(folder, "it has been packed again, so start again") from damage
         _replace_descriptor(self.fd, open_direct(self.path)[0])
         if self._table:
-            _replace_descriptor(self.checksums.fd, os.open(self._table.path, os.O_RDONLY))
+            _replace_descriptor(self.checksums.fd, os.open(self._table, os.O_RDONLY))

@@ -51,7 +51,7 @@ class Packer:
         return blocks
 
     def _blocks(self, name: str, rows: range, cols: range, quant: Quant) -> tuple[Blocks, Floats]:
-        """The file's own blocks where it has them at this type; and their values."""
+        """Returns blocks and their values. A file's own blocks of this type are kept as is."""
         values = self._read(name, rows, cols)
         if isinstance(self._weights, QuantisedWeights):
             blocks = self._weights.blocks(name, rows, cols, quant)

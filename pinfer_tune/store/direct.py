@@ -3,15 +3,18 @@
 import errno
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.system.errors import InputError, RunError
-from pinfer_tune.system.native import PAGE, ffi, lib, pointer
+from pinfer_tune.system.native import PAGE, allocate, ffi, lib, pointer
 from pinfer_tune.system.units import MIB, round_up
 
-_SYNC_EVERY_BYTES = 128 * MIB
+PIECE_BYTES, SYNC_EVERY_BYTES = 1 * MIB, 128 * MIB
 
 
 def open_direct(path: Path) -> tuple[int, bool]:
@@ -57,21 +60,28 @@ class DirectReader:
         self.read_bytes += end - start
         return pages[offset - start : offset - start + size]
 
+    def pieces(self, size: int) -> Iterator[Bytes]:
+        """Reads the first `size` bytes. Each piece overwrites the one before it."""
+        pages = allocate(np.uint8, PIECE_BYTES)
+        for offset in range(0, size, PIECE_BYTES):
+            yield self.read(offset, min(PIECE_BYTES, size - offset), pages)
+
 
 class DrainingWriter:
-    """Writes in order, and moves what it has written out of memory as it goes."""
+    """Writes to a file, and moves what it has written out of memory as it goes."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._drained = 0
+        self._undrained_bytes = 0
 
     def write(self, data: bytes) -> None:
         self._file.write(data)
-        if self._file.tell() - self._drained >= _SYNC_EVERY_BYTES:
+        self._undrained_bytes += len(data)
+        if self._undrained_bytes >= SYNC_EVERY_BYTES:
             self.drain()
 
     def drain(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
         lib.pt_os_drop_pages(self._file.fileno(), 0, 0)  # 0 bytes: to the end
-        self._drained = self._file.tell()
+        self._undrained_bytes = 0

@@ -63,7 +63,7 @@ class Packing:
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
-        """Each layer's. They share the number of neurons in a record."""
+        """Each layer's layout. All have the same number of neurons in a record."""
         model, tiled = self.model, self.record == "tile"
         quants = [self._record_quants(layer) for layer in range(len(model.layers))]
         tile = max(WEIGHT_TYPES[down].block_cols for _, down in quants) if tiled else BLOCK
@@ -133,7 +133,7 @@ class Packing:
                 yield whole, self.quant_of(name), total, cols
 
     def _layer(self, layer: int) -> Iterator[_Entry]:
-        """The order is a part of the format."""
+        """A layer's tensors, in an order that is part of the format."""
         model, layout, vectors = self.model, self.layouts[layer], self.model.layer_vectors(layer)
         if model.transformer:
             yield f"{layer}.attention_norm", "floats", 1, vectors.pop("attention_norm")
@@ -176,7 +176,7 @@ class Packing:
         return table
 
     def resident(self, selector: str) -> dict[str, Tensor]:
-        """Those that an engine keeps in memory. An untied embedding is read a token at a time."""
+        """The tensors that an engine keeps in memory. An untied embedding is read row by row."""
         left_out = {"embedding", "down_norms", "gate_first"} - {selector}
         return {n: t for n, t in self.tensors.items() if n.rpartition(".")[2] not in left_out}
 

@@ -15,9 +15,8 @@ Counts = Sequence[NDArray[np.uint32]]  # by layer, [experts, neurons]: how often
 
 def by_layer(values: NDArray[Any], shapes: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
     """Cuts an array that holds layer after layer. Raises ValueError if its size is wrong."""
-    parts = np.split(
-        values.ravel(), np.cumsum([rows * cols for rows, cols in shapes[:-1]], dtype=int)
-    )
+    ends = np.cumsum([rows * cols for rows, cols in shapes[:-1]], dtype=int)
+    parts = np.split(values.ravel(), ends)
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 

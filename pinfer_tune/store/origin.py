@@ -25,7 +25,7 @@ class Origin:
         )  # fmt: skip
 
 
-def _is_at_hand(reader: Reader, model: str) -> bool:
+def _is_on_this_machine(reader: Reader, model: str) -> bool:
     """Made-up weights need no files, and a reader that cannot list its own has to be tried."""
     local_files = getattr(reader, "local_files", None)
     return reader.name == "synthetic" or local_files is None or bool(local_files(model))
@@ -34,7 +34,7 @@ def _is_at_hand(reader: Reader, model: str) -> bool:
 def origin_at(model: str, identity: str) -> Origin:
     """Raises an InputError that says why the model cannot supply these weights."""
     reader = registry.reader(model)
-    if not _is_at_hand(reader, model):
+    if not _is_on_this_machine(reader, model):
         raise InputError(f"its model, {model}, is not on this machine")
     description = reader.describe(model)
     weights = reader.weights(description)

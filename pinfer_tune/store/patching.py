@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.store.checksums import page_checksums
 from pinfer_tune.store.conversion import Packer
-from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.store.direct import PIECE_BYTES, SYNC_EVERY_BYTES, DirectReader, DrainingWriter
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.neuron_order import NeuronOrder
 from pinfer_tune.store.store import RECORDS, TENSORS, Manifest, Store
@@ -19,13 +19,9 @@ from pinfer_tune.store.writing import in_whole_pages
 from pinfer_tune.system import native
 from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.native import PAGE, lib
-from pinfer_tune.system.progress import Update
-from pinfer_tune.system.units import MIB
+from pinfer_tune.system.progress import Reporter, Update
 
-_PIECE_BYTES = 1 * MIB
-_SYNC_EVERY_BYTES = 128 * MIB
-
-Wanted = Callable[[str, int, int], bool]  # of a file's name, an offset and a size
+RangeFilter = Callable[[str, int, int], bool]  # takes a file's name, an offset and a size
 
 
 @dataclass(frozen=True)
@@ -37,42 +33,38 @@ class Part:
     data: bytes
 
 
-def _pieces(file_bytes: int) -> Iterator[tuple[int, int]]:
-    return ((at, min(_PIECE_BYTES, file_bytes - at)) for at in range(0, file_bytes, _PIECE_BYTES))
-
-
-def damaged_ranges(store: Store) -> Wanted | None:
-    """Reads the whole store. None if it matches its checksums."""
-    pages, damaged = native.allocate(np.uint8, _PIECE_BYTES), dict[str, list[bool]]()
+def damaged_ranges(store: Store) -> RangeFilter | None:
+    """Returns a test of whether a range is damaged, or None if all of the store is sound."""
+    pages, damaged = native.allocate(np.uint8, PIECE_BYTES), dict[str, list[bool]]()
     for name, size in store.manifest.file_bytes.items():
         file = store.file(name)
-        damaged[name] = [not file.is_sound(*piece, pages) for piece in _pieces(size)]
+        starts = range(0, size, PIECE_BYTES)
+        damaged[name] = [not file.is_sound(at, min(PIECE_BYTES, size - at), pages) for at in starts]
 
     def overlaps(name: str, offset: int, size: int) -> bool:
-        return any(damaged[name][offset // _PIECE_BYTES : (offset + size - 1) // _PIECE_BYTES + 1])
+        return any(damaged[name][offset // PIECE_BYTES : (offset + size - 1) // PIECE_BYTES + 1])
 
     return overlaps if any(map(any, damaged.values())) else None
 
 
-def write_checksums(folder: Path, manifest: Manifest, table: Path, update: Update) -> None:
-    """Of the files as they are."""
-    pages, sizes, done = native.allocate(np.uint8, _PIECE_BYTES), manifest.file_bytes, 0
-    with atomic_file(table) as table_file:
-        for name, file_bytes in sizes.items():
-            file = DirectReader(folder / name)
-            for offset, size in _pieces(file_bytes):
-                table_file.write(page_checksums(file.read(offset, size, pages)))
-                done += size
+def write_checksums(folder: Path, manifest: Manifest, table: Path, reporter: Reporter) -> None:
+    """Writes the checksums of the store's large files as they are now."""
+    sizes, done = manifest.file_bytes, 0
+    with reporter.task("Writing checksums") as update, atomic_file(table) as table_file:
+        for name, size in sizes.items():
+            for piece in DirectReader(folder / name).pieces(size):
+                table_file.write(page_checksums(piece))
+                done += len(piece)
                 update(done / sum(sizes.values()))
 
 
-def _in_sequence(file: str, offset: int, slabs: Iterable[bytes]) -> Iterator[Part]:
+def _consecutive_parts(file: str, offset: int, slabs: Iterable[bytes]) -> Iterator[Part]:
     for slab in slabs:
         yield Part(file, offset, slab)
         offset += len(slab)
 
 
-def _in_order(
+def _reordered_parts(
     offset: int, slabs: Iterable[bytes], ids: NDArray[np.int32], record_bytes: int
 ) -> Iterator[Part]:
     """Sends each of an expert's records to its place in a reordered store."""
@@ -83,7 +75,7 @@ def _in_order(
 
 
 def packed_parts(
-    packer: Packer, packing: Packing, order: NeuronOrder, wanted: Wanted = lambda *_: True
+    packer: Packer, packing: Packing, order: NeuronOrder, wanted: RangeFilter = lambda *_: True
 ) -> Iterator[Part]:
     """Packs each expert and each tensor that lies in a wanted range."""
     tensors = {
@@ -99,26 +91,26 @@ def packed_parts(
                 slabs = packer.expert(layer, expert)
                 if order.ids:
                     ids = order.ids[layer][expert]
-                    yield from _in_order(offset, slabs, ids, layout.record_bytes)
+                    yield from _reordered_parts(offset, slabs, ids, layout.record_bytes)
                 else:
-                    yield from _in_sequence(RECORDS, offset, slabs)
+                    yield from _consecutive_parts(RECORDS, offset, slabs)
             offset += size
     yield Part(RECORDS, offset, bytes(-offset % PAGE))
     for name, tensor in tensors.items():
         content = [order.to_bytes()] if name == "order" else packer.tensor(name, tensor)
-        yield from _in_sequence(TENSORS, tensor.offset, in_whole_pages(content))
+        yield from _consecutive_parts(TENSORS, tensor.offset, in_whole_pages(content))
 
 
-def differing(
+def differing_parts(
     folder: Path, manifest: Manifest, parts: Iterable[Part], update: Update
 ) -> Iterator[Part]:
     """The parts that the files do not hold, or that cannot be read."""
-    total_bytes, done, dropped = sum(manifest.file_bytes.values()), 0, -_SYNC_EVERY_BYTES
+    total_bytes, done, dropped = sum(manifest.file_bytes.values()), 0, -SYNC_EVERY_BYTES
     with (folder / RECORDS).open("rb") as records, (folder / TENSORS).open("rb") as tensors:
         descriptors = {RECORDS: records.fileno(), TENSORS: tensors.fileno()}
         for part in parts:
             # This keeps the page cache small, and at the start it makes the disk itself answer.
-            if done - dropped >= _SYNC_EVERY_BYTES:
+            if done - dropped >= SYNC_EVERY_BYTES:
                 _drop_pages(descriptors.values())
                 dropped = done
             stored = None
@@ -142,15 +134,11 @@ def patch(folder: Path, manifest: Manifest, parts: Iterable[Part], update: Updat
     If it is killed, whatever it has not yet rewritten still fails its checksum.
     """
     with (folder / RECORDS).open("r+b") as records, (folder / TENSORS).open("r+b") as tensors:
-        files, unsynced = {RECORDS: records, TENSORS: tensors}, 0
-        for part in differing(folder, manifest, parts, update):
-            file = files[part.file]
-            file.seek(part.offset)
-            file.write(part.data)
-            if (unsynced := unsynced + len(part.data)) >= _SYNC_EVERY_BYTES:
-                os.fsync(file.fileno())
-                unsynced = 0
+        files = {RECORDS: records, TENSORS: tensors}
+        writers = {name: DrainingWriter(file) for name, file in files.items()}
+        for part in differing_parts(folder, manifest, parts, update):
+            files[part.file].seek(part.offset)
+            writers[part.file].write(part.data)
         for name, file in files.items():
             file.truncate(manifest.file_bytes[name])
-            os.fsync(file.fileno())
-        _drop_pages(file.fileno() for file in files.values())
+            writers[name].drain()

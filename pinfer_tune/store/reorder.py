@@ -35,23 +35,16 @@ def _records(store: Store, order: NeuronOrder) -> Iterator[bytes]:
             start += len(ids) * size
 
 
-def _tensors(store: Store) -> Iterator[bytes]:
-    file, size = store.file(TENSORS), store.manifest.file_bytes[TENSORS]
-    pages = native.allocate(np.uint8, _PIECE_BYTES)
-    for start in range(0, size, _PIECE_BYTES):
-        yield file.read(start, min(_PIECE_BYTES, size - start), pages).tobytes()
-
-
 def by_frequency(store: Store, counts: Counts, reporter: Reporter) -> Store:
     """No value changes, since records are only moved."""
     order = NeuronOrder.busiest_first(store.packing.layouts, counts)
     tensors = replace(store.packing, order="frequency").tensors
     manifest = replace(store.manifest, order="frequency", tensors=tensors)
+    copied = store.file(TENSORS).pieces(store.manifest.file_bytes[TENSORS])
     contents: Contents = {
         RECORDS: [_records(store, order)],
-        TENSORS: [_tensors(store), [order.to_bytes()]],
+        TENSORS: [(piece.tobytes() for piece in copied), [order.to_bytes()]],
     }
-    ordered = write_store(
-        store.folder.parent, manifest, contents, store.tokenizer, "Ordering neurons", reporter
-    )
+    root = store.folder.parent
+    ordered = write_store(root, manifest, contents, store.tokenizer, "Ordering neurons", reporter)
     return replace(ordered, repair=store.repair)

@@ -9,19 +9,12 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from pinfer_tune.store import catalog
+from pinfer_tune.store import catalog, patching, writing
 from pinfer_tune.store.checksums import page_checksums, table_bytes
 from pinfer_tune.store.conversion import Packer
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.neuron_order import NeuronOrder, by_layer
 from pinfer_tune.store.origin import Origin, find_origin
-from pinfer_tune.store.patching import (
-    damaged_ranges,
-    differing,
-    packed_parts,
-    patch,
-    write_checksums,
-)
 from pinfer_tune.store.store import (
     CHECKSUMS,
     RECORDS,
@@ -32,24 +25,17 @@ from pinfer_tune.store.store import (
     name_parts,
     overlay_of,
 )
-from pinfer_tune.store.writing import (
-    check_space,
-    has_text_of,
-    in_whole_pages,
-    packed_as,
-    write_small_files,
-)
 from pinfer_tune.system.errors import DamagedStoreError, InputError
 from pinfer_tune.system.files import validate
 from pinfer_tune.system.progress import Reporter
 
 # A repair is rare, can be long, and may mean a failing disk, so it is never silent.
-_ALWAYS = Reporter(enabled=True)
+_NEVER_SILENT = Reporter(enabled=True)
 _READ_ONLY = "it cannot be written; pack the model in another folder, with --store-dir"
 
 
-def _packing(folder: Path, origin: Origin) -> Packing:
-    """What the folder's name asks for, since its manifest may be damaged."""
+def _packing_by_name(folder: Path, origin: Origin) -> Packing:
+    """Reads the packing from the folder's name, since its manifest may be damaged."""
     named, description = name_parts(folder), origin.description
     own_quants = description.own_quants if named["quant"] == "own" else {}
     return validate(Packing, {"model": description.architecture, "own_quants": own_quants, **named})
@@ -77,33 +63,33 @@ def _stored_order(folder: Path, manifest: Manifest) -> NeuronOrder | None:
         table.seek(table_bytes(manifest.file_bytes[RECORDS] + tensor.offset))
         expected = table.read()  # the order is the last tensor
         for order in _profiled_orders(folder, packing):
-            if page_checksums(b"".join(in_whole_pages([order.to_bytes()]))) == expected:
+            if page_checksums(b"".join(writing.in_whole_pages([order.to_bytes()]))) == expected:
                 return order
     return None
 
 
 def _patch_damage(store: Store, origin: Origin, order: NeuronOrder, reporter: Reporter) -> bool:
-    """Packs only what fails its checksums. False if they still fail, so may be wrong themselves."""
-    packer, damaged = Packer(store.packing, origin.weights), damaged_ranges(store)
-    parts = packed_parts(packer, store.packing, order, damaged) if damaged else ()
+    """Repacks what fails its checksums. False if it still fails, as the checksums may be wrong."""
+    packer, damaged = Packer(store.packing, origin.weights), patching.damaged_ranges(store)
+    parts = patching.packed_parts(packer, store.packing, order, damaged) if damaged else ()
     with reporter.task("Repairing") as update:
-        patch(store.folder, store.manifest, parts, update)  # it also cuts a file that is too long
-    return not (damaged and damaged_ranges(store))
+        patching.patch(store.folder, store.manifest, parts, update)  # also cuts overlong files
+    return not (damaged and patching.damaged_ranges(store))
 
 
 def _patch_all(
     folder: Path, manifest: Manifest, origin: Origin, order: NeuronOrder, reporter: Reporter
 ) -> None:
     packer = Packer(manifest.packing, origin.weights)
+    parts = patching.packed_parts(packer, manifest.packing, order)
     with reporter.task("Comparing the store with its model") as update:
-        patch(folder, manifest, packed_parts(packer, manifest.packing, order), update)
-    with reporter.task("Writing checksums") as update:
-        write_checksums(folder, manifest, folder / CHECKSUMS, update)
+        patching.patch(folder, manifest, parts, update)
+    patching.write_checksums(folder, manifest, folder / CHECKSUMS, reporter)
     manifest = replace(manifest, conversion=packer.conversion())
-    write_small_files(folder, manifest, origin.description.tokenizer)
+    writing.write_small_files(folder, manifest, origin.description.tokenizer)
 
 
-def _touch_files(folder: Path) -> None:
+def _create_large_files(folder: Path) -> None:
     for name in (RECORDS, TENSORS):
         (folder / name).open("ab").close()
 
@@ -115,28 +101,28 @@ def _pack_again(folder: Path, manifest: Manifest, origin: Origin, reporter: Repo
         unordered = NeuronOrder.busiest_first(packing.layouts, even)
         order = next(_profiled_orders(folder, packing), unordered)
     with catalog.staging(folder.parent) as partial:
-        check_space(folder.parent, sum(manifest.file_bytes.values()))
-        _touch_files(partial)
+        writing.check_space(folder.parent, sum(manifest.file_bytes.values()))
+        _create_large_files(partial)
         _patch_all(partial, manifest, origin, order, reporter)
         catalog.install(partial, folder)
 
 
 def _restore(folder: Path, origin: Origin, reporter: Reporter) -> None:
-    """For the holder of the folder's lock."""
-    manifest, old = origin.manifest(_packing(folder, origin)), None
+    """Patches the store, or packs it again. The caller must hold the folder's lock."""
+    manifest, old = origin.manifest(_packing_by_name(folder, origin)), None
     with suppress(DamagedStoreError):
         old = Manifest.read(folder)
     order = _stored_order(folder, manifest)
-    if (old and not packed_as(old, manifest.packing)) or not order:
+    if (old and not writing.packed_as(old, manifest.packing)) or not order:
         _pack_again(folder, manifest, origin, reporter)
         return
-    _touch_files(folder)
+    _create_large_files(folder)
     table = folder / CHECKSUMS
     has_table = table.is_file() and table.stat().st_size == manifest.checksum_bytes
     trusted = old and old.integrity and old.integrity.from_model and has_table
     if old and trusted and _patch_damage(Store(folder, old), origin, order, reporter):
         manifest = replace(manifest, conversion=old.conversion)
-        write_small_files(folder, manifest, origin.description.tokenizer)
+        writing.write_small_files(folder, manifest, origin.description.tokenizer)
     else:
         _patch_all(folder, manifest, origin, order, reporter)
 
@@ -164,42 +150,41 @@ def repair(damage: DamagedStoreError, model: str | None) -> None:
             f"`{shlex.join([*command, folder.name])}`"
         )
         raise DamagedStoreError(folder, damage.cause, advice) from error
-    repair_from(origin, damage, _ALWAYS)
+    repair_from(origin, damage, _NEVER_SILENT)
 
 
-def _compare(store: Store, origin: Origin, reporter: Reporter) -> None:
-    """For a store that cannot be written, so that no damage gets a checksum of its own."""
+def _check_against_model(store: Store, origin: Origin, reporter: Reporter) -> None:
+    """Raises if a read-only store differs from its model, so that no damage is checksummed."""
     folder, packing = store.folder, store.packing
-    if not packed_as(store.manifest, _packing(folder, origin)):
+    if not writing.packed_as(store.manifest, _packing_by_name(folder, origin)):
         raise DamagedStoreError(folder, "its architecture is not its model's", _READ_ONLY)
     if not (order := _stored_order(folder, store.manifest)):
         raise DamagedStoreError(folder, "its neuron order is lost", _READ_ONLY)
     # The norms are sums, whose last bits differ between machines. No logit depends on them.
     norms = {tensor.offset for name, tensor in packing.tensors.items() if "down_norms" in name}
-    parts = packed_parts(
+    parts = patching.packed_parts(
         Packer(packing, origin.weights),
         packing,
         order,
         lambda file, offset, _: file == RECORDS or offset not in norms,
     )
     with reporter.task("Comparing the store with its model") as update:
-        for part in differing(folder, store.manifest, parts, update):
+        for part in patching.differing_parts(folder, store.manifest, parts, update):
             raise DamagedStoreError(folder, f"{part.file} differs from its model", _READ_ONLY)
 
 
 def _upgrade_in_overlay(store: Store, origin: Origin | None, reporter: Reporter) -> None:
     manifest, tokenizer, overlay = store.manifest, store.tokenizer, overlay_of(store.folder)
     if origin:
-        _compare(store, origin, reporter)
+        _check_against_model(store, origin, reporter)
         manifest = replace(manifest, text=origin.description.text)
         tokenizer = origin.description.tokenizer
     try:
-        with reporter.task("Writing checksums") as update:
-            write_checksums(store.folder, manifest, overlay / CHECKSUMS, update)
-        write_small_files(overlay, manifest, tokenizer, from_model=origin is not None)
+        patching.write_checksums(store.folder, manifest, overlay / CHECKSUMS, reporter)
+        writing.write_small_files(overlay, manifest, tokenizer, from_model=origin is not None)
     except InputError:
         # With nowhere to write, it opens as it is, unless its text config is known to be wrong.
-        if origin and not has_text_of(store, origin.description):
+        if origin and not writing.has_text_of(store, origin.description):
             raise
 
 
@@ -217,13 +202,12 @@ def upgrade_from(origin: Origin | None, store: Store, reporter: Reporter) -> Non
         if origin:
             _restore(folder, origin, reporter)
             return
-        with reporter.task("Writing checksums") as update:
-            write_checksums(folder, store.manifest, folder / CHECKSUMS, update)
-        write_small_files(folder, store.manifest, store.tokenizer, from_model=False)
+        patching.write_checksums(folder, store.manifest, folder / CHECKSUMS, reporter)
+        writing.write_small_files(folder, store.manifest, store.tokenizer, from_model=False)
 
 
 def upgrade(folder: Path, model: str | None) -> None:
     origin = None
     with suppress(InputError):
         origin = find_origin(folder, model)
-    upgrade_from(origin, Store.open(folder), _ALWAYS)
+    upgrade_from(origin, Store.open(folder), _NEVER_SILENT)

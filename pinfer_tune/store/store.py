@@ -21,7 +21,7 @@ from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import Ffn, ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Bytes, Floats, Quant
-from pinfer_tune.store.checksums import CheckedReader, Repair, Table, table_bytes
+from pinfer_tune.store.checksums import CheckedReader, Repair, table_bytes
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.store.layout import PLAIN_TYPES, Order, Packing, StoreQuant, Tensor
 from pinfer_tune.store.neuron_order import NeuronOrder
@@ -63,7 +63,7 @@ class Integrity:
     from_model: bool
 
 
-def _describe_each_layer(model: Any) -> Any:
+def _upgrade_architecture(model: Any) -> Any:
     """Before version 3, a manifest had a count of layers, and the settings that all of them had."""
     if not isinstance(model, dict) or model.get("layers") not in range(1, _MOST_LAYERS + 1):
         return model
@@ -107,7 +107,7 @@ class Manifest:
         if isinstance(version, int) and version > 0 and not written_by_us:
             check_version(version, SCHEMA_VERSION, path)  # a newer store is not a damaged one
         try:
-            model = _describe_each_layer(content.get("architecture"))
+            model = _upgrade_architecture(content.get("architecture"))
             manifest = validate(cls, content | {"architecture": model}, MANIFEST)
         except InputError as error:
             raise DamagedStoreError(folder, str(error)) from error
@@ -140,7 +140,7 @@ class Manifest:
 
 
 def sha256(path: Path | None) -> str | None:
-    """Never remembered, since a file can be damaged without a change in its times."""
+    """Never cached, since a file can be damaged without a change in its times."""
     if path is None:
         return None
     with path.open("rb") as file:
@@ -224,14 +224,14 @@ class Store:
         if folder.is_dir() and not is_writable(folder):
             overlay = overlay_of(folder)
             with suppress(DamagedStoreError):  # there is none yet, or it will be made again
-                if not (store := cls(folder, Manifest.read(overlay), overlay))._damage():
+                if not (store := cls(folder, Manifest.read(overlay), overlay))._find_damage():
                     return store
         store = cls(folder, Manifest.read(folder))
-        if damage := store._damage():
+        if damage := store._find_damage():
             raise DamagedStoreError(folder, damage)
         return store
 
-    def _damage(self) -> str | None:
+    def _find_damage(self) -> str | None:
         sizes, integrity = self.manifest.file_bytes, self.manifest.integrity
         if integrity:
             sizes[CHECKSUMS] = self.manifest.checksum_bytes
@@ -274,8 +274,8 @@ class Store:
 
     def file(self, name: str) -> CheckedReader:
         before = self.manifest.file_bytes[RECORDS] if name == TENSORS else 0
-        table = Table(self.checksums, table_bytes(before)) if self.manifest.integrity else None
-        return CheckedReader(self.folder / name, table, self.repair)
+        table = self.checksums if self.manifest.integrity else None
+        return CheckedReader(self.folder / name, table, table_bytes(before), self.repair)
 
     def load(self, tensors: dict[str, Tensor]) -> Loaded:
         return Loaded(self.file(TENSORS), tensors, self.packing)

@@ -40,9 +40,8 @@ def packed_as(manifest: Manifest, packing: Packing) -> bool:
         return False
     layers = list(packing.model.layers)
     # Frequencies are computed, so their last bits differ between machines.
-    for index, (old, new) in enumerate(
-        zip(stored.model.mixers, packing.model.mixers, strict=False)
-    ):
+    mixers = zip(stored.model.mixers, packing.model.mixers, strict=False)
+    for index, (old, new) in enumerate(mixers):
         pairs = zip(old.frequencies, new.frequencies, strict=False)
         if old.head_dim == new.head_dim and all(math.isclose(*p, rel_tol=1e-6) for p in pairs):
             layers[index] = replace(layers[index], mixer=replace(new, frequencies=old.frequencies))

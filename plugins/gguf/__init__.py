@@ -15,7 +15,7 @@ class GgufReader:
     name = "gguf"
 
     def accepts(self, model: str) -> bool:
-        """By its content too, since Ollama and the hub's cache name their files by a digest."""
+        """Also checks the content, since Ollama and the hub's cache name files by a digest."""
         path = user_path(model)
         if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for long names)
             return model.lower().endswith(".gguf") and not os.path.isdir(path)  # noqa: PTH112
@@ -27,9 +27,7 @@ class GgufReader:
         from pinfer_tune.plugins.gguf.paths import config_path, part_paths
 
         parts = part_paths(path := user_path(model).absolute())
-        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for long names)
-            return []
-        if not all(part.is_file() for part in parts):
+        if not all(map(os.path.isfile, (path, *parts))):  # Path's raises for long names
             return []
         return [file for file in (*parts, config_path(path)) if file.is_file()]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pinfer_tune.plugins.gguf.beside import read_beside
+from pinfer_tune.plugins.gguf.config_file import read_config_file
 from pinfer_tune.plugins.gguf.header import Gguf, read_parts
 from pinfer_tune.plugins.gguf.keys import Keys, read_family, read_keys, read_settings
 from pinfer_tune.plugins.gguf.paths import config_path, own_config_path
@@ -24,16 +24,16 @@ from pinfer_tune.system.errors import InputError
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu", "swish": "silu", "swiglu": "silu", "relu": "relu", "reglu": "relu",
 }  # fmt: skip
-# llama.cpp passes over these keys, unless a family honours them. The converter writes a whole
+# llama.cpp ignores these keys, unless a family honours them. The converter writes a whole
 # scale or a multiplier as yarn_attn_factor, so that one has no single meaning.
-_PASSED_OVER = (
+_IGNORED_KEYS = (
     "attention_scale", "embedding_scale", "residual_scale", "logit_scale", "rope_finetuned",
     "yarn_attn_factor",
 )  # fmt: skip
 
 
-def _in_effect(form: GgufFormat, keys: Keys) -> Keys:
-    fields = {name: Keys.model_fields[name] for name in _PASSED_OVER}
+def _without_ignored_keys(form: GgufFormat, keys: Keys) -> Keys:
+    fields = {name: Keys.model_fields[name] for name in _IGNORED_KEYS}
     usual = {name: f.default for name, f in fields.items() if (f.alias or name) not in form.honours}
     return keys.model_copy(update=usual)
 
@@ -74,7 +74,7 @@ def _neurons(file: Gguf, keys: Keys) -> int:
 
 
 def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
-    """Applies every key that it is given, of those that the families share."""
+    """Builds a model from the keys that all families share, applying every one of them."""
     form, head_dim = read_family(file.values)[1], keys.head_dim
     if keys.hidden_activation not in (None, *_ACTIVATIONS):
         raise InputError(f"the activation {keys.hidden_activation!r} is not supported in a GGUF")
@@ -89,9 +89,8 @@ def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
         frequencies=_frequencies(file, rope, head_dim),
         attention_scale=rope_scale * (keys.attention_scale or head_dim**-0.5),
     )
-    ffn = Ffn(
-        _neurons(file, keys), keys.expert_count or 1, keys.expert_used_count, form.renormalise
-    )
+    experts = keys.expert_count or 1
+    ffn = Ffn(_neurons(file, keys), experts, keys.expert_used_count, form.renormalise)
     transformer = Transformer(
         vocab=vocab,
         norm_eps=keys.norm_eps,
@@ -121,36 +120,36 @@ def adapted(file: Gguf, llama: ModelSpec, settings: dict[str, Any]) -> ModelSpec
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedHeader:
     keys: Keys
     rope: Rope
     llama: ModelSpec  # before its family adapts it
-    settings: dict[str, Any]  # for that
+    settings: dict[str, Any]  # what the family adapts it with
     config_has_yarn: bool = False
 
 
-def read_header(file: Gguf, vocab: int) -> Reading:
-    keys = _in_effect(read_family(file.values)[1], read_keys(file.values))
+def read_header(file: Gguf, vocab: int) -> ParsedHeader:
+    keys = _without_ignored_keys(read_family(file.values)[1], read_keys(file.values))
     rope = _rope(keys)
-    return Reading(keys, rope, _as_llama(file, keys, rope, vocab), read_settings(file.values))
+    return ParsedHeader(keys, rope, _as_llama(file, keys, rope, vocab), read_settings(file.values))
 
 
-def with_config(file: Gguf, header: Reading) -> Reading:
+def with_config(file: Gguf, header: ParsedHeader) -> ParsedHeader:
     """Adds what the config beside the file says, if there is one."""
     assert header.llama.transformer
     config = config_path(file.paths[0])
     try:
-        if not (beside := read_beside(config, header.llama, header.rope)):
+        if not (found := read_config_file(config, header.llama, header.rope)):
             return header
-        rope = beside.rope(header.rope)
-        llama = beside.complete(_as_llama(file, header.keys, rope, header.llama.transformer.vocab))
-        settings = header.settings | beside.own_settings()
-        return Reading(header.keys, rope, llama, settings, beside.describes_yarn(rope))
+        rope = found.rope(header.rope)
+        llama = found.complete(_as_llama(file, header.keys, rope, header.llama.transformer.vocab))
+        settings = header.settings | found.family_settings()
+        return ParsedHeader(header.keys, rope, llama, settings, found.describes_yarn(rope))
     except InputError as error:
         raise InputError(f"in the {config.name} beside it: {error}") from error
 
 
-def _refuse_unclear_yarn(file: Gguf, read: Reading) -> None:
+def _refuse_unclear_yarn(file: Gguf, read: ParsedHeader) -> None:
     """yarn_attn_factor is a checkpoint's attention_factor, or its attn_factor, which has no effect.
 
     YaRN's scale lengthens queries and keys, so a value below 1 is taken for the second.
@@ -192,15 +191,13 @@ def describe(path: Path) -> Description:
 
 
 def open_weights(path: Path, model: ModelSpec) -> GgufWeights:
-    """The files alone identify a model that is just what their keys say, read literally."""
+    """If the model is just what the keys say, read literally, the files alone identify it."""
     assert model.transformer
     file = read_parts(path)
     keys = read_keys(file.values)
     llama = _as_llama(file, keys, _rope(keys), model.transformer.vocab)
-    literal, scale = (
-        adapted(file, llama, read_settings(file.values)),
-        model.mixers[0].attention_scale,
-    )
+    literal = adapted(file, llama, read_settings(file.values))
+    scale = model.mixers[0].attention_scale
     if all(math.isclose(scale, one.attention_scale, rel_tol=1e-6) for one in literal.mixers):
         literal = literal.with_mixers(attention_scale=scale)  # a header rounds it
     return GgufWeights(file, model, is_literal=identifying(literal) == identifying(model))

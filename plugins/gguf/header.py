@@ -5,12 +5,13 @@ The format's own reader maps the file, believes its sizes, and takes seconds ove
 
 import math
 import os
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
+from numpy.typing import DTypeLike
 from pinfer_tune.plugins.gguf.paths import part_paths
 from pinfer_tune.plugins.gguf.tensor import GgufTensor
 
@@ -18,20 +19,6 @@ from pinfer_tune.model.tensor_files import refuse_pointer
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import MIB
 
-_SCALARS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
-_STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_ITEMS, _MAX_ENTRIES, _MAX_DIMENSIONS = 128 * MIB, 1 << 22, 1 << 17, 4
 
 
@@ -59,11 +46,11 @@ class _Parser:
             raise InputError(f"{self._path} is truncated: it ends inside its header")
         return self._file.read(size)
 
-    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(code)))
+    def numbers(self, dtype: DTypeLike, count: int = 1) -> list[Any]:
+        return list(np.frombuffer(self._take(count * np.dtype(dtype).itemsize), dtype).tolist())
 
-    def count(self, what: str, limit: int, code: str = "Q") -> int:
-        found: int = self.numbers(code)[0]
+    def count(self, what: str, limit: int, dtype: DTypeLike = "<u8") -> int:
+        found: int = self.numbers(dtype)[0]
         if found > limit:
             raise self.damaged(f"it claims {found} {what}")
         return found
@@ -72,21 +59,22 @@ class _Parser:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
     def _values(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
+        if kind == GGUFValueType.STRING:
             return [self.string() for _ in range(count)]
-        if kind not in _SCALARS:
+        if kind not in GGUFReader.gguf_scalar_to_np:
             raise self.damaged(f"a value has the type {kind}")
-        return list(self.numbers(_SCALARS[kind], count))
+        return self.numbers(GGUFReader.gguf_scalar_to_np[GGUFValueType(kind)], count)
 
     def value(self) -> Any:
-        if (kind := self.numbers("I")[0]) != _ARRAY:
+        if (kind := self.numbers("<u4")[0]) != GGUFValueType.ARRAY:
             return self._values(kind, 1)[0]
-        return self._values(self.numbers("I")[0], self.count("items in a list", _MAX_ITEMS))
+        return self._values(self.numbers("<u4")[0], self.count("items in a list", _MAX_ITEMS))
 
     def entry(self) -> tuple[str, tuple[int, ...], int, int]:
         """A tensor's name, its shape with the columns last, its type and its offset."""
-        name, dimensions = self.string(), self.count("dimensions", _MAX_DIMENSIONS, "I")
-        return name, self.numbers("Q", dimensions)[::-1], self.numbers("I")[0], self.numbers("Q")[0]
+        name, dimensions = self.string(), self.count("dimensions", _MAX_DIMENSIONS, "<u4")
+        shape = tuple(reversed(self.numbers("<u8", dimensions)))
+        return name, shape, self.numbers("<u4")[0], self.numbers("<u8")[0]
 
 
 def _check_opening(path: Path, opening: bytes) -> None:
@@ -104,9 +92,8 @@ def _read(path: Path) -> Gguf:
     with path.open("rb") as file:
         _check_opening(path, file.read(8))
         parser = _Parser(file, path)
-        entry_count, value_count = (
-            parser.count(what, _MAX_ENTRIES) for what in ("tensors", "keys")
-        )
+        entry_count = parser.count("tensors", _MAX_ENTRIES)
+        value_count = parser.count("keys", _MAX_ENTRIES)
         values: dict[str, Any] = {}
         for _ in range(value_count):
             if (key := parser.string()) in values:

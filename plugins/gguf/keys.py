@@ -21,7 +21,7 @@ _PER_LAYER = (
     "attention.rope_pattern",
 )
 # The only values at which the engine computes what the key asks for.
-_ONLY: dict[str, tuple[object, ...]] = {
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
@@ -74,7 +74,7 @@ _ROTATED_WEIGHTS = "prism."
 
 
 class Keys(BaseModel):
-    """Those that start with the architecture's name. Where 0 is allowed, it stands for none."""
+    """The keys that start with the architecture's name. Where 0 is allowed, it means unset."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -118,7 +118,7 @@ class Keys(BaseModel):
 
 
 def gguf_families() -> dict[str, tuple[Family, GgufFormat]]:
-    """By architecture."""
+    """The families that have a GGUF format, by the name of its architecture."""
     families = registry.families().values()
     return {f.gguf.architecture: (f, f.gguf) for f in families if isinstance(f.gguf, GgufFormat)}
 
@@ -161,9 +161,8 @@ def read_keys(values: dict[str, Any]) -> Keys:
     used = {field.alias or name for name, field in Keys.model_fields.items()}
     for key, value in own.items():
         is_known = key in used or key in _HARMLESS or key in form.settings
-        if (key in form.only and value != form.only[key]) or not (
-            is_known or value in _ONLY.get(key, ())
-        ):
+        is_allowed = is_known or value in _ALLOWED_VALUES.get(key, ())
+        if not is_allowed or (key in form.only and value != form.only[key]):
             raise InputError(f"{kind}.{key} = {reprlib.repr(value)} is not supported")
     if keys.rope_dimensions not in (None, keys.head_dim):
         raise InputError(

@@ -65,7 +65,7 @@ class GgufTensor:
             raise InputError(f"{where} has the type {self.kind.name}, which is not supported")
 
     def blocks(self, rows: range, cols: range) -> Blocks:
-        """Those that hold any of the columns."""
+        """The blocks that hold any of these columns."""
         return _window(self, rows, cols).reshape(len(rows), -1, self.block_bytes)
 
     def read(self, rows: range, cols: range) -> Floats:

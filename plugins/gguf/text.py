@@ -47,7 +47,7 @@ _INFILL_MARKERS = (
     "<PRE>", "<SUF>", "<MID>", "\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>",
     *(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),  # DeepSeek's
 )  # fmt: skip
-# And these it always shows, since they part a turn's thinking from its answer.
+# And these it always shows, since they separate a turn's thinking from its answer.
 _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
 
 _CHATML = (
@@ -59,7 +59,7 @@ _CHATML = (
 
 
 class _Keys(BaseModel):
-    """Those under tokenizer.ggml, apart from the ids of single tokens."""
+    """The keys under tokenizer.ggml, apart from the ids of single tokens."""
 
     model: str
     pre: str = "default"
@@ -108,7 +108,7 @@ def _check(keys: _Keys) -> None:
 
 
 def _roles(keys: _Keys, values: dict[str, Any]) -> dict[str, int]:
-    """The id of each token that has a role. One that is outside the vocabulary is passed over."""
+    """The id of each token that has a role. One that is outside the vocabulary is ignored."""
     named = {key: value for key, value in values.items() if key.endswith("_token_id")}
     given = validate(dict[str, NonNegativeInt], named, "tokenizer")
     defaults = {}
@@ -177,7 +177,7 @@ def _chat_template(values: dict[str, Any], first: str | None) -> str | None:
 
 
 def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
-    """From all of a file's keys: the vocabulary's size, a tokenizer.json, and the rest."""
+    """Returns the vocabulary's size, the path of a tokenizer.json, and the text config."""
     values = {
         key.removeprefix("tokenizer.").removeprefix("ggml."): value
         for key, value in header.items()

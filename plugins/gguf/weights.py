@@ -104,7 +104,7 @@ class GgufWeights:
         return quants
 
     def _paired_head(self, name: str) -> int:
-        """The size of its heads, if the rows that RoPE turns together are neighbours; or 0."""
+        """The head size if this tensor stores RoPE's pairs as neighbouring rows, or else 0."""
         layer, _, part = name.removesuffix("_bias").partition(".")
         paired = self._form.paired_rows and part in ("query", "key")
         return self._model.mixers[int(layer)].head_dim if paired else 0

@@ -65,7 +65,7 @@ class Config(BaseModel):
 
     @property
     def window(self) -> int | None:
-        """None unless some layer has one."""
+        """The sliding window, or None if no layer uses one."""
         used = (self.max_window_layers or 0) < self.num_hidden_layers
         if self.layer_types is not None:
             used = "sliding_attention" in self.layer_types
@@ -96,7 +96,7 @@ class Config(BaseModel):
         return rope.model_copy(update={"factor": positions / rope.original_max_position_embeddings})
 
     def activation(self, family: Family) -> tuple[Activation, float]:
-        """With FATReLU's threshold."""
+        """Returns the activation and FATReLU's threshold."""
         if not (activation := family.activations.get(self.hidden_act)):
             raise InputError(f"the activation {self.hidden_act!r} is not supported")
         return activation, self.hidden_act_param if self.hidden_act == "fatrelu" else 0.0
@@ -125,7 +125,7 @@ def check_values(family: Family, content: dict[str, Any]) -> None:
 
 
 def _as_llama(family: Family, config: Config) -> ModelSpec:
-    """From the keys that the families share."""
+    """Builds a model from the keys that all families share."""
     heads, head_dim, rope = config.num_attention_heads, config.head_size, config.rope()
     attention = Attention(
         heads=heads,

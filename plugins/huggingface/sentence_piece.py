@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer.model, as SentencePiece's own library reads it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,10 @@ def _parse(path: Path) -> Any:
             f"{path.parent} has only a {path.name}; install pinfer-tune's "
             "sentencepiece extra to read it"
         ) from error
-    try:
-        model = ModelProto.FromString(path.read_bytes())
-    except Exception as error:  # protobuf's own
-        raise InputError(f"{path} is not a SentencePiece model") from error
-    if not model.pieces:
-        raise InputError(f"{path} is not a SentencePiece model")
-    return model
+    with suppress(Exception):  # protobuf's own
+        if (model := ModelProto.FromString(path.read_bytes())).pieces:
+            return model
+    raise InputError(f"{path} is not a SentencePiece model")
 
 
 def _merges_into_unused(vocabulary: Vocabulary) -> bool:

@@ -43,7 +43,7 @@ def shard_names(first: Path) -> list[str]:
 
 
 def local_shards(folder: Path) -> list[Path]:
-    """Empty unless all of them are in the folder."""
+    """The files that hold the weights, or none unless all of them are in the folder."""
     with suppress(InputError, OSError):  # reading the model names what is wrong
         for first in (folder / name for name in first_files(folder)):
             if first.is_file():

@@ -4,12 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from pinfer_tune.plugins.huggingface.hub import (
-    Commit,
-    NotOnHubError,
-    downloaded_folder,
-    start_download,
-)
+from pinfer_tune.plugins.huggingface import hub
 from pinfer_tune.plugins.huggingface.shards import WEIGHT_FILES, local_shards
 
 from pinfer_tune.system.errors import InputError
@@ -31,7 +26,7 @@ def local_folder(model: str) -> Path | None:
     """Where the model's files are on this machine, if anywhere."""
     if model and os.path.isdir(folder := user_path(model)):  # noqa: PTH112 (for long names)
         return folder.resolve()
-    return downloaded_folder(model) if _HUB_NAME.fullmatch(model) else None
+    return hub.downloaded_folder(model) if _HUB_NAME.fullmatch(model) else None
 
 
 class Source:
@@ -39,12 +34,15 @@ class Source:
 
     def __init__(self, model: str) -> None:
         folder = user_path(model)
-        self._commit: Commit | None = None
+        self._commit: hub.Commit | None = None
         if model and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for long names)
             self.name, self.folder = str(folder.resolve()), folder.resolve()
         elif _HUB_NAME.fullmatch(model):
-            self.name, self.folder = model, downloaded_folder(model) or start_download(model)
-            self._commit = Commit(model, self.folder)
+            self.name, self.folder = (
+                model,
+                hub.downloaded_folder(model) or hub.start_download(model),
+            )
+            self._commit = hub.Commit(model, self.folder)
         else:
             raise InputError(f"the model {model!r} is neither a folder nor a Hugging Face name")
 
@@ -81,14 +79,14 @@ class Source:
         raise InputError(f"{self.name} has no {name}")
 
     def find(self, name: str) -> Path | None:
-        """None for a file that the model lacks. One that it may have, out of reach, is an error."""
+        """None if the model has no such file. Raises if it may have one that cannot be fetched."""
         if self._surely_has(name):
             return self.file(name)
         if not self._commit or self._commit.has(name) is False or self._can_do_without(name):
             return None
         try:
             return self._commit.download(name)
-        except NotOnHubError:
+        except hub.NotOnHubError:
             return None
         except InputError as error:
             raise InputError(

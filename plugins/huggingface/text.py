@@ -75,17 +75,12 @@ def declared_text(source: Source) -> dict[str, Any]:
 
 
 def tokenizer_files(source: Source, family: Family) -> list[Path]:
-    """Those that the tokenizer comes from."""
+    """The files that the tokenizer is built from."""
     if path := source.find(WHOLE_TOKENIZER) or source.find(SENTENCE_PIECE):
         return [path]
     if family.tokenizer_class == "GPT2Tokenizer":  # these two do not say how words are split
         return [source.file("vocab.json"), source.file("merges.txt")]
     raise InputError(f"{source.name} has no {WHOLE_TOKENIZER} or {SENTENCE_PIECE}")
-
-
-def _generation_file(source: Source) -> str:
-    """Older checkpoints keep these settings in config.json, which transformers then reads."""
-    return "generation_config.json" if source.find("generation_config.json") else "config.json"
 
 
 def _read_generation(source: Source, file: str) -> _Generation:
@@ -102,7 +97,8 @@ def _read_generation(source: Source, file: str) -> _Generation:
 
 
 def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokenizer) -> list[int]:
-    file = _generation_file(source)
+    # Older checkpoints keep these settings in config.json, which transformers then reads.
+    file = "generation_config.json" if source.find("generation_config.json") else "config.json"
     generation, tokenizer = _read_generation(source, file), read.tokenizer
     # The two are not joined: config.json often keeps an id from another model's vocabulary.
     given = generation.eos_token_id
@@ -123,9 +119,7 @@ def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokeniz
             f"tokens only, and {longer[0]!r} is not one"
         )
     own = [read.special_tokens.get(name) for name in ("eos_token", "eot_token", "eom_token")]
-    ids = [
-        tokenizer.token_to_id(token) for token in (*own, *strings, *stops_by_name(added)) if token
-    ]
+    ids = map(tokenizer.token_to_id, filter(None, (*own, *strings, *stops_by_name(added))))
     return list(dict.fromkeys(stops + [index for index in ids if index is not None]))
 
 
@@ -153,7 +147,7 @@ def _chat_template(source: Source) -> str | None:
 def read_text_parts(
     source: Source, config: dict[str, Any], model: ModelSpec
 ) -> tuple[Path, TextConfig]:
-    """A tokenizer.json, and the rest."""
+    """Returns the path of a tokenizer.json, and the text config."""
     assert model.transformer
     files, settings = tokenizer_files(source, family_of(config)), read_settings(source, config)
     read = read_tokenizer(files, settings, model.transformer.vocab)

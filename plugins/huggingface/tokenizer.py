@@ -7,6 +7,7 @@ from pinfer_tune.plugins.huggingface.sentence_piece import read_sentence_piece
 from pinfer_tune.plugins.huggingface.tokenizer_settings import Settings, Token
 from tokenizers import Tokenizer, pre_tokenizers
 
+from pinfer_tune.model.tokenizer import read_tokenizer_json
 from pinfer_tune.model.vocabulary import (
     GPT_2,
     Kind,
@@ -30,25 +31,22 @@ class CheckpointTokenizer:
     tokenizer: Tokenizer
     special_tokens: dict[str, str]  # by the names that a chat template knows them by
     source: Path
-    source_rules: object  # None unless the source is a tokenizer.json
+    source_parts: object  # None unless the source is a tokenizer.json
 
     def file(self) -> Path:
         """The checkpoint's own tokenizer.json, unless its other files changed something."""
-        return self.source if _rules(self.tokenizer) == self.source_rules else save(self.tokenizer)
+        return (
+            self.source
+            if _changeable_parts(self.tokenizer) == self.source_parts
+            else save(self.tokenizer)
+        )
 
 
-def _rules(tokenizer: Tokenizer) -> object:
+def _changeable_parts(tokenizer: Tokenizer) -> object:
     """The parts of a tokenizer that other files can change, without its large vocabulary."""
     steps = (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder)
     added = {i: token.__getstate__() for i, token in tokenizer.get_added_tokens_decoder().items()}
     return [step.__getstate__() for step in steps if step is not None], added
-
-
-def _read_whole(path: Path) -> Tokenizer:
-    try:
-        return Tokenizer.from_buffer(path.read_bytes())
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"cannot read the tokenizer {path}: {error}") from error
 
 
 def _read_opt(vocabulary: Path, merges: Path) -> Tokenizer:
@@ -71,7 +69,7 @@ def _set_byte_level_prefix(tokenizer: Tokenizer, settings: Settings) -> None:
 def _named_tokens(
     tokenizer: Tokenizer, settings: Settings, assumed: dict[str, str]
 ) -> dict[str, Token]:
-    """What no file names is assumed, where the model has such a token."""
+    """A special token that no file names is taken from `assumed`, if the vocabulary has it."""
     numbered = {token.content for token in settings.numbered.values()}
     usual: dict[str, Token | None] = {
         name: Token(content=content)
@@ -108,7 +106,7 @@ def _add_numbered(tokenizer: Tokenizer, settings: Settings, special: set[str], p
 
 
 def _add_special(tokenizer: Tokenizer, tokens: list[Token], vocab: int) -> None:
-    """A new one stays plain text if the model has no row left for it."""
+    """A new token stays plain text if the model has no row left for it."""
     added, size, chosen = _added_contents(tokenizer), tokenizer.get_vocab_size(), []
     for token in tokens:
         is_new = tokenizer.token_to_id(token.content) is None
@@ -129,10 +127,10 @@ def _surround(tokenizer: Tokenizer, settings: Settings, special: dict[str, str])
 
 def read_tokenizer(files: list[Path], settings: Settings, vocab: int) -> CheckpointTokenizer:
     """`vocab` is the number of tokens that the model has rows for."""
-    path, source_rules = files[0], None
+    path, source_parts = files[0], None
     if path.name == WHOLE_TOKENIZER:
-        tokenizer, assumed = _read_whole(path), settings.class_tokens
-        source_rules = _rules(tokenizer)
+        tokenizer, assumed = read_tokenizer_json(path), settings.class_tokens
+        source_parts = _changeable_parts(tokenizer)
         # Some byte-level models name Llama's class too, and its rules are not for them.
         if settings.prepend_scheme and getattr(tokenizer.model, "byte_fallback", False):
             mark_spaces_by_scheme(tokenizer, settings.prepend_scheme)
@@ -149,4 +147,4 @@ def read_tokenizer(files: list[Path], settings: Settings, vocab: int) -> Checkpo
     variables = {name: token.content for name, token in named.items()}
     if path.name != WHOLE_TOKENIZER:  # that file says for itself how a document begins and ends
         _surround(tokenizer, settings, variables)
-    return CheckpointTokenizer(tokenizer, variables, path, source_rules)
+    return CheckpointTokenizer(tokenizer, variables, path, source_parts)

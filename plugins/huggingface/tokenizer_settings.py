@@ -136,9 +136,8 @@ def read_settings(source: Source, config: dict[str, Any]) -> Settings:
 
     family = family_of(config)
     declared = options.tokenizer_class or config.get("tokenizer_class")
-    chosen = (
-        declared if declared and not family.tokenizer_class_is_fixed else family.tokenizer_class
-    )
+    uses_declared = declared and not family.tokenizer_class_is_fixed
+    chosen = declared if uses_declared else family.tokenizer_class
     extra = options.extra_special_tokens if isinstance(options.extra_special_tokens, list) else []
     return Settings(
         options=options,

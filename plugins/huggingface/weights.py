@@ -37,7 +37,7 @@ def _fetch_shards(source: Source) -> list[Path]:
 
 
 def _tensors(source: Source, shards: list[Path]) -> dict[str, StoredTensor]:
-    """By their names without `model.` and `decoder.`."""
+    """The checkpoint's tensors, by their names without `model.` and `decoder.`."""
     stored: dict[str, StoredTensor] = {}
     for shard in shards:
         read = read_header if shard.suffix == ".safetensors" else read_index

@@ -1,7 +1,7 @@
 """Fits each layer's predictor, and finds the thresholds that a quality budget allows.
 
-The weights are read once. Beside the calibration text, held-out text passes through the layers in
-one run for each of some levels of skipping, so each level's KL is that of the model as exported.
+The weights are read once. Held-out text goes through the layers together with the calibration text,
+once for each level of skipping, so each level's KL is that of the model as it would be exported.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,8 @@ from typing import BinaryIO
 import numpy as np
 from pinfer_tune.plugins.powerinfer.container import size_bytes
 from pinfer_tune.plugins.powerinfer.describe import padded_neurons
-from pinfer_tune.plugins.powerinfer.forward import Forward, Run
+from pinfer_tune.plugins.powerinfer.forward import Forward, Run, as_powerinfer_computes
 from pinfer_tune.plugins.powerinfer.predictor import Predictor, kept
-from pinfer_tune.plugins.powerinfer.weights import vector
 
 from pinfer_tune.measure.quality import kl_divergence
 from pinfer_tune.model.weight_types import Floats, Precision
@@ -22,24 +21,25 @@ from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import RunError
 from pinfer_tune.system.progress import Update
 
-# A level's damage, over the KL budget: the squared share of the residual that all layers may lose.
+# Each level's damage, as a multiple of the KL budget. Damage is the squared share of the residual
+# that all layers together may lose.
 _DAMAGES = 3.0 ** np.arange(-5, 2)
-_LOGIT_TOKENS = 32  # at a time, since every run has a whole vocabulary for each
+_LOGIT_TOKENS = 32  # at a time, since each token of each run has a whole vocabulary of logits
 
 
 @dataclass(frozen=True)
-class Goal:
+class CalibrationGoal:
     calibration: Sequence[int]
     evaluation: Sequence[int]
     context: int
     max_kl: float
     exempt: set[int]  # layers that skip nothing
     precision: Precision  # of the predictors
-    neuron_bytes: int  # that skipping a neuron saves, which is what a predictor must earn back
+    neuron_bytes: int  # saved by skipping a neuron; a predictor must save more than its own size
 
 
-class Shelf:
-    """Every layer's predictor, in a file, since they come to a gigabyte for a 7B."""
+class PredictorFile:
+    """Keeps each layer's predictor on disk, since those of a 7B model take a gigabyte."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -64,18 +64,19 @@ class Calibrated:
 
 
 def _fit(store: Store, layer: int, forward: Forward, run: Run) -> tuple[Predictor, Floats, Floats]:
-    """Also gives each neuron's score and damage, for tokens that had no part in the fit."""
+    """Returns the predictor, and each neuron's score and damage on the held-out tokens."""
     model, weights, name = store.architecture, LayerWeights(store, layer), f"{layer}.ffn_norm"
     assert model.transformer
     recorded = Recorded(forward.norm(run, name), np.ones((len(run.state), 1), np.float32))
     held, real = recorded.held_out, slice(model.main_ffn.neurons)
     gate, biases = weights.gate(0)[real], weights.gate_bias[real]
     if model.transformer.layer_norm:
-        biases = biases + gate @ vector(store, f"{name}_bias")
-    gate *= vector(store, name)
+        biases = biases + gate @ store.read(f"{name}_bias")[0]
+    gate *= store.read(name)[0]
     if model.transformer.layer_norm:  # a centred row ignores the residual's mean, as the norm does
         gate -= gate.mean(axis=1, keepdims=True)
-    predictor = Predictor.fit(gate, biases, forward.normalised(run)[~held], run.state[~held])
+    others = run.state[~held]
+    predictor = Predictor.fit(gate, biases, forward.blocks(run.model).normalise(others), others)
     sample, residuals = Sample.of(weights, recorded), run.state[held]
     lost = (sample.values * sample.down_norms)[:, real] ** 2
     damages = lost / ((residuals**2).sum(axis=1, keepdims=True) + 1e-30) / len(residuals)
@@ -85,7 +86,7 @@ def _fit(store: Store, layer: int, forward: Forward, run: Run) -> tuple[Predicto
 def _cuts(
     scores: Floats, damages: Floats, allowed: Sequence[float], least_skipped: float
 ) -> list[float | None]:
-    """The highest cut within each allowance, or None where that skips too little to pay."""
+    """The highest cut for each allowed damage, or None if it saves less than a predictor costs."""
     order = np.argsort(scores, axis=None)
     counts = np.searchsorted(np.cumsum(damages.flat[order], dtype=np.float64), allowed)
     return [
@@ -102,39 +103,38 @@ def _divergences(forward: Forward, reference: Run, runs: Sequence[Run]) -> list[
     return [float(total / tokens) for total in totals]
 
 
-def calibrate(store: Store, goal: Goal, shelf: Shelf, update: Update) -> Calibrated:
-    """The level that skips most within the budget; failing that, the one that skips nothing."""
+def calibrate(
+    store: Store, goal: CalibrationGoal, predictors: PredictorFile, update: Update
+) -> Calibrated:
+    """Returns the level that skips most within the budget, or else the one that skips nothing."""
     model, forward = store.architecture, Forward(store, goal.context)
-    width = padded_neurons(model)
-    allowed = [damage * goal.max_kl / len(model.layers) for damage in _DAMAGES if goal.max_kl]
-    start = forward.embed(goal.evaluation)
-    reference, whole, *levels = (Run(start.copy(), not i) for i in range(2 + len(allowed)))
-    fitting = [Run(forward.embed(goal.calibration), False)] if levels else []
+    layers, neurons, width = len(model.layers), model.main_ffn.neurons, padded_neurons(model)
+    allowed = [damage * goal.max_kl / layers for damage in _DAMAGES if goal.max_kl]
+    start, exported = forward.embed(goal.evaluation), as_powerinfer_computes(model)
+    reference, whole = Run(start.copy(), model), Run(start.copy(), exported)
+    levels = [Run(start.copy(), exported) for _ in allowed]
+    fitting = [Run(forward.embed(goal.calibration), exported)] if levels else []
     runs = [reference, whole, *levels, *fitting]
-    cuts: list[list[float | None]] = [[None] * len(model.layers) for _ in (whole, *levels)]
+    cuts: list[list[float | None]] = [[None] * layers for _ in (whole, *levels)]
     skipped = [0.0] * len(cuts)
 
-    for layer in range(len(model.layers)):
+    for layer in range(layers):
         forward.attend(layer, runs)
         if fitting and layer not in goal.exempt:
             predictor, scores, damages = _fit(store, layer, forward, fitting[0])
-            shelf.put(layer, predictor)
+            predictors.put(layer, predictor)
             cost = size_bytes(goal.precision, 2 * len(predictor.sizes) * (model.hidden + width))
-            found = _cuts(
-                scores, damages, allowed, cost / goal.neuron_bytes / model.main_ffn.neurons
-            )
+            found = _cuts(scores, damages, allowed, cost / goal.neuron_bytes / neurons)
             for level, (run, cut) in enumerate(zip(levels, found, strict=True), 1):
                 if cut is not None:
                     cuts[level][layer] = cut
-                    fc1, fc2 = predictor.matrices(cut, model.main_ffn.neurons, width)
+                    fc1, fc2 = predictor.matrices(cut, neurons, width)
                     run.kept = kept(fc1, fc2, goal.precision, run.state)
-                    skipped[level] += float(1 - run.kept[:, : model.main_ffn.neurons].mean()) / len(
-                        model.layers
-                    )
+                    skipped[level] += float(1 - run.kept[:, :neurons].mean()) / layers
         forward.ffn(layer, runs)
         for run in levels:
             run.kept = None
-        update((layer + 1) / (len(model.layers) + 1))
+        update((layer + 1) / (layers + 1))
 
     kls = _divergences(forward, reference, [whole, *levels])
     if not np.isfinite(kls[0]):

@@ -22,11 +22,9 @@ _STRING, _ARRAY = 8, 9
 
 
 def size_bytes(kind: Kind, values: int) -> int:
-    return (
-        4 * values
-        if kind == "f32" or kind == "i32"
-        else values * WEIGHT_TYPES[kind].block_bytes // BLOCK
-    )
+    if kind == "f32" or kind == "i32":
+        return 4 * values
+    return values * WEIGHT_TYPES[kind].block_bytes // BLOCK
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Tensor:
     name: str
     kind: Kind
     shape: tuple[int, ...]  # rows first
-    parts: Callable[[], Iterable[NDArray[Any]]]  # called only when its turn comes
+    parts: Callable[[], Iterable[NDArray[Any]]]  # called only when the tensor is written
 
     @property
     def size_bytes(self) -> int:
@@ -69,12 +67,12 @@ def _header(values: Mapping[str, Value], tensors: Sequence[Tensor]) -> bytes:
     return bytes(header) + bytes(-len(header) % _ALIGNMENT)
 
 
-def pieces(values: Mapping[str, Value], tensors: Sequence[Tensor]) -> Iterator[bytes]:
+def file_pieces(values: Mapping[str, Value], tensors: Sequence[Tensor]) -> Iterator[bytes]:
     yield _header(values, tensors)
     for tensor in tensors:
         written = 0
         for part in tensor.parts():
             written += part.nbytes
             yield part.tobytes()
-        assert written == tensor.size_bytes, tensor.name  # later offsets rest on it
+        assert written == tensor.size_bytes, tensor.name  # later offsets depend on it
         yield bytes(-written % _ALIGNMENT)

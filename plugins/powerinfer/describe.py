@@ -20,7 +20,7 @@ def refusal(reason: str) -> InputError:
 
 
 def padded_neurons(model: ModelSpec) -> int:
-    """Neurons of zeros change nothing, and give a width that the solver and the kernels take."""
+    """The width that PowerInfer's solver and kernels need. Zero neurons change no result."""
     return round_up(max(model.main_ffn.neurons, _FEWEST_NEURONS), GROUP)
 
 
@@ -43,23 +43,20 @@ def _rope(attention: Attention) -> tuple[float, float]:
     raise refusal("only plain and linear RoPE scaling can be written in its format")
 
 
-def _faults(model: ModelSpec, shape: Transformer, context: int) -> dict[str, bool]:
-    attention = model.mixers[0]
+def _reasons_to_refuse(model: ModelSpec, shape: Transformer, context: int) -> dict[str, bool]:
+    attention, hidden = model.mixers[0], model.hidden
+    is_usual_scale = math.isclose(attention.attention_scale, attention.head_dim**-0.5)
     scales = (shape.embedding_scale, shape.residual_scale, shape.logit_scale)
     faults = {
         f"its heads must add up to the hidden size, and {attention.heads} of {attention.head_dim} "
         f"are not {model.hidden}": attention.heads * attention.head_dim != model.hidden,
-        f"its kernels need a hidden size that is a multiple of 8, not {model.hidden}": bool(
-            model.hidden % 8
-        ),
+        f"its kernels need a hidden size that is a multiple of 8, not {hidden}": hidden % 8 != 0,
         "it has no sliding window": attention.window is not None,
         "it has no norm on a block's output": model.layers[0].output_norms,
         "it has no shared expert": model.main_ffn.shared_neurons > 0,
         "it has no norm on queries and keys": attention.qk_norm is not None,
         "it cannot scale the embedding, the residual or the logits": scales != (1, 1, 1),
-        "it scales attention by the head size alone": not math.isclose(
-            attention.attention_scale, attention.head_dim**-0.5
-        ),
+        "it scales attention by the head size alone": not is_usual_scale,
     }
     of_opt = (attention.qkv_bias, attention.out_bias, shape.layer_norm, shape.learned_positions)
     if model.gated:
@@ -74,7 +71,7 @@ def _faults(model: ModelSpec, shape: Transformer, context: int) -> dict[str, boo
 
 
 def describe(model: ModelSpec, context: int) -> dict[str, Value]:
-    """The header's keys, but for the tokenizer's."""
+    """Returns all of the header's keys except the tokenizer's."""
     check_ffn(model)
     shape, attention = model.transformer, model.mixers[0]
     assert shape
@@ -83,7 +80,7 @@ def describe(model: ModelSpec, context: int) -> dict[str, Value]:
         base, factor = _rope(attention)
         own["attention.layer_norm_rms_epsilon"] = np.float32(shape.norm_eps)
         own["rope.freq_base"], own["rope.scaling.factor"] = np.float32(base), np.float32(factor)
-    for reason, found in _faults(model, shape, context).items():
+    for reason, found in _reasons_to_refuse(model, shape, context).items():
         if found:
             raise refusal(reason)
     sizes = {
@@ -100,5 +97,5 @@ def describe(model: ModelSpec, context: int) -> dict[str, Value]:
     return {
         "general.architecture": name,
         **{f"{name}.{key}": value for key, value in own.items()},
-        "powerinfer.sparse_threshold": np.float32(0),  # each layer's own is in its predictor
+        "powerinfer.sparse_threshold": np.float32(0),  # each predictor holds its own threshold
     }

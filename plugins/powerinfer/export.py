@@ -9,10 +9,15 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 from pinfer_tune.plugins.powerinfer import gpu_index
-from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, Goal, Shelf, calibrate
-from pinfer_tune.plugins.powerinfer.container import pieces
+from pinfer_tune.plugins.powerinfer.calibrate import (
+    Calibrated,
+    CalibrationGoal,
+    PredictorFile,
+    calibrate,
+)
+from pinfer_tune.plugins.powerinfer.container import file_pieces
 from pinfer_tune.plugins.powerinfer.describe import check_ffn, describe, padded_neurons, refusal
-from pinfer_tune.plugins.powerinfer.tensors import FfnTypes, dense_vram_bytes, model_tensors
+from pinfer_tune.plugins.powerinfer.tensors import FfnTypes, ModelTensors, dense_vram_bytes
 from pinfer_tune.plugins.powerinfer.torch_file import saved_vector
 from pinfer_tune.plugins.powerinfer.vocabulary import vocabulary
 
@@ -30,8 +35,8 @@ INDEX_FILE = f"{MODEL_FILE}.generated.gpuidx"
 
 _EVALUATION_TOKENS = 512
 _FEWEST_TOKENS = 128  # to fit on, and to measure on
-_ROUNDING_KL = 1e-6  # what f16 alone does
-_SORTED_LAYERS = 10  # beyond these, the solver's file names sort out of order
+_ROUNDING_KL = 1e-6  # the KL that rounding to f16 alone causes
+_SORTED_LAYERS = 10  # with more layers, the solver's file names sort out of order
 _DROPPED = {
     **dict.fromkeys(("cluster_size", "cache_size", "prefetch_depth"), "PowerInfer does not stream"),
     "hot_neuron_threshold": "PowerInfer pins as many neurons as --vram holds",
@@ -47,7 +52,7 @@ class _Draft:
 
 
 def _counts(job: ExportJob, store: Store) -> NDArray[np.int64]:
-    """[layers, neurons], by their original ids."""
+    """[layers, neurons]: how often each neuron fired, by its original id."""
     stored, order = Profile(job.folder / job.tuned.profile).counts(store), store.neuron_order()
     counts = np.zeros((len(stored), store.architecture.main_ffn.neurons), np.int64)
     for layer, (row,) in enumerate(stored):
@@ -55,7 +60,7 @@ def _counts(job: ExportJob, store: Store) -> NDArray[np.int64]:
     return counts
 
 
-def _goal(job: ExportJob, store: Store) -> Goal:
+def _goal(job: ExportJob, store: Store) -> CalibrationGoal:
     tuned, texts, tokenizer = job.tuned, read_texts(job.text), store.load_tokenizer()
     calibration = tokenizer.encode(texts.calibration)[:MAX_CALIBRATION_TOKENS]
     if job.text:
@@ -68,7 +73,7 @@ def _goal(job: ExportJob, store: Store) -> Goal:
             f"{len(evaluation)} to measure on, and each needs {_FEWEST_TOKENS}"
         )
     ffn = FfnTypes.of(store)
-    return Goal(
+    return CalibrationGoal(
         calibration,
         evaluation[:_EVALUATION_TOKENS],
         tuned.budget.context,
@@ -79,7 +84,7 @@ def _goal(job: ExportJob, store: Store) -> Goal:
     )
 
 
-def _quality_notes(goal: Goal, found: Calibrated) -> Iterator[str]:
+def _quality_notes(goal: CalibrationGoal, found: Calibrated) -> Iterator[str]:
     yield (
         f"As exported, the model has a KL of {found.kl:.2g} on {len(goal.evaluation)} held-out "
         f"tokens, for a budget of {goal.max_kl:g}. It was computed here, not by PowerInfer."
@@ -103,14 +108,15 @@ def _closing(file: BinaryIO, content: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _add_model(job: ExportJob, store: Store, reporter: Reporter, draft: _Draft) -> int:
-    """Gives the VRAM that PowerInfer fills before any neuron."""
+    """Returns the bytes of VRAM that PowerInfer fills before it places any neuron."""
     model, context = store.architecture, job.tuned.budget.context
     values, text = describe(model, context), vocabulary(store)
     goal = _goal(job, store)
     try:
         file = TemporaryFile(dir=store.folder)  # noqa: SIM115 (the model's writing closes it)
+        predictors = PredictorFile(file)
         with reporter.task("Fitting predictors") as update:
-            found = calibrate(store, goal, shelf := Shelf(file), update)
+            found = calibrate(store, goal, predictors, update)
     except OSError as error:
         raise InputError(f"cannot fit predictors in {store.folder}: {error.strerror}") from error
     if model.relu_threshold and found.kl > goal.max_kl + _ROUNDING_KL:
@@ -118,8 +124,8 @@ def _add_model(job: ExportJob, store: Store, reporter: Reporter, draft: _Draft) 
             f"it has no FATReLU, and a plain ReLU costs a KL of {found.kl:.2g}, "
             f"over the config's budget of {goal.max_kl:g}"
         )
-    tensors = model_tensors(store, shelf, found)
-    draft.files[MODEL_FILE] = _closing(file, pieces(values | text.values, tensors))
+    tensors = list(ModelTensors(store, predictors, found))
+    draft.files[MODEL_FILE] = _closing(file, file_pieces(values | text.values, tensors))
     draft.measured |= {"kl": found.kl, "skipped": found.skipped}
     draft.notes += _quality_notes(goal, found)
     if text.opening:
@@ -172,9 +178,8 @@ def _command(job: ExportJob) -> list[str]:
     if vram_bytes:
         # It is read as a float32, and a byte less than we counted on could void the index.
         gib = np.float32(vram_bytes / GIB)
-        flags["--vram-budget"] = (
-            gib if float(gib) * GIB >= vram_bytes else np.nextafter(gib, 2 * gib)
-        )
+        is_enough = float(gib) * GIB >= vram_bytes
+        flags["--vram-budget"] = gib if is_enough else np.nextafter(gib, 2 * gib)
     return ["./main", *(str(part) for pair in flags.items() for part in pair)]
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from pinfer_tune.plugins.powerinfer.container import Tensor, Value, pieces
+from pinfer_tune.plugins.powerinfer.container import Tensor, Value, file_pieces
 
 GROUP = 256  # neurons that the solver places together
 
@@ -25,7 +25,7 @@ def choose(counts: NDArray[np.int64], capacity: int) -> NDArray[np.bool_]:
 
 
 def index_file(chosen: NDArray[np.bool_], vram_bytes: int) -> bytes:
-    """With less than `vram_bytes` free for neurons, PowerInfer makes another in its place."""
+    """PowerInfer replaces this index if less than `vram_bytes` is free for neurons."""
     values: dict[str, Value] = {
         "general.architecture": "generic.gpu_index",
         "generic.gpu_index.block_count": np.uint32(len(chosen)),
@@ -36,4 +36,4 @@ def index_file(chosen: NDArray[np.bool_], vram_bytes: int) -> bytes:
         for layer, row in enumerate(chosen)
         for name, array in (("gpu_idx", row), ("gpu_bucket", np.flatnonzero(row)))
     ]
-    return b"".join(pieces(values, tensors))
+    return b"".join(file_pieces(values, tensors))

@@ -1,4 +1,4 @@
-"""The tensors of a model in PowerInfer's format. Each is read only when its turn comes."""
+"""The tensors of a model in PowerInfer's format. Each is read only when it is written."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, Shelf
+from pinfer_tune.plugins.powerinfer.calibrate import Calibrated, PredictorFile
 from pinfer_tune.plugins.powerinfer.container import Tensor, size_bytes
 from pinfer_tune.plugins.powerinfer.describe import (
     OPT_FIRST_POSITION,
     OPT_POSITIONS,
     padded_neurons,
 )
+from pinfer_tune.plugins.powerinfer.forward import slabs
 from pinfer_tune.plugins.powerinfer.predictor import Predictor
-from pinfer_tune.plugins.powerinfer.weights import slabs, vector
 
 from pinfer_tune.model.weight_types import BLOCK, Bytes, Floats, Precision, Quant, quantise
 from pinfer_tune.sparsity.sample import LayerWeights
@@ -34,21 +34,22 @@ _NEVER_ON_GPU = ("token_embd", "position_embd")
 _BY_NEURON = ("ffn_gate", "ffn_up", "ffn_down_t")
 
 
-def _renamed(name: str) -> str:
+def _powerinfer_name(name: str) -> str:
     layer, _, part = name.replace("gate_bias", "up_bias").rpartition(".")  # an OPT's up is its gate
     ending = "bias" if part.endswith("_bias") else "weight"
-    return f"blk.{layer}." * bool(layer) + f"{_NAMES[part.removesuffix('_bias')]}.{ending}"
+    module = _NAMES[part.removesuffix("_bias")]
+    return f"blk.{layer}.{module}.{ending}" if layer else f"{module}.{ending}"
 
 
 def _precision(quant: Quant | str, hidden: int) -> Precision:
-    """The store's own where PowerInfer can take it, since its kernels go two blocks at a time."""
+    """The store's type if PowerInfer can run it, or f16. Its kernels take blocks in pairs."""
     if hidden % (2 * BLOCK) == 0 and quant in ("q8_0", "q4_0"):
         return "q8_0" if quant == "q8_0" else "q4_0"
     return "f16"
 
 
-def _rows(values: Floats, precision: Precision) -> Bytes:
-    """Values that came from such blocks go back into the same ones."""
+def _encode_rows(values: Floats, precision: Precision) -> Bytes:
+    """Values that were read from blocks of this type give the same blocks again."""
     if precision == "f16":
         return np.ascontiguousarray(values, np.float16).view(np.uint8)
     return quantise(values, precision).reshape(len(values), -1)
@@ -70,7 +71,7 @@ class FfnTypes:
 
     @property
     def predictor(self) -> Precision:
-        """At F16, one would cost about as much as it saves in a quantised layer."""
+        """In a quantised layer, an F16 predictor would cost about as much as it saves."""
         return "f16" if self.precisions["up"] == "f16" else "q8_0"
 
     def row_bytes(self, part: Part) -> int:
@@ -81,34 +82,32 @@ class FfnTypes:
         return sum(map(self.row_bytes, self.precisions))
 
 
-class _Tensors:
-    def __init__(self, store: Store, shelf: Shelf, calibrated: Calibrated) -> None:
+class ModelTensors:
+    def __init__(self, store: Store, predictors: PredictorFile, calibrated: Calibrated) -> None:
         assert store.architecture.transformer
-        self._store, self._shelf, self._cuts = store, shelf, calibrated.cuts
+        self._store, self._predictors, self._cuts = store, predictors, calibrated.cuts
         self._model, self._shape = store.architecture, store.architecture.transformer
         self._width, self._ffn = padded_neurons(store.architecture), FfnTypes.of(store)
 
     def _vector(self, name: str, length: int) -> Tensor:
         def parts() -> Parts:
-            values = vector(self._store, name)
+            values = self._store.read(name)[0]
             yield np.pad(values, (0, length - len(values)))
 
-        return Tensor(_renamed(name), "f32", (length,), parts)
+        return Tensor(_powerinfer_name(name), "f32", (length,), parts)
 
     def _matrix(self, name: str, rows: int, *, rotary: bool = False) -> Tensor:
-        hidden = self._model.hidden
+        hidden, head_dim = self._model.hidden, self._model.mixers[0].head_dim
         stored = "head" if name == "embedding" and self._shape.tied_head else name
         precision = _precision(self._store.packing.quant_of(stored), hidden)
 
         def parts() -> Parts:
             for slab in slabs(self._store, name):
-                if rotary:  # it turns neighbours together, where we turn a head's two halves
-                    slab = slab.reshape(
-                        -1, 2, self._model.mixers[0].head_dim // 2, hidden
-                    ).swapaxes(1, 2)
-                yield _rows(slab.reshape(-1, hidden), precision)
+                if rotary:  # PowerInfer's RoPE pairs neighbouring rows, ours a head's two halves
+                    slab = slab.reshape(-1, 2, head_dim // 2, hidden).swapaxes(1, 2)
+                yield _encode_rows(slab.reshape(-1, hidden), precision)
 
-        return Tensor(_renamed(name), precision, (rows, hidden), parts)
+        return Tensor(_powerinfer_name(name), precision, (rows, hidden), parts)
 
     def _positions(self) -> Tensor:
         shape = (OPT_FIRST_POSITION + OPT_POSITIONS, self._model.hidden)
@@ -117,29 +116,27 @@ class _Tensors:
             table = self._store.read("positions")[:OPT_POSITIONS]
             yield np.pad(table, ((OPT_FIRST_POSITION, OPT_POSITIONS - len(table)), (0, 0)))
 
-        return Tensor(_renamed("positions"), "f16", shape, parts)
+        return Tensor(_powerinfer_name("positions"), "f16", shape, parts)
 
     def _neurons(self, layer: int, part: Part) -> Parts:
         rows = np.zeros((self._width, self._ffn.row_bytes(part)), np.uint8)
         for ids, neurons in LayerWeights(self._store, layer).slabs(0):
-            rows[ids] = _rows(getattr(neurons, part), self._ffn.precisions[part])
+            rows[ids] = _encode_rows(getattr(neurons, part), self._ffn.precisions[part])
         yield rows
 
     def _predictor(self, layer: int) -> Iterator[Tensor]:
         cut, model, precision = self._cuts[layer], self._model, self._ffn.predictor
         idle = Predictor.keeping_all(model.hidden)
-        rank = 2 * (len(idle.directions) if cut is None else self._shelf.ranks[layer])
+        rank = 2 * (len(idle.directions) if cut is None else self._predictors.ranks[layer])
 
         def parts(index: int) -> Parts:
-            predictor = idle if cut is None else self._shelf.get(layer)
-            yield _rows(
-                predictor.matrices(cut or 0, model.main_ffn.neurons, self._width)[index], precision
-            )
+            predictor = idle if cut is None else self._predictors.get(layer)
+            matrices = predictor.matrices(cut or 0, model.main_ffn.neurons, self._width)
+            yield _encode_rows(matrices[index], precision)
 
         for index, shape in enumerate([(rank, model.hidden), (self._width, rank)]):
-            yield Tensor(
-                _renamed(f"{layer}.fc{index + 1}"), precision, shape, partial(parts, index)
-            )
+            name = _powerinfer_name(f"{layer}.fc{index + 1}")
+            yield Tensor(name, precision, shape, partial(parts, index))
 
     def _layer(self, layer: int) -> Iterator[Tensor]:
         model = self._model
@@ -151,7 +148,9 @@ class _Tensors:
         yield from self._predictor(layer)
         for part, precision in self._ffn.precisions.items():
             parts = partial(self._neurons, layer, part)
-            yield Tensor(_renamed(f"{layer}.{part}"), precision, (self._width, model.hidden), parts)
+            yield Tensor(
+                _powerinfer_name(f"{layer}.{part}"), precision, (self._width, model.hidden), parts
+            )
 
     def __iter__(self) -> Iterator[Tensor]:
         yield self._matrix("embedding", self._shape.vocab)
@@ -165,11 +164,7 @@ class _Tensors:
             yield from self._layer(layer)
 
 
-def model_tensors(store: Store, shelf: Shelf, calibrated: Calibrated) -> list[Tensor]:
-    return list(_Tensors(store, shelf, calibrated))
-
-
 def dense_vram_bytes(tensors: list[Tensor]) -> int:
-    """Of the tensors that PowerInfer moves to the GPU before any neuron."""
+    """The size of the tensors that PowerInfer moves to the GPU before any neuron."""
     others = {*_NEVER_ON_GPU, *_BY_NEURON}
     return sum(tensor.size_bytes for tensor in tensors if tensor.name.split(".")[-2] not in others)

@@ -26,7 +26,7 @@ def _tuple(*items: bytes) -> bytes:
 
 
 def _description(length: int) -> bytes:
-    """By opcode, since a Pickler imports the functions that it names."""
+    """Written opcode by opcode, since a Pickler would have to import torch to name it."""
     kind, size = _named("torch", "LongStorage"), _number(length)
     storage = _tuple(_text("storage"), kind, _text("0"), _text("cpu"), size) + pickle.BINPERSID
     offset, shape, strides = _number(0), _tuple(size), _tuple(_number(1))
@@ -45,5 +45,5 @@ def saved_vector(values: NDArray[np.int64]) -> bytes:
     }
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)  # undated, so it repeats
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)  # undated, to be repeatable
     return file.getvalue()

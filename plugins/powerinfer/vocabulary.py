@@ -29,7 +29,7 @@ def _refusal(reason: str) -> InputError:
 
 
 def _steps(step: Json | None) -> list[Json]:
-    """Of a normaliser or a pre-tokenizer, without the nesting."""
+    """The steps of a normaliser or a pre-tokenizer, as a flat list."""
     if step and step["type"] == "Sequence":
         inner = step.get("normalizers") or step.get("pretokenizers") or []
         return [found for one in inner for found in _steps(one)]
@@ -62,7 +62,7 @@ def _check(model: Json, steps: list[Json]) -> None:
         raise _refusal("its SentencePiece tokenizer needs a token for every byte")
 
 
-def _listed(content: Json, size: int) -> tuple[list[str], list[Kind]]:
+def _tokens_and_kinds(content: Json, size: int) -> tuple[list[str], list[Kind]]:
     """A token for each row of the embedding, which may have spare ones."""
     model = content["model"]
     bytes_ = _BYTES if model["byte_fallback"] else ()
@@ -87,7 +87,7 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> Value:
 
 
 def _first_tokens(tokenizer: tokenizers.Tokenizer) -> list[int]:
-    """Those that begin every document."""
+    """The tokens that the tokenizer puts before every document."""
     if tokenizer.encode("a").special_tokens_mask[-1:] == [1]:
         raise _refusal("it puts no token after a text, and this model does")
     first: list[int] = tokenizer.encode("").ids
@@ -95,7 +95,7 @@ def _first_tokens(tokenizer: tokenizers.Tokenizer) -> list[int]:
 
 
 def _stop_token(tokenizer: tokenizers.Tokenizer, text: TextConfig) -> int:
-    """PowerInfer stops at one only. The tokenizer's own is the one that a fine-tune updates."""
+    """PowerInfer has one stop token. The tokenizer's is preferred, as a fine-tune updates it."""
     if not text.stop_tokens:
         raise _refusal("the model names no token to stop at, so it would choose one itself")
     own: int | None = tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))
@@ -108,12 +108,10 @@ def vocabulary(store: Store) -> Vocabulary:
     tokenizer = tokenizers.Tokenizer.from_file(str(store.tokenizer))
     tokenizer.no_padding()
     content = json.loads(tokenizer.to_str())
-    model, steps = (
-        content["model"],
-        _steps(content["normalizer"]) + _steps(content["pre_tokenizer"]),
-    )
+    model = content["model"]
+    steps = _steps(content["normalizer"]) + _steps(content["pre_tokenizer"])
     _check(model, steps)
-    tokens, kinds = _listed(content, store.architecture.transformer.vocab)
+    tokens, kinds = _tokens_and_kinds(content, store.architecture.transformer.vocab)
     first, stop = _first_tokens(tokenizer), _stop_token(tokenizer, store.manifest.text)
     values: dict[str, Value] = {
         "tokens": tokens,
@@ -127,10 +125,9 @@ def vocabulary(store: Store) -> Vocabulary:
         if len(first) != 1:
             raise _refusal(f"it begins every text with one token, and this model with {len(first)}")
         values |= {"model": "llama", "scores": _scores(tokens, model["merges"])}
-        spaced = any(
-            s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps
-        )
-        opening = " " * spaced
+        schemes = {step.get("prepend_scheme", "never") for step in steps}
+        prepends = schemes != {"never"} or any(step["type"] == "Prepend" for step in steps)
+        opening = " " if prepends else ""
     else:
         values |= {"model": "gpt2", "merges": [" ".join(pair) for pair in model["merges"]]}
         opening = "".join(tokens[index] for index in first)

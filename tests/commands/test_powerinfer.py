@@ -97,7 +97,9 @@ def compared(model, store, profile):
 
 def profile_counts(tuned):
     with np.load(next(tuned.glob("profile-*.npz"))) as profile:
-        return np.pad(profile["counts"][:, 0].astype(int), ((0, 0), (0, WIDTH - NEURONS)))
+        return np.pad(
+            profile["counts"].reshape(LAYERS, NEURONS).astype(int), ((0, 0), (0, WIDTH - NEURONS))
+        )
 
 
 def solved(counts, capacity):

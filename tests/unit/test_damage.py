@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 from damage import contents, flip, hide
-from pinfer_tune.plugins.powerinfer.weights import slabs
+from pinfer_tune.plugins.powerinfer.forward import slabs
 from simulation import Simulated, explored, new_study
 from support import (
     all_outputs,

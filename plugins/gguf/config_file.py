@@ -21,22 +21,21 @@ _YARN_DETAILS = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
 
 
 @dataclass(frozen=True)
-class Beside:
+class ConfigFile:
+    """A config.json that lies beside a GGUF and describes the same model."""
+
     family: Family
     content: dict[str, Any]
     config: Config
-    stated: set[str]  # the keys that count; the header has the last word on the others
+    stated: set[str]  # the keys that override the GGUF's header
 
     @property
     def _has_yarn(self) -> bool:
         return "yarn" in (self.config.scaling.get("rope_type"), self.config.scaling.get("type"))
 
     def describes_yarn(self, rope: Rope) -> bool:
-        return (
-            self._has_yarn
-            and rope.rope_type == "yarn"
-            and _same(self.config.rope().factor, rope.factor)
-        )
+        both_have_it = self._has_yarn and rope.rope_type == "yarn"
+        return both_have_it and _same_number(self.config.rope().factor, rope.factor)
 
     def rope(self, in_header: Rope) -> Rope:
         """The converter drops some of YaRN's details, and all of it where its factor is null."""
@@ -60,17 +59,16 @@ class Beside:
             model = model.with_transformer(context_limit=self.config.window)
         return model
 
-    def own_settings(self) -> dict[str, Any]:
-        """Those that the family's own code reads of a GGUF's header, or cannot find there."""
+    def family_settings(self) -> dict[str, Any]:
+        """The settings that `Family.adapt` needs, where this file states them."""
         if not isinstance(form := self.family.gguf, GgufFormat):
             return {}
         settings = {**self.family.defaults, **self.family.stated(self.content)}
-        return {
-            key: settings[key] for key in self.stated & {*form.settings.values(), *form.defaults}
-        }
+        wanted = {*form.settings.values(), *form.defaults}
+        return {key: settings[key] for key in self.stated & wanted}
 
 
-def _same(stated: Any, in_header: float) -> bool:
+def _same_number(stated: Any, in_header: float) -> bool:
     """A header rounds to single precision, and a config may have its numbers in quotes."""
     try:
         return math.isclose(float(stated), in_header, rel_tol=1e-7)
@@ -79,7 +77,7 @@ def _same(stated: Any, in_header: float) -> bool:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Empty where the file is some other program's."""
+    """Returns nothing if the file belongs to some other program."""
     try:
         content = read_json(path)
     except InputError:
@@ -117,24 +115,25 @@ def _agrees(stated: dict[str, Any], in_header: dict[str, float]) -> bool:
     if isinstance(newer := stated.get("rope_parameters"), dict):
         stated = stated | newer
     return all(
-        stated.get(key) is None or _same(stated[key], value) for key, value in in_header.items()
+        stated.get(key) is None or _same_number(stated[key], value)
+        for key, value in in_header.items()
     )
 
 
-def read_beside(path: Path, model: ModelSpec, rope: Rope) -> Beside | None:
-    """None unless the file is there, and agrees with the header wherever both speak."""
+def read_config_file(path: Path, model: ModelSpec, rope: Rope) -> ConfigFile | None:
+    """None unless the file exists, and agrees with the header on every key that both have."""
     if not path.is_file() or not (content := _read(path)):
         return None
     is_shared = path.name == SHARED_CONFIG
     if is_shared and model.name != "llama" and not {"model_type", "hidden_size"} & content.keys():
         return None  # such a stub is for a ReLU Llama, and a folder may hold other models too
-    beside = _matching(content, model, rope)
-    if not beside and not is_shared:
+    found = _if_same_model(content, model, rope)
+    if not found and not is_shared:
         raise InputError("its model_type, its sizes or its rope_theta are another model's")
-    return beside
+    return found
 
 
-def _matching(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Beside | None:
+def _if_same_model(content: dict[str, Any], model: ModelSpec, rope: Rope) -> ConfigFile | None:
     families, named = registry.families(), str(content.get("model_type"))
     types = [name for name, family in families.items() if family.gguf_architecture == model.name]
     has_sizes = {"hidden_size", "num_hidden_layers"} <= content.keys()
@@ -157,4 +156,4 @@ def _matching(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Beside |
     check_values(family, content)
     assert model.transformer
     known = {**in_header, "max_position_embeddings": model.transformer.trained_context}
-    return Beside(family, content, read_config(family, known | content), counted)
+    return ConfigFile(family, content, read_config(family, known | content), counted)
