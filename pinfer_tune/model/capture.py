@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ from pinfer_tune.system.errors import InputError
 Batch = Mapping[str, Any]
 
 _SAMPLE_ROWS = 8
+_UNGATED: tuple[Activation, ...] = ("relu", "silu", "gelu")
+_GATED: tuple[Activation, ...] = (*_UNGATED, "drelu")
 _TOLERANCE = 0.02  # bfloat16 rounds by a quarter of this, and two activations differ by far more
 
 
@@ -89,12 +91,12 @@ def _candidates(before: list[_Call], down: _Call) -> Iterator[_Ffn]:
         return call.outputs.shape == down.inputs.shape and call.weight.shape[1] == len(down.weight)
 
     if feeds(before[-1]):
-        yield from (_Ffn(kind, before[-1], None, down) for kind in ("relu", "silu", "gelu"))
+        yield from (_Ffn(kind, before[-1], None, down) for kind in _UNGATED)
     for pair in (before[-2:], before[-1].halves()):
         fits = len(pair) == 2 and all(map(feeds, pair))
         if fits and np.array_equal(pair[0].inputs, pair[1].inputs) and pair[1].bias is None:
-            for (gate, up), kind in product((pair, pair[::-1]), ("relu", "silu", "gelu", "drelu")):
-                yield _Ffn(cast(Activation, kind), gate, up, down)
+            for (gate, up), kind in product((pair, pair[::-1]), _GATED):
+                yield _Ffn(kind, gate, up, down)
 
 
 @contextmanager

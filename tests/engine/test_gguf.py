@@ -8,15 +8,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf_files import convert
-from support import (
-    all_outputs,
-    cli_json,
-    engine_for,
-    make_checkpoint,
-    pack,
-    refusal,
-    relative_error,
-)
+from in_this_process import refused  # noqa: F401 (a fixture)
+from support import all_outputs, cli_json, engine_for, make_checkpoint, pack, relative_error
 
 TOKENS = list(range(40, 60))
 BLOCKY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
@@ -123,8 +116,8 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_a_bad_file_is_refused_by_its_cause_and_leaves_no_store(tmp_path, cause):
+def test_a_bad_file_is_refused_by_its_cause_and_leaves_no_store(tmp_path, refused, cause):  # noqa: F811
     model = make_checkpoint(tmp_path / "model", **BLOCKY)
     DAMAGE[cause](convert(model, lambda name: Type.Q8_0))
-    assert cause in refusal("run", *model.glob("*.gguf"), "--store-dir", "stores", cwd=tmp_path)
+    assert cause in refused("run", *model.glob("*.gguf"), "--store-dir", "stores")
     assert list(tmp_path.glob("stores/*")) == []
