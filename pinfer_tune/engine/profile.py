@@ -16,7 +16,7 @@ from pinfer_tune.system.archive import read_archive
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import atomic_file
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 2  # for layers that differ in shape, whose counts are one flat array
 TRACE_TOKENS = 256
 REPLAYED_TOKENS = 72  # of those, to model decoding
 
@@ -33,12 +33,13 @@ class Profile:
     path: Path
 
     def write(self, weights: str, counts: Counts, trace: Trace, evaluation: list[int]) -> None:
+        alike = counts[0].ndim == 2 and len({layer.shape for layer in counts}) == 1
         with atomic_file(self.path) as file:
             np.savez_compressed(
                 file,
-                schema_version=SCHEMA_VERSION,
+                schema_version=1 if alike else SCHEMA_VERSION,
                 weights=weights,
-                counts=np.concatenate([layer.ravel() for layer in counts]),
+                counts=np.stack(counts) if alike else np.concatenate(counts, axis=None),
                 trace_width=trace.width,
                 trace_spans=trace.spans,
                 trace_ids=trace.ids,
@@ -50,7 +51,8 @@ class Profile:
         weights, counts = self._read("weights", "counts")
         width, spans, ids = other._read("trace_width", "trace_spans", "trace_ids")
         trace = Trace(int(width), spans, ids)
-        Profile(path).write(weights.item(), [counts], trace, other.evaluation())
+        layers = list(counts) if counts.ndim == 3 else [counts]
+        Profile(path).write(weights.item(), layers, trace, other.evaluation())
 
     def _read(self, *names: str) -> Iterator[NDArray[Any]]:
         with read_archive(self.path, SCHEMA_VERSION, "profile") as archive:
