@@ -60,6 +60,8 @@ class GgufFormat:
     renormalise: bool = True  # as in Ffn
     paired_rows: bool = False  # the two rows that RoPE turns together are neighbours
     config_family: str | None = None  # reads a config beside the file that names no family
+    # Names any setting of a checkpoint that the converter drops, and that changes the result.
+    loses: Callable[[ModelSpec], str | None] = lambda model: None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Runs a model straight from the user's file, in float32, to judge a store against.
 
-The tokens pass through one matrix at a time, and each matrix is read in slabs. So every weight is
-read once, nothing is written, and the memory does not grow with the model.
+The tokens pass through one matrix at a time, and each matrix is read in slabs. So nothing is
+written, the memory does not grow with the model, and only a shared expert is read more than once.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
@@ -15,7 +16,7 @@ from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.checkpoint import Weights
 from pinfer_tune.model.places import layer_shapes
 from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.model.weight_types import BLOCK, Floats
+from pinfer_tune.model.weight_types import BLOCK, K_BLOCK, Floats
 from pinfer_tune.system.progress import Update
 
 _SLAB_VALUES = 1 << 18
@@ -49,19 +50,27 @@ class SourceModel:
         return self._blocks(f"{layer}.", layer_shapes(self._model, layer))
 
     def _expert(self, blocks: Blocks, prefix: str, neurons: int, x: Floats) -> Floats:
-        model = self._model
-        gate = self._multiply(f"{prefix}.{'gate' if model.gated else 'up'}", neurons, x)
-        activations = activate(model.activation, blocks.biased("gate", gate), model.relu_threshold)
-        del gate
-        if model.gated:
-            activations *= activate_up(model.activation, self._multiply(f"{prefix}.up", neurons, x))
-        return blocks.biased("down", self._multiply(f"{prefix}.down", model.hidden, activations))
+        """A few neurons at a time, since the tokens' activations of all of them may be large."""
+        model, across, biases = self._model, range(self._model.hidden), blocks.vector("gate_bias")
+        step = max(_SLAB_VALUES // max(x.shape) // K_BLOCK, 1) * K_BLOCK
+        output = np.zeros_like(x)
+        for first in range(0, neurons, step):
+            slab = range(first, min(first + step, neurons))
+            up = x @ self._weights.read(f"{prefix}.up", slab, across).T
+            gate = x @ self._weights.read(f"{prefix}.gate", slab, across).T if model.gated else up
+            gate = gate if biases is None else gate + biases[slab]
+            activations = activate(model.activation, gate, model.relu_threshold)
+            if model.gated:
+                activations *= activate_up(model.activation, up)
+            output += activations @ self._weights.read(f"{prefix}.down", across, slab).T
+        return blocks.biased("down", output)
 
     def _ffn(self, layer: int, x: Floats) -> Floats:
         ffn, blocks = self._model.ffns[layer], self._layer(layer)
         mixed, scales = np.zeros_like(x), np.ones((len(x), 1), np.float32)
         if ffn.shared_neurons:
-            mixed += blocks.shared_expert(x)
+            batches = math.ceil(len(x) * ffn.shared_neurons / (4 * _SLAB_VALUES))
+            mixed += np.vstack([blocks.shared_expert(part) for part in np.array_split(x, batches)])
         if ffn.top_k:
             logits = blocks.multiply("router", x)
             scales = expert_weights(logits, ffn.top_k, renormalise=ffn.renormalise)

@@ -1,5 +1,6 @@
 """Gemma 3's text model: windowed layers between full ones, and norms on what each block adds."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ from pinfer_tune.plugin import (
     validate,
 )
 
+_PATTERN, _LAYERS_OF_27B = 6, 62
 _DEFAULTS = common_defaults(vocab=262208, hidden=2304, neurons=9216, layers=26, heads=8) | {
     "num_key_value_heads": 4,
     "head_dim": 256,
@@ -30,10 +32,9 @@ _DEFAULTS = common_defaults(vocab=262208, hidden=2304, neurons=9216, layers=26, 
     "rope_local_base_freq": 1e4,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
-    "sliding_window_pattern": 6,
+    "sliding_window_pattern": _PATTERN,
     "layer_types": None,
 }
-_LAYERS_OF_27B = 62
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,24 @@ def _flatten_rope(config: Settings) -> Settings:
     return {**config, **theta, "rope_parameters": full, "rope_scaling": None}
 
 
+def _usual_scalar(model: ModelSpec) -> int:
+    """The query_pre_attn_scalar of Google's own models, which llama.cpp assumes."""
+    first = model.mixers[0]
+    return model.hidden // first.heads if len(model.layers) == _LAYERS_OF_27B else first.head_dim
+
+
+def _lost_in_gguf(model: ModelSpec) -> str | None:
+    windowed = [mixer.window is not None for mixer in model.mixers]
+    if any(windowed) and windowed != [(i + 1) % _PATTERN != 0 for i in range(len(windowed))]:
+        return "which of its layers have the sliding window"
+    is_usual = math.isclose(model.mixers[0].attention_scale, _usual_scalar(model) ** -0.5)
+    return None if is_usual else "its query_pre_attn_scalar"
+
+
 def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
     own, layers = validate(_Own, settings), len(model.layers)
     plain = replace(model.mixers[0], qk_norm="head")
-    usual = model.hidden // plain.heads if layers == _LAYERS_OF_27B else plain.head_dim
-    scale = (own.query_pre_attn_scalar or usual) ** -0.5
+    scale = (own.query_pre_attn_scalar or _usual_scalar(model)) ** -0.5
     # What the common reader made of RoPE's settings is for the full layers alone.
     full = replace(plain, attention_scale=scale * plain.attention_scale * plain.head_dim**0.5)
     frequencies = Rope(rope_theta=own.rope_local_base_freq).frequencies(plain.head_dim)
@@ -98,6 +112,7 @@ FAMILIES = [
             },
             defaults={"sliding_window": None, "query_pre_attn_scalar": None, "layer_types": None},
             activation="gelu",
+            loses=_lost_in_gguf,
         ),
         translate=_flatten_rope,
         renamed={"hidden_act": "hidden_activation"},

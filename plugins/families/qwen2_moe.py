@@ -61,6 +61,9 @@ FAMILIES = [
             },
             defaults={"shared_expert_intermediate_size": None},
             renormalise=False,
+            loses=lambda model: (
+                None if all(ffn.top_k for ffn in model.ffns) else "its dense layers"
+            ),
         ),
         renamed={
             "intermediate_size": "moe_intermediate_size",

@@ -158,11 +158,11 @@ def read_keys(values: dict[str, Any]) -> Keys:
             own[key] = layers[0]
     keys = validate(Keys, own)
 
-    used = {field.alias or name for name, field in Keys.model_fields.items()}
+    known = {field.alias or name for name, field in Keys.model_fields.items()}
+    known |= {*_HARMLESS, *form.settings}
     for key, value in own.items():
-        is_known = key in used or key in _HARMLESS or key in form.settings
-        is_allowed = is_known or value in _ALLOWED_VALUES.get(key, ())
-        if not is_allowed or (key in form.only and value != form.only[key]):
+        allowed = (form.only[key],) if key in form.only else _ALLOWED_VALUES.get(key, ())
+        if value not in allowed and (key in form.only or key not in known):
             raise InputError(f"{kind}.{key} = {reprlib.repr(value)} is not supported")
     if keys.rope_dimensions not in (None, keys.head_dim):
         raise InputError(

@@ -31,11 +31,15 @@ def _refusal(model: object, setting: str) -> InputError:
     return InputError(f"{NAME} would compute {model} wrongly, since it passes over {setting}")
 
 
-def _check_architecture(name: object, model: ModelSpec, context: int) -> None:
+def _format_of(model: ModelSpec) -> GgufFormat:
     """`model` is named by its family, or by its architecture in a GGUF."""
     family, formats = registry.families().get(model.name), gguf_families()
     kind = family.gguf_architecture if family else model.name
-    form = formats[kind][1] if kind in formats else GgufFormat(model.name)
+    return formats[kind][1] if kind in formats else GgufFormat(model.name)
+
+
+def _check_architecture(name: object, model: ModelSpec, context: int) -> None:
+    form = _format_of(model)
     if model.activation != form.activation:
         used = {"silu": "SiLU", "gelu": "GELU"}.get(form.activation, form.activation)
         raise _refusal(name, f"its activation ({model.activation}) and uses {used}")
@@ -62,7 +66,8 @@ def _check_yarn(name: object, model: ModelSpec, rope: Rope, *, has_factor: bool)
 def check_gguf(file: Gguf, context: int) -> None:
     name, kind = file.paths[0], file.values.get("general.architecture")
     stated = file.values.get(f"{kind}.hidden_activation", "silu")
-    if kind in gguf_families() and stated not in _SILU_NAMES:
+    uses_silu = kind in gguf_families() and gguf_families()[kind][1].activation == "silu"
+    if uses_silu and stated not in _SILU_NAMES:
         raise _refusal(name, f"its activation ({stated}) and uses SiLU")
     tokens = file.values.get("tokenizer.ggml.tokens")
     try:
@@ -92,7 +97,11 @@ def check_checkpoint(tuned: Tuned, store_dir: Path | None) -> None:
     if folder and (folder / "config.json").is_file():
         model = architecture(content := read_json(folder / "config.json"))
         config = read_config(family_of(content), content)
-        _check_architecture(name, model, context)
         _check_yarn(name, model, config.rope(), has_factor="factor" in config.scaling)
     elif stored := _stored_architecture(tuned, store_dir):
-        _check_architecture(name, stored, context)
+        model = stored
+    else:
+        return
+    _check_architecture(name, model, context)
+    if lost := _format_of(model).loses(model):
+        raise _refusal(name, lost)

@@ -1,5 +1,6 @@
 """All that is built on a model's layers, on one with a dense layer between two routed ones."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,8 @@ from pinfer_tune.deploy.load import deployment
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
+from pinfer_tune.hooks import registry
+from pinfer_tune.measure.source_model import SourceModel
 from pinfer_tune.store.reorder import by_frequency
 from pinfer_tune.store.repair import open_store
 from pinfer_tune.system.progress import Reporter
@@ -107,3 +110,16 @@ def test_the_cost_model_counts_each_layers_own_bytes(model, tmp_path):
     resident = sum(t.size_bytes for name, t in packing.resident("router").items() if name != "norm")
     kv_cache = 3 * 2 * 2 * 3 * 16 * 40  # layers, K and V, f16, heads, and padded size and positions
     assert predicted == pytest.approx(2 * routed * 2 / 5 + dense + resident + kv_cache, abs=1)
+
+
+@pytest.mark.parametrize("wide", ["intermediate_size", "shared_expert_intermediate_size"])
+def test_running_the_users_file_takes_no_more_memory_for_a_wider_ffn(tmp_path, wide):
+    folder = make_checkpoint(tmp_path, "qwen2_moe", **{wide: 16384})
+    reader = registry.reader(str(folder))
+    description = reader.describe(str(folder))
+    source = SourceModel(description.architecture, reader.weights(description))
+    tracemalloc.start()
+    list(source.logits([TOKENS * 4] * 4, lambda _: None))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 4 * 16384 * 16 * len(TOKENS)  # less than the activations, held once

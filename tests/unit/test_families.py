@@ -1,11 +1,14 @@
 """Families and hosts come through hooks, and a model's layers may differ."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from gguf_files import convert, with_keys
+from pinfer_tune.plugins.llama_cpp.fidelity import check_checkpoint
 from support import all_outputs, edit_config, engine_for, install_plugin, make_checkpoint, pack
 
 from pinfer_tune import InputError
@@ -25,7 +28,7 @@ def adapt(model, settings):
 
 @hookimpl
 def pinfer_tune_families():
-    gguf = GgufFormat("myopic", settings={"reach": "reach"}, paired_rows=True)
+    gguf = GgufFormat("myopic", settings={"reach": "reach"}, only={"mode": 1}, paired_rows=True)
     return [Family("myopic", common_defaults() | {"reach": 3}, adapt, gguf)]
 
 class CountingHost(NumpyHost):
@@ -64,7 +67,7 @@ def describe(model):
 
 def test_a_third_party_adds_a_family_for_both_formats(tmp_path, plugin):
     folder = make_checkpoint(tmp_path / "model")
-    file = convert(folder, edit=with_keys({".reach": 5}), architecture="myopic")
+    file = convert(folder, edit=with_keys({".reach": 5, ".mode": 1}), architecture="myopic")
     file = file.rename(tmp_path / "alone.gguf")
     llama = all_outputs(engine_for(pack(folder, tmp_path)), TOKENS)
     edit_config(folder, model_type="myopic", reach=5)
@@ -73,6 +76,32 @@ def test_a_third_party_adds_a_family_for_both_formats(tmp_path, plugin):
     assert np.abs(found[5:] - llama[5:]).max(axis=1).min() > 1e-3
     from_gguf = all_outputs(engine_for(pack(file, tmp_path)), TOKENS)
     np.testing.assert_allclose(from_gguf, found, atol=1e-3)
+
+
+def test_a_key_with_one_supported_value_refuses_any_other(tmp_path, plugin):
+    file = convert(make_checkpoint(tmp_path), edit=with_keys({".mode": 2}), architecture="myopic")
+    with pytest.raises(InputError, match=r"myopic\.mode = 2 is not supported"):
+        describe(file)
+
+
+GOOGLES = {"sliding_window_pattern": 6, "query_pre_attn_scalar": 12}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "cause"),
+    [
+        ("gemma3_text", GOOGLES, None),
+        ("gemma3_text", GOOGLES | {"sliding_window_pattern": 2}, "which of its layers"),
+        ("gemma3_text", GOOGLES | {"query_pre_attn_scalar": 9}, "query_pre_attn_scalar"),
+        ("qwen2_moe", {"mlp_only_layers": []}, None),
+        ("qwen2_moe", {}, "its dense layers"),
+    ],
+)
+def test_a_checkpoint_that_a_gguf_cannot_describe_is_not_exported(tmp_path, kind, keys, cause):
+    model = make_checkpoint(tmp_path, kind, **keys)
+    tuned = SimpleNamespace(model=str(model), budget=SimpleNamespace(context=64))
+    with pytest.raises(InputError, match=cause) if cause else nullcontext():
+        check_checkpoint(tuned, None)
 
 
 def test_a_backend_names_the_host_that_runs_beside_it(tmp_path, plugin, llama):
