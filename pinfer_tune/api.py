@@ -52,7 +52,7 @@ class Model:
     def __init__(self, deployed: Deployment) -> None:
         prepared, self._spec = deployed.prepared, deployed.spec
         self._tokenizer = prepared.store.load_tokenizer()
-        self._tokenizer.keep_no_words()
+        self._tokenizer.disable_word_cache()
         planned_bytes = prepared.fitter().plan(self._spec.params).total_bytes
         # What the budget leaves for reading a prompt. The plan has a KiB a position for that.
         self._bytes_beside_engine = prepared.memory_bytes - planned_bytes + KIB * self._spec.context
@@ -191,17 +191,17 @@ def compare(
     Thresholds and `drift` are shares: 0.05 is 5%. In `thresholds`, None leaves a name out.
     """
     from pinfer_tune.gate import comparing
-    from pinfer_tune.gate.live import Terms
+    from pinfer_tune.gate.live import RunSettings
 
     limits = Thresholds(threshold, dict(thresholds or {}), timings=not counters_only)
     specs = [metrics] if isinstance(metrics, str) else metrics
     options = comparing.Options(build, suite, serial, specs, drift)
-    terms = Terms(limits, time_s, Reporter(progress))
+    settings = RunSettings(limits, time_s, Reporter(progress))
     before, after = (
         [os.fspath(one) for one in ([side] if isinstance(side, str | os.PathLike) else side)]
         for side in (baseline, candidate)
     )
-    return comparing.compare(before, after, options, terms)
+    return comparing.compare(before, after, options, settings)
 
 
 def capture(

@@ -20,7 +20,7 @@ from synthetic_replay import write_synthetic
 
 from pinfer_tune import Setup, capture, load, tune
 from pinfer_tune.deploy.load import Deployment, deployment
-from pinfer_tune.deploy.lossy import Offers
+from pinfer_tune.deploy.lossy import LossyOptions
 from pinfer_tune.deploy.prepare import Prepared
 from pinfer_tune.deploy.texts import builtin_texts, read_texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
@@ -154,13 +154,13 @@ class Cases:
         setup = self._setup(2 * GIB, MAX_KL)
         tuned = self._tuned(SMOLLM, setup, "smollm", 60).tuned
         dense = deployment(SMOLLM, setup, LOG, measured=True)
-        offers = Offers(dense.prepared, setup, read_texts(setup.text), LOG)
-        offers.collect(dense.spec.params)
+        offers = LossyOptions(dense.prepared, setup, read_texts(setup.text), LOG)
+        offers.collect(dense.spec.params, decoding=True)
         option = offers.options[0]
         verified = option.verified(option.prepared.fitter().default(option.setting.knobs))
         assert tuned
         assert verified
-        sparse = option.prepared.spec(verified[0])
+        sparse = option.prepared.spec(verified)
         specs = {"sparse": sparse, "dense": dense.spec}
         specs["neurons"] = option.prepared.reference(sparse.params)
         return {

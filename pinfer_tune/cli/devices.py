@@ -11,7 +11,7 @@ import numpy as np
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
 from pinfer_tune.hooks import registry
-from pinfer_tune.measure.backends import Sighting, survey
+from pinfer_tune.measure.backends import BackendStatus, backend_statuses
 from pinfer_tune.measure.bandwidth import (
     DEPTHS,
     READ_SIZES,
@@ -29,7 +29,7 @@ from pinfer_tune.system.units import MIB, format_size
 _SWEEP_BYTES, _SWEEPS = 512 * MIB, 9
 
 
-def _runs_on(found: Sighting) -> str:
+def _runs_on(found: BackendStatus) -> str:
     if found.unavailable:
         return f"unavailable: {found.unavailable}"
     if found.processor and found.processor.memory_bytes and not found.emulated:
@@ -73,7 +73,7 @@ def _print_speeds(found: dict[str, Any]) -> None:
 def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
     """Show the backends, and measure this device's memory and storage."""
     device, available = this_device(), available_memory()
-    backends, failures = survey(list(registry.backends())), registry.failures()
+    backends, failures = backend_statuses(list(registry.backends())), registry.failures()
     speeds = {} if quick else _measure_speeds(catalog.root_of(store_dir), device.cores)
     if as_json:
         output.print_json(

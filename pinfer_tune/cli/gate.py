@@ -115,7 +115,7 @@ def gate(
     """
     from pinfer_tune.gate import formatting  # imported late, to keep other commands small
     from pinfer_tune.gate.comparing import Options, compare
-    from pinfer_tune.gate.live import Terms
+    from pinfer_tune.gate.live import RunSettings
     from pinfer_tune.gate.operands import split_sides
 
     limits = Thresholds(*parse_thresholds(thresholds), timings=not counters_only)
@@ -126,7 +126,7 @@ def gate(
         _check_output(path)
     reporter = Reporter(enabled=True)
     sides = split_sides([baseline, candidate, *more])
-    found = compare(*sides, options, Terms(limits, time_s, reporter))
+    found = compare(*sides, options, RunSettings(limits, time_s, reporter))
 
     if as_json:
         output.print_json(found.model_dump())

@@ -9,7 +9,7 @@ from pinfer_tune.cli import output
 from pinfer_tune.cli.options import DURATION, SIZE, json_option
 from pinfer_tune.engine.accelerator.lane import blaming
 from pinfer_tune.hooks import registry
-from pinfer_tune.measure.backends import Sighting, survey, vet
+from pinfer_tune.measure.backends import BackendStatus, backend_statuses, verify_backend
 from pinfer_tune.measure.device import available_memory, this_device
 from pinfer_tune.measure.kernels import KernelResult, Shape, ffn_layout, measure_kernels
 from pinfer_tune.measure.pruning import SPARSITIES, PruningResult, measure_pruning
@@ -72,17 +72,17 @@ def _check_memory(memory_bytes: int, quants: tuple[Quant, ...], shape: Shape) ->
         raise InputError(f"--memory is more than the {format_size(available)} that is free")
 
 
-def _choose_backends(names: tuple[str, ...]) -> dict[str, Sighting]:
+def _choose_backends(names: tuple[str, ...]) -> dict[str, BackendStatus]:
     for name in names:
         registry.installed(name)
-    sightings = survey(names or list(registry.backends()))
-    if names and (missing := [found for found in sightings if found.unavailable]):
+    statuses = backend_statuses(names or list(registry.backends()))
+    if names and (missing := [found for found in statuses if found.unavailable]):
         raise InputError(f"the backend {missing[0].name} is unavailable: {missing[0].unavailable}")
-    return {one.name: one for one in sightings if names or not (one.unavailable or one.emulated)}
+    return {one.name: one for one in statuses if names or not (one.unavailable or one.emulated)}
 
 
 def _time_backend(
-    found: Sighting, quants: tuple[Quant, ...], shape: Shape, memory_bytes: int, time_s: float
+    found: BackendStatus, quants: tuple[Quant, ...], shape: Shape, memory_bytes: int, time_s: float
 ) -> list[KernelResult]:
     """Checks its answers first, since a wrong backend's speed means nothing."""
     reporter, cores = Reporter(enabled=True), this_device().cores
@@ -93,7 +93,7 @@ def _time_backend(
         layouts = [
             ffn_layout(q, record, shape) for _, q in targets for record in capabilities.records
         ]
-        vet(found.name, layouts, found.processor)
+        verify_backend(found.name, layouts, found.processor)
         with blaming(found.name):
             measured = measure_kernels(targets, shape, memory_bytes, cores, time_s)
             for done, rows in enumerate(measured, 1):

@@ -21,7 +21,7 @@ from pinfer_tune.engine.clusters import Ints
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Backend, Task
 from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_bytes_per_s
-from pinfer_tune.measure.device import disk_of, existing, this_device
+from pinfer_tune.measure.device import disk_of, nearest_existing_folder, this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.model.records import Layout
 from pinfer_tune.store.direct import DirectReader
@@ -228,7 +228,7 @@ def _drag(file: DirectReader, threads: int) -> Drag:
 
 
 def _storage(root: Path) -> Storage:
-    with scratch_file(existing(root)) as file:
+    with scratch_file(nearest_existing_folder(root)) as file:
         points = product(READ_SIZES, DEPTHS)
         speeds = _medians([partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points])
         drag = {threads: _drag(file, threads) for threads in _thread_counts()}

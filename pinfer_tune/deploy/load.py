@@ -27,7 +27,7 @@ from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LOSS_LEVELS, Params
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.hooks import registry
-from pinfer_tune.measure.backends import vet
+from pinfer_tune.measure.backends import verify_backend
 from pinfer_tune.measure.device import Device, same_memory, this_device
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model.prompts import Prompt
@@ -107,7 +107,7 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
         check_options_apply(setup, store.architecture, reporter)
         context = choose_context(store.architecture, context, reporter)
         if not lacking(registry.backend(backend), store.packing):
-            vet(backend, store.packing.layouts)
+            verify_backend(backend, store.packing.layouts)
         process_bytes, _ = process_footprint(store.tokenizer)
         prepared = Prepared(tuned.model, store, backend, context, budget, process_bytes)
         prepared.check_activation()

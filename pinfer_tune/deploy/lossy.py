@@ -21,10 +21,10 @@ from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.selector import LossySelector, Threshold, stage_shapes
-from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, judging, measure_quality
+from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, measure_quality, reference_run
+from pinfer_tune.sparsity.allocators import LossAllocator, RoutingAllocator, SparsityAllocator
 from pinfer_tune.sparsity.calibrate import Recording, write_calibrations
-from pinfer_tune.sparsity.dials import Dial, RoutingDial, SparsityDial
-from pinfer_tune.sparsity.settle import Loss, Setting, sensitivities, settle, slack_shares
+from pinfer_tune.sparsity.fitting import Loss, Setting, fit_to_budget, sensitivities, slack_shares
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.archive import is_sound
@@ -88,7 +88,7 @@ class LossMeter:
     @contextmanager
     def losses(self, tokens: int) -> Iterator[Loss]:
         reference = self.prepared.reference(self.params({}))
-        with judging(reference, self.prepared.evaluation()[1][:tokens]) as judge:
+        with reference_run(reference, self.prepared.evaluation()[1][:tokens]) as judge:
 
             def loss(knobs: Mapping[str, Any]) -> float:
                 spec = self.prepared.spec(self.params(knobs))
@@ -117,9 +117,9 @@ def _sensitivities(meter: LossMeter, selector: str) -> list[float]:
         return [float(one) for one in sensitivities(selector, curves, loss, update)]
 
 
-def sparsity_dials(
+def sparsity_allocators(
     by_selector: Mapping[str, Prepared], fixed: Mapping[str, Any], reporter: Reporter
-) -> dict[str, SparsityDial]:
+) -> dict[str, SparsityAllocator]:
     """How much a layer matters depends on the model, so one selector measures it for all."""
     first, prepared = next(iter(by_selector.items()))
     model = prepared.store.architecture
@@ -130,7 +130,7 @@ def sparsity_dials(
     exempt = LossMeter(prepared, fixed, reporter).params({}).exempt(len(model.layers))
     least_recall = _LEAST_RECALL if model.rectified else 0
     return {
-        name: SparsityDial(name, Calibration(path).curves(), weights, exempt, least_recall)
+        name: SparsityAllocator(name, Calibration(path).curves(), weights, exempt, least_recall)
         for name, one in by_selector.items()
         if (path := one.calibration)
     }
@@ -142,17 +142,21 @@ def _slack_shares(meter: LossMeter) -> list[float]:
         return [float(one) for one in slack_shares(layers, loss, update)]
 
 
-def routing_dial(meter: LossMeter) -> RoutingDial:
+def routing_allocator(meter: LossMeter) -> RoutingAllocator:
     shares = meter.remembered(partial(_slack_shares, meter), "slack shares", meter.fixed)
     exempt = meter.params({}).exempt(len(shares))
-    return RoutingDial(tuple(share * (layer not in exempt) for layer, share in enumerate(shares)))
+    return RoutingAllocator(
+        tuple(share * (layer not in exempt) for layer, share in enumerate(shares))
+    )
 
 
-def _settle(meter: LossMeter, dial: Dial, budget: float) -> tuple[float, bool] | None:
-    free = isinstance(dial, SparsityDial) and "mean_stand_in" not in meter.fixed
+def _fit_to_budget(
+    meter: LossMeter, allocator: LossAllocator, budget: float
+) -> tuple[float, bool] | None:
+    free = isinstance(allocator, SparsityAllocator) and "mean_stand_in" not in meter.fixed
     with meter.reporter.task("Spending the quality budget") as update:
         with meter.losses(QUALITY_TOKENS) as loss:
-            setting = settle(dial, loss, budget, update, try_stand_in=free)
+            setting = fit_to_budget(allocator, loss, budget, update, try_stand_in=free)
         return (setting.spend, setting.stand_in) if setting else None
 
 
@@ -180,15 +184,17 @@ class LossyOption:
         return None
 
 
-def fit_option(name: str, meter: LossMeter, dial: Dial, budget: float) -> LossyOption | None:
-    """Turns the dial as far as the budget allows. None if that skips nothing."""
-    start = meter.params(dial.knobs(budget))
+def fit_option(
+    name: str, meter: LossMeter, allocator: LossAllocator, budget: float
+) -> LossyOption | None:
+    """Finds the most that the quality budget lets it skip. None if that is nothing."""
+    start = meter.params(allocator.knobs(budget))
     # Only routing slack depends on the memory, whose default changes with what is free.
-    terms = start.model_dump() if any(start.routing_slack) else dial.knobs(budget)
+    terms = start.model_dump() if any(start.routing_slack) else allocator.knobs(budget)
     found = meter.remembered(
-        partial(_settle, meter, dial, budget), "settle", budget, meter.fixed, terms
+        partial(_fit_to_budget, meter, allocator, budget), "settle", budget, meter.fixed, terms
     )
-    if not found or not meter.params((setting := Setting(dial, *found)).knobs).lossy:
+    if not found or not meter.params((setting := Setting(allocator, *found)).knobs).lossy:
         return None
     return LossyOption(name, meter.prepared, setting, budget)
 
@@ -249,7 +255,7 @@ class LossyOptions:
 
     def _routing(self) -> None:
         meter = LossMeter(self.prepared, _USUAL_CACHE | self._fixed, self.reporter)
-        self._add(fit_option(ROUTING, meter, routing_dial(meter), self._budget))
+        self._add(fit_option(ROUTING, meter, routing_allocator(meter), self._budget))
 
     def _check_store(self, streams: bool) -> None:
         packing = self.prepared.store.packing
@@ -273,8 +279,10 @@ class LossyOptions:
         rectified, installed = packing.model.rectified, registry.selectors().values()
         selectors = [one for one in installed if isinstance(one, Threshold) != rectified]
         by_selector = calibrated(self.prepared, selectors, self.texts, self.reporter)
-        dials = sparsity_dials(by_selector, self._fixed, self.reporter)
-        savings = {name: (1 - d.touched(budget)) * _ffn_share(packing) for name, d in dials.items()}
+        allocators = sparsity_allocators(by_selector, self._fixed, self.reporter)
+        savings = {
+            name: (1 - d.touched(budget)) * _ffn_share(packing) for name, d in allocators.items()
+        }
 
         def offer(name: str) -> None:
             if savings[name] < _LEAST_SAVING:
@@ -283,7 +291,7 @@ class LossyOptions:
                     f"{savings[name]:.1%} of a token's bytes"
                 )
             meter = LossMeter(self._by_neuron(by_selector[name]), self._fixed, self.reporter)
-            self._add(fit_option(name, meter, dials[name], budget))
+            self._add(fit_option(name, meter, allocators[name], budget))
 
         # Thresholds all run the same code, so only the one that saves most is worth a race.
         for name in sorted(savings, key=lambda name: -savings[name])[: None if rectified else 1]:
@@ -320,8 +328,8 @@ def with_selector(
     if "sparsity" in fixed:
         return prepared, dict(fixed)
     meter = LossMeter(prepared, fixed, reporter)
-    dial = sparsity_dials(by_selector, fixed, reporter)[selector.name]
-    option = fit_option(selector.name, meter, dial, budget)
+    allocator = sparsity_allocators(by_selector, fixed, reporter)[selector.name]
+    option = fit_option(selector.name, meter, allocator, budget)
     if found := option and meter.remembered(
         partial(_verified, meter, option), "verified", budget, fixed
     ):

@@ -16,7 +16,7 @@ from pinfer_tune.engine.support import check_support
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Processor
-from pinfer_tune.measure.backends import driver_bytes, survey, vet
+from pinfer_tune.measure.backends import backend_statuses, driver_bytes, verify_backend
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
@@ -29,7 +29,7 @@ _PLANNED_TOKENS = 64
 
 def processor_of(name: str) -> Processor:
     registry.accelerator(name)
-    (found,) = survey([name])
+    (found,) = backend_statuses([name])
     if not found.processor:
         raise InputError(f"the backend {name} is unavailable: {found.unavailable}")
     return found.processor
@@ -45,7 +45,7 @@ def checked_offload(
     elif vram_bytes > most:
         reporter.note(f"Warning: --vram is more than the {format_size(most)} that {name} has.")
     with reporter.task(f"Checking {name}"):
-        vet(name, packing.layouts, processor)
+        verify_backend(name, packing.layouts, processor)
         return Offload(processor, vram_bytes, driver_bytes(name, packing.layouts, processor))
 
 
@@ -112,7 +112,7 @@ class AcceleratorPlanner:
         """
         named, looks = setup.accelerator, search and setup.leaves_backend_open
         self = cls(setup, {named: processor_of(named)} if named else {}, reporter)
-        for found in survey(list(registry.accelerators()) if looks else ()):
+        for found in backend_statuses(list(registry.accelerators()) if looks else ()):
             if found.processor and not found.emulated:
                 self.processors[found.name] = found.processor
             elif found.faulty:

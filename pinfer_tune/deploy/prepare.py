@@ -23,7 +23,7 @@ from pinfer_tune.engine.support import check_support, lacking, lossy_selector
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.selector import stage_shapes
-from pinfer_tune.measure.backends import TRUSTED, fastest_backend, vet
+from pinfer_tune.measure.backends import TRUSTED, fastest_backend, verify_backend
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model.checkpoint import Description, Weights
@@ -231,7 +231,7 @@ def plan_from_headers(
         _given_profile(setup.profile)
     backend = registry.backend(setup.backend or fastest_backend(packing, reporter))
     if setup.backend and not lacking(backend, packing):
-        vet(backend.name, packing.layouts)
+        verify_backend(backend.name, packing.layouts)
     context = choose_context(model, setup.context, reporter)
 
     process_bytes, startup_bytes = process_footprint(description.tokenizer)
@@ -270,7 +270,10 @@ def _check_same_weights(tuned: TunedWeights, description: Description, weights: 
 def _pack(
     name: str, setup: Setup, reporter: Reporter, tuned: TunedWeights | None, prompt: Prompt | None
 ) -> Prepared:
-    from pinfer_tune.store.packer import ensure_store, refreshed  # a deployed process never packs
+    from pinfer_tune.store.packer import (  # a deployed process never packs
+        ensure_store,
+        updated_store,
+    )
 
     reader, was_local = registry.reader(name), bool(local_files(name))
     description, fitter = plan_from_headers(name, setup, reporter, prompt)
@@ -287,7 +290,7 @@ def _pack(
         sizes = (memory.context, fitter.budget_bytes, memory.process_bytes)
         return Prepared(description.name, store, memory.backend.name, *sizes)
 
-    if existing := refreshed(root, description, weights, packing, reporter):
+    if existing := updated_store(root, description, weights, packing, reporter):
         return prepared(existing)
     had_unordered = (root / store_name(weights.identity, packing.quant, packing.record)).exists()
     store = ensure_store(root, description, weights, replace(packing, order="original"), reporter)

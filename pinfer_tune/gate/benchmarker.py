@@ -16,9 +16,9 @@ from pinfer_tune.gate.measurements import EXTRA_INFO_KEY, Facts
 from pinfer_tune.gate.workload import Workload
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Accelerator
-from pinfer_tune.measure.backends import vet
+from pinfer_tune.measure.backends import verify_backend
 from pinfer_tune.measure.kernels import FfnLayers, Shape, ffn_layout, held_bytes
-from pinfer_tune.measure.speed import Patience, decode, measure
+from pinfer_tune.measure.speed import DecodeLimit, decode, measure
 from pinfer_tune.model.records import Record
 from pinfer_tune.model.weight_types import BLOCK, Precision
 from pinfer_tune.system import native
@@ -60,12 +60,12 @@ class Benchmarker:
             opened.clear()
             gc.collect()  # or there would be two engines at once
             engine = open_engine(deployed.spec)
-            decode(engine, passage.tokens[: passage.warm_up], Patience(), [])
+            decode(engine, passage.tokens[: passage.warm_up], DecodeLimit(), [])
             opened.append((engine, engine.counters()))
 
         def run() -> Counters:
             ((engine, before),) = opened
-            decode(engine, passage.tokens[passage.warm_up :], Patience(), [])
+            decode(engine, passage.tokens[passage.warm_up :], DecodeLimit(), [])
             return engine.counters() - before
 
         counters = self._benchmark.pedantic(run, setup=warm_up, rounds=rounds)
@@ -106,7 +106,7 @@ class Benchmarker:
             )
         layout = ffn_layout(quant, record, Shape(hidden, neurons))
         processor = backend.processor() if isinstance(backend, Accelerator) else None
-        vet(name, [layout], processor)
+        verify_backend(name, [layout], processor)
         size = held_bytes(backend, layout, max(memory_bytes, layout.layer_bytes))
         threads = 0 if processor else usable_cores()
         layers = FfnLayers(backend, layout, native.allocate(np.uint8, size), threads)

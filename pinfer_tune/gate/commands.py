@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from pinfer_tune.gate.live import Terms, Wanted, compare_live, one_after_the_other
+from pinfer_tune.gate.live import RunSettings, Wanted, compare_live, one_after_the_other
 from pinfer_tune.gate.measurements import Measurement, Run, Timing
 from pinfer_tune.gate.result import Findings
 from pinfer_tune.measure.reading import Reading
@@ -73,11 +73,13 @@ def run_shell(
     return run or {"command": Measurement(Timing("time_s", elapsed_s))}
 
 
-def compare_commands(lines: Sequence[str], metrics: Sequence[Metric], terms: Terms) -> Findings:
+def compare_commands(
+    lines: Sequence[str], metrics: Sequence[Metric], settings: RunSettings
+) -> Findings:
     def run(line: str, _: Wanted, timeout_s: float) -> Run:
         # A command may be pinfer-tune itself, which must not wait for the lock that we hold.
         environment = {LOCK_VARIABLE: locks}
-        return run_shell("its command", line, environment, timeout_s, terms.reporter, metrics)
+        return run_shell("its command", line, environment, timeout_s, settings.reporter, metrics)
 
     with TemporaryDirectory(prefix="pinfer-tune-gate-") as locks:
-        return compare_live(one_after_the_other(*(partial(run, line) for line in lines)), terms)
+        return compare_live(one_after_the_other(*(partial(run, line) for line in lines)), settings)

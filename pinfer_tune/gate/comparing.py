@@ -12,7 +12,7 @@ from functools import partial
 
 from pinfer_tune.gate.commands import Metric, compare_commands
 from pinfer_tune.gate.configs import Config, compare_configs
-from pinfer_tune.gate.live import Terms
+from pinfer_tune.gate.live import RunSettings
 from pinfer_tune.gate.operands import KINDS, Command, Operand, Revision, describe, parse_operand
 from pinfer_tune.gate.result import Comparison, Findings, worst_verdict
 from pinfer_tune.gate.revisions import compare_revisions
@@ -52,35 +52,39 @@ def _pytest_arguments(suite: str | None) -> list[str]:
         raise InputError(f"--suite {typed!r} cannot be split into arguments: {error}") from error
 
 
-def _dispatch(baseline: Operand, candidate: Operand, options: Options, terms: Terms) -> Findings:
+def _dispatch(
+    baseline: Operand, candidate: Operand, options: Options, settings: RunSettings
+) -> Findings:
     match baseline, candidate:
         case list(first), list(second):
-            return compare_saved(first, second, terms.thresholds, options.drift)
+            return compare_saved(first, second, settings.thresholds, options.drift)
         case Config() as one, Config() as other:
-            job = partial(compare_configs, one, other, terms)
+            job = partial(compare_configs, one, other, settings)
         case Command(before), Command(after):
             metrics = [Metric.parse(spec) for spec in options.metrics]
-            job = partial(worker.call, partial(compare_commands, (before, after), metrics, terms))
+            job = partial(
+                worker.call, partial(compare_commands, (before, after), metrics, settings)
+            )
         case Revision(before), Revision(after):
             suite = (before, after), options.build, _pytest_arguments(options.suite), options.serial
-            job = partial(worker.call, partial(compare_revisions, *suite, terms))
+            job = partial(worker.call, partial(compare_revisions, *suite, settings))
         case _:
             kinds = KINDS[type(baseline)], KINDS[type(candidate)]
             raise InputError(f"the baseline is {kinds[0]} and the candidate {kinds[1]}")
-    with Turns(terms.reporter.note).take():
+    with Turns(settings.reporter.note).take():
         return job()
 
 
 def compare(
-    baseline: Sequence[str], candidate: Sequence[str], options: Options, terms: Terms
+    baseline: Sequence[str], candidate: Sequence[str], options: Options, settings: RunSettings
 ) -> Comparison:
     """Each side is the list of arguments that the user gave for it."""
-    if not 0 < terms.time_s < math.inf:
-        raise InputError(f"the time must be more than 0, not {terms.time_s:g}")
+    if not 0 < settings.time_s < math.inf:
+        raise InputError(f"the time must be more than 0, not {settings.time_s:g}")
     if not 0 <= (options.drift or 0) < math.inf:
         raise InputError(f"the drift must be 0 or more, not {options.drift:.1%}")
     operands = parse_operand(baseline), parse_operand(candidate)
-    found, kind = _dispatch(*operands, options, terms), type(operands[0])
+    found, kind = _dispatch(*operands, options, settings), type(operands[0])
     ignored = [f"{flag} has no effect on {KINDS[kind]}." for flag in options.ignored_flags(kind)]
     return Comparison(
         verdict=worst_verdict(found.checks),

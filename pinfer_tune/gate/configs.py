@@ -13,7 +13,7 @@ from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Run, Ti
 from pinfer_tune.gate.result import Findings
 from pinfer_tune.gate.workload import Workload
 from pinfer_tune.hooks import registry
-from pinfer_tune.measure.speed import Patience, time_here
+from pinfer_tune.measure.speed import DecodeLimit, time_here
 from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Tuned
 from pinfer_tune.results.version1 import kl_budget
 from pinfer_tune.store.repair import call_worker
@@ -45,7 +45,7 @@ def _engine_side(workload: Workload) -> live.RunSide:
     quality = workload.quality()
 
     def run(_: live.Wanted, timeout_s: float) -> Run:
-        job = partial(time_here, workload.deployed.spec, workload.passage, Patience())
+        job = partial(time_here, workload.deployed.spec, workload.passage, DecodeLimit())
         measured = call_worker(job, timeout_s).measured
         timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
         return {"decode": Measurement(timing, workload.facts(measured, quality))}
@@ -125,7 +125,7 @@ def _sides(configs: Sequence[Config], reporter: Reporter) -> list[live.RunSide]:
     return sides or [_runtime_side(one, with_kl=with_kl) for one in runtimes]
 
 
-def compare_configs(baseline: Config, candidate: Config, terms: live.Terms) -> Findings:
+def compare_configs(baseline: Config, candidate: Config, settings: live.RunSettings) -> Findings:
     if baseline.runner != candidate.runner:
         raise InputError(
             f"the baseline was tuned for {baseline.runner} and the candidate for "
@@ -136,5 +136,5 @@ def compare_configs(baseline: Config, candidate: Config, terms: live.Terms) -> F
             "the two were tuned for other weights "
             f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"
         )
-    sides = _sides([baseline, candidate], terms.reporter)
-    return live.compare_live(live.one_after_the_other(*sides), terms)
+    sides = _sides([baseline, candidate], settings.reporter)
+    return live.compare_live(live.one_after_the_other(*sides), settings)

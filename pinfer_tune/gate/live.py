@@ -29,7 +29,7 @@ RunPair = Callable[[Wanted, float, Sequence[str]], dict[str, Run]]
 
 
 @dataclass(frozen=True)
-class Terms:
+class RunSettings:
     """The settings that apply to every kind of operand."""
 
     thresholds: Thresholds
@@ -92,12 +92,12 @@ def _same_counters(baseline: Run, candidate: Run) -> bool:
     return all(baseline[name].facts.counters == candidate[name].facts.counters for name in shared)
 
 
-def compare_live(run_pair: RunPair, terms: Terms, *, warm_up: bool = True) -> Findings:
+def compare_live(run_pair: RunPair, settings: RunSettings, *, warm_up: bool = True) -> Findings:
     """The order is random, and every second pair reverses it, so a steady drift cancels out."""
     started, order = pauses.awake_s(), list(ROLES)
-    timeout_s = max(terms.time_s, FIRST_RUN_TIMEOUT_S)
+    timeout_s = max(settings.time_s, FIRST_RUN_TIMEOUT_S)
     baseline, candidate, test = list[Run](), list[Run](), _SequentialTest({})
-    with pauses.watching(), terms.reporter.task("Comparing") as update:
+    with pauses.watching(), settings.reporter.task("Comparing") as update:
         for pairs in count(1):
             order = random.sample(order, 2) if pairs % 2 else order[::-1]
             # The second pair also runs every benchmark, to show that the counters repeat.
@@ -109,18 +109,20 @@ def compare_live(run_pair: RunPair, terms: Terms, *, warm_up: bool = True) -> Fi
             if pairs == 1:
                 timeout_s = max(_TIMEOUT_FACTOR * elapsed_s, _MIN_TIMEOUT_S)
                 first = group_by_benchmark(baseline, candidate).values()
-                test = _SequentialTest(timing_thresholds(first, terms.thresholds))
-            if not (warm_up and pairs == 1 and elapsed_s < _MAX_WARM_UP_SHARE * terms.time_s):
+                test = _SequentialTest(timing_thresholds(first, settings.thresholds))
+            if not (warm_up and pairs == 1 and elapsed_s < _MAX_WARM_UP_SHARE * settings.time_s):
                 test.add(baseline[-1], candidate[-1])
-            out_of_time = elapsed_s + elapsed_s / pairs > terms.time_s
+            out_of_time = elapsed_s + elapsed_s / pairs > settings.time_s
             # If the counters differ, a second pair must confirm that, however long it takes.
             if pairs == 1 and out_of_time and _same_counters(baseline[0], candidate[0]):
                 break
             if pairs > 1 and (out_of_time or not test.unsettled):
                 break
-            update(elapsed_s / terms.time_s, f"pair {pairs}, {len(test.unsettled)} still unclear")
+            update(
+                elapsed_s / settings.time_s, f"pair {pairs}, {len(test.unsettled)} still unclear"
+            )
     benchmarks = group_by_benchmark(baseline, candidate)
     timings = {name: test.check(benchmarks[name]) for name in test.thresholds}
-    found = check_all(benchmarks.values(), timings, terms.thresholds)
+    found = check_all(benchmarks.values(), timings, settings.thresholds)
     found.elapsed_s = pauses.awake_s() - started
     return found

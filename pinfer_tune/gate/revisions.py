@@ -18,7 +18,14 @@ from tempfile import TemporaryDirectory
 
 from pinfer_tune.gate.checks import short_list
 from pinfer_tune.gate.commands import run_shell
-from pinfer_tune.gate.live import FIRST_RUN_TIMEOUT_S, ROLES, Terms, Wanted, compare_live, errors_of
+from pinfer_tune.gate.live import (
+    FIRST_RUN_TIMEOUT_S,
+    ROLES,
+    RunSettings,
+    Wanted,
+    compare_live,
+    errors_of,
+)
 from pinfer_tune.gate.measurements import Run
 from pinfer_tune.gate.result import Findings
 from pinfer_tune.gate.suite_runner import PLUGIN_MODULE, Suite, run_together
@@ -104,7 +111,11 @@ def _default_build(project: Path) -> str | None:
 
 
 def compare_revisions(
-    refs: Sequence[str], build: str | None, arguments: Sequence[str], serial: bool, terms: Terms
+    refs: Sequence[str],
+    build: str | None,
+    arguments: Sequence[str],
+    serial: bool,
+    settings: RunSettings,
 ) -> Findings:
     """This must run in a worker process, as `watched` explains."""
     if not find_spec("pytest_benchmark"):
@@ -114,7 +125,7 @@ def compare_revisions(
     notes = [f"The baseline is commit {commits[0][:12]}, and the candidate {commits[1][:12]}."]
     if _git("status", "--porcelain", "--untracked-files=no"):
         notes.append("The checkout has changes that are not committed; neither side has them.")
-    modules, reporter = _modules_installed_from(Path(checkout)), terms.reporter
+    modules, reporter = _modules_installed_from(Path(checkout)), settings.reporter
     for name in _HOOK_VARIABLES:
         os.environ.pop(name, None)
     suites: dict[str, Suite] = {}
@@ -139,7 +150,7 @@ def compare_revisions(
                     with chdir(project):
                         run_shell("its build", line, environment, FIRST_RUN_TIMEOUT_S, reporter)
             suites[role] = Suite(role, root, project, checkout, environment, arguments, modules)
-        found = compare_live(run_pair, terms, warm_up=False)  # pytest-benchmark does its own
+        found = compare_live(run_pair, settings, warm_up=False)  # pytest-benchmark does its own
     if skipped := suites["baseline"].skipped & suites["candidate"].skipped:
         notes.append(f"Skipped on both sides, so not compared: {short_list(sorted(skipped))}.")
     if not found.checks:

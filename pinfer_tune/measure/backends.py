@@ -38,7 +38,7 @@ _DRIVER_MARGIN = 1.1  # a compiler's peak differs a little from one kernel to th
 
 
 @dataclass(frozen=True)
-class Sighting:
+class BackendStatus:
     name: str
     unavailable: str | None = None
     runs_on: str | None = None
@@ -50,28 +50,28 @@ class Sighting:
         return self.processor is not None and self.processor.kind == "cpu"
 
 
-def _status_of(name: str) -> Sighting:
+def _status_of(name: str) -> BackendStatus:
     backend = registry.installed(name)
     try:
         if reason := backend.unavailable():
-            return Sighting(name, reason)
+            return BackendStatus(name, reason)
         processor = backend.processor() if isinstance(backend, Accelerator) else None
-        return Sighting(name, None, backend.describe(), processor)
+        return BackendStatus(name, None, backend.describe(), processor)
     except Exception as error:
-        return Sighting(name, f"{type(error).__name__}: {error}", faulty=True)
+        return BackendStatus(name, f"{type(error).__name__}: {error}", faulty=True)
 
 
-def _statuses_of(names: Sequence[str]) -> list[Sighting]:
+def _statuses_of(names: Sequence[str]) -> list[BackendStatus]:
     return [_status_of(name) for name in names]
 
 
-def survey(names: Sequence[str]) -> list[Sighting]:
+def backend_statuses(names: Sequence[str]) -> list[BackendStatus]:
     try:
         return worker.call(partial(_statuses_of, names), _SURVEY_TIMEOUT_S) if names else []
     except RunError as error:
         if len(names) == 1:
-            return [Sighting(names[0], f"on loading it, {error}", faulty=True)]
-        return [survey([name])[0] for name in names]
+            return [BackendStatus(names[0], f"on loading it, {error}", faulty=True)]
+        return [backend_statuses([name])[0] for name in names]
 
 
 def _memo_key(
@@ -103,7 +103,9 @@ def _in_worker(name: str, job: "partial[str]") -> str:
         raise type(error)(f"the backend {name} failed ({error})") from error
 
 
-def vet(name: str, layouts: Sequence[Layout], processor: Processor | None = None) -> None:
+def verify_backend(
+    name: str, layouts: Sequence[Layout], processor: Processor | None = None
+) -> None:
     """Raises RunError unless the backend computes these layouts correctly. A pass is cached."""
     if name not in TRUSTED:
         job = partial(_check, name, layouts)
@@ -157,12 +159,12 @@ def fastest_backend(packing: Packing, reporter: Reporter) -> str:
         and not backend.capabilities.pinned_only
     ]
     verified = [name for name in capable if name in TRUSTED]
-    for found in survey([name for name in capable if name not in TRUSTED]):
+    for found in backend_statuses([name for name in capable if name not in TRUSTED]):
         try:
             if found.faulty:
                 raise RunError(found.unavailable)
             if not found.unavailable:
-                vet(found.name, packing.layouts)
+                verify_backend(found.name, packing.layouts)
                 verified.append(found.name)
         except RunError as error:
             reporter.note(f"Going on without {found.name}: {error}.")

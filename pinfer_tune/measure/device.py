@@ -69,14 +69,14 @@ def this_device() -> Device:
     )
 
 
-def existing(folder: Path) -> Path:
+def nearest_existing_folder(folder: Path) -> Path:
     """The folder, or else the nearest one above it."""
     return next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
 
 
 def disk_of(folder: Path) -> str:
     """The kind of disk that a folder is on, in words that are the same on an identical device."""
-    number = existing(folder).stat().st_dev
+    number = nearest_existing_folder(folder).stat().st_dev
     name = f"{os.major(number)}:{os.minor(number)}"
     mounts = read_system_file(Path("/proc/self/mountinfo"))
     mount = re.search(rf"^\d+ \d+ {name} .* - (\S+)", mounts, re.MULTILINE)

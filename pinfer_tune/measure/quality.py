@@ -125,7 +125,7 @@ class ReferenceRun:
 
 
 @contextmanager
-def judging(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[ReferenceRun]:
+def reference_run(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[ReferenceRun]:
     with TemporaryFile() as file:
         engine = _open_alone(reference)
         file.writelines(output.tobytes() for output in outputs(engine, tokens, "prefill"))
@@ -136,7 +136,7 @@ def judging(reference: EngineSpec, tokens: Sequence[int]) -> Iterator[ReferenceR
 def _quality_when_decoding(
     spec: EngineSpec, reference: EngineSpec, tokens: Sequence[int]
 ) -> Quality:
-    with judging(reference, tokens) as run:
+    with reference_run(reference, tokens) as run:
         return run.quality(spec, decode=True)
 
 

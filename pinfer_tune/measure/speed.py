@@ -118,7 +118,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Patience:
+class DecodeLimit:
     """Decoding stops when it has taken this long, plus so much for each token that is done."""
 
     seconds: float = math.inf
@@ -132,7 +132,7 @@ def _sample(output: Floats) -> Floats:
 
 
 def decode(
-    engine: Engine, tokens: Sequence[int], patience: Patience, answer: list[Floats]
+    engine: Engine, tokens: Sequence[int], limit: DecodeLimit, answer: list[Floats]
 ) -> list[float]:
     """The seconds that each token took."""
     times = [time.perf_counter()]
@@ -143,7 +143,7 @@ def decode(
         answer.append(_sample(engine.output()))
         del answer[_ANSWER_TOKENS:]
         times.append(time.perf_counter())
-        if times[-1] - times[0] > patience.seconds + done * patience.per_token_s:
+        if times[-1] - times[0] > limit.seconds + done * limit.per_token_s:
             break
     return [float(seconds) for seconds in np.diff(times)]
 
@@ -169,17 +169,17 @@ def _speed_error(times: Sequence[float]) -> float:
 
 
 def time_here(
-    spec: EngineSpec, passage: Passage, patience: Patience, with_prompt: bool = False
+    spec: EngineSpec, passage: Passage, limit: DecodeLimit, with_prompt: bool = False
 ) -> Timed:
     """Call this in a worker, whose peak memory is then that of a deployed process."""
     store, answer = Store.open(spec.store), list[Floats]()
     held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)
 
-    warmed = decode(engine, passage.tokens[: passage.warm_up], patience, answer)
+    warmed = decode(engine, passage.tokens[: passage.warm_up], limit, answer)
     before, kernel_before = engine.counters(), storage_read_bytes()
     with Timeline(engine, spec.backend) as timeline:
-        times = decode(engine, passage.tokens[len(warmed) :][: passage.timed], patience, answer)
+        times = decode(engine, passage.tokens[len(warmed) :][: passage.timed], limit, answer)
     counters, kernel_after = engine.counters() - before, storage_read_bytes()
     prompt = list(islice(cycle(passage.text), min(PROMPT_TOKENS, engine.context) * with_prompt))
     prefill_speed, first_token_s = _prefill(engine, prompt, answer) if prompt else (None, None)
@@ -214,7 +214,7 @@ def time_here(
 
 
 def _time_in_worker(spec: EngineSpec, passage: Passage, *, with_prompt: bool) -> Timed:
-    job = partial(time_here, spec, passage, Patience(), with_prompt)
+    job = partial(time_here, spec, passage, DecodeLimit(), with_prompt)
     return pauses.unpaused(partial(call_worker, job))
 
 
@@ -230,11 +230,11 @@ def measure_fully(spec: EngineSpec, passage: Passage) -> tuple[Measured, Details
 
 def _trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
     engine = open_engine(spec)
-    decode(engine, passage.tokens[: passage.warm_up], Patience(), [])
+    decode(engine, passage.tokens[: passage.warm_up], DecodeLimit(), [])
     with Timeline(engine, spec.backend, keep_spans=True) as timeline:
         for token in passage.tokens[passage.warm_up :][:_TRACE_TOKENS]:
             with timeline.token():
-                decode(engine, [token], Patience(), [])
+                decode(engine, [token], DecodeLimit(), [])
     timeline.write(path)
 
 

@@ -42,7 +42,7 @@ class Tokenizer:
         self._template: ChatTemplate | None = None
         lib.pt_os_trim()  # parsing leaves more memory free than the tokenizer keeps
 
-    def keep_no_words(self) -> None:
+    def disable_word_cache(self) -> None:
         """The library caches each word that it has split, which grows to tens of MiB in time."""
         if resize := getattr(self._tokenizer.model, "_resize_cache", None):  # BPE and Unigram
             resize(0)

@@ -75,7 +75,7 @@ def _load(target: str, setup: Setup, limits: Limits, reporter: Reporter) -> Serv
     free_bytes = prepared.memory_bytes - prepared.process_bytes - libraries_bytes()
     _compile_template(tokenizer, free_bytes, reporter)
     engine = open_engine(deployed.spec)
-    tokenizer.keep_no_words()
+    tokenizer.disable_word_cache()
     assert engine.store.architecture.transformer
     parser = RequestParser(tokenizer, engine.store.architecture.transformer.vocab, limits)
     metrics = Metrics(prepared.memory_bytes)

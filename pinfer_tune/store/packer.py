@@ -47,7 +47,7 @@ def _with_current_text(store: Store, description: Description) -> Store:
         return Store.open(folder)
 
 
-def refreshed(
+def updated_store(
     root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
 ) -> Store | None:
     """The existing store, repaired, upgraded and given the text config that the reader has now.
@@ -74,7 +74,7 @@ def ensure_store(
     root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
 ) -> Store:
     """The store for these weights under `root`, which is packed if it is missing or outdated."""
-    if store := refreshed(root, description, weights, packing, reporter):
+    if store := updated_store(root, description, weights, packing, reporter):
         return store
     manifest, packer = Origin(description, weights).manifest(packing), Packer(packing, weights)
     # Records come first, because packing them yields the norms of down's columns.

@@ -14,9 +14,9 @@ from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.calibration import Curves
 from pinfer_tune.hooks import registry
-from pinfer_tune.sparsity.dials import SparsityDial
+from pinfer_tune.sparsity.allocators import SparsityAllocator
+from pinfer_tune.sparsity.fitting import fit_to_budget
 from pinfer_tune.sparsity.layers import selector_layers
-from pinfer_tune.sparsity.settle import settle
 from pinfer_tune.system.progress import Reporter
 
 SELECTORS = ["exact", "gate", "two_step", "low_rank", "low_bit"]
@@ -181,7 +181,7 @@ def dial_of(sensitivities, exempt=()):
     levels = np.linspace(0, 0.9, 10)
     by_layer = np.tile(levels, (len(sensitivities), 1))
     curves = Curves(levels, by_layer**2, 1 - by_layer, 1 - by_layer, by_layer)
-    return SparsityDial("exact", curves, np.array(sensitivities), exempt, least_recall=0.25)
+    return SparsityAllocator("exact", curves, np.array(sensitivities), exempt, least_recall=0.25)
 
 
 def test_the_budget_goes_where_it_buys_most():
@@ -191,11 +191,15 @@ def test_the_budget_goes_where_it_buys_most():
 
 
 @pytest.mark.parametrize("misjudged", [0.1, 1, 10])
-def test_measurements_correct_the_dial(misjudged):
+def test_measurements_correct_the_allocator(misjudged):
     def loss(knobs):
         return misjudged * sum(level**2 for level in knobs["sparsity"])
 
-    setting = settle(dial_of([1] * 30), loss, misjudged * 3, lambda _: None, try_stand_in=True)
+    setting = fit_to_budget(
+        dial_of([1] * 30), loss, misjudged * 3, lambda _: None, try_stand_in=True
+    )
     assert 0.8 <= loss(setting.knobs) / (misjudged * 3) <= 1
     assert not setting.stand_in
-    assert settle(dial_of([1]), lambda _: np.inf, 1, lambda _: None, try_stand_in=False) is None
+    assert (
+        fit_to_budget(dial_of([1]), lambda _: np.inf, 1, lambda _: None, try_stand_in=False) is None
+    )

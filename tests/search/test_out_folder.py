@@ -149,7 +149,7 @@ def test_a_kept_result_of_the_first_release_no_longer_holds_its_text(first, mode
     run(model, *SETUP, "--out", out)
     kept = Profile(out / "earlier-1" / name)
     assert (kept.evaluation(), (out / name).exists()) == (public, False)
-    np.testing.assert_array_equal(kept.original_counts(), private["counts"])
+    np.testing.assert_array_equal(np.load(kept.path)["counts"], private["counts"])
 
 
 def test_each_budgets_confirmed_config_is_kept_and_so_are_edits(toy, tmp_path):

@@ -54,7 +54,7 @@ def machine(monkeypatch):
 def compare_sides(baseline, candidate, *thresholds, time_s=60, timings=True):
     limits = Thresholds(*parse_thresholds(thresholds), timings=timings)
     return live.compare_live(
-        live.one_after_the_other(baseline, candidate), live.Terms(limits, time_s, Reporter())
+        live.one_after_the_other(baseline, candidate), live.RunSettings(limits, time_s, Reporter())
     )
 
 

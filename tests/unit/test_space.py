@@ -11,14 +11,16 @@ from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.hooks import registry
-from pinfer_tune.model.spec import ModelSpec, Transformer
+from pinfer_tune.model.attention import Attention
+from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec, Transformer
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.units import MIB
 from pinfer_tune.targets.engine.space import Space, Spaces
 
-SHAPE = Transformer(49155, 16, 8, 64, (1.0,) * 32, 1e-6, 1, True, 4096)
-MODEL = ModelSpec("granitemoe", 24, 1024, 512, "silu", experts=32, top_k=8, transformer=SHAPE)
+LAYER = LayerSpec(Attention(16, 8, 64, (1.0,) * 32, 1), Ffn(512, experts=32, top_k=8))
+SHAPE = Transformer(49155, 1e-6, True, 4096)
+MODEL = ModelSpec("granitemoe", (LAYER,) * 24, 1024, "silu", transformer=SHAPE)
 
 
 def fitter(budget_mib):

@@ -18,7 +18,7 @@ from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.profile import TRACE_TOKENS
 from pinfer_tune.engine.trace import Trace
-from pinfer_tune.measure.device import existing
+from pinfer_tune.measure.device import nearest_existing_folder
 from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.model.records import Layout, Neurons
@@ -105,7 +105,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
     copies = 1 if packing.order == "original" else 2  # reordering writes a second store
     needed = copies * (store_bytes + table_bytes(store_bytes))
-    free = shutil.disk_usage(existing(root)).free
+    free = shutil.disk_usage(nearest_existing_folder(root)).free
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
     speed = 1 / float(predictor.token_seconds(params, ranking, sharing).mean())

@@ -29,9 +29,9 @@ from pinfer_tune.measure.speed import (
     DEFAULT_TOKENS,
     LEAST_TOKENS,
     LEAST_TOKENS_FOR_P99,
+    DecodeLimit,
     Measured,
     Passage,
-    Patience,
     Speed,
     Timed,
     time_here,
@@ -186,13 +186,13 @@ class EngineTarget(Target[Params]):
         )
 
     def trial(self, params: Params, timeout_s: float, least_tokens_per_s: float) -> Run:
-        patience, passage = Patience(), self._trial_passage
+        limit, passage = DecodeLimit(), self._trial_passage
         # A run that is cut short has no p99 to be ranked by.
         if least_tokens_per_s and self.variants.objective.name != "p99":
-            patience = Patience(
+            limit = DecodeLimit(
                 _ALLOWED_LAG * passage.timed / least_tokens_per_s, 1 / least_tokens_per_s
             )
-        timed = self._timed(params, passage, patience, timeout_s)
+        timed = self._timed(params, passage, limit, timeout_s)
         self._speeds[params] = timed.measured.tokens_per_s
         if self._expected is None:
             if params != self.default:
@@ -229,7 +229,9 @@ class EngineTarget(Target[Params]):
         return params
 
     def confirm(self, params: Params, timeout_s: float) -> Run:
-        return Run(self._timed(params, self._confirmation_passage, Patience(), timeout_s).measured)
+        return Run(
+            self._timed(params, self._confirmation_passage, DecodeLimit(), timeout_s).measured
+        )
 
     def result(
         self, verdict: Verdict[Params], search: Search, trials: Sequence[Trial[Params]]
@@ -305,7 +307,9 @@ class EngineTarget(Target[Params]):
         for params in (self.default, self.default, *(p for p in starts if p and not p.lossy)):
             started = pauses.awake_s()
             try:
-                timed = pauses.unpaused(partial(self._timed, params, passage, Patience(), limit_s))
+                timed = pauses.unpaused(
+                    partial(self._timed, params, passage, DecodeLimit(), limit_s)
+                )
             except RunError as error:
                 faults.append(Fault.of(error))
                 self._reporter.note(f"A first run failed ({faults[-1]}).")
@@ -317,10 +321,10 @@ class EngineTarget(Target[Params]):
         raise RunError(f"no config runs; the default's fault was {faults[0]}")
 
     def _timed(
-        self, params: Params, passage: Passage, patience: Patience, timeout_s: float
+        self, params: Params, passage: Passage, limit: DecodeLimit, timeout_s: float
     ) -> Timed:
         spec, budget = self.variants.prepared_for(params).spec(params), self._budget
-        job = partial(time_here, spec, passage, patience, self.variants.objective.name == "ttft")
+        job = partial(time_here, spec, passage, limit, self.variants.objective.name == "ttft")
         timed = call_worker(job, timeout_s, _RUNAWAY * budget.memory_bytes)
         if (peak := timed.measured.peak_rss_bytes) > budget.memory_bytes:
             raise OutOfMemoryError(f"a run used {format_size(peak)}, more than the budget")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune.engine.calibration import Curves, Doubles
-from pinfer_tune.sparsity.dials import Dial
+from pinfer_tune.sparsity.allocators import LossAllocator
 from pinfer_tune.system.progress import Update
 
 Knobs = dict[str, Any]
@@ -56,13 +56,13 @@ def slack_shares(layers: int, loss: Loss, update: Update) -> Doubles:
 class Setting:
     """The knobs that one allowed loss gives."""
 
-    dial: Dial
+    allocator: LossAllocator
     spend: float
     stand_in: bool = False
 
     @property
     def knobs(self) -> Knobs:
-        return self.dial.knobs(self.spend) | ({"mean_stand_in": True} if self.stand_in else {})
+        return self.allocator.knobs(self.spend) | ({"mean_stand_in": True} if self.stand_in else {})
 
     def corrected(self, loss: float, budget: float) -> "Setting":
         """The setting that should meet the budget, given this one's measured loss."""
@@ -70,11 +70,11 @@ class Setting:
         return replace(self, spend=self.spend * float(step))
 
 
-def settle(
-    dial: Dial, loss: Loss, budget: float, update: Update, *, try_stand_in: bool
+def fit_to_budget(
+    allocator: LossAllocator, loss: Loss, budget: float, update: Update, *, try_stand_in: bool
 ) -> Setting | None:
     """The strongest setting whose measured loss was within the budget, if there was one."""
-    setting, within, seen = Setting(dial, _TARGET_SHARE * budget), [], list[Knobs]()
+    setting, within, seen = Setting(allocator, _TARGET_SHARE * budget), [], list[Knobs]()
     for _ in range(_MAX_STEPS):
         if setting.knobs in seen:
             break

@@ -13,12 +13,12 @@ from pinfer_tune.engine.knobs import MAX_SLACK
 _UNIT_SLACK, _SLACK_POWER = 3.0, 1.3
 
 
-class Dial(Protocol):
+class LossAllocator(Protocol):
     def knobs(self, spend: float) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
-class SparsityDial:
+class SparsityAllocator:
     """The loss is modelled as the sum, over the layers, of sensitivity times damage."""
 
     selector: str
@@ -55,7 +55,7 @@ class SparsityDial:
 
 
 @dataclass(frozen=True)
-class RoutingDial:
+class RoutingAllocator:
     shares: tuple[float, ...]  # of the slack, for each layer
 
     def knobs(self, spend: float) -> dict[str, Any]:
