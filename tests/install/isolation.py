@@ -9,10 +9,11 @@ from pathlib import Path
 from support import need
 
 ROOT = Path(__file__).parents[2]
+_OURS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
 
 def run(*command, cwd, code=0):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {name: value for name, value in os.environ.items() if name not in _OURS}
     result = subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True
     )
@@ -42,4 +43,9 @@ def new_environment(folder, *sources):
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
     pip = (sys.executable, "-m", "pip", "--python", folder / "env/bin/python")
     run(*pip, "install", "--quiet", "--no-compile", *sources, cwd=folder)
+    # Compiling these inside the process that measures the footprint would make that too large.
+    modules = (
+        "pinfer_tune.cli.bench, pinfer_tune.cli.generate, pinfer_tune.cli.serve, jinja2.sandbox"
+    )
+    run(folder / "env/bin/python", "-c", f"import {modules}", cwd=folder)
     return folder / "env/bin"
