@@ -75,8 +75,10 @@ def _make_environment(folder: Path) -> dict[str, str]:
     venv.create(folder, symlinks=True, with_pip=not has_pip)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     ours = [p for p in (site.getusersitepackages(), *site.getsitepackages()) if p in sys.path]
-    # The ~ makes Python read this file last, after the .pth of an editable install.
-    (packages / "~inherited.pth").write_text(f"import site; list(map(site.addsitedir, {ours!a}))\n")
+    # pip keeps the folders that a .pth lists out of its isolated builds, and the last line reads
+    # their own .pth files. The ~ makes Python read this file after that of an editable install.
+    lines = [*ours, f"import site; list(map(site.addsitedir, {ours!a}))"]
+    (packages / "~inherited.pth").write_bytes(os.fsencode("\n".join(lines)))
     shutil.copy(Path(__file__).with_name("suite_plugin.py"), packages / f"{PLUGIN_MODULE}.py")
     # The scripts on our PATH would run our own interpreter, and install into our environment.
     for script, module in (("pip", "pip"), ("pip3", "pip"), ("pytest", "pytest")):

@@ -1,12 +1,14 @@
 """`git:` operands. The benchmarks have a made-up clock, so no verdict depends on the machine."""
 
+import ensurepip
 import json
 import os
 import sysconfig
+from pathlib import Path
 
 import pytest
 from repository import Repository
-from support import cli
+from support import cli, need
 
 SUITE = """
 import pytest
@@ -36,6 +38,17 @@ PyMODINIT_FUNC PyInit_costs(void) {
     PyModule_AddObject(module, "COSTS", Py_BuildValue("{s:d}", "c", %s));
     return module;
 }
+"""
+BUILD_SYSTEM = """
+[build-system]
+requires = []
+build-backend = "backend"
+backend-path = ["."]
+"""
+BUILD_BACKEND = """
+from importlib.util import find_spec
+
+raise SystemExit(f"the build sees pytest: {bool(find_spec('pytest'))}")
 """
 
 
@@ -91,6 +104,15 @@ def test_each_revision_builds_its_own_extension_into_its_own_environment(reposit
     result = repository.gate("--build", build, "--suite", "bench -k 'it or nothing'")
     assert verdicts(result) == {"c": "regression"}
     assert json.loads(result.stdout)["checks"][0]["change"] == pytest.approx(0.15)
+
+
+def test_our_packages_do_not_hide_those_that_a_build_asks_for(repository):
+    """With the pip that Python 3.11 brings, our setuptools would replace the project's choice."""
+    pip = next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*"), None)
+    need(pip, "this Python brings no pip")
+    repository.commit({"pyproject.toml": BUILD_SYSTEM, "backend.py": BUILD_BACKEND})
+    result = repository.gate(refs=("git:HEAD",) * 2, env=os.environ | {"PYTHONPATH": str(pip)})
+    assert "the build sees pytest: False" in result.stderr
 
 
 def test_a_copy_of_the_project_from_elsewhere_is_never_timed(repository):
