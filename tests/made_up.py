@@ -77,6 +77,10 @@ class Card(NativeBackend):
             return super().open(layout, max_tokens, 1)
 
 
+class OtherCard(Card):
+    name = "other_card"
+
+
 class PacedCard(PacedCpu, Card):
     name = "paced_card"
 
@@ -136,7 +140,7 @@ class Crashing(Card):
 @hookimpl
 def pinfer_tune_backends():
     offered = os.environ.get("MADE_UP", "").split()
-    kinds = (Card, Sluggish, Wrong, Sly, Full, Crashing)
+    kinds = (Card, OtherCard, Sluggish, Wrong, Sly, Full, Crashing)
     return [kind() for kind in kinds if kind.name in offered]
 
 

@@ -83,10 +83,10 @@ def test_its_config_runs_with_it_and_without(tuned, having, heavy):
 
 def test_a_config_is_refitted_to_another_vram_or_accelerator(tuned, having):
     def bench(*options):
-        return cli_json("bench", tuned, "--tokens", 4, *options, env=having("card sluggish"))
+        return cli_json("bench", tuned, "--tokens", 4, *options, env=having("card other_card"))
 
     assert 0 < bench("--vram", "4MiB")["params"]["vram_size"] < 4 * MIB
-    assert bench("--backend", "sluggish", "--set", "split=0.05")["backend"] == "sluggish"
+    assert bench("--backend", "other_card", "--set", "split=0.05")["backend"] == "other_card"
     assert bench("--set", "accelerator=none")["accelerator_share"] is None
 
 
