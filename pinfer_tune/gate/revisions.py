@@ -75,10 +75,11 @@ def _make_environment(folder: Path) -> dict[str, str]:
     venv.create(folder, symlinks=True, with_pip=not has_pip)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     ours = [p for p in (site.getusersitepackages(), *site.getsitepackages()) if p in sys.path]
-    # pip keeps the folders that a .pth lists out of its isolated builds, and the last line reads
-    # their own .pth files. The ~ makes Python read this file after that of an editable install.
-    lines = [*ours, f"import site; list(map(site.addsitedir, {ours!a}))"]
-    (packages / "~inherited.pth").write_bytes(os.fsencode("\n".join(lines)))
+    # pip reads this file again, and keeps what it then adds to the path out of isolated builds.
+    # With the empty set, a folder is added each time. The ~ makes Python read this file last,
+    # after the .pth of an editable install.
+    lines = [f"import site; site.addsitedir({path!a}, set())\n" for path in ours]
+    (packages / "~inherited.pth").write_text("".join(lines))
     shutil.copy(Path(__file__).with_name("suite_plugin.py"), packages / f"{PLUGIN_MODULE}.py")
     # The scripts on our PATH would run our own interpreter, and install into our environment.
     for script, module in (("pip", "pip"), ("pip3", "pip"), ("pytest", "pytest")):

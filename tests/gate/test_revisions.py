@@ -3,12 +3,16 @@
 import ensurepip
 import json
 import os
+import site
+import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
 from repository import Repository
 from support import cli, need
+
+from pinfer_tune.gate.revisions import _make_environment
 
 SUITE = """
 import pytest
@@ -113,6 +117,16 @@ def test_our_packages_do_not_hide_those_that_a_build_asks_for(repository):
     repository.commit({"pyproject.toml": BUILD_SYSTEM, "backend.py": BUILD_BACKEND})
     result = repository.gate(refs=("git:HEAD",) * 2, env=os.environ | {"PYTHONPATH": str(pip)})
     assert "the build sees pytest: False" in result.stderr
+
+
+def test_our_packages_are_found_under_any_name_in_any_locale(tmp_path, monkeypatch):
+    (ours := tmp_path / "模型").mkdir()
+    (ours / "inherited.py").write_text("print('found')")
+    monkeypatch.syspath_prepend(ours)
+    monkeypatch.setattr(site, "getsitepackages", lambda: [str(ours)])
+    _make_environment(tmp_path / "env")
+    command = [tmp_path / "env/bin/python", "-c", "import inherited"]
+    assert subprocess.check_output(command, env={"LC_ALL": "C"}) == b"found\n"
 
 
 def test_a_copy_of_the_project_from_elsewhere_is_never_timed(repository):
