@@ -28,7 +28,7 @@ from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.measure.speed import PROMPT_TOKENS, Passage, measure_fully
 from pinfer_tune.store.store import RECORDS
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.native import PAGE
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, MIB, round_up

@@ -30,7 +30,7 @@ import gate_saved
 from gate_saved import VERDICTS, Plan, table
 
 from pinfer_tune.measure.device import this_device
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 
 HERE = Path(__file__).parent
 INCLUDE = shlex.quote(sysconfig.get_path("include"))

@@ -15,7 +15,7 @@ from typing import Any
 
 import pinfer_tune
 from pinfer_tune.measure.device import this_device
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 
 FILES = 5  # a side
 VERDICTS = ("regression", "inconclusive", "pass", "improved")

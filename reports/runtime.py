@@ -18,7 +18,7 @@ from tabulate import tabulate
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import geometric_mean, paired_ratio, rounds
 from pinfer_tune.results.launch import Launch
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.targets.external.watching import Bounds
 
 CONTEXT, PROMPT, TOKENS, ROUNDS = 2048, 128, 192, 40

@@ -23,7 +23,7 @@ from safetensors.numpy import save_file
 from tabulate import tabulate
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.units import GIB, MIB, format_size
 
 HIDDEN, NEURONS, EXPERTS, KV_WIDTH, VOCAB, MAX_LAYERS = 4096, 14336, 8, 1024, 32000, 8

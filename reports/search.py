@@ -32,7 +32,7 @@ from pinfer_tune.measure.speed import Passage, measure
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.coordinates import Coordinates, Point
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import Turns
 from pinfer_tune.system.units import KIB, MIB

@@ -30,7 +30,7 @@ from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.measure.speed import Passage, measure
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.units import GIB, MIB
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

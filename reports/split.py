@@ -17,7 +17,7 @@ from tabulate import tabulate
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.timeline import Timeline
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from made_up import PacedCard, PacedCpu

@@ -64,6 +64,7 @@ def cache(to_delete: tuple[str, ...], yes: bool, store_dir: Path | None, as_json
     weights now, it is the only copy, and is deleted only if you confirm it.
     """
     root = catalog.root_of(store_dir)
+    catalog.finish_deletions(root)
     entries = catalog.entries(root)
     deleted = list(
         dict.fromkeys(entry for name in to_delete for entry in _entries_named(entries, name, root))

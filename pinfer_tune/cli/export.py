@@ -20,8 +20,8 @@ from pinfer_tune.results.exported import ExportedFiles
 from pinfer_tune.results.exporting import Export, Exporter, ExportJob, RuntimeExporter, SlowExporter
 from pinfer_tune.results.out_folder import check_writable
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, RuntimeTuned, Tuned, find_any_tuned
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError, RunError
-from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.memo import weights_digest
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.quoting import shell_line

@@ -14,8 +14,8 @@ from pinfer_tune.gate.thresholds import (
     parse_thresholds,
 )
 from pinfer_tune.results.out_folder import check_writable
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.progress import Reporter
 
 _EXIT_CODES = {"regression": 1, "incomparable": 2}

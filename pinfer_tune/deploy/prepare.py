@@ -35,8 +35,8 @@ from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store, store_name
 from pinfer_tune.system.archive import is_sound
+from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import copy_file
 from pinfer_tune.system.memo import cache_folder, digest, file_digest, remember, remembered
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up

@@ -20,8 +20,9 @@ from pinfer_tune.measure.source_model import SourceModel
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Manifest, Store, small_files_folder
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file, check_version, read_json, validate
+from pinfer_tune.system.files import check_version, read_json, validate
 from pinfer_tune.system.memo import digest
 from pinfer_tune.system.progress import Reporter
 

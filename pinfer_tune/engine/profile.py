@@ -13,8 +13,8 @@ from pinfer_tune.engine.trace import Trace
 from pinfer_tune.store.neuron_order import Counts, by_layer
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.archive import read_archive
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file
 
 SCHEMA_VERSION = 2  # for layers that differ in shape, whose counts are one flat array
 TRACE_TOKENS = 256

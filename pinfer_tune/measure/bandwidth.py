@@ -2,7 +2,6 @@
 
 import os
 import random
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.store.direct import DirectReader, DrainingWriter
 from pinfer_tune.system import native
+from pinfer_tune.system.atomic import partial_file
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.native import PAGE, lib
 from pinfer_tune.system.units import KIB, MIB
@@ -87,14 +87,10 @@ class StorageSpeed:
 def scratch_file(root: Path) -> Iterator[DirectReader]:
     """Random bytes on the disk of `root`, which a file system cannot compress or share."""
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(prefix=".pinfer-tune-probe-", dir=root)
-        with os.fdopen(descriptor, "wb") as file:
-            try:
-                file.truncate(_FILE_BYTES)  # the reader tries a direct read when it opens
-                reader = DirectReader(Path(name))
-            finally:
-                Path(name).unlink()  # so its space comes back however this process ends
+        with partial_file(root) as file:
+            file.truncate(_FILE_BYTES)  # the reader tries a direct read when it opens
+            reader = DirectReader(Path(file.name))
+            reader.path.unlink()  # so its space comes back however this process ends
             writer, generator = DrainingWriter(file), np.random.default_rng(0)
             for _ in range(_FILE_BYTES // MIB):
                 writer.write(generator.bytes(MIB))

@@ -12,7 +12,7 @@ import numpy as np
 
 from pinfer_tune.engine.accelerator.scheduler import Overlap, Totals
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.native import ffi, lib
 
 # In the order of pt_span_kind, each with the name of its amount.

@@ -1,7 +1,5 @@
 """The folder that `capture` writes: FFN weights, and the inputs that each layer saw."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Size
 from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec
+from pinfer_tune.system.atomic import atomic_folder
 from pinfer_tune.system.errors import InputError
 
 SCHEMA_VERSION: Literal[1] = 1
@@ -57,16 +56,6 @@ def check_unused(out: Path) -> None:
 @contextmanager
 def new_replay(out: Path, info: ReplayInfo) -> Iterator[Path]:
     """Yields a folder for the tensors, which becomes `out` when the block ends."""
-    partial = out.absolute().with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        (partial / REPLAY_FILE).write_text(info.model_dump_json(indent=2) + "\n", "utf-8")
-        for path in partial.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        partial.rename(out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with atomic_folder(out) as folder:
+        yield folder
+        (folder / REPLAY_FILE).write_text(info.model_dump_json(indent=2) + "\n", "utf-8")

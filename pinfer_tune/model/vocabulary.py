@@ -18,8 +18,8 @@ from tokenizers import (
     processors,
 )
 
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file
 from pinfer_tune.system.memo import cache_folder, digest
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space

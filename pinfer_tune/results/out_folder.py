@@ -11,8 +11,9 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned, read_tuned
 from pinfer_tune.results.written import WrittenFiles
 from pinfer_tune.system import worker
+from pinfer_tune.system.atomic import partial_file, writing_to
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file, user_path
+from pinfer_tune.system.files import user_path
 from pinfer_tune.system.memo import weights_digest
 from pinfer_tune.system.units import KIB
 
@@ -87,11 +88,10 @@ def check_writable(folder: Path) -> None:
     """Fails now, not after the slow work."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot write to {folder}: it is a file, and --out needs a folder")
-    probe = folder / f".pinfer-tune-probe-{os.getpid()}"
     created = [path for path in (folder, *folder.parents) if not path.exists()]
-    with atomic_file(probe) as file:
-        file.write(b"\n")
-    probe.unlink()
+    with writing_to(folder), partial_file(folder) as file:
+        os.write(file.fileno(), b"\n")
+        os.fsync(file.fileno())
     for path in created:
         with suppress(OSError):
             path.rmdir()

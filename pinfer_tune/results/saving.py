@@ -16,8 +16,9 @@ from pinfer_tune.results.out_folder import (
 )
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned
 from pinfer_tune.results.written import WrittenFiles, sha256_of
+from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import InputError, RunError
-from pinfer_tune.system.files import MAX_SETTINGS_BYTES, copy_file, read_text
+from pinfer_tune.system.files import MAX_SETTINGS_BYTES, read_text
 from pinfer_tune.system.progress import Reporter
 
 

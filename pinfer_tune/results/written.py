@@ -7,7 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from pinfer_tune.system.files import atomic_file, check_version, read_settings, validate
+from pinfer_tune.system.atomic import atomic_file
+from pinfer_tune.system.files import check_version, read_settings, validate
 
 SCHEMA_VERSION: Literal[1] = 1
 FILE_NAME = "pinfer-tune-files.json"

@@ -15,8 +15,9 @@ from optuna.storages import RDBStorage
 from sqlalchemy import URL, create_engine, inspect, make_url
 from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
 
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError, RunError
-from pinfer_tune.system.files import atomic_file, user_path
+from pinfer_tune.system.files import user_path
 from pinfer_tune.system.passwords import without_passwords
 
 FILE_NAME = "study.db"

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,10 +40,18 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(lock)
 
 
+def finish_deletions(root: Path) -> None:
+    """Frees the space of stores whose deletion was cut off."""
+    for folder in root.glob(f"{_PARTIAL}-*"):
+        if _STORE_NAME.fullmatch(folder.name.removeprefix(f"{_PARTIAL}-")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextmanager
 def staging(root: Path) -> Iterator[Path]:
     """An empty folder in `root` that is gone afterwards. One process has it at a time."""
     root.mkdir(parents=True, exist_ok=True)
+    finish_deletions(root)
     partial = root / _PARTIAL
     with locked(root):
         try:
@@ -74,8 +82,9 @@ def _removing(folder: Path) -> Iterator[None]:
     shutil.rmtree(removed, ignore_errors=True)
     folder.rename(removed)
     yield
-    shutil.rmtree(removed)
     shutil.rmtree(cache_folder() / "private" / folder.name, ignore_errors=True)  # its profiles
+    with suppress(FileNotFoundError):  # another process is finishing it
+        shutil.rmtree(removed)
 
 
 def install(partial: Path, folder: Path) -> None:

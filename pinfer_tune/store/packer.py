@@ -20,8 +20,8 @@ from pinfer_tune.store.store import (
     store_name,
 )
 from pinfer_tune.store.writing import has_text_of, packed_as, write_small_files, write_store
+from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import DamagedStoreError, InputError
-from pinfer_tune.system.files import copy_file
 from pinfer_tune.system.progress import Reporter
 
 

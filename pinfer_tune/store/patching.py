@@ -17,7 +17,7 @@ from pinfer_tune.store.neuron_order import NeuronOrder
 from pinfer_tune.store.store import RECORDS, TENSORS, Manifest, Store
 from pinfer_tune.store.writing import in_whole_pages
 from pinfer_tune.system import native
-from pinfer_tune.system.files import atomic_file
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.native import PAGE, lib
 from pinfer_tune.system.progress import Reporter, Update
 

@@ -24,8 +24,8 @@ from pinfer_tune.store.store import (
     sha256,
     store_name,
 )
+from pinfer_tune.system.atomic import atomic_file, copy_file
 from pinfer_tune.system.errors import DamagedStoreError, InputError
-from pinfer_tune.system.files import atomic_file, copy_file
 from pinfer_tune.system.native import PAGE
 from pinfer_tune.system.progress import Reporter, Update
 from pinfer_tune.system.units import format_size

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pinfer_tune.system import native
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file, check_version
+from pinfer_tune.system.files import check_version
 from pinfer_tune.system.units import KIB
 
 _PIECE_BYTES = 256 * KIB

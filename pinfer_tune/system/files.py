@@ -1,21 +1,17 @@
-"""Reads and validates the text, JSON and TOML files that people save, and writes atomically."""
+"""Reads and validates the text, JSON and TOML files that people save."""
 
 import codecs
 import difflib
-import fcntl
-import glob
 import io
 import json
 import math
 import os
 import re
 import reprlib
-import shutil
 import tomllib
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
@@ -205,38 +201,3 @@ def check_version(found: object, newest: int, path: Path) -> None:
             f"{path} has schema_version {found}, and this release reads up to {newest}; "
             "upgrade pinfer-tune"
         )
-
-
-def _remove_stale_partials(path: Path) -> None:
-    """Removes the partial files of killed writers. A running writer holds a lock on its file."""
-    for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        with suppress(OSError), stale.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(file.fileno()).st_size:  # an empty one may be about to be locked
-                stale.unlink()
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_stale_partials(path)
-        try:
-            with partial.open("wb") as file:
-                with suppress(OSError):  # where locks fail, no partial file is removed either
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-
-
-def copy_file(source: Path, path: Path) -> None:
-    with source.open("rb") as original, atomic_file(path) as copy:
-        shutil.copyfileobj(original, copy)

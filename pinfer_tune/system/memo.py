@@ -10,8 +10,9 @@ from pathlib import Path
 
 import platformdirs
 
+from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import atomic_file, read_json
+from pinfer_tune.system.files import read_json
 
 _unsaved: ContextVar[dict[str, str] | None] = ContextVar("unsaved", default=None)
 

@@ -2,7 +2,7 @@ import pytest
 
 from pinfer_tune import InputError
 from pinfer_tune.deploy.texts import builtin_texts, read_texts
-from pinfer_tune.system.files import MAX_TEXT_BYTES, atomic_file, read_text
+from pinfer_tune.system.files import MAX_TEXT_BYTES, read_text
 
 TEXT = "Grüße, 世界 and a few more plain words\nsecond line\n"
 
@@ -29,18 +29,6 @@ def test_text_past_the_limit_is_refused(tmp_path):
         file.truncate(MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="limit of 64 MiB"):
         read_text(tmp_path / "text")
-
-
-def test_an_interrupted_write_leaves_the_old_file_alone(tmp_path):
-    def interrupted():
-        with atomic_file(tmp_path / "file") as file:
-            file.write(b"new")
-            raise KeyboardInterrupt
-
-    (tmp_path / "file").write_text("old")
-    with pytest.raises(KeyboardInterrupt):
-        interrupted()
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 def shared_runs(texts, length=60):
