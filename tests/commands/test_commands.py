@@ -13,6 +13,7 @@ import jsonschema
 import pytest
 from pinfer_tune.plugins.synthetic import WORKLOAD
 from support import (
+    TEMPLATE,
     cli,
     cli_json,
     make_checkpoint,
@@ -38,6 +39,9 @@ def run(tmp_path_factory):
     model = make_checkpoint(
         root / "model", "mixtral", num_hidden_layers=6, eos_token_id=None, **sizes
     )
+    # The tokenizer names no stop token either, so that a sampled answer always fills the context.
+    template = TEMPLATE.replace("{{ eos_token }}", "<end>")
+    (model / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     setup = ["--quant", "f16", "--context", CONTEXT, "--store-dir", root / "stores"]
     minimum = int(re.search(r"(\d+) MiB$", refusal("bench", model, *setup, "--memory", "1M"))[1])
     setup += ["--memory", f"{minimum + 36} MiB"]
