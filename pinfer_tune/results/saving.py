@@ -16,7 +16,7 @@ from pinfer_tune.results.out_folder import (
 )
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned
 from pinfer_tune.results.written import WrittenFiles, sha256_of
-from pinfer_tune.system.atomic import copy_file
+from pinfer_tune.system.atomic import copy_file, writing_to
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.files import MAX_SETTINGS_BYTES, read_text
 from pinfer_tune.system.progress import Reporter
@@ -25,10 +25,8 @@ from pinfer_tune.system.progress import Reporter
 def _new_folder(parent: Path, stem: str) -> Path:
     folders = (parent / f"{stem}-{number}" for number in count(1))
     folder = next(folder for folder in folders if not os.path.lexists(folder))
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}") from error
     return folder
 
 
