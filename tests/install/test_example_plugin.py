@@ -4,6 +4,7 @@ import ast
 import configparser
 import csv
 import json
+import re
 import shutil
 import sys
 from functools import partial
@@ -23,6 +24,14 @@ def command(from_git, tmp_path):
 @pytest.fixture
 def answer(command):
     return lambda *args: json.loads(command(*args, "--json").stdout)
+
+
+@pytest.fixture
+def streaming(streaming, command):
+    """With the same room over the least budget, which each installation measures for itself."""
+    refusal = command("run", *streaming, "--memory", "1M", code=2).stderr
+    least_mib = int(re.search(r"the minimum is (\d+) MiB$", refusal)[1])
+    return [*streaming, "--memory", f"{least_mib + 6} MiB"]
 
 
 def test_it_imports_only_the_public_interface():
