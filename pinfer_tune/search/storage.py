@@ -18,6 +18,7 @@ from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLA
 from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.files import user_path
+from pinfer_tune.system.interrupts import holding_interrupts
 from pinfer_tune.system.passwords import without_passwords
 
 FILE_NAME = "study.db"
@@ -123,7 +124,7 @@ class Database:
     def open(self) -> Iterator[RDBStorage]:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
-            with self.errors(InputError):
+            with self.errors(InputError), holding_interrupts():
                 storage = self._ready()
         except ImportError:
             raise InputError("PostgreSQL needs pinfer-tune's postgres extra") from None
@@ -133,5 +134,6 @@ class Database:
             with self.errors():
                 yield storage
         finally:
-            storage.remove_session()
-            storage.engine.dispose()
+            with holding_interrupts():
+                storage.remove_session()
+                storage.engine.dispose()

@@ -20,6 +20,7 @@ from pinfer_tune.results.tuned import AnyTuned, parse_tuned
 from pinfer_tune.search.outcomes import C, Fault, Outcome, Run, Trial
 from pinfer_tune.system import _native
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.interrupts import holding_interrupts
 from pinfer_tune.system.memo import digest
 
 SCHEMA_VERSION = 1
@@ -54,6 +55,9 @@ def read_trial(stored: FrozenTrial, kind: type[C]) -> Trial[C]:
 
 
 class Study(Generic[C]):
+    """Ctrl-C waits for each use of the database, whose library would log it as a failure."""
+
+    @holding_interrupts()
     def __init__(self, storage: BaseStorage, name: str, kind: type[C]) -> None:
         self.name, self._storage, self._kind = name, storage, kind
         self.last_read: list[Trial[C]] = []  # a search can end with these, without the database
@@ -66,6 +70,7 @@ class Study(Generic[C]):
             )
 
     @classmethod
+    @holding_interrupts()
     def open(
         cls, storage: BaseStorage, identity: object, about: Mapping[str, Any], kind: type[C]
     ) -> "Study[C]":
@@ -81,6 +86,7 @@ class Study(Generic[C]):
         return cls(storage, name, kind)
 
     @classmethod
+    @holding_interrupts()
     def every(
         cls, storage: BaseStorage, kind_of: Callable[[Mapping[str, Any]], type[Any]]
     ) -> list["Study[Any]"]:
@@ -91,6 +97,7 @@ class Study(Generic[C]):
             if study.study_name.startswith(PREFIX) and "schema_version" in study.user_attrs
         ]
 
+    @holding_interrupts()
     def stored(self) -> list[FrozenTrial]:
         trials = self._storage.get_all_trials(self._id, deepcopy=False)
         return [trial for trial in trials if "knobs" in trial.user_attrs]
@@ -99,9 +106,11 @@ class Study(Generic[C]):
         self.last_read = [read_trial(trial, self._kind) for trial in self.stored()]
         return self.last_read
 
+    @holding_interrupts()
     def recall(self, key: str) -> Any:
         return self._storage.get_study_system_attrs(self._id).get(PREFIX + key)
 
+    @holding_interrupts()
     def keep(self, key: str, value: Any) -> None:
         self._storage.set_study_system_attr(self._id, PREFIX + key, value)
 
@@ -117,9 +126,10 @@ class Study(Generic[C]):
             self.keep("result", tuned.model_dump(mode="json"))
 
     def abandon_transaction(self) -> None:
-        """Ctrl-C may have come in the middle of one."""
+        """A second Ctrl-C may have come in the middle of one."""
         self._storage.remove_session()
 
+    @holding_interrupts()
     def mark_abandoned_trials(self) -> None:
         """Call it only during a turn, when no other trial can be running on this machine."""
         for trial in self._storage.get_all_trials(self._id, False, [TrialState.RUNNING]):
@@ -127,6 +137,7 @@ class Study(Generic[C]):
             if host == socket.gethostname() or time.time() - started > _EXPIRES_S:
                 self.end(trial._trial_id, None)
 
+    @holding_interrupts()
     def begin(self, proposal: FrozenTrial, params: C) -> int:
         """Stores a running trial in one step, and returns its id."""
         attributes = {
@@ -143,6 +154,7 @@ class Study(Generic[C]):
         running.datetime_start = datetime.now()
         return self._storage.create_new_trial(self._id, running)
 
+    @holding_interrupts()
     def end(self, trial_id: int, result: Run | Fault | None, value: float = 0) -> None:
         """Without a result, the trial is lost."""
         with suppress(optuna.exceptions.UpdateFinishedTrialError):  # another worker marked it lost
