@@ -11,7 +11,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { PT_F16, PT_Q8_0, PT_Q4_0, PT_Q4_K, PT_Q5_K, PT_Q6_K, PT_Q2 } pt_type;
+typedef enum { PT_F16, PT_Q8_0, PT_Q4_0, PT_Q4_K, PT_Q5_K, PT_Q6_K, PT_Q2, PT_MXFP4 } pt_type;
 typedef enum { PT_SILU, PT_RELU, PT_GELU, PT_DRELU /* a ReLU on up as well */ } pt_activation;
 typedef enum { PT_TILE, PT_NEURON } pt_record;
 typedef enum { PT_LRU, PT_DECAY, PT_WINDOW } pt_policy;

@@ -81,6 +81,14 @@ static inline size_t pt_input_bytes(size_t cols) {
     return pt_row_cols(PT_Q8_0, cols) * sizeof(float) + 64; /* 64 staggers the cache sets */
 }
 
+#define PT_DELTA_COLS 16 /* columns of a recurrent state that one call to delta_rule takes */
+
+typedef struct {
+    const float *query, *key; /* [key_dim] */
+    float *value;             /* [PT_DELTA_COLS]; the token's output takes its place */
+    float decay, strength;
+} pt_delta_token;
+
 typedef struct {
     const char *name;
 
@@ -111,12 +119,21 @@ typedef struct {
 
     /* In place, on a multiple of 8 values. */
     void (*activate)(pt_activation activation, float *x, size_t count);
+    void (*sigmoid)(float *x, size_t count);
     /* In place on the first `count` values; the rest, up to a multiple of 8, become 0. */
     void (*softmax)(float *x, size_t count);
     /* out = x / sqrt(mean(x * x) + eps) */
     void (*normalise)(const float *x, size_t count, float eps, float *out);
     /* Rounds a multiple of 8 values to f16, saturating. */
     void (*narrow)(const float *x, size_t count, uint16_t *halves);
+
+    /* For each token in turn, on a state S of [key_dim, PT_DELTA_COLS]:
+     * S *= decay; S += key x strength * (value - key . S); output = query . S */
+    void (*delta_rule)(float *state, size_t key_dim, const pt_delta_token *tokens, size_t count);
+    /* outputs[t] = inputs[t] x panels, for an even number of their first columns. The panels are
+     * f16, and an input has a value for each of their rows. */
+    void (*transposed_product)(const uint8_t *panels, size_t stride, size_t panel_count, size_t cols,
+                               const float *const *inputs, size_t tokens, float *const *outputs);
 
     /* Adds up 32-bit words, in `streams` equal parts at once, fetching `ahead` bytes early. */
     uint32_t (*sum_words)(const uint8_t *data, size_t bytes, size_t streams, size_t ahead);

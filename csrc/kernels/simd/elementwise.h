@@ -31,6 +31,10 @@ static void activate(pt_activation activation, float *x, size_t count) {
     }
 }
 
+static void sigmoid(float *x, size_t count) {
+    for (size_t i = 0; i < count; i += LANES) store(x + i, 1 / (1 + exponential(-load(x + i))));
+}
+
 static void softmax(float *x, size_t count) {
     const size_t padded = pt_round_up(count, PT_PANEL);
     for (size_t i = count; i < padded; i++) x[i] = -INFINITY;

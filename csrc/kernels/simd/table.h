@@ -1,6 +1,7 @@
 /* Builds one instruction set's kernels, as `const pt_kernels TABLE` named NAME. */
 #include "elementwise.h"
 #include "kquants.h"
+#include "mixers.h"
 #include "panels.h"
 #include "pruned.h"
 #include "rows.h"
@@ -16,8 +17,11 @@ const pt_kernels TABLE = {
     .row_sums = row_sums,
     .pruned_product = pruned_product,
     .activate = activate,
+    .sigmoid = sigmoid,
     .softmax = softmax,
     .normalise = normalise,
     .narrow = narrow,
+    .delta_rule = delta_rule,
+    .transposed_product = transposed_product,
     .sum_words = sum_words,
 };
