@@ -34,6 +34,12 @@ INLINE void add_to(double *sums, vf x) {
                      _mm256_loadu_pd(sums + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)));
 }
 
+INLINE vu widen_bytes(const uint8_t *bytes) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes)); }
+
+INLINE vi look_up(const uint8_t table[16], vu indices) {
+    return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
+}
+
 INLINE vi add_pairs(__m256i x) { return (vi)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
 INLINE vi dot_small(const vi *w, const vi *x, const int count) {

@@ -6,6 +6,7 @@
  *   f16    [32 columns][8 rows] halves
  *   q8_0   [8 rows] f16 scales, then [8][8 rows][4] bytes
  *   q4_0   [8 rows] f16 scales, then [4][8 rows][4] bytes
+ *   mxfp4  [8 rows] exponent bytes, then [4][8 rows][4] bytes
  *   q2     [8 rows] f16 scales, then [2][8 rows][4] bytes
  *
  * or, for the K-quants, whose columns are never padded, a series of blocks of 256:
@@ -35,7 +36,7 @@
 typedef struct {
     int8_t values[PT_BLOCK];
     float scale;
-    int32_t offset; /* -8 * sum(values): q4_0 stores each weight plus 8 */
+    int32_t offset; /* -pt_level_bias(type) * sum(values) */
     float sums[2];  /* scale * sum(values), of each half: for the K-quants */
 } pt_block;
 
@@ -51,6 +52,7 @@ typedef struct {
 #define PT_ROW_TYPES(X, ...) /* all kernels */ \
     X(PT_F16, 32, 64, __VA_ARGS__) X(PT_Q8_0, 32, 34, __VA_ARGS__) X(PT_Q4_0, 32, 18, __VA_ARGS__)
 #define PT_TILE_TYPES(X, ...) /* product and accumulate */ PT_ROW_TYPES(X, __VA_ARGS__) \
+    X(PT_MXFP4, 32, 17, __VA_ARGS__) \
     X(PT_Q4_K, 256, 144, __VA_ARGS__) X(PT_Q5_K, 256, 176, __VA_ARGS__) X(PT_Q6_K, 256, 210, __VA_ARGS__)
 #define PT_ALL_TYPES(X, ...) /* product */ PT_TILE_TYPES(X, __VA_ARGS__) X(PT_Q2, 32, 10, __VA_ARGS__)
 
@@ -62,6 +64,9 @@ static inline size_t pt_block_cols(pt_type type) { return pt_blocks[type].cols; 
 static inline size_t pt_block_bytes(pt_type type) { return PT_PANEL * (size_t)pt_blocks[type].bytes; }
 
 static inline bool pt_is_k(pt_type type) { return pt_block_cols(type) == PT_GROUP; }
+
+/* The dot products want weights without a sign, so a kernel may take each as its value plus this. */
+static inline int32_t pt_level_bias(pt_type type) { return type == PT_Q8_0 ? 128 : type == PT_MXFP4 ? 12 : 8; }
 
 static inline size_t pt_panel_bytes(pt_type type, size_t cols) {
     return (cols + pt_block_cols(type) - 1) / pt_block_cols(type) * pt_block_bytes(type);

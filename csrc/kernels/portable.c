@@ -33,6 +33,15 @@ INLINE void add_to(double *sums, vf x) {
     UNROLL for (int i = 0; i < LANES; i++) sums[i] += x[i];
 }
 
+INLINE vu widen_bytes(const uint8_t *bytes) { return (vu){bytes[0], bytes[1], bytes[2], bytes[3]}; }
+
+INLINE vi look_up(const uint8_t table[16], vu indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+    return load_ints(bytes);
+}
+
 typedef int16_t pairs __attribute__((vector_size(LANES * 4)));
 typedef uint16_t unsigned_pairs __attribute__((vector_size(LANES * 4)));
 

@@ -24,6 +24,7 @@ from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_byte
 from pinfer_tune.measure.device import disk_of, nearest_existing_folder, this_device
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.model.records import Layout
+from pinfer_tune.model.weight_types import WEIGHT_TYPES, Bytes
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.system import native, pauses, worker
 from pinfer_tune.system.cores import usable_cores
@@ -107,6 +108,17 @@ class Rates:
     storage: Storage
 
 
+def _made_up_record(layout: Layout) -> Bytes:
+    """Small positive weights, none so small that a product is subnormal, which is slow."""
+    up, down = (
+        0x78 if WEIGHT_TYPES[quant].exponent_bytes else 0x20
+        for quant in (layout.quant, layout.down_quant)
+    )
+    record = np.full(layout.record_bytes, down, np.uint8)
+    record[: layout.inward_bytes] = up
+    return record
+
+
 class _Kernel:
     """A backend on made-up weights of the model's own layout, with new ones for every call."""
 
@@ -122,7 +134,7 @@ class _Kernel:
         self.layout = replace(layout, experts=1, expert_neurons=records * layout.record_neurons)
         self._compute, size = backend.open(self.layout, _CHUNK, threads), self.layout.layer_bytes
         weights = native.allocate(np.uint8, max(most_bytes // size, 1), size)
-        weights[:] = 0x20  # a small positive number, read as any of the types
+        weights.reshape(-1, layout.record_bytes)[:] = _made_up_record(layout)
         self._handles = cycle([self._compute.pin(layer) for layer in weights])
         inputs, scales = np.ones((_CHUNK, layout.hidden), np.float32), np.ones((_CHUNK, 1), "f4")
         self._task = Task(inputs, scales, np.zeros(inputs.shape), weights[0, :0])

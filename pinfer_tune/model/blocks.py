@@ -36,27 +36,30 @@ def row_bytes(quant: Quant, cols: int) -> int:
     return panel_bytes(quant, cols if quant == "f16" else round_up(cols, PANEL * BLOCK)) // PANEL
 
 
+def _split(data: Bytes, quant: Quant, rows: int) -> list[NDArray[Any]]:
+    """Cuts the last axis, a block of so many rows, into the units that panels interleave."""
+    kind = WEIGHT_TYPES[quant]
+    cuts = [rows * kind.exponent_bytes, rows * (kind.exponent_bytes + kind.f16_bytes)]
+    parts = zip(np.split(data, cuts, axis=-1), (np.uint8, np.uint16, np.uint32), strict=True)
+    return [part.view(unit) for part, unit in parts if part.size]
+
+
 def to_panels(blocks: Blocks, quant: Quant) -> Bytes:
     """[panels, panel_bytes], padded with rows of zeros."""
     kind = WEIGHT_TYPES[quant]
     rows = pad(np.roll(blocks, kind.f16_bytes, axis=2) if kind.f16_last else blocks, PANEL)
     rows = np.ascontiguousarray(rows).reshape(-1, PANEL, *rows.shape[1:])
-    cut, shape = kind.f16_bytes, (len(rows), rows.shape[2], -1)
-    parts: list[NDArray[Any]] = [rows[..., :cut].view(np.uint16), rows[..., cut:].view(np.uint32)]
-    turned = [np.ascontiguousarray(part.transpose(0, 2, 3, 1)) for part in parts if part.size]
+    parts, shape = _split(rows, quant, 1), (len(rows), rows.shape[2], -1)
+    turned = [np.ascontiguousarray(part.transpose(0, 2, 3, 1)) for part in parts]
     joined = np.concatenate([part.reshape(shape).view(np.uint8) for part in turned], axis=2)
     return joined.reshape(len(rows), -1)
 
 
 def _from_panels(data: Bytes, quant: Quant, cols: int) -> Blocks:
     kind = WEIGHT_TYPES[quant]
-    size, cut = PANEL * kind.block_bytes, PANEL * kind.f16_bytes
+    size = PANEL * kind.block_bytes
     panels = np.ascontiguousarray(data).reshape(-1, panel_bytes(quant, cols) // size, size)
-    parts: list[NDArray[Any]] = [
-        panels[..., :cut].view(np.uint16),
-        panels[..., cut:].view(np.uint32),
-    ]
-    split = [part.reshape(*panels.shape[:2], -1, PANEL) for part in parts if part.size]
+    split = [part.reshape(*panels.shape[:2], -1, PANEL) for part in _split(panels, quant, PANEL)]
     turned = [np.ascontiguousarray(part.transpose(0, 3, 1, 2)).view(np.uint8) for part in split]
     blocks = np.concatenate(turned, axis=3).reshape(-1, panels.shape[1], kind.block_bytes)
     return np.roll(blocks, -kind.f16_bytes, axis=2) if kind.f16_last else blocks

@@ -63,7 +63,12 @@ class Layout:
             down = blocks.matrix_bytes(self.down_quant, self.hidden, self.tile_neurons)
         else:
             down = self._up_bytes
-        return (1 + self.gated) * self._up_bytes + down
+        return self.inward_bytes + down
+
+    @property
+    def inward_bytes(self) -> int:
+        """Those of any gate and of up, which come first in a record."""
+        return (1 + self.gated) * self._up_bytes
 
     @property
     def layer_bytes(self) -> int:

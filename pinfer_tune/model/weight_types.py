@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Precision = Literal["f16", "q8_0", "q4_0"]  # those that any weights can be packed at
-Quant = Literal["f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q2"]  # the keys of WEIGHT_TYPES
+Quant = Literal["f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "mxfp4", "q2"]  # as in WEIGHT_TYPES
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Blocks = Bytes  # [rows, blocks, bytes]; a block of zero bytes holds zeros
@@ -29,6 +29,7 @@ class WeightType:
     # A block's f16 values, which a panel puts first: their bytes, and whether GGUF has them last.
     f16_bytes: int = 2
     f16_last: bool = False
+    exponent_bytes: int = 0  # a panel puts these first too
 
 
 def pad(values: NDArray[Any], *steps: int) -> NDArray[Any]:
@@ -94,6 +95,17 @@ def _decode_q6_k(blocks: Bytes) -> Floats:
     return values
 
 
+# A code is a sign, two bits of exponent and one of fraction. Doubled, they are all integers.
+_MXFP4_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
+_MXFP4_SCALES = (2.0 ** np.arange(-128, 128)).astype(np.float32)
+
+
+def _decode_mxfp4(blocks: Bytes) -> Floats:
+    values: Floats = _MXFP4_DOUBLED.take(_fields(blocks[:, 1:], 16, 4))
+    values *= _MXFP4_SCALES.take(blocks[:, :1])
+    return values
+
+
 _ANY_RECORD = ("tile", "neuron")
 
 WEIGHT_TYPES: dict[Quant, WeightType] = {
@@ -112,6 +124,7 @@ WEIGHT_TYPES: dict[Quant, WeightType] = {
     "q4_k": WeightType(K_BLOCK, 144, partial(_decode_with_minima, 4), f16_bytes=4),
     "q5_k": WeightType(K_BLOCK, 176, partial(_decode_with_minima, 5), f16_bytes=4),
     "q6_k": WeightType(K_BLOCK, 210, _decode_q6_k, f16_last=True),
+    "mxfp4": WeightType(BLOCK, 17, _decode_mxfp4, f16_bytes=0, exponent_bytes=1),
     # Our own, for predictors.
     "q2": WeightType(BLOCK, 10, partial(_decode_centred, 8, 2, 1.5), _encode_q2, records=()),
 }

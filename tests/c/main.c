@@ -15,11 +15,12 @@ float *random_floats(size_t count) {
 uint8_t *random_weights(pt_type type, size_t bytes) {
     uint8_t *data = malloc(bytes);
     const size_t block = pt_block_bytes(type), scales = type == PT_Q4_K || type == PT_Q5_K ? 2 : 1;
-    const size_t halves = type == PT_F16 ? block : 2 * PT_PANEL * scales;
+    const size_t halves = type == PT_F16 ? block : type == PT_MXFP4 ? 0 : 2 * PT_PANEL * scales;
     const uint8_t exponent = type == PT_F16 ? 0x2c : pt_is_k(type) ? 0x04 : type == PT_Q8_0 ? 0x10 : 0x20;
     for (size_t i = 0; i < bytes; i++) {
         data[i] = (uint8_t)random_below(256);
         if (i % block < halves && i % 2) data[i] = (data[i] & 0x83) | exponent;
+        if (type == PT_MXFP4 && i % block < PT_PANEL) data[i] = 119 + data[i] % 4;
     }
     return data;
 }
@@ -54,11 +55,19 @@ static double k_weight(pt_type type, const uint8_t *block, size_t row, size_t co
     return factors[0] * level - factors[1];
 }
 
+/* A sign, two bits of exponent and one of fraction. */
+static double mxfp4_weight(const uint8_t *block, size_t row, size_t col) {
+    const int code = byte_at(block + 8, row, col % 16) >> col / 16 * 4 & 15, exponent = code >> 1 & 3;
+    const double size = exponent ? ldexp(2 + (code & 1), exponent - 2) : (code & 1) / 2.0;
+    return ldexp(code & 8 ? -size : size, block[row] - 127);
+}
+
 double panel_weight(pt_type type, const uint8_t *panels, size_t cols, size_t row, size_t col) {
     const uint8_t *block = panels + row / 8 * pt_panel_bytes(type, cols) + col / pt_block_cols(type) * pt_block_bytes(type);
     row %= 8, col %= pt_block_cols(type);
     if (type == PT_F16) return half_at(block + 2 * (8 * col + row));
     if (pt_is_k(type)) return type == PT_Q6_K ? q6_k_weight(block, row, col) : k_weight(type, block, row, col);
+    if (type == PT_MXFP4) return mxfp4_weight(block, row, col);
     const double scale = half_at(block + 2 * row);
     if (type == PT_Q8_0) return scale * (int8_t)byte_at(block + 16, row, col);
     if (type == PT_Q2) return scale * ((byte_at(block + 16, row, col % 8) >> col / 8 * 2 & 3) - 1.5);

@@ -128,6 +128,7 @@ void test_ffn(size_t isa) {
         check_types(cpu, type, type, PT_TILE);
         if (!pt_is_k(type)) check_types(cpu, type, type, PT_NEURON);
     }
+    check_types(cpu, PT_MXFP4, PT_MXFP4, PT_TILE);
     check_types(cpu, PT_Q4_K, PT_Q6_K, PT_TILE);
     check_types(cpu, PT_Q4_K, PT_Q8_0, PT_TILE);
     pt_cpu_destroy(cpu);

@@ -22,9 +22,27 @@ static void check_product(pt_cpu *cpu, pt_type type, size_t rows, size_t cols, s
     free(data), free(x), free(out), free(scratch), free(found), free(input);
 }
 
+/* Token t picks column t out exactly. Past 2^15, weights are too large for the packer unless they are 0. */
+static void check_every_mxfp4_exponent(pt_cpu *cpu) {
+    enum { ROWS = 256 };
+    const size_t bytes = pt_block_bytes(PT_MXFP4);
+    const pt_matrix matrix = random_matrix(PT_MXFP4, ROWS, PT_BLOCK);
+    uint8_t *data = (uint8_t *)matrix.data;
+    for (size_t r = 0; r < ROWS; r++) data[r / 8 * bytes + r % 8] = (uint8_t)r;
+    for (size_t p = 144 / 8; p < ROWS / 8; p++) memset(data + p * bytes + 8, 0, bytes - 8);
+    float x[PT_BLOCK][PT_BLOCK] = {{0}}, out[PT_BLOCK][ROWS];
+    for (size_t t = 0; t < PT_BLOCK; t++) x[t][t] = 127 * 1024;
+    void *scratch = malloc(pt_multiply_bytes(PT_BLOCK, PT_BLOCK));
+    pt_multiply(cpu, &matrix, (float *)x, NULL, PT_BLOCK, scratch, (float *)out, ROWS);
+    for (size_t t = 0; t < PT_BLOCK; t++)
+        for (size_t r = 0; r < ROWS; r++) CHECK(out[t][r] == x[t][t] * panel_weight(PT_MXFP4, data, PT_BLOCK, r, t));
+    free(data), free(scratch);
+}
+
 void test_product(size_t isa) {
     pt_cpu *cpu = pt_cpu_create(3, isa);
-    for (pt_type type = PT_F16; type <= PT_Q2; type++)
+    check_every_mxfp4_exponent(cpu);
+    for (pt_type type = PT_F16; type <= PT_MXFP4; type++)
         for (size_t tokens = 1; tokens <= 11; tokens++)
             check_product(cpu, type, 9 + random_below(150), pt_is_k(type) ? (size_t)256 << random_below(2) : 1 + random_below(200), tokens);
     pt_cpu_destroy(cpu);

@@ -46,7 +46,7 @@ def as_q4_k_m(name):
     return Type.Q6_K if name.startswith(("blk.1.ffn_down", "blk.1.attn_v", "output")) else Type.Q4_K
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q4_K_M"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q4_K_M", "MXFP4"])
 def test_the_common_types_run_with_their_values_unchanged(tmp_path, isa, kind):
     model = make_checkpoint(tmp_path / "model", "mixtral", num_local_experts=2, **BLOCKY)
     file = convert(model, as_q4_k_m if kind == "Q4_K_M" else lambda name: Type[kind])

@@ -23,7 +23,7 @@ def run(case, backend, cluster_size, threads=2, seed=0):
 def layouts(draw, records=("tile", "neuron")):
     record = draw(st.sampled_from(records))
     return Layout(
-        quant=draw(st.sampled_from(["f16", "q8_0", "q4_0"])),
+        quant=draw(st.sampled_from(["f16", "q8_0", "q4_0", *["mxfp4"] * (record == "tile")])),
         record=record,
         activation=draw(st.sampled_from(["silu", "relu", "gelu", "drelu"])),
         gated=draw(st.booleans()),

@@ -68,7 +68,7 @@ static void narrow(const float *x, size_t count, uint16_t *halves) {
 }
 
 /* Quantises columns [first, first + 32) of x; those past `cols` count as 0. */
-static void quantise(const float *x, size_t first, size_t cols, pt_block *block) {
+static void quantise(pt_type type, const float *x, size_t first, size_t cols, pt_block *block) {
     float padded[PT_BLOCK];
     const float *values = padded;
     if (first + PT_BLOCK <= cols) values = x + first;
@@ -90,7 +90,7 @@ static void quantise(const float *x, size_t first, size_t cols, pt_block *block)
         block->sums[half] = scale * (float)sums[half];
     }
     block->scale = scale;
-    block->offset = -8 * (sums[0] + sums[1]);
+    block->offset = -pt_level_bias(type) * (sums[0] + sums[1]);
 }
 
 static void prepare(pt_type type, const float *x, size_t cols, void *input) {
@@ -100,7 +100,7 @@ static void prepare(pt_type type, const float *x, size_t cols, void *input) {
         return;
     }
     pt_block *blocks = input;
-    for (size_t first = 0; first < cols; first += PT_BLOCK) quantise(x, first, cols, blocks++);
+    for (size_t first = 0; first < cols; first += PT_BLOCK) quantise(type, x, first, cols, blocks++);
 }
 
 static void prepare_row(pt_type type, const float *x, size_t cols, void *input) {
@@ -112,7 +112,7 @@ static void prepare_row(pt_type type, const float *x, size_t cols, void *input) 
         pt_group *group = (pt_group *)input + index / 8;
         const size_t lane = index % 8;
         pt_block block;
-        quantise(x, index * PT_BLOCK, cols, &block);
+        quantise(type, x, index * PT_BLOCK, cols, &block);
         for (size_t j = 0; j < 8; j++) memcpy(group->values[j][lane], block.values + 4 * j, 4);
         group->scales[lane] = block.scale;
         group->offsets[lane] = block.offset;

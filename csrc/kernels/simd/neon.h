@@ -16,3 +16,9 @@ INLINE void add_to(double *sums, vf x) {
     vst1q_f64(sums, vld1q_f64(sums) + vcvt_f64_f32(vget_low_f32(x)));
     vst1q_f64(sums + 2, vld1q_f64(sums + 2) + vcvt_high_f64_f32(x));
 }
+
+INLINE vu widen_bytes(const uint8_t *bytes) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)splat_word(bytes)))));
+}
+
+INLINE vi look_up(const uint8_t table[16], vu indices) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }

@@ -1,40 +1,10 @@
 /* Products of panels with one or more tokens. */
 
-/* One strip of a quantised block, a byte per weight. */
-typedef struct {
-    vi values[8];
-    vf scales;
-} weights;
-
-INLINE const uint8_t *strip_bytes(const uint8_t *block, int strip, int vector) {
-    return block + 2 * PT_PANEL + 32 * vector + 4 * LANES * strip;
-}
-
-INLINE vf strip_scales(const uint8_t *block, int strip) { return widen(block + 2 * LANES * strip); }
-
-INLINE weights unpack(const pt_type type, const uint8_t *block, int strip) {
-    weights w;
-    w.scales = strip_scales(block, strip);
-    if (type == PT_Q8_0) {
-        UNROLL for (int j = 0; j < 8; j++) w.values[j] = load_ints(strip_bytes(block, strip, j));
-        return w;
-    }
-    if (type == PT_Q2) {
-        UNROLL for (int j = 0; j < 8; j++)
-            w.values[j] = (vi)((vu)load_ints(strip_bytes(block, strip, j % 2)) >> 2 * (j / 2) & 0x03030303);
-        return w;
-    }
-    UNROLL for (int j = 0; j < 4; j++) {
-        const vu packed = (vu)load_ints(strip_bytes(block, strip, j));
-        w.values[j] = (vi)(packed & 0x0f0f0f0f);
-        w.values[j + 4] = (vi)(packed >> 4 & 0x0f0f0f0f);
-    }
-    return w;
-}
-
 INLINE vf add_dot(const pt_type type, const weights *w, const vi x[8], vi offsets, vf scales,
                   vf sum) {
-    const vi dot = type == PT_Q8_0 ? dot_q8(w->values, x) : dot_small(w->values, x, 8) + offsets;
+    const vi dot = type == PT_Q8_0    ? dot_q8(w->values, x)
+                   : type == PT_MXFP4 ? dot_small(w->values, x, 4) + dot_small(w->values + 4, x + 4, 4) + offsets
+                                      : dot_small(w->values, x, 8) + offsets;
     return fused(to_float(dot), w->scales * scales, sum);
 }
 

@@ -66,14 +66,14 @@ INLINE void strip_sums(const pt_type type, const uint8_t *const *rows, const uin
     const int bits = type == PT_Q8_0 ? 8 : 4, fields = 32 / bits;
     vf scaled[PT_ROWS], bias = {0};
     for (size_t r = 0; r < count; r++) {
-        scaled[r] = strip_scales(rows[r] + at, strip) * factors[r];
+        scaled[r] = strip_halves(rows[r] + at, strip) * factors[r];
         bias -= scaled[r] * (float)(1 << (bits - 1));
     }
     for (int j = 0; j < bits; j++) {
         vf terms[8] = {{0}};
         for (size_t r = 0; r < count; r++) {
             if (strip == 0 && 64 * (size_t)j < pt_block_bytes(type)) fetch_two(ahead, r, at + 64 * (size_t)j);
-            vu packed = (vu)load_ints(strip_bytes(rows[r] + at, strip, j));
+            vu packed = block_word(type, rows[r] + at, strip, j);
             if (type == PT_Q8_0) packed ^= 0x80808080;
             UNROLL for (int k = 0; k < fields; k++) {
                 const vu field = k == fields - 1 ? packed >> (32 - bits)

@@ -1,4 +1,7 @@
 /* Builds one instruction set's kernels, as `const pt_kernels TABLE` named NAME. */
+#include "strips.h"
+#include "unpack.h"
+
 #include "elementwise.h"
 #include "kquants.h"
 #include "mixers.h"

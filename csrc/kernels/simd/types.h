@@ -8,6 +8,8 @@
  *   vf  widen(const void *halves)        LANES f16 values
  *   void narrow_to(uint16_t *halves, vf x)
  *   void add_to(double *sums, vf x)
+ *   vu  widen_bytes(const uint8_t *bytes)       LANES unsigned bytes
+ *   vi  look_up(const uint8_t table[16], vu indices)   table[i] for each byte i, which is below 16
  *   vi  dot_q8(const vi w[8], const vi x[8])   per lane, 32 bytes of -128..127 by 32 of -127..127
  *   vi  dot_small(const vi *w, const vi *x, int count)
  *                                        the same for `count` vectors of weights below 128 / count */
