@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from pinfer_tune.model.weight_types import Bytes, Floats
+from pinfer_tune.model.weight_types import Blocks, Bytes, Floats, Quant
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remembered
 
@@ -35,9 +36,18 @@ def refuse_pointer(path: Path, opening: bytes) -> None:
         raise InputError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")
 
 
+def check_shape(
+    where: str, found: tuple[int, ...], wanted: tuple[int, ...], implied_by: str
+) -> None:
+    if found != wanted:
+        raise InputError(
+            f"{where} has shape {list(found)}, but {implied_by} implies {list(wanted)}"
+        )
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    """Floats in row-major order."""
+    """Values in row-major order: floats, or the bytes of a quantised tensor."""
 
     path: Path
     name: str
@@ -46,23 +56,44 @@ class StoredTensor:
     offset: int
     size_bytes: int
 
+    @property
+    def where(self) -> str:
+        return f"{self.path}: {self.name}"
+
+    @property
+    def quant(self) -> Quant | None:
+        return None
+
+    @property
+    def _item_bytes(self) -> int:
+        return np.dtype(_FLOATS.get(self.dtype, np.uint8)).itemsize
+
     def check(self, shape: tuple[int, ...], implied_by: str) -> None:
-        where = f"{self.path}: {self.name}"
-        if self.shape != shape:
+        self.check_bytes(shape, implied_by, _FLOATS)
+
+    def check_bytes(self, shape: tuple[int, ...], implied_by: str, dtypes: Collection[str]) -> None:
+        """Each of the dtypes is one of the floats, or a single byte."""
+        check_shape(self.where, self.shape, shape, implied_by)
+        if self.dtype not in dtypes:
             raise InputError(
-                f"{where} has shape {list(self.shape)}, but {implied_by} implies {list(shape)}"
+                f"{self.where} is {self.dtype}; only {', '.join(dtypes)} are supported"
             )
-        if self.dtype not in _FLOATS:
-            raise InputError(f"{where} is {self.dtype}; only {', '.join(_FLOATS)} are supported")
-        if self.size_bytes != math.prod(shape) * np.dtype(_FLOATS[self.dtype]).itemsize:
-            raise InputError(f"{where} has {self.size_bytes} bytes, which does not fit its shape")
+        if self.size_bytes != math.prod(shape) * self._item_bytes:
+            raise InputError(
+                f"{self.where} has {self.size_bytes} bytes, which does not fit its shape"
+            )
+
+    def blocks(self, rows: range, cols: range) -> Blocks:
+        raise TypeError(f"{self.name} is read as floats")
+
+    def read_bytes(self, rows: range, cols: range) -> Bytes:
+        """Part of the tensor, seen as a matrix whose columns are its last dimension."""
+        size = self._item_bytes
+        part = range(cols.start * size, cols.stop * size)
+        return read_window(self.path, self.offset, self.shape[-1] * size, rows, part)
 
     def read(self, rows: range, cols: range) -> Floats:
-        """Part of the tensor, seen as a matrix whose columns are its last dimension."""
-        size = np.dtype(_FLOATS[self.dtype]).itemsize
-        part = range(cols.start * size, cols.stop * size)
-        data = read_window(self.path, self.offset, self.shape[-1] * size, rows, part)
-        values = data.view(_FLOATS[self.dtype])
+        values = self.read_bytes(rows, cols).view(_FLOATS[self.dtype])
         if self.dtype == "BF16":  # the upper half of a float32
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)

@@ -9,7 +9,7 @@ from typing import cast
 import gguf
 import numpy as np
 
-from pinfer_tune.model.tensor_files import read_window
+from pinfer_tune.model.tensor_files import check_shape, read_window
 from pinfer_tune.model.weight_types import WEIGHT_TYPES, Blocks, Bytes, Floats, Quant, dequantise
 from pinfer_tune.system.errors import InputError
 
@@ -57,10 +57,7 @@ class GgufTensor:
 
     def check(self, shape: tuple[int, ...], implied_by: str) -> None:
         where = f"{self.path}: {self.name}"
-        if self.shape != shape:
-            raise InputError(
-                f"{where} has shape {list(self.shape)}, but {implied_by} implies {list(shape)}"
-            )
+        check_shape(where, self.shape, shape, implied_by)
         if not _decodes(self.kind):
             raise InputError(f"{where} has the type {self.kind.name}, which is not supported")
 
