@@ -33,10 +33,7 @@ def _random_blocks(
     kind = WEIGHT_TYPES[quant]
     if kind.encode:
         return quantise(np.float32(size) * rng.standard_normal((rows, cols), np.float32), quant)
-    blocks = rng.integers(0, 256, (rows, -(-cols // kind.block_cols), kind.block_bytes), np.uint8)
-    if kind.exponent_bytes:  # MXFP4's codes are about 3 in size
-        blocks[..., 0] = round(127 + np.log2(size / 3)) - blocks[..., 0] % 2
-        return blocks
+    blocks = rng.integers(0, 256, (rows, cols // kind.block_cols, kind.block_bytes), np.uint8)
     ratios = {"q4_k": [1, 7.5], "q5_k": [1, 15.5]}.get(quant, [1.0])  # to centre the weights
     halves = slice(-kind.f16_bytes, None) if kind.f16_last else slice(kind.f16_bytes)
     scales = blocks[..., halves].view(np.float16)

@@ -98,6 +98,18 @@ def _decode_q6_k(blocks: Bytes) -> Floats:
 # A code is a sign, two bits of exponent and one of fraction. Doubled, they are all integers.
 _MXFP4_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 _MXFP4_SCALES = (2.0 ** np.arange(-128, 128)).astype(np.float32)
+# The nearest code to a doubled value, by that value's size in halves, rounded up.
+_MXFP4_CODES = np.searchsorted([1, 3, 5, 7, 10, 14, 20], np.arange(33)).astype(np.uint8)
+
+
+def _encode_mxfp4(values: Floats) -> Bytes:
+    """A block's largest weight becomes 4 or 6 times its scale."""
+    x = values.reshape(-1, BLOCK)
+    sizes = np.abs(x)
+    exponents = np.maximum(sizes.max(axis=1, keepdims=True).view(np.int32) >> 23, 2) - 2
+    halves = np.ceil(sizes / _MXFP4_SCALES[exponents] * 2).astype(np.uint8)
+    codes = _MXFP4_CODES.take(halves) | (x < 0) * np.uint8(8)
+    return np.hstack([exponents.astype(np.uint8), codes[:, :16] | codes[:, 16:] << 4])
 
 
 def _decode_mxfp4(blocks: Bytes) -> Floats:
@@ -124,7 +136,7 @@ WEIGHT_TYPES: dict[Quant, WeightType] = {
     "q4_k": WeightType(K_BLOCK, 144, partial(_decode_with_minima, 4), f16_bytes=4),
     "q5_k": WeightType(K_BLOCK, 176, partial(_decode_with_minima, 5), f16_bytes=4),
     "q6_k": WeightType(K_BLOCK, 210, _decode_q6_k, f16_last=True),
-    "mxfp4": WeightType(BLOCK, 17, _decode_mxfp4, f16_bytes=0, exponent_bytes=1),
+    "mxfp4": WeightType(BLOCK, 17, _decode_mxfp4, _encode_mxfp4, f16_bytes=0, exponent_bytes=1),
     # Our own, for predictors.
     "q2": WeightType(BLOCK, 10, partial(_decode_centred, 8, 2, 1.5), _encode_q2, records=()),
 }
