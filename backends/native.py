@@ -59,6 +59,7 @@ class _Compute:
             "mask": (np.bool_, (rows, layout.neurons)),
             "activations": (np.float32, (rows, layout.neurons)),
             "biases": (np.float32, (layout.neurons,)),
+            "up_biases": (np.float32, (layout.neurons,)),
             "floors": (np.float32, (2, layout.neurons)),
         }
         for name, (dtype, shape) in arrays.items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from pinfer_tune.engine.numpy_host import NumpyHost
 from pinfer_tune.hooks.backend import EVERYTHING
-from pinfer_tune.model.activations import activate
+from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.pruned import Pruned
 from pinfer_tune.model.weight_types import Bytes, Floats
 from pinfer_tune.plugin import SLOTS, Clusters, Layout, Task, hookimpl
@@ -48,7 +48,9 @@ class _Compute:
             a *= task.mask[tokens, neurons]
         if weights.gate is not None:
             up = x @ weights.up.T
-            a *= np.maximum(up, 0) if activation == "drelu" else up
+            a *= activate_up(
+                activation, up if task.up_biases is None else up + task.up_biases[neurons]
+            )
         a[np.abs(scale * a) <= floors[1]] = 0
         if task.activations is not None:
             task.activations[tokens, neurons] = a

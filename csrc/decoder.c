@@ -45,13 +45,17 @@ static void normalise(const pt_decoder *d, size_t token) {
     pt_cpu_kernels(d->cpu)->normalise(x, d->hidden, d->norm_eps, normed);
 }
 
-static void add_to_residual(const pt_decoder *d, const float *output_norm, size_t token) {
+/* In place, unless there are no weights. */
+static void apply_rms_norm(const pt_decoder *d, const float *weights, float *x) {
+    if (!weights) return;
+    pt_cpu_kernels(d->cpu)->normalise(x, d->hidden, d->norm_eps, x);
+    pt_apply_norm(&(pt_norm){weights, NULL}, x, d->hidden, x);
+}
+
+static void add_to_residual(const pt_decoder *d, const float *output_norm, float scale, size_t token) {
     float *restrict output = block_output(d, token), *restrict residual = d->residual + token * d->hidden;
-    if (output_norm) {
-        pt_cpu_kernels(d->cpu)->normalise(output, d->hidden, d->norm_eps, output);
-        pt_apply_norm(&(pt_norm){output_norm, NULL}, output, d->hidden, output);
-    }
-    for (size_t i = 0; i < d->hidden; i++) residual[i] += d->residual_scale * output[i];
+    apply_rms_norm(d, output_norm, output);
+    for (size_t i = 0; i < d->hidden; i++) residual[i] = (residual[i] + d->residual_scale * output[i]) * scale;
     memset(output, 0, d->hidden * sizeof *output);
     normalise(d, token);
 }
@@ -65,7 +69,7 @@ static void add_mixer(void *context, size_t begin, size_t end, size_t worker) {
     const layer_job *job = context;
     const pt_decoder *d = job->decoder;
     for (size_t t = begin; t < end; t++) {
-        add_to_residual(d, job->norms->mixer_output, t);
+        add_to_residual(d, job->norms->mixer_output, 1, t);
         pt_apply_norm(&job->norms->ffn_input, d->normed + t * d->hidden, d->hidden, d->ffn_inputs + t * d->hidden);
     }
 }
@@ -81,11 +85,14 @@ static void add_ffn(void *context, size_t begin, size_t end, size_t worker) {
     const layer_job *job = context;
     const pt_decoder *d = job->decoder;
     for (size_t t = begin; t < end; t++) {
-        float *output = block_output(d, t);
+        float *output = block_output(d, t), *routed = d->normed + t * d->hidden; /* which is filled again below */
         double *sums = d->ffn_outputs + t * d->hidden;
-        for (size_t i = 0; i < d->hidden; i++) output[i] += (float)sums[i];
+        for (size_t i = 0; i < d->hidden; i++) routed[i] = (float)sums[i];
+        apply_rms_norm(d, job->norms->routed_output, routed);
+        apply_rms_norm(d, job->norms->shared_output, output);
+        for (size_t i = 0; i < d->hidden; i++) output[i] += routed[i];
         memset(sums, 0, d->hidden * sizeof *sums);
-        add_to_residual(d, job->norms->ffn_output, t);
+        add_to_residual(d, job->norms->ffn_output, job->norms->layer_scale, t);
     }
 }
 
@@ -96,8 +103,12 @@ void pt_decoder_add_ffn(const pt_decoder *d, const pt_layer_norms *norms, size_t
 }
 
 static float sigmoid_of_dot(const float *a, const float *b, size_t count) {
-    float dot = 0;
-    for (size_t i = 0; i < count; i++) dot += a[i] * b[i];
+    float lanes[8] = {0}, dot = 0; /* separate sums, which the compiler can keep in vectors */
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8)
+        for (size_t lane = 0; lane < 8; lane++) lanes[lane] += a[i + lane] * b[i + lane];
+    for (; i < count; i++) dot += a[i] * b[i];
+    for (size_t lane = 0; lane < 8; lane++) dot += lanes[lane];
     return 1 / (1 + expf(-dot));
 }
 
@@ -105,8 +116,8 @@ void pt_decoder_run_shared(const pt_decoder *d, const pt_shared_expert *e, size_
     const uint64_t begin = pt_span_begin();
     const size_t neurons = e->up.rows, stride = pt_padded(neurons);
     const scratch s = lay_out(&(pt_arena){.base = d->scratch}, d->hidden, neurons, tokens);
-    pt_multiply(d->cpu, &e->gate, d->ffn_inputs, NULL, tokens, s.multiply, s.gates, stride);
-    pt_multiply(d->cpu, &e->up, d->ffn_inputs, NULL, tokens, s.multiply, s.ups, stride);
+    pt_multiply(d->cpu, &e->gate, d->normed, &e->norm, tokens, s.multiply, s.gates, stride);
+    pt_multiply(d->cpu, &e->up, d->normed, &e->norm, tokens, s.multiply, s.ups, stride);
     pt_cpu_kernels(d->cpu)->activate(e->activation, s.gates, tokens * stride);
     for (size_t t = 0; t < tokens; t++) { /* in place, leaving out the padding between tokens */
         const float *input = d->ffn_inputs + t * d->hidden;
@@ -118,9 +129,14 @@ void pt_decoder_run_shared(const pt_decoder *d, const pt_shared_expert *e, size_
     pt_span_end(begin, PT_SPAN_CLUSTERS, 0, 0);
 }
 
-void pt_decoder_logits(const pt_decoder *d, const pt_matrix *head, const pt_norm *norm, size_t token,
-                       float *logits) {
+void pt_decoder_logits(const pt_decoder *d, const pt_matrix *head, const pt_norm *norm, float cap,
+                       size_t token, float *logits) {
     const uint64_t begin = pt_span_begin();
     pt_multiply(d->cpu, head, d->normed + token * d->hidden, norm, 1, d->scratch, logits, 0);
+    if (cap != 0) { /* tanh(x) = 2 * sigmoid(2 * x) - 1 */
+        for (size_t i = 0; i < head->rows; i++) logits[i] *= 2 / cap;
+        pt_cpu_kernels(d->cpu)->sigmoid(logits, pt_padded(head->rows));
+        for (size_t i = 0; i < head->rows; i++) logits[i] = cap * (2 * logits[i] - 1);
+    }
     pt_span_end(begin, PT_SPAN_HEAD, 0, 1);
 }

@@ -12,7 +12,8 @@
 #include <stdint.h>
 
 typedef enum { PT_F16, PT_Q8_0, PT_Q4_0, PT_Q4_K, PT_Q5_K, PT_Q6_K, PT_Q2, PT_MXFP4 } pt_type;
-typedef enum { PT_SILU, PT_RELU, PT_GELU, PT_DRELU /* a ReLU on up as well */ } pt_activation;
+/* The last two change up as well: see ffn/activation.h. */
+typedef enum { PT_SILU, PT_RELU, PT_GELU, PT_DRELU, PT_CLAMPED_SWIGLU } pt_activation;
 typedef enum { PT_TILE, PT_NEURON } pt_record;
 typedef enum { PT_LRU, PT_DECAY, PT_WINDOW } pt_policy;
 
@@ -148,6 +149,7 @@ typedef struct {
     const float *biases; /* [neurons], added before the activation, or NULL */
     const float *floors; /* [2, neurons], or NULL: a neuron is skipped where |scale * a| is no
                           * larger, first for the activated gate and then for its product with up */
+    const float *up_biases; /* [neurons], or NULL */
 } pt_task;
 
 typedef struct pt_ffn pt_ffn;
@@ -180,11 +182,15 @@ typedef struct {
 /* A layer's norms, apart from the one before its mixer. */
 typedef struct {
     pt_norm ffn_input;
-    const float *mixer_output, *ffn_output; /* [hidden] weights of RMS norms, or NULL for none */
+    /* [hidden] weights of RMS norms, or NULL for none. The last two come before the FFN's parts
+     * are added together. */
+    const float *mixer_output, *ffn_output, *shared_output, *routed_output;
+    float layer_scale; /* of the whole residual, at the end of the layer */
 } pt_layer_norms;
 
 /* A gated FFN that every token uses, beside its routed experts. */
 typedef struct {
+    pt_norm norm;
     pt_matrix gate, up, down;
     pt_activation activation;
     const float *output_gate; /* [hidden]: scales the result by sigmoid(this . input); or NULL */
@@ -195,46 +201,105 @@ size_t pt_decoder_bytes(size_t hidden, size_t shared_neurons, size_t max_tokens)
 void pt_decoder_begin(const pt_decoder *decoder, size_t tokens);
 /* Moves block_output into the residual, and fills normed and ffn_inputs. */
 void pt_decoder_add_mixer(const pt_decoder *decoder, const pt_layer_norms *norms, size_t tokens);
-/* Fills block_output from ffn_inputs. */
+/* Fills block_output from normed. */
 void pt_decoder_run_shared(const pt_decoder *decoder, const pt_shared_expert *expert, size_t tokens);
 /* Moves ffn_outputs and block_output into the residual, and fills normed. */
 void pt_decoder_add_ffn(const pt_decoder *decoder, const pt_layer_norms *norms, size_t tokens);
-/* From one row of normed. logits: [head->rows, padded to 8] */
-void pt_decoder_logits(const pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, size_t token,
-                       float *logits);
+/* From one row of normed. A cap other than 0 gives cap * tanh(logit / cap).
+ * logits: [head->rows, padded to 8] */
+void pt_decoder_logits(const pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, float cap,
+                       size_t token, float *logits);
 
-/* ---- Mixers: each reads a decoder's normed, and fills its block_output ---- */
+/* ---- Mixers: each reads a decoder's normed, and fills its block_output ----
+ *
+ * Each kind has an object of working memory, which the layers of one shape share. A run takes `tokens`
+ * rows from `row` on. Its state holds the text before `position`, as the kind's own file lays it out. */
+
+typedef struct {
+    size_t pairs;             /* of dimensions that turn */
+    const float *frequencies; /* [pairs], radians per position */
+    float scale;              /* of those dimensions */
+} pt_rotary;
 
 typedef struct {
     pt_matrix matrix;
     const float *bias; /* or NULL */
-    const float *norm; /* the weights of an RMS norm of the result, or NULL */
 } pt_projection;
 
 typedef struct {
-    size_t hidden, heads, kv_heads, head_dim, context, max_tokens;
+    size_t hidden, heads, kv_heads, head_dim, max_tokens;
     size_t window; /* the positions that a token sees, with its own */
+    size_t slots;  /* a multiple of 8: the whole context, or at least 16 more than the window */
+    pt_rotary rotary;
     float scale;
-    bool head_norms;          /* queries and keys are normalised by head, not as a whole */
-    const float *frequencies; /* [head_dim / 2], radians per position */
+    float query_growth; /* queries grow by this times log(1 + position / original_context) */
+    size_t original_context;
+    bool head_norms; /* queries and keys are normalised by head, not as a whole */
+    bool value_norm, keys_as_values;
 } pt_attention_shape;
 
 typedef struct {
     pt_norm norm;
-    /* Queries, keys and values. Where the last two have no data, the first matrix holds all three,
+    /* Queries, keys and values. Where the last two have no data, the first matrix holds them too,
      * each padded to whole panels. */
     pt_projection qkv[3];
+    pt_projection output_gate; /* left out if it has no data */
     pt_projection out;
+    const float *query_norm, *key_norm, *sinks; /* or NULL */
 } pt_attention_weights;
 
-/* Working memory, which the layers of one shape share. */
 typedef struct pt_attention pt_attention;
 
 size_t pt_attention_bytes(const pt_attention_shape *shape, size_t threads);
 pt_attention *pt_attention_create(const pt_decoder *decoder, const pt_attention_shape *shape);
 void pt_attention_destroy(pt_attention *attention);
-/* mixers/attention.c gives the layout of kv_cache, which holds the positions before this one. */
-void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, uint16_t *kv_cache,
+void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, void *kv_cache, size_t row,
+                      size_t position, size_t tokens);
+
+typedef struct {
+    size_t hidden, heads, context, max_tokens;
+    size_t query_rank, rank, value_dim; /* multiples of 8, as the rotary dimensions are */
+    size_t plain_dim;                   /* the part of a query that does not turn */
+    pt_rotary rotary;
+    float scale, norm_eps;
+} pt_latent_attention_shape;
+
+typedef struct {
+    pt_norm norm;
+    pt_matrix query_down; /* left out where query_rank is 0 */
+    pt_matrix query, latent, key_up, value_up, out;
+    const float *query_down_norm, *latent_norm;
+} pt_latent_attention_weights;
+
+typedef struct pt_latent_attention pt_latent_attention;
+
+size_t pt_latent_attention_bytes(const pt_latent_attention_shape *shape, size_t threads);
+pt_latent_attention *pt_latent_attention_create(const pt_decoder *decoder, const pt_latent_attention_shape *shape);
+void pt_latent_attention_destroy(pt_latent_attention *attention);
+void pt_latent_attention_run(pt_latent_attention *attention, const pt_latent_attention_weights *weights,
+                             void *cache, size_t row, size_t position, size_t tokens);
+
+typedef struct {
+    size_t hidden, key_heads, value_heads, taps, max_tokens;
+    size_t key_dim, value_dim; /* multiples of 8 and of 16 */
+    bool tiled_heads;          /* value heads take the key heads in turn, instead of in groups */
+    bool sigmoid_gate;         /* instead of a SiLU */
+} pt_delta_net_shape;
+
+typedef struct {
+    pt_norm norm;
+    pt_matrix query, key, value, gate, strength, decay, out;
+    const float *convolution;         /* [taps, channels] */
+    const float *rates, *step_biases; /* [value_heads] */
+    const float *output_norm;         /* [value_dim] */
+} pt_delta_net_weights;
+
+typedef struct pt_delta_net pt_delta_net;
+
+size_t pt_delta_net_bytes(const pt_delta_net_shape *shape, size_t threads);
+pt_delta_net *pt_delta_net_create(const pt_decoder *decoder, const pt_delta_net_shape *shape);
+void pt_delta_net_destroy(pt_delta_net *net);
+void pt_delta_net_run(pt_delta_net *net, const pt_delta_net_weights *weights, void *state, size_t row,
                       size_t position, size_t tokens);
 
 /* ---- Selectors ---- */
@@ -258,15 +323,23 @@ typedef struct {
 
 size_t pt_select_bytes(size_t unit_count, size_t hidden, size_t max_tokens);
 
-/* Scores are the mixing weights of the best top_k experts. */
+/* Scores are the mixing weights of the top_k experts with the highest merit. An expert's weight is the
+ * softmax of the logits, and its merit is its logit. With selection biases, its weight is the sigmoid
+ * of its logit, and its merit is that plus its bias. */
 typedef struct {
     pt_matrix matrix;
     pt_norm norm;
+    const float *biases, *selection_biases; /* [experts], or NULL */
     size_t top_k;
-    bool renormalise; /* the softmax is over the chosen experts, not over all */
+    /* Only the experts of the best groups are chosen from. A group counts as its best two together. */
+    size_t groups, chosen_groups;
+    bool renormalise;           /* the chosen weights add up to 1 */
+    float scale;                /* of those weights */
+    const float *expert_scales; /* [experts], of the same; or NULL */
     /* A chosen expert after the best `assured` is left out if
-     * top_k * (its share of the chosen weight) * (its logit - the best unchosen logit)
-     * is below slack * (1 - resident[expert]). The others keep their weights. */
+     * top_k * (its share of the chosen weight) * (its lead in merit over the best unchosen expert)
+     * is below slack * (1 - resident[expert]). The others keep their weights. Under a sigmoid, the
+     * lead is divided by the expert's weight, so that it is relative, as a lead in logits is. */
     size_t assured;
     float slack;
     const float *resident; /* [experts] */

@@ -15,9 +15,12 @@ from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.hooks.selector import Predictor, Stage, Threshold
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.checkpoint import Count, Size
+from pinfer_tune.model.delta_net import DeltaNet
+from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.latent_attention import LatentAttention
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
+from pinfer_tune.model.spec import LayerSpec, ModelSpec
 from pinfer_tune.results.exporting import Export, Exporter, ExportJob
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
@@ -31,6 +34,7 @@ __all__ = [
     "ClusterCompute",
     "Clusters",
     "Count",
+    "DeltaNet",
     "Export",
     "ExportJob",
     "Exporter",
@@ -38,6 +42,7 @@ __all__ = [
     "Ffn",
     "GgufFormat",
     "InputError",
+    "LatentAttention",
     "LayerSpec",
     "Layout",
     "ModelSpec",

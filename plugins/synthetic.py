@@ -15,7 +15,8 @@ import numpy as np
 
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import Description
-from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
+from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.spec import LayerSpec, ModelSpec
 from pinfer_tune.model.weight_types import BLOCK, Floats
 from pinfer_tune.system.memo import digest
 

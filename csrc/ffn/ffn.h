@@ -2,6 +2,7 @@
 #ifndef PT_FFN_H
 #define PT_FFN_H
 
+#include "ffn/activation.h"
 #include "kernels/matrix.h"
 
 typedef struct {

@@ -59,6 +59,7 @@ static void find_group(const pt_ffn *ffn, live *now, size_t first, live *next, s
 static void project(const pt_ffn *ffn, size_t token, live *now, live *next) {
     const pt_task *task = ffn->task;
     const bool is_gate = now->part == 0, is_last = !is_gate || !ffn->shape.gated;
+    const float *biases = is_gate ? task->biases : task->up_biases;
     next->count = next->fetched = 0;
     next->part = now->part + 1;
     for (size_t first = 0; first < now->count; first += group_rows(ffn)) {
@@ -67,9 +68,9 @@ static void project(const pt_ffn *ffn, size_t token, live *now, live *next) {
         const size_t count = g.count;
         float dots[PT_ROWS] = {0};
         ffn->kernels->row_dots(ffn->shape.type, g.rows, g.ahead, count, ffn->shape.hidden, pt_ffn_input(ffn, token), dots);
-        for (size_t i = 0; is_gate && task->biases && i < count; i++)
-            dots[i] += task->biases[now->records[first + i]->neuron];
-        if (is_gate || ffn->shape.activation == PT_DRELU) ffn->kernels->activate(ffn->shape.activation, dots, PT_ROWS);
+        for (size_t i = 0; biases && i < count; i++) dots[i] += biases[now->records[first + i]->neuron];
+        if (is_gate) pt_activate_gate(ffn->kernels, ffn->shape.activation, dots, PT_ROWS);
+        else pt_activate_up(ffn->kernels, ffn->shape.activation, dots, PT_ROWS);
 
         for (size_t i = 0; i < count; i++) {
             const pt_ffn_record *record = now->records[first + i];

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "ffn/activation.h"
 #include "kernels/matrix.h"
 #include "os.h"
 #include "timeline.h"
@@ -10,6 +11,7 @@ typedef struct {
     float *raw;     /* [tokens, units padded] */
     float *reduced; /* [tokens, hidden padded]: the result of a predictor's first matrix */
     float *best;    /* [units], the highest score over the tokens */
+    float *merits;  /* [units], of one token's experts */
     void *multiply;
 } scratch;
 
@@ -18,6 +20,7 @@ static scratch lay_out(pt_arena *arena, size_t units, size_t hidden, size_t toke
     s.raw = pt_take(arena, tokens * pt_padded(units) * sizeof(float));
     s.reduced = pt_take(arena, tokens * pt_padded(hidden) * sizeof(float));
     s.best = pt_take(arena, units * sizeof(float));
+    s.merits = pt_take(arena, units * sizeof(float));
     s.multiply = pt_take(arena, pt_multiply_bytes(hidden, tokens));
     return s;
 }
@@ -57,7 +60,7 @@ static void list_units(const pt_selection *selection, size_t tokens, float *rest
     for (size_t t = 0; t < tokens; t++) {
         const float *scores = selection->scores + t * units;
         bool *restrict mask = selection->mask ? selection->mask + t * units : NULL;
-        for (size_t u = 0; u < units; u++) best[u] = scores[u] > best[u] ? scores[u] : best[u];
+        for (size_t u = 0; u < units; u++) best[u] = fabsf(scores[u]) > best[u] ? fabsf(scores[u]) : best[u];
         if (mask)
             for (size_t u = 0; u < units; u++) mask[u] = scores[u] > 0;
     }
@@ -78,26 +81,57 @@ static size_t highest_of(const float *keys, size_t count) {
     return top;
 }
 
-/* Ties go to the lowest id. `keys` is room for a float for each expert. */
-static void keep_top(const pt_router *router, const float *logits, float *keys, float *scores) {
+/* Under a sigmoid, the logits become the weights. */
+static void find_merits(const pt_kernels *kernels, const pt_router *router, float *logits, float *merits) {
     const size_t experts = router->matrix.rows;
-    const float highest = logits[highest_of(logits, experts)];
+    for (size_t e = 0; router->biases && e < experts; e++) logits[e] += router->biases[e];
+    if (router->selection_biases) kernels->sigmoid(logits, pt_padded(experts));
+    memcpy(merits, logits, experts * sizeof *merits);
+    for (size_t e = 0; router->selection_biases && e < experts; e++) merits[e] += router->selection_biases[e];
+}
+
+/* `totals` is room for a float for each group. */
+static void drop_lesser_groups(const pt_router *router, float *merits, float *totals) {
+    const size_t size = router->matrix.rows / router->groups;
+    for (size_t g = 0; g < router->groups; g++) {
+        float *own = merits + g * size;
+        const size_t top = highest_of(own, size);
+        const float best = own[top];
+        own[top] = -INFINITY;
+        totals[g] = best + own[highest_of(own, size)];
+        own[top] = best;
+    }
+    for (size_t taken = 0; taken < router->chosen_groups; taken++)
+        totals[highest_of(totals, router->groups)] = -INFINITY;
+    for (size_t g = 0; g < router->groups; g++)
+        for (size_t e = 0; totals[g] > -INFINITY && e < size; e++) merits[g * size + e] = -INFINITY;
+}
+
+/* Ties go to the lowest id. `unchosen` is room for a float for each expert. */
+static void keep_top(const pt_router *router, const float *logits, const float *merits, float *unchosen,
+                     float *scores) {
+    const size_t experts = router->matrix.rows;
+    const bool sigmoid = router->selection_biases;
+    const float highest = merits[highest_of(merits, experts)];
     float chosen = 0, least_assured = INFINITY;
-    memcpy(keys, logits, experts * sizeof *keys);
+    memcpy(unchosen, merits, experts * sizeof *unchosen);
     memset(scores, 0, experts * sizeof *scores);
     for (size_t taken = 0; taken < router->top_k; taken++) {
-        const size_t top = highest_of(keys, experts);
-        if (taken < router->assured) least_assured = logits[top];
-        chosen += scores[top] = expf(logits[top] - highest);
-        keys[top] = -INFINITY;
+        const size_t top = highest_of(unchosen, experts);
+        if (taken < router->assured) least_assured = merits[top];
+        chosen += scores[top] = sigmoid ? logits[top] : expf(logits[top] - highest);
+        unchosen[top] = -INFINITY;
     }
-    float total = chosen;
-    for (size_t e = 0; e < experts && !router->renormalise; e++) total += expf(keys[e] - highest);
-    const float runner_up = keys[highest_of(keys, experts)];
+    float total = sigmoid && !router->renormalise ? 1 : chosen;
+    for (size_t e = 0; e < experts && !sigmoid && !router->renormalise; e++) total += expf(unchosen[e] - highest);
+    const float runner_up = unchosen[highest_of(unchosen, experts)];
     for (size_t e = 0; e < experts; e++) {
-        const float worth = (float)router->top_k * scores[e] / chosen * (logits[e] - runner_up);
-        const bool left_out = logits[e] < least_assured && worth < router->slack * (1 - router->resident[e]);
-        scores[e] = left_out ? 0 : scores[e] / total;
+        if (scores[e] == 0) continue;
+        const float lead = (merits[e] - runner_up) / (sigmoid ? scores[e] : 1);
+        const float worth = (float)router->top_k * scores[e] / chosen * lead;
+        const bool left_out = merits[e] < least_assured && worth < router->slack * (1 - router->resident[e]);
+        const float scale = router->scale * (router->expert_scales ? router->expert_scales[e] : 1);
+        scores[e] = left_out ? 0 : scores[e] / total * scale;
     }
 }
 
@@ -106,8 +140,12 @@ void pt_route(pt_cpu *cpu, const pt_selection *selection, const pt_router *route
     const size_t experts = selection->unit_count;
     const scratch s = scratch_of(selection, tokens);
     pt_multiply(cpu, &router->matrix, selection->normed, &router->norm, tokens, s.multiply, s.raw, pt_padded(experts));
-    for (size_t t = 0; t < tokens; t++)
-        keep_top(router, s.raw + t * pt_padded(experts), s.best, selection->scores + t * experts);
+    for (size_t t = 0; t < tokens; t++) {
+        float *logits = s.raw + t * pt_padded(experts);
+        find_merits(pt_cpu_kernels(cpu), router, logits, s.merits);
+        if (router->chosen_groups < router->groups) drop_lesser_groups(router, s.merits, s.best);
+        keep_top(router, logits, s.merits, s.best, selection->scores + t * experts);
+    }
     list_units(selection, tokens, s.best);
     pt_span_end(begin, PT_SPAN_SELECT, 0, tokens);
 }
@@ -138,7 +176,7 @@ static void score(pt_cpu *cpu, const pt_predictor *p, size_t expert, float scale
     const size_t width = p->second.rows, first = expert * width;
     for (size_t n = 0; n < width; n++) z[n] += p->biases[first + n];
     if (p->floors) {
-        pt_cpu_kernels(cpu)->activate(p->activation, z, pt_padded(width));
+        pt_activate_gate(pt_cpu_kernels(cpu), p->activation, z, pt_padded(width));
         for (size_t n = 0; n < width; n++) z[n] = fabsf(scale * z[n]) - p->floors[first + n];
     }
     pt_cpu_kernels(cpu)->activate(PT_RELU, z, pt_padded(width));

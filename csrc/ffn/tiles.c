@@ -39,13 +39,15 @@ static void combine(const pt_ffn *ffn, size_t neuron, size_t token, float scale,
     const size_t width = ffn->shape.record_neurons, at = token * ffn->neurons + neuron;
     if (task->biases)
         for (size_t n = 0; n < width; n++) values[n] += task->biases[neuron + n];
-    ffn->kernels->activate(ffn->shape.activation, values, width);
+    pt_activate_gate(ffn->kernels, ffn->shape.activation, values, width);
     if (task->mask || task->threshold > 0)
         for (size_t n = 0; n < width; n++)
             if (fabsf(values[n]) <= task->threshold || (task->mask && !task->mask[at + n])) values[n] = 0;
     if (task->floors) drop_below(task->floors + neuron, scale, width, values);
     if (ffn->shape.gated) {
-        if (ffn->shape.activation == PT_DRELU) ffn->kernels->activate(PT_RELU, ups, width);
+        if (task->up_biases)
+            for (size_t n = 0; n < width; n++) ups[n] += task->up_biases[neuron + n];
+        pt_activate_up(ffn->kernels, ffn->shape.activation, ups, width);
         for (size_t n = 0; n < width; n++) values[n] *= ups[n];
     }
     if (task->floors) drop_below(task->floors + ffn->neurons + neuron, scale, width, values);

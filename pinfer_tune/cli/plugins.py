@@ -7,11 +7,15 @@ from pinfer_tune.cli.options import json_option
 from pinfer_tune.hooks import registry
 
 
+def _singular(kind: str) -> str:
+    return "family" if kind == "families" else kind.removesuffix("s")
+
+
 def _offers(plugin: registry.Plugin) -> str:
     if plugin.error:
         return f"failed to load: {plugin.error}"
     offered = ((kind, name) for kind in registry.KINDS for name in plugin.offers.get(kind, ()))
-    return ", ".join(f"{kind.removesuffix('s')} {name}" for kind, name in offered)
+    return ", ".join(f"{_singular(kind)} {name}" for kind, name in offered)
 
 
 @click.command()

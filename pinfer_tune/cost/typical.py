@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.profile import REPLAYED_TOKENS
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
-from pinfer_tune.model.spec import Ffn
+from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.neuron_order import Counts
 

@@ -20,7 +20,7 @@ from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selections, S
 from pinfer_tune.engine.support import check_support, lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import ClusterCompute, Task
-from pinfer_tune.hooks.host import Buffers, Host, Norm, Prediction, Routing
+from pinfer_tune.hooks.host import Buffers, Host, Norm, Prediction, RouterVectors, Routing
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import Activation
 from pinfer_tune.model.weight_types import Floats, pad
@@ -91,9 +91,11 @@ class _FfnBuilder:
         )
         self._dense = cache(partial(Dense, max_tokens=chunk))
 
-    def _biases(self, layer: int) -> Floats | None:
-        biases = self.weights.optional(f"{layer}.gate_bias")
-        return None if biases is None else pad(biases, self._layouts[layer].neurons)
+    def _biases(self, layer: int, part: str = "gate") -> Floats | None:
+        biases, layout = self.weights.optional(f"{layer}.{part}_bias"), self._layouts[layer]
+        if biases is None:
+            return None
+        return pad(biases.reshape(layout.experts, -1), 1, layout.expert_neurons).ravel()
 
     def _prediction(self, layer: int, norm: Norm) -> Prediction | None:
         model, order = self._model, self._order.ids[layer].ravel() if self._order.ids else None
@@ -115,7 +117,10 @@ class _FfnBuilder:
         if not ffn.top_k:
             return self._dense(layout)
         router, resident = self.weights.matrix(f"{layer}.router"), np.ones(ffn.experts, np.float32)
-        routing = Routing(router, norm, ffn.top_k, ffn.renormalise, self._slacks[layer], resident)
+        if ffn.separate_norms:
+            norm = Norm.of(self.weights, f"{layer}.router_norm")
+        vectors = RouterVectors.of(lambda name: self.weights.optional(f"{layer}.{name}"))
+        routing = Routing(router, norm, ffn, vectors, self._slacks[layer], resident)
         selections = self._selections(layout.experts, layout.expert_neurons)
         return Routed(selections, routing, partial(residency.shares, layer))
 
@@ -132,15 +137,23 @@ class _FfnBuilder:
         task.mask, task.threshold = selector.mask, self._model.relu_threshold
         if (biases := self._biases(layer)) is not None:
             task.biases = self._order.arrange(layer, biases)
+        if (biases := self._biases(layer, "up")) is not None:
+            task.up_biases = self._order.arrange(layer, biases)
         if skipping and not skipping.stages and skipping.floors is not None:
             task.floors = self._order.arrange(layer, skipping.floors)
         return task
 
     def constant(self, layer: int) -> Floats | None:
-        bias, skipping = self.weights.optional(f"{layer}.down_bias"), self._skippings[layer]
+        bias = self.weights.vector(f"{layer}.down_bias") if self._model.biased else None
+        skipping = self._skippings[layer]
         if not (skipping and self._params.mean_stand_in):
             return bias
         return skipping.mean if bias is None else skipping.mean + bias
+
+    def down_biases(self, layer: int) -> Floats | None:
+        if not self._model.ffns[layer].expert_biases:
+            return None
+        return self.weights.vector(f"{layer}.down_bias").reshape(-1, self._model.hidden)
 
 
 def open_engine(
@@ -178,6 +191,7 @@ def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation |
             ahead=ahead,
             run_shared=partial(decoder.run_shared, index) if decoder and has_shared else None,
             constant=builder.constant(index),
+            down_biases=builder.down_biases(index),
         )
         layers.append(layer)
     if keep_activations:

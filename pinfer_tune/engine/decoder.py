@@ -37,8 +37,7 @@ class Engine(ABC):
         self._last_step_tokens = 0
 
     def new_sequence(self) -> Sequence:
-        can_rewind = all(mixer.can_rewind for mixer in self.store.architecture.mixers)
-        return Sequence(self._new_states(), can_rewind=can_rewind)
+        return Sequence(self._new_states(), self.store.architecture, self.context)
 
     def prefill(self, tokens: Iterable[int], sequence: Sequence | None = None) -> None:
         """Appends tokens of a prompt, a chunk at a time."""
@@ -71,7 +70,7 @@ class Engine(ABC):
 
     def _run(self, step: Step) -> None:
         try:
-            self._forward(step)
+            self._forward(step, step.sequence.begin_step(len(step.tokens)))
         except BaseException:
             step.sequence.abandon_step()
             raise
@@ -92,7 +91,8 @@ class Engine(ABC):
     def _new_states(self) -> MixerStates: ...
 
     @abstractmethod
-    def _forward(self, step: Step) -> None: ...
+    def _forward(self, step: Step, checkpoint: int | None) -> None:
+        """The sequence's checkpoint is to be saved after that many of the tokens."""
 
     @abstractmethod
     def _output(self, index: int) -> Floats: ...
@@ -141,7 +141,7 @@ class Decoder(Engine):
     def _new_states(self) -> MixerStates:
         return self._host.new_states()
 
-    def _forward(self, step: Step) -> None:
+    def _forward(self, step: Step, checkpoint: int | None) -> None:
         host, ffn, residual = self._host, self.ffn, self.buffers.residual
         states, position, count = step.sequence.states, step.sequence.position, len(step.tokens)
         for index, token in enumerate(step.tokens):
@@ -150,8 +150,15 @@ class Decoder(Engine):
             residual[:count] += self._positions[position : position + count]
         self.buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
         host.begin(count)
+        rows = range(checkpoint or count)
         for layer in self._layers:
-            host.mix(layer, states, position, count)
+            # Only the mixers take the step in two parts, so that no expert is read twice.
+            host.mix(layer, states, position, rows)
+            if checkpoint:
+                states.save_checkpoint(layer)
+                if checkpoint < count:
+                    host.mix(layer, states, position + checkpoint, range(checkpoint, count))
+            host.add_mixer(layer, count)
             ffn.run(layer, step)
             host.add_ffn(layer, count)
 
@@ -175,9 +182,9 @@ class Replay(Engine):
         self._outputs = native.allocate(np.float32, self.chunk_size, *shape)
 
     def _new_states(self) -> MixerStates:
-        return ArrayStates([], [])
+        return ArrayStates([], self.store.architecture, self.context)
 
-    def _forward(self, step: Step) -> None:
+    def _forward(self, step: Step, checkpoint: int | None) -> None:
         buffers, count = self.buffers, len(step.tokens)
         for layer in self._layers:
             buffers.normed[:count] = buffers.ffn_inputs[:count] = self._inputs[step.tokens, layer]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from pinfer_tune.engine.accelerator.scheduler import Drain, Scheduler
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
 from pinfer_tune.engine.selectors import Selector
@@ -48,6 +50,7 @@ class FfnLayer:
     ahead: Sequence[int]  # the layers to prefetch for
     run_shared: Callable[[int], None] | None  # computes a shared expert, for so many tokens
     constant: Floats | None  # [hidden]: down's bias, and any stand-in for skipped neurons
+    down_biases: Floats | None  # [experts, hidden], where each expert has its own
 
 
 class StreamedFfn:
@@ -82,6 +85,11 @@ class StreamedFfn:
             self._stream(index, step)
         if layer.constant is not None:
             layer.task.outputs[:tokens] += layer.constant
+        if layer.down_biases is not None:
+            # Term by term, since a matrix product would round differently for each batch.
+            for token, expert in np.argwhere(layer.task.scales[:tokens]).tolist():
+                scale = layer.task.scales[token, expert]
+                layer.task.outputs[token] += scale * layer.down_biases[expert]
         if self.after_layer:
             self.after_layer(index, step)
 

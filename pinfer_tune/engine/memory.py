@@ -32,7 +32,7 @@ class MemoryPlan:
 
     process_bytes: int  # the interpreter, its libraries and the tokenizer
     weights_bytes: int  # mixers, shared experts, head and selector
-    kv_cache_bytes: int
+    kv_cache_bytes: int  # with any recurrent states, and the checkpoint
     scratch_bytes: int  # activations, bookkeeping and stacks
     hot_bytes: int  # with an accelerator's clusters, if it shares the host's memory
     cache_bytes: int
@@ -74,7 +74,8 @@ class MemoryModel:
                 shapes.add((layout.experts, layout.expert_neurons))
             if gate_first or predictors[layout]:
                 shapes.add((layout.neurons, 1))
-            weights += 4 * layout.neurons * (model.biased + gate_first)
+            biases = model.biased + gate_first + 2 * model.ffns[layer].expert_biases
+            weights += 4 * layout.neurons * biases
             if levels[layer] if levels else lossy:
                 weights += predictors[layout] + 2 * PAGE + 4 * (2 * layout.neurons + model.hidden)
         sizes = (Selections.size_bytes(host, units, model.hidden, chunk) for units, _ in shapes)
@@ -122,7 +123,7 @@ class MemoryModel:
             + lib.PT_BYTES_PER_SLOT * slots
             + 4 * PAGE * len(model.layers)  # each layer's hot clusters end in a part of a page
         )
-        kv_bytes = sum(mixer.state_bytes(self.context) for mixer in model.mixers)
+        kv_bytes = model.state_bytes(self.context)
         if model.transformer:
             scratch += host.decoder_bytes(model, self.context, chunk, params.threads)
             scratch += (

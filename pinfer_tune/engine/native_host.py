@@ -24,11 +24,14 @@ def _scratch_bytes(model: ModelSpec, max_tokens: int) -> int:
 
 
 def _layer_norms(weights: ResidentWeights, layer: int) -> Any:
+    outputs = {"mixer": "attention", "ffn": "ffn", "shared": "shared", "routed": "routed"}
     fields = {
-        "ffn_input": c_norm(Norm.of(weights, f"{layer}.ffn_norm")),
-        "mixer_output": pointer(weights.optional(f"{layer}.attention_output_norm")),
-        "ffn_output": pointer(weights.optional(f"{layer}.ffn_output_norm")),
+        f"{field}_output": pointer(weights.optional(f"{layer}.{name}_output_norm"))
+        for field, name in outputs.items()
     }
+    scale = weights.optional(f"{layer}.layer_scale")
+    fields["layer_scale"] = 1 if scale is None else scale.item()
+    fields["ffn_input"] = c_norm(Norm.of(weights, f"{layer}.ffn_norm"))
     return ffi.new("pt_layer_norms *", fields)
 
 
@@ -38,6 +41,8 @@ def _shared_expert(model: ModelSpec, weights: ResidentWeights, layer: int) -> An
     fields: dict[str, Any] = {
         part: c_matrix(weights.matrix(f"{layer}.shared_{part}")) for part in ("gate", "up", "down")
     }
+    norm = "shared_norm" if model.ffns[layer].separate_norms else "ffn_norm"
+    fields["norm"] = c_norm(Norm.of(weights, f"{layer}.{norm}"))
     fields["activation"] = native.constant(model.activation)
     fields["output_gate"] = pointer(weights.optional(f"{layer}.shared_output_gate"))
     return ffi.new("pt_shared_expert *", fields)
@@ -66,13 +71,13 @@ class _Decoder:
     ) -> None:
         assert model.transformer
         self._weights = weights  # C points into them
+        self._model, self._context, self._cap = model, context, model.transformer.logit_cap
         self._decoder, layers = _c_decoder(cpu, model, buffers), range(len(model.layers))
         shape = (model.hidden, context, len(buffers.residual))
         opened = {spec: NATIVE_MIXERS[spec.kind](spec, *shape) for spec in model.distinct_mixers}
         for mixer in opened.values():
             mixer.open(self._decoder)
         self._mixers = [opened[spec] for spec in model.mixers]
-        self._state_sizes = [spec.state_bytes(context) for spec in model.mixers]
         self._run_mixer = [self._mixers[layer].bind(weights, layer) for layer in layers]
         self._norms = [_layer_norms(weights, layer) for layer in layers]
         self._shared = [_shared_expert(model, weights, layer) for layer in layers]
@@ -86,13 +91,15 @@ class _Decoder:
         self._logits_pointer = pointer(self._logits)
 
     def new_states(self) -> ArrayStates:
-        return ArrayStates(self._mixers, self._state_sizes)
+        return ArrayStates(self._mixers, self._model, self._context)
 
     def begin(self, tokens: int) -> None:
         lib.pt_decoder_begin(self._decoder, tokens)
 
-    def mix(self, layer: int, states: ArrayStates, position: int, tokens: int) -> None:
-        self._run_mixer[layer](states.pointers[layer], position, tokens)
+    def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
+        self._run_mixer[layer](states.pointers[layer], rows.start, position, len(rows))
+
+    def add_mixer(self, layer: int, tokens: int) -> None:
         lib.pt_decoder_add_mixer(self._decoder, self._norms[layer], tokens)
 
     def run_shared(self, layer: int, tokens: int) -> None:
@@ -102,7 +109,9 @@ class _Decoder:
         lib.pt_decoder_add_ffn(self._decoder, self._norms[layer], tokens)
 
     def logits(self, token: int) -> Floats:
-        lib.pt_decoder_logits(self._decoder, self._head, self._norm, token, self._logits_pointer)
+        lib.pt_decoder_logits(
+            self._decoder, self._head, self._norm, self._cap, token, self._logits_pointer
+        )
         return self._logits
 
 
@@ -136,8 +145,12 @@ class _Picker:
         fields = {
             "matrix": c_matrix(routing.matrix),
             "norm": c_norm(routing.norm),
-            "top_k": routing.top_k,
-            "renormalise": routing.renormalise,
+            **{name: pointer(vector) for name, vector in vars(routing.vectors).items()},
+            "top_k": routing.ffn.top_k,
+            "groups": routing.ffn.groups,
+            "chosen_groups": routing.ffn.chosen_groups,
+            "renormalise": routing.ffn.renormalise,
+            "scale": routing.ffn.routed_scale,
             "assured": routing.assured,
             "slack": routing.slack,
             "resident": pointer(routing.resident),

@@ -1,9 +1,10 @@
 """A layer's arithmetic in NumPy, for the reference host and for running the user's own file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.spec import ModelSpec
@@ -16,11 +17,22 @@ def softmax(x: Floats) -> Floats:
     return weights
 
 
-def expert_weights(logits: Floats, top_k: int, *, renormalise: bool) -> Floats:
-    """[tokens, experts], from a router's logits: 0 for an expert that a token does not use."""
-    unchosen = np.argsort(-logits, axis=1, kind="stable")[:, top_k:]
-    np.put_along_axis(weights := softmax(logits), unchosen, 0, axis=1)
-    return weights / weights.sum(axis=1, keepdims=True) if renormalise else weights
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(np.float32(0), -x))
+
+
+def unit_rms(x: Floats, eps: float) -> Floats:
+    rms: Floats = np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
+    return x / rms
+
+
+def rotate(
+    a: Floats, b: Floats, positions: NDArray[np.intp], frequencies: Sequence[float], scale: float
+) -> None:
+    """RoPE, in place, on the two members of each pair: [tokens, heads, pairs]."""
+    angles = positions.astype(np.float32)[:, None, None] * np.array(frequencies, np.float32)
+    cos, sin = np.cos(angles) * np.float32(scale), np.sin(angles) * np.float32(scale)
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
 @dataclass(frozen=True)
@@ -28,8 +40,17 @@ class Blocks:
     """The weights of one layer, or of the model's ends, and what is computed with them."""
 
     model: ModelSpec
-    multiply: Callable[[str, Floats], Floats]  # [tokens, cols] by the matrix of that name
+    # [tokens, cols] by the matrix of that name, or by some rows of it that start a panel.
+    multiply_rows: Callable[[str, range | None, Floats], Floats]
     vector: Callable[[str], Floats | None]  # None where the model has no such norm or bias
+
+    def multiply(self, name: str, x: Floats) -> Floats:
+        return self.multiply_rows(name, None, x)
+
+    def required(self, name: str) -> Floats:
+        vector = self.vector(name)
+        assert vector is not None
+        return vector
 
     def biased(self, name: str, x: Floats) -> Floats:
         bias = self.vector(f"{name}_bias")
@@ -42,10 +63,7 @@ class Blocks:
         assert self.model.transformer
         if self.model.transformer.layer_norm:
             x = x - x.mean(axis=-1, keepdims=True)
-        rms: Floats = np.sqrt(
-            (x * x).mean(axis=-1, keepdims=True) + self.model.transformer.norm_eps
-        )
-        return x / rms
+        return unit_rms(x, self.model.transformer.norm_eps)
 
     def norm(self, name: str, x: Floats) -> Floats:
         """Of each run of values as long as the norm's weights. Without any, x stays as it is."""
@@ -60,9 +78,24 @@ class Blocks:
         scale = np.float32(self.model.transformer.residual_scale)
         return scale * self.norm(f"{block}_output_norm", output)
 
-    def shared_expert(self, x: Floats) -> Floats:
+    def end_layer(self, residual: Floats, routed: Floats, shared: Floats) -> None:
+        """Adds the FFN's outputs to the residual stream."""
+        shared = self.norm("shared_output_norm", shared)
+        residual += self.residual_part("ffn", shared + self.norm("routed_output_norm", routed))
+        if (scale := self.vector("layer_scale")) is not None:
+            residual *= scale
+
+    def shared_expert(self, residual: Floats) -> Floats:
+        x = self.norm("ffn_norm" if self.vector("shared_norm") is None else "shared_norm", residual)
         gates = activate(self.model.activation, self.multiply("shared_gate", x))
         output = self.multiply("shared_down", gates * self.multiply("shared_up", x))
         if (output_gate := self.vector("shared_output_gate")) is not None:
-            output *= (1 + np.tanh(x @ output_gate / 2))[:, None] / 2  # a sigmoid
+            output *= sigmoid(x @ output_gate)[:, None]
         return output
+
+    def finish_logits(self, products: Floats) -> Floats:
+        """From the head's result."""
+        shape = self.model.transformer
+        assert shape
+        logits, cap = products * np.float32(shape.logit_scale), np.float32(shape.logit_cap)
+        return cap * np.tanh(logits / cap) if cap else logits

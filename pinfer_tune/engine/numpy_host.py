@@ -8,7 +8,8 @@ import numpy as np
 
 from pinfer_tune.engine.mixers import NUMPY_MIXERS
 from pinfer_tune.engine.mixers.states import ArrayStates
-from pinfer_tune.engine.numpy_blocks import Blocks, expert_weights
+from pinfer_tune.engine.numpy_blocks import Blocks
+from pinfer_tune.engine.numpy_routing import Choice
 from pinfer_tune.hooks.host import Buffers, Norm, Prediction, ResidentWeights, Routing, Selection
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.blocks import PANEL, Matrix
@@ -31,11 +32,11 @@ def _apply(norm: Norm, x: Floats) -> Floats:
 
 
 def _blocks(model: ModelSpec, weights: ResidentWeights, prefix: str) -> Blocks:
-    return Blocks(
-        model,
-        multiply=lambda name, x: _multiply(weights.matrix(prefix + name), x),
-        vector=lambda name: weights.optional(prefix + name),
-    )
+    def multiply_rows(name: str, rows: range | None, x: Floats) -> Floats:
+        matrix = weights.matrix(prefix + name)
+        return _multiply(matrix.part(rows.start, len(rows)) if rows else matrix, x)
+
+    return Blocks(model, multiply_rows, vector=lambda name: weights.optional(prefix + name))
 
 
 class _Decoder:
@@ -44,40 +45,42 @@ class _Decoder:
     ) -> None:
         self._model, self._buffers, self._ends = model, buffers, _blocks(model, weights, "")
         self._layers = [_blocks(model, weights, f"{i}.") for i in range(len(model.layers))]
-        shape = (model.hidden, context, len(buffers.residual))
+        shape, self._context = (model.hidden, context, len(buffers.residual)), context
         self._mixers = [NUMPY_MIXERS[spec.kind](spec, *shape) for spec in model.mixers]
-        self._state_sizes = [spec.state_bytes(context) for spec in model.mixers]
-        self._shared_output = np.zeros_like(buffers.residual)
+        self._block_output = np.zeros_like(buffers.residual)  # of a mixer or a shared expert
 
     def new_states(self) -> ArrayStates:
-        return ArrayStates(self._mixers, self._state_sizes)
+        return ArrayStates(self._mixers, self._model, self._context)
 
     def begin(self, tokens: int) -> None:
-        self._shared_output[:tokens] = 0  # a step that failed may have left one there
+        pass  # each layer normalises the residual itself
 
-    def mix(self, layer: int, states: ArrayStates, position: int, tokens: int) -> None:
+    def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
+        blocks, own = self._layers[layer], slice(rows.start, rows.stop)
+        x = blocks.norm("attention_norm", self._buffers.residual[own])
+        text = (states.layers[layer], position, slice(len(rows)))
+        self._block_output[own] = self._mixers[layer].run(blocks, x, [text])
+
+    def add_mixer(self, layer: int, tokens: int) -> None:
         blocks, residual = self._layers[layer], self._buffers.residual[:tokens]
-        text = (states.layers[layer], position, slice(tokens))
-        mixed = self._mixers[layer].run(blocks, blocks.norm("attention_norm", residual), [text])
-        residual += blocks.residual_part("attention", mixed)
+        residual += blocks.residual_part("attention", self._block_output[:tokens])
+        self._block_output[:tokens] = 0
         self._buffers.normed[:tokens] = blocks.normalise(residual)
         self._buffers.ffn_inputs[:tokens] = blocks.norm("ffn_norm", residual)
 
     def run_shared(self, layer: int, tokens: int) -> None:
-        inputs = self._buffers.ffn_inputs[:tokens]
-        self._shared_output[:tokens] = self._layers[layer].shared_expert(inputs)
+        residual = self._buffers.residual[:tokens]
+        self._block_output[:tokens] = self._layers[layer].shared_expert(residual)
 
     def add_ffn(self, layer: int, tokens: int) -> None:
-        streamed, shared = self._buffers.ffn_outputs[:tokens], self._shared_output[:tokens]
-        output = shared + streamed.astype(np.float32)
-        self._buffers.residual[:tokens] += self._layers[layer].residual_part("ffn", output)
-        streamed[:] = shared[:] = 0
+        routed, residual = self._buffers.ffn_outputs[:tokens], self._buffers.residual[:tokens]
+        shared = self._block_output[:tokens]
+        self._layers[layer].end_layer(residual, routed.astype(np.float32), shared)
+        routed[:] = 0
 
     def logits(self, token: int) -> Floats:
-        assert self._model.transformer
         x = self._ends.norm("norm", self._buffers.residual[token : token + 1])
-        scale = np.float32(self._model.transformer.logit_scale)
-        return self._ends.multiply("head", x).ravel() * scale
+        return self._ends.finish_logits(self._ends.multiply("head", x).ravel())
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,10 @@ class _Picker:
     ranked: bool
 
     def _list(self, scores: Floats) -> None:
-        self.selection.scores[: len(scores)] = np.maximum(scores, 0)
+        self.selection.scores[: len(scores)] = scores
         if self.selection.mask is not None:
             self.selection.mask[: len(scores)] = scores > 0
-        best = scores.max(axis=0)
+        best = np.abs(scores).max(axis=0)
         ids = np.flatnonzero(best > 0)
         self.selection.list_units(
             ids[np.argsort(-best[ids], kind="stable")] if self.ranked else ids
@@ -98,13 +101,10 @@ class _Picker:
 
     def _route(self, routing: Routing, tokens: int) -> None:
         logits = _multiply(routing.matrix, _apply(routing.norm, self.normed[:tokens]))
-        scores = expert_weights(logits, routing.top_k, renormalise=routing.renormalise)
-        if routing.slack and routing.top_k < logits.shape[1]:
-            ranked, shares = -np.sort(-logits), scores / scores.sum(axis=1, keepdims=True)
-            worth = routing.top_k * shares * (logits - ranked[:, [routing.top_k]])
-            lesser = logits < ranked[:, [routing.assured - 1]]
-            scores[lesser & (worth < routing.slack * (1 - routing.resident))] = 0
-        self._list(scores)
+        choice = Choice.of(routing.ffn, routing.vectors, logits)
+        if routing.slack:
+            choice.leave_out(routing.assured, routing.slack * (1 - routing.resident))
+        self._list(choice.weights)
 
     def _predict(self, rule: Prediction, scales: Floats, tokens: int) -> None:
         experts, parts = scales.shape[1], []
@@ -119,7 +119,7 @@ class _Picker:
             scores = np.abs(scale * activate(rule.activation, scores)) - rule.floors
         if rule.order is not None:
             scores = scores[:, np.arange(experts).repeat(width) * width + rule.order]
-        self._list(scores * (scale != 0))
+        self._list(np.maximum(scores, 0) * (scale != 0))
 
     def route(self, routing: Routing) -> Callable[[int], None]:
         return partial(self._route, routing)

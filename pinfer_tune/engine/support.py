@@ -27,7 +27,7 @@ def lacking(backend: Backend, packing: Packing) -> str | None:
         (packing.record not in able.records, f"{packing.record} records"),
         (model.activation not in able.activations, f"the activation {model.activation}"),
         (any(one.other_down for one in packing.layouts) and not able.mixed_types, "mixed types"),
-        (model.biased and not able.biases, "biases"),
+        ((model.biased or model.main_ffn.expert_biases) and not able.biases, "biases"),
     )
     return next((what for lacks, what in needs if lacks), None)
 

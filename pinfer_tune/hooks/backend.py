@@ -25,7 +25,8 @@ class Task:
 
         a = activation(gate . input + bias), with up in place of the gate where there is none
         a = 0 if the mask drops the neuron, if |a| <= threshold, or if |scale * a| <= floors[0]
-        a = a * (up . input) where there is a gate; under drelu, a * max(up . input, 0)
+        u = up . input + up_bias; under drelu, max(u, 0); under clamped_swiglu, clip(u, -7, 7) + 1
+        a = a * u, where there is a gate
         a = 0 if |scale * a| <= floors[1]
         output += scale * a * down
     """
@@ -41,6 +42,7 @@ class Task:
     tokens: int = 1
     biases: Floats | None = None  # [neurons]
     floors: Floats | None = None  # [2, neurons]
+    up_biases: Floats | None = None  # [neurons]; only under clamped_swiglu
 
 
 class ClusterCompute(Protocol):

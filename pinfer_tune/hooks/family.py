@@ -53,12 +53,20 @@ class GgufFormat:
     # The family's own settings, by the keys that hold them.
     settings: Mapping[str, str] = field(default_factory=dict)
     defaults: Settings = field(default_factory=dict)  # of those, where a checkpoint's differ
+    # Settings that are true where some layer lacks a tensor, with that tensor's name.
+    lacks: Mapping[str, str] = field(default_factory=dict)
     honours: tuple[str, ...] = ()  # keys that llama.cpp passes over in most families, but not here
     only: Mapping[str, Any] = field(default_factory=dict)  # keys with one supported value
-    modules: Mapping[str, str] = field(default_factory=dict)  # tensor names that are not Llama's
+    # Tensor names that are not Llama's. Of several, the first that the file has is used.
+    modules: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
     activation: Activation = "silu"
     renormalise: bool = True  # as in Ffn
     paired_rows: bool = False  # the two rows that RoPE turns together are neighbours
+    gate_in_up: bool = False  # a dense layer's up tensor holds its gate first
+    ignores_windows: bool = False  # llama.cpp lets every layer see the whole context
+    # Fields of Rope that the usual keys do not give, from the family's settings.
+    rope: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
+    yarn_details: tuple[str, ...] = ()  # fields of Rope that llama.cpp expects in this family
     config_family: str | None = None  # reads a config beside the file that names no family
     # Names any setting of a checkpoint that the converter drops, and that changes the result.
     loses: Callable[[ModelSpec], str | None] = lambda model: None
@@ -74,11 +82,14 @@ class Family:
     gguf: GgufFormat | str | None = None
 
     # config.json
+    # The multimodal model_types that hold it as text_config, each with its tie_word_embeddings.
+    wrappers: Mapping[str, bool] = field(default_factory=dict)
     translate: Callable[[Settings], Settings] = lambda config: config  # comes before the rest
     renamed: Mapping[str, str] = field(default_factory=dict)  # the family's own name for a key
     aliases: Mapping[str, str] = field(default_factory=dict)  # a second name for a key
     only: Mapping[str, Any] = field(default_factory=dict)  # keys with one supported value
     activations: Mapping[str, Activation] = field(default_factory=lambda: _ACTIVATIONS)
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that it may list
 
     # A checkpoint's tensors. Of several names for a module, the first that the files have is used.
     modules: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
@@ -93,6 +104,10 @@ class Family:
     @property
     def gguf_architecture(self) -> str | None:
         return self.gguf.architecture if isinstance(self.gguf, GgufFormat) else self.gguf
+
+    @property
+    def config_keys(self) -> list[str]:
+        return [self.renamed.get(key, key) for key in self.defaults]
 
     def stated(self, config: Settings) -> dict[str, Any]:
         """The settings that a config.json gives itself."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pinfer_tune.model.blocks import Matrix
+from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.spec import Activation, ModelSpec
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system import native
@@ -82,20 +83,33 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class RouterVectors:
+    """Those that only some routers have, each [experts]."""
+
+    biases: Floats | None
+    selection_biases: Floats | None
+    expert_scales: Floats | None
+
+    @classmethod
+    def of(cls, vector: Callable[[str], Floats | None]) -> Self:
+        return cls(vector("router_bias"), vector("selection_bias"), vector("expert_scales"))
+
+
+@dataclass(frozen=True)
 class Routing:
     """One layer's router. pt_router, in csrc/pinfer.h, gives the rule."""
 
     matrix: Matrix
     norm: Norm
-    top_k: int
-    renormalise: bool
+    ffn: Ffn
+    vectors: RouterVectors
     slack: float
     resident: Floats  # [experts]
 
     @property
     def assured(self) -> int:
         """The best experts carry most of the output, so they are never left out."""
-        return max(self.top_k // 4, 1)
+        return max(self.ffn.top_k // 4, 1)
 
 
 @dataclass(frozen=True)
@@ -132,6 +146,12 @@ class MixerStates(Protocol):
 
     def restore(self, snapshot: Any, position: int) -> None: ...
 
+    def save_checkpoint(self, layer: int) -> None:
+        """Copies one layer's state, if it is among ModelSpec.checkpointed_layers."""
+
+    def restore_checkpoint(self) -> None:
+        """Puts back the last copy of each of those layers."""
+
 
 class HostDecoder(Protocol):
     """Each call works on the first `tokens` rows of the buffers."""
@@ -141,7 +161,10 @@ class HostDecoder(Protocol):
     def begin(self, tokens: int) -> None:
         """Comes before the first layer, once the residual holds the tokens' embeddings."""
 
-    def mix(self, layer: int, states: Any, position: int, tokens: int) -> None:
+    def mix(self, layer: int, states: Any, position: int, rows: range) -> None:
+        """Runs the mixer on some of the rows, the first of which is at `position`."""
+
+    def add_mixer(self, layer: int, tokens: int) -> None:
         """Adds the mixer's output to the residual, and then fills normed and ffn_inputs."""
 
     def run_shared(self, layer: int, tokens: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfer_tune.hooks.backend import SLOTS, Accelerator, Backend, Clusters, Task
-from pinfer_tune.model.activations import activate
+from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import (
     BLOCK,
@@ -83,6 +83,8 @@ class Case:
             task.mask = rng.random((rows, layout.neurons)) < self.density
         if self.biases:
             task.biases = rng.standard_normal(layout.neurons, np.float32)
+            if layout.activation == "clamped_swiglu":  # large enough to meet the clamps
+                task.biases, task.up_biases = 5 * task.biases, -5 * np.roll(task.biases, 1)
         if self.floors:
             task.floors = rng.random((2, layout.neurons), np.float32)
         return task
@@ -99,7 +101,8 @@ class Case:
         if task.mask is not None:
             a *= task.mask[: task.tokens]
         if layout.gated:
-            a *= np.maximum(x @ weights.up.T, 0 if layout.activation == "drelu" else -np.inf)
+            up = x @ weights.up.T + (0 if task.up_biases is None else task.up_biases)
+            a *= activate_up(layout.activation, up)
         a *= np.abs(scales * a) > floors[1]
         return (scales * a @ weights.down).astype(np.float64), a.astype(np.float64)
 

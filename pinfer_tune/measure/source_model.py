@@ -6,12 +6,15 @@ written, the memory does not grow with the model, and only a shared expert is re
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from pinfer_tune.engine.mixers import NUMPY_MIXERS
-from pinfer_tune.engine.numpy_blocks import Blocks, expert_weights
+from pinfer_tune.engine.numpy_blocks import Blocks
+from pinfer_tune.engine.numpy_routing import Choice
+from pinfer_tune.hooks.host import RouterVectors
 from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.checkpoint import Weights
 from pinfer_tune.model.places import layer_shapes
@@ -26,59 +29,70 @@ class SourceModel:
     def __init__(self, model: ModelSpec, weights: Weights) -> None:
         self._model, self._weights = model, weights
 
-    def _products(self, name: str, rows: int, x: Floats) -> Iterator[Floats]:
-        """[tokens, cols] times a [rows, cols] matrix, for a few of its rows at a time."""
+    def _products(self, name: str, rows: range, x: Floats) -> Iterator[Floats]:
+        """[tokens, cols] times some rows of a matrix, a few of them at a time."""
         tokens, cols = x.shape
         step = max(_SLAB_VALUES // max(cols, tokens) // BLOCK, 1) * BLOCK
-        for first in range(0, rows, step):
-            yield x @ self._weights.read(name, range(first, min(first + step, rows)), range(cols)).T
-
-    def _multiply(self, name: str, rows: int, x: Floats) -> Floats:
-        return np.hstack(list(self._products(name, rows, x)))
+        for first in range(0, len(rows), step):
+            yield x @ self._weights.read(name, rows[first : first + step], range(cols)).T
 
     def _blocks(self, prefix: str, shapes: dict[str, tuple[int, ...]]) -> Blocks:
+        def multiply_rows(name: str, rows: range | None, x: Floats) -> Floats:
+            return np.hstack([*self._products(prefix + name, rows or range(shapes[name][0]), x)])
+
+        @cache
         def vector(name: str) -> Floats | None:
             if name not in shapes:
                 return None
             return self._weights.read(prefix + name, range(1), range(*shapes[name])).ravel()
 
-        return Blocks(
-            self._model, lambda name, x: self._multiply(prefix + name, shapes[name][0], x), vector
-        )
+        return Blocks(self._model, multiply_rows, vector)
 
     def _layer(self, layer: int) -> Blocks:
         return self._blocks(f"{layer}.", layer_shapes(self._model, layer))
 
-    def _expert(self, blocks: Blocks, prefix: str, neurons: int, x: Floats) -> Floats:
+    def _expert(self, blocks: Blocks, layer: int, expert: int, x: Floats) -> Floats:
         """A few neurons at a time, since the tokens' activations of all of them may be large."""
-        model, across, biases = self._model, range(self._model.hidden), blocks.vector("gate_bias")
+        model, ffn, across = self._model, self._model.ffns[layer], range(self._model.hidden)
+
+        def linear(part: str, rows: range, cols: range, x: Floats) -> Floats:
+            return x @ self._weights.read(f"{layer}.{expert}.{part}", rows, cols).T
+
+        def biased(part: str, rows: range, x: Floats) -> Floats:
+            biases = blocks.vector(f"{part}_bias")
+            return x if biases is None else x + biases.reshape(ffn.experts, -1)[expert, rows]
+
         step = max(_SLAB_VALUES // max(x.shape) // K_BLOCK, 1) * K_BLOCK
         output = np.zeros_like(x)
-        for first in range(0, neurons, step):
-            slab = range(first, min(first + step, neurons))
-            up = x @ self._weights.read(f"{prefix}.up", slab, across).T
-            gate = x @ self._weights.read(f"{prefix}.gate", slab, across).T if model.gated else up
-            gate = gate if biases is None else gate + biases[slab]
+        for first in range(0, ffn.neurons, step):
+            slab = range(first, min(first + step, ffn.neurons))
+            up = biased("up", slab, linear("up", slab, across, x))
+            gate = biased("gate", slab, linear("gate", slab, across, x) if model.gated else up)
             activations = activate(model.activation, gate, model.relu_threshold)
             if model.gated:
                 activations *= activate_up(model.activation, up)
-            output += activations @ self._weights.read(f"{prefix}.down", across, slab).T
-        return blocks.biased("down", output)
+            output += linear("down", across, slab, activations)
+        return biased("down", across, output)
 
-    def _ffn(self, layer: int, x: Floats) -> Floats:
-        ffn, blocks = self._model.ffns[layer], self._layer(layer)
+    def _routed(self, blocks: Blocks, layer: int, residual: Floats) -> Floats:
+        """The output of a layer's experts, apart from a shared one."""
+        ffn, x = self._model.ffns[layer], blocks.norm("ffn_norm", residual)
         mixed, scales = np.zeros_like(x), np.ones((len(x), 1), np.float32)
-        if ffn.shared_neurons:
-            batches = math.ceil(len(x) * ffn.shared_neurons / (4 * _SLAB_VALUES))
-            mixed += np.vstack([blocks.shared_expert(part) for part in np.array_split(x, batches)])
         if ffn.top_k:
-            logits = blocks.multiply("router", x)
-            scales = expert_weights(logits, ffn.top_k, renormalise=ffn.renormalise)
+            inputs = blocks.norm("router_norm", residual) if ffn.separate_norms else x
+            logits = blocks.multiply("router", inputs)
+            scales = Choice.of(ffn, RouterVectors.of(blocks.vector), logits).weights
         for expert in np.flatnonzero(scales.any(axis=0)).tolist():
             tokens = np.flatnonzero(scales[:, expert])
-            output = self._expert(blocks, f"{layer}.{expert}", ffn.neurons, x[tokens])
+            output = self._expert(blocks, layer, expert, x[tokens])
             mixed[tokens] += scales[tokens, expert][:, None] * output
         return mixed
+
+    def _shared(self, blocks: Blocks, layer: int, residual: Floats) -> Floats:
+        if not (neurons := self._model.ffns[layer].shared_neurons):
+            return np.zeros_like(residual)
+        batches = math.ceil(len(residual) * neurons / (4 * _SLAB_VALUES))
+        return np.vstack([blocks.shared_expert(x) for x in np.array_split(residual, batches)])
 
     def _rows(self, name: str, ids: Sequence[int]) -> Floats:
         across = range(self._model.hidden)
@@ -99,18 +113,20 @@ class SourceModel:
             texts = [(mixer.new_exact_state(), 0, rows) for rows in spans]
             mixed = mixer.run(blocks, blocks.norm("attention_norm", residual), texts)
             residual += blocks.residual_part("attention", mixed)
-            output = self._ffn(layer, blocks.norm("ffn_norm", residual))
-            residual += blocks.residual_part("ffn", output)
+            routed = self._routed(blocks, layer, residual)
+            blocks.end_layer(residual, routed, self._shared(blocks, layer, residual))
             update((layer + 1) / (len(model.layers) + 1))
         norms = ("norm", "norm_bias") if shape.layer_norm else ("norm",)
-        x = self._blocks("", dict.fromkeys(norms, (model.hidden,))).norm("norm", residual)
+        ends = self._blocks("", dict.fromkeys(norms, (model.hidden,)))
         head = "embedding" if shape.tied_head else "head"
-        return self._products(head, shape.vocab, x * shape.logit_scale)
+        products = self._products(head, range(shape.vocab), ends.norm("norm", residual))
+        return map(ends.finish_logits, products)
 
     def replayed(self, tokens: int, update: Update) -> Iterator[Floats]:
         """[tokens, hidden], layer after layer: a replay's FFN outputs for its first inputs."""
         layers, hidden = len(self._model.layers), self._model.hidden
         for layer in range(layers):
             inputs = range(layer * hidden, (layer + 1) * hidden)
-            yield self._ffn(layer, self._weights.read("inputs", range(tokens), inputs))
+            x = self._weights.read("inputs", range(tokens), inputs)
+            yield self._routed(self._layer(layer), layer, x)
             update((layer + 1) / layers)

@@ -7,7 +7,8 @@ from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import round_up
 
-_CACHED_VALUE_BYTES = 2  # f16
+CACHED_VALUE_BYTES = 2  # f16
+_SPARE_SLOTS = 32  # in a window's cache: so many tokens of a prompt attend together
 
 
 @dataclass(frozen=True)
@@ -17,25 +18,32 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
-    frequencies: tuple[float, ...]  # radians per position, for each pair of a head's dimensions
+    # Radians per position, for each pair of dimensions that turns. Those come first in a head.
+    frequencies: tuple[float, ...]
     attention_scale: float
     window: int | None = None  # the positions that a token sees, with its own; None is all
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["head", "whole"] | None = None  # an RMS norm on queries and keys
     kind: Literal["attention"] = "attention"
+    rotary_scale: float = 1.0  # of the dimensions that turn, in queries and in keys
+    original_context: int = 0  # the length of the first training, for the next two
+    long_frequencies: tuple[float, ...] = ()  # used instead, where the context is longer than that
+    query_growth: float = 0.0  # queries grow by this times log(1 + position // original_context)
+    output_gate: bool = False  # a sigmoid of the input scales each value that a head gathers
+    sinks: bool = False  # each head's softmax has one more logit, which gathers nothing
+    value_norm: bool = False  # an RMS norm without weights, on each head's values
+    keys_as_values: bool = False  # both come from one matrix
 
-    # The KV cache has an entry for each position, so dropping the last tokens is free.
-    can_rewind: ClassVar[bool] = True
-    # Matrices that take the same input, and are stored as one where their types agree.
-    fused: ClassVar[dict[str, tuple[str, ...]]] = {"qkv": ("query", "key", "value")}
-    kernel_calls: ClassVar[int] = 4  # for one step, in the cost model
+    f16_matrices: ClassVar[tuple[str, ...]] = ()  # too small and sensitive to be worth quantising
 
     def __post_init__(self) -> None:
         if (
             min(self.heads, self.kv_heads, self.head_dim) < 1
             or self.heads % self.kv_heads
-            or self.head_dim != 2 * len(self.frequencies)
+            or self.head_dim % 2
+            or self.head_dim < 2 * len(self.frequencies)
+            or len(self.long_frequencies) not in (0, len(self.frequencies))
         ):
             raise InputError(
                 f"{self.heads} heads of size {self.head_dim} "
@@ -43,32 +51,64 @@ class Attention:
             )
         if self.window is not None and self.window < 1:
             raise InputError(f"a sliding window cannot be {self.window} tokens long")
+        if self.query_growth and self.original_context < 1:
+            raise InputError("queries that grow with the position need the original context")
+
+    def frequencies_for(self, context: int) -> tuple[float, ...]:
+        is_long = self.long_frequencies and context > self.original_context
+        return self.long_frequencies if is_long else self.frequencies
 
     @property
     def qkv_rows(self) -> dict[str, int]:
         keys = self.kv_heads * self.head_dim
-        return {"query": self.heads * self.head_dim, "key": keys, "value": keys}
+        rows = {"query": self.heads * self.head_dim, "key": keys}
+        return rows if self.keys_as_values else rows | {"value": keys}
+
+    @property
+    def fused(self) -> dict[str, tuple[str, ...]]:
+        """Matrices that take the same input, and are stored as one where their types agree."""
+        return {"qkv": tuple(self.qkv_rows)}
+
+    @property
+    def kernel_calls(self) -> int:
+        """For one step, in the cost model."""
+        return 4 + self.output_gate
+
+    def _inward_rows(self) -> dict[str, int]:
+        rows = self.qkv_rows
+        return rows | {"output_gate": rows["query"]} if self.output_gate else rows
 
     def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
         """The rows and columns of each."""
-        inward = {part: (rows, hidden) for part, rows in self.qkv_rows.items()}
+        inward = {part: (rows, hidden) for part, rows in self._inward_rows().items()}
         return inward | {"out": (hidden, self.heads * self.head_dim)}
 
     def vectors(self, hidden: int) -> dict[str, int]:
         """The length of each bias and norm."""
-        rows, vectors = self.qkv_rows, dict[str, int]()
+        rows, vectors = self._inward_rows(), dict[str, int]()
         if self.qkv_bias:
             vectors |= {f"{part}_bias": count for part, count in rows.items()}
         if self.out_bias:
             vectors["out_bias"] = hidden
         for part in ("query", "key") if self.qk_norm else ():
             vectors[f"{part}_norm"] = self.head_dim if self.qk_norm == "head" else rows[part]
+        if self.sinks:
+            vectors["sinks"] = self.heads
         return vectors
+
+    def slots(self, context: int) -> int:
+        """The positions that the KV cache holds. Under a window, new ones replace the oldest."""
+        return round_up(min(context, (self.window or context) + _SPARE_SLOTS), PANEL)
+
+    def can_rewind(self, context: int, reached: int, position: int) -> bool:
+        """Whether a state that has reached one position can go on from an earlier one."""
+        slots = self.slots(context)
+        return reached <= slots or reached - position <= slots - (self.window or 0)
 
     def state_bytes(self, context: int) -> int:
         """What one sequence holds: the KV cache."""
-        values = self.kv_heads * round_up(context, PANEL) * round_up(self.head_dim, PANEL)
-        return 2 * values * _CACHED_VALUE_BYTES
+        values = self.kv_heads * self.slots(context) * round_up(self.head_dim, PANEL)
+        return 2 * values * CACHED_VALUE_BYTES
 
     def state_bytes_read(self, position: int) -> int:
         """How much of its state a token at this position goes through."""

@@ -1,47 +1,123 @@
-"""Matches the tensors that an architecture needs with those that a file has."""
+"""Matches the tensors that an architecture needs with those that a file has, and reads them."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Blocks, Floats, Quant
 from pinfer_tune.system.errors import InputError
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where one of the engine's tensors is: experts may be stacked in a single stored one."""
+class FileTensor(Protocol):
+    """A stored tensor, seen as a matrix whose columns are its last dimension."""
 
-    name: str
-    stored: str
-    shape: Shape
-    first_row: int = 0
-    added: float = 0  # to each stored value, as for a norm that multiplies by 1 + weight
-
-
-class _Stored(Protocol):
     @property
     def name(self) -> str: ...
 
     @property
     def shape(self) -> Shape: ...
 
+    @property
+    def quant(self) -> Quant | None:
+        """The engine's type whose blocks are this tensor's."""
+
     def check(self, shape: Shape, implied_by: str) -> None: ...
 
+    def read(self, rows: range, cols: range) -> Floats: ...
 
-T = TypeVar("T", bound=_Stored)
+    def blocks(self, rows: range, cols: range) -> Blocks: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where one of the engine's tensors is, in a stored one that may hold others too.
+
+    The rows of a vector are the single values of the stored tensor, whatever its shape.
+    """
+
+    name: str
+    stored: str
+    shape: Shape  # of the stored tensor
+    first_row: int = 0
+    length: int = 0  # of a vector; 0 for a matrix
+    run: int = 0  # unless it is 0, the rows lie in runs of this many, `stride` apart
+    stride: int = 0
+    paired_head: int = 0  # the head size, if the rows that RoPE turns together are neighbours
+    transposed_rows: int = 0  # unless it is 0, each so many stored rows are transposed first
+    convert: Callable[[Floats], Floats] | None = None  # of a whole vector
+
+    def _stored_rows(self, rows: range) -> NDArray[np.intp]:
+        ids = np.arange(rows.start, rows.stop)
+        if size := self.paired_head:  # in the engine, those rows are half a head apart
+            half, pair = np.divmod(ids % size, size // 2)
+            ids = ids // size * size + 2 * pair + half
+        if self.run:
+            ids = ids // self.run * self.stride + ids % self.run
+        return self.first_row + ids
+
+    def _gather(self, rows: range, read: Callable[[range], NDArray[Any]]) -> NDArray[Any]:
+        if not self.run and not self.paired_head:
+            return read(range(self.first_row + rows.start, self.first_row + rows.stop))
+        ids = self._stored_rows(rows)
+        found: NDArray[Any] = read(range(ids.min(), ids.max() + 1))[ids - ids.min()]
+        return found
+
+    def _read_transposed(self, tensor: FileTensor, rows: range, cols: range) -> Floats:
+        parts, (matrices, columns) = [], np.divmod(self._stored_rows(rows), tensor.shape[-1])
+        for matrix in np.unique(matrices).tolist():
+            own, first = columns[matrices == matrix], matrix * self.transposed_rows
+            window = range(first + cols.start, first + cols.stop), range(own[0], own[-1] + 1)
+            parts.append(tensor.read(*window)[:, own - own[0]].T)
+        return np.vstack(parts)
+
+    def read(self, tensor: FileTensor, rows: range, cols: range) -> Floats:
+        if self.length:
+            whole = tensor.read(range(math.prod(tensor.shape[:-1])), range(tensor.shape[-1]))
+            vector = whole.ravel()[self._stored_rows(range(self.length))]
+            with np.errstate(all="ignore"):  # the packer refuses what is not finite, by name
+                vector = self.convert(vector) if self.convert else vector
+            return vector[None, cols.start : cols.stop]
+        if self.transposed_rows:
+            return self._read_transposed(tensor, rows, cols)
+        return self._gather(rows, lambda stored: tensor.read(stored, cols))
+
+    def blocks(self, tensor: FileTensor, rows: range, cols: range, quant: Quant) -> Blocks | None:
+        """None unless the file has these very blocks."""
+        if tensor.quant != quant or self.transposed_rows:
+            return None
+        return self._gather(rows, lambda stored: tensor.blocks(stored, cols))
+
+
+def whole(name: str, stored: str, shape: Shape) -> Place:
+    """Of a matrix or a vector that has a stored tensor to itself."""
+    return Place(name, stored, shape, length=shape[0] if len(shape) == 1 else 0)
 
 
 def layer_shapes(model: ModelSpec, layer: int) -> dict[str, Shape]:
-    """The shapes of all of a layer's tensors, except those of its routed or dense experts."""
+    """The shapes of all of a layer's tensors, except the matrices of its streamed experts."""
     shapes: dict[str, Shape] = {name: (n,) for name, n in model.layer_vectors(layer).items()}
     shapes |= model.layer_matrices(layer)
     if model.ffns[layer].top_k:
         shapes["router"] = (model.ffns[layer].experts, model.hidden)
     return shapes
+
+
+def fused(stored: str, parts: Mapping[str, Shape], groups: int = 1) -> Iterator[Place]:
+    """Tensors whose rows follow each other in a stored one: a group of each, and then the next."""
+    total, first = sum(shape[0] for shape in parts.values()), 0
+    for name, shape in parts.items():
+        run = shape[0] // groups
+        place = replace(whole(name, stored, shape), shape=(total, *shape[1:]), first_row=first)
+        yield replace(place, run=run, stride=total // groups) if groups > 1 else place
+        first += run
 
 
 def stacked_experts(model: ModelSpec, layer: int, gate_up: str, down: str) -> Iterator[Place]:
@@ -55,6 +131,13 @@ def stacked_experts(model: ModelSpec, layer: int, gate_up: str, down: str) -> It
         yield Place(f"{layer}.{expert}.down", *outward, expert * hidden)
 
 
+T = TypeVar("T", bound=FileTensor)
+
+
+def _without_ones(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 def match(
     source: str, implied_by: str, places: Iterable[Place], stored: Mapping[str, T], harmless: str
 ) -> dict[str, tuple[T, Place]]:
@@ -64,8 +147,8 @@ def match(
         if place.stored not in stored:
             raise InputError(f"{source} lacks the tensor {place.stored}")
         tensor = stored[place.stored]
-        is_one_row = len(place.shape) == 1 and tensor.shape == (1, *place.shape)
-        tensor.check(tensor.shape if is_one_row else place.shape, implied_by)
+        is_same_vector = place.length and _without_ones(tensor.shape) == _without_ones(place.shape)
+        tensor.check((is_same_vector and tensor.shape) or place.shape, implied_by)
         found[place.name] = tensor, place
         unused.pop(place.stored, None)
     # Leaving out a layer or a bias would give wrong text without any other sign.

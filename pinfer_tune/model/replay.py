@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Size
-from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec
+from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.spec import Activation, LayerSpec, ModelSpec
 from pinfer_tune.system.atomic import atomic_folder
 from pinfer_tune.system.errors import InputError
 

@@ -1,43 +1,23 @@
 """A model's shapes and constants, layer by layer, whatever file they came from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from pinfer_tune.model.attention import Attention
+from pinfer_tune.model.delta_net import DeltaNet
+from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.latent_attention import LatentAttention
 from pinfer_tune.system.errors import InputError
 
-Activation = Literal["silu", "relu", "gelu", "drelu"]  # drelu has a ReLU on up as well
+# The last two change up as well: see model/activations.py.
+Activation = Literal["silu", "relu", "gelu", "drelu", "clamped_swiglu"]
 
-# What a layer does across positions. Each kind has the methods and class variables of Attention.
-Mixer = Attention
-
-
-@dataclass(frozen=True)
-class Ffn:
-    """A layer's feed-forward network. Its experts stream, and a dense one is a single expert."""
-
-    neurons: int  # in one expert
-    experts: int = 1
-    top_k: int = 0  # experts for each token; 0 without a router
-    renormalise: bool = True  # the router's softmax is over the chosen experts, not over all
-    shared_neurons: int = 0  # of an expert that every token uses, and that stays in memory
-    shared_output_gate: bool = False  # a sigmoid of the input scales that expert's output
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.top_k <= self.experts or (self.experts > 1 and not self.top_k):
-            raise InputError(f"a token cannot use {self.top_k} of {self.experts} experts")
-
-    @property
-    def active_share(self) -> float:
-        """The share of the experts that one token uses."""
-        return (self.top_k or 1) / self.experts
-
-    def shared_matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
-        if not self.shared_neurons:
-            return {}
-        inward = (self.shared_neurons, hidden)
-        return {"shared_gate": inward, "shared_up": inward, "shared_down": inward[::-1]}
+# What a layer does across positions. Attention explains the methods that each kind has.
+Mixer = Attention | DeltaNet | LatentAttention
+# A mixer's fields whose last bits differ between machines.
+COMPUTED_FIELDS = ("frequencies", "long_frequencies")
 
 
 @dataclass(frozen=True)
@@ -47,6 +27,7 @@ class LayerSpec:
     mixer: Mixer | None  # None in a replay
     ffn: Ffn
     output_norms: bool = False  # an RMS norm on what each of the two adds
+    layer_scale: bool = False  # a learnt factor on the whole residual stream, at the end
 
 
 @dataclass(frozen=True)
@@ -64,6 +45,7 @@ class Transformer:
     logit_scale: float = 1.0
     layer_norm: bool = False  # with a mean and a bias, in place of RMS norms
     learned_positions: bool = False  # added to the embedding
+    logit_cap: float = 0.0  # unless it is 0, a logit becomes cap * tanh(logit / cap)
 
 
 @dataclass(frozen=True)
@@ -86,9 +68,12 @@ class ModelSpec:
             raise InputError("a model needs layers, each with a mixer unless it is a replay")
         if self.biased and self.main_ffn.top_k:
             raise InputError("biases inside experts are not supported")
+        if self.activation != "clamped_swiglu" and any(ffn.expert_biases for ffn in self.ffns):
+            raise InputError("biases inside experts need the clamped SwiGLU")
         plain = self.transformer and self.gated and not self.relu_threshold
-        if (not plain or self.activation == "drelu") and any(f.shared_neurons for f in self.ffns):
-            raise InputError("a shared expert needs a gated FFN, without FATReLU or dReLU")
+        changes_up = self.activation in ("drelu", "clamped_swiglu")
+        if (not plain or changes_up) and any(ffn.shared_neurons for ffn in self.ffns):
+            raise InputError("a shared expert needs a gated FFN, without FATReLU, dReLU or clamps")
 
     @cached_property
     def ffns(self) -> tuple[Ffn, ...]:
@@ -102,6 +87,26 @@ class ModelSpec:
     @cached_property
     def distinct_mixers(self) -> frozenset[Mixer]:
         return frozenset(self.mixers)
+
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        """The mixers that are of that kind."""
+        return tuple(mixer for mixer in self.mixers if isinstance(mixer, Attention))
+
+    def can_rewind(self, context: int, reached: int, position: int) -> bool:
+        """Whether states that have reached one position can go on from an earlier one."""
+        return all(mixer.can_rewind(context, reached, position) for mixer in self.distinct_mixers)
+
+    def checkpointed_layers(self, context: int) -> list[int]:
+        """Those that cannot always rewind, so that a sequence keeps a copy of their state."""
+        return [
+            i for i, mixer in enumerate(self.mixers) if not mixer.can_rewind(context, context, 0)
+        ]
+
+    def state_bytes(self, context: int) -> int:
+        """All that one sequence holds."""
+        sizes = [mixer.state_bytes(context) for mixer in self.mixers]
+        return sum(sizes) + sum(sizes[layer] for layer in self.checkpointed_layers(context))
 
     @cached_property
     def main_ffn(self) -> Ffn:
@@ -139,9 +144,9 @@ class ModelSpec:
             vectors |= {"gate_bias": spec.ffn.neurons, "down_bias": hidden}
         if spec.output_norms:
             vectors |= {"attention_output_norm": hidden, "ffn_output_norm": hidden}
-        if spec.ffn.shared_output_gate:
-            vectors["shared_output_gate"] = hidden
-        return vectors
+        if spec.layer_scale:
+            vectors["layer_scale"] = 1
+        return vectors | spec.ffn.vectors(hidden)
 
     def layer_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
         """The rows and columns of the matrices of a layer's mixer and shared expert."""
@@ -158,10 +163,18 @@ class ModelSpec:
         return replace(self, transformer=replace(self.transformer, **changes))
 
     def with_mixers(self, **changes: Any) -> Self:
-        """With the same changes to every layer's mixer."""
-        pairs = zip(self.layers, self.mixers, strict=True)
-        layers = (replace(layer, mixer=replace(mixer, **changes)) for layer, mixer in pairs)
+        """With the same changes to every layer's mixer that is an Attention."""
+        changed: dict[Mixer | None, Mixer] = {x: replace(x, **changes) for x in {*self.attentions}}
+        layers = (replace(one, mixer=changed.get(one.mixer, one.mixer)) for one in self.layers)
         return replace(self, layers=tuple(layers))
+
+    def with_layers(self, field: Literal["mixer", "ffn"], values: Iterable[Any]) -> Self:
+        """With another mixer, or another FFN, for each layer."""
+        values = list(values)
+        if len(values) != len(self.layers):
+            raise InputError(f"it describes {len(values)} layers, and has {len(self.layers)}")
+        pairs = zip(self.layers, values, strict=True)
+        return replace(self, layers=tuple(replace(one, **{field: new}) for one, new in pairs))
 
     def with_ffns(self, **changes: Any) -> Self:
         """With the same changes to every layer's FFN."""
@@ -174,8 +187,8 @@ def _without_defaults(described: Any) -> Any:
         return described
     values = {f.name: (getattr(described, f.name), f.default) for f in fields(described)}
     plain = {name: _without_defaults(v) for name, (v, usual) in values.items() if v != usual}
-    if "frequencies" in plain:  # they are computed, so their last bit differs between machines
-        plain["frequencies"] = [f"{x:.3e}" for x in plain["frequencies"]]
+    for name in plain.keys() & COMPUTED_FIELDS:
+        plain[name] = [f"{x:.3e}" for x in plain[name]]
     return plain
 
 

@@ -53,10 +53,17 @@ class LayerWeights:
         self.model, self.layout = store.architecture, store.packing.layouts[layer]
         self._start = sum(layout.layer_bytes for layout in store.packing.layouts[:layer])
         self._originals = store.neuron_order().originals(layer) % self.layout.expert_neurons
-        self.gate_bias = np.zeros(self.layout.expert_neurons, np.float32)
+        experts, width = self.layout.experts, self.layout.expert_neurons
+
+        def biases(part: str, width: int) -> Floats:
+            """[experts, width]"""
+            if f"{part}_bias" not in self.model.layer_vectors(layer):
+                return np.zeros((experts, width), np.float32)
+            return pad(store.read(f"{layer}.{part}_bias").reshape(experts, -1), 1, width)
+
+        self.gate_biases, self.up_biases = biases("gate", width), biases("up", width)
         self.down_bias = np.zeros(self.layout.hidden, np.float32)
         if self.model.biased:
-            self.gate_bias = pad(store.read(f"{layer}.gate_bias")[0], self.layout.neurons)
             self.down_bias = store.read(f"{layer}.down_bias")[0]
         self._file = store.file(RECORDS)
 
@@ -120,12 +127,13 @@ class Sample:
         model, rows = weights.model, self.rows[expert]
         for ids, part in weights.slabs(expert):
             first = part.up if part.gate is None else part.gate
-            gates = self.inputs[rows] @ first.T + weights.gate_bias[ids]
+            gates = self.inputs[rows] @ first.T + weights.gate_biases[expert, ids]
             a = self.scales[rows] * activate(model.activation, gates, model.relu_threshold)
             self.gates[rows, ids] = a
             if part.gate is not None:
-                a *= activate_up(model.activation, self.inputs[rows] @ part.up.T)
-                usual = activate_up(model.activation, others @ part.up.T)
+                biases = weights.up_biases[expert, ids]
+                a *= activate_up(model.activation, self.inputs[rows] @ part.up.T + biases)
+                usual = activate_up(model.activation, others @ part.up.T + biases)
                 self.up_sizes[expert, ids] = np.sqrt((usual**2).mean(axis=0))
             self.values[rows, ids] = a
             self.down_norms[expert, ids] = np.linalg.norm(part.down, axis=1)

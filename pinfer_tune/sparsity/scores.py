@@ -72,7 +72,7 @@ def _predictor_scores(
         gate, inputs = weights.gate(expert), recorded.to_fit(expert)
         stages, packed = _fit_stages(predictor, weights, gate, inputs)
         misses = thin_out(inputs) @ gate.T - _apply_stages(stages, thin_out(inputs))
-        biases[expert] = misses.mean(axis=0) + weights.gate_bias - model.relu_threshold
+        biases[expert] = misses.mean(axis=0) + weights.gate_biases[expert] - model.relu_threshold
         errors[expert] = misses.std(axis=0) + _TINY
         estimates[rows] = _apply_stages(stages, sample.inputs[rows]) + biases[expert]
         panels.append(packed)

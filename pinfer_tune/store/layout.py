@@ -51,6 +51,9 @@ class Packing:
     def quant_of(self, name: str) -> Quant:
         if self.quant == "own":
             return self.own_quants.get(name, "f16")
+        layer, _, part = name.partition(".")
+        if part and self.model.mixers and part in self.model.mixers[int(layer)].f16_matrices:
+            return "f16"
         # Every logit passes through the head, and four bits there cost much more than they save.
         return "q8_0" if self.quant == "q4_0" and name in ("head", "embedding") else self.quant
 

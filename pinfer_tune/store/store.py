@@ -17,8 +17,9 @@ from pydantic import TypeAdapter
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.blocks import Matrix
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.records import Layout, Record
-from pinfer_tune.model.spec import Ffn, ModelSpec
+from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Bytes, Floats, Quant
 from pinfer_tune.store.checksums import CheckedReader, Repair, table_bytes

@@ -1,14 +1,17 @@
 """Writes a store's files, and renames them into place when they are whole."""
 
-import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.model.spec import COMPUTED_FIELDS
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import page_checksums
 from pinfer_tune.store.direct import DrainingWriter
@@ -39,12 +42,14 @@ def packed_as(manifest: Manifest, packing: Packing) -> bool:
     if replace(packing, model=stored.model) != stored:
         return False
     layers = list(packing.model.layers)
-    # Frequencies are computed, so their last bits differ between machines.
     mixers = zip(stored.model.mixers, packing.model.mixers, strict=False)
     for index, (old, new) in enumerate(mixers):
-        pairs = zip(old.frequencies, new.frequencies, strict=False)
-        if old.head_dim == new.head_dim and all(math.isclose(*p, rel_tol=1e-6) for p in pairs):
-            layers[index] = replace(layers[index], mixer=replace(new, frequencies=old.frequencies))
+        for name in COMPUTED_FIELDS:
+            before, now = getattr(old, name, ()), getattr(new, name, ())
+            if 0 < len(before) == len(now) and np.allclose(before, now, rtol=1e-6, atol=0):
+                kept: dict[str, Any] = {name: before}
+                new = replace(new, **kept)
+        layers[index] = replace(layers[index], mixer=new)
     return stored.model == replace(packing.model, layers=tuple(layers))
 
 

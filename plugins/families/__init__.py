@@ -1,4 +1,7 @@
-"""The built-in model families. Each module here lists its own as FAMILIES."""
+"""The built-in model families. Each module here lists its own as FAMILIES.
+
+A module whose name starts with an underscore holds what several of them share.
+"""
 
 import importlib
 import pkgutil
@@ -8,5 +11,6 @@ from pinfer_tune.plugin import Family, hookimpl
 
 @hookimpl
 def pinfer_tune_families() -> list[Family]:
-    names = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
+    modules = (module.name for module in pkgutil.iter_modules(__path__))
+    names = [f"{__name__}.{name}" for name in modules if not name.startswith("_")]
     return [family for name in names for family in importlib.import_module(name).FAMILIES]

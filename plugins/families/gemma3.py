@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
+from pinfer_tune.plugins.families._layers import marked
 from pydantic import Field
 
 from pinfer_tune.plugin import (
@@ -45,18 +46,8 @@ class _Own:
     sliding_window_pattern: Count | list[bool]  # how often a layer is full, or which are not
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None
 
-    def windowed(self, layers: int) -> list[bool]:
-        pattern = self.sliding_window_pattern
-        if self.layer_types is not None:
-            pattern = [kind == "sliding_attention" for kind in self.layer_types]
-        if isinstance(pattern, int):
-            pattern = [(index + 1) % pattern != 0 for index in range(layers)]
-        if len(pattern) != layers:
-            raise InputError(f"it gives the types of {len(pattern)} layers, and has {layers}")
-        return [has_window and bool(self.sliding_window) for has_window in pattern]
 
-
-def _flatten_rope(config: Settings) -> Settings:
+def flatten_rope(config: Settings) -> Settings:
     """transformers 5 has RoPE's settings for each type of layer. The older keys are kept here."""
     by_type = validate(dict[str, dict[str, Any] | None], config.get("rope_parameters") or {})
     full, local = by_type.get("full_attention") or {}, by_type.get("sliding_attention") or {}
@@ -69,21 +60,22 @@ def _flatten_rope(config: Settings) -> Settings:
 
 def _usual_scalar(model: ModelSpec) -> int:
     """The query_pre_attn_scalar of Google's own models, which llama.cpp assumes."""
-    first = model.mixers[0]
+    first = model.attentions[0]
     return model.hidden // first.heads if len(model.layers) == _LAYERS_OF_27B else first.head_dim
 
 
 def _lost_in_gguf(model: ModelSpec) -> str | None:
-    windowed = [mixer.window is not None for mixer in model.mixers]
-    if any(windowed) and windowed != [(i + 1) % _PATTERN != 0 for i in range(len(windowed))]:
+    windowed = [mixer.window is not None for mixer in model.attentions]
+    if any(windowed) and windowed != marked(model, None, "", _PATTERN):
         return "which of its layers have the sliding window"
-    is_usual = math.isclose(model.mixers[0].attention_scale, _usual_scalar(model) ** -0.5)
+    is_usual = math.isclose(model.attentions[0].attention_scale, _usual_scalar(model) ** -0.5)
     return None if is_usual else "its query_pre_attn_scalar"
 
 
 def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
-    own, layers = validate(_Own, settings), len(model.layers)
-    plain = replace(model.mixers[0], qk_norm="head")
+    own = validate(_Own, settings)
+    windowed = marked(model, own.layer_types, "sliding_attention", own.sliding_window_pattern)
+    plain = replace(model.attentions[0], qk_norm="head")
     scale = (own.query_pre_attn_scalar or _usual_scalar(model)) ** -0.5
     # What the common reader made of RoPE's settings is for the full layers alone.
     full = replace(plain, attention_scale=scale * plain.attention_scale * plain.head_dim**0.5)
@@ -91,8 +83,8 @@ def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
     window = own.sliding_window or None
     local = replace(plain, attention_scale=scale, frequencies=frequencies, window=window)
     described = tuple(
-        LayerSpec(local if has_window else full, model.main_ffn, output_norms=True)
-        for has_window in own.windowed(layers)
+        LayerSpec(local if has_window and window else full, model.main_ffn, output_norms=True)
+        for has_window in windowed
     )
     model = model.with_transformer(embedding_scale=model.hidden**0.5, context_limit=None)
     return replace(model, layers=described)
@@ -114,7 +106,8 @@ FAMILIES = [
             activation="gelu",
             loses=_lost_in_gguf,
         ),
-        translate=_flatten_rope,
+        wrappers={"gemma3": True},
+        translate=flatten_rope,
         renamed={"hidden_act": "hidden_activation"},
         only={"final_logit_softcapping": None, "attn_logit_softcapping": None},
         activations={"gelu_pytorch_tanh": "gelu"},

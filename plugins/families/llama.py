@@ -3,9 +3,10 @@
 from pinfer_tune.plugin import Family, GgufFormat, common_defaults
 
 _DEFAULTS = common_defaults() | {"attention_bias": False}
+# Mistral is stored as a Llama too, and its config has the more keys.
+_GGUF = GgufFormat("llama", paired_rows=True, ignores_windows=True, config_family="mistral")
 
 FAMILIES = [
-    # Mistral is stored as a Llama too, and its config has the more keys.
-    Family("llama", _DEFAULTS, gguf=GgufFormat("llama", paired_rows=True, config_family="mistral")),
+    Family("llama", _DEFAULTS, gguf=_GGUF),
     Family("sparsellama", _DEFAULTS, gguf="llama"),
 ]

@@ -20,7 +20,7 @@ _DEFAULTS = {
 def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
     if (width := settings["word_embed_proj_dim"]) not in (None, model.hidden):
         raise InputError(f"word_embed_proj_dim = {width} is not supported")
-    no_rotation = (0.0,) * len(model.mixers[0].frequencies)
+    no_rotation = (0.0,) * len(model.attentions[0].frequencies)
     model = model.with_mixers(frequencies=no_rotation, qkv_bias=True, out_bias=True)
     model = model.with_transformer(norm_eps=1e-5, layer_norm=True, learned_positions=True)
     return replace(model, gated=False, biased=True)

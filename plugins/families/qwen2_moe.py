@@ -30,22 +30,26 @@ _DEFAULTS = common_defaults(vocab=151936, hidden=2048, neurons=1408, layers=24, 
 
 @dataclass(frozen=True)
 class _Own:
-    qkv_bias: bool
-    dense_size: Size
     shared_expert_intermediate_size: Size | None  # a GGUF without one means the dense size
-    decoder_sparse_step: Count
-    mlp_only_layers: list[int] | None
+    dense_size: Size = 1
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+
+def with_shared_expert(model: ModelSpec, settings: Settings) -> ModelSpec:
+    own = validate(_Own, settings)
+    shared = own.shared_expert_intermediate_size or own.dense_size
+    routed = replace(model.main_ffn, shared_neurons=shared, shared_output_gate=True)
+    dense = (
+        index in (own.mlp_only_layers or ()) or (index + 1) % own.decoder_sparse_step
+        for index in range(len(model.layers))
+    )
+    return model.with_layers("ffn", (Ffn(own.dense_size) if one else routed for one in dense))
 
 
 def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
-    own = validate(_Own, settings)
-    shared = own.shared_expert_intermediate_size or own.dense_size
-    model = model.with_ffns(shared_neurons=shared, shared_output_gate=True)
-    layers = list(model.with_mixers(qkv_bias=own.qkv_bias).layers)
-    for index, layer in enumerate(layers):
-        if index in (own.mlp_only_layers or ()) or (index + 1) % own.decoder_sparse_step:
-            layers[index] = replace(layer, ffn=Ffn(own.dense_size))
-    return replace(model, layers=tuple(layers))
+    has_bias = validate(bool, settings["qkv_bias"], "qkv_bias")
+    return with_shared_expert(model.with_mixers(qkv_bias=has_bias), settings)
 
 
 FAMILIES = [

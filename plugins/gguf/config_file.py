@@ -103,9 +103,9 @@ def _header_values(model: ModelSpec, rope: Rope) -> dict[str, float]:
         "hidden_size": model.hidden,
         "intermediate_size": model.main_ffn.neurons,
         "num_hidden_layers": len(model.layers),
-        "num_attention_heads": model.mixers[0].heads,
-        "num_key_value_heads": model.mixers[0].kv_heads,
-        "head_dim": model.mixers[0].head_dim,
+        "num_attention_heads": model.attentions[0].heads,
+        "num_key_value_heads": model.attentions[0].kv_heads,
+        "head_dim": model.attentions[0].head_dim,
         "num_local_experts": model.main_ffn.experts,
         "rope_theta": rope.rope_theta,
     }

@@ -12,14 +12,17 @@ from pinfer_tune.plugins.gguf.header import Gguf, read_parts
 from pinfer_tune.plugins.gguf.keys import Keys, read_family, read_keys, read_settings
 from pinfer_tune.plugins.gguf.paths import config_path, own_config_path
 from pinfer_tune.plugins.gguf.text import read_text_parts
-from pinfer_tune.plugins.gguf.weights import ROPE_FACTORS, GgufWeights
+from pinfer_tune.plugins.gguf.weights import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS, GgufWeights
 
 from pinfer_tune.hooks.family import GgufFormat
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec, Transformer, identifying
+from pinfer_tune.model.spec import Activation, LayerSpec, ModelSpec, Transformer, identifying
+from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.files import validate
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu", "swish": "silu", "swiglu": "silu", "relu": "relu", "reglu": "relu",
@@ -38,29 +41,48 @@ def _without_ignored_keys(form: GgufFormat, keys: Keys) -> Keys:
     return keys.model_copy(update=usual)
 
 
-def _rope(keys: Keys) -> Rope:
+def _factors(file: Gguf, name: str, pairs: int) -> Floats | None:
+    if not (tensor := file.tensors.get(name)):
+        return None
+    tensor.check((pairs,), "its header")
+    factors: Floats = tensor.read(range(1), range(pairs))[0]
+    if not (np.isfinite(factors) & (factors > 0)).all():
+        raise InputError(f"{name} holds NaN, or a factor that is not positive")
+    return factors
+
+
+def _rope(file: Gguf, keys: Keys) -> Rope:
     factor = keys.older_rope_factor if keys.rope_factor is None else keys.rope_factor
-    return Rope(
-        rope_type="default" if keys.rope_type == "none" else keys.rope_type,
-        rope_theta=keys.rope_theta,
-        factor=factor or 1,
-        original_max_position_embeddings=keys.original_context or keys.context_length,
-        beta_fast=keys.yarn_beta_fast or 32,
-        beta_slow=keys.yarn_beta_slow or 1,
-        truncate=keys.yarn_truncate,
-        attention_factor=keys.yarn_attn_factor or None,
-    )
+    turning = keys.rope_dimensions or keys.head_dim
+    fields: dict[str, Any] = {
+        "rope_type": "default" if keys.rope_type == "none" else keys.rope_type,
+        "rope_theta": keys.rope_theta,
+        "partial_rotary_factor": turning / keys.head_dim,
+        "factor": factor or 1,
+        "original_max_position_embeddings": keys.original_context or keys.context_length,
+        "beta_fast": keys.yarn_beta_fast or 32,
+        "beta_slow": keys.yarn_beta_slow or 1,
+        "truncate": keys.yarn_truncate,
+        "attention_factor": keys.yarn_attn_factor or None,
+    }
+    short, long = (_factors(file, name, turning // 2) for name in (SHORT_FACTORS, LONG_FACTORS))
+    if short is not None or long is not None:  # its scale is in another key, rope_length
+        fields |= {"rope_type": "longrope", "attention_factor": 1}
+        fields["short_factor"] = () if short is None else short.tolist()
+        fields["long_factor"] = () if long is None else long.tolist()
+    elif keys.rope_type == "longrope":
+        raise InputError(f"rope.scaling.type is longrope, and the file lacks {SHORT_FACTORS}")
+    own = read_family(file.values)[1].rope(read_settings(file.values))
+    return validate(Rope, fields | dict(own))
 
 
-def _frequencies(file: Gguf, rope: Rope, head_dim: int) -> tuple[float, ...]:
-    frequencies = rope.frequencies(head_dim)
-    if not (tensor := file.tensors.get(ROPE_FACTORS)):
-        return frequencies
-    tensor.check((len(frequencies),), "its header")
-    factors = tensor.read(range(1), range(len(frequencies)))[0]
-    if not (factors > 0).all():
-        raise InputError(f"{ROPE_FACTORS} holds NaN, or a factor that is not positive")
-    return tuple((np.array(frequencies, np.float32) / factors).tolist())
+def _attention(file: Gguf, keys: Keys, rope: Rope) -> Attention:
+    scale = keys.attention_scale or keys.head_dim**-0.5
+    fields = rope.attention_fields(keys.head_dim, scale, keys.rope_length)
+    frequencies = np.array(fields["frequencies"], np.float32)
+    if (factors := _factors(file, ROPE_FACTORS, len(frequencies))) is not None:
+        fields["frequencies"] = tuple((frequencies / factors).tolist())
+    return Attention(keys.heads, keys.kv_heads or keys.heads, keys.head_dim, **fields)
 
 
 def _neurons(file: Gguf, keys: Keys) -> int:
@@ -70,26 +92,21 @@ def _neurons(file: Gguf, keys: Keys) -> int:
     down = file.tensors.get("blk.0.ffn_down_exps.weight")
     if down and down.shape[-1] * keys.expert_used_count == keys.feed_forward_length:
         return down.shape[-1]
+    if not keys.feed_forward_length:
+        raise InputError("feed_forward_length is missing, or 0")
     return keys.feed_forward_length
 
 
 def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
     """Builds a model from the keys that all families share, applying every one of them."""
-    form, head_dim = read_family(file.values)[1], keys.head_dim
+    form = read_family(file.values)[1]
     if keys.hidden_activation not in (None, *_ACTIVATIONS):
         raise InputError(f"the activation {keys.hidden_activation!r} is not supported in a GGUF")
     for key in ("expert_weights_norm", "norm_top_k_prob"):
-        if keys.expert_count and getattr(keys, key) not in (None, form.renormalise):
+        differs = getattr(keys, key) not in (None, form.renormalise)
+        if keys.expert_count and differs and key not in form.settings:
             raise InputError(f"{form.architecture}.{key} = {not form.renormalise} is not supported")
-    rope_scale = rope.attention_scale * keys.rope_length**2
-    attention = Attention(
-        heads=keys.heads,
-        kv_heads=keys.kv_heads or keys.heads,
-        head_dim=head_dim,
-        frequencies=_frequencies(file, rope, head_dim),
-        attention_scale=rope_scale * (keys.attention_scale or head_dim**-0.5),
-    )
-    experts = keys.expert_count or 1
+    experts, layers = keys.expert_count or 1, keys.block_count - keys.nextn_predict_layers
     ffn = Ffn(_neurons(file, keys), experts, keys.expert_used_count, form.renormalise)
     transformer = Transformer(
         vocab=vocab,
@@ -103,7 +120,7 @@ def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
     )
     return ModelSpec(
         name=form.architecture,
-        layers=(LayerSpec(attention, ffn),) * keys.block_count,
+        layers=(LayerSpec(_attention(file, keys, rope), ffn),) * layers,
         hidden=keys.embedding_length,
         activation=_ACTIVATIONS.get(keys.hidden_activation or "", form.activation),
         transformer=transformer,
@@ -111,11 +128,17 @@ def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
 
 
 def adapted(file: Gguf, llama: ModelSpec, settings: dict[str, Any]) -> ModelSpec:
-    """In a GGUF, the tensors alone say whether attention has biases."""
-    model = read_family(file.values)[0].adapt(llama, settings)
+    """In a GGUF, the tensors alone say whether attention has biases, and some other things."""
+    (family, form), layers = read_family(file.values), range(len(llama.layers))
+    lacking = {
+        setting: any(f"blk.{layer}.{name}" not in file.tensors for layer in layers)
+        for setting, name in form.lacks.items()
+    }
+    model = family.adapt(llama, settings | lacking)
+    first = model.mixers.index(model.attentions[0]) if model.attentions else 0
     return model.with_mixers(
-        qkv_bias=any(f"blk.0.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),
-        out_bias="blk.0.attn_output.bias" in file.tensors,
+        qkv_bias=any(f"blk.{first}.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),
+        out_bias=f"blk.{first}.attn_output.bias" in file.tensors,
     )
 
 
@@ -130,7 +153,7 @@ class ParsedHeader:
 
 def read_header(file: Gguf, vocab: int) -> ParsedHeader:
     keys = _without_ignored_keys(read_family(file.values)[1], read_keys(file.values))
-    rope = _rope(keys)
+    rope = _rope(file, keys)
     return ParsedHeader(keys, rope, _as_llama(file, keys, rope, vocab), read_settings(file.values))
 
 
@@ -195,9 +218,9 @@ def open_weights(path: Path, model: ModelSpec) -> GgufWeights:
     assert model.transformer
     file = read_parts(path)
     keys = read_keys(file.values)
-    llama = _as_llama(file, keys, _rope(keys), model.transformer.vocab)
+    llama = _as_llama(file, keys, _rope(file, keys), model.transformer.vocab)
     literal = adapted(file, llama, read_settings(file.values))
-    scale = model.mixers[0].attention_scale
-    if all(math.isclose(scale, one.attention_scale, rel_tol=1e-6) for one in literal.mixers):
+    scale = model.attentions[0].attention_scale if model.attentions else 0
+    if all(math.isclose(scale, one.attention_scale, rel_tol=1e-6) for one in literal.attentions):
         literal = literal.with_mixers(attention_scale=scale)  # a header rounds it
     return GgufWeights(file, model, is_literal=identifying(literal) == identifying(model))

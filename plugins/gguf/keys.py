@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.family import Family, GgufFormat
+from pinfer_tune.hooks.nearest_family import lacking_family
 from pinfer_tune.model.checkpoint import Count, Size
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
@@ -36,7 +37,6 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "interleave_moe_layer_step": (0, 1),
     "leading_dense_block_count": (0,),
     "moe_every_n_layers": (0, 1),
-    "nextn_predict_layers": (0,),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_log_multiplier": (0,),
     "router_logit_softcapping": (0,),
@@ -71,6 +71,8 @@ _HARMLESS = {
 }
 # Of the keys outside the architecture's and the tokenizer's, llama.cpp computes only with these.
 _ROTATED_WEIGHTS = "prism."
+_OTHER_TOWERS = ("vision.", "audio.", "mm.")  # in Ollama's files
+PARTIAL_ROPE = "rope.dimension_count"
 
 
 class Keys(BaseModel):
@@ -80,8 +82,9 @@ class Keys(BaseModel):
 
     block_count: Count
     embedding_length: Size
-    feed_forward_length: Size
-    expert_feed_forward_length: Annotated[int, Field(ge=0, le=1 << 21)] = 0
+    nextn_predict_layers: Annotated[int, Field(ge=0, le=64)] = 0  # the last blocks, a draft head
+    feed_forward_length: Size | Literal[0] = 0
+    expert_feed_forward_length: Size | Literal[0] = 0
     context_length: Annotated[int, Field(gt=0)]
     expert_count: Annotated[int, Field(ge=0, le=4096)] = 0
     expert_used_count: int = 0
@@ -101,7 +104,9 @@ class Keys(BaseModel):
 
     rope_dimensions: int | None = Field(None, alias="rope.dimension_count")
     rope_theta: Annotated[float, Field(gt=1)] = Field(1e4, alias="rope.freq_base")
-    rope_type: Literal["none", "linear", "yarn"] = Field("linear", alias="rope.scaling.type")
+    rope_type: Literal["none", "linear", "yarn", "longrope"] = Field(
+        "linear", alias="rope.scaling.type"
+    )
     rope_factor: NonNegativeFloat | None = Field(None, alias="rope.scaling.factor")
     older_rope_factor: NonNegativeFloat = Field(0, alias="rope.scale_linear")
     rope_length: PositiveFloat = Field(1, alias="rope.scaling.attn_factor")  # of queries and keys
@@ -123,6 +128,12 @@ def gguf_families() -> dict[str, tuple[Family, GgufFormat]]:
     return {f.gguf.architecture: (f, f.gguf) for f in families if isinstance(f.gguf, GgufFormat)}
 
 
+def _usual_keys(family: Family, form: GgufFormat) -> list[str]:
+    """Those that tell its files from other families'."""
+    routed = ("expert_count", "expert_used_count") if "num_local_experts" in family.defaults else ()
+    return ["block_count", "embedding_length", "attention.head_count", *routed, *form.settings]
+
+
 def read_family(values: dict[str, Any]) -> tuple[Family, GgufFormat]:
     if values.get("general.type") == "adapter":
         raise InputError(
@@ -130,9 +141,9 @@ def read_family(values: dict[str, Any]) -> tuple[Family, GgufFormat]:
             "llama-export-lora"
         )
     if (kind := str(values.get("general.architecture"))) not in (known := gguf_families()):
-        raise InputError(
-            f"the architecture {kind!r} is not supported in a GGUF; these are: {', '.join(known)}"
-        )
+        own = [key.removeprefix(f"{kind}.") for key in values if key.startswith(f"{kind}.")]
+        keys = {name: _usual_keys(family, form) for name, (family, form) in known.items()}
+        raise InputError(lacking_family(kind, own, keys))
     return known[kind]
 
 
@@ -153,10 +164,14 @@ def read_keys(values: dict[str, Any]) -> Keys:
     own = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
     for key in _PER_LAYER:
         if isinstance(layers := own.get(key), list):
-            if len(layers) != own.get("block_count") or len(set(layers)) != 1:
+            is_uniform = len(set(layers)) == 1 or key in form.settings  # the family reads the rest
+            if len(layers) != own.get("block_count") or not is_uniform:
                 raise InputError(f"{kind}.{key} is supported only with one value for all layers")
-            own[key] = layers[0]
+            own[key] = max(layers)
+    own = {key: value for key, value in own.items() if not key.startswith(_OTHER_TOWERS)}
     keys = validate(Keys, own)
+    if keys.nextn_predict_layers >= keys.block_count:
+        raise InputError(f"{kind}.nextn_predict_layers leaves no layer; this is only a draft head")
 
     known = {field.alias or name for name, field in Keys.model_fields.items()}
     known |= {*_HARMLESS, *form.settings}
@@ -164,8 +179,12 @@ def read_keys(values: dict[str, Any]) -> Keys:
         allowed = (form.only[key],) if key in form.only else _ALLOWED_VALUES.get(key, ())
         if value not in allowed and (key in form.only or key not in known):
             raise InputError(f"{kind}.{key} = {reprlib.repr(value)} is not supported")
-    if keys.rope_dimensions not in (None, keys.head_dim):
+    if keys.rope_dimensions not in (None, keys.head_dim) and PARTIAL_ROPE not in form.honours:
         raise InputError(
             f"RoPE on a part of each head ({kind}.rope.dimension_count) is not supported"
         )
     return keys
+
+
+def draft_layers(values: dict[str, Any]) -> int:
+    return read_keys(values).nextn_predict_layers

@@ -1,25 +1,29 @@
 """Describes a model from its config.json, and refuses what the engine would compute wrongly."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
+from pinfer_tune.plugins.huggingface.quantised import check_quantization
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.family import Family
+from pinfer_tune.hooks.nearest_family import lacking_family
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.checkpoint import Count, Size
+from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.rope import Rope
-from pinfer_tune.model.spec import Activation, Ffn, LayerSpec, ModelSpec, Transformer
+from pinfer_tune.model.spec import Activation, LayerSpec, ModelSpec, Transformer
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
 
 _UNSUPPORTED = {
     "mlp_bias": "biases in a gated FFN",
-    "quantization_config": "weights that are already quantised",
     "per_layer_config": "settings that differ between layers",
     "configuration_files": "configs for each version of transformers",
 }
 _ONLY = {"is_causal": True, "use_bidirectional_attention": False}  # in every family
+
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config")  # a multimodal config's own win
 
 _Positions = Annotated[int, Field(gt=0)]
 
@@ -50,7 +54,7 @@ class Config(BaseModel):
     sliding_window: Size | None = None
     use_sliding_window: bool | None = True
     max_window_layers: int | None = 0  # the first layer with a window
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
     num_local_experts: Count = 1
     num_experts_per_tok: Count = 0
     norm_topk_prob: bool = True
@@ -91,6 +95,8 @@ class Config(BaseModel):
         rope = validate(Rope, {k: v for k, v in settings.items() if v is not None}, "config.json")
         if "factor" in self.scaling:
             return rope
+        if rope.rope_type == "proportional":
+            return rope
         if rope.rope_type in ("linear", "llama3"):
             raise InputError(f"RoPE scaling of type {rope.rope_type!r} lacks its factor")
         return rope.model_copy(update={"factor": positions / rope.original_max_position_embeddings})
@@ -102,10 +108,23 @@ class Config(BaseModel):
         return activation, self.hidden_act_param if self.hidden_act == "fatrelu" else 0.0
 
 
+def text_config(content: dict[str, Any]) -> dict[str, Any]:
+    """The language model's own config, where that of a multimodal model that we know holds it."""
+    kind, inner = str(content.get("model_type")), content.get("text_config")
+    holders = [family for family in registry.families().values() if kind in family.wrappers]
+    if not holders or not isinstance(inner, dict):
+        return content
+    usual = {"model_type": holders[0].name, "tie_word_embeddings": holders[0].wrappers[kind]}
+    outer = {key: content[key] for key in _OUTER_KEYS if content.get(key) is not None}
+    return usual | inner | outer
+
+
 def family_of(content: dict[str, Any]) -> Family:
-    families = registry.families()
+    families, content = registry.families(), text_config(content)
     if (kind := str(content.get("model_type"))) not in families:
-        refusal = f"the architecture {kind!r} is not supported; these are: {', '.join(families)}"
+        inner = content.get("text_config")
+        keys = {name: family.config_keys for name, family in families.items()}
+        refusal = lacking_family(kind, inner if isinstance(inner, dict) else content, keys)
         advice = "Any other can be tuned as a replay, from pinfer_tune.capture()"
         raise InputError(f"{'; '.join([refusal, *registry.failures()])}. {advice}")
     return families[kind]
@@ -119,6 +138,7 @@ def read_config(family: Family, content: dict[str, Any]) -> Config:
 
 
 def check_values(family: Family, content: dict[str, Any]) -> None:
+    content = dict(family.translate(content))
     for key, value in {**_ONLY, **family.only}.items():
         if content.get(key) not in (None, value):
             raise InputError(f"{key} = {content[key]} is not supported")
@@ -127,12 +147,15 @@ def check_values(family: Family, content: dict[str, Any]) -> None:
 def _as_llama(family: Family, config: Config) -> ModelSpec:
     """Builds a model from the keys that all families share."""
     heads, head_dim, rope = config.num_attention_heads, config.head_size, config.rope()
+    if rope.partial_rotary_factor != 1 and family.defaults.get("partial_rotary_factor") is None:
+        raise InputError("RoPE on a part of each head (partial_rotary_factor) is not supported")
+    if unknown := set(config.layer_types or ()) - set(family.layer_types):
+        raise InputError(f"layer_types has {min(unknown)!r}, which is not supported in this family")
     attention = Attention(
         heads=heads,
         kv_heads=config.num_key_value_heads or heads,
         head_dim=head_dim,
-        frequencies=rope.frequencies(head_dim),
-        attention_scale=rope.attention_scale * (config.attention_multiplier or head_dim**-0.5),
+        **rope.attention_fields(head_dim, config.attention_multiplier or head_dim**-0.5),
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
     )
@@ -164,9 +187,10 @@ def _as_llama(family: Family, config: Config) -> ModelSpec:
 
 
 def architecture(content: dict[str, Any]) -> ModelSpec:
-    family = family_of(content)
+    family, content = family_of(content), text_config(content)
+    check_quantization(content.get("quantization_config"))
     for key, what in _UNSUPPORTED.items():
-        if content.get(key):
+        if family.translate(content).get(key):
             raise InputError(f"{what} ({key}) are not supported")
     check_values(family, content)
     model = _as_llama(family, read_config(family, content))
@@ -179,13 +203,13 @@ def as_identified(model: ModelSpec, content: dict[str, Any]) -> ModelSpec:
     Two limits on the context, which change no result, enter in a fixed form: the window even where
     no layer uses it, and outside Qwen an omitted number of positions as 2,048.
     """
-    config = read_config(family_of(content), content)
+    config = read_config(family_of(content), content := text_config(content))
     known = "max_position_embeddings" in content or model.name.startswith("qwen")
     model = model.with_transformer(
         trained_context=config.max_position_embeddings if known else 2048,
         context_limit=config.sliding_window if config.use_sliding_window else None,
     )
-    scales = {mixer.attention_scale for mixer in model.mixers}
+    scales = {mixer.attention_scale for mixer in model.attentions}
     if scales == {1} and "attention_multiplier" not in content:
         return model.with_mixers(attention_scale=1)  # the digest tells 1 from 1.0
     return model

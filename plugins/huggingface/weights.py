@@ -1,11 +1,13 @@
 """A checkpoint's tensors, in safetensors or in torch's own files."""
 
+import re
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from pinfer_tune.plugins.huggingface.config import as_identified
+from pinfer_tune.plugins.huggingface.config import as_identified, text_config
 from pinfer_tune.plugins.huggingface.places import EMBEDDING, HEAD, places
+from pinfer_tune.plugins.huggingface.quantised import logical_tensors
 from pinfer_tune.plugins.huggingface.safetensors_file import read_header
 from pinfer_tune.plugins.huggingface.shards import first_files, local_shards, shard_names
 from pinfer_tune.plugins.huggingface.source import Source
@@ -17,13 +19,20 @@ from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.places import match
 from pinfer_tune.model.spec import identifying
 from pinfer_tune.model.tensor_files import StoredTensor, same_values
-from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.model.weight_types import Blocks, Floats, Quant
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json
 from pinfer_tune.system.memo import digest, file_digest
 
 # A head is left over only where it is tied, and `has_own_head` decides that.
 _HARMLESS_EXTRAS = r"lm_head\.weight|.*rotary_emb\.inv_freq|version"
+# The towers for images and sound, and the heads that draft further tokens.
+_UNUSED_PARTS = (
+    r"(visual|vision_tower|vision_model|embed_vision|multi_modal_projector|mm_projector"
+    r"|audio_tower|embed_audio|mtp)\..*"
+)
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+_OUTER_MODULES = re.compile(r"^(model\.)?(language_model\.(model\.)?)?(decoder\.)?")
 
 
 def _fetch_shards(source: Source) -> list[Path]:
@@ -37,12 +46,12 @@ def _fetch_shards(source: Source) -> list[Path]:
 
 
 def _tensors(source: Source, shards: list[Path]) -> dict[str, StoredTensor]:
-    """The checkpoint's tensors, by their names without `model.` and `decoder.`."""
+    """The checkpoint's tensors, by their names without the modules around the layers."""
     stored: dict[str, StoredTensor] = {}
     for shard in shards:
         read = read_header if shard.suffix == ".safetensors" else read_index
         for name, tensor in read(shard).items():
-            short = name.removeprefix("model.").removeprefix("decoder.")
+            short = _OUTER_MODULES.sub("", name)
             if stored.setdefault(short, tensor) is not tensor:
                 raise InputError(f"{source.name} has the tensor {name} twice")
     return stored
@@ -59,15 +68,25 @@ def has_own_head(source: Source) -> bool:
     return not same_values(stored[HEAD], stored[EMBEDDING])
 
 
+def _draft_layers(settings: dict[str, Any], layers: int) -> list[str]:
+    """Patterns for the tensors of any that follow the model's own layers."""
+    counts = (settings.get(key) for key in _DRAFT_LAYERS)
+    most = max((count for count in counts if isinstance(count, int)), default=0)
+    return [rf"layers\.{layers + index}\..*" for index in range(min(most, layers))]
+
+
 class Checkpoint:
     def __init__(self, source: Source, description: Description) -> None:
         self._source, self._model = source, description.architecture
         family = registry.families()[self._model.name]
         shards = _fetch_shards(source)
         self._files = [*shards, *tokenizer_files(source, family)]
-        stored = _tensors(source, shards)
+        config = text_config(read_json(source.config()))
+        stored = logical_tensors(_tensors(source, shards), config.get("quantization_config"))
         wanted = places(family, self._model, stored)
-        self._tensors = match(source.name, "config.json", wanted, stored, _HARMLESS_EXTRAS)
+        drafts = _draft_layers({**family.defaults, **config}, len(self._model.layers))
+        harmless = "|".join([_HARMLESS_EXTRAS, _UNUSED_PARTS, *drafts])
+        self._tensors = match(source.name, "config.json", wanted, stored, harmless)
 
     @cached_property
     def identity(self) -> str:
@@ -77,5 +96,8 @@ class Checkpoint:
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         tensor, place = self._tensors[name]
-        values = tensor.read(range(place.first_row + rows.start, place.first_row + rows.stop), cols)
-        return values + np.float32(place.added) if place.added else values
+        return place.read(tensor, rows, cols)
+
+    def blocks(self, name: str, rows: range, cols: range, quant: Quant) -> Blocks | None:
+        tensor, place = self._tensors[name]
+        return place.blocks(tensor, rows, cols, quant)

@@ -7,7 +7,7 @@ from pathlib import Path
 from pinfer_tune.plugins.gguf.describe import adapted, read_header, with_config
 from pinfer_tune.plugins.gguf.header import Gguf
 from pinfer_tune.plugins.gguf.keys import gguf_families
-from pinfer_tune.plugins.huggingface.config import architecture, family_of, read_config
+from pinfer_tune.plugins.huggingface.config import architecture, family_of, read_config, text_config
 from pinfer_tune.plugins.huggingface.source import local_folder
 from pinfer_tune.plugins.llama_cpp import NAME
 
@@ -43,9 +43,12 @@ def _check_architecture(name: object, model: ModelSpec, context: int) -> None:
     if model.activation != form.activation:
         used = {"silu": "SiLU", "gelu": "GELU"}.get(form.activation, form.activation)
         raise _refusal(name, f"its activation ({model.activation}) and uses {used}")
-    if model.main_ffn.top_k and model.main_ffn.renormalise != form.renormalise:
+    is_read = "expert_weights_norm" in form.settings
+    if model.main_ffn.top_k and model.main_ffn.renormalise != form.renormalise and not is_read:
         raise _refusal(name, f"norm_topk_prob = {model.main_ffn.renormalise}")
-    if (window := model.transformer and model.transformer.context_limit) and window < context:
+    windows = [one.window for one in model.attentions if form.ignores_windows]
+    windows.append(model.transformer.context_limit if model.transformer else None)
+    if (window := min(filter(None, windows), default=context)) < context:
         raise _refusal(name, f"its sliding_window; use a --context of {window} or less")
 
 
@@ -55,8 +58,8 @@ def _check_yarn(name: object, model: ModelSpec, rope: Rope, *, has_factor: bool)
         return
     if not has_factor and rope.factor != 1:
         raise _refusal(name, "YaRN with a null factor")
-    head_dim = model.mixers[0].head_dim
-    for detail in _YARN_DETAILS:
+    form, head_dim = _format_of(model), model.attentions[0].head_dim if model.attentions else 64
+    for detail in [one for one in _YARN_DETAILS if one not in form.yarn_details]:
         without = rope.model_copy(update={detail: Rope.model_fields[detail].default})
         same_scale = math.isclose(without.attention_scale, rope.attention_scale, rel_tol=1e-3)
         if not same_scale or without.frequencies(head_dim) != rope.frequencies(head_dim):
@@ -96,7 +99,7 @@ def check_checkpoint(tuned: Tuned, store_dir: Path | None) -> None:
     name, context, folder = tuned.model, tuned.budget.context, local_folder(tuned.model)
     if folder and (folder / "config.json").is_file():
         model = architecture(content := read_json(folder / "config.json"))
-        config = read_config(family_of(content), content)
+        config = read_config(family_of(content), text_config(content))
         _check_yarn(name, model, config.rope(), has_factor="factor" in config.scaling)
     elif stored := _stored_architecture(tuned, store_dir):
         model = stored

@@ -69,7 +69,7 @@ def _fit(store: Store, layer: int, forward: Forward, run: Run) -> tuple[Predicto
     assert model.transformer
     recorded = Recorded(forward.norm(run, name), np.ones((len(run.state), 1), np.float32))
     held, real = recorded.held_out, slice(model.main_ffn.neurons)
-    gate, biases = weights.gate(0)[real], weights.gate_bias[real]
+    gate, biases = weights.gate(0)[real], weights.gate_biases[0, real]
     if model.transformer.layer_norm:
         biases = biases + gate @ store.read(f"{name}_bias")[0]
     gate *= store.read(name)[0]

@@ -27,8 +27,8 @@ def padded_neurons(model: ModelSpec) -> int:
 def check_ffn(model: ModelSpec) -> None:
     if model.main_ffn.top_k:
         raise refusal("it has no router for a mixture of experts")
-    if len(set(model.layers)) > 1:
-        raise refusal("all of its layers must have one shape")
+    if len(set(model.layers)) > 1 or model.mixers != model.attentions:
+        raise refusal("all of its layers must have one shape, with ordinary attention")
     if not model.rectified:
         raise refusal(f"it applies ReLU whatever the model's activation, here {model.activation}")
 
@@ -44,13 +44,23 @@ def _rope(attention: Attention) -> tuple[float, float]:
 
 
 def _reasons_to_refuse(model: ModelSpec, shape: Transformer, context: int) -> dict[str, bool]:
-    attention, hidden = model.mixers[0], model.hidden
+    attention, hidden = model.attentions[0], model.hidden
     is_usual_scale = math.isclose(attention.attention_scale, attention.head_dim**-0.5)
+    kept = ("heads", "kv_heads", "head_dim", "attention_scale", "window", "qkv_bias", "out_bias")
+    plain = Attention(
+        frequencies=(attention.frequencies + (0.0,) * attention.head_dim)[
+            : attention.head_dim // 2
+        ],
+        qk_norm=attention.qk_norm,
+        **{name: getattr(attention, name) for name in kept},
+    )
     scales = (shape.embedding_scale, shape.residual_scale, shape.logit_scale)
     faults = {
         f"its heads must add up to the hidden size, and {attention.heads} of {attention.head_dim} "
         f"are not {model.hidden}": attention.heads * attention.head_dim != model.hidden,
         f"its kernels need a hidden size that is a multiple of 8, not {hidden}": hidden % 8 != 0,
+        "it has only plain attention, with RoPE on whole heads": attention != plain,
+        "it cannot cap the logits": shape.logit_cap != 0,
         "it has no sliding window": attention.window is not None,
         "it has no norm on a block's output": model.layers[0].output_norms,
         "it has no shared expert": model.main_ffn.shared_neurons > 0,
@@ -73,7 +83,7 @@ def _reasons_to_refuse(model: ModelSpec, shape: Transformer, context: int) -> di
 def describe(model: ModelSpec, context: int) -> dict[str, Value]:
     """Returns all of the header's keys except the tokenizer's."""
     check_ffn(model)
-    shape, attention = model.transformer, model.mixers[0]
+    shape, attention = model.transformer, model.attentions[0]
     assert shape
     own: dict[str, Value] = {}
     if model.gated:

@@ -130,7 +130,7 @@ def _add_model(job: ExportJob, store: Store, reporter: Reporter, draft: _Draft) 
     draft.notes += _quality_notes(goal, found)
     if text.opening:
         draft.notes.append(f"Begin a prompt with {text.opening!r}: PowerInfer's main omits it.")
-    kv_bytes = 2 * 2 * context * sum(mixer.qkv_rows["key"] for mixer in model.mixers)
+    kv_bytes = 2 * 2 * context * sum(mixer.qkv_rows["key"] for mixer in model.attentions)
     return dense_vram_bytes(tensors) + kv_bytes
 
 

@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-
 from pinfer_tune.engine.mixers.attention import NumpyAttention
+
 from pinfer_tune.engine.numpy_blocks import Blocks
 from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.blocks import PANEL
@@ -30,7 +30,7 @@ def slabs(store: Store, name: str) -> Iterator[Floats]:
         name = "head"
     stored = store.packing.fused_parts[name][0] if name in store.packing.fused_parts else name
     matrix = store.load({stored: store.manifest.tensors[stored]}).matrix(name)
-    return matrix.slabs(_SLAB_VALUES, PANEL * model.mixers[0].head_dim)
+    return matrix.slabs(_SLAB_VALUES, PANEL * model.attentions[0].head_dim)
 
 
 def as_powerinfer_computes(model: ModelSpec) -> ModelSpec:
@@ -56,7 +56,8 @@ class Forward:
     def blocks(self, model: ModelSpec, prefix: str = "") -> Blocks:
         """The arithmetic of `model`, on the store's tensors whose names have this prefix."""
 
-        def multiply(name: str, x: Floats) -> Floats:
+        def multiply(name: str, rows: range | None, x: Floats) -> Floats:
+            assert rows is None  # only latent attention asks for some
             return np.concatenate([x @ slab.T for slab in slabs(self._store, prefix + name)], -1)
 
         def vector(name: str) -> Floats | None:
@@ -83,7 +84,7 @@ class Forward:
         x = np.vstack([self.norm(run, f"{layer}.attention_norm") for run in runs])
         ends = list(accumulate((len(run.state) for run in runs), initial=0))
         context = min(self._context, len(x))
-        mixer = NumpyAttention(self._model.mixers[layer], self._model.hidden, context, len(x))
+        mixer = NumpyAttention(self._model.attentions[layer], self._model.hidden, context, len(x))
         cache = mixer.new_exact_state()  # each text starts at position 0, so one serves them all
         texts = [
             (cache, 0, slice(start, min(start + context, end)))
@@ -99,7 +100,10 @@ class Forward:
         inputs = [self.norm(run, f"{layer}.ffn_norm") for run in runs]
         for ids, part in weights.slabs(0):
             for run, x in zip(runs, inputs, strict=True):
-                gates = x @ (part.up if part.gate is None else part.gate).T + weights.gate_bias[ids]
+                gates = (
+                    x @ (part.up if part.gate is None else part.gate).T
+                    + weights.gate_biases[0, ids]
+                )
                 a = activate(activation, gates, run.model.relu_threshold)
                 if run.kept is not None:
                     a *= run.kept[:, ids]

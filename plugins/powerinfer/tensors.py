@@ -97,7 +97,7 @@ class ModelTensors:
         return Tensor(_powerinfer_name(name), "f32", (length,), parts)
 
     def _matrix(self, name: str, rows: int, *, rotary: bool = False) -> Tensor:
-        hidden, head_dim = self._model.hidden, self._model.mixers[0].head_dim
+        hidden, head_dim = self._model.hidden, self._model.attentions[0].head_dim
         stored = "head" if name == "embedding" and self._shape.tied_head else name
         precision = _precision(self._store.packing.quant_of(stored), hidden)
 

@@ -12,7 +12,8 @@ static double row_by(const pt_matrix *matrix, size_t row, const float *x) {
 void test_router(size_t isa) {
     pt_cpu *cpu = pt_cpu_create(2, isa);
     float *x = random_floats(HIDDEN), scores[UNITS], resident[UNITS];
-    pt_router router = {.matrix = random_matrix(PT_F16, UNITS, HIDDEN), .top_k = TOP_K, .assured = 2, .resident = resident};
+    pt_router router = {.matrix = random_matrix(PT_F16, UNITS, HIDDEN), .top_k = TOP_K, .scale = 1, .assured = 2,
+                        .resident = resident};
     double exact[UNITS], total = 0;
     size_t places[UNITS] = {0};
     for (size_t u = 0; u < UNITS; u++) total += exp(exact[u] = row_by(&router.matrix, u, x));

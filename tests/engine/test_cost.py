@@ -19,7 +19,8 @@ from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.bandwidth import READ_SIZES
-from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec
+from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.spec import LayerSpec, ModelSpec
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.progress import Reporter

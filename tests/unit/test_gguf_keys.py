@@ -127,7 +127,6 @@ def test_granite_keeps_its_scales_and_can_switch_rope_off(tmp_path):
         (".expert_weights_norm", False),
         (".norm_top_k_prob", False),
         (".final_logit_softcapping", 30.0),
-        (".nextn_predict_layers", 1),
         (".rope.dimension_count", 6),
         (".rope.scaling.type", "longrope"),
         (".rope.scaling.finetuned", False),

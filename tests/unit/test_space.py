@@ -12,7 +12,8 @@ from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.attention import Attention
-from pinfer_tune.model.spec import Ffn, LayerSpec, ModelSpec, Transformer
+from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.spec import LayerSpec, ModelSpec, Transformer
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.units import MIB

@@ -1,30 +1,30 @@
 """The mixers' states for one sequence, in one block of the host's memory."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.engine.mixers.base import StatefulMixer
+from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.system import native
 
 
-class StatefulMixer(Protocol):
-    def state_in(self, memory: Bytes) -> NDArray[Any]:
-        """One layer's state, laid out in the bytes that its description asks for."""
-
-    def filled(self, state: NDArray[Any], position: int) -> list[NDArray[Any]]:
-        """Views of all that the state holds after so many tokens. At position 0, they are zeros."""
-
-
 class ArrayStates:
-    def __init__(self, mixers: Sequence[StatefulMixer], sizes: Sequence[int]) -> None:
+    def __init__(self, mixers: Sequence[StatefulMixer], model: ModelSpec, context: int) -> None:
+        sizes = [spec.state_bytes(context) for spec in model.mixers]
+        saved = model.checkpointed_layers(context)
+        sizes += [sizes[layer] for layer in saved]
         memory = native.allocate(np.uint8, sum(sizes))  # in one piece, to get huge pages
         parts = np.split(memory, np.cumsum(sizes[:-1], dtype=int))
         self._mixers = mixers
         self.layers = [mixer.state_in(part) for mixer, part in zip(mixers, parts, strict=False)]
         self.pointers = [native.ffi.cast("void *", state.ctypes.data) for state in self.layers]
+        self._checkpoint = {
+            layer: mixers[layer].state_in(part)
+            for layer, part in zip(saved, parts[len(mixers) :], strict=False)
+        }
 
     def _filled(self, position: int) -> list[NDArray[Any]]:
         pairs = zip(self._mixers, self.layers, strict=True)
@@ -40,3 +40,11 @@ class ArrayStates:
     def restore(self, snapshot: list[NDArray[Any]], position: int) -> None:
         for view, saved in zip(self._filled(position), snapshot, strict=True):
             view[...] = saved
+
+    def save_checkpoint(self, layer: int) -> None:
+        if layer in self._checkpoint:
+            self._checkpoint[layer][...] = self.layers[layer]
+
+    def restore_checkpoint(self) -> None:
+        for layer, saved in self._checkpoint.items():
+            self.layers[layer][...] = saved
