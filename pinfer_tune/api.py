@@ -5,7 +5,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +19,7 @@ from pinfer_tune.engine.generation import Sampler, continuation
 from pinfer_tune.gate.result import Comparison
 from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
 from pinfer_tune.model.prompts import NoRoomError, Prompt
+from pinfer_tune.model.sampling import GREEDY
 from pinfer_tune.results.objective import Objective, ObjectiveName
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.store.repair import call_worker
@@ -65,13 +66,22 @@ class Model:
         prompt: str,
         *,
         max_tokens: int = DEFAULT_MAX_TOKENS,
-        temperature: float = 0,
-        top_p: float = 1,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        recommended_sampling: bool = False,
         seed: int | None = None,
         chat: bool = False,
     ) -> Iterator[Token]:
-        """New tokens, until a stop token (which is included), `max_tokens` or a full context."""
-        sampler = Sampler(temperature, top_p, seed)
+        """New tokens, until a stop token (which is included), `max_tokens` or a full context.
+
+        Sampling is greedy, or with `recommended_sampling` as the model's files advise.
+        `temperature`, `top_k`, `top_p` and `min_p` each replace one setting of that.
+        """
+        usual = self._tokenizer.config.sampling if recommended_sampling else GREEDY
+        sampling = usual.changed(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        sampler = Sampler(**asdict(sampling), seed=seed)
         if max_tokens < 1:
             raise InputError(f"max_tokens must be 1 or more, not {max_tokens}")
         ids, stops = self._encode(Prompt(prompt, chat)), self._tokenizer.config.stop_tokens

@@ -11,8 +11,8 @@ from pinfer_tune.cli import output
 from pinfer_tune.cli.options import NUMBER, json_option, setup_options
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.model.prompts import Prompt
+from pinfer_tune.model.sampling import GREEDY, SETTINGS
 from pinfer_tune.system.progress import Reporter
 
 # A model's text must not steer the terminal.
@@ -32,18 +32,26 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
     help="The most new tokens.",
 )
 @click.option(
-    "--temperature",
-    type=NUMBER,
-    default=0,
-    show_default=True,
-    help="0 always takes the likeliest token.",
+    "--recommended-sampling",
+    is_flag=True,
+    help="Sample as the model's files advise. The next four options overrule them.",
+)
+@click.option("--temperature", type=NUMBER, help="0, the default, takes the likeliest token.")
+@click.option(
+    "--top-k",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Sample from this many of the likeliest tokens. 0, the default, keeps all.",
 )
 @click.option(
     "--top-p",
     type=NUMBER,
-    default=1,
-    show_default=True,
-    help="Sample from the likeliest tokens that add up to this.",
+    help="Sample from the likeliest tokens that add up to this. The default is 1.",
+)
+@click.option(
+    "--min-p",
+    type=NUMBER,
+    help="Leave out tokens below this share of the best one's probability. The default is 0.",
 )
 @click.option("--seed", type=int, metavar="N", help="Makes sampling repeat.")
 @click.option(
@@ -52,7 +60,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
 @json_option
 def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: Any) -> None:
     """Continue PROMPT, with a tuned config or a model's default."""
-    Sampler(options["temperature"], options["top_p"], options["seed"])  # refused before packing
+    GREEDY.changed(**{name: options[name] for name in SETTINGS})  # refused before packing
     reporter = Reporter(enabled=True)
     deployed = deployment(target, setup, reporter, prompt=Prompt(prompt, options["chat"]))
     stream = Model(deployed).generate(prompt, **options)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from pinfer_tune.model.sampling import Sampling
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Blocks, Quant
 
@@ -25,6 +26,7 @@ class TextConfig:
     stop_tokens: tuple[int, ...] = ()
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # the template's variables
+    sampling: Sampling = field(default_factory=Sampling)  # as the model's files recommend
 
 
 class Weights(Protocol):

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.model.prompts import TooLongError, check_text
@@ -42,20 +42,28 @@ class RequestParser:
             param = "messages" if chat else "prompt"
             code = "context_length_exceeded" if isinstance(error, TooLongError) else None
             raise ApiError(400, str(error), param=param, code=code) from None
-        greedy = request.top_p == 0
         token_limits = filter(None, (request.max_tokens, request.max_completion_tokens))
         default_limit = self.limits.context if chat else _DEFAULT_COMPLETION_TOKENS
         return Job(
             chat=chat,
             prompt=array("i", prompt),  # a tenth of a list's size, while it waits in the queue
-            sampler=Sampler()
-            if greedy
-            else Sampler(request.temperature, request.top_p, request.seed),
+            sampler=self._sampler(request),
             max_tokens=min(token_limits, default=default_limit),
             stops=[stop for stop in request.stop if stop],
             stream=request.stream,
             stream_usage=request.stream_options.include_usage,
         )
+
+    def _sampler(self, request: ChatRequest | CompletionRequest) -> Sampler:
+        if request.top_p == 0:
+            return Sampler()
+        sampling = self.tokenizer.config.sampling.changed(
+            temperature=request.temperature,
+            top_k=0 if request.top_k == -1 else request.top_k,  # vLLM's clients send -1
+            top_p=request.top_p,
+            min_p=request.min_p,
+        )
+        return Sampler(**asdict(sampling), seed=request.seed)
 
     def _tokenise(self, request: ChatRequest | CompletionRequest) -> Sequence[int]:
         limits = self.limits.prompt

@@ -102,6 +102,9 @@ def _refused_with(complaint: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+_Share = Annotated[float | None, Field(ge=0, le=1), _refused_with("must be a number from 0 to 1")]
+
+
 class _TextPart(_JsonObject):
     type: Annotated[
         Literal["text"], _refused_with("must be text, the only kind of content that is supported")
@@ -172,10 +175,15 @@ class _Request(_JsonObject):
     safety_identifier: str = ""
     prompt_cache_key: str = ""
 
+    # Where one of these four is absent, the model's own value is used.
     temperature: Annotated[
-        float, Field(ge=0, le=2), _refused_with("must be a number from 0 to 2")
-    ] = 1
-    top_p: Annotated[float, Field(ge=0, le=1), _refused_with("must be a number from 0 to 1")] = 1
+        float | None, Field(ge=0, le=2), _refused_with("must be a number from 0 to 2")
+    ] = None
+    top_k: Annotated[
+        int | None, Field(ge=-1), _refused_with("must be a count of tokens, or 0 or -1 for all")
+    ] = None
+    top_p: _Share = None
+    min_p: _Share = None
     seed: int | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None

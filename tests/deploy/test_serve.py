@@ -240,6 +240,8 @@ def test_a_body_that_is_no_json_object_gets_400(server, body):
         "max_tokens": [0, 1.5, True, "1"],
         "temperature": [-1, 2.1, float("nan"), "hot", True, 10**400],
         "top_p": [1.1],
+        "top_k": [-2, 1.5],
+        "min_p": [-0.1, 1.1],
         "seed": [0.5],
         "stream": [1],
         "stop": [5, [5], ["a"] * 17, "a" * 257],
