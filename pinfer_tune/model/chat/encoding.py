@@ -13,6 +13,7 @@ from functools import cached_property
 
 import tokenizers
 
+from pinfer_tune.model.chat.channels import as_the_template_takes_it
 from pinfer_tune.model.chat.markers import Markers
 from pinfer_tune.system.errors import InputError
 
@@ -77,6 +78,7 @@ class ChatEncoder:
         check_size: Callable[[str], None],
     ) -> list[int]:
         """`check_size` sees each text before it is tokenised."""
+        messages = [as_the_template_takes_it(message, self._template) for message in messages]
         texts = [message.get(field, "") for message in messages for field in _USER_FIELDS]
         unused = _unused_characters([self._template, *texts])
         stand_ins = _StandIns(unused)

@@ -7,6 +7,7 @@ from typing import Self
 
 from tokenizers import AddedToken
 
+from pinfer_tune.model.chat.channels import AFTER_CHANNEL, BETWEEN_MESSAGES, CHANNEL
 from pinfer_tune.model.checkpoint import TextConfig
 
 # Such as <think>, [/THINK], <seed:think>, <|END_THINKING|>, <|begin_of_thought|> and <|channel|>.
@@ -15,8 +16,6 @@ _THINKING = re.compile(
     r"|inner_(prefix|suffix|monologue))(?![a-z])",
     re.IGNORECASE,
 )
-# <|message|> ends a channel's name. If it were hidden, the name would run into the text.
-_CHANNEL, _AFTER_CHANNEL = "<|channel|>", "<|message|>"
 # Files often leave the flag `special` off a turn's markers, and templates build them from parts.
 _TURN_MARKER = re.compile(
     r"<[|\uff5c].*>|<.*[|\uff5c]>"
@@ -44,11 +43,13 @@ class Markers:
         stops = added.keys() & config.stop_tokens
         flagged = stops | {index for index, token in added.items() if token.special}
         thinking = {text for text in ids if _THINKING.search(text) and not text.isalpha()}
-        if _CHANNEL in ids and _AFTER_CHANNEL in ids:
-            thinking.add(_AFTER_CHANNEL)
+        between = set[int]()
+        if CHANNEL in ids and AFTER_CHANNEL in ids:
+            thinking.add(AFTER_CHANNEL)  # or a channel's name would run into its text
+            between = {ids[text] for text in BETWEEN_MESSAGES if text in ids} - stops
         thinking = {text for text in thinking if ids[text] not in stops}
         return cls(
             {text: i for text, i in ids.items() if i in flagged or _marks_a_turn(text, config)},
             frozenset(thinking),
-            frozenset(flagged - {ids[text] for text in thinking}),
+            frozenset(flagged - between - {ids[text] for text in thinking}),
         )
