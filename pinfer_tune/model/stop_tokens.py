@@ -1,4 +1,4 @@
-"""Tokens that end a turn by their text alone. The names are those that llama.cpp stops at.
+"""Tokens that end a turn by their text alone. The names are llama.cpp's, and GLM's.
 
 A model's files often name one stop token, and its chat template ends each turn with another.
 """
@@ -34,6 +34,8 @@ def stops_by_name(tokens: Container[str], *, except_roles: Container[str] = ()) 
         names.remove("<|end|>")
     if "<|tool_response>" in tokens:  # in Gemma 4's vocabulary, it is only HTML's closing tag
         names.remove("</s>")
+    if "[gMASK]" in tokens and "<|observation|>" in tokens:  # GLM stops by opening the next turn
+        names += ["<|user|>", "<|observation|>"]
     for role, spellings in CODE_ENDS.items():
         if role not in except_roles:
             names += spellings

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -60,6 +61,19 @@ class Splitting:
 
 GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
+# Kimi cuts words where their case changes, and keeps Chinese characters apart from other letters.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+KIMI = Splitting(
+    (
+        rf"\p{{Han}}+|(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+    whole_words=True,
+)
+
 
 def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **options: object) -> Tokenizer:
     if lacking := next((pair for pair in merges if not {*pair, "".join(pair)} <= ids.keys()), None):
@@ -67,9 +81,26 @@ def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **options: object) 
     return Tokenizer(models.BPE(ids, merges, **options))
 
 
+def _pairs(merges: Sequence[str]) -> list[tuple[str, str]]:
+    """Equal parts share one string, which saves tens of MiB in a large vocabulary."""
+    parts = (merge.partition(" ") for merge in merges)
+    return [(sys.intern(left), sys.intern(right)) for left, _, right in parts]
+
+
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
     """Each merge is two tokens with a space between them."""
-    pairs = [merge.partition(" ")[::2] for merge in merges]
+    return _byte_level(vocabulary, _pairs(merges), splitting)
+
+
+def ranked_byte_level(vocabulary: Vocabulary, splitting: Splitting) -> Tokenizer:
+    """As tiktoken does, joins the pair that makes the token with the lowest id."""
+    scores = range(0, -len(vocabulary.tokens), -1)
+    return _byte_level(vocabulary, _merges_by_score(vocabulary, scores), splitting)
+
+
+def _byte_level(
+    vocabulary: Vocabulary, pairs: list[tuple[str, str]], splitting: Splitting
+) -> Tokenizer:
     tokenizer = _bpe(vocabulary.ids(), pairs, ignore_merges=splitting.whole_words)
     # The library's last step has GPT-2's pattern built in, and exporters know it in that form.
     built_in = splitting.patterns[-1] == GPT_2
@@ -110,9 +141,17 @@ def _merges_by_score(vocabulary: Vocabulary, scores: Sequence[float]) -> list[tu
 
 def sentence_piece(vocabulary: Vocabulary, scores: Sequence[float]) -> Tokenizer:
     """The caller must then set how spaces are marked, with one of the functions below."""
+    return _character_level(vocabulary, _merges_by_score(vocabulary, scores))
+
+
+def character_level(vocabulary: Vocabulary, merges: Sequence[str]) -> Tokenizer:
+    """Like `sentence_piece`, for a vocabulary that lists its merges."""
+    return _character_level(vocabulary, _pairs(merges))
+
+
+def _character_level(vocabulary: Vocabulary, pairs: list[tuple[str, str]]) -> Tokenizer:
     unknown = next(iter(vocabulary.of_kind(Kind.UNKNOWN)), None)
-    merges = _merges_by_score(vocabulary, scores)
-    return _bpe(vocabulary.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    return _bpe(vocabulary.ids(), pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
 
 
 def _unmark_spaces(*, space_first: bool) -> decoders.Decoder:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pinfer_tune.model.vocabulary import GPT_2, Splitting
+from pinfer_tune.model.vocabulary import GPT_2, KIMI, Splitting
 
 _LEAD, _ENDINGS = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -13,6 +13,9 @@ _CASED_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _GPT_4 = Splitting((rf"{_WORDS}|{_DIGIT}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",))
 _QWEN = Splitting((rf"{_WORDS}|{_DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}",))
 _TEKKEN = Splitting((rf"{_CASED_WORDS}|{_DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}",), whole_words=True)
+_GPT_4O = Splitting(
+    (rf"(?:{_CASED_WORDS}){_ENDINGS}?|{_DIGIT}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",)
+)
 
 _MARKED_WORDS = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _QWEN_35 = Splitting((rf"{_MARKED_WORDS}|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",))
@@ -34,6 +37,14 @@ _DEEPSEEK_LLM = Splitting(
         rf"{_DIGIT}+",
     )
 )
+_DEEPSEEK_V3 = Splitting(
+    (
+        rf"{_DIGIT}{{1,3}}",
+        r"[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese characters and Japanese kana
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+    )
+)
 
 _LLAMA_3_NAMES = (
     "llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano", "lfm2",
@@ -49,6 +60,8 @@ _NAMES = {
     ),
     _QWEN_35: ("qwen35",),
     _TEKKEN: _TEKKEN_NAMES,
+    _GPT_4O: ("gpt-4o", "llama4", "kanana2", "talkie", "minimax-m2"),
+    KIMI: ("kimi-k2",),
     Splitting((GPT_2,)): (
         "gpt-2", "phi-2", "mpt", "jais", "trillion", "granite-docling", "gigachat", "a.x-4.0",
         "mellum", "exaone4", "modern-bert", "roberta-bpe", "jina-es", "jina-de", "jina-v1-en",
@@ -61,6 +74,7 @@ _NAMES = {
     ),
     _DEEPSEEK_CODER: ("deepseek-coder",),
     _DEEPSEEK_LLM: ("deepseek-llm",),
+    _DEEPSEEK_V3: ("deepseek-v3", "hunyuan-dense", "joyai-llm"),
 }  # fmt: skip
 
 SPLITTINGS = {name: splitting for splitting, names in _NAMES.items() for name in names}

@@ -1,4 +1,4 @@
-"""A GGUF's tokenizer, stop tokens and chat template, as llama.cpp reads them."""
+"""A GGUF's tokenizer, stop tokens, chat template and sampling, as llama.cpp reads them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,19 +9,23 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from tokenizers import AddedToken, Tokenizer
 
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.sampling import Sampling, recommended_sampling
 from pinfer_tune.model.stop_tokens import CODE_ENDS, ends_only_a_message, stops_by_name
 from pinfer_tune.model.vocabulary import (
     Kind,
     Vocabulary,
     added_token,
     byte_level,
+    character_level,
     mark_spaces,
+    ranked_byte_level,
     save,
     sentence_piece,
     surround_documents,
 )
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
+from pinfer_tune.system.native import lib
 
 # A role's token has its id under the key ROLE_token_id. The format misspells "separator".
 _STOP_ROLES = ("eos", "eot", "eom", *CODE_ENDS)
@@ -70,6 +74,7 @@ class _Keys(BaseModel):
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
+    eos_token_ids: list[int] = []  # Ollama's key
     suppress_tokens: list[int] = []
     nfc: bool | None = Field(None, alias="normalizer.nfc")
     lowercase: bool = Field(False, alias="normalizer.lowercase")
@@ -78,14 +83,29 @@ class _Keys(BaseModel):
 
     @property
     def adds_bos(self) -> bool:
+        if self.model == "gemma4":  # its first files say no, but the model needs the token
+            return True
         if self.add_bos_token is None:
             return self.model == "llama" or self.pre in ADDING_BOS
         return self.add_bos_token
 
 
+def _corrected(keys: _Keys, architecture: str) -> _Keys:
+    """Ollama's converter misnames two tokenizers, and its runtime knows better."""
+    if keys.model == "llama" and keys.pre == "gemma4" and keys.merges:
+        return keys.model_copy(update={"model": "gemma4"})
+    if keys.pre == "default" and architecture in ("gptoss", "gpt-oss"):
+        return keys.model_copy(update={"pre": "gpt-4o"})
+    return keys
+
+
 def _check(keys: _Keys) -> None:
-    if keys.model not in ("llama", "gpt2"):
-        raise InputError(f"the tokenizer {keys.model!r} is not supported; llama and gpt2 are")
+    if keys.model not in ("llama", "gpt2", "gemma4"):
+        raise InputError(
+            f"the tokenizer {keys.model!r} is not supported; llama, gpt2 and gemma4 are"
+        )
+    if keys.model == "gemma4" and not keys.merges:
+        raise InputError("the tokenizer 'gemma4' lacks tokenizer.ggml.merges")
     if keys.model == "gpt2" and keys.pre not in SPLITTINGS:
         remedy = "convert the model again, or give" if keys.pre == "default" else "give"
         raise InputError(
@@ -114,7 +134,7 @@ def _roles(keys: _Keys, values: dict[str, Any]) -> dict[str, int]:
     defaults = {}
     if keys.model == "llama":
         defaults = _SENTENCE_PIECE_IDS
-    elif keys.token_type[_FALCON_END : _FALCON_END + 1] == [Kind.CONTROL]:
+    elif keys.model == "gpt2" and keys.token_type[_FALCON_END : _FALCON_END + 1] == [Kind.CONTROL]:
         # llama.cpp assumes Falcon's id, which in most other vocabularies is a comma.
         defaults = {"bos": _FALCON_END, "eos": _FALCON_END}
     return {
@@ -155,9 +175,15 @@ def _tokenizer(vocabulary: Vocabulary, keys: _Keys, architecture: str) -> Tokeni
         tokenizer = sentence_piece(vocabulary, keys.scores or [0.0] * len(keys.tokens))
         mark_spaces(tokenizer, space_first=keys.add_space_prefix)
         return tokenizer
+    if keys.model == "gemma4":
+        tokenizer = character_level(vocabulary, keys.merges)
+        mark_spaces(tokenizer, space_first=False)
+        return tokenizer
     splitting = splitting_of(keys.pre, architecture)
     if keys.nfc is not None:
         splitting = replace(splitting, composed=keys.nfc)
+    if keys.pre == "kimi-k2" and not keys.merges:  # its own tokenizer has no list of them either
+        return ranked_byte_level(vocabulary, splitting)
     return byte_level(vocabulary, keys.merges, splitting)
 
 
@@ -176,6 +202,11 @@ def _chat_template(values: dict[str, Any], first: str | None) -> str | None:
     return template
 
 
+def _sampling(header: dict[str, Any]) -> Sampling:
+    stated = {key: header.get(f"general.sampling.{key}") for key in ("top_k", "top_p", "min_p")}
+    return recommended_sampling(stated | {"temperature": header.get("general.sampling.temp")})
+
+
 def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
     """Returns the vocabulary's size, the path of a tokenizer.json, and the text config."""
     values = {
@@ -183,7 +214,8 @@ def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
         for key, value in header.items()
         if key.startswith("tokenizer.")
     }
-    keys = validate(_Keys, values, "tokenizer")
+    architecture = str(header.get("general.architecture"))
+    keys = _corrected(validate(_Keys, values, "tokenizer"), architecture)
     _check(keys)
     roles = _roles(keys, values)
     variables = {name: keys.tokens[roles[r]] for r, name in _VARIABLES.items() if r in roles}
@@ -193,10 +225,15 @@ def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
     named_stops = stops_by_name(set(keys.tokens), except_roles=roles)
     stops = {keys.tokens.index(token) for token in named_stops}
     stops |= {roles[role] for role in _STOP_ROLES if role in roles}
+    stops |= {index for index in keys.eos_token_ids if 0 <= index < len(keys.tokens)}
 
     vocabulary = Vocabulary(keys.tokens, _kinds(keys, named_stops))
-    tokenizer = _tokenizer(vocabulary, keys, str(header.get("general.architecture")))
+    tokenizer = _tokenizer(vocabulary, keys, architecture)
     tokenizer.add_tokens(_added_tokens(vocabulary, keys, str(header.get("general.name", ""))))
     surround_documents(tokenizer, first, last)
-    text = TextConfig(tuple(sorted(stops)), _chat_template(values, first), variables)
-    return len(keys.tokens), save(tokenizer), text
+    template = _chat_template(values, first)
+    text = TextConfig(tuple(sorted(stops)), template, variables, _sampling(header))
+    path = save(tokenizer)
+    del tokenizer
+    lib.pt_os_trim()  # or a large vocabulary leaves over 100 MiB in a process that goes on to pack
+    return len(keys.tokens), path, text

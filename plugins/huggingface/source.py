@@ -13,7 +13,7 @@ from pinfer_tune.system.files import read_json, user_path
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ADAPTER, _HADAMARD = "adapter_config.json", "hadamard_packing.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 # A file is not needed where tokenizer_config.json has one of these keys in its place.
 _REPLACING_KEYS = {
     "chat_template.jinja": ("chat_template",),

@@ -1,4 +1,4 @@
-"""A checkpoint's stop tokens and chat template, and the tokenizer that goes with them."""
+"""A checkpoint's stop tokens, chat template and sampling, and the tokenizer that goes with them."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from pinfer_tune.plugins.huggingface.config import family_of
 from pinfer_tune.plugins.huggingface.source import Source
 from pinfer_tune.plugins.huggingface.tokenizer import (
     SENTENCE_PIECE,
+    TIKTOKEN,
     WHOLE_TOKENIZER,
     CheckpointTokenizer,
     read_tokenizer,
@@ -17,6 +18,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from pinfer_tune.hooks.family import Family
 from pinfer_tune.model.checkpoint import TextConfig
+from pinfer_tune.model.sampling import Sampling, recommended_sampling
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.stop_tokens import stops_by_name
 from pinfer_tune.system.errors import InputError
@@ -76,8 +78,9 @@ def declared_text(source: Source) -> dict[str, Any]:
 
 def tokenizer_files(source: Source, family: Family) -> list[Path]:
     """The files that the tokenizer is built from."""
-    if path := source.find(WHOLE_TOKENIZER) or source.find(SENTENCE_PIECE):
-        return [path]
+    for name in (WHOLE_TOKENIZER, SENTENCE_PIECE, TIKTOKEN):
+        if path := source.find(name):
+            return [path]
     if family.tokenizer_class == "GPT2Tokenizer":  # these two do not say how words are split
         return [source.file("vocab.json"), source.file("merges.txt")]
     raise InputError(f"{source.name} has no {WHOLE_TOKENIZER} or {SENTENCE_PIECE}")
@@ -96,17 +99,28 @@ def _read_generation(source: Source, file: str) -> _Generation:
     return generation
 
 
+def _sampling(source: Source) -> Sampling:
+    """transformers uses none of the values in a file that turns sampling off."""
+    given = optional_json(source, "generation_config.json")
+    return Sampling() if given.get("do_sample") is False else recommended_sampling(given)
+
+
+def _stated_stops(source: Source, part: dict[str, Any]) -> list[int]:
+    given = validate(_Stops, part, source.name).eos_token_id
+    return [given] if isinstance(given, int) else list(given or ())
+
+
 def _stop_tokens(source: Source, config: dict[str, Any], read: CheckpointTokenizer) -> list[int]:
     # Older checkpoints keep these settings in config.json, which transformers then reads.
     file = "generation_config.json" if source.find("generation_config.json") else "config.json"
     generation, tokenizer = _read_generation(source, file), read.tokenizer
-    # The two are not joined: config.json often keeps an id from another model's vocabulary.
-    given = generation.eos_token_id
-    if given is None or given == []:
-        given = validate(_Stops, config, source.name).eos_token_id
-    stops = [given] if isinstance(given, int) else list(given or ())
+    inner = config.get("text_config")  # a multimodal model's language model
+    configs = [config, inner] if isinstance(inner, dict) else [config]
+    # These are not joined: config.json often keeps an id from another model's vocabulary.
+    stated = (_stated_stops(source, part) for part in (generation.model_dump(), *configs))
+    stops = next(filter(None, stated), [])
     by_id = tokenizer.get_added_tokens_decoder()
-    if not stops and "eos_token_id" not in config:
+    if not stops and "eos_token_id" not in configs[-1]:
         usual = family_of(config).stop_token
         stops = [i for i in by_id if i == usual]  # in another vocabulary, that id is a word
 
@@ -153,7 +167,8 @@ def read_text_parts(
     read = read_tokenizer(files, settings, model.transformer.vocab)
     stops = _stop_tokens(source, config, read)
     _make_special(read.tokenizer, stops)
-    path, text = read.file(), TextConfig(tuple(stops), _chat_template(source), read.special_tokens)
+    text = TextConfig(tuple(stops), _chat_template(source), read.special_tokens, _sampling(source))
+    path = read.file()
     del read
     lib.pt_os_trim()  # or a large vocabulary leaves about 90 MiB in a process that goes on to pack
     return path, text

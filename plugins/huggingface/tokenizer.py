@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfer_tune.plugins.huggingface.sentence_piece import read_sentence_piece
+from pinfer_tune.plugins.huggingface.tiktoken_file import read_tiktoken
 from pinfer_tune.plugins.huggingface.tokenizer_settings import Settings, Token
 from tokenizers import Tokenizer, pre_tokenizers
 
@@ -21,7 +22,7 @@ from pinfer_tune.model.vocabulary import (
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, read_text, validate
 
-WHOLE_TOKENIZER, SENTENCE_PIECE = "tokenizer.json", "tokenizer.model"
+WHOLE_TOKENIZER, SENTENCE_PIECE, TIKTOKEN = "tokenizer.json", "tokenizer.model", "tiktoken.model"
 
 _OPT_TOKENS = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>"}
 
@@ -44,7 +45,12 @@ class CheckpointTokenizer:
 
 def _changeable_parts(tokenizer: Tokenizer) -> object:
     """The parts of a tokenizer that other files can change, without its large vocabulary."""
-    steps = (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder)
+    steps = (
+        tokenizer.normalizer,
+        tokenizer.pre_tokenizer,
+        tokenizer.post_processor,
+        tokenizer.decoder,
+    )
     added = {i: token.__getstate__() for i, token in tokenizer.get_added_tokens_decoder().items()}
     return [step.__getstate__() for step in steps if step is not None], added
 
@@ -125,6 +131,15 @@ def _surround(tokenizer: Tokenizer, settings: Settings, special: dict[str, str])
     surround_documents(tokenizer, first, last)
 
 
+def _lacks_gemmas_bos(tokenizer: Tokenizer, settings: Settings) -> bool:
+    """A tokenizer.json of Gemma 4's may leave it to the chat template, but all text needs it."""
+    return (
+        settings.tokenizer_class == "GemmaTokenizer"
+        and tokenizer.token_to_id("<bos>") is not None
+        and not tokenizer.num_special_tokens_to_add(is_pair=False)
+    )
+
+
 def read_tokenizer(files: list[Path], settings: Settings, vocab: int) -> CheckpointTokenizer:
     """`vocab` is the number of tokens that the model has rows for."""
     path, source_parts = files[0], None
@@ -136,6 +151,8 @@ def read_tokenizer(files: list[Path], settings: Settings, vocab: int) -> Checkpo
             mark_spaces_by_scheme(tokenizer, settings.prepend_scheme)
     elif path.name == SENTENCE_PIECE:
         tokenizer, assumed = read_sentence_piece(path, settings)
+    elif path.name == TIKTOKEN:
+        tokenizer, assumed = read_tiktoken(path, settings, vocab)
     else:
         tokenizer, assumed = _read_opt(*files), _OPT_TOKENS
     _set_byte_level_prefix(tokenizer, settings)
@@ -145,6 +162,9 @@ def read_tokenizer(files: list[Path], settings: Settings, vocab: int) -> Checkpo
     _add_numbered(tokenizer, settings, {token.content for token in special}, path)
     _add_special(tokenizer, special, vocab)
     variables = {name: token.content for name, token in named.items()}
-    if path.name != WHOLE_TOKENIZER:  # that file says for itself how a document begins and ends
+    # A tokenizer.json says for itself how a document begins and ends, and Kimi adds nothing.
+    if path.name not in (WHOLE_TOKENIZER, TIKTOKEN):
         _surround(tokenizer, settings, variables)
+    elif _lacks_gemmas_bos(tokenizer, settings):
+        surround_documents(tokenizer, "<bos>", None)
     return CheckpointTokenizer(tokenizer, variables, path, source_parts)

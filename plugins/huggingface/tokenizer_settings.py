@@ -18,6 +18,8 @@ _STANDARD_NAMES = (
 _END = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GPT_2_TOKENS = {"bos_token": _END, "eos_token": _END, "unk_token": _END}
+_QWEN_TOKENS = {"eos_token": _END, "unk_token": _END, "pad_token": _END}
+_BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 _CLASS_TOKENS = {
     "LlamaTokenizer": _LLAMA_TOKENS,
     "CodeLlamaTokenizer": _LLAMA_TOKENS,
@@ -26,7 +28,8 @@ _CLASS_TOKENS = {
     },
     "GPT2Tokenizer": _GPT_2_TOKENS,
     "GPTNeoXTokenizer": _GPT_2_TOKENS | {"pad_token": "<|padding|>"},
-    "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    "Qwen2Tokenizer": _QWEN_TOKENS,
+    "Qwen3_5Tokenizer": _QWEN_TOKENS,
 }
 
 
@@ -88,7 +91,7 @@ class Settings:
     @property
     def byte_level_prefix(self) -> bool | None:
         """Whether a byte-level class puts a space before text. None leaves that to the file."""
-        if self.tokenizer_class in ("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"):
+        if self.tokenizer_class in _BYTE_LEVEL_CLASSES:
             return bool(self.options.add_prefix_space)
         return None
 

@@ -45,6 +45,10 @@ def numbered(first, **matching):
             | {"bos_token": None, "eos_token": "<end>", "unk_token": "<end>"}
         },
         {"tokenizer_config": LLAMA | {"eos_token": "<end>"}},
+        {
+            "tokenizer_config": {"tokenizer_class": "Qwen3_5Tokenizer"},
+            "added_tokens": {"<|endoftext|>": 257},
+        },
     ],
     ids=str,
 )

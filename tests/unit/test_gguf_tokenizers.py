@@ -3,8 +3,10 @@
 import gguf
 import pytest
 from gguf_files import convert, with_keys
+from pinfer_tune.plugins.gguf.text import read_text_parts
 from support import make_checkpoint
 from tokenizer_files import LINES, PIECES, read, trained_sentence_piece
+from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pinfer_tune.model.chat.template import ChatTemplate
@@ -178,3 +180,65 @@ def test_granite_splits_words_as_its_checkpoint_does(tmp_path, architecture, tok
     model = make_checkpoint(tmp_path, vocab_size=len(WORDS), num_hidden_layers=1)
     ours = read(convert(model, edit=with_keys(keys), architecture=architecture))[0]
     assert ours.encode(" 1 2").tokens == tokens.split()
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("gpt-4o minimax-m2", "It's| Mac|Book|Pro| |123|4|.\n/|x| a世界|,ok"),
+        ("kimi-k2", "It's| Mac|Book|Pro| |123|4|.\n|/x| a|世界|,ok"),
+        ("deepseek-v3", "It|'s| MacBookPro| |123|4|.\n|/x| a|世界|,ok"),
+    ],
+)
+def test_each_family_cuts_words_in_its_own_places(read_keys, names, words):
+    text = words.replace("|", "")
+    for name in names.split():
+        cut = read_keys(byte_level(pre=name))[0].pre_tokenizer.pre_tokenize_str(text)
+        assert "|".join(text[start:end] for _, (start, end) in cut) == words
+
+
+def test_kimis_tokens_are_joined_by_their_ids_where_it_lists_no_merges(read_keys):
+    ours = read_keys(byte_level(pre="kimi-k2", merges=None))[0]
+    assert ours.encode("124").tokens == ["12", "4"]
+
+
+def test_ollamas_gpt_oss_is_split_as_the_original_is():
+    keys = byte_level(pre="default", eos_token_ids=[BOS, 10**6])
+    header = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    _, path, text = read_text_parts(header | {"general.architecture": "gptoss"})
+    assert Tokenizer.from_file(str(path)).encode("1234oW").tokens == ["123", "4", "o", "W"]
+    assert text.stop_tokens == (BOS, EOS)
+
+
+def test_glm_stops_where_it_opens_another_turn(read_keys):
+    markers = ["<|user|>", "<|observation|>", "<|assistant|>"]
+    assert read_keys(byte_level(*markers, "[gMASK]"))[1].stop_tokens == (EOS, MORE, MORE + 1)
+    assert read_keys(byte_level(*markers))[1].stop_tokens == (EOS,)
+
+
+def gemma_4(**keys):
+    controls = ["<eos>", "<bos>", "<turn|>", "<|tool_response>"]
+    words = ["</s>", "a", "b", "▁", "\n", "ab", "▁a", "\n\n"]
+    return {
+        "model": "gemma4",
+        "tokens": [*controls, "<0xC3>", "<0xA9>", *words],
+        "token_type": [CONTROL] * 4 + [BYTE] * 2 + [NORMAL] * len(words),
+        "merges": ["▁ a", "a b", "\n \n"],  # not in the order of their ids
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "add_bos_token": False,
+    } | keys
+
+
+@pytest.mark.parametrize("names", [{}, {"model": "llama", "pre": "gemma4"}], ids=["own", "Ollama"])
+def test_gemma_4_joins_characters_by_its_merges_and_always_begins_with_bos(read_keys, names):
+    ours, text = read_keys(gemma_4(**names))
+    found = ours.encode("ab ab\n\né<turn|>a")
+    assert " ".join(found.tokens) == "<bos> ab ▁a b \n\n <0xC3> <0xA9> <turn|> a"
+    assert ours.decode(found.ids[2:]) == " ab\n\néa"
+    assert text.stop_tokens == (0, 2, 3)
+
+
+def test_gemma_4_without_merges_is_refused(read_keys):
+    with pytest.raises(InputError, match=r"lacks tokenizer\.ggml\.merges"):
+        read_keys(gemma_4(merges=None))

@@ -237,3 +237,16 @@ def test_an_omitted_eos_token_id_is_the_familys_usual_one(tmp_path):
     del config["eos_token_id"]
     write_json(tmp_path, config=config, tokenizer_config={"eos_token": None})
     assert read(tmp_path)[1].stop_tokens == (2,)
+
+
+@pytest.mark.parametrize(("outer", "expected"), [(None, (5, END)), ([6, 7], (6, 7, END))])
+def test_a_multimodal_config_gives_its_own_stop_tokens_or_its_text_models(model, outer, expected):
+    edit_config(model, eos_token_id=outer, text_config={"eos_token_id": 5})
+    assert read(model)[1].stop_tokens == expected
+
+
+@pytest.mark.parametrize(("name", "first"), [("GemmaTokenizer", [END + 1]), ("Other", [])])
+def test_gemmas_text_begins_with_bos_even_if_its_tokenizer_json_adds_none(model, name, first):
+    add_tokens(model, "<bos>")
+    write_json(model, tokenizer_config={"tokenizer_class": name})
+    assert read(model)[0].encode("").ids == first
