@@ -37,7 +37,7 @@ typedef struct {
     int8_t values[PT_BLOCK];
     float scale;
     int32_t offset; /* -pt_level_bias(type) * sum(values) */
-    float sums[2];  /* scale * sum(values), of each half: for the K-quants */
+    float sums[2];  /* scale * sum(values) of each half, for the K-quants; in q6_k, times -32 */
 } pt_block;
 
 /* 256 quantised inputs of a row product: 8 blocks, interleaved as the weights are. */
@@ -66,7 +66,9 @@ static inline size_t pt_block_bytes(pt_type type) { return PT_PANEL * (size_t)pt
 static inline bool pt_is_k(pt_type type) { return pt_block_cols(type) == PT_GROUP; }
 
 /* The dot products want weights without a sign, so a kernel may take each as its value plus this. */
-static inline int32_t pt_level_bias(pt_type type) { return type == PT_Q8_0 ? 128 : type == PT_MXFP4 ? 12 : 8; }
+static inline int32_t pt_level_bias(pt_type type) {
+    return type == PT_Q8_0 ? 128 : type == PT_MXFP4 ? 12 : type == PT_Q4_0 ? 8 : 0;
+}
 
 static inline size_t pt_panel_bytes(pt_type type, size_t cols) {
     return (cols + pt_block_cols(type) - 1) / pt_block_cols(type) * pt_block_bytes(type);
@@ -97,7 +99,8 @@ typedef struct {
 typedef struct {
     const char *name;
 
-    /* Turns `cols` floats into the input of a panel product: blocks, or floats for f16. */
+    /* Turns `cols` floats into the input of a panel product: blocks, or floats for f16. It suits
+     * weights of that type only. */
     void (*prepare)(pt_type type, const float *x, size_t cols, void *input);
     /* outputs[t][first_row...] = panels x inputs[t]. Each value is summed in column order,
      * whatever the number of panels or inputs. f16 takes any number of columns. */
@@ -148,5 +151,6 @@ typedef struct {
 const pt_kernels *pt_isa(size_t index);
 
 extern const pt_kernels pt_kernels_portable, pt_kernels_avx2, pt_kernels_neon, pt_kernels_neon_dot;
+extern pt_kernels pt_kernels_avx512; /* filled in as the module loads */
 
 #endif

@@ -35,15 +35,23 @@ INLINE void add_to(double *sums, vf x) {
 
 INLINE vu widen_bytes(const uint8_t *bytes) { return (vu){bytes[0], bytes[1], bytes[2], bytes[3]}; }
 
-INLINE vi look_up(const uint8_t table[16], vu indices) {
-    uint8_t bytes[sizeof indices];
-    memcpy(bytes, &indices, sizeof bytes);
-    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
-    return load_ints(bytes);
-}
-
 typedef int16_t pairs __attribute__((vector_size(LANES * 4)));
 typedef uint16_t unsigned_pairs __attribute__((vector_size(LANES * 4)));
+
+typedef int8_t octets __attribute__((vector_size(LANES * 4)));
+
+/* Not every processor can shuffle bytes, so this adds a ramp wherever the table's slope changes.
+ * The table is a constant, and the ramps of its straight parts vanish. Carries between the two
+ * bytes of a pair cancel, since both end within 0..255. */
+INLINE vi look_up(const uint8_t table[16], vu indices) {
+    unsigned_pairs sum = (uint16_t)(0x101 * table[0]) + (unsigned_pairs){0};
+    UNROLL for (int i = 0; i < 15; i++) {
+        const int bend = table[i + 1] - table[i] - (i ? table[i] - table[i - 1] : 0);
+        const octets past = (octets)indices - (int8_t)i;
+        sum += (unsigned_pairs)(i ? past & (past > 0) : past) * (uint16_t)bend;
+    }
+    return (vi)sum;
+}
 
 INLINE pairs low_bytes(vi x) { return (pairs)((unsigned_pairs)x << 8) >> 8; }
 

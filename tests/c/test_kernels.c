@@ -39,7 +39,43 @@ static void check_every_mxfp4_exponent(pt_cpu *cpu) {
     free(data), free(scratch);
 }
 
+/* All panels and tokens in one call must give the bits of one panel and one token at a time. The
+ * counts leave some over from every group that a kernel takes at once. */
+static void check_same_bits(const pt_kernels *kernels, pt_type type, size_t cols) {
+    enum { PANELS = 9, ROWS = PANELS * PT_PANEL, TOKENS = 71 };
+    const size_t stride = pt_panel_bytes(type, cols);
+    const bool tiled = type != PT_Q2 && cols <= PT_GROUP;
+    uint8_t *panels = random_weights(type, PANELS * stride);
+    float *x = random_floats(TOKENS * cols), *outputs[TOKENS];
+    double *sums[TOKENS];
+    void *inputs[TOKENS];
+    for (size_t t = 0; t < TOKENS; t++) {
+        kernels->prepare(type, x + t * cols, cols, inputs[t] = malloc(pt_input_bytes(cols)));
+        outputs[t] = malloc(ROWS * sizeof(float));
+        sums[t] = calloc(ROWS, sizeof(double));
+    }
+    const void *const *prepared = (const void *const *)inputs;
+    kernels->product(type, panels, stride, PANELS, cols, prepared, TOKENS, outputs, 0);
+    if (tiled) kernels->accumulate(type, panels, PANELS, cols, prepared, TOKENS, sums);
+    for (size_t t = 0; t < TOKENS; t++) {
+        for (size_t p = 0; p < PANELS; p++) {
+            float output[PT_PANEL];
+            double sum[PT_PANEL] = {0};
+            kernels->product(type, panels + p * stride, stride, 1, cols, prepared + t, 1, (float *[]){output}, 0);
+            if (tiled) kernels->accumulate(type, panels + p * stride, 1, cols, prepared + t, 1, (double *[]){sum});
+            CHECK(!memcmp(output, outputs[t] + p * PT_PANEL, sizeof output));
+            CHECK(!memcmp(sum, sums[t] + p * PT_PANEL, sizeof sum));
+        }
+        free(inputs[t]), free(outputs[t]), free(sums[t]);
+    }
+    free(panels), free(x);
+}
+
 void test_product(size_t isa) {
+    for (pt_type type = PT_F16; type <= PT_MXFP4; type++) {
+        check_same_bits(pt_isa(isa), type, pt_is_k(type) ? 2 * PT_GROUP : PT_BLOCK);
+        check_same_bits(pt_isa(isa), type, PT_GROUP);
+    }
     pt_cpu *cpu = pt_cpu_create(3, isa);
     check_every_mxfp4_exponent(cpu);
     for (pt_type type = PT_F16; type <= PT_MXFP4; type++)

@@ -87,7 +87,7 @@ static void quantise(pt_type type, const float *x, size_t first, size_t cols, pt
     for (int i = 0; i < PT_BLOCK; i++) block->values[i] = (int8_t)rounded[i];
     UNROLL for (int half = 0; half < 2; half++) {
         for (int i = 0; i < PT_BLOCK / 2; i++) sums[half] += block->values[PT_BLOCK / 2 * half + i];
-        block->sums[half] = scale * (float)sums[half];
+        block->sums[half] = scale * (float)sums[half] * (type == PT_Q6_K ? -32 : 1);
     }
     block->scale = scale;
     block->offset = -pt_level_bias(type) * (sums[0] + sums[1]);

@@ -8,7 +8,7 @@ INLINE vf k_add_part(const pt_type type, const vi levels[8], const vf factors[2]
     if (type == PT_Q6_K) {
         UNROLL for (int j = 0; j < 8; j += 4) {
             const vi dot = dot_small(levels + j, x + j, 2) + dot_small(levels + j + 2, x + j + 2, 2);
-            const vf offset = splat(-32 * input->sums[j / 4]);
+            const vf offset = splat(input->sums[j / 4]);
             term = fused(factors[j / 4], fused(to_float(dot), splat(input->scale), offset), term);
         }
         return sum + term;

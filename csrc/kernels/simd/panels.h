@@ -109,10 +109,6 @@ static void product(pt_type type, const uint8_t *panels, size_t stride, size_t p
     FOR_TYPE(type, product_of, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
 }
 
-/* (x + GRID) - GRID is a multiple of 2^-33. Doubles add such terms without rounding while the sum
- * stays below 2^20, so neither the order of clusters nor their split among threads matters. */
-#define GRID 0x1.8p-9f
-
 INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, const uint8_t *panels,
                             size_t panel_count, const void *const *inputs, double *const *sums) {
     /* Private copies, which the compiler knows that the stores below leave alone. */

@@ -12,7 +12,9 @@
  *   vi  look_up(const uint8_t table[16], vu indices)   table[i] for each byte i, which is below 16
  *   vi  dot_q8(const vi w[8], const vi x[8])   per lane, 32 bytes of -128..127 by 32 of -127..127
  *   vi  dot_small(const vi *w, const vi *x, int count)
- *                                        the same for `count` vectors of weights below 128 / count */
+ *                                        the same for `count` vectors of weights below 128 / count
+ *
+ * avx512.c has 16 lanes and products of its own, and takes only this file and unpack.h. */
 #include <math.h>
 #include <string.h>
 
@@ -37,6 +39,10 @@ typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
 
 /* Weights are fetched this far ahead of their use. */
 #define PREFETCH_BYTES 1536
+
+/* (x + GRID) - GRID is a multiple of 2^-33. Doubles add such terms without rounding while the sum
+ * stays below 2^20, so neither the order of clusters nor their split among threads matters. */
+#define GRID 0x1.8p-9f
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 
