@@ -2,7 +2,8 @@
 
 import torch
 import transformers
-from support import write_tokenizer
+from safetensors.torch import load_file, save_file
+from support import edit_config, write_tokenizer
 
 SMALL = {
     "vocab_size": 259,
@@ -85,7 +86,8 @@ FAMILIES = {
     "gpt-oss": (
         "gpt_oss",
         {"head_dim": 16, "intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2}
-        | {"num_hidden_layers": 2, "sliding_window": 11, "rope_parameters": YARN}
+        | {"num_hidden_layers": 2, "sliding_window": 11}
+        | {"rope_parameters": YARN | {"truncate": True}}  # llama.cpp always truncates
         | LONG,
     ),
     "gemma4": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
@@ -160,11 +162,31 @@ def config_of(kind, changes):
     return transformers.AutoConfig.for_model(kind, **SMALL | changes)
 
 
+def _add_draft_head(folder, config):
+    """As the real checkpoints have one: a further layer, and what joins it to the others."""
+    tensors, hidden = load_file(folder / "model.safetensors"), config.hidden_size
+    if config.model_type.startswith("qwen"):
+        layer, ends = "mtp.layers.0.", "mtp."
+        joint, norms = "fc", ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        edit_config(folder, mtp_num_hidden_layers=1)
+    else:
+        layer = ends = f"model.layers.{config.num_hidden_layers}."
+        joint, norms = "eh_proj", ("shared_head.norm", "enorm", "hnorm")
+        edit_config(folder, num_nextn_predict_layers=1)
+    source = "model.layers.1."
+    tensors |= {k.replace(source, layer): v.clone() for k, v in tensors.items() if source in k}
+    tensors[f"{ends}{joint}.weight"] = torch.ones(hidden, 2 * hidden)
+    tensors |= {f"{ends}{norm}.weight": torch.ones(hidden) for norm in norms}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def save_random(folder, kind, changes):
     """Returns the model, in float32 with values that f16 holds exactly."""
     model = randomised(transformers.AutoModelForCausalLM.from_config(config_of(kind, changes)))
     model.save_pretrained(folder)
     write_tokenizer(folder)
+    if kind.startswith(("qwen3", "glm", "deepseek")):
+        _add_draft_head(folder, model.config)
     return model
 
 

@@ -154,5 +154,6 @@ FAMILIES = [
         _GLM,
         gguf="deepseek2",
         translate=lambda config: {**config, "first_k_dense_replace": 1},
+        tokenizer_class_is_fixed=True,
     ),
 ]

@@ -47,6 +47,7 @@ FAMILIES = [
         ),
         renamed=mixture.RENAMED,
         only=mixture.ONLY,
+        tokenizer_class_is_fixed=True,
         stop_token=None,
     )
 ]

@@ -50,6 +50,7 @@ FAMILIES = [
             "up": "{ffn}.{expert}w3",
             "down": "{ffn}.{expert}w2",
         },
+        tokenizer_class_is_fixed=True,
         stop_token=200020,
     )
 ]

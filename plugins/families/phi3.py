@@ -51,6 +51,7 @@ FAMILIES = [
             ignores_windows=True,
         ),
         translate=_translate,
+        tokenizer_class_is_fixed=True,
         stop_token=32000,
     )
 ]

@@ -129,6 +129,7 @@ hybrid_family = partial(
     activations={"silu": "silu", "swish": "silu"},  # the convolution has it too
     added_to_norms=1,
     tokenizer_class="Qwen3_5Tokenizer",
+    tokenizer_class_is_fixed=True,
     stop_token=None,
 )
 
@@ -155,5 +156,6 @@ FAMILIES = [
         ),
         renamed=MIXTURE_NAMES | {"dense_size": "intermediate_size"},
         tokenizer_class="Qwen2Tokenizer",
+        tokenizer_class_is_fixed=False,
     ),
 ]

@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-from pinfer_tune.engine.mixers.attention import NumpyAttention
 
+from pinfer_tune.engine.mixers.attention import NumpyAttention
 from pinfer_tune.engine.numpy_blocks import Blocks
 from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.blocks import PANEL

@@ -72,7 +72,7 @@ def test_a_store_follows_the_weights_and_not_their_path(tmp_path):
     ("edit", "cause"),
     [
         (lambda m: m["architecture"].update(hidden=999), "do not fit its architecture"),
-        (lambda m: m["architecture"]["layers"][1]["mixer"].update(frequencies=[1.0]), "rotary"),
+        (lambda m: m["architecture"]["layers"][1]["mixer"].update(frequencies=[1.0] * 7), "rotary"),
         (lambda m: m["architecture"]["layers"][2]["ffn"].update(top_k=9), "experts"),
         (lambda m: m["architecture"]["layers"][0]["mixer"].update(window=-1), "window"),
         (lambda m: m["architecture"]["layers"][0].update(mixer=None), "mixer"),

@@ -59,7 +59,8 @@ class NumpyDeltaNet(_RecurrentState, NumpyMixer):
         inputs = np.vstack([history, x])
         history[:] = inputs[len(x) :]
         terms = (taps * inputs[age : age + len(x)] for age, taps in enumerate(weights))
-        return activate("silu", sum(terms, np.zeros_like(x)))
+        total: Floats = sum(terms, np.zeros_like(x))
+        return activate("silu", total)
 
     def _key_heads(self, x: Floats) -> Floats:
         """[tokens, value_heads, key_dim], each of length 1."""
