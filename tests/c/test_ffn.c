@@ -47,6 +47,16 @@ static double weight(const layer *l, size_t neuron, size_t part, size_t index) {
                                   : panel_weight(l->shape.down_type, data, l->step, index, neuron % l->step);
 }
 
+static double activated_gate(pt_activation activation, double x) {
+    if (activation == PT_CLAMPED_SWIGLU) return fmin(x, 7) / (1 + exp(-1.702 * fmin(x, 7)));
+    return activation == PT_SILU ? x / (1 + exp(-x)) : fmax(x, 0);
+}
+
+static double activated_up(pt_activation activation, double x) {
+    if (activation == PT_CLAMPED_SWIGLU) return fmax(fmin(x, 7), -7) + 1;
+    return activation == PT_DRELU ? fmax(x, 0) : x;
+}
+
 static void check_activations(const layer *l, const pt_task *task, size_t token) {
     const size_t hidden = l->shape.hidden;
     double input[RAGGED], found[NEURONS], expected[NEURONS] = {0};
@@ -55,11 +65,11 @@ static void check_activations(const layer *l, const pt_task *task, size_t token)
         found[n] = task->activations[token * NEURONS + n];
         const double scale = task->scales[token * EXPERTS + n / WIDTH];
         if (scale == 0 || (task->mask && !task->mask[token * NEURONS + n])) continue;
-        double dots[2] = {task->biases ? task->biases[n] : 0, !l->shape.gated};
+        double dots[2] = {task->biases ? task->biases[n] : 0, task->up_biases ? task->up_biases[n] : !l->shape.gated};
         for (size_t part = 0; part <= l->shape.gated; part++)
             for (size_t i = 0; i < hidden; i++) dots[part] += weight(l, n, part, i) * input[i];
-        const double gate = l->shape.activation == PT_SILU ? dots[0] / (1 + exp(-dots[0])) : fmax(dots[0], 0);
-        const double value = gate * (l->shape.activation == PT_DRELU ? fmax(dots[1], 0) : dots[1]);
+        const double gate = activated_gate(l->shape.activation, dots[0]);
+        const double value = gate * activated_up(l->shape.activation, dots[1]);
         if (task->floors && (fabs(scale * gate) <= task->floors[n] || fabs(scale * value) <= task->floors[NEURONS + n]))
             continue;
         expected[n] = value;
@@ -88,14 +98,18 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
     for (size_t i = 0; i < tokens * NEURONS; i++) mask[i] = random_below(3);
     float *inputs = random_floats(tokens * hidden), *scales = random_floats(tokens * EXPERTS);
     float *activations = calloc(tokens * NEURONS, sizeof *activations);
-    float *biases = random_floats(NEURONS), *floors = random_floats(2 * NEURONS);
+    float *biases = random_floats(2 * NEURONS), *floors = random_floats(2 * NEURONS);
+    const bool clamped = shape.activation == PT_CLAMPED_SWIGLU;
+    for (size_t i = 0; clamped && i < 2 * NEURONS; i++) biases[i] *= 10; /* past the limit */
     /* Far from any value, so that rounding decides nothing. */
     for (size_t i = 0; i < 2 * NEURONS; i++) floors[i] = floors[i] > 0.5f ? 1e6f : 0;
     double *found = calloc(tokens * hidden, sizeof *found);
     scales[0] = 0;
     const pt_buffer buffer = {l.records, NEURONS / l.step * l.record_bytes};
-    const pt_task task = {inputs, scales, masked ? mask : NULL, 0, activations, found, &buffer, 1,
-                          shape.gated ? NULL : biases, masked ? floors : NULL};
+    const pt_task task = {.inputs = inputs, .scales = scales, .mask = masked ? mask : NULL,
+                          .activations = activations, .outputs = found, .buffers = &buffer, .buffer_count = 1,
+                          .biases = clamped || !shape.gated ? biases : NULL, .floors = masked ? floors : NULL,
+                          .up_biases = clamped ? biases + NEURONS : NULL};
 
     pt_ffn *ffn = pt_ffn_create(cpu, &shape, tokens);
     for (size_t first = 0, count; first < NEURONS; first += count) {
@@ -120,6 +134,7 @@ static void check_types(pt_cpu *cpu, pt_type type, pt_type down, pt_record recor
     check_layer(cpu, (pt_ffn_shape){type, down, record, PT_SILU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
     check_layer(cpu, (pt_ffn_shape){type, down, record, PT_DRELU, true, hidden, EXPERTS, WIDTH, step}, 5, true);
     check_layer(cpu, (pt_ffn_shape){type, down, record, PT_RELU, false, hidden, EXPERTS, WIDTH, step}, 2, false);
+    check_layer(cpu, (pt_ffn_shape){type, down, record, PT_CLAMPED_SWIGLU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
 }
 
 void test_ffn(size_t isa) {
