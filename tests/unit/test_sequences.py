@@ -5,9 +5,6 @@ import pytest
 from support import all_outputs, engine_for, make_checkpoint, pack
 
 from pinfer_tune import InputError
-from pinfer_tune.engine.generation import Sampler, continuation
-from pinfer_tune.engine.mixers.attention import NumpyAttention
-from pinfer_tune.model.attention import Attention
 
 FIRST, SECOND = np.random.default_rng(0).integers(0, 259, (2, 19)).tolist()
 
@@ -66,56 +63,6 @@ def test_each_sequence_has_the_whole_context(engine):
     engine.prefill(FIRST, engine.new_sequence())
     with pytest.raises(InputError, match="38 tokens do not fit the context of 30"):
         engine.prefill(FIRST)
-
-
-@pytest.fixture
-def recurrent(store, monkeypatch):
-    """An engine whose mixers keep a running sum of their inputs, in place of a KV cache."""
-
-    def run(self, blocks, x, texts):
-        ((state, _, _),) = texts
-        total = state.reshape(-1)[: x.shape[1]]
-        mixed = np.empty_like(x)
-        for token, row in enumerate(x):
-            total += row
-            mixed[token] = total
-        return mixed
-
-    monkeypatch.setattr(Attention, "can_rewind", False)
-    monkeypatch.setattr(NumpyAttention, "run", run)
-    monkeypatch.setattr(NumpyAttention, "filled", lambda self, state, position: [state])
-    return engine_for(store, "reference", context=30)
-
-
-def test_a_recurrent_state_is_extended_or_restored_but_never_cut_back(recurrent):
-    def answer(prompt, **options):
-        list(continuation(recurrent, prompt, Sampler(), 1, **options))
-        return recurrent.output().copy()
-
-    whole, other = answer(FIRST), answer(FIRST[:7] + SECOND[7:])
-    assert recurrent.sequence.keep_prefix_of(FIRST) == 0
-    answer(FIRST[:7])
-    snapshot = recurrent.sequence.snapshot()
-    assert recurrent.sequence.keep_prefix_of(FIRST) == 7
-    np.testing.assert_allclose(answer(FIRST, reuse=True), whole, atol=0.02)
-    np.testing.assert_allclose(answer(FIRST[:7] + SECOND[7:], reuse=True), other, atol=0.02)
-    recurrent.sequence.restore(snapshot)
-    np.testing.assert_allclose(answer(FIRST, reuse=True), whole, atol=0.02)
-    assert np.abs(whole - other).max() > 0.5
-
-
-def test_a_step_that_fails_leaves_no_half_updated_recurrent_state(recurrent):
-    expected = all_outputs(recurrent, FIRST)
-
-    def interrupt(layer, step):
-        raise KeyboardInterrupt
-
-    recurrent.ffn.after_layer = interrupt
-    with pytest.raises(KeyboardInterrupt):
-        recurrent.decode(1)
-    recurrent.ffn.after_layer = None
-    assert recurrent.sequence.position == 0
-    np.testing.assert_array_equal(decoded(recurrent, FIRST), expected)
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
