@@ -69,7 +69,7 @@ def _complaint(spec: EngineSpec) -> str:
     if len(tokens) < 2:
         return ""
     own = _losses(spec, model.activation, tokens)
-    if own.sum() <= _GOOD_LOSS_PER_CHAR * len(text):
+    if model.synthetic or own.sum() <= _GOOD_LOSS_PER_CHAR * len(text):
         return ""
     others = {name: _losses(spec, name, tokens) for name in _NAMES if name != model.activation}
     best = min(others, key=lambda name: others[name].mean())

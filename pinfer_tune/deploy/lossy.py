@@ -13,9 +13,8 @@ import numpy as np
 
 from pinfer_tune.deploy.options import Setup, max_loss
 from pinfer_tune.deploy.prepare import Prepared, pack, profiling_spec, with_trace
-from pinfer_tune.deploy.profiler import calibration_tokens
+from pinfer_tune.deploy.profiler import calibration_tokens, open_with_tokens
 from pinfer_tune.deploy.texts import Texts
-from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.calibration import SCHEMA_VERSION, Calibration, Doubles
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.support import lossy_selector
@@ -49,8 +48,8 @@ def _calibrate(
     store = prepared.store
     try:
         with TemporaryFile(dir=store.folder) as file:
-            engine = open_engine(profiling_spec(prepared))
-            tokens = calibration_tokens(engine, texts)
+            engine, given, _ = open_with_tokens(profiling_spec(prepared), texts)
+            tokens = calibration_tokens(engine, given)
             recording = Recording(store, len(tokens), file)
             recording.fill(engine, tokens, reporter)
             del engine

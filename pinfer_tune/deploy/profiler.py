@@ -81,35 +81,41 @@ class _Tracer:
 
 def _lengthen(engine: Engine, tokens: list[int], seed: int) -> list[int]:
     sampler = Sampler(temperature=1, top_p=0.95, seed=seed)
-    while len(tokens) < _MIN_TOKENS:
+    while engine.store.architecture.transformer and len(tokens) < _MIN_TOKENS:
         tokens += continuation(
             engine, tokens[-(engine.context // 2) :], sampler, _MIN_TOKENS - len(tokens)
         )
     return tokens
 
 
-def _encode(engine: Engine, text: str, limit: int, seed: int) -> list[int]:
-    if not (tokens := engine.store.load_tokenizer().encode(text)[:limit]):
+def _encode(store: Store, texts: Texts) -> tuple[list[int], list[int]]:
+    """The tokens to calibrate on, and those to evaluate on."""
+    if not store.architecture.transformer:
+        recorded = store.architecture.replay_tokens
+        cut = max(recorded // 3, recorded - _MAX_EVALUATION_TOKENS)
+        return list(range(cut)), list(range(cut, recorded))
+    tokenizer = store.load_tokenizer()
+    calibration = tokenizer.encode(texts.calibration)[:MAX_CALIBRATION_TOKENS]
+    evaluation = tokenizer.encode(texts.evaluation)[:_MAX_EVALUATION_TOKENS]
+    if not (calibration and evaluation):
         raise InputError("the model's tokenizer finds no tokens in the text")
-    return _lengthen(engine, tokens, seed)
+    return calibration, evaluation
 
 
-def calibration_tokens(engine: Engine, texts: Texts) -> list[int]:
-    if engine.store.architecture.transformer:
-        return _encode(engine, texts.calibration, MAX_CALIBRATION_TOKENS, seed=1)
-    recorded = engine.store.architecture.replay_tokens
-    return list(range(max(recorded // 3, recorded - _MAX_EVALUATION_TOKENS)))
+def open_with_tokens(
+    spec: EngineSpec, texts: Texts, *, keep_activations: bool = False
+) -> tuple[Engine, list[int], list[int]]:
+    """Tokenises first, since loading a tokenizer beside an engine would pass the memory budget."""
+    calibration, evaluation = _encode(Store.open(spec.store), texts)
+    return open_engine(spec, keep_activations=keep_activations), calibration, evaluation
 
 
-def _evaluation_tokens(engine: Engine, texts: Texts) -> list[int]:
-    return _encode(engine, texts.evaluation, _MAX_EVALUATION_TOKENS, seed=2)
+def calibration_tokens(engine: Engine, tokens: list[int]) -> list[int]:
+    return _lengthen(engine, tokens, seed=1)
 
 
-def _tokens(engine: Engine, texts: Texts) -> tuple[list[int], list[int]]:
-    model, calibration = engine.store.architecture, calibration_tokens(engine, texts)
-    if model.transformer:
-        return calibration, _evaluation_tokens(engine, texts)
-    return calibration, list(range(len(calibration), model.replay_tokens))
+def _evaluation_tokens(engine: Engine, tokens: list[int]) -> list[int]:
+    return _lengthen(engine, tokens, seed=2)
 
 
 def _count(engine: Engine, tokens: list[int], update: Update) -> Counts:
@@ -143,8 +149,9 @@ def _write(engine: Engine, counts: Counts, evaluation: list[int], traced: int, p
 
 def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -> None:
     with reporter.task("Profiling") as update:
-        engine = open_engine(spec, keep_activations=True)
-        calibration, evaluation = _tokens(engine, texts)
+        engine, calibration, evaluation = open_with_tokens(spec, texts, keep_activations=True)
+        calibration = calibration_tokens(engine, calibration)
+        evaluation = _evaluation_tokens(engine, evaluation)
         _write(engine, _count(engine, calibration, update), evaluation, TRACE_TOKENS, path)
 
 
@@ -159,9 +166,9 @@ def reevaluate(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -
     """Writes the profile's counts, with the held-out tokens and trace of other texts."""
     assert spec.profile
     with reporter.task("Tracing the built-in text"):
-        engine = open_engine(spec)
+        engine, _, evaluation = open_with_tokens(spec, texts)
         counts = Profile(spec.profile).original_counts(engine.store)
-        _write(engine, counts, _evaluation_tokens(engine, texts), TRACE_TOKENS, path)
+        _write(engine, counts, _evaluation_tokens(engine, evaluation), TRACE_TOKENS, path)
 
 
 def retrace(spec: EngineSpec, path: Path) -> None:
