@@ -34,10 +34,11 @@ from pinfer_tune.results.out_folder import Subject
 from pinfer_tune.results.tuned import FILE_NAME, Tuned
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.units import format_duration, format_size
+from pinfer_tune.system.units import MIB, format_duration, format_size
 
 if TYPE_CHECKING:
     from pinfer_tune.search.target import Target
+    from pinfer_tune.targets.engine.dry_run import DryRun
     from pinfer_tune.targets.external.target import RuntimeTarget
 
 SCHEMA_VERSION = 1  # of a dry run's JSON
@@ -76,7 +77,13 @@ def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) ->
     if as_json:
         described = {"schema_version": SCHEMA_VERSION, "modelled": True, "search_s": options.time_s}
         output.print_json(described | to_jsonable_python(found))
-        return
+    else:
+        _print_plan(found, options)
+    if found.refusal:
+        raise InputError(found.refusal)
+
+
+def _print_plan(found: "DryRun", options: SearchOptions) -> None:
     modelled = ", ".join(filter(None, ["modelled", found.label]))
     plan, free = found.memory, format_size(found.disk_free_bytes)
     output.print_table(
@@ -84,6 +91,10 @@ def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) ->
             ("model", f"{found.model} at {found.quant}, on {found.backend}"),
             ("memory", f"{format_size(plan.total_bytes)} of {format_size(found.memory_bytes)}"),
             *((f"- {name}", format_size(size)) for name, size in memory_parts(plan).items()),
+            (
+                "least memory",
+                f"{found.least_memory_bytes // MIB} MiB, at a context of {found.context}",
+            ),
             (
                 "disk needed",
                 f"{format_size(found.disk_needed_bytes)} of {free} free in {found.store_folder}",

@@ -140,9 +140,12 @@ class Fitter:
         if params.accelerator:
             self._check_vram(params)
         if not self.fits(params):
-            context = self.memory.context if self.memory.model.transformer else None
-            raise too_small(self.budget_bytes, self.plan(params).total_bytes, context)
+            raise self.too_small(self.plan(params).total_bytes)
         return params
+
+    def too_small(self, needed_bytes: int) -> InputError:
+        context = self.memory.context if self.memory.model.transformer else None
+        return too_small(self.budget_bytes, needed_bytes, context)
 
     def _check_vram(self, params: Params) -> None:
         name, needed = params.accelerator, max(params.vram_size, self.least_vram(params))

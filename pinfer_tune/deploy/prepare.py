@@ -9,7 +9,7 @@ from typing import Any
 
 from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.deploy.activation import check_activation
-from pinfer_tune.deploy.budget import Fitter, too_small
+from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import DEFAULT_CONTEXT, RequestedKnobs, Setup
 from pinfer_tune.deploy.profiler import evaluates_on, make_profile, reevaluate, retrace
 from pinfer_tune.deploy.source import local_files, note_match
@@ -47,6 +47,9 @@ BUILTIN_WORKLOADS = {BUILTIN: 60, "builtin-small": 50}
 _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
 _SEARCH_S = 300
+# For each token of a tokenizer that is not at hand: once it is loaded, and while it loads. Both are
+# a little above what Llama 3's takes, which has more than two merges for each token.
+_TOKEN_BYTES, _LOADING_TOKEN_BYTES = 448, 1536
 
 
 def search_time_s(model: str, asked_s: float | None) -> float:
@@ -177,17 +180,25 @@ def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: 
     )
 
 
-def _check_budget(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) -> None:
+def _footprint(description: Description) -> tuple[int, int]:
+    """As `process_footprint`, with an allowance for a tokenizer that is missing."""
+    held, peak = process_footprint(description.tokenizer)
+    shape = description.architecture.transformer
+    if description.tokenizer or not shape:
+        return held, peak
+    return held + shape.vocab * _TOKEN_BYTES, peak + shape.vocab * _LOADING_TOKEN_BYTES
+
+
+def _least_memory(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) -> int:
+    """The least budget that works. If the budget has that, the backend must support its default."""
     memory = fitter.memory
     if fixed.get("hot_neuron_threshold", 1) < 1:  # what it pins is known only with a profile
         fixed = {**fixed, "hot_neuron_threshold": 0}
     smallest = Fitter(memory, 0, None)
     needed = max(startup_bytes, smallest.plan(smallest.nearest(fixed)).total_bytes)
-    if needed > fitter.budget_bytes:
-        raise too_small(
-            fitter.budget_bytes, needed, memory.context if memory.model.transformer else None
-        )
-    check_support(memory.backend, memory.packing, fitter.default(fixed))
+    if needed <= fitter.budget_bytes:
+        check_support(memory.backend, memory.packing, fitter.default(fixed))
+    return needed
 
 
 def _choose_packing(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
@@ -216,13 +227,12 @@ def _in_frequency_order(unordered: Prepared, reporter: Reporter) -> Store:
     return store
 
 
-def plan_from_headers(
-    name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None
-) -> tuple[Description, Fitter]:
-    """Plans from the model's headers, and refuses what cannot work. It downloads no weights."""
+def plan_memory(
+    name: str, description: Description, setup: Setup, reporter: Reporter
+) -> tuple[Fitter, int]:
+    """Also returns the least budget that works. It refuses all else that cannot work."""
     accelerator, setup = setup.accelerator, setup.on_cpu
     knobs = setup.requested
-    description = registry.reader(name).describe(name)
     model, packing = description.architecture, _choose_packing(description, setup, knobs)
     check_options_apply(setup, model, reporter)
     if accelerator:
@@ -234,13 +244,24 @@ def plan_from_headers(
         verify_backend(backend.name, packing.layouts)
     context = choose_context(model, setup.context, reporter)
 
-    process_bytes, startup_bytes = process_footprint(description.tokenizer)
+    process_bytes, startup_bytes = _footprint(description)
     memory = MemoryModel(packing, backend, context, process_bytes)
     fitter = Fitter(memory, _choose_budget(name, memory, setup.memory_bytes, reporter), None)
-    _check_budget(fitter, knobs.fixed, startup_bytes)
+    return fitter, _least_memory(fitter, knobs.fixed, startup_bytes)
+
+
+def plan_from_headers(
+    name: str, setup: Setup, reporter: Reporter, prompt: Prompt | None = None
+) -> tuple[Description, Fitter]:
+    """Plans from the model's headers, and refuses what cannot work. It downloads no weights."""
+    description = registry.reader(name).describe(name)
+    fitter, least_bytes = plan_memory(name, description, setup, reporter)
+    if least_bytes > fitter.budget_bytes:
+        raise fitter.too_small(least_bytes)
+    model, context = description.architecture, fitter.memory.context
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
         tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)
-        tokenizer.encode_prompt(prompt, context, fitter.budget_bytes - process_bytes)
+        tokenizer.encode_prompt(prompt, context, fitter.budget_bytes - fitter.memory.process_bytes)
     return description, fitter
 
 

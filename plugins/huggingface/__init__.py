@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, Weights
+from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, user_path
 
@@ -30,9 +31,9 @@ class HuggingFaceReader:
         return sorted(path for path in folder.iterdir() if path.is_file())
 
     def describe(self, model: str) -> Description:
-        from pinfer_tune.plugins.huggingface.config import architecture
+        from pinfer_tune.plugins.huggingface.config import architecture, family_of
         from pinfer_tune.plugins.huggingface.source import Source
-        from pinfer_tune.plugins.huggingface.text import read_text_parts
+        from pinfer_tune.plugins.huggingface.text import read_text_parts, tokenizer_files
         from pinfer_tune.plugins.huggingface.weights import has_own_head
 
         source = Source(model)
@@ -44,6 +45,10 @@ class HuggingFaceReader:
         source.refuse_changes_to_weights()
         if shape.transformer and shape.transformer.tied_head and has_own_head(source):
             shape = shape.with_transformer(tied_head=False)
+        try:
+            tokenizer_files(source, family_of(config))
+        except InputError as error:
+            raise MissingTokenizerError(str(error), Description(source.name, shape)) from error
         tokenizer, text = read_text_parts(source, config, shape)
         return Description(source.name, shape, tokenizer, text)
 

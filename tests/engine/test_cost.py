@@ -1,5 +1,6 @@
 """The replay against the engine, the cost model on made-up rates, and the dry run."""
 
+import json
 import random
 from dataclasses import asdict, replace
 
@@ -19,13 +20,15 @@ from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.measure.bandwidth import READ_SIZES
+from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.spec import LayerSpec, ModelSpec
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.units import MIB
+from pinfer_tune.system.units import GIB, MIB
 from pinfer_tune.targets.engine.build import build_target
+from pinfer_tune.targets.engine.dry_run import dry_run
 from pinfer_tune.targets.engine.seeds import Modelled, screen
 
 CASES = {
@@ -155,4 +158,29 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_plans_as_a_real_run(strea
     packed = sum(path.stat().st_size for path in tmp_path.glob("stores/*/*.bin"))
     assert plan["disk_needed_bytes"] == packed
     assert min(plan["tokens_per_s"], plan["packing_s"], plan["profiling_s"]) > 0
-    assert "the minimum is" in refusal("run", headers, "--dry-run", "--memory", "9M")
+
+    short = cli("run", headers, *setup, "--memory", "9M", "--dry-run", "--json", check=False)
+    least = plan["least_memory_bytes"]
+    assert (short.returncode, json.loads(short.stdout)["least_memory_bytes"]) == (2, least)
+    assert f"the minimum is {least // MIB} MiB" in short.stderr
+    deployment(str(model), replace(asked, memory_bytes=least), Reporter())
+    with pytest.raises(InputError, match="too small"):
+        deployment(str(model), replace(asked, memory_bytes=least - MIB), Reporter())
+
+
+def test_a_config_alone_is_planned_in_the_least_memory_and_cannot_run(tmp_path):
+    layers, hidden, vocab = 61, 7168, 163_840
+    config = {"model_type": "mixtral", "num_hidden_layers": layers, "hidden_size": hidden}
+    config |= {"num_attention_heads": 56, "num_key_value_heads": 8, "vocab_size": vocab}
+    config |= {"num_local_experts": 384, "num_experts_per_tok": 8, "intermediate_size": 2048}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = dry_run(str(tmp_path), Setup(memory_bytes=4 * GIB), Objective(), Reporter())
+
+    matrices = hidden * (vocab + layers * 2 * (hidden + 8 * 128)) * 34 / 32  # at q8_0
+    routers, kv_cache = 2 * layers * 384 * hidden, 2 * layers * 2 * 8 * 128 * plan.context
+    assert 0 < plan.least_memory_bytes - (matrices + routers + kv_cache) < 400 * MIB
+    assert plan.memory.total_bytes <= plan.memory_bytes == plan.least_memory_bytes
+    assert f"the minimum is {plan.least_memory_bytes // MIB} MiB" in plan.refusal
+    assert plan.memory.process_bytes > process_footprint(None)[0] + 50 * MIB
+    assert "estimated from the vocabulary's size" in plan.notes[0]
+    assert "has no tokenizer.json" in refusal("generate", tmp_path, "Hello")

@@ -11,16 +11,19 @@ from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
 from pinfer_tune.deploy.options import Setup, max_loss
-from pinfer_tune.deploy.prepare import plan_from_headers, speed_label
+from pinfer_tune.deploy.prepare import plan_memory, speed_label
 from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.engine.profile import TRACE_TOKENS
 from pinfer_tune.engine.trace import Trace
+from pinfer_tune.hooks import registry
 from pinfer_tune.measure.device import nearest_existing_folder
 from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
+from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.model.records import Layout, Neurons
 from pinfer_tune.model.weight_types import WEIGHT_TYPES
 from pinfer_tune.results.objective import Objective
@@ -30,6 +33,7 @@ from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.memo import without_saving
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import turn_if_free
+from pinfer_tune.system.units import MIB, round_up
 from pinfer_tune.targets.engine.space import Space
 
 _SAMPLE_NEURONS = 256
@@ -43,7 +47,9 @@ class DryRun:
     label: str | None
     quant: str
     backend: str
-    memory_bytes: int
+    memory_bytes: int  # the budget; where that is too small, the least that works
+    least_memory_bytes: int
+    refusal: str | None  # why a real run would not start in the budget
     context: int
     params: Params  # the default config
     memory: MemoryPlan
@@ -61,9 +67,8 @@ class DryRun:
 
 def _packing_s(packing: Packing, store_bytes: int) -> float:
     quant = packing.layout.quant
-    quant = (
-        quant if WEIGHT_TYPES[quant].encode else "q8_0"
-    )  # we never make those, but do check them
+    if not WEIGHT_TYPES[quant].encode:  # such blocks are only copied and checked
+        quant = "q8_0"
     layout = Layout(quant, packing.record, "silu", True, packing.model.hidden, 1, _SAMPLE_NEURONS)
     sample, times = Neurons(*noise(3, _SAMPLE_NEURONS, layout.hidden)), []
     for _ in range(3):
@@ -73,10 +78,24 @@ def _packing_s(packing: Packing, store_bytes: int) -> float:
     return _PACKING_PASSES * min(times) * store_bytes / layout.layer_bytes
 
 
+def _describe(name: str) -> tuple[Description, list[str]]:
+    """A plan needs only the model's shapes. Also returns a note if there is no more than those."""
+    try:
+        return registry.reader(name).describe(name), []
+    except MissingTokenizerError as error:
+        note = f"The tokenizer's memory is estimated from the vocabulary's size, since {error}."
+        return error.description, [note]
+
+
 def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
     read_texts(setup.text)
     accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
-    description, fitter = plan_from_headers(name, setup, reporter)
+    description, notes = _describe(name)
+    fitter, least_bytes = plan_memory(name, description, setup, reporter)
+    budget_bytes, refusal = fitter.budget_bytes, None
+    if least_bytes > budget_bytes:
+        budget_bytes, refusal = round_up(least_bytes, MIB), str(fitter.too_small(least_bytes))
+        notes.append("The budget is too small, so this plan is for the least memory.")
     root = catalog.root_of(setup.store_dir)
     memory, packing = fitter.memory, fitter.memory.packing
     model, (counts, trace) = packing.model, typical(packing)
@@ -84,10 +103,11 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     def trace_for(selector: str) -> Trace:
         return dense_trace(packing) if selector == "dense" else trace
 
-    fitter = Fitter(memory, fitter.budget_bytes, counts)
+    fitter = Fitter(memory, budget_bytes, counts)
     fitter = accelerators.add_to_fitter(fitter, name, setup.requested.fixed, trace_for, root)
     space = Space(fitter, setup.requested, prompts=objective.name == "ttft")
-    params, notes = space.default, space.left_out() + accelerators.notes
+    params = space.default
+    notes += space.left_out() + accelerators.notes
 
     cost = CostModel(
         packing, params.selector, device_rates(memory.backend.name, packing.layout, root)
@@ -118,6 +138,8 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         quant=packing.quant,
         backend=params.accelerator or memory.backend.name,
         memory_bytes=fitter.budget_bytes,
+        least_memory_bytes=round_up(least_bytes, MIB),
+        refusal=refusal,
         context=memory.context,
         params=params,
         memory=fitter.plan(params),
