@@ -6,7 +6,6 @@ docs/benchmarks.md has the command and the method. Leave the machine idle while 
 import argparse
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -19,6 +18,7 @@ from typing import Any
 
 import gguf
 from tables import render
+from watching import COMMAND
 
 from pinfer_tune import InputError, Setup, tune
 from pinfer_tune.deploy.load import Deployment, deployment
@@ -29,12 +29,12 @@ from pinfer_tune.measure.paired import rounds
 from pinfer_tune.measure.speed import PROMPT_TOKENS, Passage, measure_fully
 from pinfer_tune.store.store import RECORDS
 from pinfer_tune.system.atomic import atomic_file
+from pinfer_tune.system.errors import RunError
 from pinfer_tune.system.native import PAGE
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, MIB, round_up
 
 HERE = Path(__file__).parent
-COMMAND = [sys.executable, "-P", "-m", "pinfer_tune"]
 CONTEXT, HEADLINE_MIB, HEADLINE_TUNING_S = 512, 512, 180
 LOG = Reporter(enabled=True)
 
@@ -55,24 +55,24 @@ class Peer:
     python: str
     gguf: Path
 
+    def call(self, job: Run) -> Any:
+        job = {"gguf": str(self.gguf), "threads": this_device().cores} | job
+        command = [self.python, str(HERE / "llama_cpp_peer.py")]
+        done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
+        if done.returncode:
+            raise RunError(f"llama.cpp failed:\n{done.stderr[-2000:]}")
+        return json.loads(done.stdout)
+
     def run(self, passage: Passage, variant: Run) -> Run:
         job = {
-            "gguf": str(self.gguf),
             "tokens": passage.tokens,
             "warm_up": passage.warm_up,
             "prompt": [] if variant["rule"] else list(islice(cycle(passage.tokens), PROMPT_TOKENS)),
-            "threads": this_device().cores,
             "context": CONTEXT,
             "batch": PROMPT_TOKENS,
             "ffn_ranges": ffn_ranges(self.gguf),
         }
-        command = [self.python, str(HERE / "llama_cpp_peer.py")]
-        done = subprocess.run(
-            command, input=json.dumps(job | variant), capture_output=True, text=True
-        )
-        if done.returncode:
-            raise SystemExit(f"llama.cpp failed:\n{done.stderr[-2000:]}")
-        return {**json.loads(done.stdout), "variant": variant}
+        return {**self.call(job | variant), "variant": variant}
 
 
 @cache  # reading a GGUF's header takes seconds

@@ -134,31 +134,65 @@ class Peer:
         options.load_mode = (
             llama.LLAMA_LOAD_MODE_MMAP if job["rule"] else llama.LLAMA_LOAD_MODE_NONE
         )
-        model = llama.llama_model_load_from_file(os.fsencode(job["gguf"]), options)
+        self._model = llama.llama_model_load_from_file(os.fsencode(job["gguf"]), options)
+        if not self._model:
+            raise SystemExit(f"cannot load {job['gguf']}")
+        self._vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+        self._context = None
+        self.open_context(job)
+
+    def open_context(self, job: dict[str, Any]) -> None:
+        if self._context:
+            llama.llama_free(self._context)
         settings = llama.llama_context_default_params()
         settings.n_ctx = job["context"]
         settings.n_batch = settings.n_ubatch = job["batch"]
         settings.n_threads = settings.n_threads_batch = job["threads"]
         settings.flash_attn_type = int(job["flash_attention"])
-        self._context = llama.llama_init_from_model(model, settings)
-        self._vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._context = llama.llama_init_from_model(self._model, settings)
+
+    def logits(self) -> NDArray[np.float32]:
+        return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, -1), (self._vocab,))
 
     def step(self, tokens: list[int]) -> float:
         """The seconds to take tokens, and choose the next."""
         ids, started = (llama.llama_token * len(tokens))(*tokens), time.perf_counter()
         if llama.llama_decode(self._context, llama.llama_batch_get_one(ids, len(tokens))):
             raise RuntimeError("llama_decode failed")
-        np.ctypeslib.as_array(
-            llama.llama_get_logits_ith(self._context, -1), (self._vocab,)
-        ).argmax()
+        self.logits().argmax()
         return time.perf_counter() - started
 
     def clear(self) -> None:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
 
 
-def main() -> None:
-    job = json.load(sys.stdin)
+def build() -> str:
+    return f"llama-cpp-python {llama.__version__}, {llama.llama_print_system_info().decode()}"
+
+
+def time_repeats(peer: Peer, job: dict[str, Any]) -> dict[str, Any]:
+    """Each repeat reads the prompt, and then decodes the tokens after it."""
+    peer.open_context(job)
+    for token in job["prompt"][: job["warm_up"]]:
+        peer.step([token])
+    prompt_s = decode_s = 0.0
+    for _ in range(job["repeats"]):
+        peer.clear()
+        prompt_s += peer.step(job["prompt"])
+        decode_s += sum(peer.step([token]) for token in job["tokens"])
+    if not np.isfinite(peer.logits()).all():
+        raise SystemExit("the logits are not finite")
+    return {
+        "tokens_per_s": job["repeats"] * len(job["tokens"]) / decode_s,
+        "prefill_tokens_per_s": job["repeats"] * len(job["prompt"]) / prompt_s,
+        "logits": peer.logits()[: job["logits"]].tolist(),
+        "repack": job["repack"],
+        "flash_attention": job["flash_attention"],
+        "build": build(),
+    }
+
+
+def time_within_budget(job: dict[str, Any]) -> dict[str, Any]:
     interpreter_kib = kernel_count("status", "RssAnon")
     path = Path(job["gguf"]).resolve()
     peer = Peer(job)
@@ -182,13 +216,21 @@ def main() -> None:
         "tokens_per_s": len(timed) / sum(timed),
         "memory_bytes": max(held[job["warm_up"] :]),
         "read_bytes_per_token": (kernel_count("io", "read_bytes") - read_before) / len(timed),
-        "build": f"llama-cpp-python {llama.__version__}, "
-        + llama.llama_print_system_info().decode(),
+        "build": build(),
     }
     if job["prompt"]:
         peer.clear()
         result["prefill_tokens_per_s"] = len(job["prompt"]) / peer.step(job["prompt"])
-    print(json.dumps(result))
+    return result
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    if "repeats" not in job:
+        print(json.dumps(time_within_budget(job)))
+        return
+    peer, settings = Peer(job), job["flash_attentions"]
+    print(json.dumps([time_repeats(peer, job | {"flash_attention": one}) for one in settings]))
 
 
 if __name__ == "__main__":

@@ -8,20 +8,15 @@ import argparse
 import json
 import math
 import shutil
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Any
+from tempfile import TemporaryDirectory
 
 import numpy as np
-import psutil
 from safetensors.numpy import save_file
 from tabulate import tabulate
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from watching import watch
 
 from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.units import GIB, MIB, format_size
@@ -71,27 +66,6 @@ def write_model(folder: Path, layers: int, neurons: int) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def watch(*args: object, stores: Path) -> tuple[Any, int, int]:
-    """A command's JSON, and all its processes' peak memory, before a store exists and after."""
-    peaks = [0, 0]
-    with TemporaryFile() as output:
-        process = psutil.Popen(
-            [sys.executable, "-P", "-m", "pinfer_tune", *map(str, args), "--json"], stdout=output
-        )
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                total = sum(
-                    p.memory_info().rss for p in (process, *process.children(recursive=True))
-                )
-                packed = any(stores.glob("[0-9a-f]*"))
-                peaks[packed] = max(peaks[packed], total)
-            time.sleep(0.1)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, process.args)
-        output.seek(0)
-        return json.load(output), peaks[0], peaks[1]
-
-
 def measure(folder: Path, layers: int, neurons: int) -> dict[str, str]:
     write_model(folder, layers, neurons)
     stores, out, budget = folder / "stores", folder / "tuned", BUDGETS[neurons]
@@ -107,10 +81,13 @@ def measure(folder: Path, layers: int, neurons: int) -> dict[str, str]:
         "--store-dir",
         stores,
     )
-    tuned, packing, tuning = watch(
-        "run", folder, *setup, "--time", "1m", "--out", out, stores=stores
-    )
-    _, _, generating = watch("generate", out, "x" * 500, stores=stores)
+
+    def packed() -> bool:
+        return any(stores.glob("[0-9a-f]*"))
+
+    run = watch("run", folder, *setup, "--time", "1m", "--out", out, packed=packed)
+    tuned, (packing, tuning) = run.output, run.together_bytes
+    generating = max(watch("generate", out, "x" * 500).together_bytes)
     return {
         "Neurons in an expert": str(neurons),
         "Store": format_size(sum(path.stat().st_size for path in stores.glob("*/*.bin"))),
