@@ -25,7 +25,6 @@ from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.model.records import Layout, Neurons
-from pinfer_tune.model.weight_types import WEIGHT_TYPES
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import table_bytes
@@ -67,7 +66,7 @@ class DryRun:
 
 def _packing_s(packing: Packing, store_bytes: int) -> float:
     quant = packing.layout.quant
-    if not WEIGHT_TYPES[quant].encode:  # such blocks are only copied and checked
+    if packing.quant == "own" and quant != "f16":  # its blocks are only copied and checked
         quant = "q8_0"
     layout = Layout(quant, packing.record, "silu", True, packing.model.hidden, 1, _SAMPLE_NEURONS)
     sample, times = Neurons(*noise(3, _SAMPLE_NEURONS, layout.hidden)), []
