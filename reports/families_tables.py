@@ -86,7 +86,7 @@ def _speed(results: Results) -> Iterator[str]:
     yield "## In memory, against llama.cpp (synthetic)"
     yield (
         "Tokens a second, for a prompt of 512 tokens and for the tokens after it. Brackets hold "
-        f"95% intervals. The two engines' last logits have a correlation of {least:.3f} or more. "
+        f"95% intervals. The two engines' last logits have a correlation of {least:.4f} or more. "
         f"The peer is {'; '.join(sorted(builds))}."
     )
     sides = ("Ours", "llama.cpp", "Its settings")

@@ -1,6 +1,7 @@
 """Reads Hugging Face checkpoints, by name or from a folder."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.hooks.registry import hookimpl
@@ -32,6 +33,7 @@ class HuggingFaceReader:
 
     def describe(self, model: str) -> Description:
         from pinfer_tune.plugins.huggingface.config import architecture, family_of
+        from pinfer_tune.plugins.huggingface.own_quants import own_quants
         from pinfer_tune.plugins.huggingface.source import Source
         from pinfer_tune.plugins.huggingface.text import read_text_parts, tokenizer_files
         from pinfer_tune.plugins.huggingface.weights import has_own_head
@@ -45,12 +47,13 @@ class HuggingFaceReader:
         source.refuse_changes_to_weights()
         if shape.transformer and shape.transformer.tied_head and has_own_head(source):
             shape = shape.with_transformer(tied_head=False)
+        described = Description(source.name, shape, own_quants=own_quants(config, shape))
         try:
             tokenizer_files(source, family_of(config))
         except InputError as error:
-            raise MissingTokenizerError(str(error), Description(source.name, shape)) from error
+            raise MissingTokenizerError(str(error), described) from error
         tokenizer, text = read_text_parts(source, config, shape)
-        return Description(source.name, shape, tokenizer, text)
+        return replace(described, tokenizer=tokenizer, text=text)
 
     def weights(self, description: Description) -> Weights:
         from pinfer_tune.plugins.huggingface.source import Source
