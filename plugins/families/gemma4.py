@@ -14,6 +14,7 @@ from pinfer_tune.plugin import (
     Attention,
     Count,
     Family,
+    Ffn,
     GgufFormat,
     InputError,
     LayerSpec,
@@ -43,8 +44,8 @@ _DEFAULTS = common_defaults(vocab=262144, hidden=2304, neurons=9216, layers=30, 
     "final_logit_softcapping": None,
     "attention_k_eq_v": False,
     "hidden_size_per_layer_input": 256,
-    "num_local_experts": 1,
-    "num_experts_per_tok": 0,
+    "num_local_experts": 1,  # which is a dense FFN
+    "num_experts_per_tok": 1,
     "dense_size": 9216,
 }
 
@@ -87,7 +88,7 @@ def _translate(config: Settings) -> Settings:
     if flat.get("use_bidirectional_attention") == "vision":  # only an image's tokens see ahead
         del flat["use_bidirectional_attention"]
     if not config.get("enable_moe_block"):
-        return flat
+        return flat | {"num_local_experts": 1, "num_experts_per_tok": 1}
     return flat | {
         "intermediate_size": config.get("moe_intermediate_size"),
         "num_local_experts": config.get("num_experts"),
@@ -143,7 +144,9 @@ def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
     own, ffn = validate(_Own, settings), model.main_ffn
     if own.hidden_size_per_layer_input:
         raise InputError("embeddings for each layer, as in Gemma 4 E2B and E4B, are not supported")
-    if ffn.top_k:
+    if ffn.experts == 1:
+        ffn = Ffn(ffn.neurons)
+    else:
         ffn = replace(ffn, shared_neurons=own.dense_size, separate_norms=True)
     layers = (
         LayerSpec(mixer, ffn, output_norms=True, layer_scale=True) for mixer in _mixers(model, own)

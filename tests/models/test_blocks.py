@@ -121,7 +121,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_the_text_model_inside_a_multimodal_one(tmp_path, kind):
-    text = config_of(*WRAPPERS[kind]).to_dict()
+    text = config_of(*WRAPPERS[kind]).to_dict() | {"pad_token_id": 258}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(TOWER))
     theirs = randomised(transformers.AutoModelForImageTextToText.from_config(config))
     theirs.save_pretrained(folder := tmp_path / "model")
