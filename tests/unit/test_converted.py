@@ -103,7 +103,7 @@ def answer(engine, prompt, length=1):
 
 
 def test_the_next_turn_goes_on_from_near_the_end_of_the_last_prompt(engine):
-    """As when a template leaves the model's thinking, and the tokens that open it, out of a chat."""
+    """As when a template leaves out the model's thinking, and the tokens that open it."""
     assert answer(engine, TOKENS, 60) == 0
     second = TOKENS[:-4] + OTHER[:20]
     assert answer(engine, second, 50) == len(TOKENS) - 17
