@@ -97,6 +97,7 @@ def compare(name: str, folder: Path, options: argparse.Namespace) -> tuple[list[
     if options.keep:
         for path in (file, saved):
             shutil.copy(path, CONVERTED)
+        shutil.copy(checkpoint / "config.json", CONVERTED / f"{name}.json")
     pairs = (ours, peer), (ours, expected), (peer, expected)
     return [relative_error(*pair) for pair in pairs], version
 

@@ -1,4 +1,4 @@
-"""Small random models as llama.cpp's converter wrote them, and llama.cpp's logits for them.
+"""Small random models as llama.cpp's converter wrote them, with their configs and its logits.
 
 reports/converter.py makes them, from those in random_models.py.
 """
@@ -16,3 +16,7 @@ CONTEXT = 128
 
 def gguf_of(name):
     return CONVERTED / f"{name}.gguf"
+
+
+def logits_of(name):
+    return np.load(CONVERTED / f"{name}.npy").astype(np.float32)

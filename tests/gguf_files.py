@@ -108,12 +108,12 @@ def convert(folder, kind_of=lambda name: Type.F16, edit=None, architecture="llam
         writer.add_tensor(name, blocks if "exps" in name else blocks[0], raw_dtype=kind)
     if edit:
         edit(writer)
-    path = _written(writer, folder)
+    path = written(writer, folder)
     save_file(tensors, folder / "model.safetensors")
     return path
 
 
-def _written(writer, folder):
+def written(writer, folder):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -143,4 +143,4 @@ def write_state(path, architecture, folder, state, keys):
         for part, own in parts.items():
             ending = ".bias" if source.endswith(".bias") else ".weight"
             writer.add_tensor(names.get_name(part) + ending, np.ascontiguousarray(own))
-    return _written(writer, path.parent)
+    return written(writer, path.parent)

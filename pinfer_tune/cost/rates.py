@@ -40,7 +40,7 @@ _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
 _DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _DEVICE_CALL_BYTES = 64 * MIB  # at most; in a small call, a GPU's launches hide its speed
-_PASS_S, _ROUNDS = 0.02, 5
+_PASS_S, _ROUNDS, _ROUGH_ROUNDS = 0.02, 5, 2
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
 
@@ -159,8 +159,8 @@ def operations(layout: Layout, neurons: int) -> int:
     return neurons * layout.hidden * (2 + layout.gated)
 
 
-def _medians(probes: Sequence[Callable[[], float]]) -> list[float]:
-    results = list(rounds(probes, least=_ROUNDS, most=_ROUNDS))
+def _medians(probes: Sequence[Callable[[], float]], count: int = _ROUNDS) -> list[float]:
+    results = list(rounds(probes, least=count, most=count))
     return [float(median) for median in np.median(results, axis=0)]
 
 
@@ -195,8 +195,8 @@ def _thread_counts() -> list[int]:
     return sorted({max(usable_cores() // share, 1) for share in (1, 2, 4)})
 
 
-def _by_threads(backend: str, layout: Layout) -> dict[int, Compute]:
-    return {n: _compute(registry.backend(backend), layout, n) for n in _thread_counts()}
+def _by_threads(backend: str, layout: Layout, counts: Sequence[int]) -> dict[int, Compute]:
+    return {n: _compute(registry.backend(backend), layout, n) for n in counts}
 
 
 def _device_call_bytes(layout: Layout) -> int:
@@ -231,19 +231,21 @@ def _lost_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
     return max(lost, 0) * read_bytes / speed[0] if speed else 0
 
 
-def _drag(file: DirectReader, threads: int) -> Drag:
+def _drag(file: DirectReader, threads: int, round_count: int) -> Drag:
     layout = Layout("q8_0", "tile", "silu", True, 1024, 1, 32)
     kernel, (small, large) = _Kernel(registry.backend("native"), layout, threads), _CONTENDING_READS
-    small_s, large_s = _medians([partial(_lost_s, kernel, file, size) for size in (small, large)])
+    probes = [partial(_lost_s, kernel, file, size) for size in (small, large)]
+    small_s, large_s = _medians(probes, round_count)
     byte_s = max(large_s - small_s, 0) / (large - small)
     return Drag(max(small_s - small * byte_s, 0), byte_s)
 
 
-def _storage(root: Path) -> Storage:
+def _storage(root: Path, thread_counts: Sequence[int], round_count: int) -> Storage:
     with scratch_file(nearest_existing_folder(root)) as file:
         points = product(READ_SIZES, DEPTHS)
-        speeds = _medians([partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points])
-        drag = {threads: _drag(file, threads) for threads in _thread_counts()}
+        probes = [partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points]
+        speeds = _medians(probes, round_count)
+        drag = {threads: _drag(file, threads, round_count) for threads in thread_counts}
     return Storage(np.reshape(speeds, (len(READ_SIZES), -1)).tolist(), drag)
 
 
@@ -256,12 +258,14 @@ def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
     return adapter.validate_json(remembered(key, measure))
 
 
-def device_rates(backend: str, layout: Layout, root: Path) -> Rates:
-    """For a store under `root`."""
+def device_rates(backend: str, layout: Layout, root: Path, *, only_threads: int = 0) -> Rates:
+    """For a store under `root`. With `only_threads`, the rates are rough, and found sooner."""
+    counts, count = ([only_threads], _ROUGH_ROUNDS) if only_threads else (_thread_counts(), _ROUNDS)
+    compute = partial(_by_threads, backend, layout, counts)
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     return Rates(
-        _probed(dict[int, Compute], partial(_by_threads, backend, layout), backend, shape),
-        _probed(Storage, partial(_storage, root), "storage", disk_of(root)),
+        _probed(dict[int, Compute], compute, backend, shape, counts),
+        _probed(Storage, partial(_storage, root, counts, count), disk_of(root), counts, count),
     )
 
 

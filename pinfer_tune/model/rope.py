@@ -5,9 +5,21 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat
 
 from pinfer_tune.system.errors import InputError
+
+YARN_DETAILS = (
+    "attention_factor",
+    "mscale",
+    "mscale_all_dim",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+)
+
+Positions = Annotated[int, Field(gt=0, le=1 << 62)]
+_Factor = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 
 class Rope(BaseModel):
@@ -17,17 +29,17 @@ class Rope(BaseModel):
 
     rope_type: str = Field(default="default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: Annotated[float, Field(gt=1)] = 1e4
-    partial_rotary_factor: float = 1
+    partial_rotary_factor: _Factor = 1
     factor: PositiveFloat = 1
-    original_max_position_embeddings: PositiveInt = 8192
+    original_max_position_embeddings: Positions = 8192
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
     truncate: bool = True
-    attention_factor: PositiveFloat | None = None
-    mscale: float = 0
-    mscale_all_dim: float = 0
+    attention_factor: Annotated[_Factor, Field(gt=0)] | None = None
+    mscale: Annotated[_Factor, Field(ge=0)] = 0
+    mscale_all_dim: Annotated[_Factor, Field(ge=0)] = 0
     # LongRoPE's divisors of the frequencies: up to the original context, and past it.
     short_factor: tuple[PositiveFloat, ...] = ()
     long_factor: tuple[PositiveFloat, ...] = ()

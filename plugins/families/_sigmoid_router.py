@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
 from pinfer_tune.plugin import Count, Ffn, ModelSpec, Settings, Size, validate
@@ -38,7 +39,7 @@ GGUF_ONLY = {"expert_gating_func": _SIGMOID}
 class _Own:
     dense_size: Size
     n_shared_experts: Count | Literal[0] | None
-    routed_scaling_factor: Annotated[float, Field(ge=0, allow_inf_nan=False)]  # 0 means unset
+    routed_scaling_factor: Annotated[float, Field(ge=0, le=1e6)]  # 0 means unset
     norm_topk_prob: bool
     n_group: Count | Literal[0] | None
     topk_group: Count | Literal[0] | None
@@ -53,7 +54,7 @@ def with_sigmoid_router(model: ModelSpec, settings: Settings) -> ModelSpec:
         ffn,
         sigmoid_router=True,
         renormalise=own.norm_topk_prob,
-        routed_scale=own.routed_scaling_factor or 1,
+        routed_scale=float(np.float32(own.routed_scaling_factor or 1)),  # as a GGUF rounds it
         groups=groups,
         chosen_groups=own.topk_group or groups,
         shared_neurons=ffn.neurons * (own.n_shared_experts or 0),

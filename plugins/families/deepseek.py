@@ -62,7 +62,9 @@ _GLM = (
         "mlp_layer_types": None,
     }
 )
-_Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Factor = Annotated[float, Field(ge=0, le=1e5)]
+# By their hidden size and experts: the two models whose first GGUF files lack some of their settings.
+_V3_SHAPE, _K2_SHAPE = (7168, 256), (7168, 384)
 
 
 @dataclass(frozen=True)
@@ -109,13 +111,17 @@ def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
         ),
     )
     model = model.with_layers("mixer", [latent] * len(model.layers))
+    if settings["n_group"] is None and (model.hidden, model.main_ffn.experts) == _V3_SHAPE:
+        settings = {**settings, "n_group": _V3["n_group"], "topk_group": _V3["topk_group"]}
     return mixture.with_sigmoid_router(model, settings)
 
 
 def _gguf_rope(settings: Settings) -> dict[str, float]:
     """The header has a tenth of mscale_all_dim. In these models, mscale equals that."""
     scale = 10 * validate(_Own, settings).yarn_log_multiplier
-    return {"mscale": scale, "mscale_all_dim": scale}
+    fields = {"mscale": scale, "mscale_all_dim": scale}
+    is_k2 = (settings.get("embedding_length"), settings.get("expert_count")) == _K2_SHAPE
+    return fields | {"beta_fast": 1} if is_k2 and "yarn_beta_fast" not in settings else fields
 
 
 _GGUF = GgufFormat(
@@ -128,14 +134,17 @@ _GGUF = GgufFormat(
             f"attention.{key}": key
             for key in ("key_length", "key_length_mla", "value_length", "value_length_mla")
         },
+        "embedding_length": "embedding_length",
+        "expert_count": "expert_count",
         "rope.scaling.factor": "yarn_factor",
+        "rope.scaling.yarn_beta_fast": "yarn_beta_fast",
         "rope.scaling.yarn_log_multiplier": "yarn_log_multiplier",
     },
-    defaults=mixture.GGUF_DEFAULTS | {"q_lora_rank": None},
+    defaults=mixture.GGUF_DEFAULTS | {"q_lora_rank": None, "n_group": None, "topk_group": None},
     honours=("rope.dimension_count",),
     only=mixture.GGUF_ONLY,
     rope=_gguf_rope,
-    yarn_details=("mscale", "mscale_all_dim"),
+    yarn_details=("mscale", "mscale_all_dim", "beta_fast"),
 )
 _family = partial(
     Family,

@@ -184,6 +184,10 @@ FAMILIES = [
             only={"attention.shared_kv_layers": 0},
             modules={
                 "ffn_norm": ("pre_ffw_norm_2", "ffn_norm"),
+                "expert_scales": (
+                    "ffn_down_exps.scale",
+                    "ffn_gate_inp.per_expert_scale",
+                ),  # Ollama's
                 **{f"shared_{part}": f"ffn_{part}" for part in _PARTS},
             },
             activation="gelu",

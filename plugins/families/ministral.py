@@ -58,6 +58,12 @@ def _with_own_windows(model: ModelSpec, settings: Settings) -> ModelSpec:
     return with_windows(model, own.sliding_window, windowed)
 
 
+def _translate_3(config: Settings) -> Settings:
+    config = {**config, "rope_parameters": config.get("rope_parameters") or _YARN}
+    rope = validate(_Growth, config.get("rope_scaling") or config["rope_parameters"])
+    return {"original_max_position_embeddings": rope.original_max_position_embeddings, **config}
+
+
 def _adapt_3(model: ModelSpec, settings: Settings) -> ModelSpec:
     rope = settings["rope_scaling"] or settings["rope_parameters"] or {}
     own = validate(_Growth, {**settings, **rope})
@@ -92,10 +98,7 @@ FAMILIES = [
             yarn_details=("mscale", "mscale_all_dim"),
         ),
         wrappers={"mistral3": True},
-        translate=lambda config: {
-            **config,
-            "rope_parameters": config.get("rope_parameters") or _YARN,
-        },
+        translate=_translate_3,
         tokenizer_class_is_fixed=True,
     ),
 ]

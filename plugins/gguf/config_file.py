@@ -10,14 +10,12 @@ from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG
 from pinfer_tune.plugins.huggingface.config import Config, check_values, read_config
 
 from pinfer_tune.hooks import registry
-from pinfer_tune.hooks.family import Family, GgufFormat
-from pinfer_tune.model.rope import Rope
+from pinfer_tune.hooks.family import Family
+from pinfer_tune.model.rope import YARN_DETAILS, Rope
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, read_text
 from pinfer_tune.system.units import MIB
-
-_YARN_DETAILS = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class ConfigFile:
         if "factor" not in self.config.scaling and in_header.factor == 1:
             return wanted
         if self.describes_yarn(in_header):
-            given = [key for key in _YARN_DETAILS if key in self.config.scaling]
+            given = [key for key in YARN_DETAILS if key in self.config.scaling]
             return in_header.model_copy(update={key: getattr(wanted, key) for key in given})
         return in_header
 
@@ -61,8 +59,7 @@ class ConfigFile:
 
     def family_settings(self) -> dict[str, Any]:
         """The settings that `Family.adapt` needs, where this file states them."""
-        if not isinstance(form := self.family.gguf, GgufFormat):
-            return {}
+        form = gguf_families()[str(self.family.gguf_architecture)][1]
         settings = {**self.family.defaults, **self.family.stated(self.content)}
         wanted = {*form.settings.values(), *form.defaults}
         return {key: settings[key] for key in self.stated & wanted}
@@ -143,6 +140,8 @@ def _if_same_model(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Con
     owner, form = gguf_families()[model.name]
     family = families[named if named in types else form.config_family or owner.name]
     in_header = _header_values(model, rope)
+    if {"attention.head_count_kv", "attention.key_length"} & form.settings.keys():
+        del in_header["num_key_value_heads"], in_header["head_dim"]  # they mean other things here
     stated = family.stated(content)
     if not _agrees(stated, in_header):
         return None
@@ -150,7 +149,8 @@ def _if_same_model(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Con
     counted = set(stated)
     # A stub that gives no sizes, as many GGUF downloads have, does not imply the family's defaults.
     if has_sizes and named in types:
-        if ("num_local_experts" in family.defaults) != bool(model.main_ffn.top_k):
+        experts = {**family.defaults, **stated}.get("num_local_experts", 0)
+        if experts != 1 and bool(experts) != bool(model.main_ffn.top_k):
             return None
         counted |= family.defaults.keys() - {"hidden_act"}  # a header may state that one
     check_values(family, content)

@@ -13,7 +13,7 @@ from pinfer_tune.plugins.llama_cpp import NAME
 
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.family import GgufFormat
-from pinfer_tune.model.rope import Rope
+from pinfer_tune.model.rope import YARN_DETAILS, Rope
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.store import catalog
@@ -22,9 +22,6 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json
 
 _SILU_NAMES = ("silu", "swish", "swiglu")
-_YARN_DETAILS = (
-    "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate",
-)  # fmt: skip
 
 
 def _refusal(model: object, setting: str) -> InputError:
@@ -59,7 +56,7 @@ def _check_yarn(name: object, model: ModelSpec, rope: Rope, *, has_factor: bool)
     if not has_factor and rope.factor != 1:
         raise _refusal(name, "YaRN with a null factor")
     form, head_dim = _format_of(model), model.attentions[0].head_dim if model.attentions else 64
-    for detail in [one for one in _YARN_DETAILS if one not in form.yarn_details]:
+    for detail in [one for one in YARN_DETAILS if one not in form.yarn_details]:
         without = rope.model_copy(update={detail: Rope.model_fields[detail].default})
         same_scale = math.isclose(without.attention_scale, rope.attention_scale, rel_tol=1e-3)
         if not same_scale or without.frequencies(head_dim) != rope.frequencies(head_dim):
@@ -75,12 +72,13 @@ def check_gguf(file: Gguf, context: int) -> None:
     tokens = file.values.get("tokenizer.ggml.tokens")
     try:
         header = read_header(file, len(tokens) if isinstance(tokens, list) else 0)
+        adapted(file, header.llama, header.settings)
     except InputError:
         return  # llama.cpp runs many models that our engine does not
     read = with_config(file, header)
     _check_architecture(name, model := adapted(file, read.llama, read.settings), context)
     if model != adapted(file, read.llama, header.settings):
-        changed = [key for key, value in read.settings.items() if value != header.settings[key]]
+        changed = [key for key, value in read.settings.items() if value != header.settings.get(key)]
         raise _refusal(name, f"{' or '.join(changed)} in the config beside it")
     _check_yarn(name, read.llama, read.rope, has_factor=header.rope.factor != 1)
 

@@ -34,14 +34,18 @@ TOKENS = np.random.default_rng(0).integers(0, 256, 110).tolist()
 CONTEXT, TOLERANCE = 128, 3e-3
 
 
+def float32_logits(folder):
+    reader = registry.reader(str(folder))
+    description = reader.describe(str(folder))
+    source = SourceModel(description.architecture, reader.weights(description))
+    return np.hstack([*source.logits([TOKENS], lambda _: None)])
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_as_a_prompt_token_by_token_and_streamed(tmp_path, name):
     folder = tmp_path / "model"
     expected = their_logits(save_random(folder, *FAMILIES[name]), TOKENS)
-    reader = registry.reader(str(folder))
-    description = reader.describe(str(folder))
-    source = SourceModel(description.architecture, reader.weights(description))
-    assert relative_error(np.hstack([*source.logits([TOKENS], lambda _: None)]), expected) < 3e-5
+    assert relative_error(float32_logits(folder), expected) < 3e-5
 
     store = pack(folder, tmp_path)
     prompt = all_outputs(engine_for(store, context=CONTEXT, chunk_size=64), TOKENS, 64)
@@ -127,7 +131,7 @@ def test_the_text_model_inside_a_multimodal_one(tmp_path, kind):
     theirs.save_pretrained(folder := tmp_path / "model")
     write_tokenizer(folder)
     assert any("vis" in name for name in load_file(folder / "model.safetensors"))
-    assert error_of(folder, tmp_path, theirs) < TOLERANCE
+    assert relative_error(float32_logits(folder), their_logits(theirs, TOKENS)) < 3e-5
 
 
 def test_gpt_oss_keeps_the_mxfp4_of_its_own_checkpoint(tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from converted_models import CONTEXT, NAMES, TOKENS, gguf_of
+from converted_models import CONTEXT, NAMES, TOKENS, gguf_of, logits_of
 from support import all_outputs, engine_for, pack, relative_error
 
 from pinfer_tune.engine.generation import Sampler, continuation
@@ -22,7 +22,7 @@ def store_of(tmp_path_factory):
 def test_logits_are_llama_cpps_and_the_same_in_any_steps(store_of, name):
     engine = engine_for(store_of(name), context=CONTEXT, chunk_size=64)
     found = all_outputs(engine, TOKENS, 64)
-    assert relative_error(found, np.load(gguf_of(name).with_suffix(".npy")).astype(float)) < 2e-3
+    assert relative_error(found, logits_of(name)) < 2e-3
     np.testing.assert_array_equal(all_outputs(engine, TOKENS), found)
     alone = engine_for(store_of(name), context=CONTEXT, threads=1)
     np.testing.assert_array_equal(all_outputs(alone, TOKENS, 5), found)

@@ -1,5 +1,6 @@
 """Families and hosts come through hooks, and a model's layers may differ."""
 
+import json
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -153,3 +154,29 @@ def test_a_setting_that_a_family_cannot_honour_is_refused_by_name(tmp_path, kind
     edit_config(make_checkpoint(tmp_path, kind), **keys)
     with pytest.raises(InputError, match=cause):
         describe(tmp_path)
+
+
+LATENT_KEYS = {"kv_lora_rank": 512, "q_lora_rank": 1536, "n_routed_experts": 256, "n_group": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "nearest"),
+    [
+        ({"model_type": "deepseek_v4"} | LATENT_KEYS, "deepseek_v3"),
+        ({"model_type": "glm_moe_dsa", "mlp_layer_types": []} | LATENT_KEYS, "glm4_moe_lite"),
+        ({"model_type": "minimax_m3", "text_config": {"num_local_experts": 8}}, "minimax_m2"),
+        ({"model_type": "phi4flash"}, "phi3"),
+    ],
+)
+def test_a_family_that_we_lack_is_refused_by_name_with_the_nearest(tmp_path, config, nearest):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cause = f"'{config['model_type']}' is not supported; the nearest is {nearest},"
+    with pytest.raises(InputError, match=cause):
+        describe(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "nearest"), [("deepseek4", "deepseek2"), ("gemma2", "gemma3")])
+def test_a_gguf_of_a_family_that_we_lack_is_refused_with_the_nearest(tmp_path, kind, nearest):
+    file = convert(make_checkpoint(tmp_path), architecture=kind)
+    with pytest.raises(InputError, match=f"'{kind}' is not supported; the nearest is {nearest},"):
+        describe(file)

@@ -108,9 +108,8 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     params = space.default
     notes += space.left_out() + accelerators.notes
 
-    cost = CostModel(
-        packing, params.selector, device_rates(memory.backend.name, packing.layout, root)
-    )
+    rates = device_rates(memory.backend.name, packing.layout, root, only_threads=params.threads)
+    cost = CostModel(packing, params.selector, rates)
     predictor = Predictor(cost, trace_for(params.selector))
     ranking, sharing = fitter.ranking(params.cluster_size), sharing_of(fitter, params)
     tokens = MAX_CALIBRATION_TOKENS if model.transformer else model.replay_tokens // 3
