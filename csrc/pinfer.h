@@ -51,6 +51,23 @@ typedef struct {
  * does not match, or the errno of a failed read of the checksums. */
 int pt_checksums_verify(const pt_checksums *stored, const uint8_t *data, uint64_t offset, size_t bytes);
 
+/* ---- Rows of a table that stays on disk. Every read is checked, unless checksums is NULL. ---- */
+
+typedef struct pt_table pt_table;
+
+/* Its threads, and the most rows that it reads before they are collected. */
+enum { PT_TABLE_READERS = 16, PT_TABLE_SLOTS = 64 };
+
+size_t pt_table_bytes(size_t row_bytes);
+pt_table *pt_table_create(int fd, bool direct, const pt_checksums *checksums, size_t row_bytes);
+void pt_table_destroy(pt_table *table);
+/* Starts reading the rows at these offsets of the file, in place of any earlier request. After a failure,
+ * the file must have been repaired. */
+void pt_table_request(pt_table *table, const int64_t *offsets, size_t count);
+/* Waits for them, and fills rows: [count, row_bytes]. Returns 0, or an errno as pt_checksums_verify does. */
+int pt_table_collect(pt_table *table, uint8_t *rows);
+uint64_t pt_table_read_bytes(const pt_table *table);
+
 /* ---- Timeline: one for the whole process ---- */
 
 typedef enum {
@@ -210,6 +227,46 @@ void pt_decoder_add_ffn(const pt_decoder *decoder, const pt_layer_norms *norms, 
 void pt_decoder_logits(const pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, float cap,
                        size_t token, float *logits);
 
+/* ---- A residual of several streams ----
+ *
+ * These take the place of pt_decoder_begin, pt_decoder_add_mixer and pt_decoder_add_ffn. The hidden
+ * size and the rank are multiples of 8. model/streams.py and model/ngrams.py describe the two blocks. */
+
+typedef struct {
+    const pt_decoder *decoder;
+    size_t count;
+    float *values;    /* [max_tokens, count, hidden] */
+    float *strengths; /* [max_tokens, count padded to 8]: of the output of the block that read last */
+    void *scratch;    /* as long as pt_streams_bytes, and as any pt_ngrams_bytes */
+} pt_streams;
+
+typedef struct {
+    const float *norm;   /* [count, hidden] */
+    const float *common; /* [hidden]: the weights of the norm that the block itself applies */
+    pt_matrix down, up;
+    pt_matrix strength; /* left out if it has no data */
+} pt_stream_weights;
+
+size_t pt_streams_bytes(size_t hidden, size_t count, size_t rank, size_t max_tokens);
+/* Copies the decoder's residual into every stream. */
+void pt_streams_begin(const pt_streams *streams, size_t tokens);
+/* Fills ffn_inputs with a block's input, and normed with that over `common`. */
+void pt_streams_read(const pt_streams *streams, const pt_stream_weights *weights, size_t row, size_t tokens);
+/* Moves block_output and ffn_outputs into the streams. */
+void pt_streams_write(const pt_streams *streams, size_t tokens);
+
+typedef struct {
+    pt_matrix key, value;
+    const float *key_norm, *query_norm, *convolution_norm; /* [count, hidden] */
+    const float *convolution;                              /* [taps, count, hidden] */
+    size_t taps, spacing;
+} pt_ngram_weights;
+
+size_t pt_ngrams_bytes(size_t hidden, size_t count, size_t width, size_t max_tokens);
+/* Takes `tokens` rows from `row` on, of the streams and of embeddings: [max_tokens, width]. */
+void pt_ngrams_add(const pt_streams *streams, const pt_ngram_weights *weights, const float *embeddings,
+                   void *history, size_t row, size_t position, size_t tokens);
+
 /* ---- Mixers: each reads a decoder's normed, and fills its block_output ----
  *
  * Each kind has an object of working memory, which the layers of one shape share. A run takes `tokens`
@@ -226,6 +283,16 @@ typedef struct {
     const float *bias; /* or NULL */
 } pt_projection;
 
+/* Without a window or sinks. The head size is a multiple of 8, and the budget is whole blocks. */
+typedef struct {
+    size_t heads, head_dim, block, budget;
+} pt_indexer_shape;
+
+typedef struct {
+    pt_matrix query, key;
+    const float *query_norm, *key_norm;
+} pt_indexer_weights;
+
 typedef struct {
     size_t hidden, heads, kv_heads, head_dim, max_tokens;
     size_t window; /* the positions that a token sees, with its own */
@@ -236,6 +303,7 @@ typedef struct {
     size_t original_context;
     bool head_norms; /* queries and keys are normalised by head, not as a whole */
     bool value_norm, keys_as_values;
+    pt_indexer_shape indexer; /* left out if it has no heads */
 } pt_attention_shape;
 
 typedef struct {
@@ -246,6 +314,7 @@ typedef struct {
     pt_projection output_gate; /* left out if it has no data */
     pt_projection out;
     const float *query_norm, *key_norm, *sinks; /* or NULL */
+    pt_indexer_weights indexer;
 } pt_attention_weights;
 
 typedef struct pt_attention pt_attention;

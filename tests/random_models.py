@@ -35,6 +35,20 @@ QWEN_EXPERTS = {
     "moe_intermediate_size": 12,
     "shared_expert_intermediate_size": 20,
 }
+STREAMS_NGRAMS_AND_INDEXER = {
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 8,
+    "ple_layer_ids": [3],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 4,
+    "eos_token_id": 208,  # which the tests' texts have, and which ends an n-gram
+    "indexer_n_heads": 12,  # with few, blocks tie at a score of 0, and any of them may be chosen
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
 SIGMOID_EXPERTS = {
     "n_routed_experts": 8,
     "num_experts_per_tok": 3,
@@ -83,6 +97,7 @@ FAMILIES = {
         "qwen3_next",
         HYBRID | QWEN_EXPERTS | {"rope_parameters": ROPE | {"partial_rotary_factor": 0.25}},
     ),
+    "qwen3.8": ("qwen4_exp_text", HYBRID | QWEN_EXPERTS | STREAMS_NGRAMS_AND_INDEXER),
     "gpt-oss": (
         "gpt_oss",
         {"head_dim": 16, "intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2}
@@ -175,8 +190,15 @@ def _add_draft_head(folder, config):
         edit_config(folder, num_nextn_predict_layers=1)
     source = "model.layers.1."
     tensors |= {k.replace(source, layer): v.clone() for k, v in tensors.items() if source in k}
-    tensors[f"{ends}{joint}.weight"] = torch.ones(hidden, 2 * hidden)
-    tensors |= {f"{ends}{norm}.weight": torch.ones(hidden) for norm in norms}
+    if config.model_type == "qwen4_exp_text":
+        mixer = "model.hyper_connection_mixer."
+        tensors |= {k.replace("model.", ends): v.clone() for k, v in tensors.items() if mixer in k}
+        for part, width in (("embedding", hidden), ("hidden", config.hc_count * hidden)):
+            tensors[f"{ends}fc_{part}.weight"] = torch.ones(hidden, hidden)
+            tensors[f"{ends}pre_fc_norm_{part}.weight"] = torch.ones(width)
+    else:
+        tensors[f"{ends}{joint}.weight"] = torch.ones(hidden, 2 * hidden)
+        tensors |= {f"{ends}{norm}.weight": torch.ones(hidden) for norm in norms}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -185,7 +207,7 @@ def save_random(folder, kind, changes):
     model = randomised(transformers.AutoModelForCausalLM.from_config(config_of(kind, changes)))
     model.save_pretrained(folder)
     write_tokenizer(folder)
-    if kind.startswith(("qwen3", "glm", "deepseek")):
+    if kind.startswith(("qwen", "glm", "deepseek")):
         _add_draft_head(folder, model.config)
     return model
 

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "kernels/matrix.h"
+#include "mixers/indexer.h"
 #include "mixers/rotary.h"
 #include "os.h"
 #include "timeline.h"
@@ -27,6 +28,7 @@ struct pt_attention {
     size_t most_scores;
     float *work; /* [threads, QUERIES, most_scores + 2 * head_dim] */
     void *scratch;
+    pt_indexer *indexer; /* or NULL */
 
     const float *sinks;
     uint16_t *kv_cache;
@@ -46,6 +48,7 @@ static pt_attention *lay_out(pt_arena *arena, const pt_attention_shape *s, size_
     a.turns = (pt_turns){.rotary = s->rotary, .table = pt_take(arena, per_token * s->head_dim)};
     a.work = pt_take(arena, threads * QUERIES * (a.most_scores + 2 * a.head_dim) * sizeof(float));
     a.scratch = pt_take(arena, pt_multiply_bytes(queries > s->hidden ? queries : s->hidden, s->max_tokens));
+    if (s->indexer.heads) a.indexer = pt_indexer_lay_out(arena, s, threads);
     a.mapped_bytes = arena->used;
     if (placed) *placed = a;
     return placed;
@@ -227,6 +230,30 @@ static void apply_norm(const pt_attention *a, const float *weights, size_t count
     }
 }
 
+/* Past the indexer's budget, each token attends to the positions that it chooses. */
+static void attend_with_indexer(pt_attention *a, const pt_attention_weights *weights, size_t row, size_t tokens) {
+    pt_indexer_begin(a->indexer, a->decoder, weights, a->kv_cache, row, a->position, tokens);
+    a->first = 0;
+    a->count = tokens;
+    pt_parallel(a->decoder->cpu, a->shape.kv_heads, cache_heads, a);
+    a->count = pt_indexer_dense_tokens(a->indexer, a->position, tokens);
+    pt_parallel(a->decoder->cpu, a->shape.kv_heads * items_per_head(a), attend_queries, a);
+    for (size_t t = a->count; t < tokens; t++)
+        pt_indexer_attend(a->indexer, &a->turns, t, a->qkv + t * a->qkv_stride,
+                          a->attended + t * a->shape.heads * a->shape.head_dim);
+}
+
+static void attend(pt_attention *a, size_t tokens) {
+    const pt_attention_shape *s = &a->shape;
+    /* Once the ring is full, a token may overwrite only what no token beside it sees. */
+    const size_t together = a->position + tokens <= s->slots ? tokens : s->slots - s->window;
+    for (a->first = 0; a->first < tokens; a->first += a->count) {
+        a->count = pt_min(together, tokens - a->first);
+        pt_parallel(a->decoder->cpu, s->kv_heads, cache_heads, a);
+        pt_parallel(a->decoder->cpu, s->kv_heads * items_per_head(a), attend_queries, a);
+    }
+}
+
 void pt_attention_run(pt_attention *a, const pt_attention_weights *weights, void *kv_cache, size_t row,
                       size_t position, size_t tokens) {
     const uint64_t begin = pt_span_begin();
@@ -248,13 +275,8 @@ void pt_attention_run(pt_attention *a, const pt_attention_weights *weights, void
         apply_norm(a, weights->key_norm, keys, qkv + a->keys_at);
     }
 
-    /* Once the ring is full, a token may overwrite only what no token beside it sees. */
-    const size_t together = position + tokens <= s->slots ? tokens : s->slots - s->window;
-    for (a->first = 0; a->first < tokens; a->first += a->count) {
-        a->count = pt_min(together, tokens - a->first);
-        pt_parallel(d->cpu, s->kv_heads, cache_heads, a);
-        pt_parallel(d->cpu, s->kv_heads * items_per_head(a), attend_queries, a);
-    }
+    if (a->indexer) attend_with_indexer(a, weights, row, tokens);
+    else attend(a, tokens);
     if (weights->output_gate.matrix.data) {
         project(a, &weights->output_gate, queries, x, &weights->norm, tokens, a->qkv, a->qkv_stride);
         pt_parallel(d->cpu, tokens, gate_tokens, a);

@@ -13,9 +13,10 @@ from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.native import PAGE, lib
 
 _SELECTOR_TENSORS = ("router", "gate_first")
-_SHARED_CALLS = 3
+_SHARED_CALLS, _STREAM_CALLS, _NGRAM_CALLS = 3, 10, 4  # for one layer
 
 
 class CostModel:
@@ -30,6 +31,9 @@ class CostModel:
         )
         self._mixer_bytes, self._shared_bytes = np.zeros((2, len(layouts)))
         self._mixer_calls = np.array([x.kernel_calls for x in packing.model.mixers] or 0)
+        self._mixer_calls += _STREAM_CALLS * bool(packing.model.streams)
+        for index in packing.model.ngrams:
+            self._mixer_calls[index] += _NGRAM_CALLS
         self._head_bytes = 0
         for name, tensor in packing.resident(selector).items():
             layer, _, part = name.rpartition(".")
@@ -39,8 +43,8 @@ class CostModel:
                 self._shared_bytes[int(layer)] += tensor.size_bytes
             elif layer:
                 self._mixer_bytes[int(layer)] += tensor.size_bytes
-            elif name == "head":
-                self._head_bytes = tensor.size_bytes
+            elif name.startswith("head"):
+                self._head_bytes += tensor.size_bytes
 
     def seconds(
         self,
@@ -86,8 +90,17 @@ class CostModel:
             self._shared_bytes, tokens, _SHARED_CALLS
         )
         layers_s = self._with_reads(before_s, meanwhile_s, clusters_s, work, params)
+        self._add_table_reads(layers_s, tokens)
         seconds: Doubles = layers_s.sum(axis=1) + kernel_s(self._head_bytes, 1) + work.bookkeeping_s
         return seconds
+
+    def _add_table_reads(self, layers_s: Doubles, tokens: float) -> None:
+        """Each row of an n-gram table is a page. The first few are read during earlier layers."""
+        for layer, ngrams in self.packing.model.ngrams.items():
+            reads = np.array([tokens * ngrams.heads])
+            reads_s = self._rates.storage.seconds(reads, reads * PAGE, lib.PT_TABLE_READERS)
+            early_s = reads_s * np.minimum(lib.PT_TABLE_SLOTS / reads, 1)
+            layers_s[:, layer] += reads_s - np.minimum(early_s, layers_s[:, :layer].sum(axis=1))
 
     def _with_reads(
         self,

@@ -13,8 +13,10 @@ from pinfer_tune.engine.residency import Counters
 from pinfer_tune.engine.sequence import Phase, Sequence, Step
 from pinfer_tune.hooks.host import Buffers, HostDecoder, MixerStates
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
+from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.weight_types import Floats, Quant
 from pinfer_tune.store.store import TENSORS, Loaded, Store
+from pinfer_tune.store.table import Table
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import InputError
 
@@ -121,6 +123,23 @@ class _Embedding:
         return row
 
 
+class _NgramEmbeddings:
+    """One layer's. Their rows are read while the layers before it run."""
+
+    def __init__(self, store: Store, layer: int, max_tokens: int) -> None:
+        self._spec = store.architecture.ngrams[layer]
+        tensor = store.manifest.tensors[f"{layer}.{TABLE}"]
+        self.table = Table(store.file(TENSORS), tensor, max_tokens * self._spec.heads)
+
+    def request(self, step: Step) -> None:
+        earlier = step.sequence.last_tokens(self._spec.longest)
+        self.table.request(self._spec.rows_of(earlier, step.tokens))
+
+    def collect(self) -> Floats:
+        """[tokens, width]"""
+        return self.table.collect().reshape(-1, self._spec.width)
+
+
 class Decoder(Engine):
     def __init__(
         self,
@@ -137,6 +156,10 @@ class Decoder(Engine):
         self._shape = store.architecture.transformer
         self._embedding = _Embedding(store, weights)
         self._positions = weights.array("positions") if "positions" in weights else None
+        self._ngrams = {
+            layer: _NgramEmbeddings(store, layer, self.chunk_size)
+            for layer in store.architecture.ngrams
+        }
 
     def _new_states(self) -> MixerStates:
         return self._host.new_states()
@@ -149,15 +172,19 @@ class Decoder(Engine):
         if self._positions is not None:
             residual[:count] += self._positions[position : position + count]
         self.buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
+        for table in self._ngrams.values():
+            table.request(step)
         host.begin(count)
-        rows = range(checkpoint or count)
+        # Only what has a state takes the step in two parts, so that no expert is read twice.
+        parts = [*filter(None, (range(checkpoint or 0), range(checkpoint or 0, count)))]
         for layer in self._layers:
-            # Only the mixers take the step in two parts, so that no expert is read twice.
-            host.mix(layer, states, position, rows)
-            if checkpoint:
-                states.save_checkpoint(layer)
-                if checkpoint < count:
-                    host.mix(layer, states, position + checkpoint, range(checkpoint, count))
+            ngrams = self._ngrams[layer].collect() if layer in self._ngrams else None
+            for rows in parts:
+                if ngrams is not None:
+                    host.add_ngrams(layer, states, position + rows.start, rows, ngrams)
+                host.mix(layer, states, position + rows.start, rows)
+                if rows.stop == checkpoint:
+                    states.save_checkpoint(layer)
             host.add_mixer(layer, count)
             ffn.run(layer, step)
             host.add_ffn(layer, count)
@@ -166,8 +193,9 @@ class Decoder(Engine):
         return self._host.logits(index)
 
     def counters(self) -> Counters:
-        counters = super().counters()
-        return replace(counters, read_bytes=counters.read_bytes + self._embedding.file.read_bytes)
+        counters, tables = super().counters(), (one.table for one in self._ngrams.values())
+        row_bytes = self._embedding.file.read_bytes + sum(table.read_bytes for table in tables)
+        return replace(counters, read_bytes=counters.read_bytes + row_bytes)
 
 
 class Replay(Engine):

@@ -14,9 +14,11 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Backend
 from pinfer_tune.hooks.host import Buffers, Host
 from pinfer_tune.hooks.selector import predictor_bytes
+from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.table import Table
 from pinfer_tune.system.native import PAGE, lib
 from pinfer_tune.system.units import KIB, MIB
 
@@ -123,6 +125,10 @@ class MemoryModel:
             + lib.PT_BYTES_PER_SLOT * slots
             + 4 * PAGE * len(model.layers)  # each layer's hot clusters end in a part of a page
         )
+        for layer, ngrams in model.ngrams.items():
+            table = self.packing.tensors[f"{layer}.{TABLE}"]
+            scratch += Table.size_bytes(table, chunk * ngrams.heads)
+            scratch += _STACK_BYTES * lib.PT_TABLE_READERS
         kv_bytes = model.state_bytes(self.context)
         if model.transformer:
             scratch += host.decoder_bytes(model, self.context, chunk, params.threads)

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from pinfer_tune.engine import native_streams
 from pinfer_tune.engine.mixers import NATIVE_MIXERS
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.native_structs import c_matrix, c_norm
 from pinfer_tune.hooks.host import Buffers, Norm, Prediction, ResidentWeights, Routing, Selection
 from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.streams import LAYER_BLOCKS
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system import native
 from pinfer_tune.system.native import ffi, lib, pointer
@@ -96,6 +98,11 @@ class _Decoder:
     def begin(self, tokens: int) -> None:
         lib.pt_decoder_begin(self._decoder, tokens)
 
+    def add_ngrams(
+        self, layer: int, states: ArrayStates, position: int, rows: range, embeddings: Floats
+    ) -> None:
+        raise TypeError("only a residual of several streams has n-grams")
+
     def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
         self._run_mixer[layer](states.pointers[layer], rows.start, position, len(rows))
 
@@ -113,6 +120,52 @@ class _Decoder:
             self._decoder, self._head, self._norm, self._cap, token, self._logits_pointer
         )
         return self._logits
+
+
+class _StreamsDecoder(_Decoder):
+    """For a residual of several streams."""
+
+    def __init__(
+        self, cpu: Any, model: ModelSpec, weights: ResidentWeights, buffers: Buffers, context: int
+    ) -> None:
+        super().__init__(cpu, model, weights, buffers, context)
+        self._streams = native_streams.c_streams(self._decoder, model, len(buffers.residual))
+        of_block = partial(native_streams.c_stream_weights, weights)
+        self._before_mixer, self._before_ffn = (
+            [of_block(f"{layer}.", block) for layer in range(len(model.layers))]
+            for block in LAYER_BLOCKS
+        )
+        self._before_head = of_block("", "head")
+        self._ngrams = {
+            layer: native_streams.c_ngram_weights(weights, layer, spec)
+            for layer, spec in model.ngrams.items()
+        }
+
+    def begin(self, tokens: int) -> None:
+        lib.pt_streams_begin(self._streams, tokens)
+
+    def add_ngrams(
+        self, layer: int, states: ArrayStates, position: int, rows: range, embeddings: Floats
+    ) -> None:
+        arrays = pointer(embeddings), pointer(states.histories[layer])
+        lib.pt_ngrams_add(
+            self._streams, self._ngrams[layer], *arrays, rows.start, position, len(rows)
+        )
+
+    def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
+        lib.pt_streams_read(self._streams, self._before_mixer[layer], rows.start, len(rows))
+        super().mix(layer, states, position, rows)
+
+    def add_mixer(self, layer: int, tokens: int) -> None:
+        lib.pt_streams_write(self._streams, tokens)
+        lib.pt_streams_read(self._streams, self._before_ffn[layer], 0, tokens)
+
+    def add_ffn(self, layer: int, tokens: int) -> None:
+        lib.pt_streams_write(self._streams, tokens)
+
+    def logits(self, token: int) -> Floats:
+        lib.pt_streams_read(self._streams, self._before_head, token, 1)
+        return super().logits(token)
 
 
 class _Picker:
@@ -188,7 +241,8 @@ class NativeHost:
         context: int,
         threads: int,
     ) -> _Decoder:
-        return _Decoder(native.cpu(threads), model, weights, buffers, context)
+        kind = _StreamsDecoder if model.streams else _Decoder
+        return kind(native.cpu(threads), model, weights, buffers, context)
 
     def decoder_bytes(self, model: ModelSpec, context: int, max_tokens: int, threads: int) -> int:
         mixers = sum(
@@ -196,7 +250,8 @@ class NativeHost:
             for spec in model.distinct_mixers
         )
         block_output = 4 * max_tokens * round_up(model.hidden, PANEL)
-        return mixers + block_output + _scratch_bytes(model, max_tokens)
+        streams = sum(native_streams.array_bytes(model, max_tokens).values())
+        return mixers + streams + block_output + _scratch_bytes(model, max_tokens)
 
     def picker(
         self, normed: Floats, selection: Selection, threads: int, *, ranked: bool

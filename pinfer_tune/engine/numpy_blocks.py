@@ -72,21 +72,19 @@ class Blocks:
         normed = self.normalise(x.reshape(-1, len(weights))) * weights
         return self.biased(name, normed).reshape(x.shape)
 
+    def weigh(self, name: str, normed: Floats) -> Floats:
+        """The rest of a norm, after `normalise`."""
+        weights = self.vector(name)
+        return normed if weights is None else self.biased(name, normed * weights)
+
     def residual_part(self, block: str, output: Floats) -> Floats:
         """What the output of the `attention` or `ffn` block adds to the residual stream."""
         assert self.model.transformer
         scale = np.float32(self.model.transformer.residual_scale)
         return scale * self.norm(f"{block}_output_norm", output)
 
-    def end_layer(self, residual: Floats, routed: Floats, shared: Floats) -> None:
-        """Adds the FFN's outputs to the residual stream."""
-        shared = self.norm("shared_output_norm", shared)
-        residual += self.residual_part("ffn", shared + self.norm("routed_output_norm", routed))
-        if (scale := self.vector("layer_scale")) is not None:
-            residual *= scale
-
-    def shared_expert(self, residual: Floats) -> Floats:
-        x = self.norm("ffn_norm" if self.vector("shared_norm") is None else "shared_norm", residual)
+    def shared_expert(self, normed: Floats) -> Floats:
+        x = self.weigh("ffn_norm" if self.vector("shared_norm") is None else "shared_norm", normed)
         gates = activate(self.model.activation, self.multiply("shared_gate", x))
         output = self.multiply("shared_down", gates * self.multiply("shared_up", x))
         if (output_gate := self.vector("shared_output_gate")) is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from pinfer_tune.engine.mixers import NUMPY_MIXERS
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.numpy_blocks import Blocks
+from pinfer_tune.engine.numpy_residual import Residual
 from pinfer_tune.engine.numpy_routing import Choice
 from pinfer_tune.hooks.host import Buffers, Norm, Prediction, ResidentWeights, Routing, Selection
 from pinfer_tune.model.activations import activate
@@ -53,33 +54,40 @@ class _Decoder:
         return ArrayStates(self._mixers, self._model, self._context)
 
     def begin(self, tokens: int) -> None:
-        pass  # each layer normalises the residual itself
+        self._residual = Residual(self._model, self._buffers.residual[:tokens])
+
+    def add_ngrams(
+        self, layer: int, states: ArrayStates, position: int, rows: range, embeddings: Floats
+    ) -> None:
+        blocks, spec, history = self._layers[layer], self._model.ngrams[layer], states.histories
+        own = slice(rows.start, rows.stop)
+        self._residual.add_ngrams(blocks, spec, embeddings, history[layer], own)
 
     def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
         blocks, own = self._layers[layer], slice(rows.start, rows.stop)
-        x = blocks.norm("attention_norm", self._buffers.residual[own])
+        x = blocks.weigh("attention_norm", self._residual.read(blocks, "attention", own))
         text = (states.layers[layer], position, slice(len(rows)))
         self._block_output[own] = self._mixers[layer].run(blocks, x, [text])
 
     def add_mixer(self, layer: int, tokens: int) -> None:
-        blocks, residual = self._layers[layer], self._buffers.residual[:tokens]
-        residual += blocks.residual_part("attention", self._block_output[:tokens])
+        blocks = self._layers[layer]
+        self._residual.add(blocks, "attention", self._block_output[:tokens])
         self._block_output[:tokens] = 0
-        self._buffers.normed[:tokens] = blocks.normalise(residual)
-        self._buffers.ffn_inputs[:tokens] = blocks.norm("ffn_norm", residual)
+        self._buffers.normed[:tokens] = normed = self._residual.read(blocks, "ffn")
+        self._buffers.ffn_inputs[:tokens] = blocks.weigh("ffn_norm", normed)
 
     def run_shared(self, layer: int, tokens: int) -> None:
-        residual = self._buffers.residual[:tokens]
-        self._block_output[:tokens] = self._layers[layer].shared_expert(residual)
+        normed = self._buffers.normed[:tokens]
+        self._block_output[:tokens] = self._layers[layer].shared_expert(normed)
 
     def add_ffn(self, layer: int, tokens: int) -> None:
-        routed, residual = self._buffers.ffn_outputs[:tokens], self._buffers.residual[:tokens]
-        shared = self._block_output[:tokens]
-        self._layers[layer].end_layer(residual, routed.astype(np.float32), shared)
+        routed, shared = self._buffers.ffn_outputs[:tokens], self._block_output[:tokens]
+        self._residual.end_layer(self._layers[layer], routed.astype(np.float32), shared)
         routed[:] = 0
 
     def logits(self, token: int) -> Floats:
-        x = self._ends.norm("norm", self._buffers.residual[token : token + 1])
+        normed = self._residual.read(self._ends, "head", slice(token, token + 1))
+        x = self._ends.weigh("norm", normed)
         return self._ends.finish_logits(self._ends.multiply("head", x).ravel())
 
 
@@ -147,7 +155,8 @@ class NumpyHost:
             for spec in model.distinct_mixers
         )
         shared = max(ffn.shared_neurons for ffn in model.ffns)
-        return _SLAB_BYTES + mixer + max_tokens * (4 * model.hidden + 24 * shared)
+        streams = 40 * model.streams.count * model.hidden if model.streams else 0
+        return _SLAB_BYTES + mixer + max_tokens * (4 * model.hidden + 24 * shared + streams)
 
     def picker(
         self, normed: Floats, selection: Selection, threads: int, *, ranked: bool

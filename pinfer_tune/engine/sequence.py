@@ -42,6 +42,9 @@ class Sequence:
     def position(self) -> int:
         return len(self._tokens)
 
+    def last_tokens(self, count: int) -> list[int]:
+        return self._tokens[max(self.position - count, 0) :]
+
     def reset(self) -> None:
         self._tokens.clear()
         self.states.reset()

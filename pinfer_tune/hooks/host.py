@@ -161,6 +161,11 @@ class HostDecoder(Protocol):
     def begin(self, tokens: int) -> None:
         """Comes before the first layer, once the residual holds the tokens' embeddings."""
 
+    def add_ngrams(
+        self, layer: int, states: Any, position: int, rows: range, embeddings: Floats
+    ) -> None:
+        """Comes before `mix` in a layer with n-grams. `embeddings` has a row for every token."""
+
     def mix(self, layer: int, states: Any, position: int, rows: range) -> None:
         """Runs the mixer on some of the rows, the first of which is at `position`."""
 

@@ -13,16 +13,22 @@ import numpy as np
 
 from pinfer_tune.engine.mixers import NUMPY_MIXERS
 from pinfer_tune.engine.numpy_blocks import Blocks
+from pinfer_tune.engine.numpy_residual import Residual
 from pinfer_tune.engine.numpy_routing import Choice
 from pinfer_tune.hooks.host import RouterVectors
 from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.checkpoint import Weights
-from pinfer_tune.model.places import layer_shapes
+from pinfer_tune.model.ngrams import TABLE
+from pinfer_tune.model.places import head_shapes, layer_shapes
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import BLOCK, K_BLOCK, Floats
 from pinfer_tune.system.progress import Update
 
 _SLAB_VALUES = 1 << 18
+
+
+def _spans(passages: Sequence[Sequence[int]]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(map(len, passages), initial=0))]
 
 
 class SourceModel:
@@ -74,12 +80,12 @@ class SourceModel:
             output += linear("down", across, slab, activations)
         return biased("down", across, output)
 
-    def _routed(self, blocks: Blocks, layer: int, residual: Floats) -> Floats:
+    def _routed(self, blocks: Blocks, layer: int, normed: Floats) -> Floats:
         """The output of a layer's experts, apart from a shared one."""
-        ffn, x = self._model.ffns[layer], blocks.norm("ffn_norm", residual)
+        ffn, x = self._model.ffns[layer], blocks.weigh("ffn_norm", normed)
         mixed, scales = np.zeros_like(x), np.ones((len(x), 1), np.float32)
         if ffn.top_k:
-            inputs = blocks.norm("router_norm", residual) if ffn.separate_norms else x
+            inputs = blocks.weigh("router_norm", normed) if ffn.separate_norms else x
             logits = blocks.multiply("router", inputs)
             scales = Choice.of(ffn, RouterVectors.of(blocks.vector), logits).weights
         for expert in np.flatnonzero(scales.any(axis=0)).tolist():
@@ -88,38 +94,51 @@ class SourceModel:
             mixed[tokens] += scales[tokens, expert][:, None] * output
         return mixed
 
-    def _shared(self, blocks: Blocks, layer: int, residual: Floats) -> Floats:
+    def _shared(self, blocks: Blocks, layer: int, normed: Floats) -> Floats:
         if not (neurons := self._model.ffns[layer].shared_neurons):
-            return np.zeros_like(residual)
-        batches = math.ceil(len(residual) * neurons / (4 * _SLAB_VALUES))
-        return np.vstack([blocks.shared_expert(x) for x in np.array_split(residual, batches)])
+            return np.zeros_like(normed)
+        batches = math.ceil(len(normed) * neurons / (4 * _SLAB_VALUES))
+        return np.vstack([blocks.shared_expert(x) for x in np.array_split(normed, batches)])
 
-    def _rows(self, name: str, ids: Sequence[int]) -> Floats:
-        across = range(self._model.hidden)
+    def _rows(self, name: str, ids: Sequence[int], length: int = 0) -> Floats:
+        across = range(length or self._model.hidden)
         return np.vstack([self._weights.read(name, range(i, i + 1), across) for i in ids])
+
+    def _add_ngrams(
+        self, blocks: Blocks, layer: int, residual: Residual, passages: Sequence[Sequence[int]]
+    ) -> None:
+        model, spec = self._model, self._model.ngrams[layer]
+        assert model.streams
+        ids = np.vstack([spec.rows_of((), passage) for passage in passages]).ravel().tolist()
+        embeddings = self._rows(f"{layer}.{TABLE}", ids, spec.row_length).reshape(-1, spec.width)
+        for rows in _spans(passages):
+            history = np.zeros(spec.state_bytes(model.hidden, model.streams.count), np.uint8)
+            residual.add_ngrams(blocks, spec, embeddings, history.view(np.float32), rows)
 
     def logits(self, passages: Sequence[Sequence[int]], update: Update) -> Iterator[Floats]:
         """[tokens of all the passages, a part of the vocabulary], part after part."""
         model, shape, lengths = self._model, self._model.transformer, [*map(len, passages)]
         assert shape
-        residual = self._rows("embedding", [token for passage in passages for token in passage])
-        residual *= shape.embedding_scale
+        embeddings = self._rows("embedding", [token for passage in passages for token in passage])
+        embeddings *= shape.embedding_scale
         if shape.learned_positions:
-            residual += self._rows("positions", [place for n in lengths for place in range(n)])
-        spans = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+            embeddings += self._rows("positions", [place for n in lengths for place in range(n)])
+        residual = Residual(model, embeddings)
         for layer, spec in enumerate(model.mixers):
             blocks = self._layer(layer)
-            mixer = NUMPY_MIXERS[spec.kind](spec, model.hidden, max(lengths), len(residual))
-            texts = [(mixer.new_exact_state(), 0, rows) for rows in spans]
-            mixed = mixer.run(blocks, blocks.norm("attention_norm", residual), texts)
-            residual += blocks.residual_part("attention", mixed)
-            routed = self._routed(blocks, layer, residual)
-            blocks.end_layer(residual, routed, self._shared(blocks, layer, residual))
+            if layer in model.ngrams:
+                self._add_ngrams(blocks, layer, residual, passages)
+            mixer = NUMPY_MIXERS[spec.kind](spec, model.hidden, max(lengths), len(embeddings))
+            texts = [(mixer.new_exact_state(), 0, rows) for rows in _spans(passages)]
+            x = blocks.weigh("attention_norm", residual.read(blocks, "attention"))
+            residual.add(blocks, "attention", mixer.run(blocks, x, texts))
+            x = residual.read(blocks, "ffn")
+            routed = self._routed(blocks, layer, x)
+            residual.end_layer(blocks, routed, self._shared(blocks, layer, x))
             update((layer + 1) / (len(model.layers) + 1))
-        norms = ("norm", "norm_bias") if shape.layer_norm else ("norm",)
-        ends = self._blocks("", dict.fromkeys(norms, (model.hidden,)))
-        head = "embedding" if shape.tied_head else "head"
-        products = self._products(head, range(shape.vocab), ends.norm("norm", residual))
+        ends = self._blocks("", head_shapes(model))
+        x = ends.weigh("norm", residual.read(ends, "head"))
+        products = self._products("embedding" if shape.tied_head else "head", range(shape.vocab), x)
         return map(ends.finish_logits, products)
 
     def replayed(self, tokens: int, update: Update) -> Iterator[Floats]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from pinfer_tune.model.blocks import PANEL
+from pinfer_tune.model.indexer import Indexer
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import round_up
 
@@ -34,8 +35,10 @@ class Attention:
     sinks: bool = False  # each head's softmax has one more logit, which gathers nothing
     value_norm: bool = False  # an RMS norm without weights, on each head's values
     keys_as_values: bool = False  # both come from one matrix
+    indexer: Indexer | None = None
 
-    f16_matrices: ClassVar[tuple[str, ...]] = ()  # too small and sensitive to be worth quantising
+    # Too small and sensitive to be worth quantising.
+    f16_matrices: ClassVar[tuple[str, ...]] = ("index_query", "index_key")
 
     def __post_init__(self) -> None:
         if (
@@ -53,6 +56,10 @@ class Attention:
             raise InputError(f"a sliding window cannot be {self.window} tokens long")
         if self.query_growth and self.original_context < 1:
             raise InputError("queries that grow with the position need the original context")
+        if self.indexer and (self.window or self.sinks):
+            raise InputError("an indexer is not supported with a sliding window, or with sinks")
+        if self.indexer and self.indexer.head_dim < 2 * len(self.frequencies):
+            raise InputError("the dimensions that RoPE turns do not fit the indexer's heads")
 
     def frequencies_for(self, context: int) -> tuple[float, ...]:
         is_long = self.long_frequencies and context > self.original_context
@@ -72,7 +79,7 @@ class Attention:
     @property
     def kernel_calls(self) -> int:
         """For one step, in the cost model."""
-        return 4 + self.output_gate
+        return 4 + self.output_gate + 2 * bool(self.indexer)
 
     def _inward_rows(self) -> dict[str, int]:
         rows = self.qkv_rows
@@ -81,6 +88,7 @@ class Attention:
     def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
         """The rows and columns of each."""
         inward = {part: (rows, hidden) for part, rows in self._inward_rows().items()}
+        inward |= self.indexer.matrices(hidden) if self.indexer else {}
         return inward | {"out": (hidden, self.heads * self.head_dim)}
 
     def vectors(self, hidden: int) -> dict[str, int]:
@@ -94,7 +102,7 @@ class Attention:
             vectors[f"{part}_norm"] = self.head_dim if self.qk_norm == "head" else rows[part]
         if self.sinks:
             vectors["sinks"] = self.heads
-        return vectors
+        return vectors | (self.indexer.vectors() if self.indexer else {})
 
     def slots(self, context: int) -> int:
         """The positions that the KV cache holds. Under a window, new ones replace the oldest."""
@@ -105,11 +113,18 @@ class Attention:
         slots = self.slots(context)
         return reached <= slots or reached - position <= slots - (self.window or 0)
 
-    def state_bytes(self, context: int) -> int:
-        """What one sequence holds: the KV cache."""
+    def kv_bytes(self, context: int) -> int:
         values = self.kv_heads * self.slots(context) * round_up(self.head_dim, PANEL)
         return 2 * values * CACHED_VALUE_BYTES
 
+    def state_bytes(self, context: int) -> int:
+        """What one sequence holds: the KV cache, and any indexer's keys."""
+        index_values = self.indexer.state_values(self.slots(context)) if self.indexer else 0
+        return self.kv_bytes(context) + index_values * CACHED_VALUE_BYTES
+
     def state_bytes_read(self, position: int) -> int:
         """How much of its state a token at this position goes through."""
-        return self.state_bytes(min(position + 1, self.window or position + 1))
+        end, indexer = position + 1, self.indexer
+        if indexer and end > indexer.most_seen:
+            return self.kv_bytes(indexer.most_seen) + indexer.block_values(end) * CACHED_VALUE_BYTES
+        return self.kv_bytes(min(end, self.window or end))

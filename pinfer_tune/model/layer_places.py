@@ -8,10 +8,28 @@ import numpy as np
 
 from pinfer_tune.model.delta_net import DeltaNet
 from pinfer_tune.model.latent_attention import LatentAttention
-from pinfer_tune.model.places import Place, Shape, fused, layer_shapes, whole
+from pinfer_tune.model.ngrams import TABLE
+from pinfer_tune.model.places import Place, Shape, fused, head_shapes, layer_shapes, whole
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.streams import BLOCK_NORMS
 
 DELTA_QKV = ("linear_query", "linear_key", "linear_value")
+
+
+def _own_places(
+    model: ModelSpec, prefix: str, shapes: Mapping[str, Shape], find: Callable[[str], str]
+) -> dict[str, Place]:
+    """With several streams, a block's ordinary norm is made from that of the streams."""
+    places = {part: whole(prefix + part, find(part), shape) for part, shape in shapes.items()}
+    for block, norm in BLOCK_NORMS.items():
+        if model.streams and (source := places.get(f"{block}_streams_norm")):
+            places[norm] = replace(source, name=prefix + norm, convert=model.streams.common_weights)
+    return places
+
+
+def head_places(model: ModelSpec, find: Callable[[str], str]) -> Iterable[Place]:
+    """Of the tensors between the last layer and the head."""
+    return _own_places(model, "", head_shapes(model), find).values()
 
 
 class LayerPlaces:
@@ -23,19 +41,19 @@ class LayerPlaces:
         """`find` gives the stored name of one of the engine's tensors, or of a fused module."""
         self.mixer, self._prefix = model.mixers[layer], f"{layer}."
         self._stored, self._find, self._shapes = stored, find, layer_shapes(model, layer)
-        self._places = {
-            part: whole(self._prefix + part, find(part), shape)
-            for part, shape in self._shapes.items()
-        }
-        # Both formats store these two as transformers does.
-        if isinstance(mixer := self.mixer, DeltaNet):
-            self.change(
-                "linear_convolution",
-                shape=(mixer.channels, mixer.taps),
-                convert=lambda values: values.reshape(mixer.channels, -1).T.ravel(),
-            )
+        self._places = _own_places(model, self._prefix, self._shapes, find)
+        # Both formats store these as transformers does.
+        if isinstance(self.mixer, DeltaNet):
+            self._by_channel("linear_convolution", self.mixer.taps)
+        if ngrams := model.ngrams.get(layer):
+            self._by_channel("ngram_convolution", ngrams.taps)
+            self.change(TABLE, padded=True)
         scale = np.float32(model.hidden**-0.5)
         self.change("router_norm", convert=lambda weights: weights * scale)
+
+    def _by_channel(self, convolution: str, taps: int) -> None:
+        shape = (self[convolution].length // taps, taps)
+        self.change(convolution, shape=shape, convert=lambda x: x.reshape(shape).T.ravel())
 
     def __getitem__(self, part: str) -> Place:
         return self._places[part]

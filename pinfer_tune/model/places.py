@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Blocks, Floats, Quant
 from pinfer_tune.system.errors import InputError
@@ -53,6 +54,7 @@ class Place:
     paired_head: int = 0  # the head size, if the rows that RoPE turns together are neighbours
     transposed_rows: int = 0  # unless it is 0, each so many stored rows are transposed first
     convert: Callable[[Floats], Floats] | None = None  # of a whole vector
+    padded: bool = False  # the stored matrix may have further rows, which are never read
 
     def _stored_rows(self, rows: range) -> NDArray[np.intp]:
         ids = np.arange(rows.start, rows.stop)
@@ -107,7 +109,15 @@ def layer_shapes(model: ModelSpec, layer: int) -> dict[str, Shape]:
     shapes |= model.layer_matrices(layer)
     if model.ffns[layer].top_k:
         shapes["router"] = (model.ffns[layer].experts, model.hidden)
+    if ngrams := model.ngrams.get(layer):
+        shapes[TABLE] = (ngrams.rows, ngrams.row_length)
     return shapes
+
+
+def head_shapes(model: ModelSpec) -> dict[str, Shape]:
+    """The shapes of the tensors between the last layer and the head."""
+    shapes: dict[str, Shape] = {name: (n,) for name, n in model.head_vectors().items()}
+    return shapes | model.head_matrices()
 
 
 def fused(stored: str, parts: Mapping[str, Shape], groups: int = 1) -> Iterator[Place]:
@@ -148,7 +158,9 @@ def match(
             raise InputError(f"{source} lacks the tensor {place.stored}")
         tensor = stored[place.stored]
         is_same_vector = place.length and _without_ones(tensor.shape) == _without_ones(place.shape)
-        tensor.check((is_same_vector and tensor.shape) or place.shape, implied_by)
+        is_padded = place.padded and tensor.shape[1:] == place.shape[1:]
+        fits = is_same_vector or (is_padded and tensor.shape[0] >= place.shape[0])
+        tensor.check((fits and tensor.shape) or place.shape, implied_by)
         found[place.name] = tensor, place
         unused.pop(place.stored, None)
     # Leaving out a layer or a bias would give wrong text without any other sign.

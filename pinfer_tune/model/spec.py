@@ -9,6 +9,8 @@ from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.delta_net import DeltaNet
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.latent_attention import LatentAttention
+from pinfer_tune.model.ngrams import Ngrams
+from pinfer_tune.model.streams import LAYER_BLOCKS, Streams
 from pinfer_tune.system.errors import InputError
 
 # The last two change up as well: see model/activations.py.
@@ -28,6 +30,7 @@ class LayerSpec:
     ffn: Ffn
     output_norms: bool = False  # an RMS norm on what each of the two adds
     layer_scale: bool = False  # a learnt factor on the whole residual stream, at the end
+    ngrams: Ngrams | None = None  # their embeddings are added to the residual, at the start
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Transformer:
     layer_norm: bool = False  # with a mean and a bias, in place of RMS norms
     learned_positions: bool = False  # added to the embedding
     logit_cap: float = 0.0  # unless it is 0, a logit becomes cap * tanh(logit / cap)
+    streams: Streams | None = None  # of the residual, where it has several
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,30 @@ class ModelSpec:
         changes_up = self.activation in ("drelu", "clamped_swiglu")
         if (not plain or changes_up) and any(ffn.shared_neurons for ffn in self.ffns):
             raise InputError("a shared expert needs a gated FFN, without FATReLU, dReLU or clamps")
+        if self.streams or self.ngrams:
+            self._check_streams()
+
+    def _check_streams(self) -> None:
+        shape, layers = self.transformer, self.layers
+        recurrent = all(isinstance(layers[index].mixer, DeltaNet) for index in self.ngrams)
+        if not (shape and shape.streams and recurrent):
+            raise InputError("an n-gram table needs several streams, and a linear attention layer")
+        scaled = shape.residual_scale != 1 or any(layer.layer_scale for layer in layers)
+        normed = any(layer.output_norms or layer.ffn.separate_norms for layer in layers)
+        if scaled or normed or shape.layer_norm:
+            raise InputError("a residual of several streams can have no further norms or scales")
+        shape.streams.check(self.hidden)
+        for ngrams in self.ngrams.values():
+            ngrams.check(shape.vocab)
+
+    @property
+    def streams(self) -> Streams | None:
+        return self.transformer.streams if self.transformer else None
+
+    @cached_property
+    def ngrams(self) -> dict[int, Ngrams]:
+        """By the layers that have a table."""
+        return {index: layer.ngrams for index, layer in enumerate(self.layers) if layer.ngrams}
 
     @cached_property
     def ffns(self) -> tuple[Ffn, ...]:
@@ -103,9 +131,17 @@ class ModelSpec:
             i for i, mixer in enumerate(self.mixers) if not mixer.can_rewind(context, context, 0)
         ]
 
+    def layer_state_bytes(self, context: int) -> list[int]:
+        """For each layer: its mixer's state, and then that of any n-grams."""
+        sizes = [mixer.state_bytes(context) for mixer in self.mixers]
+        for layer, ngrams in self.ngrams.items():
+            assert self.streams
+            sizes[layer] += ngrams.state_bytes(self.hidden, self.streams.count)
+        return sizes
+
     def state_bytes(self, context: int) -> int:
         """All that one sequence holds."""
-        sizes = [mixer.state_bytes(context) for mixer in self.mixers]
+        sizes = self.layer_state_bytes(context)
         return sum(sizes) + sum(sizes[layer] for layer in self.checkpointed_layers(context))
 
     @cached_property
@@ -146,13 +182,32 @@ class ModelSpec:
             vectors |= {"attention_output_norm": hidden, "ffn_output_norm": hidden}
         if spec.layer_scale:
             vectors["layer_scale"] = 1
+        if streams := self.streams:
+            for block in LAYER_BLOCKS:
+                vectors |= streams.vectors(block, hidden)
+            vectors |= spec.ngrams.vectors(hidden, streams.count) if spec.ngrams else {}
         return vectors | spec.ffn.vectors(hidden)
 
     def layer_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
-        """The rows and columns of the matrices of a layer's mixer and shared expert."""
-        spec = self.layers[layer]
-        of_mixer = spec.mixer.matrices(self.hidden) if spec.mixer else {}
-        return of_mixer | spec.ffn.shared_matrices(self.hidden)
+        """The rows and columns of the matrices that stay in memory, apart from the router."""
+        spec, hidden = self.layers[layer], self.hidden
+        matrices = spec.mixer.matrices(hidden) if spec.mixer else {}
+        if streams := self.streams:
+            for block in LAYER_BLOCKS:
+                matrices |= streams.matrices(block, hidden)
+            matrices |= spec.ngrams.matrices(hidden, streams.count) if spec.ngrams else {}
+        return matrices | spec.ffn.shared_matrices(hidden)
+
+    def head_vectors(self) -> dict[str, int]:
+        """The length of each norm and bias that comes between the last layer and the head."""
+        assert self.transformer
+        norms = ("norm", "norm_bias") if self.transformer.layer_norm else ("norm",)
+        of_streams = self.streams.vectors("head", self.hidden) if self.streams else {}
+        return dict.fromkeys(norms, self.hidden) | of_streams
+
+    def head_matrices(self) -> dict[str, tuple[int, int]]:
+        """The same, for matrices."""
+        return self.streams.matrices("head", self.hidden) if self.streams else {}
 
     def expert_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
         inward = (self.ffns[layer].neurons, self.hidden)

@@ -7,6 +7,7 @@ import numpy as np
 
 from pinfer_tune.model.blocks import PANEL, to_panels
 from pinfer_tune.model.checkpoint import QuantisedWeights, Weights
+from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.weight_types import BLOCK, Blocks, Floats, Quant, dequantise, pad, quantise
 from pinfer_tune.store.layout import PLAIN_TYPES, Packing, Tensor
 from pinfer_tune.store.store import Conversion
@@ -103,4 +104,4 @@ class Packer:
                     yield self._read(source, slab, cols).astype(PLAIN_TYPES[tensor.kind]).tobytes()
                 else:
                     blocks = pad(self._blocks(source, slab, cols, tensor.kind)[0], row_step)
-                    yield to_panels(blocks, tensor.kind).tobytes()
+                    yield (blocks if part == TABLE else to_panels(blocks, tensor.kind)).tobytes()

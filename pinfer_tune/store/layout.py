@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from pinfer_tune.model.blocks import PANEL, matrix_bytes
+from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import BLOCK, WEIGHT_TYPES, Precision, Quant
@@ -15,7 +16,7 @@ from pinfer_tune.system.units import round_up
 StoreQuant = Precision | Literal["own"]  # own: each tensor keeps the type that its file has
 Order = Literal["original", "frequency"]
 Plain = Literal["floats", "halves", "ints"]
-Kind = Quant | Plain  # panels of a type, or a plain array
+Kind = Quant | Plain  # panels of a type (but see store/table.py), or a plain array
 
 _Entry = tuple[str, Kind, int, int]  # a tensor's name, kind, rows and columns
 
@@ -54,8 +55,12 @@ class Packing:
         layer, _, part = name.partition(".")
         if part and self.model.mixers and part in self.model.mixers[int(layer)].f16_matrices:
             return "f16"
+        if part.endswith("streams_strength"):  # a few rows, which scale all that a block adds
+            return "f16"
         # Every logit passes through the head, and four bits there cost much more than they save.
-        return "q8_0" if self.quant == "q4_0" and name in ("head", "embedding") else self.quant
+        # In a table that stays on disk, they save neither memory nor reads.
+        needs_more_bits = name.startswith("head") or name == "embedding" or part == TABLE
+        return "q8_0" if self.quant == "q4_0" and needs_more_bits else self.quant
 
     def _record_quants(self, layer: int) -> tuple[Quant, Quant]:
         """The types of up and of down. A neuron record has one type for all three of its rows."""
@@ -149,6 +154,9 @@ class Packing:
         yield f"{layer}.down_norms", "floats", 1, layout.neurons
         for name, length in vectors.items():
             yield f"{layer}.{name}", "floats", 1, length
+        if ngrams := model.ngrams.get(layer):
+            name = f"{layer}.{TABLE}"
+            yield name, self.quant_of(name), ngrams.rows, ngrams.row_length
 
     def _shapes(self) -> Iterator[_Entry]:
         model, hidden, shape = self.model, self.model.hidden, self.model.transformer
@@ -156,9 +164,10 @@ class Packing:
             yield "head", self.quant_of("head"), shape.vocab, hidden
             if not shape.tied_head:
                 yield "embedding", self.quant_of("embedding"), shape.vocab, hidden
-            yield "norm", "floats", 1, hidden
-            if shape.layer_norm:
-                yield "norm_bias", "floats", 1, hidden
+            for name, length in model.head_vectors().items():
+                yield name, "floats", 1, length
+            for name, (rows, cols) in model.head_matrices().items():
+                yield name, self.quant_of(name), rows, cols
             if shape.learned_positions:
                 yield "positions", "halves", shape.trained_context, hidden
         else:
@@ -179,8 +188,8 @@ class Packing:
         return table
 
     def resident(self, selector: str) -> dict[str, Tensor]:
-        """The tensors that an engine keeps in memory. An untied embedding is read row by row."""
-        left_out = {"embedding", "down_norms", "gate_first"} - {selector}
+        """The tensors that an engine keeps in memory. Tables of embeddings are read row by row."""
+        left_out = {"embedding", TABLE, "down_norms", "gate_first"} - {selector}
         return {n: t for n, t in self.tensors.items() if n.rpartition(".")[2] not in left_out}
 
     @cached_property

@@ -6,10 +6,24 @@ from functools import partial
 from pinfer_tune.hooks.family import GgufFormat
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.latent_attention import LatentAttention
-from pinfer_tune.model.layer_places import DELTA_QKV, LayerPlaces
-from pinfer_tune.model.places import Place, fused, stacked_experts, whole
+from pinfer_tune.model.layer_places import DELTA_QKV, LayerPlaces, head_places
+from pinfer_tune.model.ngrams import TABLE
+from pinfer_tune.model.places import Place, fused, stacked_experts
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.streams import LAYER_BLOCKS
 
+_STREAM_PARTS = {
+    "norm": "norm",
+    "down": "down",
+    "up": "up",
+    "strength": "inject",
+    "down_strength": "down_inject",
+}
+_OUTSIDE_LAYERS = {
+    "norm": "output_norm.weight",
+    TABLE: "per_layer_token_embd.weight",
+    **{f"head_streams_{part}": f"output_hc_{part}.weight" for part in ("norm", "down", "up")},
+}
 # The usual names, which a family may replace. One with no ending of its own gets .weight or .bias.
 _MODULES = {
     "attention_norm": "attn_norm",
@@ -27,6 +41,10 @@ _MODULES = {
     "query_norm": "attn_q_norm",
     "key_norm": "attn_k_norm",
     "sinks": "attn_sinks",
+    "index_query": "indexer.q_proj.weight",
+    "index_key": "indexer.k_proj.weight",
+    "index_query_norm": "indexer.q_norm.weight",
+    "index_key_norm": "indexer.k_norm.weight",
     # Latent attention
     "query_down": "attn_q_a",
     "query_down_norm": "attn_q_a_norm",
@@ -50,6 +68,15 @@ _MODULES = {
     "linear_decay_bias": "ssm_dt.bias",
     "linear_norm": "ssm_norm",
     "linear_out": "ssm_out",
+    # Several streams, and n-grams
+    **{f"attention_streams_{part}": f"hc_attn_{name}" for part, name in _STREAM_PARTS.items()},
+    **{f"ffn_streams_{part}": f"hc_ffn_{name}" for part, name in _STREAM_PARTS.items()},
+    "ngram_key": "ple_key",
+    "ngram_value": "ple_value",
+    "ngram_key_norm": "ple_norm_key",
+    "ngram_query_norm": "ple_norm_query",
+    "ngram_convolution_norm": "ple_norm_conv",
+    "ngram_convolution": "ple_conv1d",
     # The FFN
     "router": "ffn_gate_inp",
     "selection_bias": "exp_probs_b.bias",
@@ -66,6 +93,8 @@ _MODULES = {
 
 def _find(form: GgufFormat, stored: Container[str], layer: int, part: str) -> str:
     """The first name that the file has, or else the one to report as missing."""
+    if part in _OUTSIDE_LAYERS:
+        return _OUTSIDE_LAYERS[part]
     known = {**_MODULES, **form.modules}
     modules = known.get(part) or known[part.removesuffix("_bias")]
     names = []
@@ -109,6 +138,8 @@ def _layer(
     found.fuse("linear_qkv_gate", (*DELTA_QKV, "linear_gate"))
     found.fuse("linear_strength_decay", ("linear_strength", "linear_decay"))
     found.fuse_grouped_delta_net("grouped_qkv_gate", "grouped_strength_decay")
+    for name in (f"{block}_streams" for block in LAYER_BLOCKS):
+        found.fuse(f"{name}_down_strength", (f"{name}_down", f"{name}_strength"))
     for part, width in (("gate", ffn.neurons), ("up", ffn.neurons), ("down", model.hidden)):
         found.change(f"{part}_bias", shape=(ffn.experts, width))
     return (place for _, place in found.items())
@@ -138,7 +169,7 @@ def places(form: GgufFormat, model: ModelSpec, stored: Container[str]) -> Iterat
     yield Place("embedding", "token_embd.weight", table)
     if not model.transformer.tied_head:
         yield Place("head", "output.weight", table)
-    yield whole("norm", "output_norm.weight", (model.hidden,))
+    yield from head_places(model, _OUTSIDE_LAYERS.__getitem__)
     for layer in range(len(model.layers)):
         yield from _layer(form, model, layer, stored)
         yield from _experts(form, model, layer, stored)

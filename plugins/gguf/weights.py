@@ -6,6 +6,7 @@ from pinfer_tune.plugins.gguf.header import Gguf
 from pinfer_tune.plugins.gguf.keys import draft_layers, read_family
 from pinfer_tune.plugins.gguf.places import places
 
+from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.places import match
 from pinfer_tune.model.spec import ModelSpec, identifying
 from pinfer_tune.model.weight_types import Blocks, Floats, Quant
@@ -39,6 +40,8 @@ class GgufWeights:
     def own_quants(self) -> dict[str, Quant]:
         head = "head" if "head" in self._tensors else "embedding"
         quants = {"embedding": self._own_quant("embedding"), "head": self._own_quant(head)}
+        tables = (f"{layer}.{TABLE}" for layer in self._model.ngrams)
+        quants |= {name: self._own_quant(name) for name in (*self._model.head_matrices(), *tables)}
         for layer in range(len(self._model.layers)):
             for part in self._model.layer_matrices(layer):
                 quants[f"{layer}.{part}"] = self._own_quant(f"{layer}.{part}")

@@ -7,13 +7,24 @@ import numpy as np
 
 from pinfer_tune.hooks.family import Family
 from pinfer_tune.model.attention import Attention
-from pinfer_tune.model.layer_places import DELTA_QKV, LayerPlaces
-from pinfer_tune.model.places import Place, fused, stacked_experts, whole
+from pinfer_tune.model.layer_places import DELTA_QKV, LayerPlaces, head_places
+from pinfer_tune.model.places import Place, fused, stacked_experts
 from pinfer_tune.model.spec import ModelSpec
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 _SHARED = ("{ffn}.shared_expert", "{ffn}.shared_experts")
+_STREAM_MODULES = {
+    "attention": "attn_hyper_connection",
+    "ffn": "mlp_hyper_connection",
+    "head": "hyper_connection_mixer",
+}
+_STREAM_PARTS = {
+    "norm": "hc_norm",
+    "down": "input_mix_weight_down",
+    "up": "input_mix_weight_up",
+    "strength": "block_inject_weight",
+}
 # The usual names, which a family may replace. {expert} is empty in a dense layer.
 _MODULES: dict[str, str | tuple[str, ...]] = {
     "norm": "norm",
@@ -33,6 +44,9 @@ _MODULES: dict[str, str | tuple[str, ...]] = {
     "query_norm": "self_attn.q_norm",
     "key_norm": "self_attn.k_norm",
     "sinks": "self_attn.sinks",
+    **dict.fromkeys(("index_query", "index_key"), "self_attn.indexer.index_qk_proj"),
+    "index_query_norm": "self_attn.indexer.q_layernorm",
+    "index_key_norm": "self_attn.indexer.k_layernorm",
     # Latent attention
     "query_down": "self_attn.q_a_proj",
     "query_down_norm": "self_attn.q_a_layernorm",
@@ -52,6 +66,19 @@ _MODULES: dict[str, str | tuple[str, ...]] = {
     "linear_decay_bias": "linear_attn.dt_bias",
     "linear_norm": "linear_attn.norm",
     "linear_out": "linear_attn.out_proj",
+    # Several streams, and n-grams
+    **{
+        f"{block}_streams_{part}": f"{module}.{name}"
+        for block, module in _STREAM_MODULES.items()
+        for part, name in _STREAM_PARTS.items()
+    },
+    "ngram_table": "ple.ple_embedding.ngram_embedding",
+    "ngram_key": "ple.key_proj",
+    "ngram_value": "ple.value_proj",
+    "ngram_key_norm": "ple.norm_key",
+    "ngram_query_norm": "ple.norm_query",
+    "ngram_convolution_norm": "ple.norm_conv",
+    "ngram_convolution": "ple.conv1d",
     # The FFN
     "ffn": "mlp",
     "router": "{ffn}.gate",
@@ -102,7 +129,8 @@ class _Names:
         added = np.float32(self.family.added_to_norms)
         if not added or not part.endswith("norm") or part == "linear_norm":
             return place
-        return replace(place, convert=lambda weights: weights + added)
+        convert = place.convert or (lambda weights: weights)
+        return replace(place, convert=lambda weights: convert(weights + added))
 
 
 def _layer(model: ModelSpec, layer: int, names: _Names) -> Iterator[Place]:
@@ -111,6 +139,7 @@ def _layer(model: ModelSpec, layer: int, names: _Names) -> Iterator[Place]:
     found.fuse("qkv", ("query", "key", "value"))
     if isinstance(found.mixer, Attention):
         found.fuse("query", ("query", "output_gate"), found.mixer.heads)
+    found.fuse("index_query", ("index_query", "index_key"))
     found.fuse_keys_and_values("key_up")
     found.fuse("linear_query", DELTA_QKV)
     found.fuse_grouped_delta_net("linear_qkv_gate", "linear_strength_decay")
@@ -168,8 +197,8 @@ def places(family: Family, model: ModelSpec, stored: Container[str]) -> Iterator
     if shape.learned_positions:
         table = (family.first_position + shape.trained_context, hidden)
         yield Place("positions", names.find("positions"), table, family.first_position)
-    for name in ("norm", "norm_bias") if shape.layer_norm else ("norm",):
-        yield names.with_norm_offset(name, whole(name, names.find(name), (hidden,)))
+    for place in head_places(model, names.find):
+        yield names.with_norm_offset(place.name, place)
     for layer in range(len(model.layers)):
         names = _Names(family, stored, f"layers.{layer}.")
         yield from _layer(model, layer, names)

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pinfer_tune.plugins.huggingface import ngram_table
 from pinfer_tune.plugins.huggingface.config import as_identified, text_config
 from pinfer_tune.plugins.huggingface.places import EMBEDDING, HEAD, places
 from pinfer_tune.plugins.huggingface.quantised import logical_tensors
@@ -82,7 +83,10 @@ class Checkpoint:
         shards = _fetch_shards(source)
         self._files = [*shards, *tokenizer_files(source, family)]
         config = text_config(read_json(source.config()))
-        stored = logical_tensors(_tensors(source, shards), config.get("quantization_config"))
+        raw = ngram_table.without_hash_constants(self._model, _tensors(source, shards))
+        raw = ngram_table.with_scale_for_each_shard(raw)
+        stored = logical_tensors(raw, config.get("quantization_config"))
+        stored = ngram_table.with_shards_joined(stored)
         wanted = places(family, self._model, stored)
         drafts = _draft_layers({**family.defaults, **config}, len(self._model.layers))
         harmless = "|".join([_HARMLESS_EXTRAS, _UNUSED_PARTS, *drafts])

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/kernels.h"
+#include "kernels/matrix.h"
 #include "os.h"
 
 #define CHECK(condition)                                                    \
@@ -38,6 +38,7 @@ void test_pruned(size_t isa);
 void test_elementwise(size_t isa);
 void test_ffn(size_t isa);
 void test_decoder(size_t isa);
+void test_qwen3_8(size_t isa);
 void test_router(size_t isa);
 void test_predictor(size_t isa);
 void test_pool(size_t isa);

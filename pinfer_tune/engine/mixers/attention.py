@@ -1,12 +1,14 @@
 """Attention: the calls to csrc/mixers/attention.c, and the NumPy twin of that file."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinfer_tune.engine.mixers.base import NativeMixer, NumpyMixer, Text
+from pinfer_tune.engine.mixers.indexer import NumpyIndexer, c_indexer_weights
 from pinfer_tune.engine.native_structs import c_matrix
 from pinfer_tune.engine.numpy_blocks import Blocks, rotate, sigmoid, softmax
 from pinfer_tune.hooks.host import ResidentWeights
@@ -19,7 +21,7 @@ from pinfer_tune.system.units import round_up
 
 class NativeAttention(NativeMixer):
     def __init__(self, spec: Attention, hidden: int, context: int, max_tokens: int) -> None:
-        self._spec = spec
+        self._spec, self._context = spec, context
         shape = {
             "hidden": hidden,
             "heads": spec.heads,
@@ -35,6 +37,7 @@ class NativeAttention(NativeMixer):
             "head_norms": spec.qk_norm == "head",
             "value_norm": spec.value_norm,
             "keys_as_values": spec.keys_as_values,
+            "indexer": asdict(spec.indexer) if spec.indexer else {},
         }
         super().__init__(spec.kind, shape)
 
@@ -48,37 +51,47 @@ class NativeAttention(NativeMixer):
 
         fields: dict[str, Any] = {"qkv": [projection(part) for part in self._spec.qkv_rows]}
         fields |= {part: projection(part) for part in ("output_gate", "out")}
+        if self._spec.indexer:
+            fields["indexer"] = c_indexer_weights(weights, prefix)
         vectors = ("query_norm", "key_norm", "sinks")
         return fields | {name: pointer(weights.optional(prefix + name)) for name in vectors}
 
     def state_in(self, memory: Bytes) -> NDArray[np.uint16]:
-        """[kv_heads, keys and values, all slots and dimensions]"""
-        return memory.view(np.uint16).reshape(self._spec.kv_heads, 2, -1)
+        """The KV cache, and then any indexer's keys."""
+        return memory.view(np.uint16)
 
     def filled(self, state: NDArray[Any], position: int) -> list[NDArray[Any]]:
-        head_dim = round_up(self._spec.head_dim, PANEL)
-        keys = state[:, 0, : round_up(position, PANEL) * head_dim]
-        values = state.reshape(len(state), 2, head_dim // PANEL, -1)[:, 1, :, : position * PANEL]
-        return [keys, values]
+        spec, head_dim = self._spec, round_up(self._spec.head_dim, PANEL)
+        cache, rest = np.split(state, [spec.kv_bytes(self._context) // state.itemsize])
+        keys = cache.reshape(spec.kv_heads, 2, -1)[:, 0, : round_up(position, PANEL) * head_dim]
+        values = cache.reshape(spec.kv_heads, 2, head_dim // PANEL, -1)[:, 1, :, : position * PANEL]
+        if not (indexer := spec.indexer):
+            return [keys, values]
+        of_blocks, own = np.split(rest, [indexer.block_values(spec.slots(self._context))])
+        of_blocks = of_blocks[: indexer.block_values(position)]
+        return [keys, values, of_blocks, own[: position * indexer.head_dim]]
 
 
 class NumpyAttention(NumpyMixer):
     def __init__(self, spec: Attention, hidden: int, context: int, max_tokens: int) -> None:
         self._spec, self._frequencies = spec, spec.frequencies_for(context)
         self._slots = min(spec.slots(context), context)
-        self._state_shape = (2, self._slots, spec.kv_heads, spec.head_dim)
+        self._indexer = NumpyIndexer(spec.indexer, self._rotate) if spec.indexer else None
+        self._kv_width = 2 * spec.kv_heads * spec.head_dim
+        index_width = spec.indexer.head_dim if spec.indexer else 0
+        self._state_shape = (self._slots, self._kv_width + index_width)
         widths = sum(rows for rows, _ in spec.matrices(hidden).values()) + self._slots + max_tokens
         self.scratch_bytes = 16 * (max_tokens * widths + self._slots * spec.head_dim)
 
     def state_in(self, memory: Bytes) -> NDArray[np.float16]:
-        """[keys and values, slots, kv_heads, head_dim]"""
+        """[slots, all keys, all values and any indexer's key]"""
         return memory.view(np.float16)[: np.prod(self._state_shape)].reshape(self._state_shape)
 
     def new_exact_state(self) -> Floats:
         return np.zeros(self._state_shape, np.float32)
 
     def filled(self, state: NDArray[Any], position: int) -> list[NDArray[Any]]:
-        return [state[:, :position]]
+        return [state[:position]]
 
     def _rotate(self, heads: Floats, positions: NDArray[np.intp]) -> Floats:
         pairs, turned = len(self._frequencies), heads.copy()
@@ -87,11 +100,13 @@ class NumpyAttention(NumpyMixer):
         return turned
 
     def _attend(
-        self, state: NDArray[Any], position: int, sinks: Floats | None, *projected: Floats
+        self, blocks: Blocks, x: Floats, state: NDArray[Any], position: int, *projected: Floats
     ) -> None:
         """The result takes the place of the queries."""
         spec, (queries, keys, values) = self._spec, projected
-        end = position + len(queries)
+        end, sinks = position + len(queries), blocks.vector("sinks")
+        state, index_keys = np.split(state, [self._kv_width], axis=1)
+        state = state.reshape(self._slots, 2, spec.kv_heads, -1).swapaxes(0, 1)
         positions = np.arange(position, end)
         fresh = np.stack([self._rotate(keys, positions), values]).astype(state.dtype)
         queries[:] = self._rotate(queries, positions) * np.float32(spec.attention_scale)
@@ -101,6 +116,8 @@ class NumpyAttention(NumpyMixer):
         earlier = np.arange(max(position - (spec.window or end), 0), position)
         ages = positions[:, None] - np.concatenate([earlier, positions])
         unseen = (ages < 0) | (ages >= (spec.window or end))
+        if self._indexer:
+            unseen |= self._indexer.left_out(blocks, x, index_keys, position)
         for head in range(spec.heads):
             kv_head = head // (spec.heads // spec.kv_heads)
             seen = np.hstack([state[:, earlier % self._slots, kv_head], fresh[:, :, kv_head]])
@@ -120,9 +137,8 @@ class NumpyAttention(NumpyMixer):
             blocks.norm("key_norm", keys).reshape(by_head),
             blocks.normalise(values) if spec.value_norm else values,
         ]
-        sinks = blocks.vector("sinks")
         for state, position, rows in texts:
-            self._attend(state, position, sinks, *(part[rows] for part in projected))
+            self._attend(blocks, x[rows], state, position, *(part[rows] for part in projected))
         attended = projected[0].reshape(len(x), -1)
         if spec.output_gate:
             attended *= sigmoid(blocks.linear("output_gate", x))

@@ -68,7 +68,8 @@ class NumpyDeltaNet(_RecurrentState, NumpyMixer):
         heads: Floats = x.reshape(len(x), spec.key_heads, -1)
         heads = heads / np.sqrt((heads**2).sum(axis=-1, keepdims=True) + _UNIT_LENGTH_EPS)
         group = spec.value_heads // spec.key_heads
-        return heads.take(ids % spec.key_heads if spec.tiled_heads else ids // group, axis=1)
+        shared: Floats = heads[:, ids % spec.key_heads if spec.tiled_heads else ids // group]
+        return shared
 
     def _scan(self, memories: Floats, x: Floats, strengths: Floats, decays: Floats) -> Floats:
         """[tokens, value_heads, value_dim], from the convolution's result."""

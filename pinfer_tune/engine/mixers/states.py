@@ -13,22 +13,22 @@ from pinfer_tune.system import native
 
 class ArrayStates:
     def __init__(self, mixers: Sequence[StatefulMixer], model: ModelSpec, context: int) -> None:
-        sizes = [spec.state_bytes(context) for spec in model.mixers]
-        saved = model.checkpointed_layers(context)
+        sizes, saved = model.layer_state_bytes(context), model.checkpointed_layers(context)
         sizes += [sizes[layer] for layer in saved]
         memory = native.allocate(np.uint8, sum(sizes))  # in one piece, to get huge pages
         parts = np.split(memory, np.cumsum(sizes[:-1], dtype=int))
-        self._mixers = mixers
-        self.layers = [mixer.state_in(part) for mixer, part in zip(mixers, parts, strict=False)]
+        self._mixers, self._memory = mixers, parts[: len(mixers)]
+        ends = [spec.state_bytes(context) for spec in model.mixers]
+        self.layers = [mixer.state_in(parts[i][: ends[i]]) for i, mixer in enumerate(mixers)]
+        # The last inputs of the n-grams' convolution, in the layers that have one.
+        self.histories = {i: parts[i][ends[i] :].view(np.float32) for i in model.ngrams}
         self.pointers = [native.ffi.cast("void *", state.ctypes.data) for state in self.layers]
-        self._checkpoint = {
-            layer: mixers[layer].state_in(part)
-            for layer, part in zip(saved, parts[len(mixers) :], strict=False)
-        }
+        self._checkpoint = dict(zip(saved, parts[len(mixers) :], strict=False))
 
     def _filled(self, position: int) -> list[NDArray[Any]]:
         pairs = zip(self._mixers, self.layers, strict=True)
-        return [view for mixer, state in pairs for view in mixer.filled(state, position)]
+        views = [view for mixer, state in pairs for view in mixer.filled(state, position)]
+        return [*views, *self.histories.values()]
 
     def reset(self) -> None:
         for view in self._filled(0):
@@ -43,8 +43,8 @@ class ArrayStates:
 
     def save_checkpoint(self, layer: int) -> None:
         if layer in self._checkpoint:
-            self._checkpoint[layer][...] = self.layers[layer]
+            self._checkpoint[layer][...] = self._memory[layer]
 
     def restore_checkpoint(self) -> None:
         for layer, saved in self._checkpoint.items():
-            self.layers[layer][...] = saved
+            self._memory[layer][...] = saved
