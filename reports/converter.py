@@ -49,6 +49,15 @@ def prepare_metadata(self, vocab_only, prepare=base.TextModel.prepare_metadata):
     type(self).set_vocab = set_vocab
     prepare(self, vocab_only=vocab_only)
 
+# It finds Qwen3.8's indexers by the name that the real config has, which transformers now replaces.
+def load_hparams(*args, load=base.ModelBase.load_hparams, **options):
+    config = load(*args, **options)
+    if "indexed_attention" in (config.get("layer_types") or ()):
+        types = config["layer_types"]
+        config["layer_types"] = [one.replace("indexed_", "full_") for one in types]
+    return config
+
+base.ModelBase.load_hparams = staticmethod(load_hparams)
 base.TextModel.prepare_metadata = prepare_metadata
 runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """

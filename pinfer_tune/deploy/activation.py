@@ -96,7 +96,7 @@ def check_activation(
 
     `reference` gives a lossless engine for the store, with so many tokens of context.
     """
-    if not store.architecture.transformer or not _is_gguf(model):
+    if store.architecture.activation not in _NAMES or not store.tokenizer or not _is_gguf(model):
         return
     context = min(context, _CONTEXT)
 

@@ -136,7 +136,9 @@ def choose_context(model: ModelSpec, asked: int | None, reporter: Reporter) -> i
     trained, window = model.transformer.trained_context, model.transformer.context_limit
     context = asked or max(min(DEFAULT_CONTEXT, trained, window or trained), 2)
     if window and context > window:
-        raise InputError(f"this model has a sliding window, so --context can be at most {window}")
+        raise InputError(
+            f"this model limits what attention sees, so --context can be at most {window}"
+        )
     if context > trained and model.transformer.learned_positions:
         raise InputError(f"this model has {trained} positions, so --context can be no more")
     if context > trained:

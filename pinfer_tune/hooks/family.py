@@ -53,8 +53,8 @@ class GgufFormat:
     # The family's own settings, by the keys that hold them.
     settings: Mapping[str, str] = field(default_factory=dict)
     defaults: Settings = field(default_factory=dict)  # of those, where a checkpoint's differ
-    # Settings that are true where some layer lacks a tensor, with that tensor's name.
-    lacks: Mapping[str, str] = field(default_factory=dict)
+    # Settings that say for each layer whether it has a tensor, with that tensor's name.
+    tensors: Mapping[str, str] = field(default_factory=dict)
     honours: tuple[str, ...] = ()  # keys that llama.cpp passes over in most families, but not here
     only: Mapping[str, Any] = field(default_factory=dict)  # keys with one supported value
     # Tensor names that are not Llama's. Of several, the first that the file has is used.

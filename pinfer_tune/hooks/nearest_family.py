@@ -9,8 +9,7 @@ def lacking_family(kind: str, keys: Iterable[str], known: Mapping[str, Iterable[
     stated = set(keys)
 
     def likeness(name: str) -> float:
-        read = set(known[name])
-        shared_keys = len(stated & read) / max(len(stated | read), 1)
+        shared_keys = len(stated.intersection(known[name])) / max(len(stated), 1)
         return SequenceMatcher(None, kind[:100].lower(), name).ratio() + 2 * shared_keys
 
     if not known:

@@ -9,6 +9,7 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import round_up
 
 CACHED_VALUE_BYTES = 2  # f16
+_MOST_POSITIONS = 1 << 62
 _SPARE_SLOTS = 32  # in a window's cache: so many tokens of a prompt attend together
 
 
@@ -52,10 +53,10 @@ class Attention:
                 f"{self.heads} heads of size {self.head_dim} "
                 f"cannot share {self.kv_heads} rotary KV heads"
             )
-        if self.window is not None and self.window < 1:
+        if self.window is not None and not 0 < self.window <= _MOST_POSITIONS:
             raise InputError(f"a sliding window cannot be {self.window} tokens long")
-        if self.query_growth and self.original_context < 1:
-            raise InputError("queries that grow with the position need the original context")
+        if not bool(self.query_growth) <= self.original_context <= _MOST_POSITIONS:
+            raise InputError(f"the original context cannot be {self.original_context} tokens long")
         if self.indexer and (self.window or self.sinks):
             raise InputError("an indexer is not supported with a sliding window, or with sinks")
         if self.indexer and self.indexer.head_dim < 2 * len(self.frequencies):

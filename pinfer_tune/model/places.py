@@ -34,7 +34,8 @@ class FileTensor(Protocol):
 
     def read(self, rows: range, cols: range) -> Floats: ...
 
-    def blocks(self, rows: range, cols: range) -> Blocks: ...
+    def blocks(self, rows: range, cols: range) -> Blocks:
+        """Those that hold any of these columns, in GGUF's order. Only if `quant` is set."""
 
 
 @dataclass(frozen=True, slots=True)

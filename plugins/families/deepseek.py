@@ -63,7 +63,7 @@ _GLM = (
     }
 )
 _Factor = Annotated[float, Field(ge=0, le=1e5)]
-# By their hidden size and experts: the two models whose first GGUF files lack some of their settings.
+# The hidden size and experts of two models whose first GGUF files lack some of their settings.
 _V3_SHAPE, _K2_SHAPE = (7168, 256), (7168, 384)
 
 

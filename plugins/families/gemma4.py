@@ -111,7 +111,7 @@ class _Own:
     pattern: list[bool] | None = None
     kv_heads: Count | list[Count] | None = None
     sliding_rotary_dim: int | None = None
-    has_no_values: bool | None = None
+    have_values: list[bool] | None = None
 
 
 def _mixers(model: ModelSpec, own: _Own) -> list[Attention]:
@@ -119,7 +119,7 @@ def _mixers(model: ModelSpec, own: _Own) -> list[Attention]:
     base = model.attentions[0]
     scale = base.attention_scale * base.head_dim**0.5  # which is 1, apart from any RoPE scaling
     base = replace(base, attention_scale=round(scale, 12), qk_norm="head", value_norm=True)
-    is_shared = own.attention_k_eq_v if own.has_no_values is None else own.has_no_values
+    is_shared = own.attention_k_eq_v if own.have_values is None else not all(own.have_values)
     full = replace(base, keys_as_values=is_shared)
     if own.sliding_rotary_dim not in (None, own.sliding_head_dim):
         raise InputError("RoPE on a part of each head is not supported in the windowed layers")
@@ -180,7 +180,7 @@ FAMILIES = [
                 "embedding_length_per_layer_input": "hidden_size_per_layer_input",
             },
             defaults={"hidden_size_per_layer_input": 0},
-            lacks={"has_no_values": "attn_v.weight"},
+            tensors={"have_values": "attn_v.weight"},
             only={"attention.shared_kv_layers": 0},
             modules={
                 "ffn_norm": ("pre_ffw_norm_2", "ffn_norm"),

@@ -26,7 +26,7 @@ _DEFAULTS = common_defaults(vocab=151552, neurons=1408, layers=46, heads=96) | {
 
 def _adapt(model: ModelSpec, settings: Settings) -> ModelSpec:
     has_norms = validate(bool, settings["use_qk_norm"], "use_qk_norm")
-    has_norms = not settings.get("has_no_head_norms", not has_norms)
+    has_norms = all(settings.get("have_head_norms", [has_norms]))
     model = model.with_mixers(qk_norm="head" if has_norms else None, out_bias=False)
     return mixture.with_sigmoid_router(model, settings)
 
@@ -40,7 +40,7 @@ FAMILIES = [
             "glm4moe",
             settings=mixture.GGUF_SETTINGS,
             defaults=mixture.GGUF_DEFAULTS,
-            lacks={"has_no_head_norms": "attn_q_norm.weight"},
+            tensors={"have_head_norms": "attn_q_norm.weight"},
             honours=("rope.dimension_count",),
             only=mixture.GGUF_ONLY,
             modules={"ffn_norm": "post_attention_norm"},

@@ -1,6 +1,7 @@
 """MiniMax M2: a sigmoid router, and a norm on all the heads of Q, and of K, together."""
 
 from pinfer_tune.plugins.families._sigmoid_router import GGUF_ONLY
+from pinfer_tune.plugins.families.mistral import MIXTRAL_MODULES
 
 from pinfer_tune.plugin import (
     Count,
@@ -44,12 +45,7 @@ FAMILIES = [
         translate=_translate,
         aliases={"num_local_experts": "num_experts"},
         only={"scoring_func": "sigmoid"},
-        modules={
-            "ffn": ("block_sparse_moe", "mlp"),
-            "gate": "{ffn}.{expert}w1",
-            "up": "{ffn}.{expert}w3",
-            "down": "{ffn}.{expert}w2",
-        },
+        modules=MIXTRAL_MODULES,
         tokenizer_class_is_fixed=True,
         stop_token=200020,
     )

@@ -14,6 +14,12 @@ _MIXTRAL = {
     "rms_norm_eps": 1e-5,
     "sliding_window": None,
 }
+MIXTRAL_MODULES: dict[str, str | tuple[str, ...]] = {
+    "ffn": ("block_sparse_moe", "mlp"),
+    "gate": "{ffn}.{expert}w1",
+    "up": "{ffn}.{expert}w3",
+    "down": "{ffn}.{expert}w2",
+}
 
 FAMILIES = [
     Family(
@@ -24,12 +30,7 @@ FAMILIES = [
         _DEFAULTS | _MIXTRAL,
         gguf="llama",
         aliases={"num_local_experts": "num_experts"},
-        modules={
-            "ffn": ("block_sparse_moe", "mlp"),
-            "gate": "{ffn}.{expert}w1",
-            "up": "{ffn}.{expert}w3",
-            "down": "{ffn}.{expert}w2",
-        },
+        modules=MIXTRAL_MODULES,
         tokenizer_class_is_fixed=True,
     ),
     Family("bamboo", _DEFAULTS, gguf="llama", activations={"relu": "drelu"}),

@@ -65,6 +65,7 @@ _GGUF_SETTINGS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
     "ssm.inner_size": "linear_values",
+    "ssm.v_head_reordered": "v_head_reordered",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
 
@@ -82,7 +83,15 @@ class _Own:
     recurrent_layers: list[bool] | None = None
     kv_heads: int | list[int] = 0  # Ollama lists them by layer, with 0 for a recurrent one
     linear_values: Size | None = None
-    tiled_heads: bool = False
+    v_head_reordered: bool | None = None
+    have_grouped_rates: list[bool] | None = None
+
+    @property
+    def tiled_heads(self) -> bool:
+        """The converters reorder the value heads, unless they keep Qwen3-Next's grouped tensors."""
+        if self.v_head_reordered is not None:
+            return self.v_head_reordered
+        return self.have_grouped_rates is not None and not any(self.have_grouped_rates)
 
     @property
     def pattern(self) -> int | list[bool]:
@@ -111,12 +120,11 @@ def _mixture(model: ModelSpec, settings: Settings) -> ModelSpec:
     return with_shared_expert(with_delta_net(model, settings), settings)
 
 
-def gguf_format(architecture: str, *, tiled_heads: bool = True, **fields: Any) -> GgufFormat:
-    """The converter reorders the value heads, except in Qwen3-Next."""
+def gguf_format(architecture: str, **fields: Any) -> GgufFormat:
     return GgufFormat(
         architecture,
         settings=_GGUF_SETTINGS,
-        defaults={"tiled_heads": tiled_heads},
+        tensors={"have_grouped_rates": "ssm_ba.weight"},
         honours=("rope.dimension_count",),
         modules={"ffn_norm": "post_attention_norm"},
         **fields,
@@ -151,7 +159,6 @@ FAMILIES = [
         _mixture,
         gguf_format(
             "qwen3next",
-            tiled_heads=False,
             loses=lambda model: None if all(f.top_k for f in model.ffns) else "its dense layers",
         ),
         renamed=MIXTURE_NAMES | {"dense_size": "intermediate_size"},

@@ -214,7 +214,6 @@ FAMILIES = [
             _HYBRID_GGUF,
             settings={**_HYBRID_GGUF.settings, **_GGUF_SETTINGS},
             defaults={
-                **_HYBRID_GGUF.defaults,
                 "output_gate_type": "sigmoid",
                 "indexer_compress_ratio": None,  # a config beside the file may give it
             },

@@ -149,7 +149,7 @@ def _if_same_model(content: dict[str, Any], model: ModelSpec, rope: Rope) -> Con
     counted = set(stated)
     # A stub that gives no sizes, as many GGUF downloads have, does not imply the family's defaults.
     if has_sizes and named in types:
-        experts = {**family.defaults, **stated}.get("num_local_experts", 0)
+        experts = family.defaults.get("num_local_experts", 0)  # 1 where it may be dense or not
         if experts != 1 and bool(experts) != bool(model.main_ffn.top_k):
             return None
         counted |= family.defaults.keys() - {"hidden_act"}  # a header may state that one

@@ -124,17 +124,18 @@ def _as_llama(file: Gguf, keys: Keys, rope: Rope, vocab: int) -> ModelSpec:
         hidden=keys.embedding_length,
         activation=_ACTIVATIONS.get(keys.hidden_activation or "", form.activation),
         transformer=transformer,
+        synthetic=file.values.get("pinfer_tune.synthetic") is True,  # reports/synthetic_gguf.py
     )
 
 
 def adapted(file: Gguf, llama: ModelSpec, settings: dict[str, Any]) -> ModelSpec:
     """In a GGUF, the tensors alone say whether attention has biases, and some other things."""
     (family, form), layers = read_family(file.values), range(len(llama.layers))
-    lacking = {
-        setting: any(f"blk.{layer}.{name}" not in file.tensors for layer in layers)
-        for setting, name in form.lacks.items()
+    found = {
+        setting: [f"blk.{layer}.{name}" in file.tensors for layer in layers]
+        for setting, name in form.tensors.items()
     }
-    model = family.adapt(llama, settings | lacking)
+    model = family.adapt(llama, settings | found)
     first = model.mixers.index(model.attentions[0]) if model.attentions else 0
     return model.with_mixers(
         qkv_bias=any(f"blk.{first}.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),

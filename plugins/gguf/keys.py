@@ -9,6 +9,7 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.family import Family, GgufFormat
 from pinfer_tune.hooks.nearest_family import lacking_family
 from pinfer_tune.model.checkpoint import Count, Size
+from pinfer_tune.model.rope import Positions
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
 
@@ -51,6 +52,12 @@ _HARMLESS = {
     "deepstack_mapping",
     "n_deepstack_layers",
     "rope.dimension_sections",
+    "rope.mrope_interleaved",
+    "rope.mrope_section",
+    "mrope_sections",
+    "image_token_id",
+    "vision_start_token_id",
+    "vision_end_token_id",
     # Granite 4.0 has these even where no layer is Mamba's. Such a layer's tensors are refused.
     "ssm.conv_kernel",
     "ssm.group_count",
@@ -71,6 +78,10 @@ _HARMLESS = {
 }
 # Of the keys outside the architecture's and the tokenizer's, llama.cpp computes only with these.
 _ROTATED_WEIGHTS = "prism."
+_COMMON_KEYS = (
+    "block_count", "embedding_length", "feed_forward_length", "attention.head_count",
+    "attention.head_count_kv", "attention.key_length",
+)  # fmt: skip
 _OTHER_TOWERS = ("vision.", "audio.", "mm.")  # in Ollama's files
 PARTIAL_ROPE = "rope.dimension_count"
 
@@ -85,7 +96,7 @@ class Keys(BaseModel):
     nextn_predict_layers: Annotated[int, Field(ge=0, le=64)] = 0  # the last blocks, a draft head
     feed_forward_length: Size | Literal[0] = 0
     expert_feed_forward_length: Size | Literal[0] = 0
-    context_length: Annotated[int, Field(gt=0)]
+    context_length: Positions
     expert_count: Annotated[int, Field(ge=0, le=4096)] = 0
     expert_used_count: int = 0
     expert_weights_norm: bool | None = None
@@ -131,7 +142,7 @@ def gguf_families() -> dict[str, tuple[Family, GgufFormat]]:
 def _usual_keys(family: Family, form: GgufFormat) -> list[str]:
     """Those that tell its files from other families'."""
     routed = ("expert_count", "expert_used_count") if "num_local_experts" in family.defaults else ()
-    return ["block_count", "embedding_length", "attention.head_count", *routed, *form.settings]
+    return [*_COMMON_KEYS, *routed, *form.settings]
 
 
 def read_family(values: dict[str, Any]) -> tuple[Family, GgufFormat]:

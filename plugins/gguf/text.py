@@ -94,7 +94,7 @@ def _corrected(keys: _Keys, architecture: str) -> _Keys:
     """Ollama's converter misnames two tokenizers, and its runtime knows better."""
     if keys.model == "llama" and keys.pre == "gemma4" and keys.merges:
         return keys.model_copy(update={"model": "gemma4"})
-    if keys.pre == "default" and architecture in ("gptoss", "gpt-oss"):
+    if keys.pre == "default" and architecture == "gpt-oss":
         return keys.model_copy(update={"pre": "gpt-4o"})
     return keys
 

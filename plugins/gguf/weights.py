@@ -16,7 +16,7 @@ from pinfer_tune.system.memo import digest, file_digest
 ROPE_FACTORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 # Ollama keeps a model's vision and audio towers, and its draft head, in the same file.
-_UNUSED_PARTS = r"(v|a|mm|mtp)\..*"
+_UNUSED_PARTS = r"(v|a|mm|mtp|model\.vision_tower)\..*"
 
 
 class GgufWeights:

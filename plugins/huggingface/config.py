@@ -1,9 +1,9 @@
 """Describes a model from its config.json, and refuses what the engine would compute wrongly."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from pinfer_tune.plugins.huggingface.quantised import check_quantization
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
 
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.family import Family
@@ -11,7 +11,7 @@ from pinfer_tune.hooks.nearest_family import lacking_family
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.checkpoint import Count, Size
 from pinfer_tune.model.ffn import Ffn
-from pinfer_tune.model.rope import Rope
+from pinfer_tune.model.rope import Positions, Rope
 from pinfer_tune.model.spec import Activation, LayerSpec, ModelSpec, Transformer
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
@@ -24,8 +24,6 @@ _UNSUPPORTED = {
 _ONLY = {"is_causal": True, "use_bidirectional_attention": False}  # in every family
 
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config")  # a multimodal config's own win
-
-_Positions = Annotated[int, Field(gt=0)]
 
 
 class Config(BaseModel):
@@ -43,14 +41,14 @@ class Config(BaseModel):
     hidden_act: str
     hidden_act_param: NonNegativeFloat = 0
     rms_norm_eps: PositiveFloat = 1e-6
-    max_position_embeddings: _Positions
+    max_position_embeddings: Positions
     tie_word_embeddings: bool
     attention_bias: bool = False
     rope_theta: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: float | None = None
-    original_max_position_embeddings: _Positions | None = None
+    original_max_position_embeddings: Positions | None = None
     sliding_window: Size | None = None
     use_sliding_window: bool | None = True
     max_window_layers: int | None = 0  # the first layer with a window

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 import numpy as np
-from pinfer_tune.plugins.huggingface.quantised import CheckpointTensor
 
-from pinfer_tune.model.places import Shape
+from pinfer_tune.model.places import FileTensor, Shape
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tensor_files import StoredTensor, check_shape, read_window
 from pinfer_tune.model.weight_types import Blocks, Floats
@@ -21,7 +20,7 @@ _SHARD = re.compile(r"(.*\.ngram_embedding)\.shard_\d+\.weight")
 class _Shards:
     """Matrices whose rows follow each other."""
 
-    parts: list[CheckpointTensor]
+    parts: list[FileTensor]
     quant: None = None
 
     @property
@@ -61,7 +60,7 @@ def with_scale_for_each_shard(stored: Mapping[str, StoredTensor]) -> dict[str, S
     return tensors
 
 
-def with_shards_joined(stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
+def with_shards_joined(stored: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
     tensors = dict(stored)
     for table in {found[1] for key in stored if (found := _SHARD.fullmatch(key))}:
         keys = [*takewhile(stored.__contains__, (f"{table}.shard_{i}.weight" for i in count()))]

@@ -4,42 +4,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from pinfer_tune.model.places import FileTensor, Shape
 from pinfer_tune.model.tensor_files import StoredTensor, check_shape
 from pinfer_tune.model.weight_types import BLOCK, Blocks, Floats, Quant, dequantise
 from pinfer_tune.system.errors import InputError
-
-Shape = tuple[int, ...]
 
 _METHODS = ("fp8", "mxfp4")
 _DEFAULT_BLOCK = (128, 128)
 _CODE_BYTES = BLOCK // 2  # of an MXFP4 block
 _EXPONENT_TYPES = ("U8", "F8_E8M0")  # a byte e stands for 2^(e - 127)
 _ACTIVATION_SCALES = (".activation_scale", "_activation_scale", ".input_scale")
-
-
-class CheckpointTensor(Protocol):
-    """It is read as a matrix whose columns are its last dimension."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def shape(self) -> Shape: ...
-
-    @property
-    def quant(self) -> Quant | None:
-        """The engine's type whose blocks are this tensor's."""
-
-    def check(self, shape: Shape, implied_by: str) -> None: ...
-
-    def read(self, rows: range, cols: range) -> Floats: ...
-
-    def blocks(self, rows: range, cols: range) -> Blocks:
-        """The blocks that hold any of these columns, in GGUF's order. Only if `quant` is set."""
 
 
 @dataclass(frozen=True)
@@ -200,10 +178,10 @@ def expert_quant(quantization_config: Mapping[str, Any] | None) -> Quant | None:
 
 def logical_tensors(
     stored: Mapping[str, StoredTensor], quantization_config: Mapping[str, Any] | None
-) -> dict[str, CheckpointTensor]:
+) -> dict[str, FileTensor]:
     """Codes and their scales become one tensor, under the codes' key. Nothing is read yet."""
     check_quantization(quantization_config)
-    tensors: dict[str, CheckpointTensor] = {
+    tensors: dict[str, FileTensor] = {
         key: tensor for key, tensor in stored.items() if not key.endswith(_ACTIVATION_SCALES)
     }
 

@@ -205,7 +205,7 @@ def test_kimis_tokens_are_joined_by_their_ids_where_it_lists_no_merges(read_keys
 def test_ollamas_gpt_oss_is_split_as_the_original_is():
     keys = byte_level(pre="default", eos_token_ids=[BOS, 10**6])
     header = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    _, path, text = read_text_parts(header | {"general.architecture": "gptoss"})
+    _, path, text = read_text_parts(header | {"general.architecture": "gpt-oss"})
     assert Tokenizer.from_file(str(path)).encode("1234oW").tokens == ["123", "4", "o", "W"]
     assert text.stop_tokens == (BOS, EOS)
 
