@@ -38,6 +38,7 @@ def as_stored(tuned):
 
 def test_there_is_a_sample_of_each_kind():
     kinds = {"tile", "neuron", "gguf", "predictor", "threshold", "lossy", "unlike", "windows"}
+    kinds |= {"recurrent", "latent", "sinks", "norms"}
     assert {sample.name for sample in SAMPLES} == kinds
 
 
