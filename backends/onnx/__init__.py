@@ -11,7 +11,9 @@ from pinfer_tune.plugin import ClusterCompute, InputError, Layout, Processor, ho
 
 class OnnxBackend:
     name = "onnx"
-    capabilities = replace(EVERYTHING, pinned_only=True, floors=False)
+    capabilities = replace(
+        EVERYTHING, activations=("silu", "relu", "gelu", "drelu"), pinned_only=True, floors=False
+    )
 
     def unavailable(self) -> str | None:
         if missing := [name for name in ("onnxruntime", "onnx") if not find_spec(name)]:

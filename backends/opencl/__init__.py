@@ -4,14 +4,13 @@ from importlib.util import find_spec
 
 from pinfer_tune.backends.opencl.geometry import WORK_GROUP_SIZES, Geometry
 
-from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.plugin import Capabilities, ClusterCompute, InputError, Layout, Processor, hookimpl
 
 
 class OpenclBackend:
     name = "opencl"
     capabilities = Capabilities(
-        activations=EVERYTHING.activations,
+        activations=("silu", "relu", "gelu", "drelu"),
         biases=True,
         floors=True,
         work_group_sizes=WORK_GROUP_SIZES,
