@@ -138,7 +138,10 @@ def read_config(family: Family, content: dict[str, Any]) -> Config:
 def check_values(family: Family, content: dict[str, Any]) -> None:
     content = dict(family.translate(content))
     for key, value in {**_ONLY, **family.only}.items():
-        if content.get(key) not in (None, value):
+        given = content.get(key)
+        if isinstance(given, str) and type(value) in (int, float):  # a number in quotes
+            given = validate(float, given, key)
+        if given not in (None, value):
             raise InputError(f"{key} = {content[key]} is not supported")
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from gguf_files import convert, with_keys
+from pinfer_tune.plugins.huggingface.config import architecture
 from pinfer_tune.plugins.llama_cpp.fidelity import check_checkpoint
 from support import all_outputs, edit_config, engine_for, install_plugin, make_checkpoint, pack
 
@@ -180,3 +181,10 @@ def test_a_gguf_of_a_family_that_we_lack_is_refused_with_the_nearest(tmp_path, k
     file = convert(make_checkpoint(tmp_path), architecture=kind)
     with pytest.raises(InputError, match=f"'{kind}' is not supported; the nearest is {nearest},"):
         describe(file)
+
+
+def test_a_number_with_one_supported_value_may_be_in_quotes():
+    config = {"model_type": "gpt_oss"}
+    assert architecture(config | {"swiglu_limit": "7.0"}) == architecture(config)
+    with pytest.raises(InputError, match="swiglu_limit = 6 is not supported"):
+        architecture(config | {"swiglu_limit": "6"})
