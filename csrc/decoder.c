@@ -47,9 +47,7 @@ static void normalise(const pt_decoder *d, size_t token) {
 
 /* In place, unless there are no weights. */
 static void apply_rms_norm(const pt_decoder *d, const float *weights, float *x) {
-    if (!weights) return;
-    pt_cpu_kernels(d->cpu)->normalise(x, d->hidden, d->norm_eps, x);
-    pt_apply_norm(&(pt_norm){weights, NULL}, x, d->hidden, x);
+    if (weights) pt_rms_norm(pt_cpu_kernels(d->cpu), x, weights, d->hidden, d->norm_eps, x);
 }
 
 static void add_to_residual(const pt_decoder *d, const float *output_norm, float scale, size_t token) {
@@ -102,16 +100,6 @@ void pt_decoder_add_ffn(const pt_decoder *d, const pt_layer_norms *norms, size_t
     pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);
 }
 
-static float sigmoid_of_dot(const float *a, const float *b, size_t count) {
-    float lanes[8] = {0}, dot = 0; /* separate sums, which the compiler can keep in vectors */
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8)
-        for (size_t lane = 0; lane < 8; lane++) lanes[lane] += a[i + lane] * b[i + lane];
-    for (; i < count; i++) dot += a[i] * b[i];
-    for (size_t lane = 0; lane < 8; lane++) dot += lanes[lane];
-    return 1 / (1 + expf(-dot));
-}
-
 void pt_decoder_run_shared(const pt_decoder *d, const pt_shared_expert *e, size_t tokens) {
     const uint64_t begin = pt_span_begin();
     const size_t neurons = e->up.rows, stride = pt_padded(neurons);
@@ -121,7 +109,7 @@ void pt_decoder_run_shared(const pt_decoder *d, const pt_shared_expert *e, size_
     pt_cpu_kernels(d->cpu)->activate(e->activation, s.gates, tokens * stride);
     for (size_t t = 0; t < tokens; t++) { /* in place, leaving out the padding between tokens */
         const float *input = d->ffn_inputs + t * d->hidden;
-        const float scale = e->output_gate ? sigmoid_of_dot(e->output_gate, input, d->hidden) : 1;
+        const float scale = e->output_gate ? 1 / (1 + expf(-pt_dot(e->output_gate, input, d->hidden))) : 1;
         for (size_t n = 0; n < neurons; n++)
             s.gates[t * neurons + n] = scale * s.gates[t * stride + n] * s.ups[t * stride + n];
     }

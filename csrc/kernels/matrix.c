@@ -24,6 +24,29 @@ void pt_apply_norm(const pt_norm *norm, const float *x, size_t count, float *out
         for (size_t i = 0; i < count; i++) out[i] += norm->bias[i];
 }
 
+void pt_rms_norm(const pt_kernels *kernels, const float *x, const float *weights, size_t count, float eps, float *out) {
+    kernels->normalise(x, count, eps, out);
+    pt_apply_norm(&(pt_norm){weights, NULL}, out, count, out);
+}
+
+float pt_dot(const float *a, const float *b, size_t count) {
+    float lanes[8] = {0}, dot = 0; /* separate sums, which the compiler can keep in vectors */
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8)
+        for (size_t lane = 0; lane < 8; lane++) lanes[lane] += a[i + lane] * b[i + lane];
+    for (; i < count; i++) dot += a[i] * b[i];
+    for (size_t lane = 0; lane < 8; lane++) dot += lanes[lane];
+    return dot;
+}
+
+void pt_write_row(const pt_kernels *kernels, const float *x, size_t cols, size_t row, uint16_t *panels) {
+    uint16_t halves[8], *lane = panels + (row - row % PT_PANEL) * cols + row % PT_PANEL;
+    for (size_t first = 0; first < cols; first += 8) {
+        kernels->narrow(x + first, 8, halves);
+        for (size_t i = 0; i < 8; i++) lane[(first + i) * PT_PANEL] = halves[i];
+    }
+}
+
 static void prepare_tokens(void *context, size_t begin, size_t end, size_t worker) {
     (void)worker;
     const multiplication *m = context;

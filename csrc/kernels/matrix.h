@@ -21,4 +21,12 @@ void pt_multiply(pt_cpu *cpu, const pt_matrix *matrix, const float *x, const pt_
 /* out = x * weights + bias */
 void pt_apply_norm(const pt_norm *norm, const float *x, size_t count, float *out);
 
+/* out = x / sqrt(mean(x * x) + eps) * weights */
+void pt_rms_norm(const pt_kernels *kernels, const float *x, const float *weights, size_t count, float eps, float *out);
+
+float pt_dot(const float *a, const float *b, size_t count);
+
+/* Rounds x to f16, as one row of a matrix in panels. cols is a multiple of 8. */
+void pt_write_row(const pt_kernels *kernels, const float *x, size_t cols, size_t row, uint16_t *panels);
+
 #endif

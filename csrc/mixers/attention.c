@@ -224,10 +224,8 @@ static void project(const pt_attention *a, const pt_projection *projection, size
 
 static void apply_norm(const pt_attention *a, const float *weights, size_t count, float *x) {
     const size_t span = a->shape.head_norms ? a->shape.head_dim : count;
-    for (size_t at = 0; weights && at < count; at += span) {
-        a->kernels->normalise(x + at, span, a->decoder->norm_eps, x + at);
-        pt_apply_norm(&(pt_norm){weights, NULL}, x + at, span, x + at);
-    }
+    for (size_t at = 0; weights && at < count; at += span)
+        pt_rms_norm(a->kernels, x + at, weights, span, a->decoder->norm_eps, x + at);
 }
 
 /* Past the indexer's budget, each token attends to the positions that it chooses. */

@@ -69,9 +69,7 @@ size_t pt_indexer_dense_tokens(const pt_indexer *x, size_t position, size_t toke
 
 static void norm_and_rotate(const pt_indexer *x, const float *weights, const pt_turns *turns, size_t token,
                             float *head) {
-    const size_t dim = x->shape.indexer.head_dim;
-    x->kernels->normalise(head, dim, x->decoder->norm_eps, head);
-    pt_apply_norm(&(pt_norm){weights, NULL}, head, dim, head);
+    pt_rms_norm(x->kernels, head, weights, x->shape.indexer.head_dim, x->decoder->norm_eps, head);
     pt_rotate(turns, token, false, head);
 }
 
@@ -90,11 +88,7 @@ static void cache_block(pt_indexer *x, const uint16_t *keys, size_t block, float
         for (size_t i = 0; i < dim; i++) mean[i] += widened(keys[position * dim + i]) / (float)length;
     pt_find_turns(&x->block_turns, block * length, 1);
     norm_and_rotate(x, x->weights->key_norm, &x->block_turns, 0, mean);
-    uint16_t halves[PT_PANEL], *key = x->block_keys + (block - block % PT_PANEL) * dim + block % PT_PANEL;
-    for (size_t first = 0; first < dim; first += PT_PANEL) {
-        x->kernels->narrow(mean + first, PT_PANEL, halves);
-        for (size_t i = 0; i < PT_PANEL; i++) key[(first + i) * PT_PANEL] = halves[i];
-    }
+    pt_write_row(x->kernels, mean, dim, block, x->block_keys);
 }
 
 void pt_indexer_begin(pt_indexer *x, const pt_decoder *d, const pt_attention_weights *weights, void *kv_cache,

@@ -83,16 +83,10 @@ void pt_latent_attention_destroy(pt_latent_attention *a) {
 }
 
 static void cache_token(const pt_latent_attention *a, size_t token) {
-    const size_t rank = a->shape.rank, position = a->position + token;
     float *entry = a->entries + token * a->width;
-    a->kernels->normalise(entry, rank, a->shape.norm_eps, entry);
-    pt_apply_norm(&(pt_norm){a->weights->latent_norm, NULL}, entry, rank, entry);
-    pt_rotate(&a->turns, token, true, entry + rank);
-    uint16_t *cached = a->cache + (position - position % 8) * a->width + position % 8, halves[8];
-    for (size_t at = 0; at < a->width; at += 8) {
-        a->kernels->narrow(entry + at, 8, halves);
-        for (size_t i = 0; i < 8; i++) cached[8 * (at + i)] = halves[i];
-    }
+    pt_rms_norm(a->kernels, entry, a->weights->latent_norm, a->shape.rank, a->shape.norm_eps, entry);
+    pt_rotate(&a->turns, token, true, entry + a->shape.rank);
+    pt_write_row(a->kernels, entry, a->width, a->position + token, a->cache);
 }
 
 /* Multiplies the batch by one head's rows of a matrix. The strides are from token to token. */

@@ -37,10 +37,7 @@ size_t pt_ngrams_bytes(size_t hidden, size_t count, size_t width, size_t max_tok
 
 /* The sigmoid of the signed square root of how well the two match. */
 static float gate_of(const float *key, const float *query, size_t hidden) {
-    float lanes[8] = {0}, match = 0; /* separate sums, which the compiler can keep in vectors */
-    for (size_t i = 0; i < hidden; i += 8)
-        for (size_t lane = 0; lane < 8; lane++) lanes[lane] += key[i + lane] * query[i + lane];
-    for (size_t lane = 0; lane < 8; lane++) match += lanes[lane];
+    const float match = pt_dot(key, query, hidden);
     const float root = sqrtf(fmaxf(fabsf(match) / sqrtf((float)hidden), SMALLEST_MATCH));
     return 1 / (1 + expf(match > 0 ? -root : match < 0 ? root : 0));
 }

@@ -16,8 +16,7 @@ static inline size_t pt_stream_slices(size_t values) { return (values + PT_STREA
 /* The RMS norm of one stream. */
 static inline void pt_stream_norm(const pt_streams *streams, const float *x, const float *weights, float *out) {
     const pt_decoder *d = streams->decoder;
-    pt_cpu_kernels(d->cpu)->normalise(x, d->hidden, d->norm_eps, out);
-    pt_apply_norm(&(pt_norm){weights, NULL}, out, d->hidden, out);
+    pt_rms_norm(pt_cpu_kernels(d->cpu), x, weights, d->hidden, d->norm_eps, out);
 }
 
 #endif
