@@ -91,9 +91,7 @@ class Config(BaseModel):
         if self.original_max_position_embeddings:  # the outer one wins
             settings["original_max_position_embeddings"] = self.original_max_position_embeddings
         rope = validate(Rope, {k: v for k, v in settings.items() if v is not None}, "config.json")
-        if "factor" in self.scaling:
-            return rope
-        if rope.rope_type == "proportional":
+        if "factor" in self.scaling or rope.rope_type == "proportional":
             return rope
         if rope.rope_type in ("linear", "llama3"):
             raise InputError(f"RoPE scaling of type {rope.rope_type!r} lacks its factor")
@@ -190,8 +188,9 @@ def _as_llama(family: Family, config: Config) -> ModelSpec:
 def architecture(content: dict[str, Any]) -> ModelSpec:
     family, content = family_of(content), text_config(content)
     check_quantization(content.get("quantization_config"))
+    translated = family.translate(content)
     for key, what in _UNSUPPORTED.items():
-        if family.translate(content).get(key):
+        if translated.get(key):
             raise InputError(f"{what} ({key}) are not supported")
     check_values(family, content)
     model = _as_llama(family, read_config(family, content))
