@@ -36,6 +36,15 @@ void pt_os_unmap(void *memory, size_t bytes);
 /* Gives the allocator's free memory back to the system. */
 void pt_os_trim(void);
 
+/* ---- Packing ---- */
+
+/* Makes `count` of GGUF's blocks of f16, q8_0 or q4_0, each from 32 values. It gives up, and
+ * returns false, at a value beyond f16's range or a scale too small to have an inverse. */
+bool pt_encode(pt_type type, const float *values, size_t count, uint8_t *blocks);
+/* Reads pieces of a file that start `stride` >= `bytes` apart. data: [rows, bytes]
+ * Returns 0, an errno, or -1 if the file ends first. */
+int pt_read_rows(int fd, uint64_t offset, size_t stride, size_t rows, size_t bytes, uint8_t *data);
+
 /* ---- Checksums: a CRC32C for each 4096-byte page of a file ---- */
 
 /* With `portable`, it does without the processor's CRC instructions. checksums: [pages] */

@@ -11,21 +11,31 @@ import numpy as np
 from pinfer_tune.model.weight_types import Blocks, Bytes, Floats, Quant
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.native import lib, pointer
 
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _COMPARED_VALUES = 1 << 19  # at a time
 
 
+def read_rows(descriptor: int, offset: int, stride: int, data: Bytes) -> None:
+    """Fills each row of `data` from its own place in a file. Raises EOFError or OSError."""
+    rows, size = data.shape
+    if size > stride:
+        raise ValueError("the rows overlap")
+    if data.size and (
+        error := lib.pt_read_rows(descriptor, offset, stride, rows, size, pointer(data))
+    ):
+        raise EOFError if error < 0 else OSError(error, os.strerror(error))
+
+
 def read_window(path: Path, offset: int, row_bytes: int, rows: range, part: range) -> Bytes:
     """The same part, in bytes, of each of a matrix's rows."""
     data = np.empty((len(rows), len(part)), np.uint8)
-    start = offset + rows.start * row_bytes + part.start
-    pieces = data.reshape(1, -1) if len(part) == row_bytes else data
     try:
         with path.open("rb", buffering=0) as file:
-            for index, piece in enumerate(pieces):
-                if os.preadv(file.fileno(), [piece.data], start + index * row_bytes) != len(piece):
-                    raise InputError(f"{path} is truncated")
+            read_rows(file.fileno(), offset + rows.start * row_bytes + part.start, row_bytes, data)
+    except EOFError:
+        raise InputError(f"{path} is truncated") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     return data

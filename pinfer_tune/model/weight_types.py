@@ -1,6 +1,5 @@
 """The table of weight types. Blocks are in GGUF's own order: each row is a series of them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +7,8 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pinfer_tune.model.encoding import encode
 
 Precision = Literal["f16", "q8_0", "q4_0"]  # those that any weights can be packed at
 Quant = Literal["f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "mxfp4", "q2"]  # as in WEIGHT_TYPES
@@ -48,13 +49,6 @@ def _encode_q2(values: Floats) -> Bytes:
     scales = np.einsum("ij,ij->i", x, centred) / np.einsum("ij,ij->i", centred, centred)
     packed = sum(levels[:, 8 * k : 8 * k + 8] << 2 * k for k in range(4))
     return np.hstack([scales.astype(np.float16)[:, None].view(np.uint8), packed], dtype=np.uint8)
-
-
-def _encode_as_gguf(name: str, values: Floats) -> Bytes:
-    import gguf  # only packing needs it, and so a deployed process decodes without it
-
-    wide = values.reshape(-1, math.gcd(values.size, 4096))  # gguf is slow on narrow rows
-    return gguf.quantize(wide, gguf.GGMLQuantizationType[name])
 
 
 def _half(blocks: Bytes, at: int) -> Floats:
@@ -125,13 +119,13 @@ WEIGHT_TYPES: dict[Quant, WeightType] = {
         BLOCK,
         64,
         decode=lambda blocks: blocks.view(np.float16).astype(np.float32),
-        encode=lambda values: values.astype(np.float16).view(np.uint8),
+        encode=partial(encode, "f16"),
         records=_ANY_RECORD,
         f16_bytes=64,
     ),
-    "q8_0": WeightType(BLOCK, 34, _decode_q8_0, partial(_encode_as_gguf, "Q8_0"), _ANY_RECORD),
+    "q8_0": WeightType(BLOCK, 34, _decode_q8_0, partial(encode, "q8_0"), _ANY_RECORD),
     "q4_0": WeightType(
-        BLOCK, 18, partial(_decode_centred, 16, 4, 8), partial(_encode_as_gguf, "Q4_0"), _ANY_RECORD
+        BLOCK, 18, partial(_decode_centred, 16, 4, 8), partial(encode, "q4_0"), _ANY_RECORD
     ),
     "q4_k": WeightType(K_BLOCK, 144, partial(_decode_with_minima, 4), f16_bytes=4),
     "q5_k": WeightType(K_BLOCK, 176, partial(_decode_with_minima, 5), f16_bytes=4),
