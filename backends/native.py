@@ -22,6 +22,7 @@ _BAD_CLUSTER = "a cluster lies outside its buffer or its expert"
 def _shape(layout: Layout) -> Any:
     fields = {
         "type": native.constant(layout.quant),
+        "gate_type": native.constant(layout.gate_quant),
         "down_type": native.constant(layout.down_quant),
         "record": native.constant(layout.record),
         "activation": native.constant(layout.activation),

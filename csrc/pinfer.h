@@ -143,7 +143,7 @@ void pt_pruned_multiply(pt_cpu *cpu, const pt_pruned *matrix, const float *x, fl
 /* ---- Cluster compute ---- */
 
 typedef struct {
-    pt_type type, down_type; /* they differ in tiles only */
+    pt_type gate_type, type, down_type; /* type is up's. They differ in tiles only */
     pt_record record;
     pt_activation activation;
     bool gated;

@@ -136,12 +136,21 @@ class BackendSuite:
             pytest.skip("it declares no floors")
         self._check(Case(records, 3, floors=True))
 
+    def _check_mixed(self, records: Layout, part: str) -> None:
+        quants = self._backend().capabilities.quants
+        other = next(quant for quant in quants[::-1] if quant != records.quant)
+        sizes = {"hidden": K_BLOCK, "expert_neurons": K_BLOCK, "tile_neurons": K_BLOCK}
+        self._check(Case(replace(records, **{part: other}, **sizes), 3))  # type: ignore[arg-type]
+
     def test_down_in_another_type(self, subject: Backend, records: Layout) -> None:
         if not subject.capabilities.mixed_types or records.record != "tile":
             pytest.skip("it declares no mixed types, which only tiles have")
-        other = next(quant for quant in subject.capabilities.quants[::-1] if quant != records.quant)
-        sizes = {"hidden": K_BLOCK, "expert_neurons": K_BLOCK, "tile_neurons": K_BLOCK}
-        self._check(Case(replace(records, other_down=other, **sizes), 3))  # type: ignore[arg-type]
+        self._check_mixed(records, "other_down")
+
+    def test_the_gate_in_another_type(self, subject: Backend, records: Layout) -> None:
+        if not subject.capabilities.mixed_gate or records.record != "tile":
+            pytest.skip("it declares no mixed gate, which only tiles have")
+        self._check_mixed(records, "other_gate")
 
     def test_every_number_of_threads(self, subject: Backend, records: Layout) -> None:
         on_cpu = not isinstance(subject, Accelerator)

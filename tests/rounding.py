@@ -27,9 +27,10 @@ def _scales(layout, task):
 
 def expected_activations(layout, weights, task):
     """[tokens, neurons], for a task with no biases, threshold or floors; 0 where one is skipped."""
-    x = dequantised(task.inputs[: task.tokens], layout.quant)
+    x = dequantised(task.inputs[: task.tokens], layout.gate_quant)
     values = activate(layout.activation, x @ (weights.gate if layout.gated else weights.up).T)
     if layout.gated:
+        x = dequantised(task.inputs[: task.tokens], layout.quant)
         values *= np.maximum(x @ weights.up.T, 0 if layout.activation == "drelu" else -np.inf)
     if task.mask is not None:
         values *= task.mask[: task.tokens]

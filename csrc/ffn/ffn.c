@@ -12,18 +12,23 @@ static size_t record_bytes(const pt_ffn *ffn) {
                             ? pt_round_up(shape->hidden, PT_PANEL) / PT_PANEL *
                                   pt_panel_bytes(shape->down_type, shape->record_neurons)
                             : ffn->part_bytes;
-    return (shape->gated ? 2 : 1) * ffn->part_bytes + down;
+    return ffn->gate_bytes + ffn->part_bytes + down;
+}
+
+static size_t inward_bytes(const pt_ffn_shape *shape, pt_type type) {
+    return shape->record == PT_TILE ? shape->record_neurons / PT_PANEL * pt_panel_bytes(type, shape->hidden)
+                                    : pt_row_bytes(type, shape->hidden);
 }
 
 static pt_ffn *lay_out(pt_arena *arena, const pt_ffn_shape *shape, size_t max_tokens,
                        size_t threads) {
     pt_ffn *placed = pt_take(arena, sizeof *placed);
     pt_ffn ffn = {.shape = *shape, .neurons = shape->experts * shape->expert_neurons};
-    ffn.part_bytes = shape->record == PT_TILE
-                         ? shape->record_neurons / PT_PANEL * pt_panel_bytes(shape->type, shape->hidden)
-                         : pt_row_bytes(shape->type, shape->hidden);
+    ffn.gate_bytes = shape->gated ? inward_bytes(shape, shape->gate_type) : 0;
+    ffn.part_bytes = inward_bytes(shape, shape->type);
     ffn.sum_stride = pt_row_cols(shape->type, shape->hidden) + 8; /* 8 staggers the cache sets */
-    ffn.inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
+    ffn.inputs = ffn.gate_inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
+    if (shape->gate_type != shape->type) ffn.gate_inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
     ffn.records = pt_take(arena, ffn.neurons / shape->record_neurons * sizeof *ffn.records);
     ffn.workers = pt_take(arena, threads * sizeof *ffn.workers);
     for (size_t i = 0; i < threads; i++) {
@@ -59,10 +64,13 @@ static void prepare_inputs(void *context, size_t begin, size_t end, size_t worke
     (void)worker;
     const pt_ffn *ffn = context;
     const pt_ffn_shape *shape = &ffn->shape;
-    for (size_t t = begin; t < end; t++)
+    for (size_t t = begin; t < end; t++) {
+        const float *x = ffn->task->inputs + t * shape->hidden;
         (shape->record == PT_TILE ? ffn->kernels->prepare : ffn->kernels->prepare_row)(
-            shape->type, ffn->task->inputs + t * shape->hidden, shape->hidden,
-            (void *)pt_ffn_input(ffn, t));
+            shape->type, x, shape->hidden, (void *)pt_ffn_input(ffn, t));
+        if (shape->gate_type != shape->type)
+            ffn->kernels->prepare(shape->gate_type, x, shape->hidden, (void *)pt_ffn_gate_input(ffn, t));
+    }
 }
 
 static bool is_sound(const pt_ffn *ffn, const pt_task *task, const pt_cluster *cluster) {

@@ -22,9 +22,11 @@ struct pt_ffn {
     pt_ffn_shape shape;
     size_t mapped_bytes;
     size_t neurons;    /* in a layer */
-    size_t part_bytes; /* of a record's gate, and of its up */
+    size_t gate_bytes; /* of a record's gate; 0 if it has none */
+    size_t part_bytes; /* of its up, and of each row of a neuron record */
     size_t sum_stride;
-    uint8_t *inputs; /* [max_tokens, pt_input_bytes(hidden)] */
+    uint8_t *inputs;      /* [max_tokens, pt_input_bytes(hidden)], prepared for up */
+    uint8_t *gate_inputs; /* the same array, unless the gate has another type */
     pt_ffn_worker *workers;
 
     const pt_task *task; /* NULL when there is nothing to collect */
@@ -35,6 +37,10 @@ struct pt_ffn {
 
 static inline const void *pt_ffn_input(const pt_ffn *ffn, size_t token) {
     return ffn->inputs + token * pt_input_bytes(ffn->shape.hidden);
+}
+
+static inline const void *pt_ffn_gate_input(const pt_ffn *ffn, size_t token) {
+    return ffn->gate_inputs + token * pt_input_bytes(ffn->shape.hidden);
 }
 
 static inline float pt_ffn_scale(const pt_ffn *ffn, size_t token, size_t neuron) {

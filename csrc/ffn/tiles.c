@@ -14,19 +14,19 @@ typedef struct {
     float scales[BATCH];
 } users;
 
-/* values[user] = one part of the tile (0 or 1) by that user's input. */
-static void project(const pt_ffn *ffn, const pt_ffn_record *tile, size_t part, const users *who,
+/* values[user] = the tile's gate, or its up, by that user's input. */
+static void project(const pt_ffn *ffn, const pt_ffn_record *tile, bool is_gate, const users *who,
                     float *values) {
-    const size_t panels = ffn->shape.record_neurons / PT_PANEL;
+    const pt_type type = is_gate ? ffn->shape.gate_type : ffn->shape.type;
+    const size_t hidden = ffn->shape.hidden;
     const void *inputs[BATCH];
     float *outputs[BATCH];
     for (size_t i = 0; i < who->count; i++) {
-        inputs[i] = pt_ffn_input(ffn, who->tokens[i]);
+        inputs[i] = (is_gate ? pt_ffn_gate_input : pt_ffn_input)(ffn, who->tokens[i]);
         outputs[i] = values + i * ffn->shape.record_neurons;
     }
-    ffn->kernels->product(ffn->shape.type, tile->data + part * ffn->part_bytes,
-                          ffn->part_bytes / panels, panels, ffn->shape.hidden, inputs, who->count,
-                          outputs, 0);
+    ffn->kernels->product(type, tile->data + (is_gate ? 0 : ffn->gate_bytes), pt_panel_bytes(type, hidden),
+                          ffn->shape.record_neurons / PT_PANEL, hidden, inputs, who->count, outputs, 0);
 }
 
 static void drop_below(const float *floors, float scale, size_t count, float *values) {
@@ -61,8 +61,8 @@ static void compute_tile(const pt_ffn *ffn, const pt_ffn_record *tile, const use
     const size_t width = shape->record_neurons;
     float values[VALUES];
     union { float floats[VALUES]; pt_block blocks[VALUES / PT_BLOCK]; } second; /* ups, then down's inputs */
-    project(ffn, tile, 0, who, values);
-    if (shape->gated) project(ffn, tile, 1, who, second.floats);
+    project(ffn, tile, shape->gated, who, values);
+    if (shape->gated) project(ffn, tile, false, who, second.floats);
     for (size_t i = 0; i < who->count; i++)
         combine(ffn, tile->neuron, who->tokens[i], who->scales[i], values + i * width, second.floats + i * width);
 
@@ -75,7 +75,7 @@ static void compute_tile(const pt_ffn *ffn, const pt_ffn_record *tile, const use
         inputs[i] = input;
         outputs[i] = sums + who->tokens[i] * ffn->sum_stride;
     }
-    ffn->kernels->accumulate(shape->down_type, tile->data + (shape->gated ? 2 : 1) * ffn->part_bytes,
+    ffn->kernels->accumulate(shape->down_type, tile->data + ffn->gate_bytes + ffn->part_bytes,
                              (shape->hidden + PT_PANEL - 1) / PT_PANEL, width, inputs, who->count, outputs);
 }
 

@@ -110,13 +110,8 @@ class Rates:
 
 def _made_up_record(layout: Layout) -> Bytes:
     """Small positive weights, none so small that a product is subnormal, which is slow."""
-    up, down = (
-        0x78 if WEIGHT_TYPES[quant].exponent_bytes else 0x20
-        for quant in (layout.quant, layout.down_quant)
-    )
-    record = np.full(layout.record_bytes, down, np.uint8)
-    record[: layout.inward_bytes] = up
-    return record
+    fills = [0x78 if WEIGHT_TYPES[quant].exponent_bytes else 0x20 for quant in layout.quants]
+    return np.array(fills, np.uint8).repeat(layout.part_bytes)
 
 
 class _Kernel:

@@ -21,12 +21,16 @@ def lossy_selector(name: str) -> LossySelector | None:
 def lacking(backend: Backend, packing: Packing) -> str | None:
     """Something that this store needs, and that the backend does not have."""
     able, model = backend.capabilities, packing.model
-    quants = {quant for layout in packing.layouts for quant in (layout.quant, layout.down_quant)}
+    quants = {quant for layout in packing.layouts for quant in layout.quants}
     needs = (
         *((quant not in able.quants, quant) for quant in sorted(quants)),
         (packing.record not in able.records, f"{packing.record} records"),
         (model.activation not in able.activations, f"the activation {model.activation}"),
         (any(one.other_down for one in packing.layouts) and not able.mixed_types, "mixed types"),
+        (
+            any(one.other_gate for one in packing.layouts) and not able.mixed_gate,
+            "a gate of another type than up",
+        ),
         ((model.biased or model.main_ffn.expert_biases) and not able.biases, "biases"),
     )
     return next((what for lacks, what in needs if lacks), None)

@@ -68,6 +68,7 @@ class Capabilities:
     floors: bool = False
     mixed_types: bool = False  # tiles whose down has a type of its own, as in many GGUF files
     work_group_sizes: tuple[int, ...] = ()  # an accelerator's, if it has such a knob
+    mixed_gate: bool = False  # tiles whose gate has a type of its own
 
 
 EVERYTHING = Capabilities(
@@ -76,6 +77,7 @@ EVERYTHING = Capabilities(
     biases=True,
     floors=True,
     mixed_types=True,
+    mixed_gate=True,
 )
 
 

@@ -62,7 +62,7 @@ class Case:
     def records(self) -> Bytes:
         layout, rng = self.layout, np.random.default_rng(self.seed)
         shape, size = (layout.neurons, layout.hidden), layout.hidden**-0.5
-        inward = [_random_blocks(rng, layout.quant, *shape, size) for _ in range(1 + layout.gated)]
+        inward = [_random_blocks(rng, quant, *shape, size) for quant in layout.inward_quants]
         rows, cols = shape if layout.record == "neuron" else shape[::-1]
         return layout.join(inward, _random_blocks(rng, layout.down_quant, rows, cols, size)).ravel()
 
@@ -136,8 +136,7 @@ class Case:
 
     def fault(self, task: Task) -> str | None:
         """What is wrong with the task's results, if they are outside the tolerance."""
-        quants = {self.layout.quant, self.layout.down_quant}
-        allowed = _EXACT if quants == {"f16"} else _QUANTISED
+        allowed = _EXACT if set(self.layout.quants) == {"f16"} else _QUANTISED
         results = {"outputs": task.outputs, "activations": task.activations}
         for (name, found), expected in zip(results.items(), self.expected(task), strict=True):
             error = 0 if found is None else relative_error(found[: task.tokens], expected)

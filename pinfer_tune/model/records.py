@@ -1,6 +1,7 @@
 """The store's fixed-size records, each holding a few neurons' gate, up and down weights."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -43,11 +44,36 @@ class Layout:
     experts: int
     expert_neurons: int  # padded with zero neurons to whole records
     other_down: Quant | None = None  # in tiles, down may have a type of its own
-    tile_neurons: int = BLOCK  # 256 where any layer's down is a K-quant
+    tile_neurons: int = BLOCK  # 256 where any layer's down has longer blocks
+    other_gate: Quant | None = None  # in tiles, the gate may too. `quant` is always up's
+
+    @property
+    def gate_quant(self) -> Quant:
+        """Up's, where there is no gate."""
+        return self.other_gate or self.quant
 
     @property
     def down_quant(self) -> Quant:
         return self.other_down or self.quant
+
+    @property
+    def inward_quants(self) -> tuple[Quant, ...]:
+        """The types of any gate and of up, which come first in a record."""
+        return (self.gate_quant, self.quant) if self.gated else (self.quant,)
+
+    @property
+    def quants(self) -> tuple[Quant, ...]:
+        """The type of each part of a record, in order."""
+        return *self.inward_quants, self.down_quant
+
+    @cached_property
+    def part_bytes(self) -> tuple[int, ...]:
+        """The bytes of each part of a record, in order."""
+        if self.record == "neuron":
+            return tuple(blocks.row_bytes(quant, self.hidden) for quant in self.quants)
+        tile, hidden = self.tile_neurons, self.hidden
+        inward = (blocks.matrix_bytes(quant, tile, hidden) for quant in self.inward_quants)
+        return *inward, blocks.matrix_bytes(self.down_quant, hidden, tile)
 
     @property
     def neurons(self) -> int:
@@ -59,26 +85,16 @@ class Layout:
 
     @property
     def record_bytes(self) -> int:
-        if self.record == "tile":
-            down = blocks.matrix_bytes(self.down_quant, self.hidden, self.tile_neurons)
-        else:
-            down = self._up_bytes
-        return self.inward_bytes + down
+        return sum(self.part_bytes)
 
     @property
     def inward_bytes(self) -> int:
         """Those of any gate and of up, which come first in a record."""
-        return (1 + self.gated) * self._up_bytes
+        return sum(self.part_bytes[:-1])
 
     @property
     def layer_bytes(self) -> int:
         return self.bytes_of(self.neurons)
-
-    @property
-    def _up_bytes(self) -> int:
-        if self.record == "tile":
-            return blocks.matrix_bytes(self.quant, self.tile_neurons, self.hidden)
-        return blocks.row_bytes(self.quant, self.hidden)
 
     def bytes_of(self, neurons: int) -> int:
         return neurons // self.record_neurons * self.record_bytes
@@ -93,7 +109,8 @@ class Layout:
         across = self.tile_neurons // WEIGHT_TYPES[self.down_quant].block_cols
         down = pad(down, PANEL, across)
         tiles = down.reshape(len(down), -1, across, down.shape[2]).transpose(1, 0, 2, 3)
-        parts = [blocks.to_panels(pad(part, self.tile_neurons), self.quant) for part in inward]
+        typed = zip(inward, self.inward_quants, strict=True)
+        parts = [blocks.to_panels(pad(part, self.tile_neurons), quant) for part, quant in typed]
         parts.append(blocks.to_panels(tiles.reshape(-1, *tiles.shape[2:]), self.down_quant))
         return np.hstack([part.reshape(len(tiles), -1) for part in parts])
 
@@ -102,15 +119,15 @@ class Layout:
         inward = [part for part in (neurons.gate, neurons.up) if part is not None]
         down = neurons.down if self.record == "neuron" else neurons.down.T
         return self.join(
-            [quantise(part, self.quant) for part in inward], quantise(down, self.down_quant)
+            list(map(quantise, inward, self.inward_quants)), quantise(down, self.down_quant)
         )
 
     def unpack(self, data: Bytes) -> Neurons:
         records = data.reshape(-1, self.record_bytes)
-        cuts = [self._up_bytes, 2 * self._up_bytes][: 1 + self.gated]
-        *rows, down_bytes = np.split(records, cuts, axis=1)
+        *rows, down_bytes = np.split(records, np.cumsum(self.part_bytes[:-1]), axis=1)
         unpack = blocks.unpack_rows if self.record == "neuron" else blocks.unpack_panels
-        *gate, up = (unpack(part, self.quant, self.hidden) for part in rows)
+        typed = zip(rows, self.inward_quants, strict=True)
+        *gate, up = (unpack(part, quant, self.hidden) for part, quant in typed)
         if self.record == "neuron":
             down = unpack(down_bytes, self.quant, self.hidden)
         else:

@@ -72,8 +72,10 @@ class Packer:
         layout, prefix = self._packing.layouts[layer], f"{layer}.{expert}"
         for slab in _slabs(model.ffns[layer].neurons, model.hidden, layout.tile_neurons):
             inward = [
-                self._blocks(f"{prefix}.{part}", slab, across, layout.quant)[0]
-                for part in ("gate", "up")[not model.gated :]
+                self._blocks(f"{prefix}.{part}", slab, across, quant)[0]
+                for part, quant in zip(
+                    ("gate", "up")[not model.gated :], layout.inward_quants, strict=True
+                )
             ]
             if layout.record == "tile":
                 down, values = self._blocks(f"{prefix}.down", across, slab, layout.down_quant)

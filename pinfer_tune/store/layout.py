@@ -62,19 +62,20 @@ class Packing:
         needs_more_bits = name.startswith("head") or name == "embedding" or part == TABLE
         return "q8_0" if self.quant == "q4_0" and needs_more_bits else self.quant
 
-    def _record_quants(self, layer: int) -> tuple[Quant, Quant]:
-        """The types of up and of down. A neuron record has one type for all three of its rows."""
+    def _record_quants(self, layer: int) -> tuple[Quant, Quant, Quant]:
+        """The types of the gate, up and down. A neuron record has one type for all three."""
         up, down = self.quant_of(f"{layer}.up"), self.quant_of(f"{layer}.down")
-        if self.record == "neuron" and (up != down or "neuron" not in WEIGHT_TYPES[up].records):
-            return "q8_0", "q8_0"
-        return up, down
+        gate = self.own_quants.get(f"{layer}.gate", up) if self.quant == "own" else up
+        if self.record == "tile" or (gate == up == down and "neuron" in WEIGHT_TYPES[up].records):
+            return gate, up, down
+        return "q8_0", "q8_0", "q8_0"
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
         """Each layer's layout. All have the same number of neurons in a record."""
         model, tiled = self.model, self.record == "tile"
         quants = [self._record_quants(layer) for layer in range(len(model.layers))]
-        tile = max(WEIGHT_TYPES[down].block_cols for _, down in quants) if tiled else BLOCK
+        tile = max(WEIGHT_TYPES[down].block_cols for *_, down in quants) if tiled else BLOCK
         return tuple(
             Layout(
                 quant=up,
@@ -86,8 +87,9 @@ class Packing:
                 expert_neurons=round_up(ffn.neurons, tile if tiled else 1),
                 other_down=None if down == up else down,
                 tile_neurons=tile,
+                other_gate=None if gate == up else gate,
             )
-            for ffn, (up, down) in zip(model.ffns, quants, strict=True)
+            for ffn, (gate, up, down) in zip(model.ffns, quants, strict=True)
         )
 
     @cached_property
@@ -150,7 +152,7 @@ class Packing:
         if model.ffns[layer].top_k:
             yield f"{layer}.router", "f16", layout.experts, model.hidden
         if "gate_first" in model.selectors:
-            yield f"{layer}.gate_first", layout.quant, layout.neurons, model.hidden
+            yield f"{layer}.gate_first", layout.gate_quant, layout.neurons, model.hidden
         yield f"{layer}.down_norms", "floats", 1, layout.neurons
         for name, length in vectors.items():
             yield f"{layer}.{name}", "floats", 1, length

@@ -46,7 +46,9 @@ class GgufWeights:
             for part in self._model.layer_matrices(layer):
                 quants[f"{layer}.{part}"] = self._own_quant(f"{layer}.{part}")
             gate, up, down = (self._own_quant(f"{layer}.0.{p}") for p in ("gate", "up", "down"))
-            quants |= {f"{layer}.up": up if gate == up else "q8_0", f"{layer}.down": down}
+            quants |= {f"{layer}.up": up, f"{layer}.down": down}
+            if gate != up:
+                quants[f"{layer}.gate"] = gate
         return quants
 
     def read(self, name: str, rows: range, cols: range) -> Floats:

@@ -5,7 +5,7 @@ enum { RAGGED = 301, EXPERTS = 2, WIDTH = 256, NEURONS = EXPERTS * WIDTH };
 
 typedef struct {
     pt_ffn_shape shape;
-    size_t step, part_bytes, record_bytes;
+    size_t step, starts[3], record_bytes; /* where the gate, up and down start */
     uint8_t *records;
 } layer;
 
@@ -26,25 +26,32 @@ static layer random_layer(pt_ffn_shape shape) {
     const bool tile = shape.record == PT_TILE;
     const size_t hidden = shape.hidden;
     layer l = {.shape = shape, .step = shape.record_neurons};
-    l.part_bytes = tile ? l.step / 8 * pt_panel_bytes(shape.type, hidden) : pt_row_bytes(shape.type, hidden);
-    const size_t inward = (1 + shape.gated) * l.part_bytes;
-    const size_t down = tile ? (hidden + 7) / 8 * pt_panel_bytes(shape.down_type, l.step) : l.part_bytes;
-    l.record_bytes = inward + down;
+    const pt_type types[] = {shape.gate_type, shape.type, shape.down_type};
+    size_t bytes[3];
+    for (size_t part = !shape.gated; part < 3; part++) {
+        bytes[part] = !tile      ? pt_row_bytes(shape.type, hidden)
+                      : part < 2 ? l.step / 8 * pt_panel_bytes(types[part], hidden)
+                                 : (hidden + 7) / 8 * pt_panel_bytes(types[part], l.step);
+        l.starts[part] = l.record_bytes;
+        l.record_bytes += bytes[part];
+    }
     l.records = malloc(NEURONS / l.step * l.record_bytes);
     for (size_t r = 0; r < NEURONS / l.step; r++) {
-        uint8_t *parts[] = {centred_weights(shape.type, inward), centred_weights(shape.down_type, down)};
-        memcpy(l.records + r * l.record_bytes, parts[0], inward);
-        memcpy(l.records + r * l.record_bytes + inward, parts[1], down);
-        free(parts[0]), free(parts[1]);
+        for (size_t part = !shape.gated; part < 3; part++) {
+            uint8_t *weights = centred_weights(types[part], bytes[part]);
+            memcpy(l.records + r * l.record_bytes + l.starts[part], weights, bytes[part]);
+            free(weights);
+        }
     }
     return l;
 }
 
+/* Part 0 is the gate, 1 is up, and 2 is down. */
 static double weight(const layer *l, size_t neuron, size_t part, size_t index) {
-    const uint8_t *data = l->records + neuron / l->step * l->record_bytes + part * l->part_bytes;
+    const uint8_t *data = l->records + neuron / l->step * l->record_bytes + l->starts[part];
     if (l->shape.record == PT_NEURON) return row_weight(l->shape.type, data, index);
-    return part <= l->shape.gated ? panel_weight(l->shape.type, data, l->shape.hidden, neuron % l->step, index)
-                                  : panel_weight(l->shape.down_type, data, l->step, index, neuron % l->step);
+    if (part == 2) return panel_weight(l->shape.down_type, data, l->step, index, neuron % l->step);
+    return panel_weight(part ? l->shape.type : l->shape.gate_type, data, l->shape.hidden, neuron % l->step, index);
 }
 
 static double activated_gate(pt_activation activation, double x) {
@@ -59,15 +66,16 @@ static double activated_up(pt_activation activation, double x) {
 
 static void check_activations(const layer *l, const pt_task *task, size_t token) {
     const size_t hidden = l->shape.hidden;
-    double input[RAGGED], found[NEURONS], expected[NEURONS] = {0};
-    dequantised(l->shape.type, task->inputs + token * hidden, hidden, input);
+    double inputs[2][RAGGED], found[NEURONS], expected[NEURONS] = {0};
+    dequantised(l->shape.gate_type, task->inputs + token * hidden, hidden, inputs[0]);
+    dequantised(l->shape.type, task->inputs + token * hidden, hidden, inputs[1]);
     for (size_t n = 0; n < NEURONS; n++) {
         found[n] = task->activations[token * NEURONS + n];
         const double scale = task->scales[token * EXPERTS + n / WIDTH];
         if (scale == 0 || (task->mask && !task->mask[token * NEURONS + n])) continue;
         double dots[2] = {task->biases ? task->biases[n] : 0, task->up_biases ? task->up_biases[n] : !l->shape.gated};
-        for (size_t part = 0; part <= l->shape.gated; part++)
-            for (size_t i = 0; i < hidden; i++) dots[part] += weight(l, n, part, i) * input[i];
+        for (size_t first = !l->shape.gated, part = first; part < 2; part++)
+            for (size_t i = 0; i < hidden; i++) dots[part - first] += weight(l, n, part, i) * inputs[part][i];
         const double gate = activated_gate(l->shape.activation, dots[0]);
         const double value = gate * activated_up(l->shape.activation, dots[1]);
         if (task->floors && (fabs(scale * gate) <= task->floors[n] || fabs(scale * value) <= task->floors[NEURONS + n]))
@@ -87,7 +95,7 @@ static void check_outputs(const layer *l, const pt_task *task, size_t token) {
     double factors[NEURONS], expected[RAGGED] = {0};
     dequantised(l->shape.record == PT_TILE ? l->shape.down_type : PT_F16, scaled, NEURONS, factors);
     for (size_t n = 0; n < NEURONS; n++)
-        for (size_t i = 0; i < hidden; i++) expected[i] += factors[n] * weight(l, n, 1 + l->shape.gated, i);
+        for (size_t i = 0; i < hidden; i++) expected[i] += factors[n] * weight(l, n, 2, i);
     CHECK(is_close(task->outputs + token * hidden, expected, hidden));
 }
 
@@ -129,22 +137,22 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
     free(biases), free(floors);
 }
 
-static void check_types(pt_cpu *cpu, pt_type type, pt_type down, pt_record record) {
-    const size_t step = record == PT_TILE ? pt_block_cols(down) : 1, hidden = pt_is_k(type) ? 256 : RAGGED;
-    check_layer(cpu, (pt_ffn_shape){type, down, record, PT_SILU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
-    check_layer(cpu, (pt_ffn_shape){type, down, record, PT_DRELU, true, hidden, EXPERTS, WIDTH, step}, 5, true);
-    check_layer(cpu, (pt_ffn_shape){type, down, record, PT_RELU, false, hidden, EXPERTS, WIDTH, step}, 2, false);
-    check_layer(cpu, (pt_ffn_shape){type, down, record, PT_CLAMPED_SWIGLU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
+static void check_types(pt_cpu *cpu, pt_type gate, pt_type type, pt_type down, pt_record record) {
+    const size_t step = record == PT_TILE ? pt_block_cols(down) : 1, hidden = pt_is_k(gate) || pt_is_k(type) ? 256 : RAGGED;
+    check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_SILU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
+    check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_DRELU, true, hidden, EXPERTS, WIDTH, step}, 5, true);
+    check_layer(cpu, (pt_ffn_shape){type, type, down, record, PT_RELU, false, hidden, EXPERTS, WIDTH, step}, 2, false);
+    check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_CLAMPED_SWIGLU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
 }
 
 void test_ffn(size_t isa) {
     pt_cpu *cpu = pt_cpu_create(3, isa);
     for (pt_type type = PT_F16; type <= PT_Q6_K; type++) {
-        check_types(cpu, type, type, PT_TILE);
-        if (!pt_is_k(type)) check_types(cpu, type, type, PT_NEURON);
+        check_types(cpu, type, type, type, PT_TILE);
+        if (!pt_is_k(type)) check_types(cpu, type, type, type, PT_NEURON);
     }
-    check_types(cpu, PT_MXFP4, PT_MXFP4, PT_TILE);
-    check_types(cpu, PT_Q4_K, PT_Q6_K, PT_TILE);
-    check_types(cpu, PT_Q4_K, PT_Q8_0, PT_TILE);
+    check_types(cpu, PT_MXFP4, PT_MXFP4, PT_MXFP4, PT_TILE);
+    check_types(cpu, PT_Q6_K, PT_Q4_K, PT_Q6_K, PT_TILE);
+    check_types(cpu, PT_F16, PT_Q4_K, PT_Q8_0, PT_TILE);
     pt_cpu_destroy(cpu);
 }
