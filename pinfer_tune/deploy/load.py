@@ -19,12 +19,14 @@ from pinfer_tune.deploy.prepare import (
     check_options_apply,
     choose_context,
     pack,
+    with_held_out_text,
     with_profile,
 )
 from pinfer_tune.deploy.source import local_files, may_differ
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LOSS_LEVELS, Params
+from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import verify_backend
@@ -144,9 +146,15 @@ def _with_tuned_profile(
     tuned: Tuned, folder: Path, prepared: Prepared, setup: Setup, reporter: Reporter
 ) -> Prepared:
     """Uses the folder's profile, unless the user gives another or it is of a misread model."""
-    if setup.text or setup.profile or prepared.store.manifest.weights != tuned.store.weights:
-        return with_profile(prepared, read_texts(setup.text), setup.profile, reporter)
-    return replace(prepared, profile=folder / tuned.profile)
+    own, texts = folder / tuned.profile, read_texts(setup.text)
+    applies = not (setup.text or setup.profile)
+    applies &= prepared.store.manifest.weights == tuned.store.weights
+    wants_counts = 0 < setup.requested.fixed.get("hot_neuron_threshold", 0) < 1
+    if applies and (not wants_counts or Profile(own).has_counts()):
+        return replace(prepared, profile=own)
+    if wants_counts or setup.profile or (own.is_file() and Profile(own).has_counts()):
+        return with_profile(prepared, texts, setup.profile, reporter)
+    return with_held_out_text(prepared, texts)
 
 
 def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
@@ -338,8 +346,10 @@ def deployment(
         fixed.get("hot_neuron_threshold") or prepared.fitter().default(fixed).hot_neuron_threshold
     )
     lossy = lossy_selector(fixed.get("selector", "dense")) or fixed.get("routing_slack")
-    if measured or setup.profile or lossy or setup.accelerator or 0 < threshold < 1:
+    if setup.profile or lossy or setup.accelerator or 0 < threshold < 1:
         prepared = with_profile(prepared, texts, setup.profile, reporter)
+    elif measured:
+        prepared = with_held_out_text(prepared, texts)
     prepared, fixed = _with_selector(prepared, fixed, on_cpu, reporter)
     prepared = accelerators.add_to(prepared, fixed := knobs.fixed | fixed)
     params = prepared.spec(prepared.fitter().default(fixed)).params

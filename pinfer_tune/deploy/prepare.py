@@ -7,16 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.cost.typical import dense_trace
+from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.activation import check_activation
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import DEFAULT_CONTEXT, RequestedKnobs, Setup
-from pinfer_tune.deploy.profiler import evaluates_on, make_profile, reevaluate, retrace
+from pinfer_tune.deploy.profiler import (
+    counts_routes,
+    evaluates_on,
+    make_profile,
+    reevaluate,
+    retrace,
+    save_held_out,
+)
 from pinfer_tune.deploy.source import local_files, note_match
 from pinfer_tune.deploy.texts import Texts, builtin_texts
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE, Params
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile, halves
 from pinfer_tune.engine.support import check_support, lacking, lossy_selector
@@ -98,11 +105,13 @@ class Prepared:
 
     def trace_for(self, selector: str) -> Trace:
         """What a threshold or routing slack skips is in no trace: it is modelled as computed."""
-        traced = self.trace or self.store.architecture.main_ffn.top_k or selector == "gate_first"
-        path = self.trace or self.profile
-        return (
-            Profile(path).trace(self.store) if traced and path else dense_trace(self.store.packing)
-        )
+        if self.trace:
+            return Profile(self.trace).trace(self.store)
+        if not (self.store.architecture.main_ffn.top_k or selector == "gate_first"):
+            return dense_trace(self.store.packing)
+        if self.profile and Profile(self.profile).has_counts():
+            return Profile(self.profile).trace(self.store)
+        return typical(self.store.packing)[1]
 
     def evaluation(self) -> tuple[list[int], list[int]]:
         assert self.profile
@@ -344,14 +353,21 @@ def pack(
 
 
 def profiling_spec(prepared: Prepared) -> EngineSpec:
-    """Inside the budget if it can be, with the profiler's own arrays counted."""
+    """Inside the budget if it can be, with the profiler's own arrays counted.
+
+    A chunk reads each expert once for all of its tokens, so it is as large as will fit.
+    """
     model, layout = prepared.store.architecture, prepared.store.layout
-    fixed = {"selector": model.selectors[-1], "prefetch_depth": 0}
-    fitter = prepared.fitter()
-    fitter.budget_bytes -= 16 * MIB + 4 * layout.neurons * (
-        len(model.layers) + Params.model_fields["chunk_size"].default
-    )
-    return prepared.spec(fitter.nearest(fixed))
+    fitter, by_routes = prepared.fitter(), counts_routes(prepared.store)
+    for chunk in (MAX_CHUNK_SIZE, Params.model_fields["chunk_size"].default):
+        rows = len(model.layers) + (0 if by_routes else chunk)  # of counts, and of activations
+        smaller = fitter.within(fitter.budget_bytes - 16 * MIB - 4 * layout.neurons * rows)
+        params = smaller.nearest(
+            {"selector": model.selectors[-1], "prefetch_depth": 0, "chunk_size": chunk}
+        )
+        if smaller.fits(params):
+            break
+    return prepared.spec(params)
 
 
 def _given_profile(folder: Path) -> Path:
@@ -374,19 +390,35 @@ def _private_folder(store: Store) -> Path:
     return root / store.folder.name
 
 
+def _profile_path(store: Store, texts: Texts, stem: str) -> Path:
+    manifest = store.manifest
+    any_order = store_name(manifest.weights, manifest.quant, manifest.record)
+    name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
+    folder = store.folder if texts == builtin_texts() else _private_folder(store)
+    return folder / f"{stem}-{name}.npz"
+
+
 def with_profile(
     prepared: Prepared, texts: Texts, given: Path | None, reporter: Reporter
 ) -> Prepared:
     """Takes the given profile, or the store's own for these texts, which is made if need be."""
     if given:
-        return replace(prepared, profile=_given_profile(given))
-    manifest = prepared.store.manifest
-    any_order = store_name(manifest.weights, manifest.quant, manifest.record)
-    name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
-    folder = prepared.store.folder if texts == builtin_texts() else _private_folder(prepared.store)
-    path = folder / f"profile-{name}.npz"
+        if Profile(path := _given_profile(given)).has_counts():
+            return replace(prepared, profile=path)
+        reporter.note(f"{given} was tuned without profiling, so it has no counts to reuse.")
+    path = _profile_path(prepared.store, texts, "profile")
     if not is_sound(path):
         call_worker(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
+    return replace(prepared, profile=path)
+
+
+def with_held_out_text(prepared: Prepared, texts: Texts, given: Path | None = None) -> Prepared:
+    """Gives it the tokens that measurements decode, in a profile without counts."""
+    if given:
+        return replace(prepared, profile=_given_profile(given))
+    path = _profile_path(prepared.store, texts, "held-out")
+    if not is_sound(path):
+        call_worker(partial(save_held_out, profiling_spec(prepared), texts, path))
     return replace(prepared, profile=path)
 
 
@@ -418,6 +450,8 @@ def profile_to_share(prepared: Prepared, setup: Setup, reporter: Reporter) -> Pa
         return None
     if call_worker(partial(evaluates_on, profile, store, texts)):
         return None
+    if not Profile(profile).has_counts():
+        return with_held_out_text(prepared, texts).profile
     path = _private_folder(store) / f"shared-{file_digest(profile)[:16]}.npz"
     if not is_sound(path):
         call_worker(partial(reevaluate, profiling_spec(prepared), texts, path, reporter))

@@ -6,14 +6,17 @@ from typing import BinaryIO
 
 import numpy as np
 
+from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
-from pinfer_tune.engine.profile import REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
+from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE
+from pinfer_tune.engine.profile import NO_COUNTS, REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
 from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.neuron_order import Counts
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import InputError
@@ -22,15 +25,54 @@ from pinfer_tune.system.progress import Reporter, Update
 # The model continues a shorter text. Search and confirmation each need half of the evaluation.
 _MIN_TOKENS = 512
 MAX_CALIBRATION_TOKENS, _MAX_EVALUATION_TOKENS = 2048, 1024
+_COUNTED_BYTES = 6e11  # of weights, that the counted tokens go through in all
+_EXCERPT_TOKENS = 64
 
 
-class _Counter:
+def counted_tokens(packing: Packing) -> int:
+    """The most tokens to count on. A larger model gets fewer, since each takes longer."""
+    resident = packing.resident_bytes(packing.model.selectors[0])
+    chunks = int(_COUNTED_BYTES / (packing.active_record_bytes + resident) / MAX_CHUNK_SIZE)
+    return min(max(chunks, 1) * MAX_CHUNK_SIZE, MAX_CALIBRATION_TOKENS)
+
+
+def counts_routes(store: Store) -> bool:
+    """Whether to count whole experts. Under SiLU, the neurons of one differ little."""
+    model = store.architecture
+    if not model.main_ffn.top_k or model.rectified:
+        return False
+    is_large = counted_tokens(store.packing) < _MIN_TOKENS
+    return is_large or "0.down_norms" not in store.manifest.tensors
+
+
+class _RouteCounter:
+    """Every neuron of an expert counts as firing when the expert is chosen."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._layers = engine.ffn.layers
+        ffns = engine.store.architecture.ffns
+        self._routes = [np.zeros((ffn.experts, 1), np.uint32) for ffn in ffns]
+        self.counts = [
+            np.broadcast_to(routes, (ffn.experts, ffn.neurons))
+            for routes, ffn in zip(self._routes, ffns, strict=True)
+        ]
+
+    def record(self, layer: int, step: Step) -> None:
+        chosen = self._layers[layer].task.scales[: len(step.tokens)] != 0
+        self._routes[layer][:, 0] += chosen.sum(axis=0, dtype=np.uint32)
+
+
+class _NeuronCounter:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._order = engine, engine.store.neuron_order()
         self._model = model = engine.store.architecture
         self.counts = [np.zeros((ffn.experts, ffn.neurons), np.uint32) for ffn in model.ffns]
-        names = [f"{layer}.down_norms" for layer in range(len(model.layers))]
-        self._down_norms = engine.store.load({n: engine.store.manifest.tensors[n] for n in names})
+        names = {f"{layer}.down_norms" for layer in range(len(model.layers))}
+        stored = {n: tensor for n, tensor in engine.store.manifest.tensors.items() if n in names}
+        self._down_norms = engine.store.load(stored) if stored else None  # only if it is packed
+        for layer in engine.ffn.layers:
+            assert layer.task.activations is not None
+            layer.task.activations[:] = 0
 
     def _by_expert(self, layer: int, values: Floats) -> Floats:
         experts, neurons = self.counts[layer].shape
@@ -38,7 +80,6 @@ class _Counter:
 
     def record(self, layer: int, step: Step) -> None:
         task, tokens = self._engine.ffn.layers[layer].task, len(step.tokens)
-        down_norms = self._by_expert(layer, self._down_norms.vector(f"{layer}.down_norms"))
         assert task.activations is not None
         for token in range(tokens):
             experts = np.flatnonzero(task.scales[token])
@@ -47,7 +88,9 @@ class _Counter:
             if self._model.rectified:
                 fired = sizes > 0
             else:  # nothing is ever 0, so the upper half of each expert's contributions counts
-                sizes *= down_norms[experts]
+                if self._down_norms:
+                    norms = self._down_norms.vector(f"{layer}.down_norms")
+                    sizes *= self._by_expert(layer, norms)[experts]
                 fired = sizes > np.median(sizes, axis=1, keepdims=True)
             self.counts[layer][experts] += fired
         task.activations[:tokens] = 0
@@ -118,12 +161,18 @@ def _evaluation_tokens(engine: Engine, tokens: list[int]) -> list[int]:
     return _lengthen(engine, tokens, seed=2)
 
 
+def _spread(tokens: list[int], most: int) -> list[int]:
+    """Excerpts from all through the text, where it has more than `most` tokens."""
+    if len(tokens) <= most:
+        return tokens
+    count = most // _EXCERPT_TOKENS
+    starts = (index * len(tokens) // count for index in range(count))
+    return [token for start in starts for token in tokens[start : start + _EXCERPT_TOKENS]]
+
+
 def _count(engine: Engine, tokens: list[int], update: Update) -> Counts:
-    counter, done = _Counter(engine), 0
-    for layer in engine.ffn.layers:
-        assert layer.task.activations is not None
-        layer.task.activations[:] = 0
-    engine.ffn.after_layer = counter.record
+    counter = _RouteCounter(engine) if counts_routes(engine.store) else _NeuronCounter(engine)
+    engine.ffn.after_layer, done = counter.record, 0
     for count in engine.read(tokens):
         done += count
         update(done / (len(tokens) + TRACE_TOKENS))
@@ -149,10 +198,26 @@ def _write(engine: Engine, counts: Counts, evaluation: list[int], traced: int, p
 
 def make_profile(spec: EngineSpec, texts: Texts, path: Path, reporter: Reporter) -> None:
     with reporter.task("Profiling") as update:
-        engine, calibration, evaluation = open_with_tokens(spec, texts, keep_activations=True)
-        calibration = calibration_tokens(engine, calibration)
+        store = Store.open(spec.store)
+        engine, calibration, evaluation = open_with_tokens(
+            spec, texts, keep_activations=not counts_routes(store)
+        )
+        most = counted_tokens(store.packing)
+        if len(calibration) < most:
+            calibration = calibration_tokens(engine, calibration)
         evaluation = _evaluation_tokens(engine, evaluation)
-        _write(engine, _count(engine, calibration, update), evaluation, TRACE_TOKENS, path)
+        counts = _count(engine, _spread(calibration, most), update)
+        _write(engine, counts, evaluation, TRACE_TOKENS, path)
+
+
+def save_held_out(spec: EngineSpec, texts: Texts, path: Path) -> None:
+    """Writes a profile that has only the held-out tokens. The model runs only if they are few."""
+    store = Store.open(spec.store)
+    _, evaluation = _encode(store, texts)
+    if store.architecture.transformer and len(evaluation) < _MIN_TOKENS:
+        evaluation = _evaluation_tokens(open_engine(spec), evaluation)
+    trace = dense_trace(store.packing).first(1)
+    Profile(path).write(store.manifest.weights, NO_COUNTS, trace, evaluation)
 
 
 def evaluates_on(profile: Path, store: Store, texts: Texts) -> bool:
@@ -175,4 +240,4 @@ def retrace(spec: EngineSpec, path: Path) -> None:
     """Writes a profile without counts, whose trace is that of the spec's own selector."""
     assert spec.profile
     evaluation = Profile(spec.profile).evaluation()
-    _write(open_engine(spec), [np.zeros(0, np.uint32)], evaluation, REPLAYED_TOKENS, path)
+    _write(open_engine(spec), NO_COUNTS, evaluation, REPLAYED_TOKENS, path)

@@ -19,6 +19,7 @@ from pinfer_tune.system.errors import InputError
 SCHEMA_VERSION = 2  # for layers that differ in shape, whose counts are one flat array
 TRACE_TOKENS = 256
 REPLAYED_TOKENS = 72  # of those, to model decoding
+NO_COUNTS: Counts = [np.zeros(0, np.uint32)]
 
 
 def halves(evaluation: list[int]) -> tuple[list[int], list[int]]:
@@ -58,10 +59,16 @@ class Profile:
         with read_archive(self.path, SCHEMA_VERSION, "profile") as archive:
             return iter([archive[name] for name in names])
 
+    def has_counts(self) -> bool:
+        """False for a model that was not profiled, whose file is only for the held-out tokens."""
+        return bool(next(self._read("counts")).size)
+
     def original_counts(self, store: Store) -> Counts:
-        """By the neurons' original ids."""
+        """By the neurons' original ids. They are all 0 in a profile without counts."""
         weights, counts = self._read("weights", "counts")
         shapes = [(ffn.experts, ffn.neurons) for ffn in store.architecture.ffns]
+        if not counts.size:
+            counts = np.zeros(sum(map(math.prod, shapes)), np.uint32)
         if weights.item() != store.manifest.weights or counts.size != sum(map(math.prod, shapes)):
             raise InputError(f"the profile {self.path} was made for other weights")
         return by_layer(counts, shapes)

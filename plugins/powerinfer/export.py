@@ -22,6 +22,7 @@ from pinfer_tune.plugins.powerinfer.torch_file import saved_vector
 from pinfer_tune.plugins.powerinfer.vocabulary import vocabulary
 
 from pinfer_tune.deploy.load import tuned_store
+from pinfer_tune.deploy.prepare import Prepared, with_profile
 from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.profile import Profile
@@ -51,9 +52,21 @@ class _Draft:
     measured: dict[str, float] = field(default_factory=dict)
 
 
-def _counts(job: ExportJob, store: Store) -> NDArray[np.int64]:
+def _profile(job: ExportJob, store: Store, reporter: Reporter) -> Profile:
+    """A model that fitted its budget was tuned without counts, so they are made now."""
+    tuned, own = job.tuned, Profile(job.folder / job.tuned.profile)
+    if own.has_counts():
+        return own
+    sizes = tuned.budget.context, tuned.budget.memory_bytes, tuned.memory.process_bytes
+    prepared = Prepared(tuned.model, store, "native", *sizes)
+    path = with_profile(prepared, read_texts(job.text), None, reporter).profile
+    assert path
+    return Profile(path)
+
+
+def _counts(job: ExportJob, store: Store, reporter: Reporter) -> NDArray[np.int64]:
     """[layers, neurons]: how often each neuron fired, by its original id."""
-    stored, order = Profile(job.folder / job.tuned.profile).counts(store), store.neuron_order()
+    stored, order = _profile(job, store, reporter).counts(store), store.neuron_order()
     counts = np.zeros((len(stored), store.architecture.main_ffn.neurons), np.int64)
     for layer, (row,) in enumerate(stored):
         counts[layer, order.originals(layer)[: len(row)]] = row
@@ -188,7 +201,7 @@ def export(job: ExportJob) -> Export:
     store = tuned_store(job.tuned, job.store_dir, reporter)
     model = store.architecture
     check_ffn(model)
-    counts, dense_bytes = _counts(job, store), 0
+    counts, dense_bytes = _counts(job, store, reporter), 0
     if model.transformer:
         dense_bytes = _add_model(job, store, reporter, draft)
         counts = np.pad(counts, ((0, 0), (0, padded_neurons(model) - model.main_ffn.neurons)))

@@ -166,15 +166,15 @@ def test_a_huge_text_does_not_break_the_budget(run, tmp_path):
     assert usage.peak_rss_bytes <= run.config["budget"]["memory_bytes"]
 
 
-def test_other_text_gives_a_new_profile_on_the_same_store(run, tmp_path):
+def test_other_text_gives_new_held_out_tokens_on_the_same_store(run, tmp_path):
     text = "".join(f"Row {n} holds {n**3} apples.\n" for n in range(99))
     (tmp_path / "plain").write_text(text)
     (tmp_path / "windows").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     private = cache_folder() / "private"
-    before = len(list(private.glob("*/profile-*")))
+    before = len(list(private.glob("*/held-out-*")))
     for name in ("plain", "windows"):
         cli("bench", run.model, *run.setup, "--text", tmp_path / name, "--tokens", 3)
-        assert len(list(private.glob("*/profile-*"))) == before + 1
+        assert len(list(private.glob("*/held-out-*"))) == before + 1
     assert len(list(run.root.glob("stores/*"))) == 1
 
 

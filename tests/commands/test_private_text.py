@@ -8,9 +8,11 @@ from support import cli, cli_json
 
 from pinfer_tune import Setup
 from pinfer_tune.deploy.load import deployment
+from pinfer_tune.engine.profile import Profile
 from pinfer_tune.system.progress import Reporter
 
 SEARCH = ("--quant", "f16", "--context", 64, "--time", 1, "--trials", 1)
+SEARCH += ("--set", "hot_neuron_threshold=0.5")  # a model that fits would not be profiled
 NOTES = "".join(f"Patient {number} has diagnosis {number * 7919}.\n" for number in range(120))
 
 
@@ -50,6 +52,16 @@ def test_the_folder_is_measured_on_the_builtin_text_unless_it_is_given_the_users
         for target in ([folder], model, [folder, "--text", text])
     )
     assert shared == builtin != own
+
+
+def test_a_model_that_fits_is_not_profiled_and_gives_no_text_away(tuned, llama, tmp_path):
+    _, text, private = tuned
+    places = ("--out", tmp_path, "--store-dir", tmp_path / "stores")
+    assert "Profiling" not in cli("run", llama, *SEARCH[:-2], "--text", text, *places).stderr
+    for path in (shared := list(tmp_path.rglob("*.npz"))):
+        assert not Profile(path).has_counts()
+        assert "diagnosis" not in held_out(path, private.store)
+    assert len(shared) == 2  # the folder's, and the store's that it is a copy of
 
 
 def test_a_given_profile_that_holds_a_users_text_is_not_passed_on(tuned, llama, tmp_path):

@@ -58,10 +58,10 @@ def test_the_loss_comes_first_and_outlasts_the_model(tmp_path):
 def test_a_damaged_figure_or_profile_in_the_store_is_made_again(llama, tmp_path):
     args = ("bench", llama, "--quant", "q4_0", *QUICK, "--store-dir", tmp_path)
     expected = cli_json(*args)["source_kl"]
-    (figure,), (profile,) = tmp_path.glob("*/source-loss.json"), tmp_path.glob("*/profile-*")
+    (figure,), (profile,) = tmp_path.glob("*/source-loss.json"), tmp_path.glob("*/held-out-*")
     figure.write_text(figure.read_text().replace('"source_kl": 0', '"source_kl": 1'))
     data = bytearray(profile.read_bytes())
-    data[600] ^= 1
+    data[len(data) - 700] ^= 1
     profile.write_bytes(data)
     assert cli_json(*args)["source_kl"] == expected
 

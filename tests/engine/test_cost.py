@@ -41,13 +41,14 @@ CASES = {
     ),
 }
 TOKENS = 40
+PARTLY_HOT = {"hot_neuron_threshold": 0.5}  # which needs a profile
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_replayed_counts_equal_the_engines(tmp_path, case):
     shape, knobs = CASES[case]
     model = make_checkpoint(tmp_path, num_hidden_layers=5, **shape)
-    deployed = deployment(str(model), Setup(quant="f16", knobs=knobs), Reporter(), measured=True)
+    deployed = deployment(str(model), Setup(quant="f16", knobs=knobs | PARTLY_HOT), Reporter())
     prepared, choose = with_trace(deployed.prepared, deployed.spec.params), random.Random(0).choice
     store, fitter = prepared.store, prepared.fitter()
     trace = Profile(prepared.trace or prepared.profile).trace(store).first(TOKENS)
@@ -72,7 +73,7 @@ def test_replayed_counts_equal_the_engines(tmp_path, case):
 
 def test_a_trace_that_points_outside_the_model_never_reaches_c(tmp_path):
     model = make_checkpoint(tmp_path / "model", "mixtral")
-    prepared = deployment(str(model), Setup(), Reporter(), measured=True).prepared
+    prepared = deployment(str(model), Setup(knobs=PARTLY_HOT), Reporter()).prepared
     good = Profile(prepared.profile).trace(prepared.store)
     for bad in (replace(good, ids=good.ids + 1), replace(good, spans=good.spans + 9)):
         Profile(tmp_path / "bad.npz").write("", [np.zeros(0)], bad, [])

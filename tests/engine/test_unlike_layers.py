@@ -15,6 +15,8 @@ from pinfer_tune.cost.rates import Compute, Drag, Rates, Storage
 from pinfer_tune.cost.typical import typical
 from pinfer_tune.deploy.hot_set import hot_neurons
 from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.prepare import with_profile
+from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile
@@ -35,7 +37,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def prepared(model):
     setup = Setup(quant="f16", context=128, knobs={"record": "neuron", "order": "original"})
-    return deployment(str(model), setup, Reporter(), measured=True).prepared
+    prepared = deployment(str(model), setup, Reporter()).prepared
+    return with_profile(prepared, builtin_texts(), None, Reporter())
 
 
 def test_a_profile_has_each_layers_own_shape(prepared):

@@ -4,7 +4,7 @@ from pinfer_tune.plugins.synthetic import WORKLOAD, SyntheticWeights
 from support import engine_for, make_checkpoint, make_params, pack
 
 from pinfer_tune import InputError
-from pinfer_tune.deploy.profiler import make_profile
+from pinfer_tune.deploy.profiler import make_profile, save_held_out
 from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.clusters import Clustering, Ranking
@@ -62,6 +62,26 @@ def test_under_silu_half_of_each_routed_expert_fires(moe):
     store, profile = moe
     routes = needs(store, layer=1, units=5)
     np.testing.assert_array_equal(profile.counts(store)[1].sum(axis=1), routes * 75)
+
+
+def test_a_large_model_is_counted_by_its_routes_on_fewer_tokens(moe, tmp_path, monkeypatch):
+    monkeypatch.setattr("pinfer_tune.deploy.profiler._COUNTED_BYTES", 1)
+    store = moe[0]
+    counts = profile_of(store, tmp_path / "profile.npz").counts(store)[1]
+    assert (counts == counts[:, :1]).all()
+    assert counts[:, 0].sum() == 256 * 2
+    routes = needs(store, layer=1, units=5)
+    assert counts[:, 0] / 512 == pytest.approx(routes / routes.sum(), abs=0.05)
+
+
+def test_held_out_tokens_come_without_running_the_model(moe, tmp_path, monkeypatch):
+    monkeypatch.delattr("pinfer_tune.deploy.profiler.open_engine")
+    store, held_out = moe[0], Profile(tmp_path / "held-out.npz")
+    spec = EngineSpec(store.folder, None, "native", 100, make_params())
+    save_held_out(spec, Texts("Other words.", TEXTS.calibration), held_out.path)
+    assert held_out.evaluation() == store.load_tokenizer().encode(TEXTS.calibration)
+    assert (held_out.has_counts(), moe[1].has_counts()) == (False, True)
+    assert not np.any(held_out.counts(store))
 
 
 def test_a_neurons_contribution_includes_its_down_column(tmp_path):

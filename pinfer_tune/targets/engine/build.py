@@ -7,7 +7,14 @@ from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.deploy.lossy import LossyOptions, with_selector
 from pinfer_tune.deploy.offloading import AcceleratorPlanner
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import Prepared, pack, profile_to_share, with_profile, with_trace
+from pinfer_tune.deploy.prepare import (
+    Prepared,
+    pack,
+    profile_to_share,
+    with_held_out_text,
+    with_profile,
+    with_trace,
+)
 from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.hooks import registry
@@ -30,6 +37,17 @@ def _announce(prepared: Prepared, accelerator: str, reporter: Reporter) -> None:
     )
 
 
+def _needs_profile(prepared: Prepared, setup: Setup, objective: Objective) -> bool:
+    """A model that streams does, if its tokens differ in what they need or the user pins a part."""
+    model, knobs = prepared.store.architecture, setup.on_cpu.requested
+    if "hot_neuron_threshold" in knobs.bounds or 0 < knobs.fixed.get("hot_neuron_threshold", 0) < 1:
+        return True
+    if not (model.main_ffn.top_k or model.rectified or "selector" in knobs.fixed):
+        return False
+    streams = prepared.fitter().nearest(knobs.fixed).hot_neuron_threshold < 1
+    return streams or objective.name == "memory"
+
+
 def build_target(
     model: str, setup: Setup, objective: Objective, reporter: Reporter
 ) -> EngineTarget:
@@ -39,7 +57,11 @@ def build_target(
     accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
 
     # The model as the user set it up, with any selector and accelerator that they named.
-    prepared = with_profile(pack(model, setup, reporter), texts, setup.profile, reporter)
+    prepared = pack(model, setup, reporter)
+    if accelerators.processors or _needs_profile(prepared, setup, objective):
+        prepared = with_profile(prepared, texts, setup.profile, reporter)
+    else:
+        prepared = with_held_out_text(prepared, texts, setup.profile)
     shared_profile = profile_to_share(prepared, setup, reporter)
     prepared, fixed = with_selector(prepared, on_cpu.requested.fixed, on_cpu, texts, reporter)
     prepared = with_trace(prepared, prepared.fitter().nearest(fixed))

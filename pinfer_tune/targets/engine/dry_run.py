@@ -12,7 +12,7 @@ from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
 from pinfer_tune.deploy.options import Setup, max_loss
 from pinfer_tune.deploy.prepare import plan_memory, speed_label
-from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
+from pinfer_tune.deploy.profiler import counted_tokens
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
@@ -112,8 +112,9 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     cost = CostModel(packing, params.selector, rates)
     predictor = Predictor(cost, trace_for(params.selector))
     ranking, sharing = fitter.ranking(params.cluster_size), sharing_of(fitter, params)
-    tokens = MAX_CALIBRATION_TOKENS if model.transformer else model.replay_tokens // 3
-    prompts = 0 if setup.profile else (tokens + TRACE_TOKENS) / PROMPT_TOKENS
+    tokens = counted_tokens(packing) if model.transformer else model.replay_tokens // 3
+    profiled = space.streams and (model.main_ffn.top_k or model.rectified) and not setup.profile
+    prompts = (tokens + TRACE_TOKENS) / PROMPT_TOKENS if profiled else 0
     store_bytes = packing.record_bytes + sum(
         tensor.paged_bytes for tensor in packing.tensors.values()
     )
