@@ -19,10 +19,11 @@ typedef struct {
 struct pt_cpu {
     const pt_kernels *kernels;
     size_t threads, started;
+    atomic_size_t working; /* the threads that take part in jobs; the others rest */
     worker *workers;
     pthread_mutex_t caller; /* one job at a time, whatever threads share this pool */
     pthread_mutex_t lock;
-    pthread_cond_t wake;
+    pthread_cond_t wake, resume;
     atomic_size_t sleepers;
     atomic_bool stopping;
 
@@ -38,7 +39,7 @@ static bool work(pt_cpu *cpu, size_t index) {
     bool worked = false;
     size_t left = atomic_load(&cpu->unclaimed);
     while (left > 0) {
-        const size_t claim = (left + 2 * cpu->threads - 1) / (2 * cpu->threads);
+        const size_t shares = 2 * atomic_load(&cpu->working), claim = (left + shares - 1) / shares;
         if (!atomic_compare_exchange_weak(&cpu->unclaimed, &left, left - claim)) continue;
         const size_t begin = cpu->items - left;
         cpu->job(cpu->context, begin, begin + claim, index);
@@ -64,10 +65,25 @@ static void wake_all(pt_cpu *cpu) {
     pthread_mutex_unlock(&cpu->lock);
 }
 
+static void rest_while_left_out(pt_cpu *cpu, size_t index) {
+    if (index < atomic_load(&cpu->working)) return;
+    pthread_mutex_lock(&cpu->lock);
+    while (index >= atomic_load(&cpu->working)) pthread_cond_wait(&cpu->resume, &cpu->lock);
+    pthread_mutex_unlock(&cpu->lock);
+}
+
+void pt_cpu_limit(pt_cpu *cpu, size_t threads) {
+    pthread_mutex_lock(&cpu->lock);
+    atomic_store(&cpu->working, threads ? pt_min(threads, cpu->threads) : 1);
+    pthread_cond_broadcast(&cpu->resume);
+    pthread_mutex_unlock(&cpu->lock);
+}
+
 static void *worker_main(void *argument) {
     const worker *self = argument;
     pt_cpu *cpu = self->cpu;
     while (!atomic_load(&cpu->stopping)) {
+        rest_while_left_out(cpu, self->index);
         const uint64_t idle_since = pt_os_now_ns();
         for (unsigned spins = 0; !work(cpu, self->index); spins++) {
             pt_os_relax(spins);
@@ -81,7 +97,7 @@ static void *worker_main(void *argument) {
 }
 
 void pt_parallel(pt_cpu *cpu, size_t items, pt_job *job, void *context) {
-    if (items <= 1 || cpu->threads == 1) {
+    if (items <= 1 || atomic_load(&cpu->working) == 1) {
         if (items) job(context, 0, items, 0);
         return;
     }
@@ -103,9 +119,11 @@ pt_cpu *pt_cpu_create(size_t threads, size_t isa_index) {
     if (!cpu) return NULL;
     cpu->kernels = pt_isa(isa_index);
     cpu->threads = threads;
+    atomic_store(&cpu->working, threads);
     pthread_mutex_init(&cpu->caller, NULL);
     pthread_mutex_init(&cpu->lock, NULL);
     pthread_cond_init(&cpu->wake, NULL);
+    pthread_cond_init(&cpu->resume, NULL);
     cpu->workers = calloc(threads, sizeof *cpu->workers);
     for (; cpu->workers && cpu->started + 1 < threads; cpu->started++) {
         worker *next = &cpu->workers[cpu->started];
@@ -120,8 +138,10 @@ pt_cpu *pt_cpu_create(size_t threads, size_t isa_index) {
 void pt_cpu_destroy(pt_cpu *cpu) {
     if (!cpu) return;
     atomic_store(&cpu->stopping, true);
+    pt_cpu_limit(cpu, cpu->threads);
     wake_all(cpu);
     for (size_t i = 0; i < cpu->started; i++) pthread_join(cpu->workers[i].thread, NULL);
+    pthread_cond_destroy(&cpu->resume);
     pthread_cond_destroy(&cpu->wake);
     pthread_mutex_destroy(&cpu->lock);
     pthread_mutex_destroy(&cpu->caller);

@@ -52,8 +52,8 @@ void pt_os_drop_pages(int fd, uint64_t offset, uint64_t bytes) {
 
 #endif
 
-int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset) {
-    while (count > 0) {
+int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset, size_t needed) {
+    for (const uint64_t end = offset + needed; offset < end;) {
         const ssize_t got = preadv(fd, parts, count, (off_t)offset);
         if (got < 0 && errno == EINTR) continue;
         if (got <= 0) return got < 0 ? errno : EIO;

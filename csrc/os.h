@@ -30,8 +30,8 @@ static inline void *pt_take(pt_arena *arena, size_t bytes) {
 }
 
 uint64_t pt_os_now_ns(void);
-/* Fills every part, which it may alter. Returns 0 or an errno; EIO if the file ends first. */
-int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset);
+/* Fills the parts, which it may alter. Returns 0 or an errno; EIO if the file ends within `needed` bytes. */
+int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset, size_t needed);
 /* One step of a busy wait that has taken `spins` steps so far. */
 void pt_os_relax(unsigned spins);
 void pt_os_confine(pthread_t thread, const int32_t *processors, size_t count);

@@ -111,6 +111,8 @@ typedef struct pt_cpu pt_cpu;
 const char *pt_isa_name(size_t index);
 pt_cpu *pt_cpu_create(size_t threads, size_t isa_index);
 void pt_cpu_destroy(pt_cpu *cpu);
+/* From now on, only so many of the pool's threads take part in a job. */
+void pt_cpu_limit(pt_cpu *cpu, size_t threads);
 /* Keeps the pool's own threads on these processors, where the system allows it. */
 void pt_cpu_prefer(pt_cpu *cpu, const int32_t *processors, size_t count);
 /* Reads memory on all threads, each in `streams` places at once (a power of two, up to 64), and
@@ -440,13 +442,60 @@ typedef struct {
 void pt_predict(pt_cpu *cpu, const pt_selection *selection, const pt_predictor *predictor,
                 size_t tokens);
 
-/* ---- Residency: the hot set, the cache and the reads that fill it ---- */
+/* ---- Weights as a model's own file has them: rows of blocks ---- */
+
+enum { PT_MAX_BLOCK_BYTES = 256 };
+
+/* A block is single bytes, then 16-bit fields, then 32-bit words; or its 16-bit fields come last. */
+typedef struct {
+    size_t cols, bytes, single_bytes, half_bytes;
+    bool halves_last;
+    uint16_t exponent_bits; /* of those fields, where they are floats */
+} pt_block_form;
+
+typedef struct {
+    const uint8_t *data;
+    size_t stride, count, bytes; /* of a row */
+} pt_rows;
+
+/* Writes so many panels of so many blocks, with zeros for the rows and the bytes that are missing.
+ * Returns false if a block's scale, or a 16-bit weight, is not finite. */
+bool pt_interleave(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, uint8_t *out);
+
+/* The gate, up or down of each of a layer's experts. */
+typedef struct {
+    int fd;
+    bool direct;
+    uint64_t offset, expert_stride; /* bytes to the first expert's rows, and from one's to the next one's */
+    size_t rows, row_bytes;
+    pt_block_form form;
+    size_t record_offset; /* bytes to its part of a tile */
+} pt_file_matrix;
 
 /* One layer's records. Clusters are numbered through the layers, and none spans two experts. */
 typedef struct {
-    uint64_t offset; /* bytes into the file */
+    uint64_t offset; /* bytes into the file of records */
     size_t experts, expert_neurons, record_neurons, record_bytes;
+    size_t matrix_count; /* 0, unless the records are tiles that are made from these; down is the last */
+    pt_file_matrix matrices[3];
 } pt_stored_layer;
+
+/* The page-aligned memory that reading such a matrix needs, for each thread. */
+size_t pt_in_place_staging_bytes(size_t rows, size_t row_bytes);
+/* Makes whole records of one expert. Returns 0, a read's errno, or EDOM if a weight is not finite. */
+int pt_in_place_read(const pt_stored_layer *layer, size_t first_neuron, size_t neurons, uint8_t *staging,
+                     uint8_t *out);
+
+/* ---- Residency: the hot set, the cache and the reads that fill it ---- */
+
+/* What can be changed between two tokens. */
+typedef struct {
+    pt_policy policy;
+    size_t window;      /* tokens, 1 to 64: PT_WINDOW's length and PT_DECAY's half-life */
+    size_t quota_bytes; /* of prefetches, per layer and token */
+    size_t io_depth;    /* never more than it was at first */
+    size_t merge_bytes; /* neighbours join one read up to this size */
+} pt_residency_settings;
 
 typedef struct {
     size_t layer_count; /* at most 65,536 */
@@ -457,14 +506,12 @@ typedef struct {
     int64_t slot_buffer;           /* the handle that stands for the slots */
     uint8_t *slots;                /* [slot_count, slot_bytes], page-aligned */
     size_t slot_count, slot_bytes;
-    pt_policy policy;
-    size_t window;      /* tokens, 1 to 64: PT_WINDOW's length and PT_DECAY's half-life */
-    size_t quota_bytes; /* of prefetches, per layer and token */
-    int fd;             /* -1 counts reads without making them */
+    pt_residency_settings settings;
+    int fd; /* -1 counts reads without making them */
     bool direct;
     const pt_checksums *checksums; /* or NULL; a cluster is checked the first time that it is read */
-    size_t io_depth;
-    size_t merge_bytes; /* neighbours join one read up to this size */
+    uint8_t *staging; /* [io_depth, staging_bytes], for layers that are read in place */
+    size_t staging_bytes;
     pt_cluster *batch; /* out: [clusters in the largest layer] */
 } pt_residency_config;
 
@@ -483,6 +530,8 @@ enum { PT_BYTES_PER_CLUSTER = 64, PT_BYTES_PER_SLOT = 96 };
 
 pt_residency *pt_residency_create(const pt_residency_config *config);
 void pt_residency_destroy(pt_residency *residency);
+/* The cache keeps its contents. Under another policy or window, they are scored by the last 64 tokens. */
+void pt_residency_change(pt_residency *residency, const pt_residency_settings *settings);
 /* Starts a layer and the reads it needs. Layer 0 starts a new token. */
 void pt_residency_request(pt_residency *residency, size_t layer, const pt_units *needed);
 /* Asks for a later layer's likely clusters, in the order given, as far as the quota goes. */

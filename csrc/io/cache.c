@@ -13,7 +13,8 @@
 typedef struct {
     double score;
     uint64_t last_use;
-    uint64_t history; /* PT_WINDOW: a bit for each token, the newest lowest */
+    uint64_t history; /* a bit for each token, the newest lowest */
+    uint32_t token;   /* that newest one */
     int32_t slot;
 } cluster_state;
 
@@ -27,6 +28,7 @@ struct pt_cache {
     size_t window, cluster_count, slot_count;
     size_t filled; /* slots from here on have never been used */
     uint64_t uses;
+    uint32_t token;
     double weight; /* PT_DECAY: of a use now. Raising it decays all scores at once. */
     cluster_state *clusters;
     slot_state *slots;
@@ -95,13 +97,34 @@ void pt_cache_destroy(pt_cache *cache) {
     free(cache);
 }
 
+/* With the present token lowest. */
+static uint64_t history_of(const pt_cache *cache, const cluster_state *state) {
+    const uint32_t age = cache->token - state->token;
+    return age < 64 ? state->history << age : 0;
+}
+
+void pt_cache_change(pt_cache *cache, pt_policy policy, size_t window) {
+    if (policy == cache->policy && window == cache->window) return;
+    cache->policy = policy;
+    cache->window = window;
+    cache->weight = 1;
+    double worth[64]; /* of a use so many tokens ago */
+    for (size_t age = 0; age < 64; age++)
+        worth[age] = policy == PT_DECAY ? exp2(-(double)age / (double)window) : policy == PT_WINDOW && age < window;
+    for (cluster_state *c = cache->clusters; c < cache->clusters + cache->cluster_count; c++) {
+        c->score = 0;
+        for (uint64_t uses = history_of(cache, c); uses; uses &= uses - 1) c->score += worth[__builtin_ctzll(uses)];
+    }
+    rebuild_heap(cache);
+}
+
 void pt_cache_next_token(pt_cache *cache) {
     cluster_state *const end = cache->clusters + cache->cluster_count;
+    if (cache->policy == PT_WINDOW)
+        for (cluster_state *c = cache->clusters; c < end; c++)
+            c->score -= (double)(history_of(cache, c) >> (cache->window - 1) & 1);
+    cache->token++;
     if (cache->policy == PT_WINDOW) {
-        for (cluster_state *c = cache->clusters; c < end; c++) {
-            c->score -= (double)(c->history >> (cache->window - 1) & 1);
-            c->history <<= 1;
-        }
         rebuild_heap(cache);
     } else if (cache->policy == PT_DECAY) {
         cache->weight *= exp2(1.0 / (double)cache->window);
@@ -117,6 +140,8 @@ int32_t pt_cache_find(const pt_cache *cache, int32_t cluster) { return cache->cl
 void pt_cache_use(pt_cache *cache, int32_t cluster) {
     cluster_state *state = &cache->clusters[cluster];
     state->last_use = ++cache->uses;
+    state->history = history_of(cache, state);
+    state->token = cache->token;
     if (cache->policy == PT_DECAY) state->score += cache->weight;
     if (cache->policy == PT_WINDOW && !(state->history & 1)) state->score += 1;
     state->history |= 1;

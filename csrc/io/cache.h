@@ -10,6 +10,7 @@ typedef struct pt_cache pt_cache;
 
 pt_cache *pt_cache_create(size_t clusters, size_t slots, pt_policy policy, size_t window);
 void pt_cache_destroy(pt_cache *cache);
+void pt_cache_change(pt_cache *cache, pt_policy policy, size_t window);
 void pt_cache_next_token(pt_cache *cache);
 /* The cluster's slot, or PT_NONE. */
 int32_t pt_cache_find(const pt_cache *cache, int32_t cluster);

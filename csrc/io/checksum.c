@@ -82,7 +82,8 @@ int pt_checksums_verify(const pt_checksums *stored, const uint8_t *data, uint64_
     for (size_t done = 0; done < bytes / PT_PAGE; done += PAGES_PER_LOOKUP) {
         const size_t pages = pt_min(bytes / PT_PAGE - done, PAGES_PER_LOOKUP);
         const uint64_t place = stored->offset + (offset / PT_PAGE + done) * sizeof *expected;
-        const int error = pt_os_read(stored->fd, &(struct iovec){expected, pages * sizeof *expected}, 1, place);
+        const size_t size = pages * sizeof *expected;
+        const int error = pt_os_read(stored->fd, &(struct iovec){expected, size}, 1, place, size);
         if (error) return error;
         pt_checksum_pages(data + done * PT_PAGE, pages, false, found);
         if (memcmp(found, expected, pages * sizeof *expected)) return EBADMSG;

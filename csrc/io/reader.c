@@ -12,9 +12,13 @@
 /* The most slots that one read fills. */
 #define MERGE_SLOTS 64
 
-/* A read is a chain of slots, known by its first. Only that one is ever in a queue. */
+/* A read is a chain of slots, known by its first. Only that one is ever in a queue. It stays there
+ * until threads have taken all of its pieces, of which only a read in place has more than one. */
 typedef struct {
     uint64_t start, end; /* whole pages of the file */
+    pt_records records;  /* in their place, if it has a layer */
+    uint32_t pieces, taken, unfinished;
+    uint16_t spare; /* bytes of the last page, which the file need not have */
     int32_t first, chained;
     int32_t before, after;
     bool queued, urgent, verify;
@@ -40,6 +44,7 @@ struct pt_reader {
     pthread_cond_t wanted, filled;
     queue queues[2]; /* indexed by urgency */
     size_t urgent_reads; /* queued or under way */
+    size_t busy;         /* threads that are reading */
     size_t numbered;     /* threads that have taken their number for the timeline */
     bool stopping;
     atomic_int error;
@@ -65,24 +70,27 @@ static void dequeue(pt_reader *r, int32_t slot) {
 }
 
 /* A guess starts only while no certain read wants the disk. */
-static int32_t next_read(const pt_reader *r) { return r->queues[r->urgent_reads > 0].head; }
+static int32_t next_read(const pt_reader *r) {
+    return r->busy < r->config.settings.io_depth ? r->queues[r->urgent_reads > 0].head : PT_NONE;
+}
 
 static uint8_t *memory_of(const pt_reader *r, int32_t slot) {
     return r->config.slots + (size_t)slot * r->config.slot_bytes;
 }
 
 /* Neighbours may share a page. It is read into the earlier slot, and copied to the later. */
-static int read_chain(const pt_reader *r, int32_t first, size_t thread) {
-    const uint64_t begin = pt_span_begin();
+static int read_chain(const pt_reader *r, int32_t first, size_t *bytes) {
     struct iovec parts[MERGE_SLOTS];
     int count = 0;
     const uint64_t start = r->slots[first].start;
     uint64_t end = start;
-    for (int32_t s = first; s != PT_NONE; end = r->slots[s].end, s = r->slots[s].chained)
+    size_t spare = 0;
+    for (int32_t s = first; s != PT_NONE; end = r->slots[s].end, spare = r->slots[s].spare, s = r->slots[s].chained)
         if (r->slots[s].end > end)
             parts[count++] = (struct iovec){memory_of(r, s) + (end - r->slots[s].start), r->slots[s].end - end};
+    *bytes = end - start;
 
-    int error = pt_os_read(r->config.fd, parts, count, start);
+    int error = pt_os_read(r->config.fd, parts, count, start, *bytes - spare);
     if (!r->config.direct) pt_os_drop_pages(r->config.fd, start, end - start);
 
     for (int32_t s = first, next; (next = r->slots[s].chained) != PT_NONE; s = next)
@@ -93,7 +101,23 @@ static int read_chain(const pt_reader *r, int32_t first, size_t thread) {
         if (read->verify)
             error = pt_checksums_verify(r->config.checksums, memory_of(r, s), read->start, read->end - read->start);
     }
-    pt_span_end(begin, r->slots[first].urgent ? PT_SPAN_READ : PT_SPAN_PREFETCH, thread, end - start);
+    return error;
+}
+
+/* Threads count from 1. The caller is 0, and has the first one's staging while that one is idle. */
+static int read_piece(const pt_reader *r, int32_t first, size_t piece, bool urgent, size_t thread) {
+    const uint64_t begin = pt_span_begin();
+    const pt_records *records = &r->slots[first].records;
+    size_t bytes;
+    int error;
+    if (records->layer) {
+        uint8_t *staging = r->config.staging + (thread ? thread - 1 : 0) * r->config.staging_bytes;
+        bytes = pt_in_place_piece_bytes(records, piece);
+        error = pt_in_place_read_piece(records, piece, staging, memory_of(r, first));
+    } else {
+        error = read_chain(r, first, &bytes);
+    }
+    pt_span_end(begin, urgent ? PT_SPAN_READ : PT_SPAN_PREFETCH, thread, bytes);
     return error;
 }
 
@@ -107,15 +131,21 @@ static void *reader_main(void *argument) {
             pthread_cond_wait(&r->wanted, &r->lock);
             continue;
         }
-        dequeue(r, first);
+        slot_read *read = &r->slots[first];
+        const size_t piece = read->taken++;
+        const bool urgent = read->urgent;
+        if (read->taken == read->pieces) dequeue(r, first);
+        r->busy++;
         const bool more = next_read(r) != PT_NONE;
         pthread_mutex_unlock(&r->lock);
         if (more) pthread_cond_signal(&r->wanted);
-        const int error = read_chain(r, first, thread);
+        const int error = read_piece(r, first, piece, urgent, thread);
         pthread_mutex_lock(&r->lock);
 
+        r->busy--;
         if (error) atomic_store(&r->error, error);
-        r->urgent_reads -= r->slots[first].urgent;
+        if (--read->unfinished) continue;
+        r->urgent_reads -= read->urgent;
         for (int32_t s = first, next; s != PT_NONE; s = next) {
             next = r->slots[s].chained; /* a filled slot may be reused at once */
             atomic_store(&r->slots[s].unfilled, false);
@@ -126,17 +156,17 @@ static void *reader_main(void *argument) {
     return NULL;
 }
 
-void pt_reader_flush(pt_reader *r) {
-    if (r->open_last == PT_NONE) return;
-    const int32_t first = r->slots[r->open_last].first;
-    const uint64_t bytes = r->slots[r->open_last].end - r->slots[first].start;
-    r->stats->reads++;
+/* Counts a read, and hands it to the threads. */
+static void start(pt_reader *r, int32_t first, uint64_t bytes) {
+    slot_read *read = &r->slots[first];
+    read->taken = 0;
+    read->unfinished = read->pieces;
+    r->stats->reads += read->pieces;
     r->stats->read_bytes += bytes;
-    if (!r->slots[first].urgent) {
-        r->stats->prefetch_reads++;
+    if (!read->urgent) {
+        r->stats->prefetch_reads += read->pieces;
         r->stats->prefetch_bytes += bytes;
     }
-    r->open_last = PT_NONE;
     if (r->config.fd < 0) return;
     pthread_mutex_lock(&r->lock);
     for (int32_t s = first; s != PT_NONE; s = r->slots[s].chained) atomic_store(&r->slots[s].unfilled, true);
@@ -146,19 +176,41 @@ void pt_reader_flush(pt_reader *r) {
     if (startable) pthread_cond_signal(&r->wanted);
 }
 
-void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bool urgent, bool verify) {
+void pt_reader_flush(pt_reader *r) {
+    if (r->open_last == PT_NONE) return;
+    const slot_read *last = &r->slots[r->open_last];
+    r->open_last = PT_NONE;
+    start(r, last->first, last->end - r->slots[last->first].start);
+}
+
+static slot_read *new_read(pt_reader *r, int32_t slot, pt_records records, bool urgent) {
     pt_reader_wait(r, slot); /* an evicted guess may still be arriving */
     slot_read *read = &r->slots[slot];
-    read->start = offset - offset % PT_PAGE;
-    read->end = pt_round_up(offset + bytes, PT_PAGE);
+    read->records = records;
+    read->pieces = records.layer ? (uint32_t)pt_in_place_pieces(&records) : 1;
     read->first = slot;
     read->chained = PT_NONE;
     read->urgent = urgent;
+    return read;
+}
+
+void pt_reader_add_records(pt_reader *r, int32_t slot, pt_records records, bool urgent) {
+    const slot_read *read = new_read(r, slot, records, urgent);
+    uint64_t bytes = 0;
+    for (size_t piece = 0; piece < read->pieces; piece++) bytes += pt_in_place_piece_bytes(&records, piece);
+    start(r, slot, bytes);
+}
+
+void pt_reader_add(pt_reader *r, int32_t slot, uint64_t offset, size_t bytes, bool urgent, bool verify) {
+    slot_read *read = new_read(r, slot, (pt_records){0}, urgent);
+    read->start = offset - offset % PT_PAGE;
+    read->end = pt_round_up(offset + bytes, PT_PAGE);
+    read->spare = (uint16_t)(read->end - offset - bytes);
     read->verify = verify;
 
     slot_read *last = r->open_last == PT_NONE ? NULL : &r->slots[r->open_last];
     if (last && r->open_end == offset && last->urgent == urgent && r->open_slots < MERGE_SLOTS &&
-        read->end - r->slots[last->first].start <= r->config.merge_bytes) {
+        read->end - r->slots[last->first].start <= r->config.settings.merge_bytes) {
         last->chained = slot;
         read->first = last->first;
         r->open_slots++;
@@ -198,6 +250,12 @@ bool pt_reader_wait(pt_reader *r, int32_t slot) {
     return !r->stats->read_errno;
 }
 
+void pt_reader_change(pt_reader *r, const pt_residency_settings *settings) {
+    pthread_mutex_lock(&r->lock);
+    r->config.settings = *settings;
+    pthread_mutex_unlock(&r->lock);
+}
+
 void pt_reader_reload(pt_reader *r) {
     const int32_t slots = (int32_t)r->config.slot_count;
     for (int32_t s = 0; s < slots; s++) pt_reader_wait(r, s);
@@ -205,7 +263,7 @@ void pt_reader_reload(pt_reader *r) {
     for (int32_t s = 0; s < slots && !error; s++) {
         r->slots[s].chained = PT_NONE;
         r->slots[s].verify = true;
-        if (r->slots[s].end) error = read_chain(r, s, 0);
+        for (size_t piece = 0; piece < r->slots[s].pieces && !error; piece++) error = read_piece(r, s, piece, true, 0);
     }
     atomic_store(&r->error, error);
     r->stats->read_errno = error;
@@ -221,7 +279,7 @@ pt_reader *pt_reader_create(const pt_residency_config *config, pt_stats *stats) 
     pthread_mutex_init(&r->lock, NULL);
     pthread_cond_init(&r->wanted, NULL);
     pthread_cond_init(&r->filled, NULL);
-    const size_t threads = config->fd < 0 || !config->slot_count ? 0 : config->io_depth;
+    const size_t threads = config->fd < 0 || !config->slot_count ? 0 : config->settings.io_depth;
     r->slots = calloc(config->slot_count + 1, sizeof *r->slots);
     r->threads = calloc(threads + 1, sizeof *r->threads);
     while (r->threads && r->started < threads && !pthread_create(&r->threads[r->started], NULL, reader_main, r))

@@ -57,6 +57,12 @@ static size_t layer_of(const pt_residency *r, int32_t cluster) { return r->layer
 
 static bool is_pinned(const pt_residency *r, int32_t cluster) { return r->config.pinned_offsets[cluster] >= 0; }
 
+static const pt_stored_layer *stored_layer(const pt_residency *r, int32_t cluster) {
+    return &r->config.layers[layer_of(r, cluster)];
+}
+
+static bool is_in_place(const pt_residency *r, int32_t cluster) { return stored_layer(r, cluster)->matrix_count; }
+
 /* A cluster's neurons, and where the store has them. An expert's last cluster may be short. */
 typedef struct {
     size_t first_neuron, neurons, bytes;
@@ -65,7 +71,7 @@ typedef struct {
 
 static extent extent_of(const pt_residency *r, int32_t cluster) {
     const pt_residency_config *c = &r->config;
-    const pt_stored_layer *layer = &c->layers[layer_of(r, cluster)];
+    const pt_stored_layer *layer = stored_layer(r, cluster);
     const numbering n = r->numberings[layer_of(r, cluster)];
     const size_t index = (size_t)cluster - n.first, within = index % n.per_expert * c->cluster_neurons;
     const size_t first = index / n.per_expert * layer->expert_neurons + within;
@@ -102,7 +108,9 @@ static bool fetch(pt_residency *r, int32_t cluster, bool needed) {
     const int32_t slot = pt_cache_admit(r->cache, cluster);
     if (slot == PT_NONE) return false;
     const extent where = extent_of(r, cluster);
-    pt_reader_add(r->reader, slot, where.offset, where.bytes, needed, !r->checked[cluster]);
+    const pt_records records = {stored_layer(r, cluster), (uint32_t)where.first_neuron, (uint32_t)where.neurons};
+    if (is_in_place(r, cluster)) pt_reader_add_records(r->reader, slot, records, needed);
+    else pt_reader_add(r->reader, slot, where.offset, where.bytes, needed, !r->checked[cluster]);
     r->checked[cluster] = true;
     r->guessed[slot] = !needed;
     return true;
@@ -119,7 +127,7 @@ static void fetch_guesses(pt_residency *r) {
         } else {
             size_t *spent = &r->quota_spent[layer_of(r, cluster)];
             const size_t bytes = extent_of(r, cluster).bytes;
-            if (*spent + bytes > r->config.quota_bytes) continue;
+            if (*spent + bytes > r->config.settings.quota_bytes) continue;
             if (!fetch(r, cluster, false)) return;
             *spent += bytes;
             r->stats.prefetches++;
@@ -234,7 +242,7 @@ static size_t lend(pt_residency *r, int32_t cluster, pt_cluster *to) {
         const int32_t slot = pt_cache_find(r->cache, cluster);
         pt_reader_wait(r->reader, slot);
         to->buffer = c->slot_buffer;
-        to->offset = (int64_t)((size_t)slot * c->slot_bytes + where.offset % PT_PAGE);
+        to->offset = (int64_t)((size_t)slot * c->slot_bytes + (is_in_place(r, cluster) ? 0 : where.offset % PT_PAGE));
     }
     return where.bytes;
 }
@@ -270,6 +278,12 @@ void pt_residency_release(pt_residency *r) {
 pt_stats pt_residency_stats(pt_residency *r) {
     for (size_t slot = 0; slot < r->config.slot_count; slot++) pt_reader_wait(r->reader, (int32_t)slot);
     return r->stats;
+}
+
+void pt_residency_change(pt_residency *r, const pt_residency_settings *settings) {
+    r->config.settings = *settings;
+    pt_cache_change(r->cache, settings->policy, settings->window);
+    pt_reader_change(r->reader, settings);
 }
 
 void pt_residency_reload(pt_residency *r) {
@@ -325,7 +339,7 @@ static bool number_clusters(pt_residency *r) {
 
 static bool allocate(pt_residency *r) {
     const pt_residency_config *c = &r->config;
-    r->cache = pt_cache_create(r->cluster_count, c->slot_count, c->policy, c->window);
+    r->cache = pt_cache_create(r->cluster_count, c->slot_count, c->settings.policy, c->settings.window);
     r->reader = pt_reader_create(c, &r->stats);
     r->guessed = calloc(c->slot_count + 1, sizeof *r->guessed);
     r->checked = calloc(r->cluster_count, sizeof *r->checked);

@@ -27,7 +27,7 @@ pt_table *pt_table_create(int fd, bool direct, const pt_checksums *checksums, si
     t->slots = pt_os_map(pt_table_bytes(row_bytes));
     const pt_residency_config config = {.slots = t->slots, .slot_count = PT_TABLE_SLOTS, .slot_bytes = t->slot_bytes,
                                         .fd = fd, .direct = direct, .checksums = checksums,
-                                        .io_depth = PT_TABLE_READERS};
+                                        .settings.io_depth = PT_TABLE_READERS};
     if (t->slots && (t->reader = pt_reader_create(&config, &t->stats))) return t;
     pt_table_destroy(t);
     return NULL;

@@ -12,7 +12,7 @@ from pinfer_tune.engine.accelerator.scheduler import Scheduler
 from pinfer_tune.engine.calibration import Calibration, Skipping
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
 from pinfer_tune.engine.decoder import Decoder, Engine, Replay
-from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn, look_ahead
+from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.residency import Residency, pin_clusters
@@ -181,14 +181,13 @@ def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation |
     weights, buffers, decoder = builder.weights, builder.buffers, None
     if model.transformer:
         decoder = host.decoder(model, weights, buffers, spec.context, params.threads)
-    depth, layers = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0, []
-    for index, ahead in enumerate(look_ahead(len(layouts), depth)):
+    layers = []
+    for index in range(len(layouts)):
         selector, has_shared = builder.selector(index, residency), model.ffns[index].shared_neurons
         layer = FfnLayer(
             selector=selector,
             compute=opened[layouts[index]],
             task=builder.task(index, selector, residency),
-            ahead=ahead,
             run_shared=partial(decoder.run_shared, index) if decoder and has_shared else None,
             constant=builder.constant(index),
             down_biases=builder.down_biases(index),
@@ -196,7 +195,7 @@ def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation |
         layers.append(layer)
     if keep_activations:
         _keep_activations(layers, layouts, chunk)
-    ffn = StreamedFfn(residency, layers, scheduler)
+    ffn = StreamedFfn(residency, layers, scheduler, params)
     if not decoder:
         return Replay(store, ffn, buffers, spec.context, weights)
     return Decoder(store, ffn, buffers, spec.context, weights, decoder)

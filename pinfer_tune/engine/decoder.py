@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
 from pinfer_tune.engine.ffn import StreamedFfn
+from pinfer_tune.engine.knobs import Params, can_retune
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.engine.sequence import Phase, Sequence, Step
@@ -37,6 +39,21 @@ class Engine(ABC):
         self.sequence = self.new_sequence()
         self._layers = range(len(store.architecture.layers))
         self._last_step_tokens = 0
+        self._threads = ffn.params.threads
+
+    def can_retune(self, params: Params) -> bool:
+        """A plugin's own threads are out of the engine's reach."""
+        opened_with = self.ffn.params
+        is_native = all(hasattr(layer.compute, "drain_natively") for layer in self.ffn.layers)
+        same_threads = params.threads == opened_with.threads
+        return can_retune(opened_with, params) and (is_native or same_threads)
+
+    def retune(self, params: Params) -> None:
+        """Changes the live knobs. The cache keeps its contents."""
+        if not self.can_retune(params):
+            raise ValueError("these knobs need a new engine")
+        self.ffn.retune(params)
+        self.chunk_size, self._threads = min(params.chunk_size, self.context), params.threads
 
     def new_sequence(self) -> Sequence:
         return Sequence(self._new_states(), self.store.architecture, self.context)
@@ -72,7 +89,8 @@ class Engine(ABC):
 
     def _run(self, step: Step) -> None:
         try:
-            self._forward(step, step.sequence.begin_step(len(step.tokens)))
+            with self._working_threads():
+                self._forward(step, step.sequence.begin_step(len(step.tokens)))
         except BaseException:
             step.sequence.abandon_step()
             raise
@@ -84,7 +102,11 @@ class Engine(ABC):
 
         The next call may overwrite it.
         """
-        return self._output(range(self._last_step_tokens)[index])
+        with self._working_threads():
+            return self._output(range(self._last_step_tokens)[index])
+
+    def _working_threads(self) -> AbstractContextManager[None]:
+        return native.fewer_threads(self.ffn.params.threads, self._threads)
 
     def counters(self) -> Counters:
         return self.ffn.residency.counters()

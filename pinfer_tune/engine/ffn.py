@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from pinfer_tune.engine.accelerator.scheduler import Drain, Scheduler
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency
 from pinfer_tune.engine.selectors import Selector
 from pinfer_tune.engine.sequence import Step
@@ -47,7 +48,6 @@ class FfnLayer:
     selector: Selector
     compute: ClusterCompute
     task: Task
-    ahead: Sequence[int]  # the layers to prefetch for
     run_shared: Callable[[int], None] | None  # computes a shared expert, for so many tokens
     constant: Floats | None  # [hidden]: down's bias, and any stand-in for skipped neurons
     down_biases: Floats | None  # [experts, hidden], where each expert has its own
@@ -55,8 +55,13 @@ class FfnLayer:
 
 class StreamedFfn:
     def __init__(
-        self, residency: Residency, layers: list[FfnLayer], scheduler: Scheduler | None
+        self,
+        residency: Residency,
+        layers: list[FfnLayer],
+        scheduler: Scheduler | None,
+        params: Params,
     ) -> None:
+        self.params = params  # those that it was opened with
         self.residency = residency
         self.layers = layers
         self.scheduler = scheduler
@@ -72,6 +77,12 @@ class StreamedFfn:
             ]
         self.needed: Selection | None = None  # by the layer that ran last
         self.after_layer: Callable[[int, Step], None] | None = None
+        self.retune(params)
+
+    def retune(self, params: Params) -> None:
+        depth = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0
+        self._ahead = look_ahead(len(self.layers), depth)
+        self.residency.retune(params)
 
     def run(self, index: int, step: Step) -> None:
         """Adds one layer's output to its task's, which starts at 0."""
@@ -99,7 +110,7 @@ class StreamedFfn:
         self.needed = layer.selector.select(step)
         residency.request(index, self.needed.units)
         if step.phase == "decode":  # a chunk's compute is long enough to hide its own reads
-            for later in layer.ahead:
+            for later in self._ahead[index]:
                 residency.prefetch(later, self.layers[later].selector.guess(step).units)
         if layer.run_shared:  # while the reads are in flight
             layer.run_shared(layer.task.tokens)

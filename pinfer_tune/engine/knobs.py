@@ -36,7 +36,7 @@ class Knob:
     # The range of whole numbers, or the names, that a search tries unless the user gives a range.
     searched: tuple[Any, ...] = ()
     phase: Literal["prefill", "decode"] | None = None  # if it changes the speed of only one
-    live: bool = False  # it sizes no buffer or thread pool, so an open engine could change it
+    live: bool = False  # an open engine can change it
     zero: str = ""  # how a report shows 0, where that has a meaning of its own
 
     def matters(self, params: "Params") -> bool:
@@ -82,7 +82,7 @@ class Params(BaseModel):
         Knob("share"), "Share of the profile's activations that pinned clusters cover"
     )
     prefetch_depth: int = _field(
-        Knob("count", "streaming", searched=(0, 3), phase="decode"),
+        Knob("count", "streaming", searched=(0, 3), phase="decode", live=True),
         "Layers ahead to predict and read; 0 is off", ge=0, le=MAX_PREFETCH_DEPTH,
     )
     prefetch_quota: int = _field(
@@ -90,23 +90,25 @@ class Params(BaseModel):
         "Bytes to prefetch for each layer; 0 is no limit", default=0,
     )
     cache_policy: CachePolicy = _field(
-        Knob("name", "streaming", searched=get_args(CachePolicy)),
+        Knob("name", "streaming", searched=get_args(CachePolicy), live=True),
         "Which cluster is evicted", default="lru",
     )
     cache_window_size: int = _field(
-        Knob("count", "streaming", lambda p: p.cache_policy != "lru", searched=(4, 64)),
+        Knob("count", "streaming", lambda p: p.cache_policy != "lru", searched=(4, 64),
+             live=True),
         "Tokens: the window's length, or decay's half-life", default=16, ge=1, le=64,
     )
     io_depth: int = _field(
-        Knob("count", "streaming", searched=(2, 32)), "Reads in flight", default=8, ge=1, le=128
+        Knob("count", "streaming", searched=(2, 32), live=True),
+        "Reads in flight", default=8, ge=1, le=128
     )
     merge_size: int = _field(
         Knob("bytes", "streaming", searched=(16 * KIB, MIB), live=True),
         "Neighbouring clusters join one read up to these bytes", default=256 * KIB,
     )
-    threads: int = _field(Knob("count"), "Compute threads", ge=1, le=1024)
+    threads: int = _field(Knob("count", live=True), "Compute threads", ge=1, le=1024)
     chunk_size: int = _field(
-        Knob("count", searched=(16, MAX_CHUNK_SIZE), phase="prefill"),
+        Knob("count", searched=(16, MAX_CHUNK_SIZE), phase="prefill", live=True),
         "Prompt tokens computed together", default=64, ge=1, le=MAX_CHUNK_SIZE,
     )
 
@@ -120,7 +122,7 @@ class Params(BaseModel):
         "Adds the mean contribution of the skipped neurons", default=False,
     )
     routing_slack: tuple[Annotated[float, Field(ge=0, le=MAX_SLACK)], ...] = _field(
-        Knob("level by layer", "lossy", lambda p: any(p.routing_slack), live=True),
+        Knob("level by layer", "lossy", lambda p: any(p.routing_slack)),
         "Leaves out an uncached expert that only just won its place, by layer", default=(),
     )
     force_full_precision_layers: tuple[int, ...] = _field(
@@ -142,15 +144,15 @@ class Params(BaseModel):
         "Layers that the accelerator has no part in; -1 is the last", default=(),
     )
     split: float = _field(
-        Knob("share", "accelerator", phase="decode", live=True),
+        Knob("share", "accelerator", phase="decode"),
         "The accelerator's share of a layer, while decoding", default=0.5,
     )
     prefill_split: float = _field(
-        Knob("share", "accelerator", phase="prefill", live=True),
+        Knob("share", "accelerator", phase="prefill"),
         "The same, for a prompt", default=0.5,
     )
     adaptive_split: bool = _field(
-        Knob("switch", "accelerator", live=True), "Both splits follow measured speed", default=True
+        Knob("switch", "accelerator"), "Both splits follow measured speed", default=True
     )
     work_group_size: int = _field(
         Knob("count", "accelerator", zero="-"),
@@ -190,6 +192,18 @@ KNOBS = {
 ACCELERATOR_KNOBS = {name for name, knob in KNOBS.items() if knob.group == "accelerator"}
 # The knobs that say how much is skipped. With all of them at 0, a config is lossless.
 LOSS_LEVELS = {name for name, knob in KNOBS.items() if knob.unit == "level by layer"}
+
+# These live knobs size a buffer or a pool of threads, which an open engine cannot enlarge.
+_SIZING_KNOBS = ("threads", "io_depth", "chunk_size")
+
+
+def can_retune(opened_with: Params, wanted: Params) -> bool:
+    """Whether an engine that was opened with some values can take the others."""
+    fixed = (name for name, knob in KNOBS.items() if not knob.live)
+    return all(getattr(wanted, name) == getattr(opened_with, name) for name in fixed) and all(
+        getattr(wanted, name) <= getattr(opened_with, name) for name in _SIZING_KNOBS
+    )
+
 
 # Any valid values for the knobs that have no default, so that pydantic can check one other knob.
 _PLACEHOLDERS = {"cluster_size": 1, "cache_size": 0, "hot_neuron_threshold": 0, "prefetch_depth": 0,

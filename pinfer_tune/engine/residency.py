@@ -98,6 +98,16 @@ def _stored_layers(layouts: Sequence[Layout]) -> Any:
     return layers
 
 
+def _settings(params: Params) -> dict[str, int]:
+    return {
+        "policy": native.constant(params.cache_policy),
+        "window": params.cache_window_size,
+        "quota_bytes": params.prefetch_quota or sys.maxsize,
+        "io_depth": params.io_depth,
+        "merge_bytes": params.merge_size,
+    }
+
+
 class Residency:
     """Brings the clusters that a layer needs into memory, and lends them out in batches.
 
@@ -130,14 +140,10 @@ class Residency:
             "slots": native.pointer(self.slots),
             "slot_count": slots,
             "slot_bytes": clustering.slot_bytes,
-            "policy": native.constant(params.cache_policy),
-            "window": params.cache_window_size,
-            "quota_bytes": params.prefetch_quota or sys.maxsize,
+            "settings": _settings(params),
             "fd": file.fd if file else -1,
             "direct": file.direct if file else False,
             "checksums": file.checksums if file else ffi.NULL,
-            "io_depth": params.io_depth,
-            "merge_bytes": params.merge_size,
             "batch": self.batch_pointer,
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
@@ -152,6 +158,9 @@ class Residency:
         self.next: Callable[[], int] = partial(lib.pt_residency_next, self.handle)
         self.left: Callable[[], int] = partial(lib.pt_residency_left, self.handle)
         self.release: Callable[[], None] = partial(lib.pt_residency_release, self.handle)
+
+    def retune(self, params: Params) -> None:
+        lib.pt_residency_change(self.handle, ffi.new("pt_residency_settings *", _settings(params)))
 
     def counters(self) -> Counters:
         stats = lib.pt_residency_stats(self.handle)

@@ -18,6 +18,7 @@ from pinfer_tune.model.weight_types import (
     pad,
     quantise,
 )
+from pinfer_tune.system.native import ffi, lib, pointer
 from pinfer_tune.system.units import round_up
 
 PANEL = 8  # rows
@@ -44,15 +45,35 @@ def _split(data: Bytes, quant: Quant, rows: int) -> list[NDArray[Any]]:
     return [part.view(unit) for part, unit in parts if part.size]
 
 
+def block_form(quant: Quant) -> dict[str, int]:
+    """The fields of a pt_block_form."""
+    kind = WEIGHT_TYPES[quant]
+    return {
+        "cols": kind.block_cols,
+        "bytes": kind.block_bytes,
+        "single_bytes": kind.exponent_bytes,
+        "half_bytes": kind.f16_bytes,
+        "halves_last": kind.f16_last,
+        "exponent_bits": 0x7F80 if str(quant) == "bf16" else 0x7C00,
+    }
+
+
+def interleave(rows: Bytes, quant: Quant, panels: Bytes) -> bool:
+    """Fills [panels, panel_bytes] from [rows, bytes]. Returns whether the weights are finite."""
+    form, (count, size) = block_form(quant), rows.shape
+    source = ffi.new("pt_rows *", [pointer(rows), size, count, size])
+    shape = len(panels), panels.shape[1] // (PANEL * form["bytes"])
+    return bool(
+        lib.pt_interleave(ffi.new("pt_block_form *", form), source, *shape, pointer(panels))
+    )
+
+
 def to_panels(blocks: Blocks, quant: Quant) -> Bytes:
     """[panels, panel_bytes], padded with rows of zeros."""
-    kind = WEIGHT_TYPES[quant]
-    rows = pad(np.roll(blocks, kind.f16_bytes, axis=2) if kind.f16_last else blocks, PANEL)
-    rows = np.ascontiguousarray(rows).reshape(-1, PANEL, *rows.shape[1:])
-    parts, shape = _split(rows, quant, 1), (len(rows), rows.shape[2], -1)
-    turned = [np.ascontiguousarray(part.transpose(0, 2, 3, 1)) for part in parts]
-    joined = np.concatenate([part.reshape(shape).view(np.uint8) for part in turned], axis=2)
-    return joined.reshape(len(rows), -1)
+    rows = np.ascontiguousarray(blocks).reshape(len(blocks), -1)
+    panels = np.empty((round_up(len(rows), PANEL) // PANEL, PANEL * rows.shape[1]), np.uint8)
+    interleave(rows, quant, panels)
+    return panels
 
 
 def _from_panels(data: Bytes, quant: Quant, cols: int) -> Blocks:

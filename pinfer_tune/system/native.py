@@ -3,6 +3,8 @@
 import math
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -56,6 +58,19 @@ def cpu(threads: int) -> Any:
         if big := preferred_processors(threads):
             lib.pt_cpu_prefer(pool, big, len(big))
     return pool
+
+
+@contextmanager
+def fewer_threads(pool_size: int, threads: int) -> Iterator[None]:
+    """Leaves part of a shared pool idle for a while."""
+    if threads == pool_size:
+        yield
+        return
+    lib.pt_cpu_limit(pool := cpu(pool_size), threads)
+    try:
+        yield
+    finally:
+        lib.pt_cpu_limit(pool, pool_size)
 
 
 def allocate(dtype: type[Scalar], *shape: int) -> NDArray[Scalar]:

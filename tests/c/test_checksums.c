@@ -59,10 +59,12 @@ static void check_reader(int fd, const pt_checksums *stored, const uint8_t *cont
     const int64_t cold[NEURONS] = {-1, -1, -1, -1, -1, -1, -1, -1};
     pt_cluster batch[NEURONS];
     const pt_residency_config config = {
-        .layer_count = 1, .layers = &(pt_stored_layer){0, 1, NEURONS, 1, RECORD}, .cluster_neurons = 1,
+        .layer_count = 1, .cluster_neurons = 1,
+        .layers = &(pt_stored_layer){.experts = 1, .expert_neurons = NEURONS, .record_neurons = 1, .record_bytes = RECORD},
         .pinned_offsets = cold, .pinned_buffers = cold,
         .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT, .window = 1,
-        .fd = fd, .direct = true, .checksums = stored, .io_depth = 2, .merge_bytes = 4 * PT_PAGE, .batch = batch};
+        .fd = fd, .direct = true, .checksums = stored, .settings = {.io_depth = 2, .merge_bytes = 4 * PT_PAGE},
+        .batch = batch};
     pt_residency *r = pt_residency_create(&config);
     CHECK(pwrite(fd, &(uint8_t){content[damaged] ^ 1}, 1, (off_t)damaged) == 1);
     CHECK(run_layer(r, &config, content) == PT_READ_FAILED && pt_residency_stats(r).read_errno == EBADMSG);

@@ -76,7 +76,9 @@ void test_residency(size_t isa) {
     FILE *file = tmpfile();
     CHECK(file && fwrite(content, 1, bytes, file) == bytes && !fflush(file));
     pt_stored_layer layers[LAYERS];
-    for (size_t i = 0; i < LAYERS; i++) layers[i] = (pt_stored_layer){i * NEURONS * RECORD, 1, NEURONS, 1, RECORD};
+    for (size_t i = 0; i < LAYERS; i++)
+        layers[i] = (pt_stored_layer){.offset = i * NEURONS * RECORD, .experts = 1, .expert_neurons = NEURONS,
+                                      .record_neurons = 1, .record_bytes = RECORD};
     int64_t cold[LAYERS * PER_LAYER];
     for (size_t i = 0; i < LAYERS * PER_LAYER; i++) cold[i] = -1;
 
@@ -86,8 +88,9 @@ void test_residency(size_t isa) {
             .layer_count = LAYERS, .layers = layers, .cluster_neurons = CLUSTER,
             .pinned_offsets = cold, .pinned_buffers = cold,
             .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT,
-            .policy = (pt_policy)(slots % 3), .window = 1 + slots % 4, .quota_bytes = 20000,
-            .fd = fileno(file), .direct = true, .io_depth = 1 + slots % 5, .merge_bytes = 40000, .batch = batch};
+            .settings = {.policy = (pt_policy)(slots % 3), .window = 1 + slots % 4, .quota_bytes = 20000,
+                         .io_depth = 1 + slots % 5, .merge_bytes = 40000},
+            .fd = fileno(file), .direct = true, .batch = batch};
         pt_residency *r = pt_residency_create(&config);
         for (size_t step = 0; step < 100 * LAYERS; step++) check_layer(r, &config, content, step % LAYERS);
         pt_residency_destroy(r); /* with guesses still in flight */

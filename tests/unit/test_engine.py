@@ -107,6 +107,41 @@ def test_quantised_host_operations_follow_numpy(stores, isa, quant):
     assert relative_error(*(all_outputs(engine, TOKENS, step=5) for engine in engines)) < 4e-2
 
 
+def test_a_retuned_engine_does_what_a_new_one_does(stores):
+    store, sizes = stores("mixtral", "q4_0"), {"hot_neuron_threshold": 0, "cache_size": 150_000}
+    wanted = {"prefetch_depth": 2, "prefetch_quota": 9000, "cache_policy": "window"}
+    wanted |= {
+        "cache_window_size": 3,
+        "io_depth": 1,
+        "threads": 1,
+        "chunk_size": 4,
+        "merge_size": 0,
+    }
+    new = engine_for(store, **sizes, **wanted)
+    retuned = engine_for(store, **sizes, threads=3, cache_policy="lru")
+    retuned.retune(new.ffn.params)
+    for step in (1, 24):
+        np.testing.assert_array_equal(*(all_outputs(one, TOKENS, step) for one in (new, retuned)))
+        assert new.counters() == retuned.counters()
+    for change in ({"threads": 4}, {"cache_size": 1}, {"io_depth": 9}):
+        with pytest.raises(ValueError, match="need a new engine"):
+            retuned.retune(new.ffn.params.model_copy(update=change))
+
+
+@pytest.mark.parametrize("policy", ["decay", "window"])
+def test_a_new_policy_keeps_the_cache_and_counts_earlier_uses(stores, policy):
+    store, knobs = stores("mixtral"), {"hot_neuron_threshold": 0, "cluster_size": 160}
+    knobs |= {"cache_size": 700_000, "cache_window_size": 8, "cache_policy": policy}
+    steady, changed = engine_for(store, **knobs), engine_for(store, **knobs)
+    for token in TOKENS:
+        changed.retune(changed.ffn.params.model_copy(update={"cache_policy": "lru"}))
+        changed.retune(changed.ffn.params)
+        steady.decode(token)
+        changed.decode(token)
+    assert changed.counters() == steady.counters()
+    assert 0 < steady.counters().hit_rate < 0.9
+
+
 def test_a_run_repeats_exactly_however_its_reads_are_timed(stores):
     store, knobs = stores("relu", "q4_0", "neuron"), {"cluster_size": 3, "cache_size": 300_000}
     engines = [

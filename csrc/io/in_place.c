@@ -1,0 +1,147 @@
+/* In a file, an expert is two or three matrices, far apart. Each is read some rows at a time into a
+ * staging buffer, and interleaved from there into the records. */
+#include "io/in_place.h"
+
+#include <errno.h>
+
+#include "kernels/kernels.h"
+#include "os.h"
+
+#define PIECE_BYTES ((size_t)1 << 20)
+/* Down's rows are dealt out to the tiles so many at a time, while they are in the processor's cache. */
+#define DEALT_ROWS 64
+
+/* Rows of one of an expert's matrices. Those past the matrix's end are padding. */
+typedef struct {
+    const pt_file_matrix *matrix;
+    size_t first, count;
+} rows;
+
+static bool is_down(const pt_stored_layer *layer, const pt_file_matrix *matrix) {
+    return matrix == &layer->matrices[layer->matrix_count - 1];
+}
+
+static size_t first_in_expert(const pt_records *records) {
+    return records->first_neuron % records->layer->expert_neurons;
+}
+
+/* A neuron is a column of down, so any of them needs all of its rows. */
+static rows needed_rows(const pt_records *records, const pt_file_matrix *matrix) {
+    if (is_down(records->layer, matrix)) return (rows){matrix, 0, pt_round_up(matrix->rows, PT_PANEL)};
+    return (rows){matrix, first_in_expert(records), records->neurons};
+}
+
+/* Pieces are about equal, and whole panels. */
+static size_t rows_per_piece(const rows *all) {
+    const size_t panels = all->count / PT_PANEL, fit = PIECE_BYTES / (PT_PANEL * all->matrix->row_bytes);
+    const size_t pieces = fit ? (panels + fit - 1) / fit : panels;
+    return (panels + pieces - 1) / pieces * PT_PANEL;
+}
+
+static size_t piece_count(const rows *all) { return (all->count + rows_per_piece(all) - 1) / rows_per_piece(all); }
+
+size_t pt_in_place_pieces(const pt_records *records) {
+    size_t pieces = 0;
+    for (size_t i = 0; i < records->layer->matrix_count; i++) {
+        const rows all = needed_rows(records, &records->layer->matrices[i]);
+        pieces += piece_count(&all);
+    }
+    return pieces;
+}
+
+/* Down comes first, since it takes the longest to deal out. */
+static rows piece_rows(const pt_records *records, size_t piece) {
+    for (const pt_file_matrix *matrix = records->layer->matrices + records->layer->matrix_count - 1;; matrix--) {
+        const rows all = needed_rows(records, matrix);
+        const size_t step = rows_per_piece(&all), skipped = piece * step;
+        if (skipped < all.count) return (rows){matrix, all.first + skipped, pt_min(step, all.count - skipped)};
+        piece -= piece_count(&all);
+    }
+}
+
+static size_t rows_in_file(const rows *some) {
+    return some->first < some->matrix->rows ? pt_min(some->count, some->matrix->rows - some->first) : 0;
+}
+
+static uint64_t file_offset(const pt_records *records, const rows *some) {
+    const uint64_t expert = records->first_neuron / records->layer->expert_neurons;
+    return some->matrix->offset + expert * some->matrix->expert_stride + (uint64_t)some->first * some->matrix->row_bytes;
+}
+
+size_t pt_in_place_piece_bytes(const pt_records *records, size_t piece) {
+    const rows some = piece_rows(records, piece);
+    const size_t bytes = rows_in_file(&some) * some.matrix->row_bytes;
+    return bytes ? pt_round_up(file_offset(records, &some) % PT_PAGE + bytes, PT_PAGE) : 0;
+}
+
+size_t pt_in_place_staging_bytes(size_t rows_count, size_t row_bytes) {
+    const size_t most = pt_min(rows_count * row_bytes, PIECE_BYTES), panel = PT_PANEL * row_bytes;
+    return pt_round_up(most > panel ? most : panel, PT_PAGE) + PT_PAGE;
+}
+
+/* The rows from `row` on, and their bytes from `byte` on. */
+static pt_rows corner(pt_rows all, size_t row, size_t byte) {
+    if (row >= all.count || byte >= all.bytes) return (pt_rows){.data = all.data};
+    return (pt_rows){all.data + row * all.stride + byte, all.stride, all.count - row, all.bytes - byte};
+}
+
+/* Gate or up: each tile takes some of the rows. */
+static bool deal_rows(const pt_records *records, const rows *some, pt_rows read, uint8_t *out) {
+    const pt_stored_layer *layer = records->layer;
+    const pt_block_form *form = &some->matrix->form;
+    const size_t blocks = (read.bytes + form->bytes - 1) / form->bytes, first = some->first - first_in_expert(records);
+    bool finite = true;
+    for (size_t done = 0, count; done < some->count; done += count) {
+        const size_t tile = (first + done) / layer->record_neurons, row = (first + done) % layer->record_neurons;
+        const pt_rows from = corner(read, done, 0);
+        count = pt_min(layer->record_neurons - row, some->count - done);
+        finite &= pt_interleave(form, &from, count / PT_PANEL, blocks,
+                                out + tile * layer->record_bytes + row * blocks * form->bytes);
+    }
+    return finite;
+}
+
+/* Down: each tile takes some of the columns. */
+static bool deal_columns(const pt_records *records, const rows *some, pt_rows read, uint8_t *out) {
+    const pt_stored_layer *layer = records->layer;
+    const pt_block_form *form = &some->matrix->form;
+    const size_t blocks = layer->record_neurons / form->cols, width = blocks * form->bytes;
+    const size_t first_tile = first_in_expert(records) / layer->record_neurons;
+    const size_t tiles = records->neurons / layer->record_neurons;
+    bool finite = true;
+    for (size_t done = 0; done < some->count; done += DEALT_ROWS) {
+        const size_t panels = pt_min(DEALT_ROWS, some->count - done) / PT_PANEL;
+        for (size_t tile = 0; tile < tiles; tile++) {
+            const pt_rows from = corner(read, done, (first_tile + tile) * width);
+            finite &= pt_interleave(form, &from, panels, blocks,
+                                    out + tile * layer->record_bytes + (some->first + done) * width);
+        }
+    }
+    return finite;
+}
+
+int pt_in_place_read_piece(const pt_records *records, size_t piece, uint8_t *staging, uint8_t *out) {
+    const rows some = piece_rows(records, piece);
+    const pt_file_matrix *matrix = some.matrix;
+    const uint64_t offset = file_offset(records, &some);
+    const size_t lead = offset % PT_PAGE, pages = pt_in_place_piece_bytes(records, piece);
+    const pt_rows read = {staging + lead, matrix->row_bytes, rows_in_file(&some), matrix->row_bytes};
+    if (pages) {
+        const size_t needed = lead + read.count * read.bytes;
+        const int error = pt_os_read(matrix->fd, &(struct iovec){staging, pages}, 1, offset - lead, needed);
+        if (!matrix->direct) pt_os_drop_pages(matrix->fd, offset - lead, pages);
+        if (error) return error;
+    }
+    out += matrix->record_offset;
+    const bool finite = (is_down(records->layer, matrix) ? deal_columns : deal_rows)(records, &some, read, out);
+    return finite ? 0 : EDOM;
+}
+
+int pt_in_place_read(const pt_stored_layer *layer, size_t first_neuron, size_t neurons, uint8_t *staging,
+                     uint8_t *out) {
+    const pt_records records = {layer, (uint32_t)first_neuron, (uint32_t)neurons};
+    int error = 0;
+    for (size_t piece = 0; piece < pt_in_place_pieces(&records) && !error; piece++)
+        error = pt_in_place_read_piece(&records, piece, staging, out);
+    return error;
+}

@@ -1,0 +1,142 @@
+/* Turns rows of GGUF blocks into panels. kernels/kernels.h describes a panel. No value changes. */
+#include <string.h>
+
+#include "kernels/kernels.h"
+#include "os.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Memory bounds this work, so 16 bytes at a time are enough, and every processor has those. */
+typedef uint32_t words __attribute__((vector_size(16)));
+typedef uint16_t halves __attribute__((vector_size(16)));
+
+#if defined(__clang__)
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
+#else
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle((type)(a), (type)(b), (type){__VA_ARGS__})
+#endif
+
+INLINE words load(const uint8_t *from) {
+    words x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(uint8_t *to, words x) { memcpy(to, &x, sizeof x); }
+
+/* Transposes four vectors of four words, and stores the results `step` bytes apart. */
+INLINE void store_transposed(uint8_t *to, size_t step, const words x[4]) {
+    const words pairs[2][2] = {
+        {SHUFFLE(words, x[0], x[1], 0, 4, 1, 5), SHUFFLE(words, x[2], x[3], 0, 4, 1, 5)},
+        {SHUFFLE(words, x[0], x[1], 2, 6, 3, 7), SHUFFLE(words, x[2], x[3], 2, 6, 3, 7)},
+    };
+    UNROLL for (size_t i = 0; i < 2; i++) {
+        store(to + 2 * i * step, SHUFFLE(words, pairs[i][0], pairs[i][1], 0, 1, 4, 5));
+        store(to + (2 * i + 1) * step, SHUFFLE(words, pairs[i][0], pairs[i][1], 2, 3, 6, 7));
+    }
+}
+
+INLINE void move_words(const uint8_t *from, size_t stride, size_t bytes, uint8_t *to) {
+    size_t at = 0;
+    for (; at + 16 <= bytes; at += 16) {
+        UNROLL for (size_t first = 0; first < PT_PANEL; first += 4) {
+            words x[4];
+            UNROLL for (size_t row = 0; row < 4; row++) x[row] = load(from + (first + row) * stride + at);
+            store_transposed(to + PT_PANEL * at + 4 * first, 4 * PT_PANEL, x);
+        }
+    }
+    for (; at < bytes; at += 4)
+        UNROLL for (size_t row = 0; row < PT_PANEL; row++)
+            memcpy(to + PT_PANEL * at + 4 * row, from + row * stride + at, 4);
+}
+
+INLINE halves not_finite(halves x, uint16_t exponent) { return (halves)((x & exponent) == exponent); }
+
+/* Returns lanes that are not 0 where a float is not finite. */
+INLINE halves move_halves(const pt_block_form form, const uint8_t *from, size_t stride, uint8_t *to) {
+    halves bad = {0};
+    size_t at = 0;
+    for (; at + 16 <= form.half_bytes; at += 16) {
+        words low[4], high[4];
+        UNROLL for (size_t pair = 0; pair < 4; pair++) {
+            const words a = load(from + 2 * pair * stride + at), b = load(from + (2 * pair + 1) * stride + at);
+            bad |= not_finite((halves)a, form.exponent_bits) | not_finite((halves)b, form.exponent_bits);
+            low[pair] = (words)SHUFFLE(halves, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+            high[pair] = (words)SHUFFLE(halves, a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+        }
+        store_transposed(to + PT_PANEL * at, 16, low);
+        store_transposed(to + PT_PANEL * (at + 8), 16, high);
+    }
+    for (; at < form.half_bytes; at += 2) {
+        halves x = {0};
+        UNROLL for (size_t row = 0; row < PT_PANEL; row++) {
+            uint16_t half;
+            memcpy(&half, from + row * stride + at, 2);
+            x[row] = half;
+        }
+        if (at == 0) bad |= not_finite(x, form.exponent_bits); /* a later one may be no float */
+        store(to + PT_PANEL * at, (words)x);
+    }
+    return bad;
+}
+
+/* Whole blocks of 8 rows. */
+INLINE bool move_blocks(const pt_block_form form, const uint8_t *from, size_t stride, size_t blocks, uint8_t *to) {
+    const size_t lead = form.single_bytes + form.half_bytes, word_bytes = form.bytes - lead;
+    halves bad = {0};
+    for (size_t block = 0; block < blocks; block++, from += form.bytes, to += PT_PANEL * form.bytes) {
+        for (size_t at = 0; at < form.single_bytes; at++)
+            UNROLL for (size_t row = 0; row < PT_PANEL; row++) to[PT_PANEL * at + row] = from[row * stride + at];
+        const size_t first_half = form.halves_last ? form.bytes - form.half_bytes : form.single_bytes;
+        bad |= move_halves(form, from + first_half, stride, to + PT_PANEL * form.single_bytes);
+        move_words(from + (form.halves_last ? form.single_bytes : lead), stride, word_bytes, to + PT_PANEL * lead);
+    }
+    const words any = (words)bad;
+    return !(any[0] | any[1] | any[2] | any[3]);
+}
+
+/* So many panels, whose sources are 8 rows apart, and whose results are `step` bytes apart. */
+INLINE bool move_panels(const pt_block_form form, const pt_rows *rows, size_t panels, size_t blocks, size_t step,
+                        uint8_t *to) {
+    const uint8_t *const from = rows->data;
+    const size_t stride = rows->stride;
+    bool finite = true;
+    for (size_t p = 0; p < panels; p++)
+        finite &= move_blocks(form, from + p * PT_PANEL * stride, stride, blocks, to + p * step);
+    return finite;
+}
+
+/* Short blocks would spend much of their time on the loops, so the common ones get their own. */
+static bool move_whole(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, size_t step,
+                       uint8_t *to) {
+#define IF_FORM(size, singles, half_size) \
+    if (form->bytes == size && form->single_bytes == singles && form->half_bytes == half_size && !form->halves_last) \
+        return move_panels((pt_block_form){32, size, singles, half_size, false, form->exponent_bits}, rows, panels, \
+                           blocks, step, to);
+    IF_FORM(17, 1, 0)
+    IF_FORM(18, 0, 2)
+    IF_FORM(22, 0, 2)
+    IF_FORM(34, 0, 2)
+    return move_panels(*form, rows, panels, blocks, step, to);
+}
+
+/* One block of one panel, some of whose rows or columns are missing. */
+static bool move_padded(const pt_block_form *form, const pt_rows *rows, size_t panel, size_t block, uint8_t *to) {
+    uint8_t padded[PT_PANEL][PT_MAX_BLOCK_BYTES] = {{0}};
+    const size_t at = block * form->bytes, first = panel * PT_PANEL;
+    for (size_t row = first; row < pt_min(first + PT_PANEL, rows->count) && at < rows->bytes; row++)
+        memcpy(padded[row - first], rows->data + row * rows->stride + at, pt_min(form->bytes, rows->bytes - at));
+    return move_whole(form, &(pt_rows){.data = padded[0], .stride = sizeof padded[0]}, 1, 1, 0, to);
+}
+
+bool pt_interleave(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, uint8_t *out) {
+    const size_t block_bytes = PT_PANEL * form->bytes, step = blocks * block_bytes;
+    const size_t whole_panels = pt_min(rows->count / PT_PANEL, panels);
+    const size_t whole_blocks = pt_min(rows->bytes / form->bytes, blocks);
+    bool finite = move_whole(form, rows, whole_panels, whole_blocks, step, out);
+    for (size_t panel = whole_blocks < blocks ? 0 : whole_panels; panel < panels; panel++)
+        for (size_t block = panel < whole_panels ? whole_blocks : 0; block < blocks; block++)
+            finite &= move_padded(form, rows, panel, block, out + panel * step + block * block_bytes);
+    return finite;
+}
