@@ -17,6 +17,8 @@ from pinfer_tune.system.memo import digest, file_digest
 
 
 class ReplayWeights:
+    thread_safe = True
+
     def __init__(self, folder: Path, model: ModelSpec) -> None:
         from pinfer_tune.plugins.huggingface.safetensors_file import read_header
 
@@ -28,7 +30,7 @@ class ReplayWeights:
                 *(Place(f"{layer}.0.{part}", part, s) for part, s in matrices.items()),
                 *(Place(f"{layer}.{part}", part, s) for part, s in others.items()),
             ]
-        self._paths, self._model = list(files), model
+        self.files, self._model = list(files), model
         self._tensors: dict[str, tuple[StoredTensor, Place]] = {}
         for path, places in files.items():
             if not path.is_file():
@@ -37,7 +39,7 @@ class ReplayWeights:
 
     @cached_property
     def identity(self) -> str:
-        return digest([file_digest(path) for path in self._paths], identifying(self._model))
+        return digest([file_digest(path) for path in self.files], identifying(self._model))
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         return self._tensors[name][0].read(rows, cols)

@@ -39,6 +39,8 @@ _PARTS = ("inputs", "direction", "gate", "up", "down")
 
 
 class SyntheticWeights:
+    thread_safe = True
+
     def __init__(self, model: ModelSpec) -> None:
         self._model, self._layers, self._width = model, len(model.layers), model.main_ffn.neurons
         self.identity = digest(

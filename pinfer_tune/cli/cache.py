@@ -1,8 +1,10 @@
 """`pinfer-tune cache`"""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
@@ -14,15 +16,14 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import printable
 from pinfer_tune.system.units import format_size
 
+_AnyStore = catalog.Entry | catalog.Unfinished
+Listed = TypeVar("Listed", bound=_AnyStore)
 
-def _entries_named(entries: list[catalog.Entry], name: str, root: Path) -> list[catalog.Entry]:
-    names = (name, str(Path(name).resolve()) if name else None)
-    found = [e for e in entries if name in ("all", e.name) or (e.model and e.model in names)]
-    if not found and name != "all":
-        raise InputError(
-            f"{root} has no store or model named {name!r}; `pinfer-tune cache` lists them"
-        )
-    return found
+
+def _named(entries: list[Listed], names: Iterable[str]) -> list[Listed]:
+    """Those with one of these names, or whose model has."""
+    wanted = {one for name in names if name for one in (name, str(Path(name).resolve()))}
+    return [entry for entry in entries if wanted & {"all", entry.name, entry.model}]
 
 
 def _why_only_copy(folder: Path) -> str | None:
@@ -58,36 +59,52 @@ def _confirm_deletion(root: Path, entries: list[catalog.Entry]) -> None:
 @store_dir_option
 @json_option
 def cache(to_delete: tuple[str, ...], yes: bool, store_dir: Path | None, as_json: bool) -> None:
-    """List the packed stores, or delete some.
+    """List the packed and the unfinished stores, or delete some.
 
     A deleted store is packed again when it is next needed. Where its model is gone or has other
     weights now, it is the only copy, and is deleted only if you confirm it.
     """
     root = catalog.root_of(store_dir)
     catalog.finish_deletions(root)
-    entries = catalog.entries(root)
-    deleted = list(
-        dict.fromkeys(entry for name in to_delete for entry in _entries_named(entries, name, root))
-    )
+    entries, unfinished = catalog.entries(root), catalog.unfinished(root)
+    listed: list[_AnyStore] = [*entries, *unfinished]
+    for name in to_delete:
+        if name != "all" and not _named(listed, [name]):
+            raise InputError(
+                f"{root} has no store or model named {name!r}; `pinfer-tune cache` lists them"
+            )
+    whole, begun = _named(entries, to_delete), _named(unfinished, to_delete)
     if not yes:
-        _confirm_deletion(root, deleted)
-    for entry in deleted:
+        _confirm_deletion(root, whole)
+    for one in begun:
+        catalog.delete_unfinished(root, one)
+    for entry in whole:
         catalog.delete(root, entry.name)
-    kept = [entry for entry in entries if entry not in deleted]
+    deleted = {e.name: e.size_bytes for e in whole} | {e.name: e.size_bytes for e in begun}
+    kept = [entry for entry in entries if entry not in whole]
+    unfinished = [one for one in unfinished if one not in begun]
     reasons = {entry: _why_only_copy(root / entry.name) for entry in kept}
 
     if as_json:
-        stores = [asdict(entry) | {"only_copy": bool(reasons[entry])} for entry in kept]
         output.print_json(
-            {"folder": str(root), "stores": stores, "deleted": [e.name for e in deleted]}
+            {
+                "folder": str(root),
+                "stores": [asdict(entry) | {"only_copy": bool(reasons[entry])} for entry in kept],
+                "unfinished": [{"name": one.name} | asdict(one) for one in unfinished],
+                "deleted": list(deleted),
+            }
         )
         return
-    for entry in deleted:
-        output.print_line(f"Deleted {entry.name} ({format_size(entry.size_bytes)}).")
-    if kept:
-        rows = ((e.name, e.model or "(cannot be opened)", format_size(e.size_bytes)) for e in kept)
+    for name, size_bytes in deleted.items():
+        output.print_line(f"Deleted {name} ({format_size(size_bytes)}).")
+    listed = [*kept, *unfinished]
+    if listed:
+        unknown = "(cannot be opened)"
+        rows = ((e.name, e.model or unknown, format_size(e.size_bytes)) for e in listed)
         output.print_table(rows, ["store", "model", "size"])
+    for one in unfinished:
+        output.print_line(f"{one.name} is {one.share_done:.0%} packed, and resumes when next used.")
     for entry, reason in reasons.items():
         if reason:
             output.print_line(f"{entry.name} is the only copy here: {reason}.")
-    output.print_line(f"{format_size(sum(e.size_bytes for e in kept))} of stores in {root}")
+    output.print_line(f"{format_size(sum(e.size_bytes for e in listed))} of stores in {root}")

@@ -325,7 +325,8 @@ def _pack(
     if existing := updated_store(root, description, weights, packing, reporter):
         return prepared(existing)
     had_unordered = (root / store_name(weights.identity, packing.quant, packing.record)).exists()
-    store = ensure_store(root, description, weights, replace(packing, order="original"), reporter)
+    unordered = replace(packing, order="original")
+    store = ensure_store(root, description, weights, unordered, reporter, fitter.budget_bytes)
     if packing.order == "original":
         return prepared(store)
     ordered = _in_frequency_order(prepared(store), reporter)

@@ -41,6 +41,9 @@ class Weights(Protocol):
     L.E.gate, L.E.up               [neurons, hidden]; no gate unless the FFN is gated
     L.E.down                       [hidden, neurons]
     inputs                         [replay_tokens, layers * hidden], in a replay
+
+    Two attributes are optional. With `thread_safe = True`, several threads may read at once.
+    `files` lists the paths that are read, so that a change to one while it is packed is noticed.
     """
 
     @property

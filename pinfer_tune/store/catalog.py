@@ -9,14 +9,17 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfer_tune.store.journal import JOURNAL, read_journal
 from pinfer_tune.store.store import Manifest
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import user_path
 from pinfer_tune.system.memo import cache_folder
 
 # Users may point --store-dir at a folder that holds other things, which are never touched.
-_STORE_NAME = re.compile(r"[0-9a-f]{16}-\w+-(tile|neuron)(-frequency)?")
+_STORE_NAME = re.compile(r"[0-9a-f]{16}-\w+-(tile|neuron)(-frequency|-in_place)?")
 _PARTIAL = ".pinfer-tune-partial"
+_UNFINISHED = ".pinfer-tune-unfinished-"  # and then the store's name
+STORE_INSIDE = "store"  # in an unfinished store's folder: the part that will be installed
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,29 @@ class Entry:
     size_bytes: int
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """A store whose packing was cut off, or is going on."""
+
+    store: str  # the name that it will have
+    model: str | None  # None when its journal cannot be read
+    size_bytes: int
+    share_done: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.store}.unfinished"
+
+
 def root_of(store_dir: Path | None) -> Path:
     return user_path(store_dir) if store_dir else cache_folder() / "stores"
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
     lock = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
     finally:
         os.close(lock)
@@ -45,6 +62,10 @@ def finish_deletions(root: Path) -> None:
     for folder in root.glob(f"{_PARTIAL}-*"):
         if _STORE_NAME.fullmatch(folder.name.removeprefix(f"{_PARTIAL}-")):
             shutil.rmtree(folder, ignore_errors=True)
+    for folder in _unfinished_folders(root).values():
+        if (folder / JOURNAL).exists() and not (folder / STORE_INSIDE).exists():  # installed
+            with suppress(OSError), locked(folder, wait=False):
+                discard_unfinished(folder)
 
 
 @contextmanager
@@ -62,6 +83,62 @@ def staging(root: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def resuming(root: Path, name: str, discard_on: type[Exception]) -> Iterator[Path]:
+    """The folder of an unfinished store. It stays afterwards if its journal counts any bytes."""
+    folder = root / f"{_UNFINISHED}{name}"
+    with staging(root) as unused:  # for its turn
+        unused.rmdir()
+        folder.mkdir(exist_ok=True)
+        with locked(folder):
+            try:
+                yield folder
+            except discard_on:
+                discard_unfinished(folder)
+                raise
+            finally:
+                if not ((journal := read_journal(folder)) and journal.written_bytes):
+                    discard_unfinished(folder)
+
+
+def discard_unfinished(folder: Path) -> None:
+    """The caller must hold the folder's lock."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unfinished_folders(root: Path) -> dict[str, Path]:
+    found = {one.name.removeprefix(_UNFINISHED): one for one in root.glob(f"{_UNFINISHED}*")}
+    return {name: found[name] for name in sorted(found) if _STORE_NAME.fullmatch(name)}
+
+
+def _size_bytes(folder: Path) -> int:
+    total = 0
+    with suppress(FileNotFoundError):  # another process may be finishing it
+        for path in folder.rglob("*"):
+            with suppress(FileNotFoundError):
+                total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def unfinished(root: Path) -> list[Unfinished]:
+    found = []
+    for name, folder in _unfinished_folders(root).items():
+        journal = read_journal(folder)
+        share_done = journal.written_bytes / journal.total_bytes if journal else 0
+        model = journal.model if journal else None
+        found.append(Unfinished(name, model, _size_bytes(folder), share_done))
+    return found
+
+
+def delete_unfinished(root: Path, store: Unfinished) -> None:
+    folder = root / f"{_UNFINISHED}{store.store}"
+    try:
+        with suppress(FileNotFoundError), locked(folder, wait=False):
+            shutil.rmtree(folder)
+    except BlockingIOError:
+        raise InputError(f"{store.name} is being packed; stop that command first") from None
+
+
 def entries(root: Path) -> list[Entry]:
     found = []
     for folder in sorted(root.iterdir()) if root.is_dir() else ():
@@ -70,8 +147,7 @@ def entries(root: Path) -> list[Entry]:
                 model = Manifest.read(folder).model
             except InputError:
                 model = None
-            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            found.append(Entry(folder.name, model, size))
+            found.append(Entry(folder.name, model, _size_bytes(folder)))
     return found
 
 
@@ -87,10 +163,19 @@ def _removing(folder: Path) -> Iterator[None]:
         shutil.rmtree(removed)
 
 
+def _sync_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # some file systems cannot
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
 def install(partial: Path, folder: Path) -> None:
     """Puts a whole store in place. An older one is deleted, with all measured on it."""
+    _sync_names(partial)
     with _removing(folder) if folder.exists() else nullcontext():
         partial.rename(folder)
+        _sync_names(folder.parent)
 
 
 def delete(root: Path, name: str) -> None:

@@ -22,7 +22,7 @@ def table_bytes(file_bytes: int) -> int:
     return file_bytes // PAGE * _CHECKSUM_BYTES
 
 
-def page_checksums(pages: bytes | Bytes) -> bytes:
+def page_checksums(pages: bytes | memoryview | Bytes) -> bytes:
     data = np.frombuffer(pages, np.uint8)
     checksums = np.empty(len(data) // PAGE, np.uint32)
     lib.pt_checksum_pages(pointer(data), len(checksums), False, pointer(checksums))

@@ -6,20 +6,18 @@ from pathlib import Path
 
 from pinfer_tune.model.checkpoint import Description, Weights
 from pinfer_tune.store import catalog, restore
-from pinfer_tune.store.conversion import Packer
+from pinfer_tune.store.filling import pack_store
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.origin import Origin, origin_at
 from pinfer_tune.store.repair import self_repairing
 from pinfer_tune.store.store import (
     CHECKSUMS,
-    RECORDS,
-    TENSORS,
     Manifest,
     Store,
     small_files_folder,
     store_name,
 )
-from pinfer_tune.store.writing import has_text_of, packed_as, write_small_files, write_store
+from pinfer_tune.store.writing import has_text_of, packed_as, write_small_files
 from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import DamagedStoreError, InputError
 from pinfer_tune.system.progress import Reporter
@@ -71,24 +69,18 @@ def updated_store(
 
 
 def ensure_store(
-    root: Path, description: Description, weights: Weights, packing: Packing, reporter: Reporter
+    root: Path,
+    description: Description,
+    weights: Weights,
+    packing: Packing,
+    reporter: Reporter,
+    memory_bytes: int | None = None,
 ) -> Store:
-    """The store for these weights under `root`, which is packed if it is missing or outdated."""
+    """The store for these weights under `root`, which is packed if it is missing or outdated.
+
+    Packing uses as many cores as `memory_bytes` has room for.
+    """
     if store := updated_store(root, description, weights, packing, reporter):
         return store
-    manifest, packer = Origin(description, weights).manifest(packing), Packer(packing, weights)
-    # Records come first, because packing them yields the norms of down's columns.
-    contents = {
-        RECORDS: [packer.records()],
-        TENSORS: [packer.tensor(name, tensor) for name, tensor in packing.tensors.items()],
-    }
-
-    def finished() -> Manifest:
-        conversion = packer.conversion()
-        if conversion.notable:
-            reporter.note(conversion.sentence)
-        return replace(manifest, conversion=conversion)
-
-    label = "Packing" if packing.quant == "own" else f"Packing at {packing.quant}"
-    store = write_store(root, manifest, contents, description.tokenizer, label, reporter, finished)
-    return self_repairing(store)
+    origin = Origin(description, weights)
+    return self_repairing(pack_store(root, origin, packing, reporter, memory_bytes))

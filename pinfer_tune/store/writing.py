@@ -1,8 +1,9 @@
 """Writes a store's files, and renames them into place when they are whole."""
 
+import errno
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -58,6 +59,25 @@ def has_text_of(store: Store, description: Description) -> bool:
     return same_tokenizer and store.manifest.text == description.text
 
 
+@contextmanager
+def writing_in(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = "make room and run this again, or choose" if is_full else "choose"
+        raise InputError(
+            f"cannot write the store in {root}: {error.strerror}; {advice} another with --store-dir"
+        ) from error
+
+
+def matching_store(folder: Path, packing: Packing) -> Store | None:
+    with suppress(DamagedStoreError):
+        if packed_as((found := Store.open(folder)).manifest, packing):
+            return found
+    return None
+
+
 def write_store(
     root: Path,
     manifest: Manifest,
@@ -65,37 +85,34 @@ def write_store(
     tokenizer: Path | None,
     label: str,
     reporter: Reporter,
-    finished: Callable[[], Manifest] | None = None,
 ) -> Store:
-    """Replaces any store of the same name that is packed differently, once the new one is whole.
-
-    `finished` gives the manifest, after the contents.
-    """
+    """Replaces any store of the same name that is packed differently, once the new one is whole."""
     folder = root / store_name(manifest.weights, manifest.quant, manifest.record, manifest.order)
-    try:
-        with catalog.staging(root) as partial:
-            with suppress(DamagedStoreError):  # another process may have written it while we waited
-                if packed_as((found := Store.open(folder)).manifest, manifest.packing):
-                    return found
-            size = sum(manifest.file_bytes.values())
-            check_space(root, size + manifest.checksum_bytes)
-            with reporter.task(label) as update:
-                _write(partial, contents, size, update)
-            write_small_files(partial, finished() if finished else manifest, tokenizer)
-            catalog.install(partial, folder)
-    except OSError as error:
-        raise InputError(
-            f"cannot write the store in {root}: {error.strerror}; choose another with --store-dir"
-        ) from error
+    with writing_in(root), catalog.staging(root) as partial:
+        if found := matching_store(folder, manifest.packing):  # written while we waited
+            return found
+        size = sum(manifest.file_bytes.values())
+        check_space(root, size + manifest.checksum_bytes)
+        with reporter.task(label) as update:
+            _write(partial, contents, size, update)
+        write_small_files(partial, manifest, tokenizer)
+        catalog.install(partial, folder)
     return Store.open(folder)
 
 
-def check_space(root: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(root).free):
-        raise InputError(
-            f"not enough disk space in {root}: the store needs {format_size(needed)}, and "
-            f"{format_size(free)} is free; make room, or choose another disk with --store-dir"
-        )
+def check_space(root: Path, needed: int, besides: str = "") -> None:
+    """`besides` names the store, if `needed` leaves out a part of it that is already written."""
+    if needed <= (free := shutil.disk_usage(root).free):
+        return
+    unfinished = {one.store: one for one in catalog.unfinished(root)}
+    more = " more" if (own := unfinished.pop(besides, None)) and own.share_done else ""
+    others = sum(one.size_bytes for one in unfinished.values())
+    listed = f" (`pinfer-tune cache` lists {format_size(others)} of unfinished stores)"
+    hint = listed if others else ""
+    raise InputError(
+        f"not enough disk space in {root}: the store needs {format_size(needed)}{more}, and "
+        f"{format_size(free)} is free; make room{hint}, or choose another disk with --store-dir"
+    )
 
 
 def write_small_files(

@@ -1,6 +1,7 @@
 """Reads the engine's tensors from a GGUF."""
 
 from functools import cached_property
+from pathlib import Path
 
 from pinfer_tune.plugins.gguf.header import Gguf
 from pinfer_tune.plugins.gguf.keys import draft_layers, read_family
@@ -20,6 +21,8 @@ _UNUSED_PARTS = r"(v|a|mm|mtp|model\.vision_tower)\..*"
 
 
 class GgufWeights:
+    thread_safe = True
+
     def __init__(self, file: Gguf, model: ModelSpec, *, is_literal: bool = False) -> None:
         """`is_literal` says that the architecture adds nothing to what the files identify."""
         self._paths, self._model, self._is_literal = file.paths, model, is_literal
@@ -27,6 +30,10 @@ class GgufWeights:
         drafts = [rf"blk\.{len(model.layers) + i}\..*" for i in range(draft_layers(file.values))]
         harmless = "|".join([ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS, _UNUSED_PARTS, *drafts])
         self._tensors = match(str(file.paths[0]), "its header", wanted, file.tensors, harmless)
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._paths)
 
     @cached_property
     def identity(self) -> str:

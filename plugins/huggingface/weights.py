@@ -77,11 +77,13 @@ def _draft_layers(settings: dict[str, Any], layers: int) -> list[str]:
 
 
 class Checkpoint:
+    thread_safe = True
+
     def __init__(self, source: Source, description: Description) -> None:
         self._source, self._model = source, description.architecture
         family = registry.families()[self._model.name]
         shards = _fetch_shards(source)
-        self._files = [*shards, *tokenizer_files(source, family)]
+        self.files = [*shards, *tokenizer_files(source, family)]
         config = text_config(read_json(source.config()))
         raw = ngram_table.without_hash_constants(self._model, _tensors(source, shards))
         raw = ngram_table.with_scale_for_each_shard(raw)
@@ -94,7 +96,7 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str:
-        contents = [file_digest(path) for path in self._files]
+        contents = [file_digest(path) for path in self.files]
         model = as_identified(self._model, read_json(self._source.config()))
         return digest(contents, identifying(model), declared_text(self._source))
 

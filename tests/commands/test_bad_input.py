@@ -116,7 +116,8 @@ def test_a_disk_that_fills_while_packing(tmp_path, llama):
 
     message = refusal("generate", llama, "Hi", "--store-dir", tmp_path, preexec_fn=limit)
     assert f"cannot write the store in {tmp_path}" in message
-    assert list(tmp_path.iterdir()) == []
+    listed = cli_json("cache", "--store-dir", tmp_path)
+    assert (len(listed["stores"]), len(listed["unfinished"])) == (0, 1)
 
 
 @pytest.mark.parametrize("content", [b"", b" \r\n\t", b"\xef\xbb\xbf", b"\xff\xfe"])

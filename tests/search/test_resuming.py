@@ -85,7 +85,7 @@ def kill(process, whole_tree):
 def test_twenty_kills_lose_no_finished_trial_and_damage_no_file(streaming, tmp_path):
     stores, out, chance = tmp_path / "stores", tmp_path / "tuned", random.Random(KILL_SEED)
     args = ("run", *streaming, "--store-dir", stores, "--out", out)
-    signs = [".pinfer-tune-partial/records.bin"] * 3 + ["[0-9a-f]*/store.json"] * 2
+    signs = [".pinfer-tune-unfinished-*/store/records.bin"] * 3 + ["[0-9a-f]*/store.json"] * 2
     kept, while_packing = {}, 0
     for attempt in range(20):
         process = started(*args, "--time", "1h", "--trials", 40)
