@@ -61,6 +61,8 @@ class MockHub:
         self.requests: list[Request] = []
         self.repositories: dict[str, Repository] = {}
         self.honours_ranges = True
+        self.is_down = False
+        self.claimed_bytes: dict[str, int] = {}  # sizes to list in place of the true ones
         self.stalled = threading.Event()  # set once a download has reached its `stall`
         self._faults: dict[str, list[tuple[str, int]]] = {}
         self._closing = threading.Event()
@@ -152,6 +154,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def _route(self, path):
+        if self.hub.is_down:
+            return self._answer(503, {})
         api = _API.fullmatch(path)
         named = api or _FILE.fullmatch(path)
         repository = named and self.hub.repositories.get(named[1].lower())
@@ -172,7 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _list(self, repository, commit, as_tree):
         entries = []
         for name, content in repository.commits[commit].items():
-            size, git_id = len(content), _git_id(content)
+            size, git_id = self.hub.claimed_bytes.get(name, len(content)), _git_id(content)
             if as_tree:
                 entry = {"type": "file", "path": name, "size": size, "oid": git_id}
             else:

@@ -307,6 +307,7 @@ def _pack(
         updated_store,
     )
 
+    name = registry.resolve(name, reporter)
     reader, was_local = registry.reader(name), bool(local_files(name))
     description, fitter = plan_from_headers(name, setup, reporter, prompt)
     weights = reader.weights(description)

@@ -1,7 +1,7 @@
 """Finds what plugins offer, through their entry points."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -19,6 +19,7 @@ from pinfer_tune.hooks.selector import LOSSLESS_SELECTORS, LossySelector
 from pinfer_tune.model.checkpoint import Reader
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.memo import digest, file_digest
+from pinfer_tune.system.progress import Reporter
 
 T = TypeVar("T")
 
@@ -152,13 +153,28 @@ def code_digest(name: str) -> str:
     return digest(package, [file_digest(file) for file in files if file.is_file()])
 
 
-def reader(model: str) -> Reader:
-    """The reader for a model. Those of other packages are asked before the built-in ones."""
+def _readers() -> Iterator[Reader]:
+    """Those of other packages are asked before the built-in ones."""
     for plugin in reversed(plugins()):
-        readers: Mapping[str, Reader] = plugin.offers.get("readers", {})
-        for candidate in readers.values():
+        yield from plugin.offers.get("readers", {}).values()
+
+
+def resolve(model: str, reporter: Reporter) -> str:
+    """From a name as the user typed it to one that `reader` takes. It may use the network."""
+    for candidate in _readers():
+        if not hasattr(candidate, "resolve"):
             if candidate.accepts(model):
-                return candidate
+                break
+        elif resolved := candidate.resolve(model, reporter):
+            return str(resolved)
+    return model
+
+
+def reader(model: str) -> Reader:
+    """The reader for a model, whose name is resolved."""
+    for candidate in _readers():
+        if candidate.accepts(model):
+            return candidate
     raise InputError(
         f"{model} is a file; give a Hugging Face name, a folder with config.json, or a GGUF"
     )

@@ -15,6 +15,7 @@ from pinfer_tune.system.atomic import partial_file, writing_to
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import user_path
 from pinfer_tune.system.memo import weights_digest
+from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import KIB
 
 # How each report starts, in every release so far.
@@ -60,6 +61,7 @@ class Subject:
 
 def _is_same_model(model: str, earlier: Subject) -> bool:
     """For a worker, which keeps the readers' libraries out of the search's process."""
+    model = registry.resolve(model, Reporter())
     reader = registry.reader(model)
     description = reader.describe(model)
     if description.name == earlier.model:

@@ -1,12 +1,14 @@
-"""Reads GGUF files, whole or split."""
+"""Reads GGUF files, whole or split, by their paths or by the names that people give them."""
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import Description, Weights
 from pinfer_tune.system.files import user_path
+from pinfer_tune.system.progress import Reporter
 
 
 class GgufReader:
@@ -23,23 +25,46 @@ class GgufReader:
             return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
         return True  # describing it says why it cannot be read
 
-    def local_files(self, model: str) -> list[Path]:
-        from pinfer_tune.plugins.gguf.paths import config_path, part_paths
+    def resolve(self, model: str, reporter: Reporter) -> str | None:
+        from pinfer_tune.plugins.gguf.names import resolve
 
-        parts = part_paths(path := user_path(model).absolute())
-        if not all(map(os.path.isfile, (path, *parts))):  # Path's raises for long names
+        return resolve(model, reporter)
+
+    def local_path(self, model: str) -> Path | None:
+        """For a resolved name. None if it is of a file on the hub that is not downloaded."""
+        from pinfer_tune.plugins.gguf.downloaded import local_copy, pinned_name
+
+        pinned = pinned_name(model)
+        return local_copy(pinned) if pinned else user_path(model).absolute()
+
+    def fetch(self, model: str) -> Path:
+        """As `local_path`, after a download if one is needed."""
+        if path := self.local_path(model):
+            return path
+        from pinfer_tune.plugins.gguf.remote import RemoteGguf
+
+        return RemoteGguf(model).download()
+
+    def local_files(self, model: str) -> list[Path]:
+        from pinfer_tune.plugins.gguf.paths import config_path, is_whole, part_paths
+
+        if not (path := self.local_path(model)) or not is_whole(path):
             return []
-        return [file for file in (*parts, config_path(path)) if file.is_file()]
+        return [file for file in (*part_paths(path), config_path(path)) if file.is_file()]
 
     def describe(self, model: str) -> Description:
-        from pinfer_tune.plugins.gguf.describe import describe
+        from pinfer_tune.plugins.gguf.describe import describe, describe_headers
+        from pinfer_tune.plugins.gguf.downloaded import pinned_name
+        from pinfer_tune.plugins.gguf.remote import RemoteGguf
 
-        return describe(user_path(model).absolute())
+        path = self.local_path(model)
+        found = describe(path) if path else describe_headers(RemoteGguf(model).headers(), model)
+        return replace(found, name=model) if pinned_name(model) else found
 
     def weights(self, description: Description) -> Weights:
         from pinfer_tune.plugins.gguf.describe import open_weights
 
-        return open_weights(user_path(description.name), description.architecture)
+        return open_weights(self.fetch(description.name), description.architecture)
 
 
 @hookimpl

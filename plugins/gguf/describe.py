@@ -203,13 +203,16 @@ def _model(file: Gguf, vocab: int) -> ModelSpec:
 
 
 def describe(path: Path) -> Description:
-    file = read_parts(path)
+    return describe_headers(read_parts(path), path)
+
+
+def describe_headers(file: Gguf, called: object) -> Description:
     try:
         read_family(file.values)
         vocab, tokenizer, text = read_text_parts(file.values)
         model = _model(file, vocab)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{called}: {error}") from error
     quants = GgufWeights(file, model).own_quants()
     return Description(str(file.paths[0]), model, tokenizer, text, quants)
 

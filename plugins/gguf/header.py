@@ -5,6 +5,7 @@ The format's own reader maps the file, believes its sizes, and takes seconds ove
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +22,8 @@ from pinfer_tune.system.units import MIB
 
 _MAX_HEADER_BYTES, _MAX_ITEMS, _MAX_ENTRIES, _MAX_DIMENSIONS = 128 * MIB, 1 << 22, 1 << 17, 4
 
+Opener = Callable[[Path], tuple[BinaryIO, int]]  # gives a file to read in order, and its size
+
 
 @dataclass(frozen=True)
 class Gguf:
@@ -30,10 +33,10 @@ class Gguf:
 
 
 class _Parser:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self.file_bytes = os.fstat(file.fileno()).st_size
-        self.at = file.tell()
+    def __init__(self, file: BinaryIO, path: Path, file_bytes: int) -> None:
+        self._file, self._path, self.file_bytes = file, path, file_bytes
+        _check_opening(path, opening := file.read(8))
+        self.at = len(opening)
 
     def damaged(self, cause: str) -> InputError:
         return InputError(f"{self._path} has a damaged header: {cause}")
@@ -88,10 +91,15 @@ def _check_opening(path: Path, opening: bytes) -> None:
         raise InputError(f"{path} {found}; versions 2 and 3 are read, in little-endian")
 
 
-def _read(path: Path) -> Gguf:
-    with path.open("rb") as file:
-        _check_opening(path, file.read(8))
-        parser = _Parser(file, path)
+def _open(path: Path) -> tuple[BinaryIO, int]:
+    file = path.open("rb")
+    return file, os.fstat(file.fileno()).st_size
+
+
+def _read(path: Path, opener: Opener) -> Gguf:
+    file, file_bytes = opener(path)
+    with file:
+        parser = _Parser(file, path, file_bytes)
         entry_count = parser.count("tensors", _MAX_ENTRIES)
         value_count = parser.count("keys", _MAX_ENTRIES)
         values: dict[str, Any] = {}
@@ -120,17 +128,17 @@ def _read(path: Path) -> Gguf:
     return Gguf([path], values, tensors)
 
 
-def read_parts(path: Path) -> Gguf:
+def read_parts(path: Path, opener: Opener = _open) -> Gguf:
     """The whole model, given any one of its parts."""
     try:
-        given = _read(path)
+        given = _read(path, opener)
         if (count := given.values.get("split.count", 1)) in (0, 1):
             return given
         if len(paths := part_paths(path)) != count:
             raise InputError(
                 f"{path} is one of {count} parts, whose names must end as in -00001-of-00002.gguf"
             )
-        parts = [given if other == path else _read(other) for other in paths]
+        parts = [given if other == path else _read(other, opener) for other in paths]
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
     tensors: dict[str, GgufTensor] = {}

@@ -28,3 +28,17 @@ def config_path(path: Path) -> Path:
     own = own_config_path(path)
     has_own = os.path.isfile(own)  # noqa: PTH113 (Path's raises for long names)
     return own if has_own else path.with_name(SHARED_CONFIG)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether the file is here, with all of its parts."""
+    return all(map(os.path.isfile, (path, *part_paths(path))))  # Path's raises for long names
+
+
+def entries_called(folder: Path, name: str) -> list[Path]:
+    """In any letter case, the exact spelling first. Empty if the folder cannot be read."""
+    try:
+        found = [path for path in folder.iterdir() if path.name.lower() == name.lower()]
+    except OSError:
+        return []
+    return sorted(found, key=lambda path: (path.name != name, path.name))

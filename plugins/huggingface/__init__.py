@@ -9,6 +9,7 @@ from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, Weights
 from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, user_path
+from pinfer_tune.system.progress import Reporter
 
 
 class HuggingFaceReader:
@@ -21,6 +22,10 @@ class HuggingFaceReader:
         if os.path.isdir(path):  # noqa: PTH112 (Path's raises for long names)
             return not (path / REPLAY_FILE).exists()
         return not os.path.exists(path) and not model.lower().endswith(".gguf")  # noqa: PTH110
+
+    def resolve(self, model: str, reporter: Reporter) -> str | None:
+        """Until its weights are here, a name may also be that of a repository of GGUF files."""
+        return model if self.local_files(model) else None
 
     def local_files(self, model: str) -> list[Path]:
         from pinfer_tune.plugins.huggingface.shards import local_shards

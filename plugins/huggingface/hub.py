@@ -1,13 +1,15 @@
-"""One commit of a model on the hub, and what is known about the files that it has.
+"""One commit of a checkpoint on the hub, and what is known about the files that it has."""
 
-The hub's client is slow to import, so it is imported only where the network is needed.
-"""
-
-import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+
+from pinfer_tune.plugins.huggingface import transfer
+from pinfer_tune.plugins.huggingface.cache import repository_folder, snapshot_of
+from pinfer_tune.plugins.huggingface.client import cause_of, client, refusal
+from pinfer_tune.plugins.huggingface.listing import WEIGHT_ENDINGS, Listing, listing_at
+from pinfer_tune.plugins.huggingface.names import HubName, parse_name
 
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json
@@ -18,60 +20,44 @@ class NotOnHubError(InputError):
     """The hub answered that there is no such file."""
 
 
-def _cause(error: BaseException) -> str:
-    if status := getattr(getattr(error, "response", None), "status_code", None):
-        return f"HTTP {status}"
-    if error.__cause__:
-        return _cause(error.__cause__)
-    return str(getattr(error, "strerror", None) or error).partition("\n")[0] or type(error).__name__
+def checkpoint_name(model: str) -> HubName | None:
+    name = parse_name(model)
+    return None if not name or name.tag else name
 
 
-def _client() -> Any:
-    import huggingface_hub.utils  # it sets its own level of logging, so it comes first
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it would log every retry
-    return huggingface_hub
-
-
-def _download(model: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub.errors import GatedRepoError
-
+def _download(name: HubName, file: str, *, is_first: bool = False) -> Path:
+    hub = client()
     try:
-        return Path(_client().hf_hub_download(model, name, revision=revision))
-    except GatedRepoError as error:
-        raise InputError(
-            f"{model} is gated; accept its terms on Hugging Face, then run `hf auth login`"
-        ) from error
+        return Path(hub.hf_hub_download(name.repository, file, revision=name.revision))
+    except (hub.errors.GatedRepoError, hub.errors.RevisionNotFoundError) as error:
+        raise refusal(error, name.repository, name.revision) from error
     except Exception as error:  # the hub's own, its HTTP client's, or the disk's
-        cause = _cause(error)
+        cause = cause_of(error)
         kind = NotOnHubError if cause == "HTTP 404" else InputError
-        if revision is None:
+        if is_first:
             raise kind(
-                f"the model {model!r} is not a folder, and Hugging Face did not supply it "
+                f"the model {str(name)!r} is not a folder, and Hugging Face did not supply it "
                 f"({cause}); check the name and the connection"
             ) from error
-        raise kind(f"cannot download {name} of {model}: {cause}") from error
+        raise kind(f"cannot download {file} of {name.repository}: {cause}") from error
 
 
-def downloaded_folder(model: str) -> Path | None:
-    """The main branch in the hub's cache, if its config.json is there."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+def downloaded_folder(name: HubName) -> Path | None:
+    """The revision in the hub's cache, if its config.json is there."""
+    folder = snapshot_of(repository_folder(name.repository), name.revision)
     with suppress(OSError):
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        if (folder / "config.json").is_file():
+        if folder and (folder / "config.json").is_file():
             return folder
     return None
 
 
-def start_download(model: str) -> Path:
+def start_download(name: HubName) -> Path:
     """Fetches the config alone, and returns the folder that it lands in."""
     try:
-        return _download(model, "config.json", None).parent
+        return _download(name, "config.json", is_first=True).parent
     except NotOnHubError:
         with suppress(InputError):  # an adapter is then refused as such
-            return _download(model, "adapter_config.json", None).parent
+            return _download(name, "adapter_config.json", is_first=True).parent
         raise
 
 
@@ -82,7 +68,18 @@ class Commit:
         self._model, self._revision, self._repository = model, folder.name, folder.parent.parent
 
     def download(self, name: str) -> Path:
-        return _download(self._model, name, self._revision)
+        listing = self._listing if name.endswith(WEIGHT_ENDINGS) else None
+        if listing and name in listing.files:
+            transfer.download(listing, [name])
+            return listing.snapshot / name
+        return _download(HubName(self._model, self._revision), name)
+
+    @cached_property
+    def _listing(self) -> Listing | None:
+        """With sizes and digests, which a download needs to resume. A mirror may not give it."""
+        with suppress(InputError):
+            return replace(listing_at(self._model, self._revision), repository=self._model)
+        return None
 
     def has(self, name: str) -> bool | None:
         """None where the hub cannot be asked, and no earlier answer was kept."""
@@ -93,7 +90,7 @@ class Commit:
     @cached_property
     def _names(self) -> list[str] | None:
         def ask() -> str:
-            return "\n".join(_client().list_repo_files(self._model, revision=self._revision))
+            return "\n".join(client().list_repo_files(self._model, revision=self._revision))
 
         with suppress(InputError, KeyError):  # the list that `hf download` keeps
             return list(read_json(self._repository / "trees" / f"{self._revision}.json")["files"])

@@ -1,7 +1,6 @@
 """A checkpoint's files, in a folder or on the hub."""
 
 import os
-import re
 from pathlib import Path
 
 from pinfer_tune.plugins.huggingface import hub
@@ -10,7 +9,6 @@ from pinfer_tune.plugins.huggingface.shards import WEIGHT_FILES, local_shards
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, user_path
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ADAPTER, _HADAMARD = "adapter_config.json", "hadamard_packing.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
@@ -26,7 +24,7 @@ def local_folder(model: str) -> Path | None:
     """Where the model's files are on this machine, if anywhere."""
     if model and os.path.isdir(folder := user_path(model)):  # noqa: PTH112 (for long names)
         return folder.resolve()
-    return hub.downloaded_folder(model) if _HUB_NAME.fullmatch(model) else None
+    return hub.downloaded_folder(name) if (name := hub.checkpoint_name(model)) else None
 
 
 class Source:
@@ -37,12 +35,10 @@ class Source:
         self._commit: hub.Commit | None = None
         if model and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for long names)
             self.name, self.folder = str(folder.resolve()), folder.resolve()
-        elif _HUB_NAME.fullmatch(model):
-            self.name, self.folder = (
-                model,
-                hub.downloaded_folder(model) or hub.start_download(model),
-            )
-            self._commit = hub.Commit(model, self.folder)
+        elif name := hub.checkpoint_name(model):
+            self.folder = hub.downloaded_folder(name) or hub.start_download(name)
+            self.name = name.repository + (f"@{self.folder.name}" if name.revision else "")
+            self._commit = hub.Commit(name.repository, self.folder)
         else:
             raise InputError(f"the model {model!r} is neither a folder nor a Hugging Face name")
 

@@ -90,6 +90,8 @@ def of_engine(job: ExportJob) -> Export:
     if "FFN-only" in (tuned.label or ""):
         raise InputError(f"{model} is a replay of FFN layers, and {NAME} needs a whole model")
     # A GGUF that is not here may be where the export is going.
+    if reader.accepts(model) and (path := reader.local_path(model)):
+        model = str(path)
     if is_gguf_here := reader.accepts(model) and Path(model).is_file():
         check_gguf(read_parts(Path(model)), tuned.budget.context)
     else:
@@ -98,7 +100,7 @@ def of_engine(job: ExportJob) -> Export:
         f"These values were measured on pinfer-tune's engine, and are not proven on {NAME}. "
         f"`run MODEL.gguf --runtime {NAME}` measures its own."
     ]
-    if not reader.accepts(model):
+    if not reader.accepts(model) or not reader.local_path(model):
         model = str(job.out / "model.gguf")
         notes.append(f"{NAME} needs a GGUF file of {tuned.model}: put one at {model}.")
     elif is_gguf_here and reader.weights(reader.describe(model)).identity != tuned.store.weights:

@@ -3,10 +3,13 @@
 import os
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pinfer_tune.plugins.gguf import GgufReader
 from pinfer_tune.plugins.gguf.header import read_parts
+from pinfer_tune.plugins.gguf.remote import RemoteGguf
 from pinfer_tune.plugins.llama_cpp import NAME, client, knobs
 from pinfer_tune.plugins.llama_cpp.build import build_of
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect, arguments
@@ -43,14 +46,18 @@ def _notes() -> Iterator[str]:
 
 def open_server(job: Job) -> "LlamaServer":
     """Checks the job, and asks the installed server what it can do."""
-    if not job.model or not Path(job.model).is_absolute() or Path(job.model).is_dir():
+    reader, is_file = GgufReader(), os.path.isfile(job.model or "")  # noqa: PTH113 (for long names)
+    model = job.model if is_file else job.model and reader.resolve(job.model, job.reporter)
+    if not model:
         wrong = f"there is no file {job.model}" if job.model else "no MODEL was given"
         raise InputError(f"{NAME} runs a GGUF file, and {wrong}")
     if job.objective not in _PROMPTS:
         raise InputError(f"with {NAME}, the objective is speed or ttft")
     if job.context < _LEAST_CONTEXT:
         raise InputError(f"timing {NAME} needs a --context of {_LEAST_CONTEXT} or more")
-    gguf, dialect = read_parts(Path(job.model)), Dialect.of(job.folder)
+    path = reader.local_path(model)
+    gguf = read_parts(path) if path else RemoteGguf(model).headers()
+    dialect = Dialect.of(job.folder)
     check_gguf(gguf, job.context)
 
     def size(key: str) -> int:
@@ -70,10 +77,11 @@ def open_server(job: Job) -> "LlamaServer":
         layers=size("block_count"),
         experts=size("expert_count") > 1,
         quantised=any(tensor.kind.name not in _FLOATS for tensor in gguf.tensors.values()),
-        weight_bytes=sum(path.stat().st_size for path in gguf.paths),
+        weight_bytes=sum(tensor.size_bytes for tensor in gguf.tensors.values()),
     )
     version = digest(dialect.version(), file_digest(Path(dialect.program)), situation.gpus)
-    return LlamaServer(job, dialect, situation, version, str(gguf.paths[0]), room)
+    found = replace(job, model=model)
+    return LlamaServer(found, dialect, situation, version, str(gguf.paths[0]), room)
 
 
 class LlamaServer(Program):
@@ -87,10 +95,15 @@ class LlamaServer(Program):
         self.notes = [*_notes(), f"{NAME} found {'; '.join(found.gpus) or 'no GPU to offload to'}."]
         self.first_run_s = _START_S + found.weight_bytes / _SLOWEST_BYTES_PER_S
         self._job, self._dialect, self._model = job, dialect, model
+        self.model_file = job.model if Path(job.model or "").is_absolute() else model
         self._room, self._prompt, self._tokens = room, found.prompt_tokens, _FEWEST_TOKENS
         self._likeliest: client.Distribution | None = None
         self._baseline: Values = {}  # the default, without any loss that --set has put in it
         self._reference: list[client.Distribution] | None = None
+
+    def fetch_model(self) -> None:
+        assert self._job.model
+        GgufReader().fetch(self._job.model)
 
     def allows(self, values: Values) -> bool:
         return knobs.allows(values)

@@ -11,6 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 from gguf_files import convert
+from mock_hub import MockHub
 from support import cli, cli_json, make_checkpoint, need, refusal, wait_until
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_attention_heads": 4}
@@ -152,3 +153,16 @@ def test_llama_benchs_own_results_are_gated(model, tmp_path):
     ]
     speeds = [row["avg_ts"] for row in json.loads(saved.read_text())]
     assert [check["baseline"] for check in checks] == pytest.approx(speeds, rel=1e-3)
+
+
+def test_a_model_on_the_hub_is_planned_from_its_header_then_fetched_and_tuned(model, tmp_path):
+    with MockHub(tmp_path) as hub:
+        commit = hub.publish("owner/tiny", {"tiny-F16.gguf": model})
+        file = str(hub.cache / "models--owner--tiny/snapshots" / commit / "tiny-F16.gguf")
+        options = {"env": hub.env(), "cwd": tmp_path}
+        planned = cli_json("run", "owner/tiny:f16", *SETUP, "--dry-run", **options)
+        assert file in planned["launch"]["command"]
+        assert hub.sent_bytes()["tiny-F16.gguf"] < model.stat().st_size / 10
+        found = cli_json("run", "owner/tiny:f16", *SETUP, "--trials", 1, **options)
+        assert (found["model"], found["search"]["failed_trials"]) == (file, 0)
+        assert found["runtime"]["weights"]

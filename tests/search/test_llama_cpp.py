@@ -306,6 +306,15 @@ def test_a_checkpoints_config_says_where_its_gguf_must_go(tuned, tmp_path):
     assert "not proven on llama.cpp" in found["notes"][0]
 
 
+def test_a_gguf_from_the_hub_is_exported_by_its_path_in_the_cache(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    name = f"owner/repo@{'a' * 40}:model.gguf"
+    assert "put one at" in " ".join(export(tuned, tmp_path, name)["notes"])
+    (snapshot := tmp_path / "models--owner--repo/snapshots" / ("a" * 40)).mkdir(parents=True)
+    (snapshot / "model.gguf").symlink_to(tuned["model"])
+    assert export(tuned, tmp_path, name)["command"][2] == str(snapshot / "model.gguf")
+
+
 def test_what_is_missing_is_named(llama, tmp_path):
     model, run = convert(make_checkpoint(tmp_path / "model")), ["run", "--runtime", "llama.cpp"]
     run += ["--runtime-path", tmp_path, "--out", tmp_path]

@@ -104,6 +104,9 @@ class Hub:
             raise ConnectionError("no listing")
         return self.names()
 
+    def model_info(self, name, **options):
+        raise ConnectionError("no sizes")
+
     def hf_hub_download(self, name, file, revision):
         if not self.downloads:
             raise ConnectionError("no route")
@@ -121,6 +124,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub.cache))
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     return hub
 

@@ -89,7 +89,7 @@ def _describe(name: str) -> tuple[Description, list[str]]:
 def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
     read_texts(setup.text)
     accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
-    description, notes = _describe(name)
+    description, notes = _describe(registry.resolve(name, reporter))
     fitter, least_bytes = plan_memory(name, description, setup, reporter)
     budget_bytes, refusal = fitter.budget_bytes, None
     if least_bytes > budget_bytes:

@@ -53,6 +53,7 @@ def build_target(
         # The limits in the user's own file are a budget that they asked for. A plugin has none.
         max_kl=setup.max_kl if is_file else setup.max_kl or 0.0,
         time_s=options.time_s,
+        reporter=reporter,
     )
     program = open_program(job)
     space = Space(narrowed(program.knobs, knobs), program.allows)

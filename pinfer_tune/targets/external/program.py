@@ -6,6 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol
 
+from pinfer_tune.system.progress import Reporter
+
 if TYPE_CHECKING:
     from pinfer_tune.deploy.texts import Texts
     from pinfer_tune.measure.speed import RuntimeMeasured
@@ -24,6 +26,7 @@ class Job:
     memory_bytes: int | None
     max_kl: float | None  # None leaves a description to its own limits, and is 0 for a plugin
     time_s: float
+    reporter: Reporter = field(default_factory=Reporter)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class Program(Protocol):
     notes: Sequence[str] = ()
     first_run_s: float  # the longest that it may take, before any run has shown its speed
     frugal: "Values" = MappingProxyType({})  # the knobs that take the least memory
+    model_file: str | None = None  # where the job's model is a name: the file that it stands for
+
+    def fetch_model(self) -> None:
+        """Downloads `model_file` if it is not here. A dry run does not call it."""
+        return
 
     def allows(self, values: "Values") -> bool: ...
 

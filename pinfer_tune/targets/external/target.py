@@ -47,7 +47,8 @@ class RuntimeTarget(Target[Setting]):
     def __init__(
         self, job: Job, program: Program, space: Space, objective: Objective, reporter: Reporter
     ) -> None:
-        self.name, self.model = program.name, masked_model(job.model or program.name)
+        self.name = program.name
+        self.model = program.model_file or masked_model(job.model or program.name)
         self.space, self.default = space, space.default
         self._job, self._program, self._objective = job, program, objective
         self._reporter, self._text = reporter, PrivateText(job.texts, reporter)
@@ -62,6 +63,7 @@ class RuntimeTarget(Target[Setting]):
 
     def digest_model(self) -> "RuntimeTarget":
         """The one-off work: the model file's digest is remembered from here on."""
+        self._program.fetch_model()
         with self._reporter.task("Reading the model"):
             weights_digest(self.model)
         return self
