@@ -19,6 +19,7 @@ from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.checking import relative_error  # noqa: F401  # for the tests
 from pinfer_tune.measure.quality import outputs
+from pinfer_tune.store.in_place import ensure_in_place
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.packer import ensure_store
 from pinfer_tune.system.progress import Reporter
@@ -155,6 +156,14 @@ def pack(model, root, quant="f16", record="tile"):
     own = description.own_quants if quant == "own" else {}
     packing = Packing(description.architecture, quant, record, own_quants=own)
     return ensure_store(root, description, reader.weights(description), packing, Reporter())
+
+
+def in_place(model, root):
+    reader = registry.reader(str(model))
+    description = reader.describe(str(model))
+    own = {"own_quants": description.own_quants, "in_place": True}
+    packing = Packing(description.architecture, "own", "tile", **own)
+    return ensure_in_place(root, description, reader.weights(description), packing)
 
 
 def make_params(**knobs):

@@ -21,6 +21,7 @@ from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.units import GIB
 
 _NAMES: dict[Activation, str] = {
     "silu": "SiLU",
@@ -36,6 +37,8 @@ _SETTINGS: dict[Activation, str] = {
 }
 
 _TEXT_CHARS, _CONTEXT = 300, 128
+# The check reads most of a model. Among large mixtures, only Mixtral is known with a ReLU.
+_QUICKLY_READ_BYTES = 2 * GIB
 _GOOD_LOSS_PER_CHAR = 0.7  # in nats; no other activation is tried for a model that does this well
 # Another activation must cut the perplexity by this factor, and by this many standard errors.
 _MIN_GAIN, _MIN_STANDARD_ERRORS = 1.5, 3
@@ -97,6 +100,10 @@ def check_activation(
     `reference` gives a lossless engine for the store, with so many tokens of context.
     """
     if store.architecture.activation not in _NAMES or not store.tokenizer or not _is_gguf(model):
+        return
+    model_spec = store.architecture
+    may_be_rectified = model_spec.name == "llama" or not model_spec.main_ffn.top_k
+    if not may_be_rectified and store.packing.record_bytes > _QUICKLY_READ_BYTES:
         return
     context = min(context, _CONTEXT)
 

@@ -10,12 +10,16 @@ from pinfer_tune.engine.accelerator.placement import Offload, Placement
 from pinfer_tune.engine.clusters import Ints, Ranking
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryModel, MemoryPlan
+from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.store.neuron_order import Counts
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.units import MIB, format_size
+from pinfer_tune.system.units import MIB, format_size, round_up
 
-_DEFAULT_CLUSTER, _DEFAULT_THRESHOLD, _DEFAULT_DEPTH = 64, 0.85, 2
+_DEFAULT_CLUSTER, _DEFAULT_DEPTH = 64, 1
+_GUESSED_SHARE = 0.25  # of the experts that a layer uses: the likeliest guesses are rarely wrong
+_PROFILED_THRESHOLD = 0.85  # where there is to be a hot set from a profile
+_DENSE_CACHE_LAYERS = 2  # one is read while the other is computed
 _SHARED_PART = 8  # where memory is short, one such part of it holds clusters for both processors
 _HIGHEST_STREAMING_THRESHOLD = 0.9999
 _RANKED_CLUSTERS = 1 << 18  # rankings are kept for reuse until they hold this many
@@ -134,7 +138,7 @@ class Fitter:
         slots = max(room // self.memory.slot_cost(params.cluster_size), 1)
         return min(slots, clustering.count - hot) * clustering.slot_bytes
 
-    def default(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
+    def default(self, fixed: Mapping[str, Any], threshold: float | None = None) -> Params:
         """What a careful person would pick, around the knobs that are fixed."""
         params = self.nearest(fixed, threshold)
         if params.accelerator:
@@ -156,7 +160,7 @@ class Fitter:
                 f"the minimum is {math.ceil((vram_bytes + short) / MIB)} MiB"
             )
 
-    def nearest(self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD) -> Params:
+    def nearest(self, fixed: Mapping[str, Any], threshold: float | None = None) -> Params:
         """The default if one fits, and otherwise the config that is least over the budget."""
         tried = []
         for params in self.candidates(fixed, threshold):
@@ -166,11 +170,12 @@ class Fitter:
         return min(tried, key=lambda params: self.plan(params).total_bytes)
 
     def candidates(
-        self, fixed: Mapping[str, Any], threshold: float = _DEFAULT_THRESHOLD
+        self, fixed: Mapping[str, Any], threshold: float | None = None
     ) -> Iterator[Params]:
         """Possible defaults: the best first, and then ones that need ever less memory."""
         model, layout = self.memory.model, self.memory.layout
-        usual = layout.expert_neurons if model.main_ffn.top_k else _DEFAULT_CLUSTER
+        is_whole = model.main_ffn.top_k or self.memory.packing.in_place
+        usual = layout.expert_neurons if is_whole else _DEFAULT_CLUSTER
         size = min(max(usual, layout.record_neurons), layout.expert_neurons)
         common = {"cache_size": 0, "hot_neuron_threshold": 1, "threads": usable_cores()}
         if accelerator := fixed.get("accelerator"):
@@ -179,13 +184,16 @@ class Fitter:
             # With nothing to read, a ReLU's kernel skips neurons without a copy of the gate.
             whole = {"cluster_size": size, "prefetch_depth": 0, "selector": model.selectors[0]}
             yield self.offloaded(Params(**{**common, **whole, **fixed}), fixed)
-        for selector in reversed(model.selectors):
+        guessed = math.ceil(_GUESSED_SHARE * model.main_ffn.top_k)
+        # A cluster of a whole layer is always needed, so nothing would be gained by predicting it.
+        for selector in reversed(model.selectors[: 1 if self.memory.packing.in_place else None]):
             records = size // layout.record_neurons
             for shift in range(records.bit_length()):
                 cluster_size = (records >> shift) * layout.record_neurons
                 streamed = {
                     "cluster_size": cluster_size,
                     "prefetch_depth": _DEFAULT_DEPTH,
+                    "prefetch_quota": layout.bytes_of(guessed * layout.expert_neurons),
                     "selector": selector,
                 }
                 params = self.offloaded(Params(**{**common, **streamed, **fixed}), fixed)
@@ -209,12 +217,25 @@ class Fitter:
             update={"vram_size": size, "shared_size": fixed.get("shared_size", shared)}
         )
 
-    def _divide(self, params: Params, fixed: Mapping[str, Any], threshold: float) -> Params:
-        """Gives the hot set up to half of the free memory, and the cache the rest."""
+    def _usual_division(self, params: Params, fixed: Mapping[str, Any]) -> tuple[float, int]:
+        """The highest threshold to take, and the bytes to keep from it for the cache."""
+        half = max(self.free_bytes(params) // 2, 0)
+        if params.selector == "dense" and not params.accelerator:
+            # Each token needs every cluster, so a cache would evict each just before its turn.
+            layer_bytes = max(layout.layer_bytes for layout in self.memory.packing.layouts)
+            slot_bytes = self.memory.clustering(params.cluster_size).slot_bytes
+            passing = _DENSE_CACHE_LAYERS * round_up(layer_bytes, slot_bytes)
+            return _HIGHEST_STREAMING_THRESHOLD, min(passing, 2 * half)
+        is_profiled = params.accelerator or lossy_selector(params.selector) or "cache_size" in fixed
+        return _PROFILED_THRESHOLD if is_profiled else 0, half
+
+    def _divide(self, params: Params, fixed: Mapping[str, Any], threshold: float | None) -> Params:
+        """Shares the free memory between the hot set and the cache."""
         if "hot_neuron_threshold" not in fixed:
-            cache_size = fixed.get("cache_size", max(self.free_bytes(params) // 2, 0))
+            usual, cache_size = self._usual_division(params, fixed)
+            cache_size = fixed.get("cache_size", cache_size)
             highest = self.highest_threshold(params.model_copy(update={"cache_size": cache_size}))
-            threshold = max(threshold, self.least_threshold(params))
+            threshold = max(usual if threshold is None else threshold, self.least_threshold(params))
             params = params.model_copy(update={"hot_neuron_threshold": min(threshold, highest)})
         if "cache_size" not in fixed:
             params = params.model_copy(update={"cache_size": self.largest_cache(params)})

@@ -25,7 +25,7 @@ from pinfer_tune.deploy.prepare import (
 from pinfer_tune.deploy.source import local_files, may_differ
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, LOSS_LEVELS, Params
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, LOSS_LEVELS, Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.hooks import registry
@@ -37,11 +37,11 @@ from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned, find_tuned
 from pinfer_tune.store import catalog
 from pinfer_tune.store.repair import open_store
-from pinfer_tune.store.store import Store, store_name
+from pinfer_tune.store.store import Store
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.units import MIB, format_size
+from pinfer_tune.system.units import MIB, format_size, round_up
 
 Fixed = dict[str, Any]
 
@@ -80,9 +80,8 @@ def _roots(tuned: Tuned, setup: Setup) -> list[Path]:
 
 
 def _store_folder(tuned: Tuned, setup: Setup) -> Path | None:
-    key = tuned.store
-    name = store_name(key.weights, key.quant, key.record, key.order)
-    return next(filter(Path.is_dir, (root / name for root in _roots(tuned, setup))), None)
+    folders = (root / tuned.store_name for root in _roots(tuned, setup))
+    return next(filter(Path.is_dir, folders), None)
 
 
 def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
@@ -92,6 +91,7 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
         (setup.quant, key.quant),
         (knobs.record, key.record),
         (knobs.order, key.order),
+        (knobs.layout, key.layout),
     ):
         if asked not in (None, stored):
             raise InputError(
@@ -105,7 +105,7 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
     store = open_store(folder, tuned.model) if folder else None
     if store and store.manifest.weights != key.weights:
         raise InputError(f"the store {store.folder} holds other weights than the tuned ones")
-    if store and not may_differ(tuned.model, store.folder):
+    if store and store.is_current() and not may_differ(tuned.model, store.folder):
         check_options_apply(setup, store.architecture, reporter)
         context = choose_context(store.architecture, context, reporter)
         if not lacking(registry.backend(backend), store.packing):
@@ -122,15 +122,15 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
         context=context,
         quant=None if key.quant == "own" else key.quant,
         backend=backend,
-        knobs={"record": key.record, "order": key.order},
+        knobs={"record": key.record, "order": key.order, "layout": key.layout},
         store_dir=root,
     )
     read_as = store.architecture if store and tuned.schema_version == 1 else None
-    wanted = TunedWeights(key.weights, read_as)
+    wanted = TunedWeights(key.weights, key.layout == "in_place", read_as)
     try:
         prepared = pack(tuned.model, again, reporter, tuned=wanted)
     except InputError as error:
-        if store:
+        if store or key.layout == "in_place":
             raise
         raise InputError(f"the store is missing, and cannot be packed again: {error}") from error
     if prepared.store.manifest.weights != key.weights:
@@ -236,7 +236,11 @@ def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Par
         return _shrunk(params, fitter)
     refitted = ACCELERATOR_KNOBS if swapped else ("vram_size", "shared_size")
     kept = params.model_dump(exclude={*sizes, *refitted})
-    return fitter.nearest(kept | fixed, tuned.params.hot_neuron_threshold)
+    if (threshold := tuned.params.hot_neuron_threshold) < 1:
+        return fitter.nearest(kept | fixed, threshold)
+    # Nothing streamed when it was tuned, so those knobs are better left to their defaults.
+    kept = {name: value for name, value in kept.items() if KNOBS[name].group != "streaming"}
+    return fitter.nearest(kept | fixed)
 
 
 def _check_fit(params: Params, fitter: Fitter, startup_bytes: int) -> None:
@@ -255,7 +259,11 @@ def _tuned_params(
     prepared = replace(prepared, process_bytes=prepared.process_bytes + server_bytes)
     startup_bytes = process_footprint(prepared.store.tokenizer)[1] + server_bytes
     cores = {"threads": min(tuned.params.threads, usable_cores())}
-    params, fitter = tuned.params.model_copy(update=cores | fixed), prepared.fitter()
+    # A store that was packed again may have wider tiles, now that it keeps its file's types.
+    whole = {
+        "cluster_size": round_up(tuned.params.cluster_size, prepared.store.layout.record_neurons)
+    }
+    params, fitter = tuned.params.model_copy(update=cores | whole | fixed), prepared.fitter()
     if swapped := params.accelerator != tuned.params.accelerator:
         others = params.model_dump(exclude=ACCELERATOR_KNOBS)
         params = Params(**others | fixed)
@@ -342,11 +350,12 @@ def deployment(
 
     accelerators = AcceleratorPlanner.find(setup, reporter, search=False)
     prepared, fixed = pack(target, setup, reporter, prompt=prompt), on_cpu.requested.fixed
-    threshold = (
-        fixed.get("hot_neuron_threshold") or prepared.fitter().default(fixed).hot_neuron_threshold
-    )
+    usual = prepared.fitter().nearest(fixed)
+    # Where each token needs every neuron, any of them are as good to pin as any others.
+    needs_counts = usual.selector != "dense" or "hot_neuron_threshold" in fixed
+    pins_some = 0 < usual.hot_neuron_threshold < 1
     lossy = lossy_selector(fixed.get("selector", "dense")) or fixed.get("routing_slack")
-    if setup.profile or lossy or setup.accelerator or 0 < threshold < 1:
+    if setup.profile or lossy or setup.accelerator or (needs_counts and pins_some):
         prepared = with_profile(prepared, texts, setup.profile, reporter)
     elif measured:
         prepared = with_held_out_text(prepared, texts)

@@ -10,7 +10,6 @@ from pinfer_tune.engine.knobs import KNOBS, LOSS_LEVELS, Params
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned
-from pinfer_tune.store.store import store_name
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import digest, file_digest, remembered
 from pinfer_tune.system.progress import Reporter
@@ -119,8 +118,7 @@ def held_to_budget(
 
 def held_without_measuring(tuned: Tuned, folder: Path, reporter: Reporter) -> Params:
     """Where no engine can run: the tuned knobs if their recorded loss holds, or else lossless."""
-    key, loss = tuned.store, tuned.measured.loss
-    store = store_name(key.weights, key.quant, key.record, key.order)
+    store, loss = tuned.store_name, tuned.measured.loss
     files = [folder / name if name else None for name in (tuned.profile, tuned.calibration)]
     terms = _terms(store, files, tuned.budget.context, tuned.params)
     budget = tuned.budget.max_error if tuned.measured.kl is None else tuned.budget.max_kl

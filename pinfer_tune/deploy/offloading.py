@@ -8,8 +8,8 @@ from typing import Any
 from pinfer_tune.cost.rates import accelerator_rates, device_rates, on_threads
 from pinfer_tune.cost.split import Planner, Sharing
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import BUILTIN_WORKLOADS, Prepared, check_accelerator_supports
+from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, Setup
+from pinfer_tune.deploy.prepare import Prepared, check_accelerator_supports
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import check_support

@@ -14,16 +14,22 @@ from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Precision
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.results.tuned import MAX_CONTEXT
-from pinfer_tune.store.layout import Order
+from pinfer_tune.store.layout import Order, StoreLayout
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.files import user_path
 
 DEFAULT_CONTEXT = 2048
 DEFAULT_MAX_ERROR = 0.05
+# The synthetic workloads, with the seconds that a search of each takes by default.
+BUILTIN_WORKLOADS = {"builtin": 60, "builtin-small": 50}
 
 KnobValue = str | float | Sequence[float]  # text is as --set takes it
 
-_STORE_KNOBS = {"record": get_args(Record), "order": get_args(Order)}
+_STORE_KNOBS = {
+    "record": get_args(Record),
+    "order": get_args(Order),
+    "layout": get_args(StoreLayout),
+}
 
 
 def knob_name(given: str) -> str:
@@ -36,9 +42,10 @@ class RequestedKnobs:
 
     fixed: dict[str, Any] = field(default_factory=dict)
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
-    # These two choose the store, so they are never searched.
+    # These choose the store, so they are never searched.
     record: Record | None = None
     order: Order | None = None
+    layout: StoreLayout | None = None
 
     @classmethod
     def parse(cls, settings: Mapping[str, KnobValue]) -> "RequestedKnobs":
@@ -46,7 +53,7 @@ class RequestedKnobs:
         for given, value in settings.items():
             name, text = knob_name(given), str(value).strip().lower()
             if name in _STORE_KNOBS:
-                if text not in _STORE_KNOBS[name]:
+                if (text := text.replace("-", "_")) not in _STORE_KNOBS[name]:
                     raise unknown(name, text, _STORE_KNOBS[name])
                 store[name] = text
             elif name not in KNOBS:
@@ -60,7 +67,7 @@ class RequestedKnobs:
                 if isinstance(low, str | bool) or low > high:
                     raise InputError(f"{name}={text} is not a range of numbers from low to high")
                 bounds[name] = (low, high)
-        if store == {"record": "tile", "order": "frequency"}:
+        if (store.get("record"), store.get("order")) == ("tile", "frequency"):
             raise InputError("order=frequency needs record=neuron, since a tile is never split")
         return cls(fixed, bounds, **store)
 

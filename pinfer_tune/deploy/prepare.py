@@ -10,7 +10,7 @@ from typing import Any
 from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.activation import check_activation
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.options import DEFAULT_CONTEXT, RequestedKnobs, Setup
+from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, DEFAULT_CONTEXT, Setup
 from pinfer_tune.deploy.profiler import (
     counts_routes,
     evaluates_on,
@@ -20,6 +20,7 @@ from pinfer_tune.deploy.profiler import (
     save_held_out,
 )
 from pinfer_tune.deploy.source import local_files, note_match
+from pinfer_tune.deploy.store_choice import choose_packing
 from pinfer_tune.deploy.texts import Texts, builtin_texts
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.assembly import EngineSpec
@@ -33,13 +34,13 @@ from pinfer_tune.hooks.selector import stage_shapes
 from pinfer_tune.measure.backends import TRUSTED, fastest_backend, verify_backend
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import process_footprint
-from pinfer_tune.model.checkpoint import Description, Weights
+from pinfer_tune.model.checkpoint import Description, InPlaceWeights, Weights
 from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.store import catalog
 from pinfer_tune.store.layout import Packing
-from pinfer_tune.store.repair import call_worker
+from pinfer_tune.store.repair import call_worker, self_repairing
 from pinfer_tune.store.store import Store, store_name
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.atomic import copy_file
@@ -49,8 +50,6 @@ from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
-# The synthetic workloads, with the seconds that a search of each takes by default.
-BUILTIN_WORKLOADS = {BUILTIN: 60, "builtin-small": 50}
 _DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
 _SEARCH_S = 300
@@ -212,21 +211,6 @@ def _least_memory(fitter: Fitter, fixed: Mapping[str, Any], startup_bytes: int) 
     return needed
 
 
-def _choose_packing(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
-    model = description.architecture
-    # Neuron records would quantise a quantised file again, which only the user may ask for.
-    keeps_blocks = not setup.quant and set(description.own_quants.values()) - {"f16"}
-    named = lossy_selector(knobs.fixed.get("selector", "dense"))
-    skips = named or (model.rectified and not keeps_blocks)
-    record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
-    # Only a ReLU's neurons differ much in how often they fire. The built-in ones are in order.
-    skewed = record == "neuron" and model.rectified and description.name not in BUILTIN_WORKLOADS
-    order = knobs.order or ("frequency" if skewed else "original")
-    if setup.quant or not description.own_quants:
-        return Packing(model, setup.quant or "q8_0", record, order)
-    return Packing(model, "own", record, order, description.own_quants)
-
-
 def _in_frequency_order(unordered: Prepared, reporter: Reporter) -> Store:
     """The order is always that of the built-in text, so that one store serves every text."""
     from pinfer_tune.store.reorder import by_frequency  # a deployed process never packs
@@ -244,7 +228,7 @@ def plan_memory(
     """Also returns the least budget that works. It refuses all else that cannot work."""
     accelerator, setup = setup.accelerator, setup.on_cpu
     knobs = setup.requested
-    model, packing = description.architecture, _choose_packing(description, setup, knobs)
+    model, packing = description.architecture, choose_packing(description, setup, knobs)
     check_options_apply(setup, model, reporter)
     if accelerator:
         check_accelerator_supports(accelerator, packing)
@@ -281,12 +265,17 @@ class TunedWeights:
     """What a tuned config knows of the model that it was made for."""
 
     identity: str
+    in_place: bool
     read_as: ModelSpec | None = None  # by a release that may have misread it
 
 
 def _check_same_weights(tuned: TunedWeights, description: Description, weights: Weights) -> None:
     """An identity covers the architecture too, which an earlier release may have misread."""
-    if weights.identity == tuned.identity:
+    if tuned.in_place and isinstance(weights, InPlaceWeights):
+        identity = weights.fingerprint()
+    else:
+        identity = weights.identity
+    if identity == tuned.identity:
         return
     if tuned.read_as and tuned.read_as != description.architecture:
         with suppress(InputError):
@@ -302,7 +291,9 @@ def _check_same_weights(tuned: TunedWeights, description: Description, weights: 
 def _pack(
     name: str, setup: Setup, reporter: Reporter, tuned: TunedWeights | None, prompt: Prompt | None
 ) -> Prepared:
-    from pinfer_tune.store.packer import (  # a deployed process never packs
+    # A deployed process never packs.
+    from pinfer_tune.store.in_place import ensure_in_place
+    from pinfer_tune.store.packer import (
         ensure_store,
         updated_store,
     )
@@ -323,6 +314,9 @@ def _pack(
         sizes = (memory.context, fitter.budget_bytes, memory.process_bytes)
         return Prepared(description.name, store, memory.backend.name, *sizes)
 
+    if packing.in_place:
+        assert isinstance(weights, InPlaceWeights)
+        return prepared(self_repairing(ensure_in_place(root, description, weights, packing)))
     if existing := updated_store(root, description, weights, packing, reporter):
         return prepared(existing)
     had_unordered = (root / store_name(weights.identity, packing.quant, packing.record)).exists()

@@ -25,7 +25,7 @@ from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import Activation
 from pinfer_tune.model.weight_types import Floats, pad
 from pinfer_tune.store.repair import self_repairing, with_repairs
-from pinfer_tune.store.store import RECORDS, Store
+from pinfer_tune.store.store import Store
 from pinfer_tune.system import native
 
 
@@ -55,14 +55,14 @@ def _open_residency(
     spec: EngineSpec, store: Store, computes: Sequence[ClusterCompute], chunk: int
 ) -> tuple[Residency, Scheduler | None]:
     clustering = Clustering(store.packing.layouts, spec.params.cluster_size)
-    (on_host, held), file = _hot_sets(spec, store, clustering), store.file(RECORDS)
+    (on_host, held), source = _hot_sets(spec, store, clustering), store.clusters()
     scheduler = Scheduler(spec.params, clustering, chunk) if spec.params.accelerator else None
     if scheduler:
-        scheduler.pin(file, held, np.intersect1d(held, on_host))
+        scheduler.pin(source, held, np.intersect1d(held, on_host))
     native.lib.pt_os_trim()
-    offsets, handles = pin_clusters(file, clustering, on_host, [one.pin for one in computes])
+    offsets, handles = pin_clusters(source, clustering, on_host, [one.pin for one in computes])
     offsets[held] = np.maximum(offsets[held], 0)  # pinned, though only the scheduler knows where
-    return Residency(clustering, spec.params, (offsets, handles), file), scheduler
+    return Residency(clustering, spec.params, (offsets, handles), source), scheduler
 
 
 def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:

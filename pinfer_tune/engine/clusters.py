@@ -16,6 +16,8 @@ from pinfer_tune.system.units import round_up
 
 Ints = NDArray[np.int64]
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 @dataclass(frozen=True)
 class Clustering:
@@ -83,6 +85,16 @@ class Clustering:
         return min(max(cache_size // self.slot_bytes, 1), self.count - hot)
 
 
+def _spread(clustering: Clustering) -> NDArray[np.float64]:
+    """Sorted by these, any first so many clusters lie evenly over the layers.
+
+    Reading the others then overlaps with computing all through a token.
+    """
+    shifts = np.arange(clustering.layers) * _GOLDEN_RATIO % 1
+    counts = zip(clustering.per_layer, shifts, strict=True)
+    return np.concatenate([(np.arange(count) + shift) / count for count, shift in counts])
+
+
 class Ranking:
     """Clusters from the busiest down. A hot set is the first so many."""
 
@@ -95,7 +107,8 @@ class Ranking:
                 for layer, of_layer in enumerate(counts)
             )
             fired = np.concatenate([*sums])
-        self.order: Ints = np.argsort(-fired, kind="stable")
+        is_even = np.ptp(fired / clustering.sizes) == 0
+        self.order: Ints = np.argsort(_spread(clustering) if is_even else -fired, kind="stable")
         # Both are indexed by the number of hot clusters, from 0.
         self.coverage = np.concatenate([[0], np.cumsum(fired[self.order])]) / fired.sum()
         self.hot_bytes: Ints = np.concatenate([[0], np.cumsum(clustering.sizes[self.order])])

@@ -17,6 +17,8 @@ from pinfer_tune.hooks.host import Buffers, HostDecoder, MixerStates
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.weight_types import Floats, Quant
+from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.store.in_place_tensors import RowReader
 from pinfer_tune.store.store import TENSORS, Loaded, Store
 from pinfer_tune.store.table import Table
 from pinfer_tune.system import native
@@ -91,6 +93,7 @@ class Engine(ABC):
         try:
             with self._working_threads():
                 self._forward(step, step.sequence.begin_step(len(step.tokens)))
+            self.ffn.residency.check_source()  # before anyone sees what the step computed
         except BaseException:
             step.sequence.abandon_step()
             raise
@@ -127,15 +130,22 @@ class _Embedding:
 
     def __init__(self, store: Store, weights: Loaded) -> None:
         self._head = weights.matrix("head")
-        self._stored = store.manifest.tensors.get("embedding")
+        self._stored = store.manifest.stored_tensors.get("embedding")
         self._quant = cast(Quant, self._stored.kind) if self._stored else self._head.quant
         self._panel_bytes = panel_bytes(self._quant, self._head.cols)
         self._pages = native.allocate(np.uint8, self._panel_bytes + 2 * native.PAGE)
-        self.file = store.file(TENSORS)
+        self.file: DirectReader = store.file(TENSORS)
+        self._in_place: RowReader | None = None
+        if (untied := store.manifest.tensors.get("embedding")) and not self._stored:
+            found = store.in_model_file("embedding")
+            assert found
+            self._in_place, self.file = RowReader(*found, cast(Quant, untied.kind)), found[0]
 
     def row(self, token: int) -> Floats:
         if not 0 <= token < self._head.rows:
             raise InputError(f"token {token} is outside the vocabulary of {self._head.rows}")
+        if self._in_place:
+            return self._in_place.row(token)[: self._head.cols]
         offset = token // PANEL * self._panel_bytes
         if self._stored:
             panel = self.file.read(self._stored.offset + offset, self._panel_bytes, self._pages)
@@ -150,8 +160,12 @@ class _NgramEmbeddings:
 
     def __init__(self, store: Store, layer: int, max_tokens: int) -> None:
         self._spec = store.architecture.ngrams[layer]
-        tensor = store.manifest.tensors[f"{layer}.{TABLE}"]
-        self.table = Table(store.file(TENSORS), tensor, max_tokens * self._spec.heads)
+        name, rows = f"{layer}.{TABLE}", max_tokens * self._spec.heads
+        if found := store.in_model_file(name):
+            tensor = replace(store.manifest.tensors[name], offset=found[1].offset)
+            self.table = Table(found[0], tensor, rows)
+        else:
+            self.table = Table(store.file(TENSORS), store.manifest.stored_tensors[name], rows)
 
     def request(self, step: Step) -> None:
         earlier = step.sequence.last_tokens(self._spec.longest)

@@ -91,12 +91,12 @@ class Params(BaseModel):
     )
     cache_policy: CachePolicy = _field(
         Knob("name", "streaming", searched=get_args(CachePolicy), live=True),
-        "Which cluster is evicted", default="lru",
+        "Which cluster is evicted", default="decay",
     )
     cache_window_size: int = _field(
         Knob("count", "streaming", lambda p: p.cache_policy != "lru", searched=(4, 64),
              live=True),
-        "Tokens: the window's length, or decay's half-life", default=16, ge=1, le=64,
+        "Tokens: the window's length, or decay's half-life", default=32, ge=1, le=64,
     )
     io_depth: int = _field(
         Knob("count", "streaming", searched=(2, 32), live=True),

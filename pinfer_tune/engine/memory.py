@@ -7,7 +7,6 @@ from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.accelerator.scheduler import BYTES_PER_CLUSTER
 from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.knobs import Params
-from pinfer_tune.engine.residency import LOAD_BYTES
 from pinfer_tune.engine.selectors import Selections
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks import registry
@@ -17,6 +16,7 @@ from pinfer_tune.hooks.selector import predictor_bytes
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.store.cluster_source import buffer_bytes
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.table import Table
 from pinfer_tune.system.native import PAGE, lib
@@ -117,7 +117,7 @@ class MemoryModel:
         weights, scratch = self._selector_bytes(params, host, chunk)
         scratch += (
             _HEAP_BYTES
-            + LOAD_BYTES
+            + buffer_bytes(self.packing, params.io_depth)
             + _STACK_BYTES * (params.threads + params.io_depth)
             + Buffers.BYTES_PER_VALUE * chunk * model.hidden
             + sum(self.backend.scratch_bytes(one, chunk, params.threads) for one in layouts)

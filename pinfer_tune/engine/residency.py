@@ -11,17 +11,11 @@ import numpy as np
 from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks.backend import SLOTS, Clusters
-from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import Bytes
-from pinfer_tune.store.checksums import CheckedReader
-from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.store.cluster_source import ClusterSource, stored_layers
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import DamagedStoreError, RunError
-from pinfer_tune.system.native import PAGE, ffi, lib
-from pinfer_tune.system.units import KIB, MIB
-
-LOAD_BYTES = 2 * MIB  # the buffer that hot clusters pass through
-_MIN_READ_BYTES = 128 * KIB  # covers small neighbours, which would cost a read each
+from pinfer_tune.system.native import ffi, lib
 
 SLOTS_FULL: int = lib.PT_SLOTS_FULL
 
@@ -54,48 +48,20 @@ class Counters:
         return min(self.prefetch_hits / self.prefetches, 1) if self.prefetches else None
 
 
-def _gather(file: DirectReader, offsets: Ints, sizes: Ints, limit: int, pages: Bytes) -> Bytes:
-    """Ranges of the file, in ascending order and ending by `limit`, one after the other."""
-    gathered, filled = native.allocate(np.uint8, int(sizes.sum())), 0
-    apart = offsets[1:] != (offsets + sizes)[:-1]
-    runs = zip(offsets[np.r_[True, apart]], (offsets + sizes)[np.r_[apart, True]], strict=True)
-    window, window_start = pages[:0], 0
-    for at, end in ((int(start), int(end)) for start, end in runs):
-        while at < end:
-            if at >= window_start + len(window):
-                size = min(max(end - at, _MIN_READ_BYTES), len(pages) - 2 * PAGE, limit - at)
-                window, window_start = file.read(at, size, pages), at
-            part = window[at - window_start : end - window_start]
-            gathered[filled : filled + len(part)] = part
-            at, filled = at + len(part), filled + len(part)
-    return gathered
-
-
 def pin_clusters(
-    file: DirectReader, clustering: Clustering, hot: Ints, pins: Sequence[Callable[[Bytes], int]]
+    source: ClusterSource, clustering: Clustering, hot: Ints, pins: Sequence[Callable[[Bytes], int]]
 ) -> tuple[Ints, Ints]:
     """Hands each layer's hot clusters to its backend. Returns Residency's `pinned`."""
     sizes, hot = clustering.sizes, np.sort(hot)
-    in_file = np.cumsum(sizes) - sizes
     offsets, handles = np.full(clustering.count, -1), np.full(clustering.layers, -1)
-    pages = native.allocate(np.uint8, LOAD_BYTES)
-    layer_starts = np.cumsum(clustering.per_layer[:-1], dtype=int)
-    layer_ends = np.cumsum([layout.layer_bytes for layout in clustering.layouts])
-    for layer, ids in enumerate(np.split(hot, np.searchsorted(hot, layer_starts))):
+    layer_starts = np.cumsum([0, *clustering.per_layer[:-1]])
+    for layer, ids in enumerate(np.split(hot, np.searchsorted(hot, layer_starts[1:]))):
         if len(ids):
-            limit = int(layer_ends[layer])
-            handles[layer] = pins[layer](_gather(file, in_file[ids], sizes[ids], limit, pages))
+            widths, own = clustering.widths(layer), ids - layer_starts[layer]
+            first_neurons = np.cumsum(widths) - widths
+            handles[layer] = pins[layer](source.gather(layer, first_neurons[own], widths[own]))
             offsets[ids] = np.cumsum(sizes[ids]) - sizes[ids]
     return offsets, handles
-
-
-def _stored_layers(layouts: Sequence[Layout]) -> Any:
-    layers, offset = ffi.new("pt_stored_layer[]", len(layouts)), 0
-    for layer, layout in zip(layers, layouts, strict=True):
-        layer.offset, offset = offset, offset + layout.layer_bytes
-        layer.experts, layer.expert_neurons = layout.experts, layout.expert_neurons
-        layer.record_neurons, layer.record_bytes = layout.record_neurons, layout.record_bytes
-    return layers
 
 
 def _settings(params: Params) -> dict[str, int]:
@@ -112,7 +78,7 @@ class Residency:
     """Brings the clusters that a layer needs into memory, and lends them out in batches.
 
     `pinned` is each cluster's offset in its layer's buffer (-1 when cold), and each layer's
-    handle. Without a file, reads are counted and not made.
+    handle. Without a source, reads are counted and not made.
     """
 
     def __init__(
@@ -120,16 +86,20 @@ class Residency:
         clustering: Clustering,
         params: Params,
         pinned: tuple[Ints, Ints],
-        file: DirectReader | None,
+        source: ClusterSource | None,
     ) -> None:
-        layers, (offsets, handles) = _stored_layers(clustering.layouts), pinned
+        layers = source.layers if source else stored_layers(clustering.layouts)
+        offsets, handles = pinned
         if (offsets.shape, handles.shape) != ((clustering.count,), (clustering.layers,)):
             raise ValueError("the hot set does not fit the clustering")
         slots = clustering.slots(params.cache_size, hot=int((offsets >= 0).sum()))
-        self.slots = native.allocate(np.uint8, slots * clustering.slot_bytes if file else 0)
+        self.slots = native.allocate(np.uint8, slots * clustering.slot_bytes if source else 0)
         self.batch: Clusters = np.zeros((max(clustering.per_layer), 4), np.int64)
         self.batch_pointer = ffi.cast("pt_cluster *", native.pointer(self.batch))
-        self._file = file
+        self._source = source
+        reading, memory = {"fd": -1}, None
+        if source:
+            reading, memory = source.reader_config(params.io_depth if slots else 0)
         config = {
             "layer_count": clustering.layers,
             "layers": layers,
@@ -141,14 +111,12 @@ class Residency:
             "slot_count": slots,
             "slot_bytes": clustering.slot_bytes,
             "settings": _settings(params),
-            "fd": file.fd if file else -1,
-            "direct": file.direct if file else False,
-            "checksums": file.checksums if file else ffi.NULL,
+            **reading,
             "batch": self.batch_pointer,
         }
         created = lib.pt_residency_create(ffi.new("pt_residency_config *", config))
         self.handle = native.own(
-            created, lib.pt_residency_destroy, layers, pinned, self.slots, self.batch, file
+            created, lib.pt_residency_destroy, layers, pinned, self.slots, self.batch, memory
         )
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.
@@ -162,17 +130,21 @@ class Residency:
     def retune(self, params: Params) -> None:
         lib.pt_residency_change(self.handle, ffi.new("pt_residency_settings *", _settings(params)))
 
+    def check_source(self) -> None:
+        assert self._source
+        self._source.check()
+
     def counters(self) -> Counters:
         stats = lib.pt_residency_stats(self.handle)
         return Counters(*(getattr(stats, field.name) for field in fields(Counters)))
 
     def failure(self) -> RunError:
-        assert self._file
-        return self._file.failure(lib.pt_residency_stats(self.handle).read_errno)
+        assert self._source
+        return self._source.failure(lib.pt_residency_stats(self.handle).read_errno)
 
     def recover(self, damage: DamagedStoreError) -> None:
         """Repairs the store, and then the cache. The layer that failed must be run again."""
-        assert isinstance(self._file, CheckedReader)
+        assert self._source
         lib.pt_residency_stats(self.handle)  # waits for the reads in flight
-        self._file.recover(damage)
+        self._source.recover(damage)
         lib.pt_residency_reload(self.handle)

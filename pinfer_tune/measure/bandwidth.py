@@ -19,6 +19,7 @@ from pinfer_tune.hooks.host import Selection
 from pinfer_tune.measure.paired import rounds
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.store.cluster_source import PackedSource
 from pinfer_tune.store.direct import DirectReader, DrainingWriter
 from pinfer_tune.system import native
 from pinfer_tune.system.atomic import partial_file
@@ -63,7 +64,8 @@ def storage_bytes_per_s(
         prefetch_depth=0, io_depth=depth, threads=1, selector="dense",
     )  # fmt: skip
     nothing_pinned = (np.full(places, -1), np.full(1, -1))
-    residency = Residency(Clustering((layout,), pages), params, nothing_pinned, file)
+    source = PackedSource([layout], file)
+    residency = Residency(Clustering((layout,), pages), params, nothing_pinned, source)
     wanted, picker, elapsed_s = Selection(1, places, pages), random.Random(0), 0.0
     while elapsed_s < seconds:
         wanted.list_units(picker.sample(range(0, places, 2), count))

@@ -17,7 +17,7 @@ from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.timeline import Timeline, TimeSplit
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.repair import call_worker
-from pinfer_tune.store.store import RECORDS, Store
+from pinfer_tune.store.store import Store
 from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import WrongAnswerError
 from pinfer_tune.system.process import peak_rss_bytes, storage_read_bytes
@@ -195,7 +195,7 @@ def time_here(
         hit_rate=counters.hit_rate,
         read_bytes_per_token=counters.read_bytes / len(times),
         kernel_read_bytes_per_token=kernel_bytes,
-        direct_io=store.file(RECORDS).direct,
+        direct_io=store.clusters().direct,
         tokens=len(times),
         latency_p99_s=p99_of(times),
         time_to_first_token_s=first_token_s,

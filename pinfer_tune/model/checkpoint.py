@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from pinfer_tune.model.file_matrix import FileMatrix
 from pinfer_tune.model.sampling import Sampling
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Blocks, Quant
+from pinfer_tune.system.file_state import FileState
 
 REPLAY_FILE = "replay.json"  # marks a folder that `capture` wrote
 
@@ -61,6 +63,20 @@ class QuantisedWeights(Protocol):
         """None unless the tensor is stored as `quant`. The columns are whole blocks."""
 
 
+@runtime_checkable
+class InPlaceWeights(Weights, Protocol):
+    """Weights that the engine can read where they lie. This is no part of the plugin interface."""
+
+    def file_states(self) -> list[FileState]:
+        """As they were before their headers were read."""
+
+    def fingerprint(self) -> str:
+        """Stands in for `identity`, and reads only the headers and a sample of each tensor."""
+
+    def locate(self, name: str, quant: Quant) -> FileMatrix | None:
+        """None unless the files hold this matrix as rows of such blocks."""
+
+
 @dataclass(frozen=True)
 class Description:
     """All that is known of a model before its weights are fetched."""
@@ -72,6 +88,7 @@ class Description:
     # The type that keeps the file's values best, for embedding, head, a layer's matrices,
     # L.up (with the gate) and L.down. Without any, a model is packed at q8_0.
     own_quants: dict[str, Quant] = field(default_factory=dict)
+    can_stay_in_place: bool = False  # its weights are InPlaceWeights, and locate every expert
 
 
 class Reader(Protocol):

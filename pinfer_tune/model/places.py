@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune.model.file_matrix import stored_rows
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Blocks, Floats, Quant
@@ -58,13 +59,7 @@ class Place:
     padded: bool = False  # the stored matrix may have further rows, which are never read
 
     def _stored_rows(self, rows: range) -> NDArray[np.intp]:
-        ids = np.arange(rows.start, rows.stop)
-        if size := self.paired_head:  # in the engine, those rows are half a head apart
-            half, pair = np.divmod(ids % size, size // 2)
-            ids = ids // size * size + 2 * pair + half
-        if self.run:
-            ids = ids // self.run * self.stride + ids % self.run
-        return self.first_row + ids
+        return self.first_row + stored_rows(rows, self.run, self.stride, self.paired_head)
 
     def _gather(self, rows: range, read: Callable[[range], NDArray[Any]]) -> NDArray[Any]:
         if not self.run and not self.paired_head:

@@ -19,8 +19,8 @@ from pinfer_tune.results.launch import Launch
 from pinfer_tune.results.objective import ObjectiveName
 from pinfer_tune.results.withholding import withheld_launch
 from pinfer_tune.sparsity.layers import SelectorLayer
-from pinfer_tune.store.layout import Order, StoreQuant
-from pinfer_tune.store.store import Conversion
+from pinfer_tune.store.layout import Order, StoreLayout, StoreQuant
+from pinfer_tune.store.store import Conversion, in_place_name, store_name
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import check_version, read_settings, validate
 from pinfer_tune.system.passwords import masked_model
@@ -44,6 +44,9 @@ class StoreKey(_Section):
     folder: str = Field(description="The folder of stores that was tuned on")
     order: Order = "original"
     conversion: Conversion | None = None
+    layout: StoreLayout = Field(
+        default="packed", description="In place, `weights` covers only a sample of each tensor"
+    )
 
 
 class Budget(_Section):
@@ -103,6 +106,13 @@ class Tuned(_Section):
     )
     selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
     notes: list[str] = Field(default=[], description="What was left out of the search, and why")
+
+    @property
+    def store_name(self) -> str:
+        key = self.store
+        if key.layout == "in_place":
+            return in_place_name(self.model, key.weights)
+        return store_name(key.weights, key.quant, key.record, key.order)
 
 
 class Setting(RootModel[dict[str, int | float | str]]):

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.records import Neurons
 from pinfer_tune.model.weight_types import Floats, pad
-from pinfer_tune.store.store import RECORDS, Store
-from pinfer_tune.system import native
+from pinfer_tune.store.store import Store
 from pinfer_tune.system.units import round_up
 
 _HELD_OUT, _HELD_OUT_RUN = 256, 16  # tokens; neighbours are alike, so they are held out together
@@ -51,7 +50,6 @@ class LayerWeights:
 
     def __init__(self, store: Store, layer: int) -> None:
         self.model, self.layout = store.architecture, store.packing.layouts[layer]
-        self._start = sum(layout.layer_bytes for layout in store.packing.layouts[:layer])
         self._originals = store.neuron_order().originals(layer) % self.layout.expert_neurons
         experts, width = self.layout.experts, self.layout.expert_neurons
 
@@ -65,15 +63,14 @@ class LayerWeights:
         self.down_bias = np.zeros(self.layout.hidden, np.float32)
         if self.model.biased:
             self.down_bias = store.read(f"{layer}.down_bias")[0]
-        self._file = store.file(RECORDS)
+        self._source, self._layer = store.clusters(), layer
 
     def slabs(self, expert: int) -> Iterator[tuple[NDArray[np.intp], Neurons]]:
         layout, end = self.layout, (expert + 1) * self.layout.expert_neurons
         step = round_up(_SLAB_VALUES // layout.hidden + 1, layout.record_neurons)
-        pages = native.allocate(np.uint8, layout.bytes_of(step) + 2 * native.PAGE)
         for first in range(end - layout.expert_neurons, end, step):
-            ids, offset = self._originals[first : min(first + step, end)], layout.bytes_of(first)
-            data = self._file.read(self._start + offset, layout.bytes_of(len(ids)), pages)
+            ids = self._originals[first : min(first + step, end)]
+            data = self._source.gather(self._layer, np.array([first]), np.array([len(ids)]))
             yield ids, layout.unpack(data)
 
     def gate(self, expert: int) -> Floats:

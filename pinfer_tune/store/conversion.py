@@ -157,16 +157,9 @@ class Packer:
         if part == "down_norms":
             yield lambda: Slab(self._down_norms[int(layer)].tobytes())
             return
-        sources, row_step, cols = {name: tensor.rows}, PANEL, range(tensor.cols)
-        if name in self._packing.fused:
-            sources = self._packing.fused[name]
-        elif part == "gate_first":
-            first = "gate" if self._model.gated else "up"
-            sources = {f"{layer}.0.{first}": self._model.ffns[int(layer)].neurons}
-            row_step = self._packing.layout.record_neurons
-        elif part == "head" and self._model.transformer and self._model.transformer.tied_head:
-            sources = {"embedding": tensor.rows}
-        for source, count in sources.items():
+        row_step = self._packing.layout.record_neurons if part == "gate_first" else PANEL
+        cols = range(tensor.cols)
+        for source, count in self._packing.sources(name).items():
             for rows in _slabs(count, tensor.cols, self._packing.layout.tile_neurons):
                 yield partial(self._rows, source, rows, cols, tensor.kind, row_step, part == TABLE)
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pinfer_tune.model.weight_types import Bytes
-from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.system.errors import DamagedStoreError, InputError, RunError
 from pinfer_tune.system.native import PAGE, allocate, ffi, lib, pointer
 from pinfer_tune.system.units import MIB, round_up
 
@@ -27,7 +27,7 @@ def open_direct(path: Path) -> tuple[int, bool]:
 
 
 class DirectReader:
-    """A file whose length is whole pages."""
+    """Reads whole pages, of which the file may lack the end of the last."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,11 +39,15 @@ class DirectReader:
     def failure(self, error_number: int) -> RunError:
         return RunError(f"cannot read {self.path}: {os.strerror(error_number)}")
 
+    def recover(self, damage: DamagedStoreError) -> None:
+        """Returns once a failed read can be made again. Only a store's own file can be repaired."""
+        raise damage
+
     def read(self, offset: int, size: int, pages: Bytes) -> Bytes:
         """Reads the pages around a range into page-aligned memory, and returns the range."""
         start, end = offset - offset % PAGE, round_up(offset + size, PAGE)
         at = start
-        while at < end:
+        while at < offset + size:
             try:
                 got = os.preadv(self.fd, [pages[at - start : end - start].data], at)
             except OSError as error:

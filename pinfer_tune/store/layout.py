@@ -1,20 +1,21 @@
 """How a model lies in a store: each layer's records, and the tensors outside them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from pinfer_tune.model.blocks import PANEL, matrix_bytes
+from pinfer_tune.model.blocks import PANEL, matrix_bytes, panel_bytes
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import BLOCK, WEIGHT_TYPES, Precision, Quant
-from pinfer_tune.system.native import PAGE
+from pinfer_tune.system.native import PAGE, lib
 from pinfer_tune.system.units import round_up
 
 StoreQuant = Precision | Literal["own"]  # own: each tensor keeps the type that its file has
 Order = Literal["original", "frequency"]
+StoreLayout = Literal["in_place", "packed"]
 Plain = Literal["floats", "halves", "ints"]
 Kind = Quant | Plain  # panels of a type (but see store/table.py), or a plain array
 
@@ -41,6 +42,15 @@ class Tensor:
         return round_up(self.size_bytes, PAGE)
 
 
+def end_to_end(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the offsets that they have in a file of just these."""
+    table, offset = {}, 0
+    for name, tensor in tensors.items():
+        table[name] = replace(tensor, offset=offset)
+        offset += tensor.paged_bytes
+    return table
+
+
 @dataclass(frozen=True)
 class Packing:
     model: ModelSpec
@@ -48,6 +58,7 @@ class Packing:
     record: Record
     order: Order = "original"
     own_quants: dict[str, Quant] = field(default_factory=dict)  # as in Description
+    in_place: bool = False  # the records and most matrices are read from the model's own files
 
     def quant_of(self, name: str) -> Quant:
         if self.quant == "own":
@@ -109,6 +120,32 @@ class Packing:
         pairs = zip(self.layouts, self.model.ffns, strict=True)
         return sum(layout.layer_bytes * ffn.active_share for layout, ffn in pairs)
 
+    def expert_shapes(self, layer: int) -> dict[str, tuple[int, int]]:
+        """The matrices of one of the layer's experts, in a record's order."""
+        shapes = self.model.expert_matrices(layer)
+        return {part: shapes[part] for part in ("gate", "up", "down") if part in shapes}
+
+    @cached_property
+    def staging_bytes(self) -> int:
+        """What each thread that reads experts in place needs."""
+        return max(
+            int(lib.pt_in_place_staging_bytes(rows, panel_bytes(quant, cols) // PANEL))
+            for layer, layout in enumerate(self.layouts)
+            for (rows, cols), quant in zip(
+                self.expert_shapes(layer).values(), layout.quants, strict=True
+            )
+        )
+
+    def sources(self, name: str) -> dict[str, int]:
+        """The reader's matrices that a tensor is made of, with their rows. Each starts a panel."""
+        layer, _, part = name.rpartition(".")
+        if part == "gate_first":
+            first = "gate" if self.model.gated else "up"
+            return {f"{layer}.0.{first}": self.model.ffns[int(layer)].neurons}
+        if part == "head" and self.model.transformer and self.model.transformer.tied_head:
+            return {"embedding": self.tensors[name].rows}
+        return self.fused.get(name, {name: self.tensors[name].rows})
+
     @cached_property
     def fused(self) -> dict[str, dict[str, int]]:
         """Each tensor that holds several matrices, with their rows. Each starts a new panel."""
@@ -153,7 +190,8 @@ class Packing:
             yield f"{layer}.router", "f16", layout.experts, model.hidden
         if "gate_first" in model.selectors:
             yield f"{layer}.gate_first", layout.gate_quant, layout.neurons, model.hidden
-        yield f"{layer}.down_norms", "floats", 1, layout.neurons
+        if not self.in_place:  # they would take a pass over all the weights
+            yield f"{layer}.down_norms", "floats", 1, layout.neurons
         for name, length in vectors.items():
             yield f"{layer}.{name}", "floats", 1, length
         if ngrams := model.ngrams.get(layer):
@@ -183,11 +221,8 @@ class Packing:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        table, offset = {}, 0
-        for name, kind, rows, cols in self._shapes():
-            table[name] = Tensor(kind, rows, cols, offset)
-            offset += table[name].paged_bytes
-        return table
+        shapes = self._shapes()
+        return end_to_end({name: Tensor(kind, rows, cols, 0) for name, kind, rows, cols in shapes})
 
     def resident(self, selector: str) -> dict[str, Tensor]:
         """The tensors that an engine keeps in memory. Tables of embeddings are read row by row."""

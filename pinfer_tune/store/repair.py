@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pinfer_tune.store.store import Store
+from pinfer_tune.store.store import Store, is_in_place
 from pinfer_tune.system import pauses, worker
 from pinfer_tune.system.errors import DamagedStoreError, InputError, RunError
 
@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 
 def _restore(damage: DamagedStoreError, model: str | None) -> None:
-    from pinfer_tune.store import restore
+    from pinfer_tune.store import in_place, restore
 
-    restore.repair(damage, model)
+    (in_place.repair_in_place if is_in_place(damage.folder) else restore.repair)(damage, model)
 
 
 def _upgrade(folder: Path, model: str | None) -> None:

@@ -1,12 +1,13 @@
-"""A model packed on disk for reading by cluster."""
+"""A model made ready for reading by cluster: packed on disk, or mapped where it lies."""
 
 import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -15,27 +16,32 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from pinfer_tune.model.attention import Attention
-from pinfer_tune.model.blocks import Matrix
+from pinfer_tune.model.blocks import Matrix, matrix_bytes
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.ffn import Ffn
+from pinfer_tune.model.file_matrix import FileMatrix
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.model.weight_types import Bytes, Floats, Quant
 from pinfer_tune.store.checksums import CheckedReader, Repair, table_bytes
-from pinfer_tune.store.direct import DirectReader
-from pinfer_tune.store.layout import PLAIN_TYPES, Order, Packing, StoreQuant, Tensor
+from pinfer_tune.store.cluster_source import ClusterSource, InPlaceSource, PackedSource
+from pinfer_tune.store.in_place_tensors import RowReader
+from pinfer_tune.store.layout import PLAIN_TYPES, Order, Packing, StoreQuant, Tensor, end_to_end
+from pinfer_tune.store.model_files import ModelFile
 from pinfer_tune.store.neuron_order import NeuronOrder
 from pinfer_tune.system import native
-from pinfer_tune.system.errors import DamagedStoreError, InputError
+from pinfer_tune.system.errors import DamagedStoreError, InputError, ModelFileError
+from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.files import check_version, read_json, validate
 from pinfer_tune.system.memo import cache_folder, digest
 from pinfer_tune.system.units import round_up
 
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 MANIFEST, RECORDS, TENSORS, TOKENIZER = "store.json", "records.bin", "tensors.bin", "tokenizer.json"
 CHECKSUMS = "checksums.bin"
 _MOST_LAYERS = 4096
+_IN_PLACE_ENDING = "-own-tile-in_place"
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,14 @@ class Integrity:
     tokenizer_sha256: str | None
     # False where a version 1 store got its checksums from its own bytes, without its model.
     from_model: bool
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """Where the model's own files have what the store does not hold."""
+
+    files: tuple[FileState, ...]
+    matrices: dict[str, FileMatrix]  # by a reader's names; L.gate, L.up and L.down are the experts
 
 
 def _upgrade_architecture(model: Any) -> Any:
@@ -94,6 +108,7 @@ class Manifest:
     own_quants: dict[str, Quant] = field(default_factory=dict)
     conversion: Conversion | None = None
     integrity: Integrity | None = None  # None in version 1, which has no checksums
+    in_place: InPlace | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -126,14 +141,22 @@ class Manifest:
 
     @cached_property
     def packing(self) -> Packing:
-        return Packing(self.architecture, self.quant, self.record, self.order, self.own_quants)
+        own = self.own_quants, self.in_place is not None
+        return Packing(self.architecture, self.quant, self.record, self.order, *own)
+
+    @cached_property
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """Those in the store's own file."""
+        mapped = self.in_place.matrices.keys() if self.in_place else set()
+        kept = (name for name in self.tensors if not self.packing.sources(name).keys() <= mapped)
+        return end_to_end({name: self.tensors[name] for name in kept})
 
     @property
     def file_bytes(self) -> dict[str, int]:
-        return {
-            RECORDS: round_up(self.packing.record_bytes, native.PAGE),
-            TENSORS: sum(tensor.paged_bytes for tensor in self.tensors.values()),
-        }
+        tensors = {TENSORS: sum(tensor.paged_bytes for tensor in self.stored_tensors.values())}
+        if self.in_place:
+            return tensors
+        return {RECORDS: round_up(self.packing.record_bytes, native.PAGE), **tensors}
 
     @property
     def checksum_bytes(self) -> int:
@@ -150,6 +173,15 @@ def sha256(path: Path | None) -> str | None:
 
 def store_name(weights: str, quant: StoreQuant, record: Record, order: Order = "original") -> str:
     return f"{weights}-{quant}-{record}" + ("" if order == "original" else f"-{order}")
+
+
+def in_place_name(model: str, fingerprint: str) -> str:
+    """Two files never share one, since a fingerprint does not cover every byte."""
+    return f"{digest(model, fingerprint)}{_IN_PLACE_ENDING}"
+
+
+def is_in_place(folder: Path) -> bool:
+    return folder.name.endswith(_IN_PLACE_ENDING)
 
 
 def name_parts(folder: Path) -> dict[str, str]:
@@ -182,13 +214,16 @@ def small_files_folder(folder: Path) -> Path:
 class Loaded:
     """Tensors in memory. A matrix inside a fused tensor is found under its own name too."""
 
-    def __init__(self, file: DirectReader, tensors: dict[str, Tensor], packing: Packing) -> None:
+    def __init__(
+        self, fill: Callable[[str, Bytes], None], tensors: dict[str, Tensor], packing: Packing
+    ) -> None:
+        """`fill` reads a tensor into whole pages of zeros."""
         free = native.allocate(np.uint8, sum(tensor.paged_bytes for tensor in tensors.values()))
         self._tensors, self._fused_parts = tensors, packing.fused_parts
         self._data: dict[str, Bytes] = {}
         for name, tensor in tensors.items():
-            self._data[name] = file.read(tensor.offset, tensor.size_bytes, free)
-            free = free[tensor.paged_bytes :]
+            fill(name, free)
+            self._data[name], free = free[: tensor.size_bytes], free[tensor.paged_bytes :]
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -248,6 +283,13 @@ class Store:
             return f"{TOKENIZER} does not match its checksum"
         return None
 
+    def is_current(self) -> bool:
+        """Whether any files that it reads in place are just as they were when it was made."""
+        with suppress(ModelFileError):
+            states = self.manifest.in_place.files if self.manifest.in_place else ()
+            return all(FileState.of(state.path) == state for state in states)
+        return False
+
     @property
     def checksums(self) -> Path:
         return (self.overlay or self.folder) / CHECKSUMS
@@ -274,12 +316,38 @@ class Store:
         return Tokenizer(self.tokenizer, self.manifest.text, self.architecture.transformer.vocab)
 
     def file(self, name: str) -> CheckedReader:
-        before = self.manifest.file_bytes[RECORDS] if name == TENSORS else 0
+        before = self.manifest.file_bytes.get(RECORDS, 0) if name == TENSORS else 0
         table = self.checksums if self.manifest.integrity else None
         return CheckedReader(self.folder / name, table, table_bytes(before), self.repair)
 
+    def clusters(self) -> ClusterSource:
+        if not (in_place := self.manifest.in_place):
+            return PackedSource(self.packing.layouts, self.file(RECORDS))
+        return InPlaceSource(self.packing, [*map(ModelFile, in_place.files)], in_place.matrices)
+
+    def in_model_file(self, name: str) -> tuple[ModelFile, FileMatrix] | None:
+        """Where one of the reader's matrices is, if it is read in place."""
+        in_place = self.manifest.in_place
+        if not (in_place and (matrix := in_place.matrices.get(name))):
+            return None
+        return ModelFile(in_place.files[matrix.file]), matrix
+
+    def _fill(self, file: CheckedReader, name: str, pages: Bytes) -> None:
+        if stored := self.manifest.stored_tensors.get(name):
+            file.read(stored.offset, stored.size_bytes, pages)
+            return
+        quant, cols = (
+            cast(Quant, self.manifest.tensors[name].kind),
+            self.manifest.tensors[name].cols,
+        )
+        for source, rows in self.packing.sources(name).items():
+            found, size = self.in_model_file(source), matrix_bytes(quant, rows, cols)
+            assert found
+            RowReader(*found, quant).fill(rows, cols, pages[:size])
+            pages = pages[size:]
+
     def load(self, tensors: dict[str, Tensor]) -> Loaded:
-        return Loaded(self.file(TENSORS), tensors, self.packing)
+        return Loaded(partial(self._fill, self.file(TENSORS)), tensors, self.packing)
 
     def read(self, name: str) -> NDArray[Any]:
         """One plain tensor."""

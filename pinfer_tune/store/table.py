@@ -12,6 +12,7 @@ from pinfer_tune.model.blocks import PANEL, panel_bytes
 from pinfer_tune.model.weight_types import Floats, Quant, dequantise
 from pinfer_tune.store.checksums import CheckedReader
 from pinfer_tune.store.layout import Tensor
+from pinfer_tune.store.model_files import ModelFile
 from pinfer_tune.system import native
 from pinfer_tune.system.native import lib, pointer
 
@@ -25,7 +26,7 @@ def row_bytes(tensor: Tensor) -> int:
 class Table:
     """Reads run on PT_TABLE_READERS threads of their own, between `request` and `collect`."""
 
-    def __init__(self, file: CheckedReader, tensor: Tensor, max_rows: int) -> None:
+    def __init__(self, file: CheckedReader | ModelFile, tensor: Tensor, max_rows: int) -> None:
         self._file, self._tensor, self._row_bytes = file, tensor, row_bytes(tensor)
         self._rows = native.allocate(np.uint8, max_rows, self._row_bytes)
         self._offsets = np.zeros(0, np.int64)

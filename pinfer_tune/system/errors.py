@@ -41,6 +41,17 @@ class DamagedStoreError(InputError, RunError):
         return f"{damaged}, and cannot be repaired: {self.obstacle}" if self.obstacle else damaged
 
 
+class ModelFileError(DamagedStoreError):
+    """The user's own file, which is read in place, has changed or is faulty. Nothing repairs it."""
+
+    def __init__(self, folder: Path, cause: str, obstacle: str | None = None) -> None:
+        """In place of a store's folder, it takes that file."""
+        super().__init__(folder, cause, obstacle or "start again once it is whole and in its place")
+
+    def __str__(self) -> str:
+        return f"the model's file {self.folder} {self.cause}; {self.obstacle}"
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among the known ones, with the nearest as a hint."""
     names = list(known)

@@ -10,7 +10,7 @@ import numpy as np
 from pinfer_tune.plugins.gguf.config_file import read_config_file
 from pinfer_tune.plugins.gguf.header import Gguf, read_parts
 from pinfer_tune.plugins.gguf.keys import Keys, read_family, read_keys, read_settings
-from pinfer_tune.plugins.gguf.paths import config_path, own_config_path
+from pinfer_tune.plugins.gguf.paths import config_path, own_config_path, part_paths
 from pinfer_tune.plugins.gguf.text import read_text_parts
 from pinfer_tune.plugins.gguf.weights import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS, GgufWeights
 
@@ -22,6 +22,7 @@ from pinfer_tune.model.rope import Rope
 from pinfer_tune.model.spec import Activation, LayerSpec, ModelSpec, Transformer, identifying
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.files import validate
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -213,13 +214,15 @@ def describe_headers(file: Gguf, called: object) -> Description:
         model = _model(file, vocab)
     except InputError as error:
         raise InputError(f"{called}: {error}") from error
-    quants = GgufWeights(file, model).own_quants()
-    return Description(str(file.paths[0]), model, tokenizer, text, quants)
+    weights = GgufWeights(file, model)
+    own = weights.own_quants(), weights.can_stay_in_place()
+    return Description(str(file.paths[0]), model, tokenizer, text, *own)
 
 
 def open_weights(path: Path, model: ModelSpec) -> GgufWeights:
     """If the model is just what the keys say, read literally, the files alone identify it."""
     assert model.transformer
+    states = [FileState.of(part) for part in (path, *part_paths(path)) if part.is_file()]
     file = read_parts(path)
     keys = read_keys(file.values)
     llama = _as_llama(file, keys, _rope(file, keys), model.transformer.vocab)
@@ -227,4 +230,5 @@ def open_weights(path: Path, model: ModelSpec) -> GgufWeights:
     scale = model.attentions[0].attention_scale if model.attentions else 0
     if all(math.isclose(scale, one.attention_scale, rel_tol=1e-6) for one in literal.attentions):
         literal = literal.with_mixers(attention_scale=scale)  # a header rounds it
-    return GgufWeights(file, model, is_literal=identifying(literal) == identifying(model))
+    is_literal = identifying(literal) == identifying(model)
+    return GgufWeights(file, model, is_literal=is_literal, states=states)

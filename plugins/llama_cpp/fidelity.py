@@ -17,7 +17,7 @@ from pinfer_tune.model.rope import YARN_DETAILS, Rope
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.store import catalog
-from pinfer_tune.store.store import Manifest, store_name
+from pinfer_tune.store.store import Manifest
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json
 
@@ -84,11 +84,9 @@ def check_gguf(file: Gguf, context: int) -> None:
 
 
 def _stored_architecture(tuned: Tuned, store_dir: Path | None) -> ModelSpec | None:
-    key = tuned.store
-    folder = store_name(key.weights, key.quant, key.record, key.order)
-    for root in [store_dir] if store_dir else [Path(key.folder), catalog.root_of(None)]:
+    for root in [store_dir] if store_dir else [Path(tuned.store.folder), catalog.root_of(None)]:
         with suppress(InputError):
-            return Manifest.read(root / folder).architecture
+            return Manifest.read(root / tuned.store_name).architecture
     return None
 
 

@@ -61,7 +61,9 @@ def test_a_value_is_read_and_shown_by_its_unit(name, text, shown):
 
 def test_a_knob_is_shown_only_where_it_matters():
     pinned = knob_rows(make_params())
-    streamed = knob_rows(make_params(hot_neuron_threshold=0.5, accelerator="card"))
+    streamed = knob_rows(
+        make_params(hot_neuron_threshold=0.5, accelerator="card", cache_policy="lru")
+    )
     assert (pinned["io_depth"], streamed["io_depth"]) == ("-", "8")
     assert streamed["cache_window_size"] == "-"  # LRU has no window
     assert ("split" in pinned, streamed["split"]) == (False, "0.5")

@@ -76,7 +76,7 @@ def test_a_store_follows_the_weights_and_not_their_path(tmp_path):
         (lambda m: m["architecture"]["layers"][2]["ffn"].update(top_k=9), "experts"),
         (lambda m: m["architecture"]["layers"][0]["mixer"].update(window=-1), "window"),
         (lambda m: m["architecture"]["layers"][0].update(mixer=None), "mixer"),
-        (lambda m: m.update(schema_version=4), "upgrade pinfer-tune"),
+        (lambda m: m.update(schema_version=99), "upgrade pinfer-tune"),
     ],
 )
 def test_a_manifest_that_would_mislead_the_kernels_is_refused(tmp_path, llama, edit, cause):

@@ -17,7 +17,7 @@ from pinfer_tune.engine.sequence import Phase
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import ClusterCompute, Clusters, Task
 from pinfer_tune.model.weight_types import Bytes
-from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.store.cluster_source import ClusterSource
 from pinfer_tune.system import native
 
 BYTES_PER_CLUSTER = 32  # of the bookkeeping, for the memory plan
@@ -70,14 +70,14 @@ class Scheduler:
             for phase, split in (("decode", params.split), ("prefill", params.prefill_split))
         }
 
-    def pin(self, file: DirectReader, held: Ints, shared: Ints) -> None:
+    def pin(self, source: ClusterSource, held: Ints, shared: Ints) -> None:
         """`shared` are those of the held clusters that the CPU has too."""
 
         def pin(compute: ClusterCompute, records: Bytes) -> int:
             return self._lane.call(partial(compute.pin, records))
 
         pins = [partial(pin, compute) for compute in self._computes]
-        offsets, handles = pin_clusters(file, self._clustering, held, pins)
+        offsets, handles = pin_clusters(source, self._clustering, held, pins)
         places = np.full(self._clustering.count, _CPU_ONLY, np.int8)
         places[held], places[shared] = _DEVICE_ONLY, _EITHER
         self._offsets = self._clustering.by_layer(offsets)

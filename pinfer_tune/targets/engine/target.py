@@ -91,6 +91,7 @@ def _store_key(prepared: Prepared) -> StoreKey:
         folder=str(prepared.store.folder.parent),
         order=manifest.order,
         conversion=manifest.conversion,
+        layout="in_place" if manifest.in_place else "packed",
     )
 
 

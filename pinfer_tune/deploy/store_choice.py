@@ -1,0 +1,50 @@
+"""Chooses the kind of store: its precision and records, and whether it reads in place."""
+
+from dataclasses import replace
+
+from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, RequestedKnobs, Setup
+from pinfer_tune.engine.support import lossy_selector
+from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.system.errors import InputError
+
+
+def _packed(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
+    model = description.architecture
+    # Neuron records would quantise a quantised file again, which only the user may ask for.
+    keeps_blocks = not setup.quant and set(description.own_quants.values()) - {"f16"}
+    named = lossy_selector(knobs.fixed.get("selector", "dense"))
+    skips = named or (model.rectified and not keeps_blocks and knobs.layout != "in_place")
+    record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
+    # Only a ReLU's neurons differ much in how often they fire. The built-in ones are in order.
+    skewed = record == "neuron" and model.rectified and description.name not in BUILTIN_WORKLOADS
+    order = knobs.order or ("frequency" if skewed else "original")
+    if setup.quant or not description.own_quants:
+        return Packing(model, setup.quant or "q8_0", record, order)
+    return Packing(model, "own", record, order, description.own_quants)
+
+
+def _why_not_in_place(description: Description, packing: Packing) -> str | None:
+    if not description.can_stay_in_place:
+        return "a GGUF whose experts need no converting"
+    if packing.quant != "own":
+        return "the file's own precision, without --quant"
+    if packing.own_quants != description.own_quants:
+        return "a backend that has the file's own weight types"
+    return "tile records" if packing.record != "tile" else None
+
+
+def _splits_experts(packing: Packing, knobs: RequestedKnobs) -> bool:
+    """In place, each cluster reads all of its expert's down."""
+    smallest, _ = knobs.bounds.get("cluster_size", (knobs.fixed.get("cluster_size"), None))
+    return smallest is not None and smallest < packing.layout.expert_neurons
+
+
+def choose_packing(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
+    """A GGUF stays in place, unless an option asks for what only packing gives."""
+    packing = _packed(description, setup, knobs)
+    lacks = _why_not_in_place(description, packing)
+    if knobs.layout == "in_place" and lacks:
+        raise InputError(f"layout=in_place needs {lacks}")
+    is_usual = not (knobs.layout or lacks or _splits_experts(packing, knobs))
+    return replace(packing, in_place=is_usual or knobs.layout == "in_place")
