@@ -34,7 +34,7 @@ from pinfer_tune.hooks.selector import stage_shapes
 from pinfer_tune.measure.backends import TRUSTED, fastest_backend, verify_backend
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import process_footprint
-from pinfer_tune.model.checkpoint import Description, InPlaceWeights, Weights
+from pinfer_tune.model.checkpoint import Description, Weights, lies_in_place
 from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
@@ -271,7 +271,7 @@ class TunedWeights:
 
 def _check_same_weights(tuned: TunedWeights, description: Description, weights: Weights) -> None:
     """An identity covers the architecture too, which an earlier release may have misread."""
-    if tuned.in_place and isinstance(weights, InPlaceWeights):
+    if tuned.in_place and lies_in_place(weights):
         identity = weights.fingerprint()
     else:
         identity = weights.identity
@@ -315,7 +315,7 @@ def _pack(
         return Prepared(description.name, store, memory.backend.name, *sizes)
 
     if packing.in_place:
-        assert isinstance(weights, InPlaceWeights)
+        assert lies_in_place(weights)
         return prepared(self_repairing(ensure_in_place(root, description, weights, packing)))
     if existing := updated_store(root, description, weights, packing, reporter):
         return prepared(existing)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Protocol, runtime_checkable
+from typing import Annotated, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +63,6 @@ class QuantisedWeights(Protocol):
         """None unless the tensor is stored as `quant`. The columns are whole blocks."""
 
 
-@runtime_checkable
 class InPlaceWeights(Weights, Protocol):
     """Weights that the engine can read where they lie. This is no part of the plugin interface."""
 
@@ -75,6 +74,18 @@ class InPlaceWeights(Weights, Protocol):
 
     def locate(self, name: str, quant: Quant) -> FileMatrix | None:
         """None unless the files hold this matrix as rows of such blocks."""
+
+
+def lies_in_place(weights: Weights) -> TypeGuard[InPlaceWeights]:
+    """`isinstance` would ask for `identity`, which reads the whole model."""
+    return hasattr(weights, "locate") and hasattr(weights, "fingerprint")
+
+
+def is_known_as(weights: Weights, identity: str) -> bool:
+    """Whether a config or a profile that names `identity` is of these weights, in either layout."""
+    return (
+        lies_in_place(weights) and weights.fingerprint() == identity
+    ) or weights.identity == identity
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import cast
 
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.blocks import PANEL, panel_bytes
-from pinfer_tune.model.checkpoint import Description, InPlaceWeights
+from pinfer_tune.model.checkpoint import Description, InPlaceWeights, lies_in_place
 from pinfer_tune.model.file_matrix import FileMatrix
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.weight_types import Quant
@@ -125,7 +125,7 @@ def repair_in_place(damage: DamagedStoreError, model: str | None) -> None:
     reader = registry.reader(model)
     description = reader.describe(model)
     weights = reader.weights(description)
-    if not isinstance(weights, InPlaceWeights) or (
+    if not lies_in_place(weights) or (
         folder.name != in_place_name(description.name, weights.fingerprint())
     ):
         raise InputError(f"its model, {model}, now has other weights or settings")
