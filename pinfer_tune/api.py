@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pinfer_tune.deploy.load import Deployment, deployment, device_warning
 from pinfer_tune.deploy.options import SearchOptions, Setup
-from pinfer_tune.deploy.prepare import BUILTIN, search_time_s
+from pinfer_tune.deploy.prepare import BUILTIN, search_time_s, time_is_fixed
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
@@ -153,7 +153,8 @@ def tune(
     The same call resumes a search that was cut off. `storage` is the URL of a shared database.
     """
     name, goal = BUILTIN if model is None else os.fspath(model), Objective(objective, min_speed)
-    options = SearchOptions(Path(out), search_time_s(name, time_s), goal, trials, seed, storage)
+    time_s, is_fixed = search_time_s(name, time_s), time_is_fixed(name, time_s)
+    options = SearchOptions(Path(out), time_s, goal, trials, seed, storage, time_is_fixed=is_fixed)
     job = partial(_search, name, setup or Setup(), options, Reporter(progress))
     # In a worker, since the search's libraries take tens of MiB that Python never gives back.
     outcome = call_worker(job, clean_up_s=_SAVING_S)

@@ -81,7 +81,7 @@ class Simulated(Target):
     def trial(self, params, timeout_s, least_tokens_per_s):
         return self.run("trial", params, timeout_s)
 
-    def confirm(self, params, timeout_s):
+    def confirm(self, params, timeout_s, pair):
         return self.run("confirm", params, timeout_s)
 
     def verify(self, params, timeout_s):

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -20,11 +21,12 @@ from pinfer_tune.cli.options import (
     storage_option,
 )
 from pinfer_tune.deploy.options import SearchOptions, Setup
-from pinfer_tune.deploy.prepare import BUILTIN, search_time_s
+from pinfer_tune.deploy.prepare import BUILTIN, search_time_s, time_is_fixed
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.report.wording import (
     comparison_rows,
     deploy_command,
+    evidence,
     memory_parts,
     source_sentence,
     verdict,
@@ -59,7 +61,9 @@ def _search(
     if isinstance(tuned, Tuned):
         output.print_selector(tuned.params, tuned.selector_layers)
     click.echo()
-    for line in filter(None, (verdict(tuned), source_sentence(tuned), *tuned.notes)):
+    for line in filter(
+        None, (verdict(tuned), evidence(tuned), source_sentence(tuned), *tuned.notes)
+    ):
         output.print_line(line)
     if isinstance(tuned, Tuned):
         output.print_conversion(tuned.store.conversion)
@@ -74,6 +78,8 @@ def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) ->
 
     Database.of(options.storage, options.out)
     found = dry_run(model, setup, options.objective, _REPORTER)
+    if not options.time_is_fixed:
+        options = replace(options, time_s=found.needed_time_s)
     if as_json:
         described = {"schema_version": SCHEMA_VERSION, "modelled": True, "search_s": options.time_s}
         output.print_json(described | to_jsonable_python(found))
@@ -141,7 +147,7 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
     "--time",
     "time_s",
     type=DURATION,
-    help="For search and confirmation.  [default: 5m; 1m without a MODEL]",
+    help="For search and confirmation.  [default: what the model's speed needs]",
 )
 @click.option(
     "--trials", type=int, metavar="N", help="End the search when the study has this many."
@@ -182,9 +188,16 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **giv
     """
     runtime, folder = given["runtime"], given["runtime_path"]
     time_s = search_time_s(model, given["time_s"])
+    is_fixed = time_is_fixed(model, given["time_s"])
     objective = Objective(given["objective"], given["min_speed"])
     options = SearchOptions(
-        out, time_s, objective, given["trials"], given["seed"], given["storage"]
+        out,
+        time_s,
+        objective,
+        given["trials"],
+        given["seed"],
+        given["storage"],
+        time_is_fixed=is_fixed,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
     if runtime:

@@ -156,6 +156,7 @@ class SearchOptions:
     seed: int = 0
     storage: str | None = field(default=None, repr=False)  # a URL, which may hold a password
     started: float = field(default_factory=time.monotonic)  # when the user asked
+    time_is_fixed: bool = True  # if not, the model's speed decides it
 
     def __post_init__(self) -> None:
         if not 0 < self.time_s < math.inf:

@@ -62,6 +62,10 @@ def search_time_s(model: str, asked_s: float | None) -> float:
     return BUILTIN_WORKLOADS.get(model, _SEARCH_S) if asked_s is None else asked_s
 
 
+def time_is_fixed(model: str, asked_s: float | None) -> bool:
+    return asked_s is not None or model in BUILTIN_WORKLOADS
+
+
 def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
     """What a reader must know about a speed, such as that it is synthetic or emulated."""
     offload = offloads.get(params.accelerator)

@@ -125,7 +125,8 @@ class DecodeLimit:
     per_token_s: float = 0
 
 
-def _sample(output: Floats) -> Floats:
+def sample_of(output: Floats) -> Floats:
+    """A few of its values, to tell a wrong answer by."""
     if not np.isfinite(output.flat[output.argmax()]):  # what greedy sampling does, too
         raise WrongAnswerError("the model's output is not finite")
     return output.ravel()[:: output.size // _ANSWER_VALUES | 1].copy()
@@ -140,7 +141,7 @@ def decode(
         if engine.sequence.position == engine.context:
             engine.sequence.reset()
         engine.decode(token)
-        answer.append(_sample(engine.output()))
+        answer.append(sample_of(engine.output()))
         del answer[_ANSWER_TOKENS:]
         times.append(time.perf_counter())
         if times[-1] - times[0] > limit.seconds + done * limit.per_token_s:
@@ -154,7 +155,7 @@ def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tup
     started = time.perf_counter()
     engine.prefill(prompt)
     read = time.perf_counter()
-    answer.append(_sample(engine.output()))
+    answer.append(sample_of(engine.output()))
     return len(prompt) / (read - started), time.perf_counter() - started
 
 

@@ -13,7 +13,7 @@ _CHARACTER = 6.4  # about as wide as one is
 @dataclass(frozen=True)
 class Series:
     name: str
-    kind: Literal["runs", "line", "modelled", "tuned", "default"]
+    kind: Literal["runs", "line", "tuned", "default"]
     points: Sequence[tuple[float, float]]
 
 
@@ -55,7 +55,7 @@ class _Axis:
 
 
 def _draw(svg: Element, kind: str, places: Sequence[tuple[float, float]]) -> None:
-    if kind in ("line", "modelled"):
+    if kind == "line":
         _add(svg, "polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in places), class_=kind)
         return
     for x, y in places:
@@ -89,7 +89,7 @@ def plot(
     for one in series:
         _draw(svg, one.kind, [(x(a), y(b)) for a, b in one.points])
         if not small:
-            shifts = (-7, 7) if one.kind in ("line", "modelled") else (0,)
+            shifts = (-7, 7) if one.kind == "line" else (0,)
             _draw(svg, one.kind, [(left + shift, height - 8) for shift in shifts])
             _add(svg, "text", one.name, x=left + 11, y=height - 4)
             left += 30 + _CHARACTER * len(one.name)

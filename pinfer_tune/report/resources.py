@@ -62,10 +62,7 @@ def speed_by_memory(found: Findings) -> Section:
     def point(measured: Speed) -> tuple[float, float]:
         return measured.peak_rss_bytes / MIB, metric.of_run(measured)
 
-    curve = found.screening.curve if found.screening else []
-    modelled = [(size / MIB, metric.of_rate(rate)) for size, rate in curve]
     series = [
-        Series("modelled", "modelled", modelled),
         Series("trials", "runs", [point(measured) for _, measured in found.runs]),
         Series("default", "default", [point(found.tuned.default)]),
         Series("tuned", "tuned", [point(found.tuned.measured)]),
@@ -77,11 +74,6 @@ def speed_by_memory(found: Findings) -> Section:
         for x, y in one.points
     ]
     text = "The points are measured."
-    if curve:
-        text += (
-            " The line is modelled: the cost model's best knobs in other budgets, scaled to the "
-            "default's measured speed."
-        )
     table = Table(["MiB", metric.name, "source"], sorted(rows, key=lambda row: int(row[0])))
     return Section("Speed against memory", text, table, [plot(series, "memory, MiB", metric.name)])
 
@@ -100,7 +92,7 @@ def speed_by_quality(found: Findings, tuned: Tuned) -> Section:
     ]
     sentences = [source_sentence(tuned), "Each trial's outputs are compared with the default's."]
     text = " ".join(filter(None, sentences))
-    if kinds.keys() == {"lossless"}:
+    if kinds.keys() <= {"lossless"} and not any(t.params.lossy for t, _ in found.runs):
         text += " No config that was tried skips anything."
     for name, loss, most in (
         ("KL divergence", tuned.measured.kl, tuned.budget.max_kl),

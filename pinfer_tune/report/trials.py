@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pinfer_tune.engine.knobs import KNOBS, Params
-from pinfer_tune.measure.paired import rank_correlation
 from pinfer_tune.report.charts import Series, plot
 from pinfer_tune.report.sections import Metric, Section, Table
 from pinfer_tune.report.wording import knob_rows
@@ -15,7 +14,6 @@ from pinfer_tune.search.outcomes import Trial
 from pinfer_tune.system.units import KIB, MIB
 
 _MOST_LEVELS, _BINS = 6, 3
-_LEAST_FOR_CORRELATION = 8
 _MOST_ROWS = 300
 
 
@@ -93,15 +91,7 @@ def _summary(found: Findings, metric: Metric) -> Iterator[str]:
             f"{min(figures):.1f} at the lowest to {max(figures):.1f} at the highest."
         )
     if found.screening:
-        yield f"The cost model screened {found.screening.configs} configs to seed the search."
-    pairs = [
-        (found.predicted[t.params], metric.objective.rate(m))
-        for t, m in found.runs
-        if t.params in found.predicted
-    ]
-    if len(pairs) >= _LEAST_FOR_CORRELATION:
-        correlation = rank_correlation(*zip(*pairs, strict=True))
-        yield f"Over these trials, its rank correlation with the single runs is {correlation:.2f}."
+        yield found.screening.sentence
     if len(found.trials) > _MOST_ROWS:
         yield f"These are the best {_MOST_ROWS}; trials.csv has all."
 

@@ -123,6 +123,14 @@ def verdict(tuned: AnyTuned) -> str:
     return "The default is kept: no other config was left to race it."
 
 
+def evidence(tuned: AnyTuned) -> str | None:
+    search = tuned.search
+    if not search.timed_tokens or search.interrupted:
+        return None
+    configs = f"{search.configs} config{'s' * (search.configs != 1)}"
+    return f"The search measured {configs}, and the speed rests on {search.timed_tokens} tokens."
+
+
 def source_sentence(tuned: AnyTuned) -> str | None:
     """None where the weights are unchanged, or their loss is not known."""
     if isinstance(tuned, RuntimeTuned):

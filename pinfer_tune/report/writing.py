@@ -13,7 +13,13 @@ import jinja2
 
 from pinfer_tune.report import resources, trials
 from pinfer_tune.report.sections import Section, Table
-from pinfer_tune.report.wording import comparison_rows, deploy_command, source_sentence, verdict
+from pinfer_tune.report.wording import (
+    comparison_rows,
+    deploy_command,
+    evidence,
+    source_sentence,
+    verdict,
+)
 from pinfer_tune.results.tuned import AnyTuned, Tuned
 from pinfer_tune.search.driver import Findings
 from pinfer_tune.system.progress import printable
@@ -70,7 +76,7 @@ def _page(found: Findings, out: Path) -> _Page:
         terms = f"{tuned.model} with {tuned.backend}, on {device.cpu} ({device.cores} cores)."
         sections = [_config(tuned, f"runs of {tuned.backend}"), resources.speed_by_memory(found)]
     sections += [trials.knob_effects(found), trials.trial_list(found)]
-    notes = [*filter(None, [source_sentence(tuned)]), *tuned.notes]
+    notes = [*filter(None, [evidence(tuned), source_sentence(tuned)]), *tuned.notes]
     command = deploy_command(tuned, out)
     return _Page(tuned.model, verdict(tuned), command, terms, notes, sections)
 

@@ -74,6 +74,10 @@ class Search(_Section):
     over_min_speed: Ratio | None = Field(default=None, description="The config's speed over that")
     confirmed: bool = Field(default=True, description="False if it ended without its proof")
     interrupted: bool = Field(default=False, description="If so, the config is the best single run")
+    configs: int | None = Field(default=None, description="Those that trials measured")
+    timed_tokens: int | None = Field(
+        default=None, description="In all of the runs that the stated speed is the mean of"
+    )
     study: str | None = Field(default=None, description="The name of its Optuna study")
 
 

@@ -1,8 +1,6 @@
 """Runs the default config again and again, to follow the machine as it warms, heats or drifts."""
 
 import math
-import statistics
-from itertools import pairwise
 from typing import Generic
 
 from pinfer_tune.measure.speed import Speed
@@ -11,7 +9,6 @@ from pinfer_tune.search.runner import Runner
 
 _STEADY = 1.05  # a run that beats all before it by less shows that warming is over
 _MOST_WARM_UPS = 8
-_USUAL_NOISE = 0.08  # a prior guess, which counts as one observation
 _NEW_WEIGHT = 0.35  # one run is noisy too, so it moves the estimate only this part of the way
 _JUMP = math.log(1.3)  # two runs in a row that are this far off move it all the way
 
@@ -22,12 +19,6 @@ class Baseline(Generic[C]):
         self._runner, self.latest = runner, first
         self.rates: list[float] = []
         self.rate = runner.objective.rate(first)  # what the default would make now
-
-    @property
-    def noise(self) -> float:
-        """The standard deviation of one run's log, without slow drift."""
-        steps = [math.log(later / earlier) ** 2 / 2 for earlier, later in pairwise(self.rates)]
-        return math.sqrt(statistics.fmean([_USUAL_NOISE**2, *steps]))
 
     def _measure(self) -> float | None:
         result = self._runner.trial(self._runner.target.default)

@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager
 from pinfer_tune.system import pauses
 from pinfer_tune.system.turns import Turns
 
-_MOST_START_UP_SHARE, _MOST_START_UP_S = 0.1, 3
+_MOST_START_UP_SHARE = 0.15
 
 
 class Clock:
-    def __init__(self, time_s: float, turns: Turns) -> None:
-        self.time_s, self._turns = time_s, turns
+    def __init__(self, time_s: float, turns: Turns, *, is_fixed: bool = True) -> None:
+        """Unless the time `is_fixed`, the target may set it once it knows its own speed."""
+        self.time_s, self._turns, self.is_fixed = time_s, turns, is_fixed
+        self._start_up_s = 0.0
         self._origin = self._now()
 
     def _now(self) -> float:
@@ -19,7 +21,8 @@ class Clock:
 
     @property
     def elapsed_s(self) -> float:
-        return self._now() - self._origin
+        start_up_s = min(self._start_up_s, _MOST_START_UP_SHARE * self.time_s)
+        return self._now() - self._origin + start_up_s
 
     @property
     def left_s(self) -> float:
@@ -30,9 +33,8 @@ class Clock:
         self._origin -= seconds
 
     def charge_start_up(self, started: float) -> None:
-        """For the time since the user asked, up to a limit that leaves one-off work uncharged."""
-        spent_s = time.monotonic() - started - self._turns.waited_s
-        self.charge(min(spent_s, _MOST_START_UP_SHARE * self.time_s, _MOST_START_UP_S))
+        """For the time since the user asked, up to a share that leaves a download uncharged."""
+        self._start_up_s = time.monotonic() - started - self._turns.waited_s
 
     def turn(self) -> AbstractContextManager[None]:
         """Has the machine to itself, among the processes that take turns."""

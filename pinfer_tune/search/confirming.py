@@ -17,6 +17,7 @@ _RUNS_WITHOUT_RIVAL = 4
 # Stopping depends on the interval's width, and never on its place, so it adds few false claims.
 _NARROW, _NARROW_PAIRS = 1.04, 8
 _MOST_FAULTS, _MOST_RIVALS = 1, 3
+_COUNTERS = {"hit_rate", "read_bytes_per_token", "kernel_read_bytes_per_token"}
 
 
 @dataclass
@@ -44,8 +45,9 @@ def confirm_best(
     """Keeps the default unless a rival is proved faster. `untried`: no trial fitted in the time."""
     rival, pairs, notes = _first_sound_rival(runner, ranked, until_s, most_pairs)
     default, speedup = summary(pairs.default or [baseline.latest]), pairs.speedup(runner.objective)
+    runs = max(len(pairs.default), 1)
     if rival and speedup and speedup.low > 1:
-        return Verdict(rival, summary(pairs.rival), default, speedup, notes=tuple(notes))
+        return Verdict(rival, summary(pairs.rival), default, speedup, notes=tuple(notes), runs=runs)
 
     passed_over = not notes and any(map(runner.trusts, ranked))  # for lack of time, not for a fault
     too_short = not speedup and bool(rival or passed_over or untried)
@@ -53,7 +55,9 @@ def confirm_best(
         notes.append("The time was too short to confirm a rival; raise --time.")
     confirmed = bool(pairs.default) and not too_short
     kept = runner.target.default
-    return Verdict(kept, default, default, unproven=speedup, notes=(*notes,), confirmed=confirmed)
+    return Verdict(
+        kept, default, default, unproven=speedup, notes=(*notes,), confirmed=confirmed, runs=runs
+    )
 
 
 def _first_sound_rival(
@@ -85,8 +89,10 @@ def _first_sound_rival(
 def run_pairs(runner: Runner[C], rival: C | None, until_s: float, most_pairs: int) -> Pairs:
     clock, pairs, faults = runner.clock, Pairs(), 0
     sides = [runner.target.default, rival] if rival else [runner.target.default]
-    most = most_pairs if rival else _RUNS_WITHOUT_RIVAL
-    results = rounds([partial(runner.confirm, side) for side in sides], least=most, most=most)
+    wanted = runner.target.wanted_pairs
+    most = max(most_pairs if rival else _RUNS_WITHOUT_RIVAL, wanted)
+    each = [partial(next, map(partial(runner.confirm, side), range(most))) for side in sides]
+    results = rounds(each, least=most, most=most)
     started = clock.elapsed_s
     with runner.reporter.task("Confirming") as update, suppress(TimeIsUp):
         for done in range(most):
@@ -114,7 +120,10 @@ def run_pairs(runner: Runner[C], rival: C | None, until_s: float, most_pairs: in
 
 
 def summary(runs: Sequence[Speed]) -> Speed:
-    """Several runs as one: mean times and the highest peak. The counters are the same in all."""
+    """Several runs as one: mean times and the highest peak.
+
+    The counters are the first run's, whose work `bench` repeats.
+    """
     middle = sorted(runs, key=lambda run: run.tokens_per_s)[len(runs) // 2]
     means = {
         name: geometric_mean([getattr(run, name) for run in runs])
@@ -122,4 +131,5 @@ def summary(runs: Sequence[Speed]) -> Speed:
         if getattr(middle, name)
     }
     peak = max(run.peak_rss_bytes for run in runs)
-    return middle.model_copy(update={**means, "peak_rss_bytes": peak})
+    counters = runs[0].model_dump(include=_COUNTERS)
+    return middle.model_copy(update={**means, **counters, "peak_rss_bytes": peak})

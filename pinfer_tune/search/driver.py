@@ -1,8 +1,9 @@
 """A whole search, for any target. `run_search` gives the steps, and the rest follows in order."""
 
+import math
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,8 @@ from pinfer_tune.search.coordinates import Coordinates
 from pinfer_tune.search.exploring import Exploration
 from pinfer_tune.search.least_memory import find_least_memory
 from pinfer_tune.search.outcomes import C, TimeIsUp, Trial, Verdict, best_safe_trial, best_trial
-from pinfer_tune.search.runner import Runner
+from pinfer_tune.search.pooling import pooled
+from pinfer_tune.search.runner import Runner, ShortRunner
 from pinfer_tune.search.storage import Database, DatabaseError
 from pinfer_tune.search.study import Study
 from pinfer_tune.search.successive_halving import merits, race
@@ -44,7 +46,6 @@ class Findings:
     target: Target[Any]
     trials: Sequence[Trial[Any]]
     default_rates: Sequence[float]  # of the default's runs, through the search
-    predicted: Mapping[Any, float]  # the cost model's rates, by config
     screening: Screening | None
 
     @property
@@ -70,9 +71,9 @@ def run_search(
     database = Database.of(options.storage, options.out)
     with turns.take():
         database.check()
-        target = build_target()  # its one-off work does not count towards --time
+        target = build_target()
 
-    clock = Clock(options.time_s, turns)
+    clock = Clock(options.time_s, turns, is_fixed=options.time_is_fixed)
     clock.charge_start_up(options.started)
     with pauses.watching(), ExitStack() as stack:
         with clock.turn():
@@ -87,7 +88,7 @@ def run_search(
             output.resume()
             stages.warm_up()
             with output.tolerating_database_errors():
-                seeds = stages.choose_seeds(options.seed, options.trials)
+                seeds = stages.choose_seeds()
                 stages.run_trials(seeds, options.seed, options.trials, output.record_progress)
             verdict = stages.conclude()
         except KeyboardInterrupt:
@@ -104,17 +105,17 @@ class Stages(Generic[C]):
         self.runner, self.study = runner, study
         self.schedule, self.baseline = schedule.Schedule(runner), Baseline(runner, first_run)
         self.screening: Screening | None = None
-        self.predicted: dict[C, float] = {}
+        self._ranked: list[C] = []  # after short trials: all configs, from the best down
 
     def warm_up(self) -> None:
         with suppress(TimeIsUp):
-            self.baseline.warm_up(self.runner.clock.elapsed_s + self.schedule.warm_up_s)
+            if self.runner.target.fresh_share:  # short trials have controls of their own
+                self.baseline.warm_up(self.runner.clock.elapsed_s + self.schedule.warm_up_s)
 
-    def choose_seeds(self, seed: int, most_trials: int | None) -> Sequence[Coordinates]:
-        """The cost model's favourites, which the study keeps, or else the target's own starts."""
+    def choose_seeds(self) -> Sequence[Coordinates]:
+        """Those that counting favours, which the study keeps, or else the target's own starts."""
         target, clock, reporter = self.runner.target, self.runner.clock, self.runner.reporter
-        seconds = self.schedule.screening_s(most_trials)
-        screen = partial(target.screen, self.baseline.rate, seconds, seed)
+        screen = partial(target.screen, self.schedule.screening_s)
         with clock.turn():
             if kept := self.study.recall("screening"):
                 self.screening = validate(Screening, kept)
@@ -122,13 +123,10 @@ class Stages(Generic[C]):
                 try:
                     self.screening = pauses.unpaused(partial(screen, clock.left_s / 3))
                 except (InputError, RunError) as error:
-                    reporter.note(f"The search has no cost model: {error}.")
+                    reporter.note(f"The search goes without its trace: {error}.")
                 if found := self.screening:
                     self.study.keep("screening", asdict(found))
-                    reporter.note(
-                        f"The cost model screened {found.configs} configs "
-                        f"in {found.elapsed_s:.1f} s."
-                    )
+                    reporter.note(found.sentence)
         return self.screening.seeds if self.screening else target.starts()
 
     def run_trials(
@@ -138,15 +136,47 @@ class Stages(Generic[C]):
         most_trials: int | None,
         after_trial: Callable[[], None],
     ) -> None:
-        with suppress(TimeIsUp):
-            exploration = Exploration(self.runner, self.study, self.baseline, seeds, seed)
-            exploration.run(self.schedule.trials_end_s, most_trials, after_trial)
+        """Fresh runs for the knobs that need a new process, and then short trials for the rest."""
+        share = self.runner.target.fresh_share
+        settled = self.screening.settled if self.screening else {}
+        if share:
+            fresh = Exploration(self.runner, self.study, self.baseline, seeds, settled, seed)
+            most = most_trials and math.ceil(share * most_trials)
+            with suppress(TimeIsUp):
+                fresh.run(self.schedule.trials_end_s, most, after_trial)
+        if share < 1:
+            earlier = self._race(self.schedule.race_ends_s()) if share else []
+            self._run_short_trials(earlier, seed, most_trials, after_trial)
+
+    def _race(self, until_s: float) -> list[C]:
+        runs = schedule.most_race_runs(self._finished())
+        return race(self.runner, merits(self._trusted_trials()), until_s, runs)
+
+    def _run_short_trials(
+        self, earlier: list[C], seed: int, most_trials: int | None, after_trial: Callable[[], None]
+    ) -> None:
+        """Around the winner so far. They keep the turn, since their process keeps its memory."""
+        target, clock = self.runner.target, self.runner.clock
+        values = {trial.params: trial.value or 0 for trial in self._trusted_trials()}
+        around = earlier[0] if earlier and values.get(earlier[0], 0) > 1 else target.default
+        if not (trials := target.short_trials(around, self.screening)):
+            return
+        short = ShortRunner(self.runner, trials, values.get(around, 1))
+        ends_s = self.schedule.choosing_ends_s() - self._verifying_s(around)
+        until_s = partial(self.schedule.short_trials_end_s, short, clock.elapsed_s, ends_s)
+        exploration = Exploration(short, self.study, None, trials.seeds(), {}, seed)
+        with clock.turn(), closing(trials):
+            self.study.trials()
+            most = self._finished() + schedule.MOST_SHORT_TRIALS
+            with suppress(TimeIsUp):
+                exploration.run(until_s, min(most_trials or most, most), after_trial)
+            own = [trial for trial in self._trusted_trials() if short.covers(trial.params)]
+            ranked = race(short, pooled(merits(own)), ends_s, schedule.most_race_runs(len(own)))
+        self._ranked = ranked + [params for params in earlier if not short.covers(params)]
 
     def conclude(self) -> Verdict[C]:
         """Picks one config from the trials, and confirms it in fresh runs against the default."""
-        runner, trials = self.runner, self._trusted_trials()
-        self._predict(trials)
-        done = sum(trial.finished for trial in self.study.last_read)
+        runner, trials, done = self.runner, self._trusted_trials(), self._finished()
         out_of_time = self.schedule.trials_are_over
         if out_of_time and 0 < done < _FEW_TRIALS:
             runner.reporter.note(
@@ -154,17 +184,16 @@ class Stages(Generic[C]):
                 "so a longer --time may find a faster config."
             )
         best = best_trial(trials)
-        verifying_s = runner.target.verifying_runs(best.params) * runner.run_s if best else 0
-        race_ends_s = self.schedule.race_ends_s() - verifying_s
-        ends_s = self.schedule.confirmation_ends_s()
-        runs, pairs = schedule.most_race_runs(done), schedule.most_pairs(done)
+        race_ends_s = self.schedule.choosing_ends_s()
+        race_ends_s -= self._verifying_s(best.params) if best else 0
+        ends_s, pairs = self.schedule.confirmation_ends_s(), schedule.most_pairs(done)
 
         if runner.objective.name == "memory":
+            runs = schedule.most_race_runs(done)
             return find_least_memory(
                 runner, self.baseline, trials, race_ends_s, ends_s, runs, pairs
             )
-        merit = merits(trials, runner.target.traits, self.predicted, self.baseline.noise)
-        ranked = race(runner, merit, race_ends_s, runs)
+        ranked = self._ranked or self._race(race_ends_s)
         untried = out_of_time and not done
         return confirm_best(runner, self.baseline, ranked, ends_s, pairs, untried=untried)
 
@@ -180,13 +209,11 @@ class Stages(Generic[C]):
         self.runner.learn_faults(self.study.last_read)
         return [trial for trial in self.study.last_read if self.runner.trusts(trial.params)]
 
-    def _predict(self, trials: Sequence[Trial[C]]) -> None:
-        configs, clock = [trial.params for trial in trials if trial.measured], self.runner.clock
-        spare_s = clock.left_s - self.schedule.confirmation_s
-        if len(configs) > 1 and spare_s > 0:
-            with suppress(InputError, RunError), clock.turn():
-                rates = self.runner.target.predict(configs, spare_s / 3)
-                self.predicted = dict(zip(configs, rates, strict=False))
+    def _finished(self) -> int:
+        return sum(trial.finished for trial in self.study.last_read)
+
+    def _verifying_s(self, params: C) -> float:
+        return self.runner.target.verifying_runs(params) * self.runner.run_s
 
 
 class _Output(Generic[C]):
@@ -205,7 +232,7 @@ class _Output(Generic[C]):
         """A run that was cut off has spent part of its time, but still needs its later stages."""
         if done := sum(trial.finished for trial in self._study.trials()):
             self._reporter.note(f"Resuming a study that has {done} finished trials.")
-        for_trials_s = max(self._stages.schedule.trials_end_s() - self._clock.elapsed_s, 0)
+        for_trials_s = max(self._stages.schedule.all_trials_end_s() - self._clock.elapsed_s, 0)
         self._spent_earlier_s = min(self._study.recall(self._spent_key) or 0, for_trials_s)
         self._clock.charge(self._spent_earlier_s)
 
@@ -260,6 +287,7 @@ class _Output(Generic[C]):
         search = Search(
             trials=sum(trial.finished for trial in trials),
             failed_trials=sum(trial.failed for trial in trials),
+            configs=len({trial.params for trial in trials if trial.measured}),
             elapsed_s=round(self._clock.elapsed_s - self._spent_earlier_s, 1),
             seed=self._options.seed,
             unproven=verdict.unproven,
@@ -275,5 +303,5 @@ class _Output(Generic[C]):
     def _write(self, tuned: AnyTuned, files: Mapping[str, Path]) -> None:
         stages, trials = self._stages, self._study.last_read
         target, rates = stages.runner.target, stages.baseline.rates
-        found = Findings(tuned, target, trials, rates, stages.predicted, stages.screening)
+        found = Findings(tuned, target, trials, rates, stages.screening)
         save_result(self._options.out, tuned, files, partial(self._render, found), self._reporter)

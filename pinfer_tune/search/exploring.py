@@ -1,4 +1,4 @@
-"""The first stage: one run each of many configs."""
+"""One run each of many configs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,15 @@ _REPEAT_SHARE = 0.2  # of the time that is left for trials: the most that a seco
 class Exploration(Generic[C]):
     runner: Runner[C]
     study: Study[C]
-    baseline: Baseline[C]
+    baseline: Baseline[C] | None  # short trials need none
     seeds: Sequence[Coordinates]
+    settled: Coordinates
     seed: int
 
     def _least_tokens_per_s(self, trials: Sequence[Trial[C]]) -> float:
         """A trial that is slower than this cannot win, and may be cut short."""
+        if not self.baseline:
+            return 0
         objective, default = self.runner.objective, self.baseline.latest.tokens_per_s
         if objective.name == "speed":
             values = sorted(trial.value for trial in trials if trial.value)[-_LEADERS:]
@@ -50,18 +53,19 @@ class Exploration(Generic[C]):
         study, runner = self.study, self.runner
         runner.learn_faults(trials)
         # What held the machine up in an earlier run may be gone, so its hangs get one more trial.
-        again = {t.number: t.coordinates for t in hung_once(trials) if t in trials[:inherited]}
+        hung = (t for t in hung_once(trials) if t in trials[:inherited] and runner.covers(t.params))
+        again = {trial.number: trial.coordinates for trial in hung}
         stored = [trial for trial in study.stored() if trial.number not in again]
         seeds = [*again.values(), *self.seeds]
-        found = propose(runner.target, stored, seeds, self.seed, runner.trusts)
+        found = propose(runner, stored, seeds, self.settled, self.seed)
         if not found:
             return False
         trial_id, result = study.begin(*found), None
         try:
             result = self._measure(found[1], self._least_tokens_per_s(trials), until_s)
         finally:
-            value = 0 if not result or isinstance(result, Fault) else self.baseline.value(result)
-            study.end(trial_id, result, value)
+            value_of = self.baseline.value if self.baseline else runner.rate
+            study.end(trial_id, result, value_of(result) if isinstance(result, Run) else 0)
         if isinstance(result, Fault):
             runner.reporter.note(f"Trial {len(trials)} failed ({result}).")
         return True
@@ -93,7 +97,7 @@ class Exploration(Generic[C]):
                         return
                     if done and clock.elapsed_s + self.runner.run_s > until_s(done):
                         return
-                    if made and not made % _TRIALS_PER_BASELINE_RUN:
+                    if self.baseline and made and not made % _TRIALS_PER_BASELINE_RUN:
                         self.baseline.update()
                     if not self._run_trial(trials, inherited, until_s(done)):
                         return

@@ -48,14 +48,16 @@ def find_least_memory(
         if params and (speedup := pairs.speedup(runner.objective)):
             measured, default = summary(pairs.rival), summary(pairs.default)
             if over := _over_goal(pairs.rival, goal):
-                return Verdict(params, measured, default, speedup, over_min_speed=over)
+                return Verdict(
+                    params, measured, default, speedup, over_min_speed=over, runs=over.pairs
+                )
             fastest = max(fastest, measured.tokens_per_s)
         if share == 1:
             break
         share = 1 if left == 2 else min(share + max(_GROWTH * (1 - share), _LEAST_RISE), 1)
 
     default = summary(default_runs or [baseline.latest])
-    kept = Verdict(runner.target.default, default, default)
+    kept = Verdict(runner.target.default, default, default, runs=max(len(default_runs), 1))
     if over := _over_goal(default_runs, goal):
         return replace(kept, over_min_speed=over)
     fastest = max(fastest, default.tokens_per_s)

@@ -1,7 +1,8 @@
 """What comes of one run, of one trial, and of a whole search."""
 
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -32,6 +33,7 @@ _FAULT_KINDS: dict[type[Exception], FaultKind] = {
     WrongAnswerError: "wrong_answer",
 }
 _MOST_FAULTS = 2  # of a component that has never run well
+_CLEARLY_WORSE = 0.85
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class Traits:
     component: str = ""
     # Why the config may fail `Target.verify`. If it does, others with that risk are skipped.
     risk: str = ""
-    # The cost model is trusted to rank configs only within one class.
-    cost_class: Hashable = None
+    # Compute threads. A count that is clearly too low is dropped, with all lower ones.
+    threads: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Run:
     measured: Speed
     cut_short: bool = False
     deviation: float | None = None  # of its outputs from the default's, as a relative error
+    speedup: float | None = None  # of a short trial, over the config that it is measured against
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class Verdict(Generic[C]):
     over_min_speed: Ratio | None = None
     notes: tuple[str, ...] = ()
     confirmed: bool = True  # False if the search ended before its confirmation did
+    runs: int = 1  # that `measured` sums up
 
 
 def faulty_components(trials: Iterable[Trial[C]], traits: Callable[[C], Traits]) -> set[str]:
@@ -118,6 +122,16 @@ def faulty_components(trials: Iterable[Trial[C]], traits: Callable[[C], Traits])
         if any(trial.outcome == "wrong_answer" for trial in own)
         or (len(own) > _MOST_FAULTS and all(trial.failed for trial in own))
     }
+
+
+def too_few_threads(trials: Iterable[Trial[C]], traits: Callable[[C], Traits], usual: int) -> int:
+    """The highest count below the usual one whose every trial was clearly worse, or else 0."""
+    values = defaultdict(list)
+    for trial in trials:
+        if trial.value:
+            values[traits(trial.params).threads].append(trial.value)
+    bar = _CLEARLY_WORSE * statistics.median(values.get(usual, [1]))
+    return max((n for n, own in values.items() if n < usual and max(own) < bar), default=0)
 
 
 def best_trial(trials: Iterable[Trial[C]]) -> Trial[C] | None:

@@ -1,40 +1,23 @@
-"""The second stage: the best trials run again, and the slower half leaves after each heat."""
+"""The best trials run again, and the slower half leaves after each heat."""
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Generic
 
 from pinfer_tune.measure.paired import rounds
-from pinfer_tune.search.outcomes import C, Fault, TimeIsUp, Traits, Trial
+from pinfer_tune.search.outcomes import C, Fault, TimeIsUp, Trial
 from pinfer_tune.search.runner import Runner
 
-_MODEL_ERROR = 0.08  # the standard deviation of the cost model's log error, among good configs
 _MOST_FINALISTS = 32
 _MOST_FAULTS = 1  # the system may kill any one process
 
 
-def merits(
-    trials: Sequence[Trial[C]],
-    traits: Callable[[C], Traits],
-    predicted: Mapping[C, float],
-    noise: float,
-) -> dict[C, float]:
-    """Each config's log value, from its one run and the cost model, weighted by their precision."""
-    trust = noise**2 / (noise**2 + _MODEL_ERROR**2)
-    logs = {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
-    errors: defaultdict[object, dict[C, float]] = defaultdict(dict)
-    for params in logs.keys() & predicted.keys():
-        error = logs[params] - math.log(predicted[params])
-        errors[traits(params).cost_class][params] = error
-    for kind in errors.values():
-        usual = statistics.median(kind.values())
-        for params, error in kind.items():
-            logs[params] -= trust * (error - usual)
-    return logs
+def merits(trials: Iterable[Trial[C]]) -> dict[C, float]:
+    """Each config's log value."""
+    return {t.params: math.log(t.value) for t in trials if t.value and t.outcome == "ok"}
 
 
 def _finalists(most: int, runs: float) -> int:

@@ -16,13 +16,15 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar, cast
+from functools import partial
+from typing import IO, Generic, TypeVar, cast
 
 from pinfer_tune.system import pauses
 from pinfer_tune.system.errors import HangError, InputError, OutOfMemoryError, RunError
 from pinfer_tune.system.process import is_stopped, resident_bytes_of
 from pinfer_tune.system.units import format_size
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _CLEAN_UP_S = 5
@@ -44,22 +46,10 @@ def call(
     must write no files. A pause of either process does not count towards the time-out, and shows
     in `pauses.count`. A job that reads a store goes through `repair.call_worker` instead.
     """
-    # sys.path goes in as arguments, since the programs that a job runs would inherit PYTHONPATH.
-    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.main()"
-    command = [sys.executable, "-P", "-c", start, *filter(None, sys.path)]
-    # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
-    process = subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    )
-    assert process.stdin
+    process = _spawn()
     assert process.stdout
     try:
-        with suppress(BrokenPipeError):
-            pickle.dump((job, clean_up_s), process.stdin)
-            process.stdin.flush()
+        _send(process.stdin, (job, clean_up_s))
         with pauses.watching():
             _wait_for_answer(process, timeout_s, max_rss_bytes)
         answer = process.stdout.read()
@@ -68,17 +58,83 @@ def call(
         raise
     _end(process, _CLEAN_UP_S)
     if not answer or process.returncode:
-        code = process.returncode
-        if code == -signal.SIGKILL:
-            raise OutOfMemoryError("the worker was killed, most likely for lack of memory")
-        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        raise RunError(f"the worker died ({cause})")
-    outcome, paused = pickle.loads(answer)
+        raise _death(process)
+    return cast(T, _outcome(*pickle.loads(answer)))
+
+
+class Resident(Generic[S]):
+    """A worker that keeps one object between calls. It must write no files.
+
+    The first call's limits also cover making the object. After a failure, it can only be closed.
+    """
+
+    def __init__(self, make: Callable[[], S]) -> None:
+        theirs, ours = os.pipe()
+        self._requests = os.fdopen(ours, "wb")
+        try:
+            self._process = _spawn(theirs)
+        finally:
+            os.close(theirs)
+        _send(self._process.stdin, (partial(_serve, make, theirs), 0))
+
+    def call(
+        self, job: Callable[[S], T], timeout_s: float = math.inf, max_rss_bytes: float = math.inf
+    ) -> T:
+        """As `call`, for a job that is given the object."""
+        assert self._process.stdout
+        _send(self._requests, job)
+        with pauses.watching():
+            _wait_for_answer(self._process, timeout_s, max_rss_bytes)
+        try:
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            _end(self._process, _CLEAN_UP_S)
+            raise _death(self._process) from None
+        return cast(T, _outcome(*answer))
+
+    def close(self) -> None:
+        """Returns once its memory is free."""
+        if self._process.returncode is None:
+            _end(self._process, 0)
+        with suppress(BrokenPipeError):
+            self._requests.close()
+
+
+def _spawn(*kept_files: int) -> subprocess.Popen[bytes]:
+    # sys.path goes in as arguments, since the programs that a job runs would inherit PYTHONPATH.
+    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.main()"
+    command = [sys.executable, "-P", "-c", start, *filter(None, sys.path)]
+    # In a session of its own, the worker sees no Ctrl-C: it is this process that ends it.
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        pass_fds=kept_files,
+    )
+
+
+def _send(pipe: IO[bytes] | None, message: object) -> None:
+    assert pipe
+    with suppress(BrokenPipeError):
+        pickle.dump(message, pipe)
+        pipe.flush()
+
+
+def _death(process: subprocess.Popen[bytes]) -> RunError:
+    code = process.returncode
+    if code == -signal.SIGKILL:
+        return OutOfMemoryError("the worker was killed, most likely for lack of memory")
+    cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+    return RunError(f"the worker died ({cause})")
+
+
+def _outcome(outcome: object, paused: bool) -> object:
     if paused:
         pauses.add()
     if isinstance(outcome, InputError | RunError):
         raise outcome
-    return cast(T, outcome)
+    return outcome
 
 
 def _wait_for_answer(
@@ -125,16 +181,40 @@ def _receive_job() -> tuple[Callable[[], object], float]:
     return job, clean_up_s
 
 
+class _Caller:
+    """The worker's way back to the process that started it."""
+
+    def __init__(self) -> None:
+        self._answers = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # so that a stray print cannot pass for the answer
+        self._continued: list[int] = []  # this shows even a stop that `pauses` would not notice
+        signal.signal(signal.SIGCONT, lambda number, _: self._continued.append(number))
+        signal.siginterrupt(signal.SIGCONT, False)  # a read in C goes on, as without a handler
+
+    def answer(self, outcome: object) -> None:
+        paused = bool(self._continued or pauses.count())
+        self._continued.clear()
+        with suppress(BrokenPipeError):
+            self._answers.write(pickle.dumps((outcome, paused)))
+            self._answers.flush()
+
+
+_caller: _Caller  # only in a worker
+
+
+def _serve(make: Callable[[], S], requests_fd: int) -> None:
+    """The worker's side of `Resident`. An error ends it, and `main` answers with that."""
+    kept = make()
+    with os.fdopen(requests_fd, "rb") as requests:
+        while requests.peek(1):
+            _caller.answer(pickle.load(requests)(kept))
+
+
 def main() -> None:
     """The worker's side of `call`."""
-    global is_worker
-    is_worker = True
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that a stray print cannot pass for the answer
+    global is_worker, _caller
+    is_worker, _caller = True, _Caller()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, removing partial files
-    continued: list[int] = []  # this shows even a stop that is too short for `pauses` to notice
-    signal.signal(signal.SIGCONT, lambda number, _: continued.append(number))
-    signal.siginterrupt(signal.SIGCONT, False)  # a read in C goes on, as it does without a handler
     outcome: object
     try:
         job, clean_up_s = _receive_job()
@@ -147,8 +227,6 @@ def main() -> None:
     except Exception as error:
         traceback.print_exc()
         outcome = RunError(f"{type(error).__name__}: {error}")
-    with suppress(BrokenPipeError):
-        answers.write(pickle.dumps((outcome, bool(continued or pauses.count()))))
-        answers.flush()
+    _caller.answer(outcome)
     sys.stdout.flush()
     os._exit(0)  # the kernel frees an engine faster than Python does

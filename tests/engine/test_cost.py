@@ -24,12 +24,13 @@ from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.spec import LayerSpec, ModelSpec
 from pinfer_tune.results.objective import Objective
+from pinfer_tune.search.coordinates import Point
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, MIB
 from pinfer_tune.targets.engine.build import build_target
 from pinfer_tune.targets.engine.dry_run import dry_run
-from pinfer_tune.targets.engine.seeds import Modelled, screen
+from pinfer_tune.targets.engine.seeds import screen
 
 CASES = {
     "experts": ({"kind": "mixtral"}, {}),
@@ -121,15 +122,21 @@ def test_look_ahead_gains_less_where_reads_drag_on_compute():
     assert gain(1e-9, threads=1) > 1.1  # the spare core takes the reads
 
 
-def test_a_model_that_is_wrong_about_threads_does_not_choose_them_for_every_seed(
-    streaming, monkeypatch
-):
-    monkeypatch.setattr("pinfer_tune.deploy.budget.usable_cores", lambda: 2)
-    monkeypatch.setattr(Modelled, "rate", lambda _, params: 100 / params.threads)
-    setup = Setup(quant="f16", max_kl=0, knobs={"hot_neuron_threshold": 0.3})
+def test_the_trace_settles_on_a_cache_that_really_reads_less(streaming):
+    """The engine's own counters are the judge, on the traced text."""
+    knobs = {"hot_neuron_threshold": 0, "prefetch_depth": 0, "cache_size": 5 * MIB}
+    setup = Setup(quant="f16", max_kl=0, context=256, knobs=knobs)
     target = build_target(str(streaming[0]), setup, Objective(), Reporter())
-    threads = [seed["threads"] for seed in screen(target.variants, 50, 2, 0).seeds]
-    assert threads[:4] == [1, 2, 1, 2]
+    found, prepared = screen(target.variants, seconds=60), target.variants.prepared
+
+    def read_bytes(params):
+        engine, text = open_engine(prepared.spec(params)), prepared.evaluation()[1][:256]
+        counted = [engine.ffn.residency.counters().read_bytes for _ in engine.read(text, "decode")]
+        return counted[-1] - counted[63]
+
+    best = read_bytes(target.suggest(Point(found.improved)))
+    assert found.missing == pytest.approx(best / read_bytes(target.default))
+    assert best < read_bytes(target.default.model_copy(update={"cache_policy": "lru"}))
 
 
 def test_a_chunk_needs_what_any_of_its_tokens_does():

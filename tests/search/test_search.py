@@ -1,6 +1,7 @@
 """The search's statistics and its handling of faults, on simulated targets of known speed."""
 
 import math
+from collections import Counter
 
 import pytest
 from simulation import Simulated, explored, new_study
@@ -9,8 +10,6 @@ from support import make_params
 from pinfer_tune import InputError, RunError
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.coordinates import Point
-from pinfer_tune.search.outcomes import Trial
-from pinfer_tune.search.successive_halving import merits
 from pinfer_tune.system.errors import HangError, OutOfMemoryError, WrongAnswerError
 
 
@@ -189,31 +188,6 @@ def test_seeds_come_first_and_a_resumed_search_repeats_nothing():
     assert len(set(measured) - {trial.params for trial in before}) == len(measured) == 4
 
 
-def test_the_model_tempers_a_lucky_run_in_choosing_finalists():
-    target = Hill()
-    target.noise = 0.3
-    trials = explored(target, trials=30).study.trials()
-    truth = {trial.params: target.speed(trial.params) for trial in trials}
-
-    def spread(merit):
-        errors = [merit[params] - math.log(speed) for params, speed in truth.items()]
-        return max(errors) - min(errors)
-
-    alone = spread(merits(trials, Simulated.traits, {}, noise=0.3))
-    assert spread(merits(trials, Simulated.traits, truth, noise=0.3)) < alone / 5
-    assert spread(merits(trials, Simulated.traits, truth, noise=0.01)) > 0.95 * alone
-
-
-def test_a_model_that_is_wrong_about_threads_does_not_pick_the_finalists():
-    trials, predicted = [], {}
-    for number, (threads, depth) in enumerate([(1, 4), (1, 8), (2, 4), (2, 8)]):
-        params = make_params(threads=threads, io_depth=depth)
-        trials.append(Trial(number, params, {}, "ok", value=1 + threads / 10))
-        predicted[params] = 100 / threads
-    merit = merits(trials, Simulated.traits, predicted, noise=0.1)
-    assert max(merit, key=merit.get).threads == 2
-
-
 def test_p99_can_choose_another_config_than_speed():
     class Spiky(Simulated):
         def suggest(self, chooser):
@@ -273,12 +247,32 @@ def test_the_least_memory_falls_back_on_lossless_knobs():
     assert 250 <= verdict.params.cache_size < 1000
 
 
-def test_a_cost_model_that_cannot_probe_the_disk_does_not_end_the_search():
-    class Full(Hill):
-        def predict(self, configs, timeout_s):
-            raise InputError("the disk is full")
+def test_a_trace_that_cannot_be_counted_does_not_end_the_search():
+    class Damaged(Hill):
+        def screen(self, seconds, timeout_s):
+            raise InputError("the profile is damaged")
 
-    assert explored(Full()).conclude().speedup.low > 1.5
+        def starts(self):
+            return [{"threshold": 0.2}]
+
+    assert explored(Damaged(), trials=1).choose_seeds() == [{"threshold": 0.2}]
+
+
+def test_a_thread_count_that_is_clearly_worse_is_tried_once_and_rules_out_lower_ones():
+    class Threaded(Hill):
+        default = make_params(hot_neuron_threshold=0.0, threads=4)
+
+        def suggest(self, chooser):
+            threads = chooser.suggest_int("threads", 1, 4)
+            return super().suggest(chooser).model_copy(update={"threads": threads})
+
+        def speed(self, params):
+            return super().speed(params) * (1 if params.threads > 2 else 0.5)
+
+    seeds = [{"threads": threads, "threshold": 0.2} for threads in (4, 3, 2, 1)]
+    trials = explored(Threaded(), time_s=900, trials=30, seeds=seeds).study.trials()
+    counts = Counter(trial.params.threads for trial in trials)
+    assert (counts[1], counts[2], counts[3] + counts[4]) == (0, 1, 29)
 
 
 class Flaky(Hill):

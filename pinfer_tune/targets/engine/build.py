@@ -1,9 +1,7 @@
 """Builds the engine's target: packs, profiles and calibrates the model, unless that is done."""
 
-from contextlib import suppress
 from dataclasses import replace
 
-from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.deploy.lossy import LossyOptions, with_selector
 from pinfer_tune.deploy.offloading import AcceleratorPlanner
 from pinfer_tune.deploy.options import Setup
@@ -19,7 +17,6 @@ from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.hooks import registry
 from pinfer_tune.results.objective import Objective
-from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
 from pinfer_tune.targets.engine.target import EngineTarget
@@ -83,9 +80,5 @@ def build_target(
 
     every = (prepared, *(option.prepared for option in lossy.options))
     source_losses = {one.store.folder: source_loss(one, reporter) for one in every}
-    # These rates are remembered. If a probe fails, screening meets it again and says why.
-    with reporter.task("Measuring the device"), suppress(InputError, RunError):
-        for one in every:
-            device_rates(one.backend, one.store.layout, one.store.folder.parent)
     notes = left_out + lossy.notes + accelerators.notes
     return EngineTarget(variants, setup, shared_profile, source_losses, notes, reporter)

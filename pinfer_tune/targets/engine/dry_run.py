@@ -33,6 +33,7 @@ from pinfer_tune.system.memo import without_saving
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import turn_if_free
 from pinfer_tune.system.units import MIB, round_up
+from pinfer_tune.targets.engine.lengths import needed_time_s, typical_run_s
 from pinfer_tune.targets.engine.space import Space
 
 _SAMPLE_NEURONS = 256
@@ -62,6 +63,10 @@ class DryRun:
     tokens_per_s: float
     time_to_first_token_s: float
     notes: list[str]
+
+    @property
+    def needed_time_s(self) -> float:
+        return needed_time_s(typical_run_s(self.tokens_per_s))
 
 
 def _packing_s(packing: Packing, store_bytes: int) -> float:

@@ -1,6 +1,6 @@
 """The search space, in coordinates that keep every point inside the memory budget."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -171,29 +171,48 @@ class Space:
             low, high = bounds[outside[0]]
             fixed[outside[0]] = min(max(values[outside[0]], low), high)
 
-    def starts(self) -> list[Coordinates]:
-        """Sound places to start: the memory as cache, as hot set, and as both."""
-        nearest = min(self._sizes, key=lambda size: abs(size - self.default.cluster_size))
-        common = {name: getattr(self.default, name) for name, k in KNOBS.items() if k.searched}
-        common |= {
-            "threads": self.default.threads,
+    @property
+    def has_cluster_sizes(self) -> bool:
+        return self.streams and len(self._sizes) > 1 and "cluster_size" not in self._knobs.fixed
+
+    def within_bounds(self, point: Coordinates) -> Coordinates:
+        """With each knob's value moved into the user's range for it."""
+        bounds = {name: ends for name, ends in self._knobs.bounds.items() if name in point}
+        return point | {n: int(min(max(point[n], low), high)) for n, (low, high) in bounds.items()}
+
+    def coordinates(self, params: Params) -> Coordinates:
+        """Those of a config whose cache takes all the memory that is left."""
+        nearest = min(self._sizes, key=lambda size: abs(size - params.cluster_size))
+        point = {name: getattr(params, name) for name, knob in KNOBS.items() if knob.searched}
+        low, high = self._thresholds(params)
+        return point | {
+            "threads": params.threads,
             "cluster_index": self._sizes.index(nearest),
+            "hot_share": min(max((params.hot_neuron_threshold - low) / (high - low or 1), 0), 1),
             "cache_slack": _SLACK[0],
-            "prefetch_share": 0.2,
-            "chunk_size": KNOBS["chunk_size"].searched[1],
+            "prefetch_quota": params.prefetch_quota,
+            "prefetch_share": min(params.prefetch_quota / self._layer_bytes() or 1, 1),
+            **(self._split.start() if params.accelerator else {}),
         }
-        if self.default.accelerator:
-            common |= self._split.start()
-        starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1))
-        seeds = [
+
+    def fewer_threads(self) -> list[Coordinates]:
+        """From the most down, so that one that is too few rules out the rest."""
+        counts = {max(self.default.threads * quarters // 4, 1) for quarters in (3, 2, 1)}
+        return [{"threads": count} for count in sorted(counts, reverse=True)]
+
+    def starts(self) -> list[Coordinates]:
+        """Sound places to start: the default, and the memory as cache, as hot set, and as both."""
+        common = self.coordinates(self.default) | {"chunk_size": KNOBS["chunk_size"].searched[1]}
+        starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1)) if self.streams else ()
+        seeds = [common] + [
             common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
-            for share, policy, depth in starts[: None if self.streams else 1]
+            for share, policy, depth in starts
         ]
         layout = self._fitter.memory.layout
         if self.streams and self._fitter.memory.model.rectified and layout.record == "neuron":
             small = sum(layout.bytes_of(size) < _SMALL_READ for size in self._sizes[:-1])
             scattered = {"cluster_index": small, "io_depth": KNOBS["io_depth"].searched[1]}
-            seeds.insert(0, seeds[0] | scattered | {"hot_share": 0.9})
+            seeds.insert(0, seeds[1] | scattered | {"hot_share": 0.9})
         return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
 
     def suggest(self, trial: Chooser) -> Params | None:
@@ -202,16 +221,26 @@ class Space:
         if "cluster_size" not in fixed and (self.streams or "cluster_size" in bounds):
             size = self._sizes[trial.suggest_int("cluster_index", 0, len(self._sizes) - 1)]
             params = params.model_copy(update={"cluster_size": size})
-        for name in KNOBS:
-            if values := self._values_to_try(name, params):
-                params = params.model_copy(update={name: _choose(trial, name, values)})
-        if self.streams:
-            params = self._suggest_quota(trial, params)
+        params = self.vary(trial, params, KNOBS)
         if params.accelerator:
             params = self._split.suggest(trial, params)
         if self.streams:
             params = self._suggest_memory(trial, params)
         return params if self._fitter.fits(params) else None
+
+    def vary(self, trial: Chooser, params: Params, names: Collection[str]) -> Params:
+        """Chooses those of these knobs that are searched, and that do not share out the memory."""
+        for name in names:
+            if values := self._values_to_try(name, params):
+                params = params.model_copy(update={name: _choose(trial, name, values)})
+        return self._suggest_quota(trial, params) if self.streams else params
+
+    def refitted(self, params: Params) -> Params | None:
+        """With a smaller cache if its other knobs need that, or None if it cannot fit."""
+        if not (self._fitter.fits(params) or "cache_size" in self._knobs.fixed):
+            params = params.model_copy(update={"cache_size": self._fitter.largest_cache(params)})
+        least = self._knobs.bounds.get("cache_size", (0, 0))[0]
+        return params if self._fitter.fits(params) and params.cache_size >= least else None
 
     def _values_to_try(self, name: str, params: Params) -> tuple[Any, ...]:
         """A knob's range or names, given the knobs before it. Empty if it keeps its default."""
@@ -235,28 +264,36 @@ class Space:
         memory = self._fitter.memory
         return memory.layout.bytes_of(memory.clustering(params.cluster_size).neurons)
 
+    def _layer_bytes(self) -> int:
+        """What one token needs of a layer, at most."""
+        model, layout = self._fitter.memory.model, self._fitter.memory.layout
+        return layout.bytes_of(layout.expert_neurons) * (model.main_ffn.top_k or 1)
+
     def _suggest_quota(self, trial: Chooser, params: Params) -> Params:
         """Unless the user gave it, the prefetch quota is a share of what a layer needs."""
         given = "prefetch_quota" in {*self._knobs.fixed, *self._knobs.bounds}
         if given or self._prompts or not params.prefetch_depth:
             return params
-        model, layout = self._fitter.memory.model, self._fitter.memory.layout
-        most = layout.bytes_of(layout.expert_neurons) * (model.main_ffn.top_k or 1)
         share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
-        quota = round_up(int(share * most), self._cluster_bytes(params))
+        quota = round_up(int(share * self._layer_bytes()), self._cluster_bytes(params))
         return params.model_copy(update={"prefetch_quota": quota})
+
+    def _cache_sizes(self) -> tuple[int, int]:
+        fixed = self._knobs.fixed.get("cache_size", 0)
+        least, most = self._knobs.bounds.get("cache_size", (fixed, BYTES_LIMIT))
+        return int(least), int(most)
+
+    def _thresholds(self, params: Params) -> tuple[float, float]:
+        low, high = self._knobs.bounds.get("hot_neuron_threshold", (0, 1))
+        smallest = params.model_copy(update={"cache_size": self._cache_sizes()[0]})
+        high = min(high, self._fitter.highest_threshold(smallest))
+        return max(low, min(self._fitter.least_threshold(params), high)), high
 
     def _suggest_memory(self, trial: Chooser, params: Params) -> Params:
         """The threshold up to the largest that fits, then the cache as a share of what is left."""
-        fixed, bounds = self._knobs.fixed, self._knobs.bounds
-        least, most = map(int, bounds.get("cache_size", (fixed.get("cache_size", 0), BYTES_LIMIT)))
+        fixed, (least, most) = self._knobs.fixed, self._cache_sizes()
         if "hot_neuron_threshold" not in fixed:
-            low, high = bounds.get("hot_neuron_threshold", (0, 1))
-            high = min(
-                high,
-                self._fitter.highest_threshold(params.model_copy(update={"cache_size": least})),
-            )
-            low = max(low, min(self._fitter.least_threshold(params), high))
+            low, high = self._thresholds(params)
             threshold = min(
                 round(low + trial.suggest_float("hot_share", 0, 1) * (high - low), 4), high
             )
@@ -264,7 +301,8 @@ class Space:
         if "cache_size" not in fixed:
             slot = self._fitter.memory.clustering(params.cluster_size).slot_bytes
             most = min(most, self._fitter.largest_cache(params))
-            slots = round(most / slot * (1 - trial.suggest_float("cache_slack", *_SLACK, log=True)))
+            slack = trial.suggest_float("cache_slack", *_SLACK, log=True) - _SLACK[0]
+            slots = round(most / slot * (1 - slack))
             params = params.model_copy(
                 update={"cache_size": max(min(max(slots, 1) * slot, most), least)}
             )
@@ -282,6 +320,15 @@ class Spaces:
     ) -> None:
         self.default, self.budgets = lossless.default, lossless.budgets()
         self._spaces, self._shrinks = {**others, LOSSLESS: lossless}, shrinks
+        self.lossless = lossless
+
+    def __len__(self) -> int:
+        return len(self._spaces)
+
+    def default_point(self) -> Coordinates:
+        """Where the budget is a coordinate, it is that of the default in a middling one."""
+        space = self.lossless.within(sum(self.budgets) // 2) if self._shrinks else self.lossless
+        return space.coordinates(space.default) | {"option": LOSSLESS, MEMORY_SHARE: 0.5}
 
     def starts(self) -> list[Coordinates]:
         spaces = self._spaces

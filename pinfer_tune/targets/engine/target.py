@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pinfer_tune.deploy.lossy_budget import loss_digest
 from pinfer_tune.deploy.options import DEFAULT_MAX_ERROR, Setup
 from pinfer_tune.deploy.prepare import Prepared
@@ -26,7 +24,6 @@ from pinfer_tune.measure.quality import (
     measure_quality,
 )
 from pinfer_tune.measure.speed import (
-    DEFAULT_TOKENS,
     LEAST_TOKENS,
     LEAST_TOKENS_FOR_P99,
     DecodeLimit,
@@ -45,21 +42,22 @@ from pinfer_tune.search.target import Screening, Target, device_kind
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system import pauses
-from pinfer_tune.system.errors import InputError, OutOfMemoryError, RunError, WrongAnswerError
+from pinfer_tune.system.errors import InputError, RunError, WrongAnswerError
 from pinfer_tune.system.memo import file_digest
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.units import MIB, format_size, round_up
+from pinfer_tune.system.units import MIB, format_duration, round_up
 from pinfer_tune.targets.engine import seeds
+from pinfer_tune.targets.engine.checks import RunChecks, on_backend
+from pinfer_tune.targets.engine.lengths import Lengths, needed_time_s, typical_run_s
+from pinfer_tune.targets.engine.live_space import TIMED_KNOBS, LiveSpace
+from pinfer_tune.targets.engine.short_trials import EngineShortTrials, Work
 from pinfer_tune.targets.engine.variants import Variants, unused_accelerators, unused_options
 
-_RUNS_IN_THE_TIME = 250  # a run's timed part takes about this share of --time
-_TAIL_LENGTH = 3  # p99 needs so many times the tokens
 _ALLOWED_LAG = 0.3  # a trial may fall behind by this share of its length before it is cut short
-_RUNAWAY = 1.25  # a worker is stopped at this many budgets; its true peak is checked at its end
 # Until the default has run, only a disk this slow could tell how long that may take.
 _SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
-# Far above rounding, and above what a quality budget allows; a wrong output is about 1 off.
-_LOSSLESS_DEVIATION, _LOSSY_DEVIATION = 0.15, 0.5
+_FRESH_SHARE = 0.6  # of the time for choosing, where there are trials of both kinds
+_FEW_RUNS = 60  # where the time is no more than so many fresh runs, experts stay whole
 
 
 def _over_budget(quality: Quality, budget: Budget, *, lossy: bool) -> str | None:
@@ -69,17 +67,6 @@ def _over_budget(quality: Quality, budget: Budget, *, lossy: bool) -> str | None
     if quality.loss <= allowed_loss(quality, allowed, lossy=lossy):
         return None
     return f"{name} of {quality.loss:.3g}, over the budget of {allowed:g}"
-
-
-def _on(params: Params) -> str:
-    return f" on the backend {params.accelerator}" if params.accelerator else ""
-
-
-def _deviation(expected: Floats, found: Floats) -> float:
-    """Over the tokens that both have. Adding a constant to all logits changes nothing."""
-    count = min(len(expected), len(found))
-    expected, found = (x[:count] - x[:count].mean(axis=1, keepdims=True) for x in (expected, found))
-    return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
 
 
 def _store_key(prepared: Prepared) -> StoreKey:
@@ -121,21 +108,57 @@ class EngineTarget(Target[Params]):
         )
         least = LEAST_TOKENS_FOR_P99 if variants.objective.name == "p99" else LEAST_TOKENS
         self._set_length(least)  # until the first run has shown how many the time affords
-        self._run_s = 0.0
+        self._checks, self._run_s, self._opening_s = RunChecks(self._budget), 0.0, 0.0
         self._expected: Floats | None = None  # the default's outputs
         self._qualities: dict[Params, Quality] = {}
         self._speeds: dict[Params, float] = {}  # in tokens/s, of each config's last trial
 
     def first_run(self, clock: Clock) -> tuple[Measured, float]:
-        short = self._trial_passage
-        measured, elapsed_s = self._run_default()
-        speed = self._speeds[self.default] = measured.tokens_per_s
-        length = {"ttft": 0, "p99": _TAIL_LENGTH}.get(self.variants.objective.name, 1)
-        affordable = round(length * speed * clock.time_s / _RUNS_IN_THE_TIME)
-        self._set_length(min(max(affordable, short.timed), DEFAULT_TOKENS))
+        short, objective = self._trial_passage, self.variants.objective.name
+        self._first, elapsed_s = self._run_default()
+        speed = self._speeds[self.default] = self._first.tokens_per_s
+        self._opening_s = max(elapsed_s - len(short.tokens) / speed, 0)
+        if not clock.is_fixed:
+            tokens_per_s = speed / (
+                LEAST_TOKENS_FOR_P99 / LEAST_TOKENS if objective == "p99" else 1
+            )
+            clock.time_s = needed_time_s(typical_run_s(tokens_per_s, self._opening_s))
+            self._reporter.note(
+                f"At {speed:.3g} tokens/s, the search needs {format_duration(clock.time_s)}. "
+                "To choose another length, give --time."
+            )
+        self._lengths = Lengths(speed, clock.time_s, objective)
+        self._set_length(self._lengths.timed_tokens)
         self._run_s = elapsed_s + (len(self._trial_passage.tokens) - len(short.tokens)) / speed
+        self.wanted_pairs = self._lengths.wanted_pairs
+        self.fresh_share = self._choose_fresh_share(clock.time_s)
         self._check_default()
-        return measured, self._run_s
+        return self._first, self._run_s
+
+    def _choose_fresh_share(self, time_s: float) -> float:
+        """Fresh runs are only for the knobs that neither the trace nor a short trial can judge."""
+        if self.variants.objective.name != "speed" or self._live_space(self.default).is_empty:
+            return 1
+        space, knobs = self._spaces.lossless, self.variants.knobs
+        routed = self.variants.prepared.store.architecture.main_ffn.top_k > 0
+        needs_fresh_runs = (
+            len(self._spaces) > 1
+            or self.default != self._spaces.default
+            or self.default.accelerator
+            or knobs.bounds.keys() - {*TIMED_KNOBS, "cache_policy", "cache_window_size"}
+            or not (self._changes_threads or "threads" in knobs.fixed)
+            or (space.has_cluster_sizes and not (routed and time_s < _FEW_RUNS * self._run_s))
+        )
+        if not needs_fresh_runs:
+            return 0
+        return _FRESH_SHARE if space.streams else 1
+
+    @property
+    def _changes_threads(self) -> bool:
+        return self.variants.prepared.backend == "native"
+
+    def _live_space(self, base: Params) -> LiveSpace:
+        return LiveSpace(self.variants.space_of(base), base, self._changes_threads)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         variants, prepared, knobs = self.variants, self.variants.prepared, self.variants.knobs
@@ -168,11 +191,25 @@ class EngineTarget(Target[Params]):
         return identity, about
 
     def starts(self) -> list[Coordinates]:
-        return self._spaces.starts()
+        return self._with_thread_counts(self._spaces.starts())
 
-    def screen(self, default_rate: float, seconds: float, seed: int, timeout_s: float) -> Screening:
-        job = partial(seeds.screen, self.variants, default_rate, seconds, seed)
-        return call_worker(job, timeout_s)
+    def _with_thread_counts(self, seeds: list[Coordinates]) -> list[Coordinates]:
+        """Each count is tried once, early on, unless short trials will try it."""
+        if self.fresh_share < 1 and self._changes_threads:
+            return seeds
+        firsts, changes = seeds[: len(self._spaces)], self._spaces.lossless.fewer_threads()
+        return [*firsts, *(firsts[-1] | change for change in changes), *seeds[len(firsts) :]]
+
+    def screen(self, seconds: float, timeout_s: float) -> Screening | None:
+        objective = self.variants.objective.name
+        streams = self.default.hot_neuron_threshold < 1 or objective == "memory"
+        if objective == "ttft" or not streams:
+            return None
+        found = call_worker(partial(seeds.screen, self.variants, seconds), timeout_s)
+        later = self.fresh_share < 1 and self._changes_threads
+        threads = {"threads": self.default.threads} if later else {}
+        settled = self._spaces.lossless.within_bounds(found.settled | threads)
+        return replace(found, seeds=self._with_thread_counts(found.seeds), settled=settled)
 
     def suggest(self, chooser: Chooser) -> Params | None:
         return self._spaces.suggest(chooser)
@@ -182,8 +219,7 @@ class EngineTarget(Target[Params]):
         return Traits(
             component=params.accelerator,
             risk=params.selector if params.lossy else "",
-            # The cost model lacks some of what a lossy knob saves, and can misjudge threads.
-            cost_class=(params.selector, params.lossy, params.threads, params.accelerator),
+            threads=params.threads,
         )
 
     def trial(self, params: Params, timeout_s: float, least_tokens_per_s: float) -> Run:
@@ -199,22 +235,25 @@ class EngineTarget(Target[Params]):
             if params != self.default:
                 return Run(timed.measured, timed.measured.tokens < passage.timed)
             self._expected = timed.answer
-        deviation, budget = _deviation(self._expected, timed.answer), self._budget
-        lossy = _LOSSY_DEVIATION + math.sqrt(max(budget.max_kl, budget.max_error))
-        if not deviation <= (lossy if params.lossy else _LOSSLESS_DEVIATION):
-            raise WrongAnswerError(
-                f"its outputs{_on(params)} are {deviation:.0%} off the default's"
-            )
+        deviation = self._checks.check_answer(params, self._expected, timed.answer)
         return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
 
-    def predict(self, configs: Sequence[Params], timeout_s: float) -> list[float]:
-        return call_worker(partial(seeds.predict, self.variants, configs), timeout_s)
+    def short_trials(self, around: Params, screening: Screening | None) -> EngineShortTrials:
+        base, missing = around, 1.0
+        if screening and around == self._spaces.default:
+            base, missing = self.suggest(Point(screening.improved)) or around, screening.missing
+        prepared = self.variants.prepared_for(base)
+        work = Work(
+            prepared.spec, self._trial_passage.text, self._lengths.short_rounds, self._first
+        )
+        return EngineShortTrials(self._live_space(base), work, self._checks, missing)
 
     def verifying_runs(self, params: Params) -> float:
-        """A lossy config decodes at its own speed, and the reference gets as long again."""
+        """A config decodes at its own speed, and the reference gets as long again."""
         speed = self._speeds.get(params, self._speeds[self.default])
-        tokens = 2 * QUALITY_TOKENS * len(self._judged_on(params))
-        return 1.5 + params.lossy * tokens / speed / self._run_s
+        tokens = QUALITY_TOKENS if params.lossy else self._checked_tokens()
+        seconds = 2 * (self._opening_s + tokens / speed) * len(self._judged_on(params))
+        return seconds / self._run_s
 
     def verify(self, params: Params, timeout_s: float) -> Params:
         deadline = pauses.awake_s() + timeout_s
@@ -226,13 +265,15 @@ class EngineTarget(Target[Params]):
                 raise RunError(f"with {option.name}, the quality budget did not hold on other text")
             return found
         if over := _over_budget(self._quality(params, timeout_s), self._budget, lossy=params.lossy):
-            raise WrongAnswerError(f"it has{_on(params)} {over}")
+            raise WrongAnswerError(f"it has{on_backend(params)} {over}")
         return params
 
-    def confirm(self, params: Params, timeout_s: float) -> Run:
-        return Run(
-            self._timed(params, self._confirmation_passage, DecodeLimit(), timeout_s).measured
-        )
+    def confirm(self, params: Params, timeout_s: float, pair: int) -> Run:
+        """Each pair goes on through the text, so that the result rests on more than one passage."""
+        text, timed = self._confirmation_passage.text, self._confirmation_passage.timed
+        start = pair * timed % len(text)
+        passage = Passage.of(text[start:] + text[:start], timed)
+        return Run(self._timed(params, passage, DecodeLimit(), timeout_s).measured)
 
     def result(
         self, verdict: Verdict[Params], search: Search, trials: Sequence[Trial[Params]]
@@ -273,7 +314,7 @@ class EngineTarget(Target[Params]):
             measured=measured,
             default=Default(params=self.default, **self._figures(self.default, verdict.default)),
             speedup=verdict.speedup,
-            search=search,
+            search=search.model_copy(update={"timed_tokens": verdict.runs * measured.tokens}),
             loss_digest=loss_digest(prepared, params, measured.loss) if verified else None,
             selector_layers=selector_layers(prepared.spec(params)),
             notes=notes,
@@ -298,14 +339,15 @@ class EngineTarget(Target[Params]):
         """Also gives the seconds taken. If it fails twice, a lossless start takes its place."""
         prepared, faults = self.variants.prepared, list[Fault]()
         passage = self._trial_passage
-        starts = (self.suggest(Point(start)) for start in self.starts())
+        starts = (self.suggest(Point(start)) for start in self._spaces.starts())
+        others = (p for p in starts if p and p != self.default and not p.lossy)
         model = prepared.store.architecture
         share = model.main_ffn.active_share  # of the store, that a token may read
         read_bytes = max(3, len(passage.tokens) * share) * sum(
             prepared.store.manifest.file_bytes.values()
         )
         limit_s = _START_S + read_bytes / _SLOWEST_BYTES_PER_S
-        for params in (self.default, self.default, *(p for p in starts if p and not p.lossy)):
+        for params in (self.default, self.default, *others):
             started = pauses.awake_s()
             try:
                 timed = pauses.unpaused(
@@ -324,12 +366,14 @@ class EngineTarget(Target[Params]):
     def _timed(
         self, params: Params, passage: Passage, limit: DecodeLimit, timeout_s: float
     ) -> Timed:
-        spec, budget = self.variants.prepared_for(params).spec(params), self._budget
+        spec = self.variants.prepared_for(params).spec(params)
         job = partial(time_here, spec, passage, limit, self.variants.objective.name == "ttft")
-        timed = call_worker(job, timeout_s, _RUNAWAY * budget.memory_bytes)
-        if (peak := timed.measured.peak_rss_bytes) > budget.memory_bytes:
-            raise OutOfMemoryError(f"a run used {format_size(peak)}, more than the budget")
+        timed = call_worker(job, timeout_s, self._checks.runaway_bytes)
+        self._checks.check_peak(timed.measured.peak_rss_bytes)
         return timed
+
+    def _checked_tokens(self) -> int:
+        return min(len(self._confirmation_passage.tokens), self._lengths.checked_tokens)
 
     def _judged_on(self, params: Params) -> list[Prepared]:
         """A lossy config must also keep its budget on the text that its folder is deployed with."""
@@ -338,7 +382,7 @@ class EngineTarget(Target[Params]):
 
     def _quality(self, params: Params, timeout_s: float = math.inf) -> Quality:
         if params not in self._qualities:
-            decoded, found = len(self._confirmation_passage.tokens), list[Quality]()
+            decoded, found = self._checked_tokens(), list[Quality]()
             judged_on = self._judged_on(params)
             for prepared in judged_on:
                 spec, reference = prepared.spec(params), prepared.reference(params)

@@ -32,6 +32,9 @@ class Variants:
             fitter, replace(self.knobs, fixed=fixed), prompts=self.objective.name == "ttft"
         )
 
+    def space_of(self, params: Params) -> Space:
+        return self.space(self.option(params), params.accelerator)
+
     def spaces(self) -> Spaces:
         """Each variant on the CPU alone, and with each accelerator that was found and not named."""
         others = {option.name: self.space(option) for option in self.options}

@@ -130,7 +130,7 @@ class RuntimeTarget(Target[Setting]):
             raise
         return Run(speed)
 
-    def confirm(self, params: Setting, timeout_s: float) -> Run:
+    def confirm(self, params: Setting, timeout_s: float, pair: int) -> Run:
         with self._text.kept_out_of_faults():
             return Run(self._run(params, timeout_s, confirming=True))
 
