@@ -20,8 +20,6 @@ from pinfer_tune.system.errors import HangError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.targets.engine.target import EngineTarget
 
-RUN_S = 2
-
 
 class VirtualClock(Clock):
     now_s = 0
@@ -40,7 +38,7 @@ class Simulated(Target):
     """
 
     default = make_params(cluster_size=64, prefetch_depth=2)
-    noise, drift = 0.07, 0.02
+    run_s, noise, drift = 2, 0.07, 0.02
     traits = staticmethod(EngineTarget.traits)
 
     def __init__(self, seed=0):
@@ -63,19 +61,20 @@ class Simulated(Target):
     def run(self, stage, params, timeout_s):
         self.runs.append((stage, params))
         try:
-            self.clock.now_s += min(RUN_S, timeout_s)
-            if timeout_s < RUN_S:
+            self.clock.now_s += min(self.run_s, timeout_s)
+            if timeout_s < self.run_s:
                 raise HangError("no answer")
             speed = self.speed(params) * self.machine() * math.exp(self.rng.normal(0, self.noise))
         except HangError:
-            self.clock.now_s += max(timeout_s - RUN_S, 0)
+            self.clock.now_s += max(timeout_s - self.run_s, 0)
             raise
-        return Run(
-            Measured(
-                tokens_per_s=speed, peak_rss_bytes=1 + params.cache_size, hit_rate=0, tokens=1,
-                read_bytes_per_token=0, kernel_read_bytes_per_token=0, direct_io=True,
-                latency_p99_s=params.io_depth / speed,
-            )
+        return Run(self.figures(params, speed))
+
+    def figures(self, params, speed):
+        return Measured(
+            tokens_per_s=speed, peak_rss_bytes=1 + params.cache_size, hit_rate=0, tokens=1,
+            read_bytes_per_token=0, kernel_read_bytes_per_token=0, direct_io=True,
+            latency_p99_s=params.io_depth / speed,
         )  # fmt: skip
 
     def trial(self, params, timeout_s, least_tokens_per_s):
@@ -98,7 +97,7 @@ def new_study():
 
 def explored(target, time_s=300, trials=None, seed=0, study=None, objective=None, seeds=()):
     target.clock = clock = VirtualClock(time_s, None)
-    runner = Runner(target, objective or Objective(), clock, RUN_S, Reporter())
+    runner = Runner(target, objective or Objective(), clock, target.run_s, Reporter())
     first = target.trial(target.default, math.inf, 0).measured
     stages = Stages(runner, study or new_study(), first)
     stages.warm_up()

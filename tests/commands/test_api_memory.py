@@ -60,7 +60,7 @@ except KeyboardInterrupt:
     study = tmp_path / "tuned" / "study.db"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command(source, llama, 512 * MIB), cwd=tmp_path, **pipes) as caller:
-        next(line for line in caller.stderr if "cost model" in line)
+        next(line for line in caller.stderr if "Searching" in line)
         wait_until(lambda: any(map(finished, stored_trials(f"sqlite:///{study}"))))
         caller.send_signal(signal.SIGINT)
         output, log = caller.communicate()
