@@ -83,7 +83,9 @@ def test_a_stored_source_loss_and_result_are_read_without_the_model(tmp_path):
 def test_a_runtimes_stored_config_keeps_its_references_to_variables():
     folder = TESTS / "formats" / "2" / "runtime"
     tuned, _ = find_any_tuned(str(folder))
-    assert tuned.model_dump(mode="json") == json.loads((folder / "tuned.json").read_text())
+    assert tuned.model_dump(mode="json", exclude_unset=True) == json.loads(
+        (folder / "tuned.json").read_text()
+    )
     assert "${SERVICE_KEY:?}" in str(tuned.runtime.launch)
 
 
