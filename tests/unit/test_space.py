@@ -1,6 +1,7 @@
 """The default config and the search space, on granite's shapes."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import optuna
@@ -9,6 +10,7 @@ import pytest
 from pinfer_tune import InputError
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import RequestedKnobs
+from pinfer_tune.engine.knobs import can_retune
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.attention import Attention
@@ -17,6 +19,7 @@ from pinfer_tune.model.spec import LayerSpec, ModelSpec, Transformer
 from pinfer_tune.search.coordinates import Point
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.units import MIB
+from pinfer_tune.targets.engine.live_space import LiveSpace
 from pinfer_tune.targets.engine.space import Space, Spaces
 
 LAYER = LayerSpec(Attention(16, 8, 64, (1.0,) * 32, 1), Ffn(512, experts=32, top_k=8))
@@ -70,6 +73,21 @@ def test_every_point_fits_and_the_four_knobs_all_vary():
         shares = [getattr(fit.plan(point), part) / fit.free_bytes(point) for point in points]
         assert min(shares) < 0.1
         assert max(shares) > 0.85
+
+
+@pytest.mark.parametrize("ffn", [LAYER.ffn, Ffn(16384)])
+@pytest.mark.parametrize("budget_mib", [300, 512, 2048])
+def test_the_default_is_a_point_of_the_space(ffn, budget_mib):
+    packing = Packing(replace(MODEL, layers=(replace(LAYER, ffn=ffn),) * 24), "q4_0", "tile")
+    memory = MemoryModel(packing, registry.backend("native"), 512, 70 * MIB)
+    space = Space(Fitter(memory, budget_mib * MIB, None), RequestedKnobs())
+    assert space.suggest(Point(space.coordinates(space.default))) == space.default
+    live = LiveSpace(space, space.default, with_threads=True)
+    assert live.suggest(Point(live.seeds()[0])) == space.default
+    for params in filter(None, sample(live, 20)):
+        assert params in live
+        opened = live.largest()
+        assert can_retune(opened, params.model_copy(update={"cache_size": opened.cache_size}))
 
 
 def test_fixed_and_bounded_knobs_hold_for_every_point_and_the_default():

@@ -4,6 +4,7 @@ These knobs change only which clusters are missed, so the fewest bytes are the b
 could not tell, since a few percent are lost in its noise.
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -22,7 +23,7 @@ _POLICIES: list[Coordinates] = [
     *({"cache_policy": "window", "cache_window_size": size} for size in (64, 16)),
     {"cache_policy": "lru"},
 ]
-_HOT_SHARES: list[Coordinates] = [{"hot_share": share} for share in (0, 0.9, 0.6, 0.3, 1)]
+_HOT_SHARES: list[Coordinates] = [{"hot_share": share} for share in (0, 0.9, 0.6, 0.3)]
 # The share of the bytes that a change must save. A hot set also suits other text less well.
 _POLICY_SAVING, _HOT_SAVING = 0.005, 0.03
 _MOST_CLUSTER_STEPS = 4
@@ -61,9 +62,18 @@ class _Counter:
             )
         return self._parts[key]
 
-    def _bytes_at(self, point: Coordinates) -> float:
-        params = self.spaces.suggest(Point(point))
-        return self.missed_bytes(params) if params else float("inf")
+    def _bytes_at(self, start: Coordinates, change: Coordinates) -> float:
+        params = self.spaces.suggest(Point(start | change))
+        pins_more = change.get("hot_share", 0) > start["hot_share"]
+        if not params or (pins_more and self._starves_reads(params)):
+            return math.inf
+        return self.missed_bytes(params)
+
+    def _starves_reads(self, params: Params) -> bool:
+        """Without room for two layers' needs, reads cannot overlap compute. No count shows it."""
+        packing = self._variants.prepared.store.packing
+        layer_bytes = packing.active_record_bytes / len(packing.layouts)
+        return params.cache_size < 2 * layer_bytes and not packing.model.rectified
 
     def best(
         self, start: Coordinates, changes: Sequence[Coordinates], saving: float
@@ -71,10 +81,10 @@ class _Counter:
         """The start with the change that saves most, if that saves enough and time is left."""
         if time.monotonic() > self._deadline:
             return start
-        best, least = start, (1 - saving) * self._bytes_at(start)
+        best, least = start, (1 - saving) * self._bytes_at(start, {})
         for change in changes:
-            if time.monotonic() < self._deadline and self._bytes_at(start | change) < least:
-                best, least = start | change, self._bytes_at(start | change)
+            if time.monotonic() < self._deadline and self._bytes_at(start, change) < least:
+                best, least = start | change, self._bytes_at(start, change)
         return best
 
     def settle(self, start: Coordinates) -> Coordinates:

@@ -116,6 +116,9 @@ class Space:
         self._fitter, self._knobs, self._prompts = fitter, knobs, prompts
         self._sizes = self._cluster_sizes()
         self.default = self._bounded_default()
+        self._in_place = fitter.memory.packing.in_place
+        if self._in_place and "cluster_size" not in knobs.bounds:
+            self._sizes = [self.default.cluster_size]  # a part of an expert reads all of its down
         streaming_asked = "hot_neuron_threshold" in knobs.bounds
         self.streams = self.default.hot_neuron_threshold < 1 or streaming_asked
         self._split = SplitSpace(fitter, knobs, self.default, self.streams, prompts)
@@ -256,6 +259,8 @@ class Space:
             return ()
         if name == "threads":
             return max(self.default.threads // 4, 1), self.default.threads
+        if name == "merge_size" and self._in_place:
+            return ()  # a cluster is several reads already
         if name == "merge_size" and 2 * self._cluster_bytes(params) > knob.searched[1]:
             return ()  # no two clusters would fit in one read
         return knob.searched
@@ -276,6 +281,8 @@ class Space:
             return params
         share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
         quota = round_up(int(share * self._layer_bytes()), self._cluster_bytes(params))
+        if quota >= self._layer_bytes() and not self.default.prefetch_quota:
+            quota = 0  # which is no limit too, and keeps the default in the space
         return params.model_copy(update={"prefetch_quota": quota})
 
     def _cache_sizes(self) -> tuple[int, int]:
