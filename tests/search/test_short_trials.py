@@ -129,13 +129,14 @@ def test_the_lengths_follow_the_models_speed():
 
 # Each fault comes when an open engine is given one io_depth. Every opening is logged.
 FAULTY = """
-import ctypes, os
+import ctypes
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.measure.alternating import TextDecoder
 
-retune, opening = Engine.retune, TextDecoder.__init__
+retune = Engine.retune
 
 def faulty(self, params):
+    if not hasattr(self, "is_logged"):
+        self.is_logged = print("An engine opens.", flush=True)
     if params.io_depth == 4:
         ctypes.string_at(0)
     if params.io_depth == 5:
@@ -144,11 +145,7 @@ def faulty(self, params):
         self.kept = getattr(self, "kept", None) or b"x" * (64 << 20)
     retune(self, params)
 
-def logged(self, *args):
-    print("An engine opens.", flush=True)
-    opening(self, *args)
-
-Engine.retune, TextDecoder.__init__ = faulty, logged
+Engine.retune = faulty
 """
 ONLY_IO_DEPTH = ("cluster_size=512", "prefetch_depth=0", "merge_size=0", "cache_policy=lru")
 

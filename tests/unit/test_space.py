@@ -43,12 +43,12 @@ def test_the_default_pins_a_model_that_fits():
     assert (default.hot_neuron_threshold, default.cache_size, default.prefetch_depth) == (1, 0, 0)
 
 
-def test_otherwise_the_default_splits_the_free_memory():
+def test_otherwise_the_default_caches_in_all_of_the_free_memory():
     fit = fitter(512)
     default = fit.default({})
     plan = fit.plan(default)
-    assert (default.cluster_size, default.prefetch_depth, default.cache_policy) == (512, 2, "lru")
-    assert abs(plan.cache_bytes - plan.hot_bytes) < 2 * MIB  # whole experts
+    assert (default.cluster_size, default.prefetch_depth, default.cache_policy) == (512, 1, "decay")
+    assert plan.hot_bytes == 0
     assert 511 * MIB < plan.total_bytes <= 512 * MIB
 
 
@@ -111,7 +111,9 @@ def test_knobs_that_cannot_matter_are_left_out_with_a_line():
     }
     assert "cache and prefetch knobs are left out" in whole.left_out()[0]
     points = sample(prompts)
-    assert {(point.prefetch_depth, point.prefetch_quota) for point in points} == {(2, 0)}
+    assert {(point.prefetch_depth, point.prefetch_quota) for point in points} == {
+        (1, prompts.default.prefetch_quota)
+    }
     assert len({point.chunk_size for point in points}) > 10
     assert "prefetch knobs are left out" in prompts.left_out()[0]
     assert Space(fitter(512), RequestedKnobs()).left_out() == []
