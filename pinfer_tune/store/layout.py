@@ -115,6 +115,11 @@ class Packing:
         return sum(layout.layer_bytes for layout in self.layouts)
 
     @property
+    def weight_bytes(self) -> int:
+        """Of the whole model, wherever it lies."""
+        return self.record_bytes + sum(tensor.paged_bytes for tensor in self.tensors.values())
+
+    @property
     def active_record_bytes(self) -> float:
         """The bytes of the experts that one token uses."""
         pairs = zip(self.layouts, self.model.ffns, strict=True)

@@ -29,7 +29,7 @@ def _announce(prepared: Prepared, accelerator: str, reporter: Reporter) -> None:
     precision = "its own types" if manifest.quant == "own" else manifest.quant
     backends = " and ".join(filter(None, [prepared.backend, accelerator]))
     reporter.note(
-        f"Tuning {prepared.model}{label}: {format_size(sum(manifest.file_bytes.values()))} at "
+        f"Tuning {prepared.model}{label}: {format_size(prepared.store.packing.weight_bytes)} at "
         f"{precision}, in {format_size(prepared.memory_bytes)}, on {backends}."
     )
 

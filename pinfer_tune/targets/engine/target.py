@@ -343,9 +343,7 @@ class EngineTarget(Target[Params]):
         others = (p for p in starts if p and p != self.default and not p.lossy)
         model = prepared.store.architecture
         share = model.main_ffn.active_share  # of the store, that a token may read
-        read_bytes = max(3, len(passage.tokens) * share) * sum(
-            prepared.store.manifest.file_bytes.values()
-        )
+        read_bytes = max(3, len(passage.tokens) * share) * prepared.store.packing.weight_bytes
         limit_s = _START_S + read_bytes / _SLOWEST_BYTES_PER_S
         for params in (self.default, self.default, *others):
             started = pauses.awake_s()
