@@ -55,9 +55,12 @@ def _check_types(made: object) -> None:
 
 
 def _check_names(name: str, files: Iterable[str], tuned: AnyTuned) -> None:
-    """--out may be the tuned folder itself, so the names of the config's own files are taken."""
+    """--out may be the tuned folder itself, so the names of the config's own files are taken.
+
+    Only a bundle has them too, and like any export it replaces no file that it did not write.
+    """
     own = (tuned.profile, tuned.calibration) if isinstance(tuned, Tuned) else ()
-    taken = {Path(file) for file in (FILE_NAME, *own) if file}
+    taken = {Path(file) for file in (FILE_NAME, *own) if file and name != "bundle"}
     folders = {Path()}
     for file in files:
         path = Path(file)

@@ -19,7 +19,7 @@ from pinfer_tune.deploy.profiler import (
     retrace,
     save_held_out,
 )
-from pinfer_tune.deploy.source import local_files, note_match
+from pinfer_tune.deploy.source import has_weights, local_files, note_match
 from pinfer_tune.deploy.store_choice import choose_packing
 from pinfer_tune.deploy.texts import Texts, builtin_texts
 from pinfer_tune.engine.accelerator.placement import Offload
@@ -40,8 +40,8 @@ from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.store import catalog
 from pinfer_tune.store.layout import Packing
-from pinfer_tune.store.repair import call_worker, self_repairing
-from pinfer_tune.store.store import Store, store_name
+from pinfer_tune.store.repair import call_worker, open_store, self_repairing
+from pinfer_tune.store.store import Store, is_packed_store, store_name
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import InputError
@@ -318,6 +318,8 @@ def _pack(
         sizes = (memory.context, fitter.budget_bytes, memory.process_bytes)
         return Prepared(description.name, store, memory.backend.name, *sizes)
 
+    if is_packed_store(Path(description.name)):
+        return prepared(open_store(Path(description.name)))
     if packing.in_place:
         assert lies_in_place(weights)
         return prepared(self_repairing(ensure_in_place(root, description, weights, packing)))
@@ -390,6 +392,17 @@ def _private_folder(store: Store) -> Path:
     return root / store.folder.name
 
 
+def _in_own_name(prepared: Prepared, profile: Path) -> Path:
+    """A GGUF's weights have one name in place and another when packed, and a profile suits both."""
+    own, named = prepared.store.manifest.weights, Profile(profile).weights()
+    if named == own or not has_weights(prepared.model, named):
+        return profile
+    path = _private_folder(prepared.store) / f"given-{file_digest(profile)[:16]}.npz"
+    if not is_sound(path):
+        Profile(profile).copy_with_text_of(Profile(profile), path, weights=own)
+    return path
+
+
 def _profile_path(store: Store, texts: Texts, stem: str) -> Path:
     manifest = store.manifest
     any_order = store_name(manifest.weights, manifest.quant, manifest.record)
@@ -404,7 +417,7 @@ def with_profile(
     """Takes the given profile, or the store's own for these texts, which is made if need be."""
     if given:
         if Profile(path := _given_profile(given)).has_counts():
-            return replace(prepared, profile=path)
+            return replace(prepared, profile=_in_own_name(prepared, path))
         reporter.note(f"{given} was tuned without profiling, so it has no counts to reuse.")
     path = _profile_path(prepared.store, texts, "profile")
     if not is_sound(path):
@@ -415,7 +428,7 @@ def with_profile(
 def with_held_out_text(prepared: Prepared, texts: Texts, given: Path | None = None) -> Prepared:
     """Gives it the tokens that measurements decode, in a profile without counts."""
     if given:
-        return replace(prepared, profile=_given_profile(given))
+        return replace(prepared, profile=_in_own_name(prepared, _given_profile(given)))
     path = _profile_path(prepared.store, texts, "held-out")
     if not is_sound(path):
         call_worker(partial(save_held_out, profiling_spec(prepared), texts, path))

@@ -1,10 +1,14 @@
-"""Notices, without reading them, that the files behind a store may have changed."""
+"""The files behind a store: which weights they hold, and whether they may have changed."""
 
 import inspect
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from pinfer_tune.hooks import registry
-from pinfer_tune.store.store import MANIFEST
+from pinfer_tune.model.checkpoint import Weights, is_known_as
+from pinfer_tune.store.store import MANIFEST, Store
+from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remember, remembered
 
@@ -16,6 +20,33 @@ def local_files(model: str) -> list[Path]:
     except InputError:
         return []
     return reader.local_files(model) if hasattr(reader, "local_files") else []
+
+
+def _weights(model: str) -> Weights:
+    reader = registry.reader(model)
+    return reader.weights(reader.describe(model))
+
+
+def _has_weights(model: str, identity: str) -> bool:
+    return is_known_as(_weights(model), identity)
+
+
+def has_weights(model: str, identity: str) -> bool:
+    """Whether the model is at hand, and is the one that a config or a profile names so."""
+    return bool(local_files(model)) and worker.call(partial(_has_weights, model, identity))
+
+
+def _identity(model: str) -> str:
+    return _weights(model).identity
+
+
+def whole_identity(store: Store) -> str:
+    """The same in either layout. In place, it takes one pass over the files, just once."""
+    manifest = store.manifest
+    if not manifest.in_place:
+        return manifest.weights
+    key = "identity", manifest.weights, [astuple(file) for file in manifest.in_place.files]
+    return remembered(key, lambda: worker.call(partial(_identity, manifest.model)))
 
 
 def _state(model: str, files: list[Path], store_folder: Path) -> object:

@@ -1,11 +1,13 @@
 """Chooses the kind of store: its precision and records, and whether it reads in place."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, RequestedKnobs, Setup
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.store import Manifest, is_packed_store
 from pinfer_tune.system.errors import InputError
 
 
@@ -40,8 +42,23 @@ def _splits_experts(packing: Packing, knobs: RequestedKnobs) -> bool:
     return smallest is not None and smallest < packing.layout.expert_neurons
 
 
+def _as_it_is(packing: Packing, setup: Setup, knobs: RequestedKnobs) -> Packing:
+    """For a bundle's store, which comes without its model."""
+    asked = setup.quant, knobs.record, knobs.order, knobs.layout
+    for wanted, stored in zip(
+        asked, (packing.quant, packing.record, packing.order, "packed"), strict=True
+    ):
+        if wanted not in (None, stored):
+            raise InputError(
+                f"these weights are stored as {stored}; for {wanted}, use the model itself"
+            )
+    return packing
+
+
 def choose_packing(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
     """A GGUF stays in place, unless an option asks for what only packing gives."""
+    if is_packed_store(Path(description.name)):
+        return _as_it_is(Manifest.read(Path(description.name)).packing, setup, knobs)
     packing = _packed(description, setup, knobs)
     lacks = _why_not_in_place(description, packing)
     if knobs.layout == "in_place" and lacks:

@@ -47,13 +47,13 @@ class Profile:
                 evaluation=np.array(evaluation, np.int32),
             )
 
-    def copy_with_text_of(self, other: "Profile", path: Path) -> None:
+    def copy_with_text_of(self, other: "Profile", path: Path, weights: str | None = None) -> None:
         """Copies the counts, with the held-out tokens and the trace of another profile."""
-        weights, counts = self._read("weights", "counts")
+        (counts,) = self._read("counts")
         width, spans, ids = other._read("trace_width", "trace_spans", "trace_ids")
         trace = Trace(int(width), spans, ids)
         layers = list(counts) if counts.ndim == 3 else [counts]
-        Profile(path).write(weights.item(), layers, trace, other.evaluation())
+        Profile(path).write(weights or self.weights(), layers, trace, other.evaluation())
 
     def _read(self, *names: str) -> Iterator[NDArray[Any]]:
         with read_archive(self.path, SCHEMA_VERSION, "profile") as archive:
@@ -62,6 +62,9 @@ class Profile:
     def has_counts(self) -> bool:
         """False for a model that was not profiled, whose file is only for the held-out tokens."""
         return bool(next(self._read("counts")).size)
+
+    def weights(self) -> str:
+        return str(next(self._read("weights")).item())
 
     def original_counts(self, store: Store) -> Counts:
         """By the neurons' original ids. They are all 0 in a profile without counts."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.source import has_weights
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.gate import live
 from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Run, Timing
@@ -35,6 +36,15 @@ class Config:
         if isinstance(tuned, Tuned):
             return tuned.store.weights
         return tuned.runtime.weights or tuned.model
+
+    def has_weights_of(self, other: "Config") -> bool:
+        """A GGUF's weights have one name in place, and another when packed."""
+        if self.weights == other.weights or not isinstance(self.tuned, Tuned):
+            return self.weights == other.weights
+        return any(
+            all(has_weights(model, config.weights) for config in (self, other))
+            for model in dict.fromkeys([self.tuned.model, other.tuned.model])
+        )
 
     @property
     def runner(self) -> str:
@@ -131,7 +141,7 @@ def compare_configs(baseline: Config, candidate: Config, settings: live.RunSetti
             f"the baseline was tuned for {baseline.runner} and the candidate for "
             f"{candidate.runner}, which are not timed alike"
         )
-    if baseline.weights != candidate.weights:
+    if not baseline.has_weights_of(candidate):
         raise InputError(
             "the two were tuned for other weights "
             f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 from pinfer_tune.deploy.load import Deployment
 from pinfer_tune.deploy.options import Setup, max_loss
+from pinfer_tune.deploy.source import whole_identity
 from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.gate.measurements import BudgetUse, Facts
 from pinfer_tune.gate.precision_checks import weight_precision
@@ -50,7 +51,7 @@ class Workload:
         counters |= {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate}
         return Facts(
             counters={name: value for name, value in counters.items() if value is not None},
-            work=digest(manifest.weights, self.passage.tokens),
+            work=digest(whole_identity(prepared.store), self.passage.tokens),
             packed=weight_precision(manifest.quant, manifest.conversion),
             label=prepared.label(self.deployed.spec.params),
         )

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from pinfer_tune.hooks import registry
+from pinfer_tune.model.checkpoint import is_known_as
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned, read_tuned
 from pinfer_tune.results.written import WrittenFiles
 from pinfer_tune.system import worker
@@ -67,7 +68,7 @@ def _is_same_model(model: str, earlier: Subject) -> bool:
     if description.name == earlier.model:
         return True
     is_local = os.path.exists(user_path(model))  # noqa: PTH110 (Path's raises for long names)
-    return is_local and reader.weights(description).identity == earlier.weights
+    return is_local and is_known_as(reader.weights(description), earlier.weights or "")
 
 
 def confirmed_in(folder: Path) -> AnyTuned | None:

@@ -184,6 +184,10 @@ def is_in_place(folder: Path) -> bool:
     return folder.name.endswith(_IN_PLACE_ENDING)
 
 
+def is_packed_store(folder: Path) -> bool:
+    return os.path.isfile(folder / MANIFEST) and not is_in_place(folder)  # noqa: PTH113 (Path's raises for long names)
+
+
 def name_parts(folder: Path) -> dict[str, str]:
     """What `store_name` was given, which tells how to pack a store whose manifest is lost."""
     parts = re.fullmatch(

@@ -7,6 +7,7 @@ from pathlib import Path
 from pinfer_tune.hooks.registry import hookimpl
 from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, Weights
 from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
+from pinfer_tune.store.store import is_packed_store
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json, user_path
 from pinfer_tune.system.progress import Reporter
@@ -20,7 +21,7 @@ class HuggingFaceReader:
     def accepts(self, model: str) -> bool:
         path = user_path(model)
         if os.path.isdir(path):  # noqa: PTH112 (Path's raises for long names)
-            return not (path / REPLAY_FILE).exists()
+            return not ((path / REPLAY_FILE).exists() or is_packed_store(path))
         return not os.path.exists(path) and not model.lower().endswith(".gguf")  # noqa: PTH110
 
     def resolve(self, model: str, reporter: Reporter) -> str | None:

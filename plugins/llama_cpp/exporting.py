@@ -11,6 +11,7 @@ from pinfer_tune.plugins.llama_cpp import NAME
 from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, SERVER, Dialect, Options, arguments
 from pinfer_tune.plugins.llama_cpp.fidelity import check_checkpoint, check_gguf
 
+from pinfer_tune.deploy.source import has_weights
 from pinfer_tune.plugin import Export, ExportJob
 from pinfer_tune.results.tuned import RuntimeTuned
 from pinfer_tune.system.errors import InputError
@@ -103,7 +104,7 @@ def of_engine(job: ExportJob) -> Export:
     if not reader.accepts(model) or not reader.local_path(model):
         model = str(job.out / "model.gguf")
         notes.append(f"{NAME} needs a GGUF file of {tuned.model}: put one at {model}.")
-    elif is_gguf_here and reader.weights(reader.describe(model)).identity != tuned.store.weights:
+    elif is_gguf_here and not has_weights(model, tuned.store.weights):
         raise InputError(f"{model} holds other weights than the tuned ones; tune it again")
     model = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-00001\1", model)
     dialect = Dialect.of(job.runtime_path)

@@ -3,7 +3,6 @@
 import os
 import shutil
 from dataclasses import replace
-from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -158,16 +157,16 @@ def test_a_changed_file_is_read_anew_and_never_written_to(tmp_path, file):
     assert not np.array_equal(new, old)
 
 
-def test_the_first_token_needs_no_pass_over_the_file_and_no_profile(tmp_path, in_process):
+def test_the_first_token_needs_no_pass_over_the_file_and_no_profile(tmp_path, monkeypatch):
     sizes = BLOCKY | {"num_local_experts": 64}
     file = convert(make_checkpoint(tmp_path / "model", "mixtral", **sizes))
     setup = Setup(context=64, store_dir=tmp_path / "stores", backend="native")
-    deployment(str(convert(make_checkpoint(tmp_path / "imports"))), setup, Reporter())
     whole = deployment(str(file), setup, Reporter())
     budget = whole.prepared.fitter().plan(whole.spec.params).total_bytes - file.stat().st_size // 2
     shutil.copy(file, other := tmp_path / "other.gguf")
-    with patch("pinfer_tune.plugins.gguf.weights.file_digest", side_effect=AssertionError):
-        spec = deployment(str(other), replace(setup, memory_bytes=budget), Reporter()).spec
+    monkeypatch.setattr("pinfer_tune.system.worker.call", lambda job: job())
+    monkeypatch.delattr("pinfer_tune.plugins.gguf.weights.file_digest")
+    spec = deployment(str(other), replace(setup, memory_bytes=budget), Reporter()).spec
     assert (spec.profile, spec.params.hot_neuron_threshold) == (None, 0)
     assert sum(path.stat().st_size for path in spec.store.iterdir()) < file.stat().st_size / 100
 
