@@ -120,6 +120,10 @@ class Packing:
         return self.record_bytes + sum(tensor.paged_bytes for tensor in self.tensors.values())
 
     @property
+    def packed_bytes(self) -> int:
+        return self.record_bytes + sum(tensor.paged_bytes for tensor in self.tensors.values())
+
+    @property
     def active_record_bytes(self) -> float:
         """The bytes of the experts that one token uses."""
         pairs = zip(self.layouts, self.model.ffns, strict=True)

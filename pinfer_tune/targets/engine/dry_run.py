@@ -28,7 +28,7 @@ from pinfer_tune.model.records import Layout, Neurons
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import table_bytes
-from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.layout import PLAIN_TYPES, Packing
 from pinfer_tune.system.memo import without_saving
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import turn_if_free
@@ -67,6 +67,13 @@ class DryRun:
     @property
     def needed_time_s(self) -> float:
         return needed_time_s(typical_run_s(self.tokens_per_s))
+
+
+def _store_bytes(packing: Packing) -> int:
+    if not packing.in_place:
+        return packing.packed_bytes
+    small = (t for name, t in packing.tensors.items() if t.kind in PLAIN_TYPES or "router" in name)
+    return sum(tensor.paged_bytes for tensor in small)
 
 
 def _packing_s(packing: Packing, store_bytes: int) -> float:
@@ -120,10 +127,10 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     tokens = counted_tokens(packing) if model.transformer else model.replay_tokens // 3
     profiled = space.streams and (model.main_ffn.top_k or model.rectified) and not setup.profile
     prompts = (tokens + TRACE_TOKENS) / PROMPT_TOKENS if profiled else 0
-    store_bytes = packing.record_bytes + sum(
-        tensor.paged_bytes for tensor in packing.tensors.values()
-    )
-    if any(entry.model == description.name for entry in catalog.entries(root)):
+    store_bytes = _store_bytes(packing)
+    if packing.in_place:
+        notes.append("The model is read where it lies, so only its small tensors are stored.")
+    elif any(entry.model == description.name for entry in catalog.entries(root)):
         notes.append("This model has a store already. If it is this one, nothing is packed.")
     if max_loss(setup, model):
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
@@ -151,7 +158,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         store_bytes=store_bytes,
         disk_needed_bytes=needed,
         disk_free_bytes=free,
-        packing_s=_packing_s(packing, store_bytes),
+        packing_s=0 if packing.in_place else _packing_s(packing, store_bytes),
         profiling_s=_COUNTING * prompts * prompt_s,
         tokens_per_s=speed,
         time_to_first_token_s=prompt_s,

@@ -33,8 +33,7 @@ def packing_gain(packing: Packing, params: Params, measured: Measured) -> str:
         return "The model is read where it lies. It fits, so packing it would gain nothing."
     read_bytes_per_s = measured.read_bytes_per_token * measured.tokens_per_s
     share = min(read_bytes_per_s / _interleaved_bytes_per_s(packing) / params.threads, 0.5)
-    size = packing.record_bytes + sum(tensor.paged_bytes for tensor in packing.tensors.values())
     return (
         f"The model is read where it lies. Packing it, with --set layout=packed, would gain about "
-        f"{share / (1 - share):.0%} (modelled) for {format_size(size)} of disk."
+        f"{share / (1 - share):.0%} (modelled) for {format_size(packing.packed_bytes)} of disk."
     )

@@ -50,6 +50,7 @@ from pinfer_tune.targets.engine import seeds
 from pinfer_tune.targets.engine.checks import RunChecks, on_backend
 from pinfer_tune.targets.engine.lengths import Lengths, needed_time_s, typical_run_s
 from pinfer_tune.targets.engine.live_space import TIMED_KNOBS, LiveSpace
+from pinfer_tune.targets.engine.packing_gain import packing_gain
 from pinfer_tune.targets.engine.short_trials import EngineShortTrials, Work
 from pinfer_tune.targets.engine.variants import Variants, unused_accelerators, unused_options
 
@@ -294,6 +295,8 @@ class EngineTarget(Target[Params]):
 
         quality = self._qualities.get(params, Quality())
         measured = Measured(**self._figures(params, verdict.measured) | asdict(quality))
+        if prepared.store.packing.in_place:
+            notes.append(packing_gain(prepared.store.packing, params, measured))
         verified = params.lossy and params in self._qualities
         kept = {"profile": prepared.profile, "calibration": prepared.calibration}
         names = {kind: f"{kind}-{file_digest(at)[:16]}.npz" for kind, at in kept.items() if at}
