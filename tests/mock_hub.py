@@ -174,18 +174,18 @@ class _Handler(BaseHTTPRequestHandler):
         return self._file(repository, commit, unquote(named[3]))
 
     def _list(self, repository, commit, as_tree):
-        entries = []
-        for name, content in repository.commits[commit].items():
+        files = repository.commits[commit]
+        folders = sorted({name.rpartition("/")[0] for name in files} - {""})
+        entries = [{"type": "directory", "path": name, "oid": "0" * 40} for name in folders]
+        for name, content in files.items():
             size, git_id = self.hub.claimed_bytes.get(name, len(content)), _git_id(content)
-            if as_tree:
-                entry = {"type": "file", "path": name, "size": size, "oid": git_id}
-            else:
-                entry = {"rfilename": name, "size": size, "blobId": git_id}
+            entry = {"type": "file", "path": name, "size": size, "oid": git_id}
             if name.endswith(LARGE_FILES):
-                key = "oid" if as_tree else "sha256"
-                entry["lfs"] = {key: blob_name(name, content), "size": size, "pointerSize": 134}
+                entry["lfs"] = {"oid": blob_name(name, content), "size": size, "pointerSize": 134}
             entries.append(entry)
-        found = entries if as_tree else {"id": repository.name, "sha": commit, "siblings": entries}
+        siblings = [{"rfilename": name} for name in files]
+        about = {"id": repository.name, "sha": commit, "siblings": siblings}
+        found = entries if as_tree else about
         self._answer(200, {"Content-Type": "application/json"}, json.dumps(found).encode())
 
     def _file(self, repository, commit, name):

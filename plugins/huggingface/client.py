@@ -11,7 +11,10 @@ class UnreachableError(InputError):
 
 
 def client() -> Any:
-    import huggingface_hub.utils  # it sets its own level of logging, so it comes first
+    import huggingface_hub.constants
+    import huggingface_hub.errors
+    import huggingface_hub.hf_api
+    import huggingface_hub.utils  # it sets its own level of logging, so ours comes after it
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it would log every retry
     return huggingface_hub

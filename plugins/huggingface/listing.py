@@ -44,7 +44,7 @@ def _key(kind: str, repository: str, revision: str | None) -> object:
 
 
 def known_listing(repository: str, commit: str) -> Listing | None:
-    if not (text := recall(_key("hub listing", repository, commit))):
+    if not (text := recall(_key("hub tree", repository, commit))):
         return None
     found = json.loads(text)
     files = {path: ListedFile(**file) for path, file in found["files"].items()}
@@ -68,12 +68,10 @@ def _is_usable(path: str, file: ListedFile) -> bool:
 def ask_listing(name: HubName) -> Listing:
     hub = client()
     try:
-        info = hub.model_info(
-            name.repository,
-            revision=name.revision,
-            files_metadata=True,
-            timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
-        )
+        timeout_s = hub.constants.HF_HUB_ETAG_TIMEOUT
+        info = hub.model_info(name.repository, revision=name.revision, timeout=timeout_s)
+        # That call can give sizes and digests too, but some mirrors leave them out of it.
+        tree = list(hub.list_repo_tree(name.repository, revision=info.sha, recursive=True))
     except hub.errors.HFValidationError as error:
         raise InputError(f"{name.repository!r} cannot be the name of a repository") from error
     except Exception as error:  # the hub's own, or its HTTP client's
@@ -81,13 +79,14 @@ def ask_listing(name: HubName) -> Listing:
     if not is_commit(info.sha) or parse_name(str(info.id)) != HubName(info.id):
         raise InputError(f"the hub's answer for {name.repository} names no commit of a repository")
     listed = {
-        one.rfilename: ListedFile(one.size, one.lfs.sha256 if one.lfs else one.blob_id)
-        for one in info.siblings or ()
+        one.path: ListedFile(one.size, one.lfs.sha256 if one.lfs else one.blob_id)
+        for one in tree
+        if isinstance(one, hub.hf_api.RepoFile)
     }
     files = {path: file for path, file in listed.items() if _is_usable(path, file)}
     listing = Listing(info.id, info.sha, files)
     for repository in {name.repository, listing.repository}:  # it may have been renamed
-        remember(_key("hub listing", repository, listing.commit), json.dumps(asdict(listing)))
+        remember(_key("hub tree", repository, listing.commit), json.dumps(asdict(listing)))
     commits = dict.fromkeys([listing.commit, *known_commits(name)])
     remember(_key("hub commits", name.repository, name.revision), " ".join(commits))
     return listing
