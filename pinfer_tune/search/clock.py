@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 from pinfer_tune.system import pauses
 from pinfer_tune.system.turns import Turns
 
-_MOST_START_UP_SHARE = 0.15
+_MOST_START_UP_SHARE, _OVERTIME_SHARE = 0.15, 0.08
 
 
 class Clock:
     def __init__(self, time_s: float, turns: Turns, *, is_fixed: bool = True) -> None:
         """Unless the time `is_fixed`, the target may set it once it knows its own speed."""
         self.time_s, self._turns, self.is_fixed = time_s, turns, is_fixed
-        self._start_up_s = 0.0
+        self._start_up_s = self._overtime_s = 0.0
         self._origin = self._now()
 
     def _now(self) -> float:
@@ -26,7 +26,11 @@ class Clock:
 
     @property
     def left_s(self) -> float:
-        return self.time_s - self.elapsed_s
+        return self.time_s + self._overtime_s - self.elapsed_s
+
+    def allow_overtime(self) -> None:
+        """For work that was planned from runs that turned out to be faster than the later ones."""
+        self._overtime_s = _OVERTIME_SHARE * self.time_s
 
     def charge(self, seconds: float) -> None:
         """For time that was spent before the clock started."""

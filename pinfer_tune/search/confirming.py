@@ -96,8 +96,13 @@ def run_pairs(runner: Runner[C], rival: C | None, until_s: float, most_pairs: in
     started = clock.elapsed_s
     with runner.reporter.task("Confirming") as update, suppress(TimeIsUp):
         for done in range(most):
-            if done and clock.elapsed_s + (clock.elapsed_s - started) / done > until_s:
-                break
+            pair_s = (clock.elapsed_s - started) / max(done, 1)
+            if done and clock.elapsed_s + pair_s > until_s:
+                if len(pairs.default) >= wanted:
+                    break
+                clock.allow_overtime()
+                if pair_s > clock.left_s:
+                    break
             with clock.turn():
                 default, *others = next(results)
             if others and isinstance(others[0], Fault):

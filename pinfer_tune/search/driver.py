@@ -159,10 +159,10 @@ class Stages(Generic[C]):
         target, clock = self.runner.target, self.runner.clock
         values = {trial.params: trial.value or 0 for trial in self._trusted_trials()}
         around = earlier[0] if earlier and values.get(earlier[0], 0) > 1 else target.default
-        if not (trials := target.short_trials(around, self.screening)):
+        ends_s = self.schedule.choosing_ends_s() - self._verifying_s(around)
+        if not (trials := target.short_trials(around, self.screening, ends_s - clock.elapsed_s)):
             return
         short = ShortRunner(self.runner, trials, values.get(around, 1))
-        ends_s = self.schedule.choosing_ends_s() - self._verifying_s(around)
         until_s = partial(self.schedule.short_trials_end_s, short, clock.elapsed_s, ends_s)
         exploration = Exploration(short, self.study, None, trials.seeds(), {}, seed)
         with clock.turn(), closing(trials):

@@ -90,8 +90,13 @@ class Target(Protocol[C]):
     def trial(self, params: C, timeout_s: float, least_tokens_per_s: float) -> Run:
         """A run that helps to choose. It may be cut short if it is plainly too slow."""
 
-    def short_trials(self, around: C, screening: Screening | None) -> ShortTrials[C] | None:
-        """Speed-ups are over `around`, which is the default or the winner of the fresh runs."""
+    def short_trials(
+        self, around: C, screening: Screening | None, seconds: float
+    ) -> ShortTrials[C] | None:
+        """For about so many seconds in all. `around` is the default, or the fresh runs' winner.
+
+        Speed-ups are over that config.
+        """
         return None
 
     def verifying_runs(self, params: C) -> float:

@@ -78,7 +78,7 @@ class Slow(Simulated):
         self.clock.now_s += 10
         return params
 
-    def short_trials(self, around, screening):
+    def short_trials(self, around, screening, seconds):
         self.clock.now_s += 55  # for profiling, the default's check, and counting
         return SlowTrials(self)
 
@@ -120,10 +120,18 @@ def test_five_minutes_of_a_slow_model_measure_30_configs_and_end_no_slower(gain)
     assert speeds == pytest.approx([1 + gain] * 5, abs=0.05)
 
 
+def test_runs_that_turn_out_slower_get_a_little_overtime_for_their_200_tokens():
+    target = Slow()
+    stages = explored(target)
+    target.run_s = 16.5
+    assert stages.conclude().runs == 5
+    assert 300 < target.clock.elapsed_s <= 324
+
+
 def test_the_lengths_follow_the_models_speed():
     slow, fast = Lengths(5.5, 300, "speed"), Lengths(4000, 120, "speed")
     assert all(one.timed_tokens * one.wanted_pairs >= 200 for one in (slow, fast))
-    assert slow.short_rounds < fast.short_rounds
+    assert [slow.short_rounds(45), slow.short_rounds(75), fast.short_rounds(45)] == [1, 2, 16]
     assert [needed_time_s(run_s) for run_s in (1, 14, 600)] == [120, 300, 1800]
 
 

@@ -10,7 +10,8 @@ from pinfer_tune.results.objective import ObjectiveName
 _STATED_TOKENS, _LEAST_RUN_TOKENS = 200, 40  # timed in all confirming runs of a config, and in one
 _RUNS_IN_THE_TIME = 250  # a run's timed part takes about this share of --time
 _TAIL_LENGTH = 3  # p99 needs so many times the tokens
-_SHORT_TRIALS_IN_THE_TIME, _SHORT_ROUNDS = 250, (2, 16)
+_SHORT_TRIALS_IN_THE_TIME, _MOST_ROUNDS = 250, 16
+_LEAST_SHORT_TRIALS = 42  # counting the opening and the overhead as some
 _CHECKING_S, _LEAST_CHECKED_TOKENS = 2, 8  # of a lossless config's quality
 _NEEDED_RUNS, _NEEDED_MINUTES = 20, (2, 30)
 _TYPICAL_OPENING_S = 2
@@ -44,10 +45,11 @@ class Lengths:
     def wanted_pairs(self) -> int:
         return 0 if self.objective == "ttft" else math.ceil(_STATED_TOKENS / self.timed_tokens)
 
-    @property
-    def short_rounds(self) -> int:
-        tokens = self.tokens_per_s * self.time_s / _SHORT_TRIALS_IN_THE_TIME
-        return min(max(round(tokens / ROUND_TOKENS), _SHORT_ROUNDS[0]), _SHORT_ROUNDS[1])
+    def short_rounds(self, seconds: float) -> int:
+        """In one short trial, where all of them have so many seconds."""
+        usual = max(self.time_s / _SHORT_TRIALS_IN_THE_TIME, 2 * ROUND_TOKENS / self.tokens_per_s)
+        trial_s = min(usual, seconds / _LEAST_SHORT_TRIALS)
+        return min(max(int(trial_s * self.tokens_per_s / ROUND_TOKENS + 0.01), 1), _MOST_ROUNDS)
 
     @property
     def checked_tokens(self) -> int:

@@ -239,13 +239,18 @@ class EngineTarget(Target[Params]):
         deviation = self._checks.check_answer(params, self._expected, timed.answer)
         return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
 
-    def short_trials(self, around: Params, screening: Screening | None) -> EngineShortTrials:
+    def short_trials(
+        self, around: Params, screening: Screening | None, seconds: float
+    ) -> EngineShortTrials:
         base, missing = around, 1.0
         if screening and around == self._spaces.default:
             base, missing = self.suggest(Point(screening.improved)) or around, screening.missing
         prepared = self.variants.prepared_for(base)
         work = Work(
-            prepared.spec, self._trial_passage.text, self._lengths.short_rounds, self._first
+            prepared.spec,
+            self._trial_passage.text,
+            self._lengths.short_rounds(seconds),
+            self._first,
         )
         return EngineShortTrials(self._live_space(base), work, self._checks, missing)
 
