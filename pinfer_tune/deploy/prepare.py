@@ -39,6 +39,7 @@ from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.store import catalog
+from pinfer_tune.store.fetching import weights_to_pack
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.repair import call_worker, open_store, self_repairing
 from pinfer_tune.store.store import Store, is_packed_store, store_name
@@ -305,12 +306,12 @@ def _pack(
     name = registry.resolve(name, reporter)
     reader, was_local = registry.reader(name), bool(local_files(name))
     description, fitter = plan_from_headers(name, setup, reporter, prompt)
-    weights = reader.weights(description)
+    root = catalog.root_of(setup.store_dir)
+    weights = weights_to_pack(reader, description, fitter.memory.packing, root, reporter)
     if not was_local and reader.describe(name) != description:  # the weights tell more
         description, fitter = plan_from_headers(name, setup, reporter, prompt)
-        weights = reader.weights(description)
-    memory = fitter.memory
-    packing, root = memory.packing, catalog.root_of(setup.store_dir)
+        weights = weights_to_pack(reader, description, fitter.memory.packing, root, reporter)
+    memory, packing = fitter.memory, fitter.memory.packing
     if tuned:
         _check_same_weights(tuned, description, weights)
 

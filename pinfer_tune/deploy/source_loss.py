@@ -17,6 +17,7 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import TRUSTED
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, SourceLoss, compare_outputs
 from pinfer_tune.measure.source_model import SourceModel
+from pinfer_tune.model.checkpoint import StreamingReader
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Manifest, Store, small_files_folder
@@ -104,6 +105,13 @@ def _read(path: Path) -> SourceLoss | None:
     return None
 
 
+def _is_on_hub(model: str) -> bool:
+    with suppress(InputError):
+        reader = registry.reader(model)
+        return isinstance(reader, StreamingReader) and reader.is_on_hub(model)
+    return False
+
+
 def source_loss(prepared: Prepared, reporter: Reporter) -> SourceLoss:
     """Its figures are None for made-up weights, and where the model's file is no longer here."""
     store = prepared.store
@@ -113,6 +121,11 @@ def source_loss(prepared: Prepared, reporter: Reporter) -> SourceLoss:
     if kept := _read(store.folder / FILE_NAME) or _read(folder / FILE_NAME):
         return kept
     if not local_files(prepared.model):
+        if _is_on_hub(prepared.model):
+            reporter.note(
+                "The loss against the model's file is not measured, since its weights are not on "
+                "this machine. It will be once they are downloaded, such as with `hf download`."
+            )
         return SourceLoss()
     loss = _measure(prepared, reporter)
     content = {"schema_version": SCHEMA_VERSION, **asdict(loss)}

@@ -88,6 +88,20 @@ def is_known_as(weights: Weights, identity: str) -> bool:
     ) or weights.identity == identity
 
 
+class StreamedWeights(Weights, Protocol):
+    """Weights that are fetched as they are read, and not kept. `identity` fetches none."""
+
+    download_bytes: int  # what is still missing of a whole download
+    download_folder: Path  # where that would go
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The disk space that reading takes."""
+
+    def check(self) -> None:
+        """Checks the weights against the description, from their headers."""
+
+
 @dataclass(frozen=True)
 class Description:
     """All that is known of a model before its weights are fetched."""
@@ -119,3 +133,14 @@ class Reader(Protocol):
 
     def weights(self, description: Description) -> Weights:
         """Fetches the weights if need be, and checks them against the description."""
+
+
+@runtime_checkable
+class StreamingReader(Protocol):
+    """A reader whose models can be packed without being downloaded whole."""
+
+    def is_on_hub(self, model: str) -> bool:
+        """Whether an earlier run fetched this model's small files. It uses no network."""
+
+    def streamed(self, description: Description, scratch_folder: Path) -> StreamedWeights | None:
+        """None if the weights are on this machine, or cannot be fetched in parts."""

@@ -100,7 +100,11 @@ class StoredTensor:
         """Part of the tensor, seen as a matrix whose columns are its last dimension."""
         size = self._item_bytes
         part = range(cols.start * size, cols.stop * size)
-        return read_window(self.path, self.offset, self.shape[-1] * size, rows, part)
+        return self.window(self.shape[-1] * size, rows, part)
+
+    def window(self, row_bytes: int, rows: range, part: range) -> Bytes:
+        """Every read comes here, so that a subclass can take the bytes from elsewhere."""
+        return read_window(self.path, self.offset, row_bytes, rows, part)
 
     def read(self, rows: range, cols: range) -> Floats:
         values = self.read_bytes(rows, cols).view(_FLOATS[self.dtype])
@@ -109,23 +113,22 @@ class StoredTensor:
         return values.astype(np.float32, copy=False)
 
 
-def same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    """Whether two matrices are equal. They are read once for each state of their files."""
+def equal_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two matrices are equal."""
     if first.shape != second.shape or len(first.shape) != 2 or 0 in first.shape:
         return False
-
-    def compare() -> str:
-        rows, cols = first.shape
-        step = max(_COMPARED_VALUES // cols, 1)
-        for start in range(0, rows, step):
-            window = range(start, min(start + step, rows)), range(cols)
-            if not np.array_equal(first.read(*window), second.read(*window)):
-                return "different"
-        return "same"
-
-    key: list[object] = ["same values"]
     for tensor in (first, second):
         tensor.check(first.shape, first.name)
+    rows, cols = first.shape
+    step = max(_COMPARED_VALUES // cols, 1)
+    windows = ((range(at, min(at + step, rows)), range(cols)) for at in range(0, rows, step))
+    return all(np.array_equal(first.read(*window), second.read(*window)) for window in windows)
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """As `equal_values`, but they are read once for each state of their files."""
+    key: list[object] = ["same values"]
+    for tensor in (first, second):
         state = tensor.path.stat()
         key += [str(tensor.path), tensor.name, state.st_size, state.st_mtime_ns, state.st_ctime_ns]
-    return remembered(key, compare) == "same"
+    return remembered(key, lambda: "same" if equal_values(first, second) else "different") == "same"

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfer_tune.hooks import registry
-from pinfer_tune.model.checkpoint import Description, Reader, Weights
+from pinfer_tune.model.checkpoint import (
+    Description,
+    Reader,
+    StreamingReader,
+    Weights,
+)
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.store import MANIFEST, SCHEMA_VERSION, Manifest, name_parts
 from pinfer_tune.system.errors import InputError
@@ -16,6 +21,10 @@ from pinfer_tune.system.files import read_json
 class Origin:
     description: Description
     weights: Weights
+
+    @property
+    def is_streamed(self) -> bool:
+        return hasattr(self.weights, "download_bytes")
 
     def manifest(self, packing: Packing) -> Manifest:
         return Manifest(
@@ -31,19 +40,24 @@ def _is_on_this_machine(reader: Reader, model: str) -> bool:
     return reader.name == "synthetic" or local_files is None or bool(local_files(model))
 
 
-def origin_at(model: str, identity: str) -> Origin:
-    """Raises an InputError that says why the model cannot supply these weights."""
-    reader = registry.reader(model)
-    if not _is_on_this_machine(reader, model):
+def origin_at(model: str, identity: str, scratch_folder: Path | None = None) -> Origin:
+    """Raises an InputError that says why the model cannot supply these weights.
+
+    With a `scratch_folder`, weights on the hub will do too. They are fetched as they are read.
+    """
+    reader, weights = registry.reader(model), None
+    if _is_on_this_machine(reader, model):
+        weights = reader.weights(description := reader.describe(model))
+    elif scratch_folder and isinstance(reader, StreamingReader) and reader.is_on_hub(model):
+        weights = reader.streamed(description := reader.describe(model), scratch_folder)
+    if weights is None:
         raise InputError(f"its model, {model}, is not on this machine")
-    description = reader.describe(model)
-    weights = reader.weights(description)
     if weights.identity != identity:
         raise InputError(f"its model, {model}, now has other weights or settings")
     return Origin(description, weights)
 
 
-def find_origin(folder: Path, model: str | None = None) -> Origin:
+def find_origin(folder: Path, model: str | None = None, *, may_fetch: bool = False) -> Origin:
     """Tries `model`, and then the one that the store names, even in a damaged manifest."""
     models = [model] if model else []
     with suppress(InputError):
@@ -52,7 +66,9 @@ def find_origin(folder: Path, model: str | None = None) -> Origin:
     errors = []
     for one in dict.fromkeys(models):
         try:
-            return origin_at(one, name_parts(folder)["weights"])
+            return origin_at(
+                one, name_parts(folder)["weights"], folder.parent if may_fetch else None
+            )
         except InputError as error:
             errors.append(error)
     raise errors[0] if errors else InputError("it no longer says which model it was packed from")

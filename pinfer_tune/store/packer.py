@@ -63,8 +63,8 @@ def updated_store(
         store = Store.open(folder)
     except DamagedStoreError as damage:
         restore.repair_from(origin, damage, reporter)
-    else:
-        restore.upgrade_from(origin, store, reporter)
+    else:  # a comparison with all of the model is not worth a download
+        restore.upgrade_from(None if origin.is_streamed else origin, store, reporter)
     return self_repairing(_with_current_text(Store.open(folder), description))
 
 

@@ -131,18 +131,23 @@ def repair_from(origin: Origin, damage: DamagedStoreError, reporter: Reporter) -
     folder = damage.folder
     if not is_writable(folder):
         raise DamagedStoreError(folder, damage.cause, _READ_ONLY)
-    reporter.note(f"Warning: {damage}; repairing it from {origin.description.name}.")
+    how = ", whose weights are fetched again where they are needed" if origin.is_streamed else ""
+    reporter.note(f"Warning: {damage}; repairing it from {origin.description.name}{how}.")
     try:
         with catalog.locked(folder):
             _restore(folder, origin, reporter)
     except OSError as error:
         raise DamagedStoreError(folder, damage.cause, error.strerror or str(error)) from error
+    except InputError as error:
+        if isinstance(error, DamagedStoreError) or not origin.is_streamed:
+            raise
+        raise DamagedStoreError(folder, damage.cause, str(error)) from error
 
 
 def repair(damage: DamagedStoreError, model: str | None) -> None:
     folder = damage.folder
     try:
-        origin = find_origin(folder, model)
+        origin = find_origin(folder, model, may_fetch=True)
     except InputError as error:
         command = ["pinfer-tune", "cache", "--store-dir", str(folder.parent), "--delete"]
         advice = (

@@ -17,6 +17,7 @@ from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.process import resident_bytes_of, rss_bytes
 
 _JOBS_PER_THREAD = 2  # that may be ahead of the writer
+_MOST_WHILE_DOWNLOADING = 8  # more would only wait, and crowd the scratch file
 # For each weight of a slab's matrix: a job's temporaries, and its finished slabs.
 _THREAD_BYTES_PER_VALUE = 48
 
@@ -25,12 +26,15 @@ def packing_threads(packing: Packing, weights: Weights, memory_bytes: int | None
     """The budget covers the process that waits for this one too. There is always one thread."""
     if not getattr(weights, "thread_safe", False):
         return 1
+    cores = usable_cores()
+    if hasattr(weights, "scratch_bytes"):
+        cores = min(cores, _MOST_WHILE_DOWNLOADING)
     if memory_bytes is None:
-        return usable_cores()
+        return cores
     used_bytes = rss_bytes() + (resident_bytes_of(os.getppid()) if worker.is_worker else 0)
     norm_bytes = sum(4 * layout.neurons for layout in packing.layouts)
     thread_bytes = _THREAD_BYTES_PER_VALUE * most_slab_values(packing)
-    return max(1, min(usable_cores(), (memory_bytes - used_bytes - norm_bytes) // thread_bytes))
+    return max(1, min(cores, (memory_bytes - used_bytes - norm_bytes) // thread_bytes))
 
 
 def in_order(jobs: Iterable[Job], threads: int) -> Generator[Slab, None, None]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.hooks.registry import hookimpl
-from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, Weights
+from pinfer_tune.model.checkpoint import REPLAY_FILE, Description, StreamedWeights, Weights
 from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.store.store import is_packed_store
 from pinfer_tune.system.errors import InputError
@@ -66,6 +66,17 @@ class HuggingFaceReader:
         from pinfer_tune.plugins.huggingface.weights import Checkpoint
 
         return Checkpoint(Source(description.name), description)
+
+    def is_on_hub(self, model: str) -> bool:
+        """Whether its download was begun on this machine, so that `describe` needs no network."""
+        from pinfer_tune.plugins.huggingface.source import local_folder
+
+        return not os.path.isdir(user_path(model)) and bool(local_folder(model))  # noqa: PTH112
+
+    def streamed(self, description: Description, scratch_folder: Path) -> StreamedWeights | None:
+        from pinfer_tune.plugins.huggingface.streaming import streamed
+
+        return streamed(description, scratch_folder)
 
 
 @hookimpl

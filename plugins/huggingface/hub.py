@@ -68,14 +68,14 @@ class Commit:
         self._model, self._revision, self._repository = model, folder.name, folder.parent.parent
 
     def download(self, name: str) -> Path:
-        listing = self._listing if name.endswith(WEIGHT_ENDINGS) else None
+        listing = self.listing if name.endswith(WEIGHT_ENDINGS) else None
         if listing and name in listing.files:
             transfer.download(listing, [name])
             return listing.snapshot / name
         return _download(HubName(self._model, self._revision), name)
 
     @cached_property
-    def _listing(self) -> Listing | None:
+    def listing(self) -> Listing | None:
         """With sizes and digests, which a download needs to resume. A mirror may not give it."""
         with suppress(InputError):
             return replace(listing_at(self._model, self._revision), repository=self._model)

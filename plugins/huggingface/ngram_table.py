@@ -9,7 +9,7 @@ import numpy as np
 
 from pinfer_tune.model.places import FileTensor, Shape
 from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.model.tensor_files import StoredTensor, check_shape, read_window
+from pinfer_tune.model.tensor_files import StoredTensor, check_shape
 from pinfer_tune.model.weight_types import Blocks, Floats
 from pinfer_tune.system.errors import InputError
 
@@ -91,5 +91,5 @@ def without_hash_constants(
 def _holds(tensor: StoredTensor, data: bytes) -> bool:
     if (tensor.dtype, tensor.size_bytes) != ("I64", len(data)):
         return False
-    found = read_window(tensor.path, tensor.offset, len(data), range(1), range(len(data)))
+    found = tensor.window(len(data), range(1), range(len(data)))
     return found.tobytes() == data

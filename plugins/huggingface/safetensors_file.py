@@ -6,6 +6,7 @@ give bfloat16 to NumPy.
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt
@@ -25,15 +26,26 @@ class _Entry(BaseModel):
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
-        file_bytes, opening = os.fstat(file.fileno()).st_size, file.read(8)
-        refuse_pointer(path, opening)
-        length = int.from_bytes(opening, "little")
-        if length > min(_MAX_HEADER_BYTES, file_bytes - 8):
-            raise InputError(f"{path} is truncated, or not a safetensors file")
-        try:
-            header = dict(json.loads(file.read(length)))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"{path} has a damaged safetensors header") from error
+
+        def read(start: int, size: int) -> bytes:
+            file.seek(start)
+            return file.read(size)
+
+        return parse_header(path, os.fstat(file.fileno()).st_size, read)
+
+
+def parse_header(
+    path: Path, file_bytes: int, read: Callable[[int, int], bytes]
+) -> dict[str, StoredTensor]:
+    """`read` takes an offset and a size."""
+    refuse_pointer(path, opening := read(0, 8))
+    length = int.from_bytes(opening, "little")
+    if length > min(_MAX_HEADER_BYTES, file_bytes - 8):
+        raise InputError(f"{path} is truncated, or not a safetensors file")
+    try:
+        header = dict(json.loads(read(8, length)))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} has a damaged safetensors header") from error
     header.pop("__metadata__", None)
 
     tensors, end = {}, 0

@@ -34,9 +34,13 @@ def first_files(folder: Path) -> list[str]:
     return _check_inside([str(chosen)], config) if chosen else list(WEIGHT_FILES)
 
 
+def is_index(name: str) -> bool:
+    return name.endswith(_INDEX)
+
+
 def shard_names(first: Path) -> list[str]:
     """The files that an index lists, or else the one file itself."""
-    if not first.name.endswith(_INDEX):
+    if not is_index(first.name):
         return [first.name]
     listed = validate(_Index, read_json(first), first).weight_map.values()
     return _check_inside(sorted(set(listed)), first)

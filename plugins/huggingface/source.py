@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from pinfer_tune.plugins.huggingface import hub
+from pinfer_tune.plugins.huggingface import hub, transfer
+from pinfer_tune.plugins.huggingface.listing import Listing
 from pinfer_tune.plugins.huggingface.shards import WEIGHT_FILES, local_shards
 
 from pinfer_tune.system.errors import InputError
@@ -52,9 +53,9 @@ class Source:
 
     def refuse_changes_to_weights(self) -> None:
         """Some files beside the weights say that these are not to be used as they are."""
-        if self._surely_has(_HADAMARD):
+        if self.surely_has(_HADAMARD):
             raise InputError(f"{self.name}: rotated weights ({_HADAMARD}) are not supported")
-        if self._surely_has(_ADAPTER) and any(map(self._surely_has, _ADAPTER_WEIGHTS)):
+        if self.surely_has(_ADAPTER) and any(map(self.surely_has, _ADAPTER_WEIGHTS)):
             raise InputError(
                 f"{self.name} holds a LoRA adapter ({_ADAPTER}), which transformers would add to "
                 "the weights; merge it first, or give a folder without it"
@@ -74,9 +75,20 @@ class Source:
             return self._commit.download(name)
         raise InputError(f"{self.name} has no {name}")
 
+    def files(self, names: list[str]) -> list[Path]:
+        """Those that are missing are one download, so there must be room for all of them."""
+        absent = [name for name in names if not self._is_here(name)]
+        if absent and (listing := self.listing()):
+            transfer.download(listing, [name for name in absent if name in listing.files])
+        return [self.file(name) for name in names]
+
+    def listing(self) -> Listing | None:
+        """None for a folder, and where the hub does not give the files' sizes and digests."""
+        return self._commit.listing if self._commit else None
+
     def find(self, name: str) -> Path | None:
         """None if the model has no such file. Raises if it may have one that cannot be fetched."""
-        if self._surely_has(name):
+        if self.surely_has(name):
             return self.file(name)
         if not self._commit or self._commit.has(name) is False or self._can_do_without(name):
             return None
@@ -93,7 +105,7 @@ class Source:
     def _is_here(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
-    def _surely_has(self, name: str) -> bool:
+    def surely_has(self, name: str) -> bool:
         return self._is_here(name) or bool(self._commit and self._commit.has(name))
 
     def _can_do_without(self, name: str) -> bool:

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from pinfer_tune.plugins.huggingface.cache import cache_root, folder_name, repository_folder
 from pinfer_tune.plugins.huggingface.client import UnreachableError, client, refusal
@@ -27,17 +29,40 @@ _SHOW_EVERY_S = 0.2
 _SHA256_DIGITS = 64
 _ELSEWHERE = "make room, or set HF_HUB_CACHE to a folder on another disk"
 
+# By the hub's address of a file: the signed link that it led to. The hub limits how often it is
+# asked, and a checkpoint that is packed as it downloads takes thousands of ranges.
+_links: dict[str, str] = {}
 
-def _request(listing: Listing, path: str, start: int, stop: int) -> Iterator[bytes]:
-    """The bytes from `start` on, as far as one answer brings them."""
-    hub = client()
-    url = hub.hf_hub_url(listing.repository, path, revision=listing.commit)
-    wanted = f"bytes={start}-{min(stop, start + _REQUEST_BYTES) - 1}"
+
+@contextmanager
+def _response(url: str, wanted: str) -> Iterator[Any]:
+    hub, ranged = client(), {"Range": wanted, "Accept-Encoding": "identity"}
+    session, timeout_s = hub.get_session(), hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+    if link := _links.get(url):
+        with session.stream("GET", link, headers=ranged, timeout=timeout_s) as response:
+            if response.status_code == 206:  # or else it has expired
+                yield response
+                return
     # The session drops the token where it follows a redirect to another host.
-    headers = hub.utils.build_hf_headers() | {"Range": wanted, "Accept-Encoding": "identity"}
-    timeout_s = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with hub.get_session().stream("GET", url, headers=headers, timeout=timeout_s) as response:
+    headers = hub.utils.build_hf_headers() | ranged
+    with session.stream("GET", url, headers=headers, timeout=timeout_s) as response:
         hub.utils.hf_raise_for_status(response)
+        if response.url.host != urlsplit(url).hostname:
+            _links[url] = str(response.url)
+        yield response
+
+
+def _request(listing: Listing, path: str, start: int, stop: int, exact: bool) -> Iterator[bytes]:
+    """The bytes from `start` on, as far as one answer brings them."""
+    url = client().hf_hub_url(listing.repository, path, revision=listing.commit)
+    wanted = f"{start}-{min(stop, start + _REQUEST_BYTES) - 1}"
+    with _response(url, f"bytes={wanted}") as response:
+        answered = f"bytes {wanted}/{listing.files[path].size_bytes}"
+        if exact and response.headers.get("Content-Range") != answered:
+            raise InputError(
+                f"the server does not send parts of {path}, so {listing.repository} has to be "
+                f"downloaded whole; {_ELSEWHERE}"
+            )
         at = start if response.status_code == 206 else 0  # a mirror may ignore the range
         for piece in response.iter_bytes():
             if part := piece[max(start - at, 0) : stop - at]:
@@ -48,14 +73,21 @@ def _request(listing: Listing, path: str, start: int, stop: int) -> Iterator[byt
         raise ConnectionError(f"{path} is shorter than it is listed as")
 
 
-def read_range(listing: Listing, path: str, start: int, stop: int) -> Iterator[bytes]:
-    """These bytes of a file, in pieces. After a cut connection, it goes on where it was."""
+def read_range(
+    listing: Listing, path: str, start: int, stop: int, *, exact: bool = False
+) -> Iterator[bytes]:
+    """These bytes of a file, in pieces. After a cut connection, it goes on where it was.
+
+    With `exact`, a server that answers with anything but that range is refused.
+    """
     waits_s = iter(_WAITS_S)
     while start < stop:
         try:
-            for piece in _request(listing, path, start, stop):
+            for piece in _request(listing, path, start, stop, exact):
                 start, waits_s = start + len(piece), iter(_WAITS_S)
                 yield piece
+        except InputError:
+            raise
         except Exception as error:  # the hub's own, or its HTTP client's
             failure = refusal(error, listing.repository, listing.commit)
             may_pass = (
