@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from pinfer_tune.model.places import FileTensor, Place, match
 from pinfer_tune.model.spec import ModelSpec, identifying
 from pinfer_tune.model.tensor_files import StoredTensor, equal_values, same_values
 from pinfer_tune.model.weight_types import Blocks, Floats, Quant
+from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_json
 from pinfer_tune.system.memo import digest, file_digest, recall, remembered
@@ -127,7 +129,8 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str:
-        return identity_of(self._source, self._model, [file_digest(path) for path in self.files])
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            return identity_of(self._source, self._model, list(pool.map(file_digest, self.files)))
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         tensor, place = self._tensors[name]

@@ -217,13 +217,16 @@ def test_a_full_disk_keeps_what_was_written_and_only_the_rest_needs_room(
     assert contents(pack(model, tmp_path)) == whole[0]
 
 
-def test_the_cache_command_shows_and_deletes_an_unfinished_store(model, tmp_path):
+def test_commands_show_count_and_delete_an_unfinished_store(model, tmp_path):
     folder, command = interrupt(model, tmp_path, 100), ("cache", "--store-dir", tmp_path)
     listed = cli_json(*command)
     (entry,) = listed["unfinished"]
     assert (listed["stores"], entry["model"]) == ([], str(model))
     assert entry["size_bytes"] == sum(p.stat().st_size for p in folder.rglob("*") if p.is_file())
     assert f"{entry['name']} is {entry['share_done']:.0%} packed" in cli(*command).stdout
+    plan = ("run", model, "--dry-run", "--quant", "q4_0", "--store-dir", tmp_path)
+    planned = cli_json(*plan)
+    assert planned["disk_needed_bytes"] <= 1.01 * planned["store_bytes"] - entry["size_bytes"]
     with catalog.locked(folder):
         assert "is being packed" in refusal(*command, "--delete", model)
     assert cli_json(*command, "--delete", entry["name"])["deleted"] == [entry["name"]]

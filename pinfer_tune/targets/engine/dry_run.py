@@ -29,6 +29,8 @@ from pinfer_tune.results.objective import Objective
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import table_bytes
 from pinfer_tune.store.layout import PLAIN_TYPES, Packing
+from pinfer_tune.store.store import store_name
+from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.memo import without_saving
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import turn_if_free
@@ -37,7 +39,7 @@ from pinfer_tune.targets.engine.lengths import needed_time_s, typical_run_s
 from pinfer_tune.targets.engine.space import Space
 
 _SAMPLE_NEURONS = 256
-_PACKING_PASSES = 2.5  # reading, checking and hashing the weights, beside quantising them
+_PACKING_PASSES = 4  # on all cores: reading, checking, hashing and quantising the weights
 _COUNTING = 1.5  # a profile also counts, in NumPy
 
 
@@ -86,7 +88,8 @@ def _packing_s(packing: Packing, store_bytes: int) -> float:
         started = time.perf_counter()
         layout.pack(sample)
         times.append(time.perf_counter() - started)
-    return _PACKING_PASSES * min(times) * store_bytes / layout.layer_bytes
+    passes = 1 + _PACKING_PASSES / usable_cores()  # one thread writes
+    return passes * min(times) * store_bytes / layout.layer_bytes
 
 
 def _describe(name: str) -> tuple[Description, list[str]]:
@@ -136,6 +139,12 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
     copies = 1 if packing.order == "original" else 2  # reordering writes a second store
     needed = copies * (store_bytes + table_bytes(store_bytes))
+    begun = store_name("", packing.quant, packing.record)  # its identity would need the weights
+    for one in catalog.unfinished(root):
+        if one.model == description.name and one.store.endswith(begun) and one.share_done:
+            notes.append(f"Packing resumes at {one.share_done:.0%}, if the weights are the same.")
+            needed = max(needed - one.size_bytes, 0)
+            break
     free = shutil.disk_usage(nearest_existing_folder(root)).free
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
