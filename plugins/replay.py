@@ -12,6 +12,7 @@ from pinfer_tune.model.spec import ModelSpec, identifying
 from pinfer_tune.model.tensor_files import StoredTensor
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.files import check_version, read_json, user_path, validate
 from pinfer_tune.system.memo import digest, file_digest
 
@@ -30,16 +31,21 @@ class ReplayWeights:
                 *(Place(f"{layer}.0.{part}", part, s) for part, s in matrices.items()),
                 *(Place(f"{layer}.{part}", part, s) for part, s in others.items()),
             ]
-        self.files, self._model = list(files), model
+        self._paths, self._model = list(files), model
         self._tensors: dict[str, tuple[StoredTensor, Place]] = {}
+        self._states: list[FileState] = []
         for path, places in files.items():
             if not path.is_file():
                 raise InputError(f"{folder} has no {path.name}")
+            self._states.append(FileState.of(path))
             self._tensors |= match(str(path), REPLAY_FILE, places, read_header(path), "")
 
     @cached_property
     def identity(self) -> str:
-        return digest([file_digest(path) for path in self.files], identifying(self._model))
+        return digest([file_digest(path) for path in self._paths], identifying(self._model))
+
+    def file_states(self) -> list[FileState]:
+        return list(self._states)
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         return self._tensors[name][0].read(rows, cols)

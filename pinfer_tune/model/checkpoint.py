@@ -44,8 +44,8 @@ class Weights(Protocol):
     L.E.down                       [hidden, neurons]
     inputs                         [replay_tokens, layers * hidden], in a replay
 
-    Two attributes are optional. With `thread_safe = True`, several threads may read at once.
-    `files` lists the paths that are read, so that a change to one while it is packed is noticed.
+    Two things are optional. With `thread_safe = True`, several threads may read at once. With
+    `file_states`, as in `InPlaceWeights`, a change to a file while it is packed is noticed.
     """
 
     @property

@@ -16,26 +16,16 @@ from pinfer_tune.store.store import RECORDS, TENSORS, Store, store_name
 from pinfer_tune.store.threads import in_order, packing_threads
 from pinfer_tune.store.unfinished import UnfinishedStore
 from pinfer_tune.store.writing import check_space, matching_store, write_small_files, writing_in
-from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.progress import Reporter
 
 
-def _state(path: Path) -> object:
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
 def _watch(weights: Weights) -> Callable[[], None]:
-    """Returns a check that the files of the weights are still as they are now."""
-    states = {path: _state(path) for path in getattr(weights, "files", ())}
+    """Returns a check that the files of the weights are as they were when they were opened."""
+    states: list[FileState] = weights.file_states() if hasattr(weights, "file_states") else []
 
     def check() -> None:
-        for path, state in states.items():
-            if _state(path) != state:
-                raise InputError(f"{path} changed while it was being packed; run this again")
+        states[:] = [state.checked() for state in states]
 
     return check
 

@@ -45,10 +45,6 @@ class GgufWeights:
         harmless = "|".join([ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS, _UNUSED_PARTS, *drafts])
         self._tensors = match(str(file.paths[0]), "its header", wanted, file.tensors, harmless)
 
-    @property
-    def files(self) -> list[Path]:
-        return list(self._paths)
-
     @cached_property
     def identity(self) -> str:
         contents = [file_digest(path) for path in self._paths]

@@ -23,6 +23,7 @@ from pinfer_tune.plugins.huggingface.weights import (
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.tensor_files import StoredTensor
 from pinfer_tune.model.weight_types import Blocks, Floats, Quant
+from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.memo import file_digest
 
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -45,7 +46,8 @@ class StreamedCheckpoint:
         self._source, self._listing, self._model = source, listing, description.architecture
         self._shards, self._scratch_folder = shards, scratch_folder
         self._absent = [name for name in shards if not (source.folder / name).is_file()]
-        self.files = [source.folder / name for name in shards if name not in self._absent]
+        self._here = [source.folder / name for name in shards if name not in self._absent]
+        self._states = [FileState.of(path) for path in self._here]
         self.download_folder = source.folder
         self.download_bytes = missing_bytes(listing, self._absent)
 
@@ -67,6 +69,9 @@ class StreamedCheckpoint:
     def check(self) -> None:
         note_own_head(self._source, self._model, self._opened[1])
         _ = self._tensors
+
+    def file_states(self) -> list[FileState]:
+        return list(self._states)
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         tensor, place = self._tensors[name]
@@ -90,7 +95,7 @@ class StreamedCheckpoint:
         matrix_bytes = self._model.hidden * neurons * max(item_bytes, 2)
         chunks = Chunks(self._listing, listed, matrix_bytes, self._scratch_folder)
         remote = [RemoteTensor(**vars(one), chunks=chunks, listed=one) for one in listed]
-        local = [one for path in self.files for one in read_header(path).values()]
+        local = [one for path in self._here for one in read_header(path).values()]
         return chunks, by_short_name(self._source, [*local, *remote])
 
     def _header(self, shard: str) -> list[StoredTensor]:

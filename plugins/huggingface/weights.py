@@ -25,6 +25,7 @@ from pinfer_tune.model.tensor_files import StoredTensor, equal_values, same_valu
 from pinfer_tune.model.weight_types import Blocks, Floats, Quant
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.files import read_json
 from pinfer_tune.system.memo import digest, file_digest, recall, remembered
 
@@ -124,13 +125,17 @@ class Checkpoint:
 
     def __init__(self, source: Source, description: Description) -> None:
         self._source, self._model = source, description.architecture
-        self.files = source.files(find_shards(source))
-        self._tensors = matched(source, self._model, _tensors(source, self.files))
+        self._paths = source.files(find_shards(source))
+        self._states = [FileState.of(path) for path in self._paths]
+        self._tensors = matched(source, self._model, _tensors(source, self._paths))
 
     @cached_property
     def identity(self) -> str:
         with ThreadPoolExecutor(usable_cores()) as pool:
-            return identity_of(self._source, self._model, list(pool.map(file_digest, self.files)))
+            return identity_of(self._source, self._model, list(pool.map(file_digest, self._paths)))
+
+    def file_states(self) -> list[FileState]:
+        return list(self._states)
 
     def read(self, name: str, rows: range, cols: range) -> Floats:
         tensor, place = self._tensors[name]

@@ -44,5 +44,6 @@ void test_predictor(size_t isa);
 void test_pool(size_t isa);
 void test_residency(size_t isa);
 void test_checksums(size_t isa);
+void test_packing(void);
 
 #endif

@@ -112,6 +112,7 @@ int main(int count, char **arguments) {
         printf("%s: ok\n", pt_isa_name(isa));
     }
     for (size_t isa = 0; pt_isa_name(isa); isa++, passed++) test_qwen3_8(isa);
+    test_packing(), passed++;
     printf("C: %zu passed, 0 failed\n", passed); /* a failure has already ended the program */
     return 0;
 }

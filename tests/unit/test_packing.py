@@ -15,8 +15,9 @@ from support import cli, cli_json, make_checkpoint, refusal
 
 from pinfer_tune import InputError
 from pinfer_tune.hooks import registry
+from pinfer_tune.model.weight_types import WEIGHT_TYPES, dequantise
 from pinfer_tune.store import catalog, threads
-from pinfer_tune.store.conversion import Packer
+from pinfer_tune.store.conversion import Packer, _surely_in_range
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.packer import ensure_store
 from pinfer_tune.store.writing import in_whole_pages
@@ -42,7 +43,8 @@ class Watched:
     """Weights that call `on_read` with the number of each read."""
 
     def __init__(self, weights, on_read, thread_safe=True):
-        self.identity, self.files, self.thread_safe = weights.identity, weights.files, thread_safe
+        self.identity, self.thread_safe = weights.identity, thread_safe
+        self.file_states = weights.file_states
         self._weights, self._on_read, self._numbers = weights, on_read, count()
 
     def read(self, *window):
@@ -130,6 +132,15 @@ def test_kept_blocks_are_not_decoded_but_a_bad_scale_is_still_refused(tmp_path):
         assert list((tmp_path / "bad").iterdir()) == []
 
 
+@pytest.mark.parametrize("quant", WEIGHT_TYPES)
+def test_blocks_that_pass_by_their_scales_are_in_range_when_decoded(quant):
+    kind, rng = WEIGHT_TYPES[quant], np.random.default_rng(0)
+    blocks = rng.integers(0, 256, (3000, 1, kind.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        in_range = np.abs(dequantise(blocks, quant)).max(axis=1) <= 65504
+    assert not any(_surely_in_range(block[None], quant) for block in blocks[~in_range])
+
+
 @pytest.mark.parametrize("share", [0.2, 0.45, 0.7, 0.99])
 def test_packing_resumes_and_ends_with_the_same_files(model, tmp_path, whole, share, capsys):
     expected, reads = whole
@@ -184,7 +195,7 @@ def test_weights_that_change_meanwhile_are_never_mixed_in(model, tmp_path):
         if number == 20:
             make_checkpoint(own, "qwen2_moe", seed=1)
 
-    with pytest.raises(InputError, match=r"model\.safetensors changed while it was being packed"):
+    with pytest.raises(InputError, match=r"model\.safetensors was (changed|replaced) while in use"):
         pack(own, root, change, thread_safe=False)
     assert not catalog.entries(root)
     assert contents(pack(make_checkpoint(own, "qwen2_moe"), root)) == expected
