@@ -140,7 +140,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     copies = 1 if packing.order == "original" else 2  # reordering writes a second store
     needed = copies * (store_bytes + table_bytes(store_bytes))
     begun = store_name("", packing.quant, packing.record)  # its identity would need the weights
-    for one in catalog.unfinished(root):
+    for one in () if packing.in_place else catalog.unfinished(root):
         if one.model == description.name and one.store.endswith(begun) and one.share_done:
             notes.append(f"Packing resumes at {one.share_done:.0%}, if the weights are the same.")
             needed = max(needed - one.size_bytes, 0)
