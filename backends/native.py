@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pinfer_tune.engine.native_host import NativeHost
+from pinfer_tune.engine.native_structs import c_type
 from pinfer_tune.engine.residency import Residency
 from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.model.pruned import Pruned
@@ -21,9 +22,9 @@ _BAD_CLUSTER = "a cluster lies outside its buffer or its expert"
 
 def _shape(layout: Layout) -> Any:
     fields = {
-        "type": native.constant(layout.quant),
-        "gate_type": native.constant(layout.gate_quant),
-        "down_type": native.constant(layout.down_quant),
+        "type": c_type(layout.quant),
+        "gate_type": c_type(layout.gate_quant),
+        "down_type": c_type(layout.down_quant),
         "record": native.constant(layout.record),
         "activation": native.constant(layout.activation),
     }

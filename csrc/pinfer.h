@@ -11,7 +11,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { PT_F16, PT_Q8_0, PT_Q4_0, PT_Q4_K, PT_Q5_K, PT_Q6_K, PT_Q2, PT_MXFP4 } pt_type;
+typedef enum {
+    PT_F16, PT_Q8_0, PT_Q4_0, PT_Q4_K, PT_Q5_K, PT_Q6_K, PT_Q2, PT_MXFP4,
+    PT_BF16, PT_Q4_1, PT_Q5_0, PT_Q5_1, PT_IQ4_NL, PT_IQ4_XS, PT_Q2_K, PT_Q3_K, PT_TQ1_0, PT_TQ2_0, PT_NVFP4,
+    PT_IQ1_S, PT_IQ1_M, PT_IQ2_XXS, PT_IQ2_XS, PT_IQ2_S, PT_IQ3_XXS, PT_IQ3_S /* these need a codebook */
+} pt_type;
 /* The last two change up as well: see ffn/activation.h. */
 typedef enum { PT_SILU, PT_RELU, PT_GELU, PT_DRELU, PT_CLAMPED_SWIGLU } pt_activation;
 typedef enum { PT_TILE, PT_NEURON } pt_record;
@@ -118,6 +122,10 @@ void pt_cpu_prefer(pt_cpu *cpu, const int32_t *processors, size_t count);
 /* Reads memory on all threads, each in `streams` places at once (a power of two, up to 64), and
  * returns the sum of its 32-bit words. */
 uint32_t pt_sweep(pt_cpu *cpu, const uint8_t *data, size_t mebibytes, size_t streams, size_t ahead);
+
+/* Copies a type's codebook, for the whole process, before that type's first product. values is
+ * [entries, weights of an entry]. Returns false if that is not this type's `count`. */
+bool pt_set_codebook(pt_type type, const int8_t *values, size_t count);
 
 /* A matrix in panels of 8 rows. rows and cols do not count the padding. */
 typedef struct {

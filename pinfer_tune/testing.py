@@ -30,7 +30,7 @@ def _formats(able: Capabilities) -> Iterator[Layout]:
         layout = Layout(quant, record, able.activations[0], True, 300, 3, 160)
         if record not in WEIGHT_TYPES[quant].records:
             continue
-        if WEIGHT_TYPES[quant].block_cols < K_BLOCK:
+        if WEIGHT_TYPES[quant].block_cols == BLOCK:
             yield layout if record == "tile" else replace(layout, expert_neurons=149)
         else:
             yield replace(layout, hidden=K_BLOCK, expert_neurons=2 * K_BLOCK, tile_neurons=K_BLOCK)
@@ -102,7 +102,7 @@ class BackendSuite:
             self._check(Case(records, tokens, density))
 
     def test_ragged_and_wide_shapes(self, subject: Backend, records: Layout) -> None:
-        coarse = WEIGHT_TYPES[records.quant].block_cols == K_BLOCK
+        coarse = WEIGHT_TYPES[records.quant].block_cols > BLOCK
         for hidden in (3 * K_BLOCK,) if coarse else (BLOCK - 7, 2053):
             self._check(Case(replace(records, hidden=hidden, experts=2)))
 

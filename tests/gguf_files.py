@@ -8,12 +8,19 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file, save_file
 from support import END, TEMPLATE
 
+from pinfer_tune.measure.checking import random_blocks
+
 EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
 # Where a block has its f16 scales. The library cannot make these types, and any other bytes do.
-K_SCALES = {Type.Q3_K: [108], Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208]}
+K_SCALES = {Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208]}
 
 
 def stored_blocks(values, kind):
+    if kind.name.startswith(("IQ", "NV", "Q2_K", "Q3_K")):  # nor these
+        rng = np.random.default_rng(abs(hash(float(values.flat[0]))))
+        rows, cols = values.reshape(-1, values.shape[-1]).shape
+        blocks = random_blocks(rng, kind.name.lower(), rows, cols, float(values.std()))
+        return blocks.reshape(*values.shape[:-1], -1)
     if kind not in K_SCALES:
         return gguf.quantize(values.astype(np.float32), kind)
     shape = (*values.shape[:-1], values.shape[-1] // 256, gguf.GGML_QUANT_SIZES[kind][1])

@@ -12,7 +12,7 @@ TIGHT = 1e-5  # a relative error that leaves room for single-precision sums, and
 def dequantised(values, quant):
     """[rows, columns], with each 32 columns rounded to 255 levels between their extremes."""
     values = np.asarray(values, np.float32)
-    if quant == "f16":
+    if quant in ("f16", "bf16"):
         return values.astype(float)
     rows, columns = values.shape
     blocks = np.pad(values, ((0, 0), (0, -columns % BLOCK))).reshape(rows, -1, BLOCK)

@@ -69,8 +69,8 @@ static void compute_tile(const pt_ffn *ffn, const pt_ffn_record *tile, const use
     const void *inputs[BATCH];
     double *outputs[BATCH];
     for (size_t i = 0; i < who->count; i++) {
-        void *input = shape->down_type == PT_F16 ? (void *)(second.floats + i * width)
-                                                 : (void *)(second.blocks + i * width / PT_BLOCK);
+        void *input = pt_is_float(shape->down_type) ? (void *)(second.floats + i * width)
+                                                    : (void *)(second.blocks + i * width / PT_BLOCK);
         ffn->kernels->prepare(shape->down_type, values + i * width, width, input);
         inputs[i] = input;
         outputs[i] = sums + who->tokens[i] * ffn->sum_stride;

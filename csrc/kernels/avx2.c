@@ -36,6 +36,23 @@ INLINE void add_to(double *sums, vf x) {
 
 INLINE vu widen_bytes(const uint8_t *bytes) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes)); }
 
+INLINE vu widen_shorts(const uint8_t *shorts) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)shorts)); }
+
+INLINE vu repeat_byte(vu words, const int index) {
+    const vu firsts = (vu){0, 4, 8, 12, 0, 4, 8, 12};
+    return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)((firsts + (uint32_t)index) * 0x01010101));
+}
+
+/* By single loads, since many processors run the gather instruction several times slower. */
+INLINE vu gather(const uint32_t *table, vu indices) {
+    __asm__("" : "+m"(indices)); /* loading a lane costs less than extracting it */
+    __m256i words[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) words[i] = (__m256i)_mm256_broadcast_ss((const void *)(table + indices[i]));
+    UNROLL for (int i = 0; i < LANES; i += 2) words[i] = _mm256_blend_epi32(words[i], words[i + 1], 0xaa);
+    UNROLL for (int i = 0; i < LANES; i += 4) words[i] = _mm256_blend_epi32(words[i], words[i + 2], 0xcc);
+    return (vu)_mm256_blend_epi32(words[0], words[4], 0xf0);
+}
+
 INLINE vi look_up(const uint8_t table[16], vu indices) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
 }

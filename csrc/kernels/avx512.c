@@ -49,17 +49,38 @@ INLINE vu strip_words(const uint8_t *at, size_t stride) {
     return (vu)_mm512_inserti64x4(first, _mm256_loadu_si256((const void *)(at + stride)), 1);
 }
 
-INLINE vf strip_halves(const uint8_t *at, size_t stride) {
+INLINE __m256i strip_fields(const uint8_t *at, size_t stride) {
     const __m256i first = _mm256_castsi128_si256(_mm_loadu_si128((const void *)at));
-    return _mm512_cvtph_ps(_mm256_inserti128_si256(first, _mm_loadu_si128((const void *)(at + stride)), 1));
+    return _mm256_inserti128_si256(first, _mm_loadu_si128((const void *)(at + stride)), 1);
 }
+
+INLINE vf strip_halves(const uint8_t *at, size_t stride) { return _mm512_cvtph_ps(strip_fields(at, stride)); }
 
 INLINE vu strip_bytes(const uint8_t *at, size_t stride) {
     const __m128i first = _mm_loadl_epi64((const void *)at), second = _mm_loadl_epi64((const void *)(at + stride));
     return (vu)_mm512_cvtepu8_epi32(_mm_unpacklo_epi64(first, second));
 }
 
+INLINE vu strip_shorts(const uint8_t *at, size_t stride) { return (vu)_mm512_cvtepu16_epi32(strip_fields(at, stride)); }
+
+INLINE vu repeat_byte(vu words, const int index) {
+    const vu firsts = (vu){0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+    return (vu)_mm512_shuffle_epi8((__m512i)words, (__m512i)((firsts + (uint32_t)index) * 0x01010101));
+}
+
+INLINE vu choose_bytes(vu bits, const int nibble, vu set, vu clear) {
+    const vu places = (vu){0} + (0x08040201u << nibble % 2 * 4);
+    const __mmask64 mask = _mm512_test_epi8_mask((__m512i)repeat_byte(bits, nibble / 2), (__m512i)places);
+    return (vu)_mm512_mask_mov_epi8((__m512i)clear, mask, (__m512i)set);
+}
+
+INLINE vu gather(const uint32_t *table, vu indices) { return (vu)_mm512_i32gather_epi32((__m512i)indices, table, 4); }
+
+/* Levels that fill a byte are unsigned too. */
+#define BYTE_BIAS 128
+
 #include "simd/unpack.h"
+#include "simd/unpack_long.h"
 
 /* sum + unsigned bytes . signed bytes, four to a lane. With the intrinsic, GCC copies each sum. */
 INLINE vi add_bytes(vi sum, vi levels, vi x) {
@@ -69,69 +90,51 @@ INLINE vi add_bytes(vi sum, vi levels, vi x) {
 
 /* 32 columns of a step's two strips, which stay in registers while the tokens pass. */
 typedef struct {
-    vi levels[2][8];
-    vf factors[2][2]; /* as k_factors gives them; the other types have only the first */
+    weights strips[2];
 } part;
 
 /* Hides where the levels came from. GCC would otherwise keep some twice, and run out of registers. */
 INLINE void settle(part *w) {
     UNROLL for (int s = 0; s < 2; s++)
-        UNROLL for (int j = 0; j < 8; j++) __asm__("" : "+v"(w->levels[s][j]));
+        UNROLL for (int j = 0; j < 8; j++) __asm__("" : "+v"(w->strips[s].levels[j]));
 }
 
 INLINE void unpack_block(const pt_type type, const uint8_t *block, size_t stride, part *w) {
-    UNROLL for (int s = 0; s < 2; s++) {
-        const weights strip = unpack(type, block + 2 * s * stride, stride);
-        w->factors[s][0] = strip.scales;
-        UNROLL for (int j = 0; j < 8; j++)
-            w->levels[s][j] = type == PT_Q8_0 ? (vi)((vu)strip.values[j] ^ 0x80808080) : strip.values[j];
-    }
+    UNROLL for (int s = 0; s < 2; s++) w->strips[s] = unpack(type, block + 2 * s * stride, stride);
     settle(w);
-}
-
-/* One strip's sum after a block, rounded as add_block and k_add_part round it. */
-INLINE vf add_scaled(const pt_type type, const vi dots[2], const vf factors[2], const pt_block *input, vf sum) {
-    const vf dot = to_float(dots[0]), scale = splat(input->scale);
-    const float total = input->sums[0] + input->sums[1];
-    if (type == PT_Q6_K) {
-        const vf first = fused(factors[0], fused(dot, scale, splat(input->sums[0])), splat(0));
-        return sum + fused(factors[1], fused(to_float(dots[1]), scale, splat(input->sums[1])), first);
-    }
-    if (pt_is_k(type)) return sum + fused(dot, factors[0] * scale, factors[1] * total);
-    if (type == PT_Q2) return fused(factors[0], fused(dot, scale, splat(-1.5f * total)), sum);
-    return fused(dot, factors[0] * scale, sum);
 }
 
 /* sums[t] += a part by block `index` of T tokens. Each dot product waits on the one before it, so
  * it takes several tokens to keep the processor busy. */
 INLINE void add_part(const pt_type type, const int T, const part *w, const void *const *inputs, size_t index,
                      vf sums[][2]) {
+    const bool split = pt_types[type].split;
     const pt_block *blocks[4];
-    vi dots[4][2][2]; /* [token][strip][half]; only q6_k keeps the halves apart */
+    vi dots[4][2][2]; /* [token][strip][half]; only a split type keeps the halves apart */
     UNROLL for (int t = 0; t < T; t++) {
         blocks[t] = (const pt_block *)inputs[t] + index;
         prefetch(blocks[t], 2 * sizeof(pt_block), 1);
         UNROLL for (int s = 0; s < 2; s++) {
-            dots[t][s][0] = pt_level_bias(type) ? splat_word(&blocks[t]->offset) : (vi){0};
+            dots[t][s][0] = pt_types[type].bias && !split ? splat_word(&blocks[t]->offset) : (vi){0};
             dots[t][s][1] = (vi){0};
         }
     }
     UNROLL for (int i = 0; i < 8; i++) {
-        const int half = type == PT_Q6_K ? i % 2 : 0, j = type == PT_Q6_K ? 4 * half + i / 2 : i;
+        const int half = split ? i % 2 : 0, j = split ? 4 * half + i / 2 : i;
         UNROLL for (int t = 0; t < T; t++) {
             const vi x = splat_word(blocks[t]->values + 4 * j);
-            UNROLL for (int s = 0; s < 2; s++) dots[t][s][half] = add_bytes(dots[t][s][half], w->levels[s][j], x);
+            UNROLL for (int s = 0; s < 2; s++) dots[t][s][half] = add_bytes(dots[t][s][half], w->strips[s].levels[j], x);
         }
     }
     UNROLL for (int t = 0; t < T; t++) {
         const pt_block block = *blocks[t]; /* a copy, which the first store below leaves alone */
-        UNROLL for (int s = 0; s < 2; s++) sums[t][s] = add_scaled(type, dots[t][s], w->factors[s], &block, sums[t][s]);
+        UNROLL for (int s = 0; s < 2; s++) sums[t][s] = add_scaled(type, dots[t][s], w->strips[s].factors, &block, sums[t][s]);
     }
 }
 
 INLINE void add_tokens(const pt_type type, const part *w, const void *const *inputs, size_t tokens, size_t index,
                        vf sums[][2]) {
-    const int T = type == PT_Q6_K ? 2 : 4;
+    const int T = pt_types[type].split ? 2 : 4;
     size_t t = 0;
     for (; t + T <= tokens; t += T) add_part(type, T, w, inputs + t, index, sums + t);
     if (T > 2 && t + 2 <= tokens) {
@@ -141,25 +144,27 @@ INLINE void add_tokens(const pt_type type, const part *w, const void *const *inp
     if (t < tokens) add_part(type, 1, w, inputs + t, index, sums + t);
 }
 
-INLINE void multiply_k(const pt_type type, const uint8_t *panels, size_t stride, size_t cols,
-                       const void *const *inputs, size_t tokens, vf sums[][2]) {
-    const size_t bytes = pt_block_bytes(type);
-    for (size_t b = 0; b < cols / PT_GROUP; b++) {
+INLINE void multiply_long(const pt_type type, const uint8_t *panels, size_t stride, size_t cols,
+                          const void *const *inputs, size_t tokens, vf sums[][2]) {
+    const size_t bytes = pt_block_bytes(type), parts = pt_block_cols(type) / PT_BLOCK;
+    const int in_step = parts_in_step(type), steps = (int)parts / in_step;
+    const int factor_count = (1 + pt_types[type].split) * (1 + pt_types[type].minima);
+    for (size_t b = 0; b < cols / pt_block_cols(type); b++) {
         const uint8_t *block = panels + b * bytes;
-        vf factors[2][8][2];
-        UNROLL for (int s = 0; s < 2; s++) k_factors(type, block + 2 * s * stride, stride, factors[s]);
-        for (int half = 0; half < 2; half++) {
-            UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-                const size_t index = (size_t)(4 * half + quarter);
+        vf factors[2][8][4];
+        UNROLL for (int s = 0; s < 2; s++) long_factors(type, block + 2 * s * stride, stride, factors[s]);
+        ROLLED for (int step = 0; step < steps; step++) {
+            UNROLL for (int i = 0; i < in_step; i++) {
+                const size_t index = (size_t)(in_step * step + i);
                 UNROLL for (int p = 0; p < STEP_PANELS; p++)
-                    prefetch(block + p * stride, STEP_PANELS * stride + index * (bytes / 8), bytes / 8);
+                    prefetch(block + p * stride, STEP_PANELS * stride + index * (bytes / parts), bytes / parts);
                 part w;
                 UNROLL for (int s = 0; s < 2; s++) {
-                    k_levels(type, block + 2 * s * stride, stride, half, quarter, w.levels[s]);
-                    UNROLL for (int i = 0; i < 2; i++) w.factors[s][i] = factors[s][index][i];
+                    long_levels(type, block + 2 * s * stride, stride, step, i, w.strips[s].levels);
+                    UNROLL for (int f = 0; f < factor_count; f++) w.strips[s].factors[f] = factors[s][index][f];
                 }
                 settle(&w);
-                add_tokens(type, &w, inputs, tokens, 8 * b + index, sums);
+                add_tokens(type, &w, inputs, tokens, parts * b + index, sums);
             }
         }
     }
@@ -177,7 +182,7 @@ INLINE void multiply_blocks(const pt_type type, const uint8_t *panels, size_t st
 }
 
 /* T is a constant, so these sums stay in registers. */
-INLINE void multiply_halves(const int T, const uint8_t *panels, size_t stride, size_t cols,
+INLINE void multiply_halves(const pt_type type, const int T, const uint8_t *panels, size_t stride, size_t cols,
                             const void *const *inputs, vf sums[][2]) {
     vf own[8][2];
     UNROLL for (int t = 0; t < T; t++) own[t][0] = own[t][1] = splat(0);
@@ -185,7 +190,7 @@ INLINE void multiply_halves(const int T, const uint8_t *panels, size_t stride, s
         const uint8_t *column = panels + c * 2 * PT_PANEL;
         prefetch(column + c % STEP_PANELS * stride, STEP_PANELS * stride, 1);
         UNROLL for (int s = 0; s < 2; s++) {
-            const vf w = strip_halves(column + 2 * s * stride, stride);
+            const vf w = float_column(type, column + 2 * s * stride, stride);
             UNROLL for (int t = 0; t < T; t++) own[t][s] = fused(w, splat(((const float *)inputs[t])[c]), own[t][s]);
         }
     }
@@ -194,23 +199,27 @@ INLINE void multiply_halves(const int T, const uint8_t *panels, size_t stride, s
 
 INLINE void multiply_of(const pt_type type, const uint8_t *panels, size_t stride, size_t cols,
                         const void *const *inputs, size_t tokens, vf sums[][2]) {
-    if (type == PT_F16) {
+    if (pt_is_float(type)) {
         size_t t = 0;
-        for (; t + 8 <= tokens; t += 8) multiply_halves(8, panels, stride, cols, inputs + t, sums + t);
-        for (; t + 4 <= tokens; t += 4) multiply_halves(4, panels, stride, cols, inputs + t, sums + t);
-        for (; t + 2 <= tokens; t += 2) multiply_halves(2, panels, stride, cols, inputs + t, sums + t);
-        if (t < tokens) multiply_halves(1, panels, stride, cols, inputs + t, sums + t);
+        for (; t + 8 <= tokens; t += 8) multiply_halves(type, 8, panels, stride, cols, inputs + t, sums + t);
+        for (; t + 4 <= tokens; t += 4) multiply_halves(type, 4, panels, stride, cols, inputs + t, sums + t);
+        for (; t + 2 <= tokens; t += 2) multiply_halves(type, 2, panels, stride, cols, inputs + t, sums + t);
+        if (t < tokens) multiply_halves(type, 1, panels, stride, cols, inputs + t, sums + t);
         return;
     }
     for (size_t t = 0; t < tokens; t++) sums[t][0] = sums[t][1] = splat(0);
-    if (pt_is_k(type)) multiply_k(type, panels, stride, cols, inputs, tokens, sums);
+    if (pt_is_long(type)) multiply_long(type, panels, stride, cols, inputs, tokens, sums);
     else multiply_blocks(type, panels, stride, cols, inputs, tokens, sums);
 }
 
+DEFINE_EACH(PT_ALL_TYPES, multiply_of,
+            (const uint8_t *panels, size_t stride, size_t cols, const void *const *inputs, size_t tokens, vf sums[restrict][2]),
+            panels, stride, cols, inputs, tokens, sums)
+
 /* sums[t] = one step's panels x inputs[t] */
-static __attribute__((noinline)) void multiply(pt_type type, const uint8_t *panels, size_t stride, size_t cols,
-                                               const void *const *inputs, size_t tokens, vf sums[restrict][2]) {
-    FOR_TYPE(type, multiply_of, panels, stride, cols, inputs, tokens, sums)
+static void multiply(pt_type type, const uint8_t *panels, size_t stride, size_t cols, const void *const *inputs,
+                     size_t tokens, vf sums[][2]) {
+    CALL_ONE(PT_ALL_TYPES, type, multiply_of, panels, stride, cols, inputs, tokens, sums)
 }
 
 static void product(pt_type type, const uint8_t *panels, size_t stride, size_t panel_count, size_t cols,
@@ -246,7 +255,7 @@ INLINE void accumulate_part(const pt_type type, const int T, const part *w, cons
 
 INLINE void accumulate_blocks(const pt_type type, const uint8_t *panels, size_t panel_count,
                               const void *const *inputs, size_t tokens, double *const *sums) {
-    if (type == PT_F16 || pt_is_k(type)) return; /* never reached, so it needs no code */
+    if (pt_is_float(type)) return; /* never reached, so it needs no code */
     const size_t bytes = pt_block_bytes(type);
     for (size_t p = 0; p < panel_count; p += STEP_PANELS) {
         prefetch(panels + p * bytes, panel_count * bytes, STEP_PANELS * bytes); /* the next tile's first part */
@@ -260,8 +269,8 @@ INLINE void accumulate_blocks(const pt_type type, const uint8_t *panels, size_t 
 
 static void accumulate_steps(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                              const void *const *inputs, size_t tokens, double *const *sums) {
-    if (type != PT_F16 && cols == PT_BLOCK) {
-        FOR_TILE_TYPE(type, accumulate_blocks, panels, panel_count, inputs, tokens, sums)
+    if (!pt_is_float(type) && cols == PT_BLOCK) {
+        FOR_TYPE(PT_SHORT_TILE_TYPES, type, accumulate_blocks, panels, panel_count, inputs, tokens, sums)
         return;
     }
     const size_t stride = pt_panel_bytes(type, cols);

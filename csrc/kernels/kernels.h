@@ -1,23 +1,19 @@
 /* What each instruction set provides, and the memory layouts that its kernels share.
  *
  * A *panel* is 8 rows, interleaved so that each SIMD lane works on one row. Along the columns it
- * is a series of blocks of 32:
+ * is a series of blocks. A block holds the bytes of the 8 rows' GGUF blocks: first their 16-bit
+ * fields (mostly f16 scales) as [fields][8 rows], then the rest as [words][8 rows][4] bytes. So:
  *
  *   f16    [32 columns][8 rows] halves
- *   q8_0   [8 rows] f16 scales, then [8][8 rows][4] bytes
  *   q4_0   [8 rows] f16 scales, then [4][8 rows][4] bytes
- *   mxfp4  [8 rows] exponent bytes, then [4][8 rows][4] bytes
- *   q2     [8 rows] f16 scales, then [2][8 rows][4] bytes
- *
- * or, for the K-quants, whose columns are never padded, a series of blocks of 256:
- *
  *   q4_k   [8 rows] f16 scales, [8 rows] f16 scales of the minima, then [35][8 rows][4] bytes
- *   q5_k   the same, then [43][8 rows][4] bytes
- *   q6_k   [8 rows] f16 scales, then [52][8 rows][4] bytes
+ *   mxfp4  [8 rows] exponent bytes in place of the fields, then [4][8 rows][4] bytes
  *
- * A row's bytes, in that order, are those of the GGUF block of the same type, except that GGUF puts
- * q6_k's scale last. q2 is our own, for predictors: bits 2k and 2k + 1 of a row's byte i are the
- * level of column 8k + i, whose weight is scale * (level - 1.5).
+ * A row's bytes, in that order, are those of its GGUF block, except that GGUF puts the fields last
+ * in q2_k, q3_k, q6_k, tq1_0 and tq2_0. q2 is our own, for predictors: after its scale, bits 2k and
+ * 2k + 1 of a row's byte i are the level of column 8k + i, whose weight is scale * (level - 1.5).
+ *
+ * A *long* block has several *parts* of 32 columns, and its matrix's columns are never padded.
  *
  * A *row* stands alone, for neuron records. In f16 it is plain halves. In q8_0 and q4_0, it is a
  * series of groups of 256 columns, each laid out as a panel's block whose 8 "rows" are 8 consecutive
@@ -29,15 +25,15 @@
 
 #define PT_PANEL 8   /* rows in a panel */
 #define PT_BLOCK 32  /* columns in a block */
-#define PT_GROUP 256 /* columns in a quantised row's group, and in a K-quant's block */
+#define PT_GROUP 256 /* columns in a quantised row's group, and in the longest block */
 #define PT_ROWS 16   /* the most rows that one call to a row kernel takes */
 
 /* 32 quantised inputs of a panel product. */
 typedef struct {
     int8_t values[PT_BLOCK];
     float scale;
-    int32_t offset; /* -pt_level_bias(type) * sum(values) */
-    float sums[2];  /* scale * sum(values) of each half, for the K-quants; in q6_k, times -32 */
+    int32_t offset; /* -bias * sum(values) */
+    float sums[2];  /* scale * sum(values) of each half; times -bias, in a split type that has one */
 } pt_block;
 
 /* 256 quantised inputs of a row product: 8 blocks, interleaved as the weights are. */
@@ -47,28 +43,77 @@ typedef struct {
     int32_t offsets[8];
 } pt_group;
 
-/* The weight types, as X(type, a block's columns, a block's bytes in one row, ...). They are
- * grouped by the kernels that they have, and model/weight_types.py lists the same. */
-#define PT_ROW_TYPES(X, ...) /* all kernels */ \
-    X(PT_F16, 32, 64, __VA_ARGS__) X(PT_Q8_0, 32, 34, __VA_ARGS__) X(PT_Q4_0, 32, 18, __VA_ARGS__)
-#define PT_TILE_TYPES(X, ...) /* product and accumulate */ PT_ROW_TYPES(X, __VA_ARGS__) \
-    X(PT_MXFP4, 32, 17, __VA_ARGS__) \
-    X(PT_Q4_K, 256, 144, __VA_ARGS__) X(PT_Q5_K, 256, 176, __VA_ARGS__) X(PT_Q6_K, 256, 210, __VA_ARGS__)
-#define PT_ALL_TYPES(X, ...) /* product */ PT_TILE_TYPES(X, __VA_ARGS__) X(PT_Q2, 32, 10, __VA_ARGS__)
+/* The weight types, as X(type, ...), grouped by the kernels that they have. */
+#define PT_ROW_TYPES(X, ...) X(PT_F16, __VA_ARGS__) X(PT_Q8_0, __VA_ARGS__) X(PT_Q4_0, __VA_ARGS__)
+#define PT_SHORT_TILE_TYPES(X, ...) PT_ROW_TYPES(X, __VA_ARGS__) \
+    X(PT_BF16, __VA_ARGS__) X(PT_MXFP4, __VA_ARGS__) X(PT_IQ4_NL, __VA_ARGS__) \
+    X(PT_Q4_1, __VA_ARGS__) X(PT_Q5_0, __VA_ARGS__) X(PT_Q5_1, __VA_ARGS__)
+#define PT_SHORT_TYPES(X, ...) PT_SHORT_TILE_TYPES(X, __VA_ARGS__) X(PT_Q2, __VA_ARGS__)
+#define PT_LONG_TYPES(X, ...) \
+    X(PT_Q2_K, __VA_ARGS__) X(PT_Q3_K, __VA_ARGS__) X(PT_Q4_K, __VA_ARGS__) X(PT_Q5_K, __VA_ARGS__) \
+    X(PT_Q6_K, __VA_ARGS__) X(PT_IQ4_XS, __VA_ARGS__) X(PT_TQ1_0, __VA_ARGS__) X(PT_TQ2_0, __VA_ARGS__) \
+    X(PT_NVFP4, __VA_ARGS__) X(PT_IQ1_S, __VA_ARGS__) X(PT_IQ1_M, __VA_ARGS__) X(PT_IQ2_XXS, __VA_ARGS__) \
+    X(PT_IQ2_XS, __VA_ARGS__) X(PT_IQ2_S, __VA_ARGS__) X(PT_IQ3_XXS, __VA_ARGS__) X(PT_IQ3_S, __VA_ARGS__)
+#define PT_ALL_TYPES(X, ...) PT_SHORT_TYPES(X, __VA_ARGS__) PT_LONG_TYPES(X, __VA_ARGS__)
 
-#define PT_BLOCK_ENTRY(type, cols, bytes, unused) [type] = {cols, bytes},
-static const struct { uint16_t cols, bytes; } pt_blocks[] = {PT_ALL_TYPES(PT_BLOCK_ENTRY, 0)};
+/* A kernel unpacks each quantised weight into a byte, its *level*. The dot products want levels
+ * without a sign, so a weight is factor * (level - bias) + minimum. */
+typedef struct {
+    uint16_t cols, bytes; /* of one row's block, as in model/weight_types.py */
+    uint8_t fields;       /* of 16 bits, at its start */
+    uint8_t bias, top;    /* top is the highest level that any bytes can give */
+    bool minima;
+    bool split;       /* each 16 columns have their own factor, and not each 32 */
+    uint16_t entries; /* of its codebook */
+} pt_type_traits;
 
-static inline size_t pt_block_cols(pt_type type) { return pt_blocks[type].cols; }
+static const pt_type_traits pt_types[] = {
+    [PT_F16] = {32, 64, .fields = 32},
+    [PT_BF16] = {32, 64, .fields = 32},
+    [PT_Q8_0] = {32, 34, 1, .bias = 128, .top = 255},
+    [PT_Q4_0] = {32, 18, 1, .bias = 8, .top = 15},
+    [PT_Q4_1] = {32, 20, 2, .top = 15, .minima = true},
+    [PT_Q5_0] = {32, 22, 1, .bias = 16, .top = 31},
+    [PT_Q5_1] = {32, 24, 2, .top = 31, .minima = true},
+    [PT_IQ4_NL] = {32, 18, 1, .bias = 128, .top = 255},
+    [PT_MXFP4] = {32, 17, 0, .bias = 12, .top = 24},
+    [PT_Q2] = {32, 10, 1, .top = 3},
+    [PT_NVFP4] = {64, 36, 0, .bias = 12, .top = 24, .split = true},
+    [PT_Q2_K] = {256, 84, 2, .top = 3, .minima = true, .split = true},
+    [PT_Q3_K] = {256, 110, 1, .bias = 4, .top = 7, .split = true},
+    [PT_Q4_K] = {256, 144, 2, .top = 15, .minima = true},
+    [PT_Q5_K] = {256, 176, 2, .top = 31, .minima = true},
+    [PT_Q6_K] = {256, 210, 1, .bias = 32, .top = 63, .split = true},
+    [PT_IQ4_XS] = {256, 136, 2, .bias = 128, .top = 255},
+    [PT_TQ1_0] = {256, 54, 1, .bias = 1, .top = 2},
+    [PT_TQ2_0] = {256, 66, 1, .bias = 1, .top = 3},
+    [PT_IQ1_S] = {256, 50, 1, .bias = 9, .top = 18, .entries = 2048},
+    [PT_IQ1_M] = {256, 56, 0, .bias = 9, .top = 18, .split = true, .entries = 2048},
+    [PT_IQ2_XXS] = {256, 66, 1, .bias = 43, .top = 86, .entries = 256},
+    [PT_IQ2_XS] = {256, 74, 1, .bias = 43, .top = 86, .split = true, .entries = 512},
+    [PT_IQ2_S] = {256, 82, 1, .bias = 43, .top = 86, .split = true, .entries = 1024},
+    [PT_IQ3_XXS] = {256, 98, 1, .bias = 62, .top = 124, .entries = 256},
+    [PT_IQ3_S] = {256, 110, 1, .bias = 15, .top = 30, .entries = 512},
+};
 
-static inline size_t pt_block_bytes(pt_type type) { return PT_PANEL * (size_t)pt_blocks[type].bytes; }
+#define PT_FEW_ENTRIES 512
 
-static inline bool pt_is_k(pt_type type) { return pt_block_cols(type) == PT_GROUP; }
+/* See codebooks.c. An index has too few bits to pass its type's entries. */
+typedef struct {
+    _Alignas(64) uint32_t words[2048];
+    uint16_t shorts[PT_FEW_ENTRIES];
+    uint8_t levels[16];
+} pt_codebook;
 
-/* The dot products want weights without a sign, so a kernel may take each as its value plus this. */
-static inline int32_t pt_level_bias(pt_type type) {
-    return type == PT_Q8_0 ? 128 : type == PT_MXFP4 ? 12 : type == PT_Q4_0 ? 8 : 0;
-}
+extern pt_codebook pt_codebooks[PT_IQ3_S - PT_IQ1_S + 1];
+
+static inline size_t pt_block_cols(pt_type type) { return pt_types[type].cols; }
+
+static inline size_t pt_block_bytes(pt_type type) { return PT_PANEL * (size_t)pt_types[type].bytes; }
+
+static inline bool pt_is_long(pt_type type) { return pt_block_cols(type) > PT_BLOCK; }
+
+static inline bool pt_is_float(pt_type type) { return type == PT_F16 || type == PT_BF16; }
 
 static inline size_t pt_panel_bytes(pt_type type, size_t cols) {
     return (cols + pt_block_cols(type) - 1) / pt_block_cols(type) * pt_block_bytes(type);
@@ -99,8 +144,8 @@ typedef struct {
 typedef struct {
     const char *name;
 
-    /* Turns `cols` floats into the input of a panel product: blocks, or floats for f16. It suits
-     * weights of that type only. */
+    /* Turns `cols` floats into the input of a panel product: blocks, or floats for f16 and bf16. It
+     * suits weights of that type only. */
     void (*prepare)(pt_type type, const float *x, size_t cols, void *input);
     /* outputs[t][first_row...] = panels x inputs[t]. Each value is summed in column order,
      * whatever the number of panels or inputs. f16 takes any number of columns. */

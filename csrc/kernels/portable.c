@@ -9,15 +9,14 @@ INLINE vf larger(vf a, vf b) {
     return (vf)(((vi)a & take_a) | ((vi)b & ~take_a));
 }
 
-/* Neither conversion meets an infinity: weights are finite, and narrow() saturates. */
-INLINE vf widen(const void *halves) {
-    uint16_t half[LANES];
-    memcpy(half, halves, sizeof half);
-    const vu bits = {half[0], half[1], half[2], half[3]};
-    const vi size = (vi)(bits & 0x7fff), tiny = size < 0x400;
-    const vi normal = (size << 13) + (112 << 23), subnormal = (vi)(to_float(size) * 0x1p-24f);
-    return (vf)((vu)((subnormal & tiny) | (normal & ~tiny)) | (bits & 0x8000) << 16);
+INLINE vu widen_shorts(const uint8_t *shorts) {
+    uint16_t own[LANES];
+    memcpy(own, shorts, sizeof own);
+    return (vu){own[0], own[1], own[2], own[3]};
 }
+
+/* Neither conversion meets an infinity: weights are finite, and narrow() saturates. */
+INLINE vf widen(const void *halves) { return from_half_bits(widen_shorts(halves)); }
 
 INLINE void narrow_to(uint16_t *halves, vf x) {
     for (int i = 0; i < LANES; i++) {
@@ -35,15 +34,20 @@ INLINE void add_to(double *sums, vf x) {
 
 INLINE vu widen_bytes(const uint8_t *bytes) { return (vu){bytes[0], bytes[1], bytes[2], bytes[3]}; }
 
-typedef int16_t pairs __attribute__((vector_size(LANES * 4)));
-typedef uint16_t unsigned_pairs __attribute__((vector_size(LANES * 4)));
+INLINE vu repeat_byte(vu words, const int index) {
+    const vu byte = words >> 8 * index & 0xff, pair = byte | byte << 8;
+    return pair | pair << 16;
+}
 
+INLINE vu gather(const uint32_t *table, vu i) { return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]}; }
+
+typedef int16_t pairs __attribute__((vector_size(LANES * 4)));
 typedef int8_t octets __attribute__((vector_size(LANES * 4)));
 
 /* Not every processor can shuffle bytes, so this adds a ramp wherever the table's slope changes.
- * The table is a constant, and the ramps of its straight parts vanish. Carries between the two
- * bytes of a pair cancel, since both end within 0..255. */
-INLINE vi look_up(const uint8_t table[16], vu indices) {
+ * The compiler makes one copy for each table, in which the ramps of its straight parts vanish.
+ * Carries between the two bytes of a pair cancel, since both end within 0..255. */
+static __attribute__((noinline)) vi look_up(const uint8_t table[16], vu indices) {
     unsigned_pairs sum = (uint16_t)(0x101 * table[0]) + (unsigned_pairs){0};
     UNROLL for (int i = 0; i < 15; i++) {
         const int bend = table[i + 1] - table[i] - (i ? table[i] - table[i - 1] : 0);
@@ -74,6 +78,8 @@ INLINE vi dot_q8(const vi w[8], const vi x[8]) {
     return sum;
 }
 
+/* These primitives are long, so loops unrolled for each number of tokens would take minutes to compile. */
+#define FEW_LOOPS 1
 #define TABLE pt_kernels_portable
 #define NAME "portable"
 #include "simd/table.h"

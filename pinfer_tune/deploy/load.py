@@ -116,13 +116,15 @@ def _reopen(tuned: Tuned, setup: Setup, reporter: Reporter) -> Prepared:
         return prepared
 
     root = store.folder.parent if store else next(filter(Path.is_dir, roots), roots[-1])
+    named = tuned.params.accelerator  # it may need the file's types widened again
+    accelerator = {"accelerator": named} if named in registry.accelerators() else {}
     again = Setup(
         # Only the caller knows the least that the tuned knobs need, so it refuses a lower budget.
         memory_bytes=max(budget, tuned.budget.memory_bytes),
         context=context,
         quant=None if key.quant == "own" else key.quant,
         backend=backend,
-        knobs={"record": key.record, "order": key.order, "layout": key.layout},
+        knobs={"record": key.record, "order": key.order, "layout": key.layout} | accelerator,
         store_dir=root,
     )
     read_as = store.architecture if store and tuned.schema_version == 1 else None

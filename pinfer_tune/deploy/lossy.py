@@ -21,6 +21,7 @@ from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.selector import LossySelector, Threshold, stage_shapes
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, measure_quality, reference_run
+from pinfer_tune.model.weight_types import FLOAT_TYPES
 from pinfer_tune.sparsity.allocators import LossAllocator, RoutingAllocator, SparsityAllocator
 from pinfer_tune.sparsity.calibrate import Recording, write_calibrations
 from pinfer_tune.sparsity.fitting import Loss, Setting, fit_to_budget, sensitivities, slack_shares
@@ -265,7 +266,8 @@ class LossyOptions:
             )
         if self.setup.requested.record == "tile":
             raise InputError("record=tile computes whole tiles, so skipping saves nothing")
-        if packing.record == "tile" and packing.quant == "own" and packing.layout.quant != "f16":
+        is_quantised = packing.layout.quant not in FLOAT_TYPES
+        if packing.record == "tile" and packing.quant == "own" and is_quantised:
             raise InputError(
                 "it would have to quantise this file's weights again; to allow that, "
                 "add --set record=neuron"

@@ -231,9 +231,9 @@ def plan_memory(
     name: str, description: Description, setup: Setup, reporter: Reporter
 ) -> tuple[Fitter, int]:
     """Also returns the least budget that works. It refuses all else that cannot work."""
+    model, packing = description.architecture, choose_packing(description, setup)
     accelerator, setup = setup.accelerator, setup.on_cpu
     knobs = setup.requested
-    model, packing = description.architecture, choose_packing(description, setup, knobs)
     check_options_apply(setup, model, reporter)
     if accelerator:
         check_accelerator_supports(accelerator, packing)

@@ -4,8 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, RequestedKnobs, Setup
-from pinfer_tune.engine.support import lossy_selector
+from pinfer_tune.engine.support import lossy_selector, runnable_on
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.checkpoint import Description
+from pinfer_tune.model.weight_types import FLOAT_TYPES
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.store import Manifest, is_packed_store
 from pinfer_tune.system.errors import InputError
@@ -14,7 +16,7 @@ from pinfer_tune.system.errors import InputError
 def _packed(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
     model = description.architecture
     # Neuron records would quantise a quantised file again, which only the user may ask for.
-    keeps_blocks = not setup.quant and set(description.own_quants.values()) - {"f16"}
+    keeps_blocks = not setup.quant and set(description.own_quants.values()) - FLOAT_TYPES
     named = lossy_selector(knobs.fixed.get("selector", "dense"))
     skips = named or (model.rectified and not keeps_blocks and knobs.layout != "in_place")
     record = knobs.record or ("neuron" if skips or knobs.order == "frequency" else "tile")
@@ -55,11 +57,13 @@ def _as_it_is(packing: Packing, setup: Setup, knobs: RequestedKnobs) -> Packing:
     return packing
 
 
-def choose_packing(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
+def choose_packing(description: Description, setup: Setup) -> Packing:
     """A GGUF stays in place, unless an option asks for what only packing gives."""
+    knobs, named = setup.on_cpu.requested, (setup.on_cpu.backend, setup.accelerator)
     if is_packed_store(Path(description.name)):
         return _as_it_is(Manifest.read(Path(description.name)).packing, setup, knobs)
-    packing = _packed(description, setup, knobs)
+    backends = [registry.installed(name) for name in named if name]
+    packing = runnable_on(backends, _packed(description, setup, knobs))
     lacks = _why_not_in_place(description, packing)
     if knobs.layout == "in_place" and lacks:
         raise InputError(f"layout=in_place needs {lacks}")

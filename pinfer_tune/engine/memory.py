@@ -23,6 +23,7 @@ from pinfer_tune.system.native import PAGE, lib
 from pinfer_tune.system.units import KIB, MIB
 
 _HEAP_BYTES = 3 * MIB  # Python objects, and library code that is paged in as it first runs
+_GGUF_PACKAGE_BYTES = 6 * MIB  # it is imported for a codebook
 _STACK_BYTES = 64 * KIB  # that each thread touches
 _BYTES_PER_LOGIT = 32  # the logits, and sampling's temporaries
 _BYTES_PER_POSITION = 1 * KIB  # tokenising a prompt
@@ -118,6 +119,7 @@ class MemoryModel:
         scratch += (
             _HEAP_BYTES
             + buffer_bytes(self.packing, params.io_depth)
+            + _GGUF_PACKAGE_BYTES * self.packing.needs_codebook
             + _STACK_BYTES * (params.threads + params.io_depth)
             + Buffers.BYTES_PER_VALUE * chunk * model.hidden
             + sum(self.backend.scratch_bytes(one, chunk, params.threads) for one in layouts)

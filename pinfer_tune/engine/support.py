@@ -1,5 +1,7 @@
 """Refuses a config that the model or the backend cannot run, by name."""
 
+from collections.abc import Sequence
+
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Backend
@@ -34,6 +36,14 @@ def lacking(backend: Backend, packing: Packing) -> str | None:
         ((model.biased or model.main_ffn.expert_biases) and not able.biases, "biases"),
     )
     return next((what for lacks, what in needs if lacks), None)
+
+
+def runnable_on(backends: Sequence[Backend], packing: Packing) -> Packing:
+    """Widens the types only if that lets all of these backends run the model."""
+    for candidate in (packing, packing.widened):
+        if not any(lacking(backend, candidate) for backend in backends):
+            return candidate
+    return packing
 
 
 def _check_knobs(model: ModelSpec, params: Params) -> None:

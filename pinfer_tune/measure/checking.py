@@ -12,6 +12,7 @@ from pinfer_tune.model.activations import activate, activate_up
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import (
     BLOCK,
+    FLOAT_TYPES,
     WEIGHT_TYPES,
     Blocks,
     Bytes,
@@ -24,21 +25,34 @@ from pinfer_tune.system.units import round_up
 
 _EXACT, _QUANTISED = 1e-3, 2e-2  # a layer's relative error at f16, and where inputs may be rounded
 _CHECKED_NEURONS = 128
+_MINIMA = {"q4_1": -7.5, "q5_1": -15.5, "q2_k": 1.5, "q4_k": 7.5, "q5_k": 15.5}  # over the scale
 
 
-def _random_blocks(
+def _set_scales(blocks: Blocks, quant: Quant, scale: float) -> None:
+    """Gives every block this scale, and a minimum that centres its weights."""
+    if quant == "nvfp4":  # the top of an f16
+        blocks[..., :4] = max(int(np.float16(scale / 128).view(np.uint16)) >> 7, 1)
+    elif quant == "iq1_m":  # spread over the top four bits of four bytes
+        bits = int(np.float16(scale).view(np.uint16))
+        for index, at in enumerate(range(49, 56, 2)):
+            blocks[..., at] = blocks[..., at] & 15 | (bits >> 4 * index & 15) << 4
+    else:
+        kind = WEIGHT_TYPES[quant]
+        halves = np.array([scale, _MINIMA[quant] * scale] if quant in _MINIMA else [scale], "f2")
+        first = kind.block_bytes - kind.f16_bytes if kind.f16_last else 0
+        blocks[..., first : first + halves.nbytes] = halves.view(np.uint8)
+
+
+def random_blocks(
     rng: np.random.Generator, quant: Quant, rows: int, cols: int, size: float
 ) -> Blocks:
     """Weights of about this size. A type that has no encoder gets random bits."""
     kind = WEIGHT_TYPES[quant]
     if kind.encode:
         return quantise(np.float32(size) * rng.standard_normal((rows, cols), np.float32), quant)
-    blocks = rng.integers(0, 256, (rows, cols // kind.block_cols, kind.block_bytes), np.uint8)
-    ratios = {"q4_k": [1, 7.5], "q5_k": [1, 15.5]}.get(quant, [1.0])  # to centre the weights
-    halves = slice(-kind.f16_bytes, None) if kind.f16_last else slice(kind.f16_bytes)
-    scales = blocks[..., halves].view(np.float16)
-    scales[:] = ratios
-    scales *= size / dequantise(blocks, quant).std()
+    blocks = rng.integers(0, 256, (rows, -(-cols // kind.block_cols), kind.block_bytes), np.uint8)
+    _set_scales(blocks, quant, 1)
+    _set_scales(blocks, quant, size / float(dequantise(blocks, quant).std()))
     return blocks
 
 
@@ -62,9 +76,9 @@ class Case:
     def records(self) -> Bytes:
         layout, rng = self.layout, np.random.default_rng(self.seed)
         shape, size = (layout.neurons, layout.hidden), layout.hidden**-0.5
-        inward = [_random_blocks(rng, quant, *shape, size) for quant in layout.inward_quants]
+        inward = [random_blocks(rng, quant, *shape, size) for quant in layout.inward_quants]
         rows, cols = shape if layout.record == "neuron" else shape[::-1]
-        return layout.join(inward, _random_blocks(rng, layout.down_quant, rows, cols, size)).ravel()
+        return layout.join(inward, random_blocks(rng, layout.down_quant, rows, cols, size)).ravel()
 
     def task(self, max_tokens: int | None = None) -> Task:
         """Its rows past `tokens` hold numbers too, which a backend must leave alone."""
@@ -136,7 +150,7 @@ class Case:
 
     def fault(self, task: Task) -> str | None:
         """What is wrong with the task's results, if they are outside the tolerance."""
-        allowed = _EXACT if set(self.layout.quants) == {"f16"} else _QUANTISED
+        allowed = _EXACT if set(self.layout.quants) <= FLOAT_TYPES else _QUANTISED
         results = {"outputs": task.outputs, "activations": task.activations}
         for (name, found), expected in zip(results.items(), self.expected(task), strict=True):
             error = 0 if found is None else relative_error(found[: task.tokens], expected)

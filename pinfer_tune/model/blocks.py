@@ -54,7 +54,7 @@ def block_form(quant: Quant) -> dict[str, int]:
         "single_bytes": kind.exponent_bytes,
         "half_bytes": kind.f16_bytes,
         "halves_last": kind.f16_last,
-        "exponent_bits": 0x7F80 if str(quant) == "bf16" else 0x7C00,
+        "exponent_bits": 0x7F80 if quant == "bf16" else 0x7C00,
     }
 
 

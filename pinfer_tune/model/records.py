@@ -88,11 +88,6 @@ class Layout:
         return sum(self.part_bytes)
 
     @property
-    def inward_bytes(self) -> int:
-        """Those of any gate and of up, which come first in a record."""
-        return sum(self.part_bytes[:-1])
-
-    @property
     def layer_bytes(self) -> int:
         return self.bytes_of(self.neurons)
 

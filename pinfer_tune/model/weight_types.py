@@ -11,12 +11,17 @@ from numpy.typing import NDArray
 from pinfer_tune.model.encoding import encode
 
 Precision = Literal["f16", "q8_0", "q4_0"]  # those that any weights can be packed at
-Quant = Literal["f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "mxfp4", "q2"]  # as in WEIGHT_TYPES
+Quant = Literal[
+    "f16", "q8_0", "q4_0", "bf16", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs",
+    "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "tq1_0", "tq2_0",
+    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "nvfp4", "mxfp4", "q2",
+]  # fmt: skip
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Blocks = Bytes  # [rows, blocks, bytes]; a block of zero bytes holds zeros
 
 BLOCK, K_BLOCK = 32, 256  # columns
+FLOAT_TYPES = frozenset(("f16", "bf16"))  # their products round no input
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,11 @@ class WeightType:
     encode: Callable[[Floats], Bytes] | None = None  # None if it is only ever read from a file
     # The kinds of record that it has FFN kernels for. Every type has a matrix product.
     records: tuple[str, ...] = ("tile",)
-    # A block's f16 values, which a panel puts first: their bytes, and whether GGUF has them last.
+    # A block's 16-bit fields, which a panel puts first: their bytes, and if GGUF has them last.
     f16_bytes: int = 2
     f16_last: bool = False
     exponent_bytes: int = 0  # a panel puts these first too
+    has_codebook: bool = False  # which comes from the gguf package
 
 
 def pad(values: NDArray[Any], *steps: int) -> NDArray[Any]:
@@ -49,6 +55,30 @@ def _encode_q2(values: Floats) -> Bytes:
     scales = np.einsum("ij,ij->i", x, centred) / np.einsum("ij,ij->i", centred, centred)
     packed = sum(levels[:, 8 * k : 8 * k + 8] << 2 * k for k in range(4))
     return np.hstack([scales.astype(np.float16)[:, None].view(np.uint8), packed], dtype=np.uint8)
+
+
+def _decode_as_gguf(name: str, blocks: Bytes) -> Floats:
+    import gguf
+
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+
+
+def codebook(quant: Quant) -> NDArray[np.int8]:
+    """[entries, weights of an entry]"""
+    import gguf
+
+    kind = getattr(gguf.quants, quant.upper())
+    kind.init_grid()
+    return np.array(kind.grid, np.int8).reshape(kind.grid_shape)
+
+
+def _encode_bf16(values: Floats) -> Bytes:
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint8)
+
+
+def _decode_bf16(blocks: Bytes) -> Floats:
+    return (blocks.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def _half(blocks: Bytes, at: int) -> Floats:
@@ -70,6 +100,57 @@ def _decode_centred(run: int, bits: int, middle: float, blocks: Bytes) -> Floats
     return _half(blocks, 0) * (_fields(blocks[:, 2:], run, bits) - np.float32(middle))
 
 
+def _five_bits(data: Bytes) -> Bytes:
+    levels = _fields(data[:, 4:], 16, 4)
+    levels |= _fields(data[:, :4], 1, 1) << 4
+    return levels
+
+
+def _decode_q4_1(blocks: Bytes) -> Floats:
+    return _half(blocks, 0) * _fields(blocks[:, 4:], 16, 4) + _half(blocks, 2)
+
+
+def _decode_q5_0(blocks: Bytes) -> Floats:
+    return _half(blocks, 0) * (_five_bits(blocks[:, 2:]) - np.float32(16))
+
+
+def _decode_q5_1(blocks: Bytes) -> Floats:
+    return _half(blocks, 0) * _five_bits(blocks[:, 4:]) + _half(blocks, 2)
+
+
+def _scaled(scales: NDArray[Any], levels: NDArray[Any]) -> Floats:
+    """[blocks, scales, levels of a scale]"""
+    values: Floats = scales[..., None] * levels.reshape(*scales.shape, -1)
+    return values
+
+
+_IQ4_VALUES = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
+)
+
+
+def _decode_iq4_nl(blocks: Bytes) -> Floats:
+    return _scaled(_half(blocks, 0), _IQ4_VALUES.take(_fields(blocks[:, 2:], 16, 4)))
+
+
+def _decode_iq4_xs(blocks: Bytes) -> Floats:
+    six = _fields(blocks[:, 4:8], 1, 4) | _fields(blocks[:, 2:4], 1, 2) << 4
+    scales = _half(blocks, 0) * (six - np.float32(32))
+    return _scaled(scales, _IQ4_VALUES.take(_fields(blocks[:, 8:], 16, 4)))
+
+
+def _decode_q2_k(blocks: Bytes) -> Floats:
+    values = _scaled(_half(blocks, 80) * (blocks[:, :16] & 15), _fields(blocks[:, 16:80], 32, 2))
+    values -= (_half(blocks, 82) * (blocks[:, :16] >> 4))[..., None]
+    return values
+
+
+def _decode_q3_k(blocks: Bytes) -> Floats:
+    three = _fields(blocks[:, 32:96], 32, 2) | _fields(blocks[:, :32], 32, 1) << 2
+    six = _fields(blocks[:, 96:104], 8, 4) | _fields(blocks[:, 104:108], 4, 2) << 4
+    return _scaled(_half(blocks, 108) * (six - np.float32(32)), three.view(np.int8) - 4)
+
+
 def _decode_with_minima(bits: int, blocks: Bytes) -> Floats:
     levels = _fields(blocks[:, -128:], 32, 4)
     if bits == 5:
@@ -84,9 +165,19 @@ def _decode_with_minima(bits: int, blocks: Bytes) -> Floats:
 
 def _decode_q6_k(blocks: Bytes) -> Floats:
     six = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
-    scales = _half(blocks, 208) * blocks[:, 192:208].view(np.int8)
-    values: Floats = scales[..., None] * (six.view(np.int8) - 32).reshape(-1, 16, 16)
-    return values
+    return _scaled(_half(blocks, 208) * blocks[:, 192:208].view(np.int8), six.view(np.int8) - 32)
+
+
+def _decode_tq1_0(blocks: Bytes) -> Floats:
+    """A byte is a fraction in base 3. Each run of bytes gives all its first digits first."""
+    powers = np.array([[1], [3], [9], [27], [81]], np.uint8)
+    runs = [(run[:, None] * powers) for run in np.split(blocks[:, :52], [32, 48], axis=1)]
+    fractions = np.hstack([run.reshape(len(blocks), -1) for run in runs])[:, :K_BLOCK]
+    return _scaled(_half(blocks, 52), (fractions.astype(np.int16) * 3 >> 8) - 1)
+
+
+def _decode_tq2_0(blocks: Bytes) -> Floats:
+    return _half(blocks, 64) * (_fields(blocks[:, :64], 32, 2) - np.float32(1))
 
 
 # A code is a sign, two bits of exponent and one of fraction. Doubled, they are all integers.
@@ -112,6 +203,18 @@ def _decode_mxfp4(blocks: Bytes) -> Floats:
     return values
 
 
+def _decode_nvfp4(blocks: Bytes) -> Floats:
+    """A scale is the top of a small f16: four bits of exponent and three of fraction."""
+    bits = np.where(blocks[:, :4] == 0x7F, 0, blocks[:, :4] & 0x7F).astype(np.uint16) << 7
+    scales = bits.view(np.float16).astype(np.float32) * 128
+    return _scaled(scales, _MXFP4_DOUBLED.take(_fields(blocks[:, 4:], 8, 4)))
+
+
+def _with_codebook(name: str, block_bytes: int, f16_bytes: int = 2) -> WeightType:
+    decode = partial(_decode_as_gguf, name)
+    return WeightType(K_BLOCK, block_bytes, decode, f16_bytes=f16_bytes, has_codebook=True)
+
+
 _ANY_RECORD = ("tile", "neuron")
 
 WEIGHT_TYPES: dict[Quant, WeightType] = {
@@ -127,9 +230,27 @@ WEIGHT_TYPES: dict[Quant, WeightType] = {
     "q4_0": WeightType(
         BLOCK, 18, partial(_decode_centred, 16, 4, 8), partial(encode, "q4_0"), _ANY_RECORD
     ),
+    "bf16": WeightType(BLOCK, 64, _decode_bf16, _encode_bf16, f16_bytes=64),
+    "q4_1": WeightType(BLOCK, 20, _decode_q4_1, f16_bytes=4),
+    "q5_0": WeightType(BLOCK, 22, _decode_q5_0),
+    "q5_1": WeightType(BLOCK, 24, _decode_q5_1, f16_bytes=4),
+    "iq4_nl": WeightType(BLOCK, 18, _decode_iq4_nl),
+    "iq4_xs": WeightType(K_BLOCK, 136, _decode_iq4_xs, f16_bytes=4),
+    "q2_k": WeightType(K_BLOCK, 84, _decode_q2_k, f16_bytes=4, f16_last=True),
+    "q3_k": WeightType(K_BLOCK, 110, _decode_q3_k, f16_last=True),
     "q4_k": WeightType(K_BLOCK, 144, partial(_decode_with_minima, 4), f16_bytes=4),
     "q5_k": WeightType(K_BLOCK, 176, partial(_decode_with_minima, 5), f16_bytes=4),
     "q6_k": WeightType(K_BLOCK, 210, _decode_q6_k, f16_last=True),
+    "tq1_0": WeightType(K_BLOCK, 54, _decode_tq1_0, f16_last=True),
+    "tq2_0": WeightType(K_BLOCK, 66, _decode_tq2_0, f16_last=True),
+    "iq1_s": _with_codebook("IQ1_S", 50),
+    "iq1_m": _with_codebook("IQ1_M", 56, f16_bytes=0),
+    "iq2_xxs": _with_codebook("IQ2_XXS", 66),
+    "iq2_xs": _with_codebook("IQ2_XS", 74),
+    "iq2_s": _with_codebook("IQ2_S", 82),
+    "iq3_xxs": _with_codebook("IQ3_XXS", 98),
+    "iq3_s": _with_codebook("IQ3_S", 110),
+    "nvfp4": WeightType(2 * BLOCK, 36, _decode_nvfp4, f16_bytes=0),
     "mxfp4": WeightType(BLOCK, 17, _decode_mxfp4, _encode_mxfp4, f16_bytes=0, exponent_bytes=1),
     # Our own, for predictors.
     "q2": WeightType(BLOCK, 10, partial(_decode_centred, 8, 2, 1.5), _encode_q2, records=()),

@@ -91,6 +91,8 @@ def _surely_in_range(blocks: Blocks, quant: Quant) -> bool:
     if not kind.f16_bytes:
         return False
     scales = blocks[..., -kind.f16_bytes :] if kind.f16_last else blocks[..., : kind.f16_bytes]
+    if quant == "iq4_xs":  # its second field is no float
+        scales = scales[..., :2]
     if scales.strides[-1] != 1:
         scales = np.ascontiguousarray(scales)
     return bool((scales.view(np.uint16) & 0x7FFF).max() <= _SAFE_F16_BITS)

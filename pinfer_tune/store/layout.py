@@ -9,7 +9,14 @@ from pinfer_tune.model.blocks import PANEL, matrix_bytes, panel_bytes
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.records import Layout, Record
 from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.model.weight_types import BLOCK, WEIGHT_TYPES, Precision, Quant
+from pinfer_tune.model.weight_types import (
+    BLOCK,
+    FLOAT_TYPES,
+    K_BLOCK,
+    WEIGHT_TYPES,
+    Precision,
+    Quant,
+)
 from pinfer_tune.system.native import PAGE, lib
 from pinfer_tune.system.units import round_up
 
@@ -22,6 +29,11 @@ Kind = Quant | Plain  # panels of a type (but see store/table.py), or a plain ar
 _Entry = tuple[str, Kind, int, int]  # a tensor's name, kind, rows and columns
 
 PLAIN_TYPES: dict[str, str] = {"floats": "<f4", "halves": "<f2", "ints": "<i4"}
+_COMMON_TYPES = ("f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "mxfp4")
+
+
+def _widened(quant: Quant) -> Quant:
+    return quant if quant in _COMMON_TYPES else "f16" if quant in FLOAT_TYPES else "q8_0"
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,19 @@ class Packing:
     own_quants: dict[str, Quant] = field(default_factory=dict)  # as in Description
     in_place: bool = False  # the records and most matrices are read from the model's own files
 
+    @property
+    def widened(self) -> "Packing":
+        """The same in the common types alone, as older stores are, and as some backends need."""
+        quants = {name: _widened(quant) for name, quant in self.own_quants.items()}
+        for layer in range(len(self.model.layers)):
+            if quants.pop(f"{layer}.gate", None) not in (None, quants.get(f"{layer}.up")):
+                quants[f"{layer}.up"] = "q8_0"
+        return replace(self, own_quants=quants)
+
+    @cached_property
+    def needs_codebook(self) -> bool:
+        return any(WEIGHT_TYPES[quant].has_codebook for quant in self.own_quants.values())
+
     def quant_of(self, name: str) -> Quant:
         if self.quant == "own":
             return self.own_quants.get(name, "f16")
@@ -79,14 +104,16 @@ class Packing:
         gate = self.own_quants.get(f"{layer}.gate", up) if self.quant == "own" else up
         if self.record == "tile" or (gate == up == down and "neuron" in WEIGHT_TYPES[up].records):
             return gate, up, down
-        return "q8_0", "q8_0", "q8_0"
+        shared: Quant = "f16" if {gate, up, down} <= FLOAT_TYPES else "q8_0"
+        return shared, shared, shared
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
         """Each layer's layout. All have the same number of neurons in a record."""
         model, tiled = self.model, self.record == "tile"
         quants = [self._record_quants(layer) for layer in range(len(model.layers))]
-        tile = max(WEIGHT_TYPES[down].block_cols for *_, down in quants) if tiled else BLOCK
+        has_long_blocks = any(WEIGHT_TYPES[down].block_cols > BLOCK for *_, down in quants)
+        tile = K_BLOCK if tiled and has_long_blocks else BLOCK
         return tuple(
             Layout(
                 quant=up,

@@ -17,7 +17,7 @@ from pinfer_tune.store.store import (
     small_files_folder,
     store_name,
 )
-from pinfer_tune.store.writing import has_text_of, packed_as, write_small_files
+from pinfer_tune.store.writing import as_stored, has_text_of, packed_as, write_small_files
 from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import DamagedStoreError, InputError
 from pinfer_tune.system.progress import Reporter
@@ -56,7 +56,7 @@ def updated_store(
     if not folder.exists():
         return None
     with suppress(DamagedStoreError):
-        if not packed_as(Manifest.read(folder), packing):
+        if not packed_as(Manifest.read(folder), as_stored(folder, packing)):
             return None
     origin = Origin(description, weights)
     try:

@@ -38,7 +38,8 @@ def _packing_by_name(folder: Path, origin: Origin) -> Packing:
     """Reads the packing from the folder's name, since its manifest may be damaged."""
     named, description = name_parts(folder), origin.description
     own_quants = description.own_quants if named["quant"] == "own" else {}
-    return validate(Packing, {"model": description.architecture, "own_quants": own_quants, **named})
+    fields = {"model": description.architecture, "own_quants": own_quants, **named}
+    return writing.as_stored(folder, validate(Packing, fields))
 
 
 def _profiled_orders(folder: Path, packing: Packing) -> Iterator[NeuronOrder]:

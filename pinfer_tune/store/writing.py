@@ -37,6 +37,14 @@ from pinfer_tune.system.units import format_size
 Contents = Mapping[str, Iterable[Iterable[bytes]]]  # each file's sections, which end on a page
 
 
+def as_stored(folder: Path, packing: Packing) -> Packing:
+    """A store with widened types keeps them, since configs were tuned on it, and may be running."""
+    with suppress(DamagedStoreError):
+        if Manifest.read(folder).own_quants == packing.widened.own_quants:
+            return packing.widened
+    return packing
+
+
 def packed_as(manifest: Manifest, packing: Packing) -> bool:
     """Whether a store has this architecture and these tensor types."""
     stored = manifest.packing

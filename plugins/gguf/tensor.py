@@ -10,10 +10,20 @@ import gguf
 import numpy as np
 
 from pinfer_tune.model.tensor_files import check_shape, read_window
-from pinfer_tune.model.weight_types import WEIGHT_TYPES, Blocks, Bytes, Floats, Quant, dequantise
+from pinfer_tune.model.weight_types import (
+    BLOCK,
+    WEIGHT_TYPES,
+    Blocks,
+    Bytes,
+    Floats,
+    Quant,
+    dequantise,
+    pad,
+)
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import round_up
 
-_FLOATS = ("F32", "F16", "BF16")
+_FLOATS = ("F32", "F16")
 
 
 @cache
@@ -63,11 +73,15 @@ class GgufTensor:
 
     def blocks(self, rows: range, cols: range) -> Blocks:
         """The blocks that hold any of these columns."""
+        if self.quant == "bf16":  # the engine's blocks are 32 of the file's
+            first, end = cols.start // BLOCK * BLOCK, round_up(cols.stop, BLOCK)
+            data = _window(self, rows, range(first, min(end, self.shape[-1])))
+            return pad(data, 1, 2 * BLOCK).reshape(len(rows), -1, 2 * BLOCK)
         return _window(self, rows, cols).reshape(len(rows), -1, self.block_bytes)
 
     def read(self, rows: range, cols: range) -> Floats:
         with np.errstate(all="ignore"):  # the packer refuses a NaN by name
-            if self.quant:
+            if self.quant and self.quant != "bf16":
                 values = dequantise(self.blocks(rows, cols), self.quant)
             else:
                 values = gguf.dequantize(_window(self, rows, cols), self.kind)

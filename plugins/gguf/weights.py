@@ -14,7 +14,7 @@ from pinfer_tune.model.file_matrix import FileMatrix
 from pinfer_tune.model.ngrams import TABLE
 from pinfer_tune.model.places import match
 from pinfer_tune.model.spec import ModelSpec, identifying
-from pinfer_tune.model.weight_types import Blocks, Floats, Quant
+from pinfer_tune.model.weight_types import FLOAT_TYPES, Blocks, Floats, Quant
 from pinfer_tune.system.file_state import FileState
 from pinfer_tune.system.memo import digest, file_digest
 
@@ -91,7 +91,8 @@ class GgufWeights:
 
     def _own_quant(self, name: str) -> Quant:
         tensor, place = self._tensors[name]
-        return "q8_0" if place.transposed_rows and tensor.quant else tensor.own_quant
+        breaks_blocks = place.transposed_rows and tensor.own_quant not in FLOAT_TYPES
+        return "q8_0" if breaks_blocks else tensor.own_quant
 
     def own_quants(self) -> dict[str, Quant]:
         head = "head" if "head" in self._tensors else "embedding"

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
+from gguf import GGMLQuantizationType as Type
+from gguf_files import convert
 from support import cli, cli_json, make_checkpoint, need, refusal, watched
 
 from pinfer_tune.hooks import registry
@@ -44,6 +46,15 @@ def test_run_writes_a_config_that_generate_runs_within_its_budgets(accelerator, 
     expected = cli_json("generate", mixture, "Hello", *LOSSLESS, "--max-tokens", 12)
     assert usage.output["tokens"] == expected["tokens"]
     assert usage.peak_rss_bytes <= budget
+
+
+def test_a_gguf_of_a_type_that_only_some_backends_have_runs(accelerator, tmp_path):
+    model = make_checkpoint(tmp_path / "model", hidden_size=64, intermediate_size=128)
+    file = convert(model, lambda name: Type.Q5_1 if "ffn" in name else Type.F16)
+    options = ("--backend", accelerator, "--vram", "40MiB", "--set", "shared_size=0")
+    found = cli_json("bench", file, "--tokens", 3, "--context", 64, *options)
+    assert found["accelerator_share"] > 0
+    assert (found["source_kl"] > 0) == (accelerator == "opencl")  # which takes it as q8_0
 
 
 def test_a_cpu_is_not_called_a_gpu_or_an_npu_nor_used_unless_named(accelerator, llama):

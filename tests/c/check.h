@@ -32,8 +32,11 @@ double row_weight(pt_type type, const uint8_t *row, size_t col);
 void dequantised(pt_type type, const float *x, size_t count, double *out);
 /* Whether found is within a relative error of 1e-5, which only single-precision sums can use up. */
 bool is_close(const double *found, const double *expected, size_t count);
+/* 9 panels and many tokens in one call must give the bits of one panel and one token at a time. */
+void check_same_bits(const pt_kernels *kernels, pt_type type, const uint8_t *panels, size_t cols);
 
 void test_product(size_t isa);
+void test_gguf_types(size_t isa);
 void test_pruned(size_t isa);
 void test_elementwise(size_t isa);
 void test_ffn(size_t isa);

@@ -16,7 +16,7 @@ uint8_t *random_weights(pt_type type, size_t bytes) {
     uint8_t *data = malloc(bytes);
     const size_t block = pt_block_bytes(type), scales = type == PT_Q4_K || type == PT_Q5_K ? 2 : 1;
     const size_t halves = type == PT_F16 ? block : type == PT_MXFP4 ? 0 : 2 * PT_PANEL * scales;
-    const uint8_t exponent = type == PT_F16 ? 0x2c : pt_is_k(type) ? 0x04 : type == PT_Q8_0 ? 0x10 : 0x20;
+    const uint8_t exponent = type == PT_F16 ? 0x2c : pt_is_long(type) ? 0x04 : type == PT_Q8_0 ? 0x10 : 0x20;
     for (size_t i = 0; i < bytes; i++) {
         data[i] = (uint8_t)random_below(256);
         if (i % block < halves && i % 2) data[i] = (data[i] & 0x83) | exponent;
@@ -66,7 +66,7 @@ double panel_weight(pt_type type, const uint8_t *panels, size_t cols, size_t row
     const uint8_t *block = panels + row / 8 * pt_panel_bytes(type, cols) + col / pt_block_cols(type) * pt_block_bytes(type);
     row %= 8, col %= pt_block_cols(type);
     if (type == PT_F16) return half_at(block + 2 * (8 * col + row));
-    if (pt_is_k(type)) return type == PT_Q6_K ? q6_k_weight(block, row, col) : k_weight(type, block, row, col);
+    if (pt_is_long(type)) return type == PT_Q6_K ? q6_k_weight(block, row, col) : k_weight(type, block, row, col);
     if (type == PT_MXFP4) return mxfp4_weight(block, row, col);
     const double scale = half_at(block + 2 * row);
     if (type == PT_Q8_0) return scale * (int8_t)byte_at(block + 16, row, col);
@@ -88,7 +88,7 @@ void dequantised(pt_type type, const float *x, size_t count, double *out) {
         float most = 0;
         for (size_t j = first; j < pt_min(first + PT_BLOCK, count); j++) most = fmaxf(most, fabsf(x[j]));
         const float step = most / 127;
-        out[i] = type == PT_F16 || step == 0 ? x[i] : (double)step * nearbyintf(x[i] * (1 / step));
+        out[i] = pt_is_float(type) || step == 0 ? x[i] : (double)step * nearbyintf(x[i] * (1 / step));
     }
 }
 
@@ -113,6 +113,7 @@ int main(int count, char **arguments) {
     }
     for (size_t isa = 0; pt_isa_name(isa); isa++, passed++) test_qwen3_8(isa);
     test_packing(), passed++;
+    for (size_t isa = 0; pt_isa_name(isa); isa++, passed++) test_gguf_types(isa);
     printf("C: %zu passed, 0 failed\n", passed); /* a failure has already ended the program */
     return 0;
 }

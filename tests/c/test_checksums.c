@@ -62,8 +62,8 @@ static void check_reader(int fd, const pt_checksums *stored, const uint8_t *cont
         .layer_count = 1, .cluster_neurons = 1,
         .layers = &(pt_stored_layer){.experts = 1, .expert_neurons = NEURONS, .record_neurons = 1, .record_bytes = RECORD},
         .pinned_offsets = cold, .pinned_buffers = cold,
-        .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT, .window = 1,
-        .fd = fd, .direct = true, .checksums = stored, .settings = {.io_depth = 2, .merge_bytes = 4 * PT_PAGE},
+        .slots = malloc(slots * SLOT), .slot_count = slots, .slot_bytes = SLOT,
+        .fd = fd, .direct = true, .checksums = stored, .settings = {.window = 1, .io_depth = 2, .merge_bytes = 4 * PT_PAGE},
         .batch = batch};
     pt_residency *r = pt_residency_create(&config);
     CHECK(pwrite(fd, &(uint8_t){content[damaged] ^ 1}, 1, (off_t)damaged) == 1);

@@ -112,7 +112,7 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
     /* Far from any value, so that rounding decides nothing. */
     for (size_t i = 0; i < 2 * NEURONS; i++) floors[i] = floors[i] > 0.5f ? 1e6f : 0;
     double *found = calloc(tokens * hidden, sizeof *found);
-    scales[0] = 0;
+    scales[0] = 0, scales[1] = -0.7f; /* a random one may be 0 too, which would leave nothing to compare */
     const pt_buffer buffer = {l.records, NEURONS / l.step * l.record_bytes};
     const pt_task task = {.inputs = inputs, .scales = scales, .mask = masked ? mask : NULL,
                           .activations = activations, .outputs = found, .buffers = &buffer, .buffer_count = 1,
@@ -138,7 +138,7 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
 }
 
 static void check_types(pt_cpu *cpu, pt_type gate, pt_type type, pt_type down, pt_record record) {
-    const size_t step = record == PT_TILE ? pt_block_cols(down) : 1, hidden = pt_is_k(gate) || pt_is_k(type) ? 256 : RAGGED;
+    const size_t step = record == PT_TILE ? pt_block_cols(down) : 1, hidden = pt_is_long(gate) || pt_is_long(type) ? 256 : RAGGED;
     check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_SILU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
     check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_DRELU, true, hidden, EXPERTS, WIDTH, step}, 5, true);
     check_layer(cpu, (pt_ffn_shape){type, type, down, record, PT_RELU, false, hidden, EXPERTS, WIDTH, step}, 2, false);
@@ -149,7 +149,7 @@ void test_ffn(size_t isa) {
     pt_cpu *cpu = pt_cpu_create(3, isa);
     for (pt_type type = PT_F16; type <= PT_Q6_K; type++) {
         check_types(cpu, type, type, type, PT_TILE);
-        if (!pt_is_k(type)) check_types(cpu, type, type, type, PT_NEURON);
+        if (!pt_is_long(type)) check_types(cpu, type, type, type, PT_NEURON);
     }
     check_types(cpu, PT_MXFP4, PT_MXFP4, PT_MXFP4, PT_TILE);
     check_types(cpu, PT_Q6_K, PT_Q4_K, PT_Q6_K, PT_TILE);

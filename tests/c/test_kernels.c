@@ -39,13 +39,11 @@ static void check_every_mxfp4_exponent(pt_cpu *cpu) {
     free(data), free(scratch);
 }
 
-/* All panels and tokens in one call must give the bits of one panel and one token at a time. The
- * counts leave some over from every group that a kernel takes at once. */
-static void check_same_bits(const pt_kernels *kernels, pt_type type, size_t cols) {
+/* The counts leave some over from every group that a kernel takes at once. */
+void check_same_bits(const pt_kernels *kernels, pt_type type, const uint8_t *panels, size_t cols) {
     enum { PANELS = 9, ROWS = PANELS * PT_PANEL, TOKENS = 71 };
     const size_t stride = pt_panel_bytes(type, cols);
     const bool tiled = type != PT_Q2 && cols <= PT_GROUP;
-    uint8_t *panels = random_weights(type, PANELS * stride);
     float *x = random_floats(TOKENS * cols), *outputs[TOKENS];
     double *sums[TOKENS];
     void *inputs[TOKENS];
@@ -68,19 +66,21 @@ static void check_same_bits(const pt_kernels *kernels, pt_type type, size_t cols
         }
         free(inputs[t]), free(outputs[t]), free(sums[t]);
     }
-    free(panels), free(x);
+    free(x);
 }
 
 void test_product(size_t isa) {
     for (pt_type type = PT_F16; type <= PT_MXFP4; type++) {
-        check_same_bits(pt_isa(isa), type, pt_is_k(type) ? 2 * PT_GROUP : PT_BLOCK);
-        check_same_bits(pt_isa(isa), type, PT_GROUP);
+        const size_t cols = pt_is_long(type) ? 2 * PT_GROUP : PT_GROUP;
+        uint8_t *panels = random_weights(type, 9 * pt_panel_bytes(type, cols));
+        check_same_bits(pt_isa(isa), type, panels, cols);
+        free(panels);
     }
     pt_cpu *cpu = pt_cpu_create(3, isa);
     check_every_mxfp4_exponent(cpu);
     for (pt_type type = PT_F16; type <= PT_MXFP4; type++)
         for (size_t tokens = 1; tokens <= 11; tokens++)
-            check_product(cpu, type, 9 + random_below(150), pt_is_k(type) ? (size_t)256 << random_below(2) : 1 + random_below(200), tokens);
+            check_product(cpu, type, 9 + random_below(150), pt_is_long(type) ? (size_t)256 << random_below(2) : 1 + random_below(200), tokens);
     pt_cpu_destroy(cpu);
 }
 

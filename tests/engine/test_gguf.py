@@ -11,6 +11,15 @@ from gguf_files import convert
 from in_this_process import refused  # noqa: F401 (a fixture)
 from support import all_outputs, cli_json, engine_for, make_checkpoint, pack, relative_error
 
+from pinfer_tune import Setup
+from pinfer_tune.deploy.store_choice import choose_packing
+from pinfer_tune.engine.support import lacking
+from pinfer_tune.hooks import registry
+from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.packer import ensure_store
+from pinfer_tune.store.store import RECORDS
+from pinfer_tune.system.progress import Reporter
+
 TOKENS = list(range(40, 60))
 BLOCKY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
 BLOCKY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -58,18 +67,80 @@ def test_the_common_types_run_with_their_values_unchanged(tmp_path, isa, kind):
     np.testing.assert_array_equal(logits(store, hot_neuron_threshold=0, cache_size=1 << 20), found)
 
 
-@pytest.mark.parametrize("kind", [Type.Q5_1, Type.Q3_K])
-def test_another_type_is_converted_and_the_loss_is_reported(tmp_path, kind):
-    model = make_checkpoint(tmp_path / "model", **BLOCKY)
-    file = convert(model, lambda name: kind if "ffn" in name else Type.Q4_K)
-    share, error = cli_json("bench", file, "--tokens", 3, "--context", 64)["conversion"].values()
-    assert 0.5 < share < 0.7
-    assert 1e-3 < error < 1e-2
-    found, expected = (
-        logits(pack(file, tmp_path, "own"), "reference"),
-        logits(pack(model, tmp_path)),
-    )
-    assert relative_error(found, expected) < 0.03
+MIXES = {  # the gate, up, down, the embedding, and the rest
+    "k-quants": ("Q2_K", "Q3_K", "IQ4_XS", "Q2_K", "Q3_K"),
+    "short blocks": ("Q4_1", "Q5_0", "IQ4_NL", "Q5_1", "BF16"),
+    "codebooks": ("IQ2_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ1_M"),
+    "floats": ("BF16", "F16", "BF16", "BF16", "NVFP4"),
+}
+
+
+def mixed(tmp_path, types):
+    model = make_checkpoint(tmp_path / "model", "mixtral", num_local_experts=2, **BLOCKY)
+    parts = ("ffn_gate", "ffn_up", "ffn_down", "token_embd", "")
+
+    def kind_of(name):
+        return next(Type[kind] for part, kind in zip(parts, types, strict=True) if part in name)
+
+    return model, convert(model, kind_of)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_no_type_is_widened_whatever_the_mix(tmp_path, mix):
+    model, file = mixed(tmp_path, MIXES[mix])
+    store, expected = pack(file, tmp_path, "own"), logits(pack(model, tmp_path), "reference")
+    experts = [one for one in gguf.GGUFReader(file).tensors if "_exps" in one.name]
+    assert store.packing.record_bytes == sum(one.n_bytes for one in experts)
+    assert not store.manifest.conversion.notable
+    assert relative_error(logits(store, "reference"), expected) < 3e-3
+    assert relative_error(logits(store), expected) < 0.05
+
+
+def test_bf16_stays_itself_in_rows_that_fill_no_block_and_is_f16_in_neuron_records(tmp_path):
+    model = make_checkpoint(tmp_path / "model", hidden_size=72, intermediate_size=100)
+    file = convert(model, lambda name: Type.BF16)
+    tiles, neurons = (pack(file, tmp_path, "own", record) for record in ("tile", "neuron"))
+    assert (set(tiles.layout.quants), set(neurons.layout.quants)) == ({"bf16"}, {"f16"})
+    for store in (tiles, neurons):
+        assert relative_error(logits(store), logits(pack(model, tmp_path))) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("types", "backend", "quants"),
+    [
+        (MIXES["codebooks"], "opencl", ("q8_0",) * 3),
+        (("Q4_0", "Q8_0", "Q8_0", "F16", "F16"), "opencl", ("q8_0",) * 3),
+        (MIXES["floats"][:1] * 5, "opencl", ("f16",) * 3),
+        (MIXES["codebooks"], "onnx", ("iq2_xs", "iq3_s", "iq3_xxs")),
+        (
+            ("Q3_K", "Q3_K", "Q4_K", "F16", "F16"),
+            "opencl",
+            ("q3_k", "q3_k", "q4_k"),
+        ),  # it is refused
+    ],
+)
+def test_types_are_widened_only_for_a_named_backend_that_then_runs(
+    tmp_path, types, backend, quants
+):
+    file = str(mixed(tmp_path, types)[1])
+    packing = choose_packing(registry.reader(file).describe(file), Setup(backend=backend))
+    assert packing.layout.quants == quants
+    assert packing.in_place == (quants == tuple(kind.lower() for kind in types[:3]))
+    assert lacking(registry.installed(backend), packing) == ("q3_k" if "Q3_K" in types else None)
+
+
+def test_a_store_with_widened_types_is_kept_and_repaired_as_it_is(tmp_path):
+    _, file = mixed(tmp_path, MIXES["k-quants"])
+    reader = registry.reader(str(file))
+    described = reader.describe(str(file))
+    own = Packing(described.architecture, "own", "tile", own_quants=described.own_quants)
+    old = ensure_store(tmp_path, described, reader.weights(described), own.widened, Reporter())
+    assert set(old.layout.quants) == {"q8_0"}
+    assert 1e-3 < old.manifest.conversion.error < 1e-2
+    records = (old.folder / RECORDS).read_bytes()
+    os.truncate(old.folder / RECORDS, 4096)
+    assert pack(file, tmp_path, "own").packing == own.widened
+    assert (old.folder / RECORDS).read_bytes() == records
 
 
 def patched(marker, skip, data):

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from itertools import cycle, islice
 
 import gguf
 import numpy as np
@@ -14,6 +15,7 @@ from support import all_outputs, engine_for, in_place, make_checkpoint, pack
 
 from pinfer_tune import Setup
 from pinfer_tune.deploy.load import deployment
+from pinfer_tune.model.weight_types import WEIGHT_TYPES
 from pinfer_tune.system.errors import ModelFileError
 from pinfer_tune.system.progress import Reporter
 
@@ -60,6 +62,14 @@ def test_quantised_blocks_give_the_same_bits(tmp_path, kind):
     file = convert(model, kind_of, edit=fuse if kind == "fused" else None)
     store = assert_same_as_packed(file, tmp_path)
     assert sum(path.stat().st_size for path in store.folder.iterdir()) < file.stat().st_size / 10
+
+
+@pytest.mark.parametrize("first", [0, 12])
+def test_a_file_with_another_type_in_each_tensor_gives_the_same_bits(tmp_path, first):
+    kinds = [Type[quant.upper()] for quant in WEIGHT_TYPES if quant != "q2"]
+    remaining = islice(cycle(kinds), first, None)
+    model = make_checkpoint(tmp_path / "model", "mixtral", **BLOCKY)
+    assert_same_as_packed(convert(model, lambda _: next(remaining)), tmp_path)
 
 
 def test_a_matrix_too_large_for_one_read_comes_in_pieces(tmp_path):

@@ -79,6 +79,7 @@ static void quantise(pt_type type, const float *x, size_t first, size_t cols, pt
     UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) most = larger(most, magnitude(load(values + i)));
     const float scale = max_lanes(most) / 127;
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    const int32_t bias = pt_types[type].bias;
     int32_t rounded[PT_BLOCK], sums[2] = {0};
     UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) {
         const vi lanes = nearest(load(values + i) * inverse);
@@ -87,14 +88,14 @@ static void quantise(pt_type type, const float *x, size_t first, size_t cols, pt
     for (int i = 0; i < PT_BLOCK; i++) block->values[i] = (int8_t)rounded[i];
     UNROLL for (int half = 0; half < 2; half++) {
         for (int i = 0; i < PT_BLOCK / 2; i++) sums[half] += block->values[PT_BLOCK / 2 * half + i];
-        block->sums[half] = scale * (float)sums[half] * (type == PT_Q6_K ? -32 : 1);
+        block->sums[half] = scale * (float)sums[half] * (float)(pt_types[type].split && bias ? -bias : 1);
     }
     block->scale = scale;
-    block->offset = -pt_level_bias(type) * (sums[0] + sums[1]);
+    block->offset = -bias * (sums[0] + sums[1]);
 }
 
 static void prepare(pt_type type, const float *x, size_t cols, void *input) {
-    if (type == PT_F16) {
+    if (pt_is_float(type)) {
         memcpy(input, x, cols * sizeof *x);
         memset((float *)input + cols, 0, (pt_round_up(cols, PT_BLOCK) - cols) * sizeof *x);
         return;

@@ -21,4 +21,13 @@ INLINE vu widen_bytes(const uint8_t *bytes) {
     return vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)splat_word(bytes)))));
 }
 
+INLINE vu widen_shorts(const uint8_t *shorts) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(shorts))); }
+
+INLINE vu repeat_byte(vu words, const int index) {
+    const vu firsts = {0, 0x04040404, 0x08080808, 0x0c0c0c0c};
+    return (vu)vqtbl1q_u8((uint8x16_t)words, (uint8x16_t)(firsts + 0x01010101u * (uint32_t)index));
+}
+
+INLINE vu gather(const uint32_t *table, vu i) { return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]}; }
+
 INLINE vi look_up(const uint8_t table[16], vu indices) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }

@@ -1,38 +1,16 @@
-/* Products of panels with one or more tokens. */
-
-INLINE vf add_dot(const pt_type type, const weights *w, const vi x[8], vi offsets, vf scales,
-                  vf sum) {
-    const vi dot = type == PT_Q8_0    ? dot_q8(w->values, x)
-                   : type == PT_MXFP4 ? dot_small(w->values, x, 4) + dot_small(w->values + 4, x + 4, 4) + offsets
-                                      : dot_small(w->values, x, 8) + offsets;
-    return fused(to_float(dot), w->scales * scales, sum);
-}
-
-INLINE vf add_block(const pt_type type, const weights *w, const pt_block *input, vf sum) {
-    vi x[8];
-    UNROLL for (int j = 0; j < 8; j++) x[j] = splat_word(input->values + 4 * j);
-    if (type == PT_Q2) {
-        const vf offset = splat(-1.5f * (input->sums[0] + input->sums[1]));
-        return fused(w->scales, fused(to_float(dot_small(w->values, x, 8)), splat(input->scale), offset), sum);
-    }
-    return add_dot(type, w, x, splat_word(&input->offset), splat(input->scale), sum);
-}
+/* Products of panels with one or more tokens. Long blocks go to long_panels.h. */
 
 /* sums[p][s][t] += P panels by T tokens. P and T are constants, so the sums stay in registers. */
 INLINE void multiply(const pt_type type, const int P, const int T, const uint8_t *panels,
                      size_t stride, size_t cols, const void *const *inputs, size_t ahead,
                      vf sums[4][STRIPS][4]) {
-    if (pt_is_k(type)) {
-        k_multiply(type, T, panels, cols, inputs, sums[0]); /* P is 1 */
-        return;
-    }
-    if (type == PT_F16) {
+    if (pt_is_float(type)) {
         for (size_t c = 0; c < cols; c++) {
             UNROLL for (int p = 0; p < P; p++) {
                 const uint8_t *column = panels + p * stride + c * 2 * PT_PANEL;
                 if (c % 4 == 0) prefetch(column, ahead, 64);
                 UNROLL for (int s = 0; s < STRIPS; s++) {
-                    const vf w = widen(column + 2 * LANES * s);
+                    const vf w = float_column(type, column, s);
                     UNROLL for (int t = 0; t < T; t++)
                         sums[p][s][t] = fused(w, splat(((const float *)inputs[t])[c]), sums[p][s][t]);
                 }
@@ -47,7 +25,7 @@ INLINE void multiply(const pt_type type, const int P, const int T, const uint8_t
             UNROLL for (int s = 0; s < STRIPS; s++) {
                 const weights w = unpack(type, block, s);
                 UNROLL for (int t = 0; t < T; t++)
-                    sums[p][s][t] = add_block(type, &w, (const pt_block *)inputs[t] + b, sums[p][s][t]);
+                    sums[p][s][t] = add_block(type, w.levels, w.factors, (const pt_block *)inputs[t] + b, sums[p][s][t]);
             }
         }
     }
@@ -80,11 +58,11 @@ INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panel
                            float *const *outputs, size_t row) {
     /* A float sum waits on the one before it, so f16 needs several panels in flight. For one
      * token, q8_0 reads faster as four streams, and the others, whose runs are shorter, as one. */
-    const int P1 = type == PT_F16 || type == PT_Q8_0 ? N : 1, P2 = type == PT_F16 ? N : 1, P4 = P2 > 1 ? 2 : 1;
+    const int P1 = pt_is_float(type) || type == PT_Q8_0 ? N : 1, P2 = pt_is_float(type) ? N : 1, P4 = P2 > 1 ? 2 : 1;
     size_t t = 0;
     for (; t + 4 <= tokens; t += 4)
         product_part(type, P4, 4, panels, stride, N, cols, inputs + t, outputs + t, row);
-    if (t + 2 <= tokens && !pt_is_k(type)) { /* not worth its code for a K-quant */
+    if (t + 2 <= tokens && !FEW_LOOPS) {
         product_part(type, P2, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
         t += 2;
     }
@@ -94,8 +72,9 @@ INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panel
 INLINE void product_of(const pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
                        size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
                        size_t first_row) {
+    const bool in_fours = pt_is_float(type) || type == PT_Q8_0;
     size_t p = 0;
-    for (; p + 4 <= panel_count && !pt_is_k(type); p += 4)
+    for (; in_fours && p + 4 <= panel_count; p += 4)
         product_tokens(type, 4, panels + p * stride, stride, cols, inputs, tokens, outputs,
                        first_row + p * PT_PANEL);
     for (; p < panel_count; p++)
@@ -103,10 +82,16 @@ INLINE void product_of(const pt_type type, const uint8_t *panels, size_t stride,
                        first_row + p * PT_PANEL);
 }
 
+DEFINE_EACH(PT_SHORT_TYPES, product_of,
+            (const uint8_t *panels, size_t stride, size_t panel_count, size_t cols, const void *const *inputs,
+             size_t tokens, float *const *outputs, size_t first_row),
+            panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
+
 static void product(pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
                     size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
                     size_t first_row) {
-    FOR_TYPE(type, product_of, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
+    if (pt_is_long(type)) product_long(type, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row);
+    else CALL_ONE(PT_SHORT_TYPES, type, product_of, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
 }
 
 INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, const uint8_t *panels,
@@ -116,11 +101,11 @@ INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, 
     const void *own[4];
     double *to[4];
     UNROLL for (int t = 0; t < T; t++) {
-        memcpy(&copies[t], inputs[t], type == PT_F16 ? cols * sizeof(float) : cols / PT_BLOCK * sizeof(pt_block));
+        memcpy(&copies[t], inputs[t], pt_is_float(type) ? cols * sizeof(float) : cols / PT_BLOCK * sizeof(pt_block));
         own[t] = &copies[t];
         to[t] = sums[t];
     }
-    const bool one_step = type != PT_F16 && cols == PT_BLOCK; /* then GRID can be its addend */
+    const bool one_step = !pt_is_float(type) && cols == PT_BLOCK; /* then GRID can be its addend */
     for (size_t p = 0; p < panel_count; p++) {
         vf terms[4][STRIPS][4];
         fill(1, T, splat(one_step ? GRID : 0), terms);
@@ -142,11 +127,17 @@ INLINE void accumulate_tokens(const pt_type type, const size_t cols, const uint8
 
 INLINE void accumulate_of(const pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                           const void *const *inputs, size_t tokens, double *const *sums) {
-    if (pt_is_k(type) || cols == PT_GROUP) accumulate_tokens(type, PT_GROUP, panels, panel_count, inputs, tokens, sums);
+    if (cols == PT_GROUP) accumulate_tokens(type, PT_GROUP, panels, panel_count, inputs, tokens, sums);
     else accumulate_tokens(type, PT_BLOCK, panels, panel_count, inputs, tokens, sums);
 }
 
+DEFINE_EACH(PT_SHORT_TILE_TYPES, accumulate_of,
+            (const uint8_t *panels, size_t panel_count, size_t cols, const void *const *inputs, size_t tokens,
+             double *const *sums),
+            panels, panel_count, cols, inputs, tokens, sums)
+
 static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                        const void *const *inputs, size_t tokens, double *const *sums) {
-    FOR_TILE_TYPE(type, accumulate_of, panels, panel_count, cols, inputs, tokens, sums)
+    if (pt_is_long(type)) accumulate_long(type, panels, panel_count, inputs, tokens, sums);
+    else CALL_ONE(PT_SHORT_TILE_TYPES, type, accumulate_of, panels, panel_count, cols, inputs, tokens, sums)
 }

@@ -25,8 +25,8 @@ INLINE void row_dots_of(const pt_type type, const uint8_t *const *rows, const ui
             for (size_t r = 0; r < count; r++) {
                 if (s == 0) fetch(ahead[r], g * pt_block_bytes(type), pt_block_bytes(type));
                 const weights w = unpack(type, rows[r] + g * pt_block_bytes(type), s);
-                sums[r] = add_dot(type, &w, x, load_ints(group->offsets + s * LANES),
-                                  load(group->scales + s * LANES), sums[r]);
+                const vi dot = dot_whole(type, w.levels, x, load_ints(group->offsets + s * LANES));
+                sums[r] = fused(to_float(dot), w.factors[0] * load(group->scales + s * LANES), sums[r]);
             }
         }
     }
@@ -35,7 +35,7 @@ INLINE void row_dots_of(const pt_type type, const uint8_t *const *rows, const ui
 
 static void row_dots(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const void *input, float *outputs) {
-    FOR_ROW_TYPE(type, row_dots_of, rows, ahead, count, cols, input, outputs)
+    FOR_TYPE(PT_ROW_TYPES, type, row_dots_of, rows, ahead, count, cols, input, outputs)
 }
 
 INLINE void add_term(double *sums, vf term) { add_to(sums, term + GRID - GRID); }
@@ -104,5 +104,5 @@ INLINE void row_sums_of(const pt_type type, const uint8_t *const *rows, const ui
 
 static void row_sums(pt_type type, const uint8_t *const *rows, const uint8_t *const *ahead,
                      size_t count, size_t cols, const float *factors, double *sums) {
-    FOR_ROW_TYPE(type, row_sums_of, rows, ahead, count, cols, factors, sums)
+    FOR_TYPE(PT_ROW_TYPES, type, row_sums_of, rows, ahead, count, cols, factors, sums)
 }

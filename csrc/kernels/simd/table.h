@@ -1,9 +1,15 @@
 /* Builds one instruction set's kernels, as `const pt_kernels TABLE` named NAME. */
+#ifndef FEW_LOOPS
+#define FEW_LOOPS 0
+#endif
+
 #include "strips.h"
 #include "unpack.h"
+#include "unpack_long.h"
 
+#include "dots.h"
 #include "elementwise.h"
-#include "kquants.h"
+#include "long_panels.h"
 #include "mixers.h"
 #include "panels.h"
 #include "pruned.h"

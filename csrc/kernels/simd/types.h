@@ -9,12 +9,15 @@
  *   void narrow_to(uint16_t *halves, vf x)
  *   void add_to(double *sums, vf x)
  *   vu  widen_bytes(const uint8_t *bytes)       LANES unsigned bytes
+ *   vu  widen_shorts(const uint8_t *shorts)     LANES unsigned 16-bit values
+ *   vu  repeat_byte(vu words, int index)        one byte of each word, in all four of its bytes
+ *   vu  gather(const uint32_t *table, vu indices)
  *   vi  look_up(const uint8_t table[16], vu indices)   table[i] for each byte i, which is below 16
  *   vi  dot_q8(const vi w[8], const vi x[8])   per lane, 32 bytes of -128..127 by 32 of -127..127
  *   vi  dot_small(const vi *w, const vi *x, int count)
  *                                        the same for `count` vectors of weights below 128 / count
  *
- * avx512.c has 16 lanes and products of its own, and takes only this file and unpack.h. */
+ * avx512.c has 16 lanes and products of its own, and takes only this file and those that unpack. */
 #include <math.h>
 #include <string.h>
 
@@ -23,6 +26,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 /* Vectors across a panel's 8 rows. */
 #define STRIPS (PT_PANEL / LANES)
@@ -30,12 +34,20 @@
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
+typedef uint16_t unsigned_pairs __attribute__((vector_size(LANES * 4)));
+typedef uint8_t unsigned_octets __attribute__((vector_size(LANES * 4)));
 
-/* These call function(type, ...) with the type as a constant, so that each gets its own loop. */
-#define TYPE_CASE(type, cols, bytes, function, ...) case type: function(type, __VA_ARGS__); break;
-#define FOR_ROW_TYPE(type, ...) switch (type) { PT_ROW_TYPES(TYPE_CASE, __VA_ARGS__) default: break; }
-#define FOR_TILE_TYPE(type, ...) switch (type) { PT_TILE_TYPES(TYPE_CASE, __VA_ARGS__) default: break; }
-#define FOR_TYPE(type, ...) switch (type) { PT_ALL_TYPES(TYPE_CASE, __VA_ARGS__) }
+/* This calls function(type, ...) with the type as a constant, so that each gets its own loop. */
+#define TYPE_CASE(type, function, ...) case type: function(type, __VA_ARGS__); break;
+#define FOR_TYPE(TYPES, type, ...) switch (type) { TYPES(TYPE_CASE, __VA_ARGS__) default: break; }
+
+/* The same for long loops, which compile faster and better with a function for each type. DEFINE_EACH
+ * defines those, given their parameters in brackets and then their names. CALL_ONE calls one. */
+#define TYPE_FUNCTION(type, function, parameters, ...) \
+    static __attribute__((noinline)) void function##_##type parameters { function(type, __VA_ARGS__); }
+#define TYPE_CALL(type, function, ...) case type: function##_##type(__VA_ARGS__); break;
+#define DEFINE_EACH(TYPES, ...) TYPES(TYPE_FUNCTION, __VA_ARGS__)
+#define CALL_ONE(TYPES, type, ...) switch (type) { TYPES(TYPE_CALL, __VA_ARGS__) default: break; }
 
 /* Weights are fetched this far ahead of their use. */
 #define PREFETCH_BYTES 1536
@@ -47,6 +59,13 @@ typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
 INLINE vf splat(float x) { return x - (vf){0}; }
 
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+
+/* The f16 in the low bits of each lane. An infinity or a NaN comes out as 2^16 or more. */
+INLINE vf from_half_bits(vu bits) {
+    const vi size = (vi)(bits & 0x7fff), tiny = size < 0x400;
+    const vi normal = (size << 13) + (112 << 23), subnormal = (vi)(to_float(size) * 0x1p-24f);
+    return (vf)((vu)((subnormal & tiny) | (normal & ~tiny)) | (bits & 0x8000) << 16);
+}
 
 INLINE vf load(const float *from) {
     vf x;

@@ -1,19 +1,43 @@
-/* Turns one strip of a quantised block into a byte for each weight, and its scales. */
+/* Turns one strip of a block of 32 columns into a byte for each weight, and its factors. */
 
+/* 32 columns of a strip. The factors are a scale, or one for each half in a split type, and then as
+ * many minima where the type has them. */
 typedef struct {
-    vi values[8];
-    vf scales;
+    vi levels[8];
+    vf factors[4];
 } weights;
 
-/* The word at `index` of each of a strip's rows, in a block of 32 columns. */
+/* The word at `index` of each of a strip's rows, counted from the end of the block's fields. */
 INLINE vu block_word(const pt_type type, const uint8_t *block, size_t strip, int index) {
-    return strip_words(block + (type == PT_MXFP4 ? 1 : 2) * PT_PANEL + 32 * index, strip);
+    return strip_words(block + (type == PT_MXFP4 ? 1 : 2 * pt_types[type].fields) * PT_PANEL + 32 * index, strip);
 }
 
-/* Twice the value of each code, plus pt_level_bias. */
-static const uint8_t mxfp4_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+INLINE vf block_half(const uint8_t *block, size_t strip, const int index) {
+    return strip_halves(block + 2 * PT_PANEL * index, strip);
+}
 
-/* 2^(exponent - 128). Past 2^31, the packer accepts only blocks of zeros, so the scale stops there:
+/* One column of an f16 or bf16 panel. */
+INLINE vf float_column(const pt_type type, const uint8_t *column, size_t strip) {
+    return type == PT_F16 ? strip_halves(column, strip) : (vf)(strip_shorts(column, strip) << 16);
+}
+
+/* Twice the value of each code, plus the bias. */
+static const uint8_t fp4_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+#define LEVEL(value) (uint8_t)((value) + BYTE_BIAS)
+static const uint8_t iq4_levels[16] = {
+    LEVEL(-127), LEVEL(-104), LEVEL(-83), LEVEL(-65), LEVEL(-49), LEVEL(-35), LEVEL(-22), LEVEL(-10),
+    LEVEL(1),    LEVEL(13),   LEVEL(25),  LEVEL(38),  LEVEL(53),  LEVEL(69),  LEVEL(89),  LEVEL(113),
+};
+
+/* The levels of the low (0) or the high (1) four bits of each byte. */
+INLINE vi nibble_levels(const pt_type type, vu packed, const int high) {
+    const vu codes = packed >> 4 * high & 0x0f0f0f0f;
+    if (type == PT_MXFP4 || type == PT_NVFP4) return look_up(fp4_levels, codes);
+    return type == PT_IQ4_NL || type == PT_IQ4_XS ? look_up(iq4_levels, codes) : (vi)codes;
+}
+
+/* 2^(exponent - 128). Past 2^31, a sound file has only blocks of zeros, so the scale stops there:
  * an infinite product of scales would turn those zeros into NaN. */
 INLINE vf mxfp4_scales(vu exponents) {
     const vf negated = (vf)(exponents << 23 | 0x80000000);
@@ -22,69 +46,39 @@ INLINE vf mxfp4_scales(vu exponents) {
 
 INLINE weights unpack(const pt_type type, const uint8_t *block, size_t strip) {
     weights w;
-    w.scales = type == PT_MXFP4 ? mxfp4_scales(strip_bytes(block, strip)) : strip_halves(block, strip);
+    w.factors[0] = type == PT_MXFP4 ? mxfp4_scales(strip_bytes(block, strip)) : block_half(block, strip, 0);
+    if (pt_types[type].minima) w.factors[1] = block_half(block, strip, 1);
     if (type == PT_Q8_0) {
-        UNROLL for (int j = 0; j < 8; j++) w.values[j] = (vi)block_word(type, block, strip, j);
+        UNROLL for (int j = 0; j < 8; j++) w.levels[j] = (vi)(block_word(type, block, strip, j) ^ 0x01010101u * BYTE_BIAS);
         return w;
     }
     if (type == PT_Q2) {
         UNROLL for (int j = 0; j < 8; j++)
-            w.values[j] = (vi)(block_word(type, block, strip, j % 2) >> 2 * (j / 2) & 0x03030303);
+            w.levels[j] = (vi)(block_word(type, block, strip, j % 2) >> 2 * (j / 2) & 0x03030303);
         return w;
     }
-    UNROLL for (int j = 0; j < 4; j++) {
-        const vu packed = block_word(type, block, strip, j), low = packed & 0x0f0f0f0f, high = packed >> 4 & 0x0f0f0f0f;
-        w.values[j] = type == PT_MXFP4 ? look_up(mxfp4_levels, low) : (vi)low;
-        w.values[j + 4] = type == PT_MXFP4 ? look_up(mxfp4_levels, high) : (vi)high;
+    const bool five_bits = type == PT_Q5_0 || type == PT_Q5_1; /* the first word has each column's fifth */
+    UNROLL for (int j = 0; j < 8; j++) {
+        const vu low = (vu)nibble_levels(type, block_word(type, block, strip, five_bits + j % 4), j / 4);
+        w.levels[j] = (vi)(five_bits ? choose_bytes(block_word(type, block, strip, 0), j, low | 0x10101010, low) : low);
     }
     return w;
 }
 
-/* A K-quant's block of 256 columns is 8 parts of 32, each with small integer scales. This is the word
- * at `index` of each of a strip's rows. */
-INLINE vu k_word(const pt_type type, const uint8_t *block, size_t strip, int index) {
-    const int halves = type == PT_Q6_K ? 1 : 2;
-    return strip_words(block + 2 * PT_PANEL * halves + 32 * index, strip);
-}
-
-INLINE vf k_byte(vu word, const int index) { return to_float((vi)(word << (24 - 8 * index)) >> 24); }
-
-/* In q6_k, the scales of each part's two halves. Otherwise its scale, and minus its minimum. */
-INLINE void k_factors(const pt_type type, const uint8_t *block, size_t strip, vf factors[8][2]) {
-    const vf scale = strip_halves(block, strip);
-    if (type == PT_Q6_K) {
-        UNROLL for (int i = 0; i < 16; i++)
-            factors[i / 2][i % 2] = scale * k_byte(k_word(type, block, strip, 48 + i / 4), i % 4);
-        return;
+/* A sum after 32 more columns. `dots` are their levels by the input: in a split type, one for each half,
+ * and otherwise one that includes the input's offset. All instruction sets round as this does. */
+INLINE vf add_scaled(const pt_type type, const vi dots[2], const vf factors[4], const pt_block *input, vf sum) {
+    const vf dot = to_float(dots[0]), scale = splat(input->scale);
+    if (pt_types[type].split && pt_types[type].minima) {
+        const vf minima = fused(factors[3], splat(input->sums[1]), factors[2] * input->sums[0]);
+        return sum + fused(fused(factors[1], to_float(dots[1]), factors[0] * dot), scale, minima);
     }
-    const vf scales[2] = {scale, -strip_halves(block + 2 * PT_PANEL, strip)};
-    UNROLL for (int kind = 0; kind < 2; kind++) {
-        /* Six bits each: the first four parts' lie whole, and the others' in two pieces. */
-        const vu own = k_word(type, block, strip, kind), shared = k_word(type, block, strip, 2);
-        const vu words[2] = {own & 0x3f3f3f3f, (shared >> 4 * kind & 0x0f0f0f0f) | (own >> 2 & 0x30303030)};
-        UNROLL for (int part = 0; part < 8; part++)
-            factors[part][kind] = scales[kind] * k_byte(words[part / 4], part % 4);
+    if (pt_types[type].split) {
+        const vf first = fused(factors[0], fused(dot, scale, splat(input->sums[0])), splat(0));
+        return sum + fused(factors[1], fused(to_float(dots[1]), scale, splat(input->sums[1])), first);
     }
-}
-
-/* The unsigned levels of part 4 * half + quarter, a byte each. */
-INLINE void k_levels(const pt_type type, const uint8_t *block, size_t strip, int half, const int quarter,
-                     vi levels[8]) {
-    UNROLL for (int j = 0; j < 8; j++) {
-        vu level;
-        if (type == PT_Q6_K) {
-            const vu low = k_word(type, block, strip, 16 * half + 8 * (quarter % 2) + j);
-            const vu high = k_word(type, block, strip, 32 + 8 * half + j);
-            level = (low >> 4 * (quarter / 2) & 0x0f0f0f0f) |
-                    ((quarter == 3 ? high >> 2 : high << (4 - 2 * (quarter % 3))) & 0x30303030);
-        } else {
-            const int first = (type == PT_Q5_K ? 11 : 3) + 16 * half + 8 * (quarter / 2);
-            level = k_word(type, block, strip, first + j) >> 4 * (quarter % 2) & 0x0f0f0f0f;
-            if (type == PT_Q5_K) {
-                const vu high = k_word(type, block, strip, 3 + j);
-                level |= (half ? high >> quarter : high << (4 - quarter)) & 0x10101010;
-            }
-        }
-        levels[j] = (vi)level;
-    }
+    const float total = input->sums[0] + input->sums[1];
+    if (pt_types[type].minima) return sum + fused(dot, factors[0] * scale, factors[1] * total);
+    if (type == PT_Q2) return fused(factors[0], fused(dot, scale, splat(-1.5f * total)), sum);
+    return fused(dot, factors[0] * scale, sum);
 }
