@@ -3,12 +3,13 @@
 import time
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from compare import LOG, Peer, Run, race
 
 from pinfer_tune import InputError, Setup
-from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE
 from pinfer_tune.measure.speed import DecodeLimit, decode
@@ -24,6 +25,7 @@ class Effort:
     rounds: int  # each is a fresh process of each engine
     repeats: int  # in a process
     tokens: int  # decoded after each prompt
+    prompt_tokens: int = PROMPT_TOKENS
 
 
 def _time_ours(spec: EngineSpec, job: Run) -> Run:
@@ -60,14 +62,18 @@ def _time_peer_as(peer: Peer, job: Run, tried: Run) -> Run:
     return _time_peer(peer, job, tried["repack"], tried["flash_attention"])[0]
 
 
-def measure_speed(peer: Peer, text: str, memory_bytes: int, effort: Effort) -> Run:
+def in_memory(gguf: Path, memory_bytes: int) -> Deployment:
     knobs = {"hot_neuron_threshold": 1, "chunk_size": MAX_CHUNK_SIZE}
     setup = Setup(memory_bytes=memory_bytes, context=CONTEXT, max_kl=0, knobs=knobs)
-    deployed = deployment(str(peer.gguf), setup, LOG)
-    tokens = deployed.prepared.store.load_tokenizer().encode(text)[: PROMPT_TOKENS + effort.tokens]
-    if len(tokens) < PROMPT_TOKENS + effort.tokens:
+    return deployment(str(gguf), setup, LOG)
+
+
+def measure_speed(peer: Peer, text: str, memory_bytes: int, effort: Effort) -> Run:
+    deployed, prompt = in_memory(peer.gguf, memory_bytes), effort.prompt_tokens
+    tokens = deployed.prepared.store.load_tokenizer().encode(text)[: prompt + effort.tokens]
+    if len(tokens) < prompt + effort.tokens:
         raise InputError(f"the text has only {len(tokens)} tokens")
-    job = {"prompt": tokens[:PROMPT_TOKENS], "tokens": tokens[PROMPT_TOKENS:]}
+    job = {"prompt": tokens[:prompt], "tokens": tokens[prompt:]}
     counts = {"warm_up": _WARM_UP_TOKENS, "logits": _COMPARED_LOGITS, "repeats": effort.repeats}
 
     LOG.note("Trying llama.cpp's settings.")

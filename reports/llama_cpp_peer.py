@@ -162,6 +162,16 @@ class Peer:
         self.logits().argmax()
         return time.perf_counter() - started
 
+    def all_logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        """[tokens, vocabulary], for tokens that are taken in one batch."""
+        ids = (llama.llama_token * len(tokens))(*tokens)
+        batch = llama.llama_batch_get_one(ids, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        if llama.llama_decode(self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        shape = len(tokens), self._vocab
+        return np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape).copy()
+
     def clear(self) -> None:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
 
@@ -224,8 +234,30 @@ def time_within_budget(job: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def convert_to_f16(source: str, target: Path, threads: int) -> str:
+    options = llama.llama_model_quantize_default_params()
+    options.ftype, options.nthread = llama.LLAMA_FTYPE_MOSTLY_F16, threads
+    options.allow_requantize = True
+    if llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(options)):
+        raise SystemExit(f"cannot convert {source}")
+    return str(target)
+
+
+def save_logits(job: dict[str, Any]) -> None:
+    """Those after each token. A converted model is left beside them."""
+    path, tokens, step = Path(job["logits_file"]), job["tokens"], job["batch"]
+    if job["as_f16"]:
+        job["gguf"] = convert_to_f16(job["gguf"], path.with_suffix(".gguf"), job["threads"])
+    peer, starts = Peer(job), range(0, len(tokens), step)
+    np.save(path, np.vstack([peer.all_logits(tokens[at : at + step]) for at in starts]))
+
+
 def main() -> None:
     job = json.load(sys.stdin)
+    if "logits_file" in job:
+        save_logits(job)
+        print(json.dumps(None))
+        return
     if "repeats" not in job:
         print(json.dumps(time_within_budget(job)))
         return
