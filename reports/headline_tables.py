@@ -78,8 +78,8 @@ def render(results: Run) -> str:
         "# From a file to its speed",
         "Written by `reports/headline.py`; [the method](../docs/benchmarks.md#the-headline) says "
         "how. Brackets hold 95% intervals. A **synthetic** model has a real one's shapes and "
-        "random weights: its sizes and costs are true, and its hit rates are not. The disk is virtual, "
-        "and its host probably caches it.",
+        "random weights: its sizes and costs are true, and its hit rates are not. The disk is "
+        "virtual, and its host probably caches it.",
         "\n".join(_setups(results)),
         "## To the first token",
         "The whole `generate` command. A first run starts with nothing remembered.",

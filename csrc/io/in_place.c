@@ -4,6 +4,7 @@
 
 #include <errno.h>
 
+#include "io/interleave.h"
 #include "kernels/kernels.h"
 #include "os.h"
 
@@ -79,10 +80,9 @@ size_t pt_in_place_staging_bytes(size_t rows_count, size_t row_bytes) {
     return pt_round_up(most > panel ? most : panel, PT_PAGE) + PT_PAGE;
 }
 
-/* The rows from `row` on, and their bytes from `byte` on. */
-static pt_rows corner(pt_rows all, size_t row, size_t byte) {
-    if (row >= all.count || byte >= all.bytes) return (pt_rows){.data = all.data};
-    return (pt_rows){all.data + row * all.stride + byte, all.stride, all.count - row, all.bytes - byte};
+static void prefetch(const pt_rows *read, size_t start, size_t bytes) {
+    const size_t end = pt_min(start + bytes, read->count * read->stride);
+    for (size_t at = start; at < end; at += 64) __builtin_prefetch(read->data + at, 0, 2);
 }
 
 /* Gate or up: each tile takes some of the rows. */
@@ -93,10 +93,10 @@ static bool deal_rows(const pt_records *records, const rows *some, pt_rows read,
     bool finite = true;
     for (size_t done = 0, count; done < some->count; done += count) {
         const size_t tile = (first + done) / layer->record_neurons, row = (first + done) % layer->record_neurons;
-        const pt_rows from = corner(read, done, 0);
+        const pt_rows from = pt_rows_from(&read, done, 0);
         count = pt_min(layer->record_neurons - row, some->count - done);
-        finite &= pt_interleave(form, &from, count / PT_PANEL, blocks,
-                                out + tile * layer->record_bytes + row * blocks * form->bytes);
+        finite &= pt_interleave_start(form, &from, count / PT_PANEL, blocks,
+                                      out + tile * layer->record_bytes + row * blocks * form->bytes);
     }
     return finite;
 }
@@ -112,9 +112,10 @@ static bool deal_columns(const pt_records *records, const rows *some, pt_rows re
     for (size_t done = 0; done < some->count; done += DEALT_ROWS) {
         const size_t panels = pt_min(DEALT_ROWS, some->count - done) / PT_PANEL;
         for (size_t tile = 0; tile < tiles; tile++) {
-            const pt_rows from = corner(read, done, (first_tile + tile) * width);
-            finite &= pt_interleave(form, &from, panels, blocks,
-                                    out + tile * layer->record_bytes + (some->first + done) * width);
+            const pt_rows from = pt_rows_from(&read, done, (first_tile + tile) * width);
+            prefetch(&read, (done + DEALT_ROWS) * read.stride + tile * DEALT_ROWS * width, DEALT_ROWS * width);
+            finite &= pt_interleave_start(form, &from, panels, blocks,
+                                          out + tile * layer->record_bytes + (some->first + done) * width);
         }
     }
     return finite;
@@ -134,6 +135,7 @@ int pt_in_place_read_piece(const pt_records *records, size_t piece, uint8_t *sta
     }
     out += matrix->record_offset;
     const bool finite = (is_down(records->layer, matrix) ? deal_columns : deal_rows)(records, &some, read, out);
+    pt_interleave_finish();
     return finite ? 0 : EDOM;
 }
 

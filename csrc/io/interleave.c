@@ -1,11 +1,19 @@
 /* Turns rows of GGUF blocks into panels. kernels/kernels.h describes a panel. No value changes. */
+#include "io/interleave.h"
+
 #include <string.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 #include "kernels/kernels.h"
 #include "os.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+
+/* Panels are made in a buffer this small, which stays in the nearest cache. Any block fits. */
+#define BUFFER_BYTES 2304
 
 /* Memory bounds this work, so 16 bytes at a time are enough, and every processor has those. */
 typedef uint32_t words __attribute__((vector_size(16)));
@@ -130,7 +138,7 @@ static bool move_padded(const pt_block_form *form, const pt_rows *rows, size_t p
     return move_whole(form, &(pt_rows){.data = padded[0], .stride = sizeof padded[0]}, 1, 1, 0, to);
 }
 
-bool pt_interleave(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, uint8_t *out) {
+static bool move_all(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, uint8_t *out) {
     const size_t block_bytes = PT_PANEL * form->bytes, step = blocks * block_bytes;
     const size_t whole_panels = pt_min(rows->count / PT_PANEL, panels);
     const size_t whole_blocks = pt_min(rows->bytes / form->bytes, blocks);
@@ -138,5 +146,44 @@ bool pt_interleave(const pt_block_form *form, const pt_rows *rows, size_t panels
     for (size_t panel = whole_blocks < blocks ? 0 : whole_panels; panel < panels; panel++)
         for (size_t block = panel < whole_panels ? whole_blocks : 0; block < blocks; block++)
             finite &= move_padded(form, rows, panel, block, out + panel * step + block * block_bytes);
+    return finite;
+}
+
+/* Ordinary stores would first fetch each line that they overwrite, which halves the speed. */
+static void copy_past_cache(uint8_t *to, const uint8_t *from, size_t bytes) {
+    size_t at = 0;
+#if defined(__x86_64__)
+    if ((at = pt_min(-(uintptr_t)to % 16, bytes))) memcpy(to, from, at);
+    for (; at + 16 <= bytes; at += 16) _mm_stream_si128((void *)(to + at), (__m128i)load(from + at));
+#endif
+    if (at < bytes) memcpy(to + at, from + at, bytes - at);
+}
+
+void pt_interleave_finish(void) {
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}
+
+bool pt_interleave_start(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, uint8_t *out) {
+    _Alignas(64) uint8_t buffer[BUFFER_BYTES];
+    const size_t block_bytes = PT_PANEL * form->bytes, fit = sizeof buffer / block_bytes;
+    const size_t panels_at_once = blocks && fit > blocks ? fit / blocks : 1;
+    bool finite = true;
+    for (size_t panel = 0; panel < panels; panel += panels_at_once) {
+        for (size_t block = 0; block < blocks; block += fit) {
+            const size_t down = pt_min(panels_at_once, panels - panel), across = pt_min(fit, blocks - block);
+            const pt_rows part = pt_rows_from(rows, panel * PT_PANEL, block * form->bytes);
+            finite &= move_all(form, &part, down, across, buffer);
+            copy_past_cache(out, buffer, down * across * block_bytes);
+            out += down * across * block_bytes;
+        }
+    }
+    return finite;
+}
+
+bool pt_interleave(const pt_block_form *form, const pt_rows *rows, size_t panels, size_t blocks, uint8_t *out) {
+    const bool finite = pt_interleave_start(form, rows, panels, blocks, out);
+    pt_interleave_finish();
     return finite;
 }

@@ -12,6 +12,7 @@ from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
 from pinfer_tune.store import catalog
 from pinfer_tune.store.origin import find_origin
+from pinfer_tune.store.store import is_in_place
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import printable
 from pinfer_tune.system.units import format_size
@@ -27,7 +28,9 @@ def _named(entries: list[Listed], names: Iterable[str]) -> list[Listed]:
 
 
 def _why_only_copy(folder: Path) -> str | None:
-    """None if the store can be packed again from files on this machine."""
+    """None if the store holds no weights, or can be packed again from files on this machine."""
+    if is_in_place(folder):
+        return None
     try:
         find_origin(folder)
     except InputError as error:
@@ -59,7 +62,7 @@ def _confirm_deletion(root: Path, entries: list[catalog.Entry]) -> None:
 @store_dir_option
 @json_option
 def cache(to_delete: tuple[str, ...], yes: bool, store_dir: Path | None, as_json: bool) -> None:
-    """List the packed and the unfinished stores, or delete some.
+    """List the stores, whole and unfinished, or delete some.
 
     A deleted store is packed again when it is next needed. Where its model is gone or has other
     weights now, it is the only copy, and is deleted only if you confirm it.

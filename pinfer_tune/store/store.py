@@ -295,6 +295,12 @@ class Store:
         return False
 
     @property
+    def streamed_from(self) -> Path:
+        """A folder on the disk that the records are read from."""
+        in_place = self.manifest.in_place
+        return Path(in_place.files[0].path).resolve().parent if in_place else self.folder
+
+    @property
     def checksums(self) -> Path:
         return (self.overlay or self.folder) / CHECKSUMS
 

@@ -48,5 +48,6 @@ void test_pool(size_t isa);
 void test_residency(size_t isa);
 void test_checksums(size_t isa);
 void test_packing(void);
+void test_in_place(size_t isa);
 
 #endif

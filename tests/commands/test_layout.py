@@ -58,6 +58,7 @@ def test_a_tuned_config_follows_a_touched_file_and_refuses_another(tmp_path, fil
     assert "now has other weights" in refusal(*generate)
     file.unlink()
     assert f"cannot read {file}" in refusal(*generate)
+    assert len(cli_json("cache", "--delete", file)["deleted"]) == 1  # it held no weights
 
 
 def test_a_file_cut_short_ends_a_generation_with_its_cause(tmp_path):

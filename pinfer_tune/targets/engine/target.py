@@ -167,7 +167,7 @@ class EngineTarget(Target[Params]):
             "model": prepared.model,
             "label": prepared.label(self._spaces.default),
             "quant": prepared.store.manifest.quant,
-            "device": device_kind(prepared.store.folder),
+            "device": device_kind(prepared.store.streamed_from),
             "budget": self._budget.model_dump(),
             "objective": asdict(variants.objective),
         }
