@@ -7,7 +7,6 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator
 from datetime import date
-from functools import partial
 from pathlib import Path
 
 import gguf
@@ -22,7 +21,7 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import geometric_mean, paired_ratio
 from pinfer_tune.measure.quality import kl_divergence, outputs
-from pinfer_tune.system import native, worker
+from pinfer_tune.system import native
 from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import RunError
 from pinfer_tune.system.files import read_text
@@ -48,7 +47,7 @@ def measure_divergence(
 ) -> list[float]:
     """The mean KL of each of the COMPARED pairs."""
     paths = {name: folder / f"{name}.npy" for name in ("ours", *PEER_RUNS)}
-    worker.call(partial(_save_our_logits, spec, tokens, paths["ours"]))
+    _save_our_logits(spec, tokens, paths["ours"])
     for name, settings in PEER_RUNS.items():
         job = {"tokens": tokens, "context": len(tokens), "rule": None}
         peer.call(job | settings | {"logits_file": str(paths[name])})
