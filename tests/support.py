@@ -6,7 +6,8 @@ import re
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 import psutil
@@ -303,3 +304,11 @@ def page_cache_bytes(*paths):
         return sum(map(int, subprocess.check_output(command).split()))
     except FileNotFoundError:
         return need(False, "needs fincore, from util-linux")
+
+
+def with_sample_types(name):
+    """A backend that declares a type for each shape of block. test_weight_types.py has all."""
+    backend = copy(registry.installed(name))
+    quants = ("f16", "q8_0", "q4_0", "bf16", "q4_k", "nvfp4", "mxfp4")
+    backend.capabilities = replace(backend.capabilities, quants=quants)
+    return backend

@@ -1,3 +1,5 @@
+from support import with_sample_types
+
 from pinfer_tune.testing import BackendSuite
 
 
@@ -6,4 +8,4 @@ class TestOpencl(BackendSuite):
 
 
 class TestOnnx(BackendSuite):
-    backend = "onnx"
+    backend = with_sample_types("onnx")

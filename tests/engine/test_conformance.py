@@ -3,16 +3,17 @@ import subprocess
 import sys
 
 import pytest
+from support import with_sample_types
 
 from pinfer_tune.testing import BackendSuite
 
 
 class TestNative(BackendSuite):
-    backend = "native"
+    backend = with_sample_types("native")
 
 
 class TestReference(BackendSuite):
-    backend = "reference"
+    backend = with_sample_types("reference")
 
 
 FLAWS = {
