@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import all_outputs, cli, cli_json, engine_for, pack, refusal, relative_error
+from support import all_outputs, cli, cli_json, engine_for, in_place, pack, refusal, relative_error
 
 from pinfer_tune import Setup, Tuned
 from pinfer_tune.deploy.load import deployment
@@ -22,6 +22,7 @@ from pinfer_tune.results.tuned import RuntimeTuned, find_any_tuned
 from pinfer_tune.results.written import WrittenFiles
 from pinfer_tune.search.storage import Database
 from pinfer_tune.search.study import Study
+from pinfer_tune.store.store import Store
 from pinfer_tune.system.progress import Reporter
 
 TESTS = Path(__file__).parents[1]
@@ -69,6 +70,20 @@ def test_a_sample_streams_with_the_counters_that_its_release_recorded(path, tmp_
         for token in tokens[8:24]:
             engine.decode(token)
         assert asdict(engine.counters()) == recorded["counters"]
+
+
+def test_a_stored_bundle_gives_its_recorded_logits():
+    deployed = deployment(str(TESTS / "formats" / "4" / "bundle"), Setup(), Reporter())
+    logits = all_outputs(open_engine(deployed.spec), [1, 2, 3, 4])
+    assert relative_error(logits, np.load(TESTS / "formats" / "4" / "bundle-logits.npy")) < 2e-2
+
+
+def test_a_stored_map_of_a_gguf_is_the_one_that_is_made_today(tmp_path):
+    stored = Store.open(TESTS / "formats" / "4" / "in_place")
+    new = in_place(TESTS / "formats" / "4" / "bundle" / "model" / "model.gguf", tmp_path)
+    assert stored.manifest.weights == new.manifest.weights
+    assert stored.manifest.in_place.matrices == new.manifest.in_place.matrices
+    np.testing.assert_array_equal(stored.read("1.ffn_norm"), new.read("1.ffn_norm"))
 
 
 def test_a_stored_source_loss_and_result_are_read_without_the_model(tmp_path):

@@ -131,7 +131,7 @@ def test_checksums_that_were_made_without_the_model_are_checked_once_it_is_back(
     sound = contents(store.folder)
     flip(as_version_1(store.folder) / "records.bin", 100_001)
     hide(model)
-    assert open_store(store.folder).manifest.schema_version == 3
+    assert open_store(store.folder).manifest.schema_version == 4
     (model / "hidden").rename(model / "model.safetensors")
     pack(model, store.folder.parent)
     assert contents(store.folder) == sound
