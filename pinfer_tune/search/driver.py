@@ -138,6 +138,7 @@ class Stages(Generic[C]):
     ) -> None:
         """Fresh runs for the knobs that need a new process, and then short trials for the rest."""
         share = self.runner.target.fresh_share
+        self.schedule = schedule.Schedule(self.runner, self.runner.clock.elapsed_s)
         settled = self.screening.settled if self.screening else {}
         if share:
             fresh = Exploration(self.runner, self.study, self.baseline, seeds, settled, seed)

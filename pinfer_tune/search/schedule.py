@@ -14,6 +14,7 @@ _SLOW_CONFIRMATION = 0.55  # or up to this share, for the pairs that the target 
 _MOST_SCREENING_S, _MOST_RACE_RUNS, _MOST_PAIRS = 20, 400, 60  # more would add little
 # A search of few trials has shorter other stages too.
 _RACE_RUNS_PER_TRIAL, _PAIRS_PER_TRIAL, _ALWAYS_ALLOWED_PAIRS = 4, 2, 8
+_FRESH_RACE = 0.3  # of the time for fresh runs, where short trials follow
 # Of the time for short trials, their race gets this share, once there have been so many.
 _SHORT_RACE, _LEAST_SHORT_TRIALS = 0.4, 32
 MOST_SHORT_TRIALS = 100  # in one run, since others wait for their turn meanwhile
@@ -24,6 +25,7 @@ class Schedule:
     """The times follow the length of a run, as the runner learns it."""
 
     runner: Runner[Any]
+    trials_began_s: float = 0  # the two kinds of trial share the time from then on
 
     @property
     def _time_s(self) -> float:
@@ -49,11 +51,14 @@ class Schedule:
     def trials_end_s(self, trials: int | None = None) -> float:
         """For fresh runs. The race gets only the time that the trials so far can use."""
         runs = most_race_runs(trials) if trials else _MOST_RACE_RUNS
-        race_s = self.runner.target.fresh_share * _RACE * self._time_s
+        race_s = _RACE * self._time_s
+        if self.runner.target.fresh_share < 1:
+            race_s = _FRESH_RACE * (self.race_ends_s() - self.trials_began_s)
         return self.race_ends_s() - min(race_s, runs * self.runner.run_s)
 
     def race_ends_s(self) -> float:
-        return self.runner.target.fresh_share * self.choosing_ends_s()
+        span_s = self.choosing_ends_s() - self.trials_began_s
+        return self.trials_began_s + self.runner.target.fresh_share * span_s
 
     def short_trials_end_s(
         self, short: Runner[Any], started_s: float, ends_s: float, trials: int

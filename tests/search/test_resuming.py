@@ -222,7 +222,7 @@ def test_a_damaged_or_newer_study_is_named_and_left_alone(streaming, out):
 def test_two_runs_on_one_machine_never_compute_at_once(streaming, tmp_path):
     env = install_plugin(tmp_path, "logged", LOGGING) | {"LOG": str(tmp_path / "log")}
     (tmp_path / "log").touch()
-    args = ("run", *streaming, "--backend", "logged", "--time", 10)
+    args = ("run", *streaming, "--backend", "logged", "--time", 15)
     runs = [started(*args, "--out", tmp_path / name, env=env) for name in "ab"]
     assert "take turns" in "".join(run.communicate()[1] for run in runs)
     assert [run.returncode for run in runs] == [0, 0]

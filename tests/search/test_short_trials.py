@@ -120,6 +120,23 @@ def test_five_minutes_of_a_slow_model_measure_30_configs_and_end_no_slower(gain)
     assert speeds == pytest.approx([1 + gain] * 5, abs=0.05)
 
 
+def test_a_long_start_up_leaves_time_for_both_kinds_of_trial():
+    class Mixed(Slow):
+        run_s, fresh_share = 2, 0.7
+
+        def machine(self):
+            self.clock.now_s += 70 * (len(self.runs) == 1)
+            return 1
+
+        def short_trials(self, around, screening, seconds):
+            return SlowTrials(self)
+
+    target = Mixed()
+    trials = explored(target).study.trials()
+    fresh = {params for _, params in target.runs} - {target.default}
+    assert 15 <= len(fresh) <= len(trials) - 10
+
+
 def test_runs_that_turn_out_slower_get_a_little_overtime_for_their_200_tokens():
     target = Slow()
     stages = explored(target)

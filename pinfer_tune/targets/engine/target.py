@@ -57,7 +57,7 @@ from pinfer_tune.targets.engine.variants import Variants, unused_accelerators, u
 _ALLOWED_LAG = 0.3  # a trial may fall behind by this share of its length before it is cut short
 # Until the default has run, only a disk this slow could tell how long that may take.
 _SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
-_FRESH_SHARE = 0.6  # of the time for choosing, where there are trials of both kinds
+_FRESH_SHARE = 0.7  # of the time for choosing, where there are trials of both kinds
 _FEW_RUNS = 60  # where the time is no more than so many fresh runs, experts stay whole
 
 
