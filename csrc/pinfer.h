@@ -458,7 +458,8 @@ enum { PT_MAX_BLOCK_BYTES = 256 };
 typedef struct {
     size_t cols, bytes, single_bytes, half_bytes;
     bool halves_last;
-    uint16_t exponent_bits; /* of those fields, where they are floats */
+    uint16_t exponent_bits; /* of those fields that are floats */
+    size_t float_bytes;     /* of those fields, from the first */
 } pt_block_form;
 
 typedef struct {

@@ -26,7 +26,7 @@ Files = dict[str, tuple[int, Iterator[bytes]]]  # each one's size and content, b
 def _pieces(state: FileState) -> Iterator[bytes]:
     with Path(state.path).open("rb") as file:
         yield from iter(partial(file.read, _PIECE_BYTES), b"")
-    state.checked()
+    state.check()
 
 
 def _copies(folder: str, states: list[FileState]) -> Files:

@@ -83,7 +83,7 @@ INLINE halves move_halves(const pt_block_form form, const uint8_t *from, size_t 
             memcpy(&half, from + row * stride + at, 2);
             x[row] = half;
         }
-        if (at == 0) bad |= not_finite(x, form.exponent_bits); /* a later one may be no float */
+        if (at < form.float_bytes) bad |= not_finite(x, form.exponent_bits);
         store(to + PT_PANEL * at, (words)x);
     }
     return bad;
@@ -120,7 +120,7 @@ static bool move_whole(const pt_block_form *form, const pt_rows *rows, size_t pa
                        uint8_t *to) {
 #define IF_FORM(size, singles, half_size) \
     if (form->bytes == size && form->single_bytes == singles && form->half_bytes == half_size && !form->halves_last) \
-        return move_panels((pt_block_form){32, size, singles, half_size, false, form->exponent_bits}, rows, panels, \
+        return move_panels((pt_block_form){32, size, singles, half_size, false, 0x7c00, half_size}, rows, panels, \
                            blocks, step, to);
     IF_FORM(17, 1, 0)
     IF_FORM(18, 0, 2)

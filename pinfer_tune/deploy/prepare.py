@@ -42,7 +42,7 @@ from pinfer_tune.store import catalog
 from pinfer_tune.store.fetching import weights_to_pack
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.repair import call_worker, open_store, self_repairing
-from pinfer_tune.store.store import Store, is_packed_store, store_name
+from pinfer_tune.store.store import Store, is_packed_store, is_writable, store_name
 from pinfer_tune.system.archive import is_sound
 from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import InputError
@@ -408,8 +408,10 @@ def _profile_path(store: Store, texts: Texts, stem: str) -> Path:
     manifest = store.manifest
     any_order = store_name(manifest.weights, manifest.quant, manifest.record)
     name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
-    folder = store.folder if texts == builtin_texts() else _private_folder(store)
-    return folder / f"{stem}-{name}.npz"
+    shared = store.folder / f"{stem}-{name}.npz"
+    if texts == builtin_texts() and (shared.exists() or is_writable(store.folder)):
+        return shared
+    return _private_folder(store) / shared.name
 
 
 def with_profile(

@@ -55,6 +55,7 @@ def block_form(quant: Quant) -> dict[str, int]:
         "half_bytes": kind.f16_bytes,
         "halves_last": kind.f16_last,
         "exponent_bits": 0x7F80 if quant == "bf16" else 0x7C00,
+        "float_bytes": 2 if quant == "iq4_xs" else kind.f16_bytes,
     }
 
 

@@ -25,7 +25,8 @@ def _watch(weights: Weights) -> Callable[[], None]:
     states: list[FileState] = weights.file_states() if hasattr(weights, "file_states") else []
 
     def check() -> None:
-        states[:] = [state.checked() for state in states]
+        for state in states:
+            state.check()
 
     return check
 

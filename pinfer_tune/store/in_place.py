@@ -92,7 +92,7 @@ def _write(
                     file.write(slab)
                     table.write(page_checksums(slab))
         for state in weights.file_states():
-            state.checked()
+            state.check()
         share = _converted_share(manifest)
         conversion = Conversion(share, packer.conversion().error if share else 0)
         write_small_files(folder, replace(manifest, conversion=conversion), tokenizer)

@@ -12,13 +12,14 @@ from pinfer_tune.system.file_state import FileState
 
 class ModelFile(DirectReader):
     def __init__(self, state: FileState) -> None:
-        self._state = state.checked()
+        self._state = state
+        state.check()
         super().__init__(Path(state.path))
         self.check()
 
     def check(self) -> None:
         """Raises unless all that was read until now is what the store describes."""
-        self._state = self._state.checked()
+        self._state.check()
 
     def failure(self, error_number: int) -> ModelFileError:
         return failure_of([self], error_number)

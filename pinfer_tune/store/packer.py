@@ -56,7 +56,13 @@ def updated_store(
     if not folder.exists():
         return None
     with suppress(DamagedStoreError):
+        stored = Manifest.read(folder).packing
         if not packed_as(Manifest.read(folder), as_stored(folder, packing)):
+            if stored != packing and stored.widened == packing:  # configs were tuned on it
+                raise InputError(
+                    f"this backend needs wider weight types than the store {folder} has; "
+                    "give it a store of its own, with --store-dir"
+                )
             return None
     origin = Origin(description, weights)
     try:

@@ -70,10 +70,10 @@ static void check_form(pt_block_form form, size_t hidden, size_t neurons) {
 
 void test_in_place(size_t isa) {
     if (isa) return; /* it has no code for an instruction set */
-    check_form((pt_block_form){32, 64, 0, 64, false, 0x7c00}, 75, 150); /* f16, with padding everywhere */
-    check_form((pt_block_form){32, 64, 0, 64, false, 0x7c00}, 1030, 530); /* in several pieces */
-    check_form((pt_block_form){32, 18, 0, 2, false, 0x7c00}, 672, 96);
-    check_form((pt_block_form){32, 17, 1, 0, false, 0x7c00}, 96, 160);
-    check_form((pt_block_form){256, 210, 0, 2, true, 0x7c00}, 512, 256);
-    check_form((pt_block_form){256, 84, 0, 4, true, 0x7c00}, 256, 512);
+    check_form((pt_block_form){32, 64, 0, 64, false, 0x7c00, 2}, 75, 150); /* f16, with padding everywhere */
+    check_form((pt_block_form){32, 64, 0, 64, false, 0x7c00, 2}, 1030, 530); /* in several pieces */
+    check_form((pt_block_form){32, 18, 0, 2, false, 0x7c00, 2}, 672, 96);
+    check_form((pt_block_form){32, 17, 1, 0, false, 0x7c00, 2}, 96, 160);
+    check_form((pt_block_form){256, 210, 0, 2, true, 0x7c00, 2}, 512, 256);
+    check_form((pt_block_form){256, 84, 0, 4, true, 0x7c00, 2}, 256, 512);
 }

@@ -11,7 +11,7 @@ from gguf_files import convert
 from in_this_process import refused  # noqa: F401 (a fixture)
 from support import all_outputs, cli_json, engine_for, make_checkpoint, pack, relative_error
 
-from pinfer_tune import Setup
+from pinfer_tune import InputError, Setup
 from pinfer_tune.deploy.store_choice import choose_packing
 from pinfer_tune.engine.support import lacking
 from pinfer_tune.hooks import registry
@@ -127,6 +127,15 @@ def test_types_are_widened_only_for_a_named_backend_that_then_runs(
     assert packing.layout.quants == quants
     assert packing.in_place == (quants == tuple(kind.lower() for kind in types[:3]))
     assert lacking(registry.installed(backend), packing) == ("q3_k" if "Q3_K" in types else None)
+
+
+def test_a_store_of_the_files_own_types_is_not_replaced_by_a_widened_one(tmp_path):
+    file = convert(make_checkpoint(tmp_path / "model", **BLOCKY), lambda _: Type.Q4_1)
+    own, reader = pack(file, tmp_path, "own").packing, registry.reader(str(file))
+    described = reader.describe(str(file))
+    with pytest.raises(InputError, match="a store of its own, with --store-dir"):
+        ensure_store(tmp_path, described, reader.weights(described), own.widened, Reporter())
+    assert pack(file, tmp_path, "own").packing == own
 
 
 def test_a_store_with_widened_types_is_kept_and_repaired_as_it_is(tmp_path):
