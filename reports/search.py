@@ -58,14 +58,16 @@ Json = dict[str, Any]
 def modelled_seeds(prepared: Prepared, seed: int, space: LiveSpace) -> list[Coordinates]:
     """The points that the cost model finds fastest, at this device's measured rates."""
     base, store, chance = space.base, prepared.store, random.Random(seed)
-    rates = device_rates(prepared.backend, store.layout, store.folder.parent)
-    model = CostModel(store.packing, base.selector, rates)
-    predictor = Predictor(model, prepared.trace_for(base.selector))
-    ranking = prepared.fitter().ranking(base.cluster_size)
+    trace, ranking = prepared.trace_for(base.selector), prepared.fitter().ranking(base.cluster_size)
+
+    def seconds(params: Params) -> float:
+        rates = device_rates(prepared.backend, store.layout, store.folder.parent, params.threads)
+        predictor = Predictor(CostModel(store.packing, base.selector, rates), trace)
+        return float(predictor.token_seconds(params, ranking).mean())
+
     points = [Point({}, chance) for _ in range(MODELLED_POINTS)]
     configs = {params: point.chosen for point in points if (params := space.suggest(point))}
-    ranked = sorted(configs, key=lambda params: predictor.token_seconds(params, ranking).mean())
-    return [configs[params] for params in ranked[:MODELLED_SEEDS]]
+    return [configs[params] for params in sorted(configs, key=seconds)[:MODELLED_SEEDS]]
 
 
 def stated(tuned: AnyTuned) -> Json:

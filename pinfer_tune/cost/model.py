@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pinfer_tune.cost.rates import Doubles, Rates, on_threads, operations
+from pinfer_tune.cost.rates import Doubles, Rates, operations
 from pinfer_tune.cost.replay import Work
 from pinfer_tune.cost.split import Sharing, unit_seconds
 from pinfer_tune.engine.knobs import Params
@@ -56,7 +56,7 @@ class CostModel:
         sharing: Sharing | None = None,
     ) -> Doubles:
         """For each step of the trace. A step is `tokens` long."""
-        compute = on_threads(self._rates.compute, params.threads)
+        compute = self._rates.compute
 
         def kernel_s(size: Any, uses: float, calls: Any = 1) -> Any:
             per_byte = compute.byte_s + uses * self._operations_per_byte * compute.operation_s
@@ -127,7 +127,6 @@ class CostModel:
         behind_s = np.roll(np.maximum(guessed_s - idle_s, 0), 1, axis=1)
 
         # Reads take the processor's time too, to be issued and to land.
-        drag = on_threads(storage.drag, params.threads)
-        drag_s = work.reads * drag.read_s + work.read_bytes * drag.byte_s
+        drag_s = work.reads * storage.drag.read_s + work.read_bytes * storage.drag.byte_s
         seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s
         return before_s + seconds

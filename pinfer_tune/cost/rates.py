@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import partial
 from itertools import cycle, product
@@ -27,7 +27,6 @@ from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import WEIGHT_TYPES, Bytes
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.system import native, pauses, worker
-from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.memo import remembered
 from pinfer_tune.system.units import GIB, KIB, MIB
 
@@ -40,7 +39,7 @@ _WEIGHTS_BYTES = 96 * MIB  # to rotate through: more than a processor's cache
 _DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _DEVICE_CALL_BYTES = 64 * MIB  # at most; in a small call, a GPU's launches hide its speed
-_PASS_S, _ROUNDS, _ROUGH_ROUNDS = 0.02, 5, 2
+_PASS_S, _COMPUTE_ROUNDS, _STORAGE_ROUNDS = 0.02, 5, 2
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
 
@@ -68,22 +67,10 @@ class Drag:
     byte_s: float
 
 
-Costs = TypeVar("Costs", Compute, Drag)
-
-
-def on_threads(probed: dict[int, Costs], threads: int) -> Costs:
-    if threads in probed:
-        return probed[threads]
-    counts = sorted(probed)
-    columns = zip(*(astuple(probed[count]) for count in counts), strict=True)
-    inverse, kind = [-1 / count for count in counts], type(probed[counts[0]])
-    return kind(*(float(np.interp(-1 / threads, inverse, column)) for column in columns))
-
-
 @dataclass(frozen=True)
 class Storage:
     bytes_per_s: list[list[float]]  # [READ_SIZES, DEPTHS]
-    drag: dict[int, Drag]  # by threads: with a core to spare, reads are less in the way
+    drag: Drag
 
     def seconds(self, reads: Ints, size_bytes: Ints, io_depth: Doubles | int) -> Doubles:
         """For bursts of so many reads, and bytes in all. Between probes, it interpolates logs."""
@@ -104,7 +91,9 @@ class Storage:
 
 @dataclass(frozen=True)
 class Rates:
-    compute: dict[int, Compute]  # by threads
+    """For one number of threads."""
+
+    compute: Compute
     storage: Storage
 
 
@@ -154,13 +143,13 @@ def operations(layout: Layout, neurons: int) -> int:
     return neurons * layout.hidden * (2 + layout.gated)
 
 
-def _medians(probes: Sequence[Callable[[], float]], count: int = _ROUNDS) -> list[float]:
+def _medians(probes: Sequence[Callable[[], float]], count: int = _COMPUTE_ROUNDS) -> list[float]:
     results = list(rounds(probes, least=count, most=count))
     return [float(median) for median in np.median(results, axis=0)]
 
 
-def _compute(backend: Backend, layout: Layout, threads: int) -> Compute:
-    return _fitted(_Kernel(backend, layout, threads))
+def _compute(backend: str, layout: Layout, threads: int) -> Compute:
+    return _fitted(_Kernel(registry.backend(backend), layout, threads))
 
 
 def _fitted(kernel: _Kernel) -> Compute:
@@ -184,14 +173,6 @@ def _fitted(kernel: _Kernel) -> Compute:
         (work_s - operations_s) / layout.layer_bytes,
         (max((scattered_s - call_s) / share, work_s) - operations_s) / layout.layer_bytes,
     )
-
-
-def _thread_counts() -> list[int]:
-    return sorted({max(usable_cores() // share, 1) for share in (1, 2, 4)})
-
-
-def _by_threads(backend: str, layout: Layout, counts: Sequence[int]) -> dict[int, Compute]:
-    return {n: _compute(registry.backend(backend), layout, n) for n in counts}
 
 
 def _device_call_bytes(layout: Layout) -> int:
@@ -226,21 +207,20 @@ def _lost_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
     return max(lost, 0) * read_bytes / speed[0] if speed else 0
 
 
-def _drag(file: DirectReader, threads: int, round_count: int) -> Drag:
+def _drag(file: DirectReader, threads: int) -> Drag:
     layout = Layout("q8_0", "tile", "silu", True, 1024, 1, 32)
     kernel, (small, large) = _Kernel(registry.backend("native"), layout, threads), _CONTENDING_READS
     probes = [partial(_lost_s, kernel, file, size) for size in (small, large)]
-    small_s, large_s = _medians(probes, round_count)
+    small_s, large_s = _medians(probes, _STORAGE_ROUNDS)
     byte_s = max(large_s - small_s, 0) / (large - small)
     return Drag(max(small_s - small * byte_s, 0), byte_s)
 
 
-def _storage(root: Path, thread_counts: Sequence[int], round_count: int) -> Storage:
+def _storage(root: Path, threads: int) -> Storage:
     with scratch_file(nearest_existing_folder(root)) as file:
         points = product(READ_SIZES, DEPTHS)
         probes = [partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points]
-        speeds = _medians(probes, round_count)
-        drag = {threads: _drag(file, threads, round_count) for threads in thread_counts}
+        speeds, drag = _medians(probes, _STORAGE_ROUNDS), _drag(file, threads)
     return Storage(np.reshape(speeds, (len(READ_SIZES), -1)).tolist(), drag)
 
 
@@ -253,14 +233,12 @@ def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
     return adapter.validate_json(remembered(key, measure))
 
 
-def device_rates(backend: str, layout: Layout, root: Path, *, only_threads: int = 0) -> Rates:
-    """For a store under `root`. With `only_threads`, the rates are rough, and found sooner."""
-    counts, count = ([only_threads], _ROUGH_ROUNDS) if only_threads else (_thread_counts(), _ROUNDS)
-    compute = partial(_by_threads, backend, layout, counts)
+def device_rates(backend: str, layout: Layout, root: Path, threads: int) -> Rates:
+    """For weights on the disk that holds `root`."""
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     return Rates(
-        _probed(dict[int, Compute], compute, backend, shape, counts),
-        _probed(Storage, partial(_storage, root, counts, count), disk_of(root), counts, count),
+        _probed(Compute, partial(_compute, backend, layout, threads), backend, shape, threads),
+        _probed(Storage, partial(_storage, root, threads), disk_of(root), threads),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.cost.rates import accelerator_rates, device_rates, on_threads
+from pinfer_tune.cost.rates import accelerator_rates, device_rates
 from pinfer_tune.cost.split import Planner, Sharing
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, Setup
@@ -52,7 +52,8 @@ def checked_offload(
 def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offload:
     """With the accelerator's rates, and the cost model's knobs for it."""
     memory, name = fitter.memory, params.accelerator
-    offload, rates = memory.offloads[name], device_rates(memory.backend.name, memory.layout, root)
+    offload = memory.offloads[name]
+    rates = device_rates(memory.backend.name, memory.layout, root, params.threads)
     by_group = accelerator_rates(name, memory.layout, offload)
     group = params.work_group_size or min(
         by_group, key=lambda size: by_group[size].neuron_s(memory.layout)
@@ -61,7 +62,7 @@ def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offloa
         memory.clustering(params.cluster_size),
         fitter.ranking(params.cluster_size),
         trace.first(_PLANNED_TOKENS),
-        on_threads(rates.compute, params.threads),
+        rates.compute,
         by_group[group],
     )
     alone = fitter.nearest({"selector": params.selector})

@@ -90,10 +90,8 @@ DENSE = Packing(ModelSpec("dense", (LayerSpec(None, Ffn(4096)),) * 8, 1024, "sil
 
 def token_s(packing, disk_bytes_per_s, drag_s=0.0, **knobs):
     """With compute at 10 GB/s and 100 G multiply-adds a second, on a disk without latency."""
-    storage = Storage(
-        [[disk_bytes_per_s] * 3] * len(READ_SIZES), {1: Drag(0, 0), 2: Drag(0, drag_s)}
-    )
-    rates = Rates({2: Compute(0, 1e-11, 1e-10, 1e-10)}, storage)
+    storage = Storage([[disk_bytes_per_s] * 3] * len(READ_SIZES), Drag(0, drag_s))
+    rates = Rates(Compute(0, 1e-11, 1e-10, 1e-10), storage)
     params = make_params(**{"cluster_size": 512, "selector": packing.model.selectors[0]} | knobs)
     counts, trace = typical(packing)
     ranking = Ranking(Clustering(packing.layouts, params.cluster_size), counts)
@@ -112,14 +110,12 @@ def test_on_a_slow_disk_a_token_costs_its_reads():
 
 
 def test_look_ahead_gains_less_where_reads_drag_on_compute():
-    def gain(drag_s, **knobs):
+    def gain(drag_s):
         streamed = {"hot_neuron_threshold": 0, "cache_size": 250 * MIB, "cache_policy": "decay"}
-        streamed |= knobs
         without, ahead = (token_s(MOE, 3e9, drag_s, prefetch_depth=d, **streamed) for d in (0, 1))
         return without / ahead
 
     assert gain(0) > 1.1 > gain(1e-9)
-    assert gain(1e-9, threads=1) > 1.1  # the spare core takes the reads
 
 
 def test_the_trace_settles_on_a_cache_that_really_reads_less(streaming):

@@ -103,7 +103,7 @@ def test_the_cost_model_counts_each_layers_own_bytes(model, tmp_path):
     packing = pack(model, tmp_path).packing
     counts, trace = typical(packing)
     assert trace.fits(packing.layouts)
-    by_the_byte = Rates({2: Compute(0, 0, 1, 1)}, Storage([[1e9] * 3] * 5, {2: Drag(0, 0)}))
+    by_the_byte = Rates(Compute(0, 0, 1, 1), Storage([[1e9] * 3] * 5, Drag(0, 0)))
     params = make_params(selector="router")
     ranking = Ranking(Clustering(packing.layouts, params.cluster_size), counts)
     predicted = Predictor(CostModel(packing, "router", by_the_byte), trace).token_seconds(

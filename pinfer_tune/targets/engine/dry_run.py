@@ -123,7 +123,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     params = space.default
     notes += space.left_out() + accelerators.notes
 
-    rates = device_rates(memory.backend.name, packing.layout, root, only_threads=params.threads)
+    rates = device_rates(memory.backend.name, packing.layout, root, params.threads)
     cost = CostModel(packing, params.selector, rates)
     predictor = Predictor(cost, trace_for(params.selector))
     ranking, sharing = fitter.ranking(params.cluster_size), sharing_of(fitter, params)
