@@ -14,6 +14,7 @@ from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.residency import SLOTS_FULL, Residency, pin_clusters
 from pinfer_tune.hooks.host import Selection
 from pinfer_tune.plugin import SLOTS, Layout
+from pinfer_tune.store.cluster_source import PackedSource
 from pinfer_tune.store.direct import DirectReader
 
 LAYERS = 4
@@ -129,10 +130,11 @@ class Rig:
         self.clustering = Clustering(layouts, params.cluster_size)
         self.buffers, file = [None], DirectReader(path)
         file.direct &= direct
+        source = PackedSource(layouts, file)
         self.pinned = pin_clusters(
-            file, self.clustering, np.array(hot, np.int64), [self.pin] * LAYERS
+            source, self.clustering, np.array(hot, np.int64), [self.pin] * LAYERS
         )
-        self.residency = Residency(self.clustering, params, self.pinned, file)
+        self.residency = Residency(self.clustering, params, self.pinned, source)
         self.buffers[SLOTS] = self.residency.slots
 
     def pin(self, data):

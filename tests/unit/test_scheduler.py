@@ -316,8 +316,11 @@ def test_an_accelerator_holds_a_cluster_however_little_memory_is_free(store, ins
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("holder", ["the accelerator", "the cache"])
-def test_a_damaged_cluster_is_repaired_on_either_side(llama, tmp_path, install, holder):
+def test_a_damaged_cluster_is_repaired_on_either_side(
+    llama, tmp_path, install, holder, monkeypatch
+):
     install(Card())
+    monkeypatch.setattr("pinfer_tune.engine.clusters._spread", lambda one: np.arange(one.count))
     store, tokens = pack(llama, tmp_path), [3, 250, 77]
     knobs = {"vram_size": ALL, "hot_neuron_threshold": 0.5, "cache_size": 100_000}
     split = partial(engine_for, store, accelerator="card", **knobs)
