@@ -3,7 +3,6 @@
 import configparser
 import json
 import os
-import shutil
 import subprocess
 
 import gguf
@@ -219,13 +218,15 @@ def test_the_printed_commands_survive_an_awkward_folder(tuned, tmp_path):
     assert "preset.ini is left from before" in again["notes"][-1]
 
 
-@pytest.mark.parametrize(("name", "file"), [("llama.cpp", "llama.env"), ("env", "pinfer-tune.env")])
-def test_a_chinese_path_survives_an_ascii_locale(tuned, tuned_folder, tmp_path, name, file):
-    folder = shutil.copytree(tuned_folder, tmp_path / "tuned")
-    (folder / "tuned.json").write_text(json.dumps(tuned | {"model": "/模型.gguf"}))
+def test_a_chinese_path_survives_an_ascii_locale(tuned, tmp_path):
+    """The store is packed, so that it stands in for the file at that path."""
+    folder, knobs = tmp_path / "tuned", ("--set", "layout=packed", "--set", "threads=1")
+    packed = cli_json("run", tuned["model"], *knobs, "--time", "1s", "--out", folder)
+    (folder / "tuned.json").write_text(json.dumps(packed | {"model": "/模型.gguf"}))
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    cli("export", folder, "--to", name, "--runtime-path", stand_in(folder, "newer"), env=env)
-    assert "MODEL='/模型.gguf'" in (folder / name / file).read_text("utf-8")
+    for name, file in (("llama.cpp", "llama.env"), ("env", "pinfer-tune.env")):
+        cli("export", folder, "--to", name, "--runtime-path", stand_in(folder, "newer"), env=env)
+        assert "MODEL='/模型.gguf'" in (folder / name / file).read_text("utf-8")
 
 
 def test_a_gguf_that_is_here_must_hold_the_tuned_weights(tuned, tmp_path):

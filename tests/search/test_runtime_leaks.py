@@ -204,6 +204,7 @@ def launch(values):
 def pinfer_tune_runtimes():
     knobs = [Knob("n", 2, (1, 2))]
     program = SimpleNamespace(name="toy", knobs=knobs, notes=[], allows=bool, launch=launch)
+    program.model_file = None
     return [SimpleNamespace(name="toy", open=lambda job: program)]
 """
 
