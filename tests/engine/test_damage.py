@@ -55,7 +55,7 @@ DAMAGE = {
     "an embedding row": in_tensor("embedding"),
     "the tokenizer": edited("tokenizer.json", "<end>", "<ene>"),
     "the manifest": edited("store.json", '"residual_scale": 1.0', '"residual_scale": 3.0'),
-    "the version": edited("store.json", '"schema_version": 3', '"schema_version": 4'),
+    "the version": edited("store.json", '"schema_version": 4', '"schema_version": 5'),
     "a checksum": lambda store: flip(store.folder / "checksums.bin", 9),
     "cut records": lambda store: os.truncate(store.folder / "records.bin", 5000),
     "longer tensors": lambda store: os.truncate(store.folder / "tensors.bin", 1 << 22),

@@ -189,7 +189,6 @@ DAMAGE = {
     "has the type I8, which is not supported": patched(UP, 20, bytes([Type.I8])),
     "the architecture 'mamba' is not supported": patched(b"general.architecture", 12, b"mamba"),
     "the pre-tokenizer 'other' is not supported": patched(b"ggml.pre", 12, b"other"),
-    "1.0.up hold NaN": nan_scale,
     "00002-of-00002.gguf: No such file": lose_a_part,
     "is a LoRA adapter": lambda file: convert(file.parent, edit=lambda w: w.add_type("adapter")),
 }
@@ -201,3 +200,11 @@ def test_a_bad_file_is_refused_by_its_cause_and_leaves_no_store(tmp_path, refuse
     DAMAGE[cause](convert(model, lambda name: Type.Q8_0))
     assert cause in refused("run", *model.glob("*.gguf"), "--store-dir", "stores")
     assert list(tmp_path.glob("stores/*")) == []
+
+
+def test_a_scale_that_is_not_a_number_is_refused_in_either_layout(tmp_path, refused):  # noqa: F811
+    nan_scale(file := convert(make_checkpoint(tmp_path / "model", **BLOCKY), lambda _: Type.Q8_0))
+    run = ("run", file, "--store-dir", "stores")
+    assert "1.0.up hold NaN" in refused(*run, "--set", "layout=packed")
+    assert list(tmp_path.glob("stores/*")) == []
+    assert f"{file} holds weights that are NaN" in refused(*run)
