@@ -80,11 +80,6 @@ size_t pt_in_place_staging_bytes(size_t rows_count, size_t row_bytes) {
     return pt_round_up(most > panel ? most : panel, PT_PAGE) + PT_PAGE;
 }
 
-static void prefetch(const pt_rows *read, size_t start, size_t bytes) {
-    const size_t end = pt_min(start + bytes, read->count * read->stride);
-    for (size_t at = start; at < end; at += 64) __builtin_prefetch(read->data + at, 0, 2);
-}
-
 /* Gate or up: each tile takes some of the rows. */
 static bool deal_rows(const pt_records *records, const rows *some, pt_rows read, uint8_t *out) {
     const pt_stored_layer *layer = records->layer;
@@ -95,7 +90,7 @@ static bool deal_rows(const pt_records *records, const rows *some, pt_rows read,
         const size_t tile = (first + done) / layer->record_neurons, row = (first + done) % layer->record_neurons;
         const pt_rows from = pt_rows_from(&read, done, 0);
         count = pt_min(layer->record_neurons - row, some->count - done);
-        finite &= pt_interleave_start(form, &from, count / PT_PANEL, blocks,
+        finite &= pt_interleave_start(form, &from, count / PT_PANEL, blocks, pt_row_address(&read, done + PT_PANEL),
                                       out + tile * layer->record_bytes + row * blocks * form->bytes);
     }
     return finite;
@@ -113,8 +108,8 @@ static bool deal_columns(const pt_records *records, const rows *some, pt_rows re
         const size_t panels = pt_min(DEALT_ROWS, some->count - done) / PT_PANEL;
         for (size_t tile = 0; tile < tiles; tile++) {
             const pt_rows from = pt_rows_from(&read, done, (first_tile + tile) * width);
-            prefetch(&read, (done + DEALT_ROWS) * read.stride + tile * DEALT_ROWS * width, DEALT_ROWS * width);
-            finite &= pt_interleave_start(form, &from, panels, blocks,
+            const uintptr_t upcoming = pt_row_address(&read, done + DEALT_ROWS) + tile * DEALT_ROWS * width;
+            finite &= pt_interleave_start(form, &from, panels, blocks, upcoming,
                                           out + tile * layer->record_bytes + (some->first + done) * width);
         }
     }
