@@ -8,7 +8,6 @@
 #include "kernels/kernels.h"
 #include "os.h"
 
-#define PIECE_BYTES ((size_t)1 << 20)
 /* Down's rows are dealt out to the tiles so many at a time, while they are in the processor's cache. */
 #define DEALT_ROWS 64
 
@@ -32,31 +31,43 @@ static rows needed_rows(const pt_records *records, const pt_file_matrix *matrix)
     return (rows){matrix, first_in_expert(records), records->neurons};
 }
 
-/* Pieces are about equal, and whole panels. */
-static size_t rows_per_piece(const rows *all) {
-    const size_t panels = all->count / PT_PANEL, fit = PIECE_BYTES / (PT_PANEL * all->matrix->row_bytes);
-    const size_t pieces = fit ? (panels + fit - 1) / fit : panels;
-    return (panels + pieces - 1) / pieces * PT_PANEL;
+/* Reads are about equal, and whole panels. */
+static size_t rows_per_read(const rows *all) {
+    const size_t panels = all->count / PT_PANEL, fit = PT_PIECE_BYTES / (PT_PANEL * all->matrix->row_bytes);
+    const size_t reads = fit ? (panels + fit - 1) / fit : panels;
+    return (panels + reads - 1) / reads * PT_PANEL;
 }
 
-static size_t piece_count(const rows *all) { return (all->count + rows_per_piece(all) - 1) / rows_per_piece(all); }
+static size_t read_count(const rows *all) { return (all->count + rows_per_read(all) - 1) / rows_per_read(all); }
 
-size_t pt_in_place_pieces(const pt_records *records) {
-    size_t pieces = 0;
+static size_t all_reads(const pt_records *records) {
+    size_t reads = 0;
     for (size_t i = 0; i < records->layer->matrix_count; i++) {
         const rows all = needed_rows(records, &records->layer->matrices[i]);
-        pieces += piece_count(&all);
+        reads += read_count(&all);
     }
-    return pieces;
+    return reads;
 }
 
+/* A small expert is one piece, since waking a thread and the disk for each matrix would cost more
+ * than reading it. In a large one, each read is a piece. */
+static size_t reads_per_piece(const pt_records *records) {
+    const pt_stored_layer *layer = records->layer;
+    size_t bytes = 0;
+    for (size_t i = 0; i < layer->matrix_count; i++)
+        bytes += pt_in_place_staging_bytes(layer->matrices[i].rows, layer->matrices[i].row_bytes);
+    return bytes <= PT_PIECE_BYTES && all_reads(records) == layer->matrix_count ? layer->matrix_count : 1;
+}
+
+size_t pt_in_place_pieces(const pt_records *records) { return all_reads(records) / reads_per_piece(records); }
+
 /* Down comes first, since it takes the longest to deal out. */
-static rows piece_rows(const pt_records *records, size_t piece) {
+static rows rows_of_read(const pt_records *records, size_t read) {
     for (const pt_file_matrix *matrix = records->layer->matrices + records->layer->matrix_count - 1;; matrix--) {
         const rows all = needed_rows(records, matrix);
-        const size_t step = rows_per_piece(&all), skipped = piece * step;
+        const size_t step = rows_per_read(&all), skipped = read * step;
         if (skipped < all.count) return (rows){matrix, all.first + skipped, pt_min(step, all.count - skipped)};
-        piece -= piece_count(&all);
+        read -= read_count(&all);
     }
 }
 
@@ -69,14 +80,26 @@ static uint64_t file_offset(const pt_records *records, const rows *some) {
     return some->matrix->offset + expert * some->matrix->expert_stride + (uint64_t)some->first * some->matrix->row_bytes;
 }
 
+/* The whole pages around the rows. */
+static pt_read_request request_for(const pt_records *records, const rows *some, uint8_t *to) {
+    const uint64_t offset = file_offset(records, some);
+    const size_t bytes = rows_in_file(some) * some->matrix->row_bytes, lead = offset % PT_PAGE;
+    const size_t needed = bytes ? lead + bytes : 0;
+    return (pt_read_request){some->matrix->fd, to, offset - lead, pt_round_up(needed, PT_PAGE), needed};
+}
+
 size_t pt_in_place_piece_bytes(const pt_records *records, size_t piece) {
-    const rows some = piece_rows(records, piece);
-    const size_t bytes = rows_in_file(&some) * some.matrix->row_bytes;
-    return bytes ? pt_round_up(file_offset(records, &some) % PT_PAGE + bytes, PT_PAGE) : 0;
+    const size_t count = reads_per_piece(records);
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        const rows some = rows_of_read(records, piece * count + i);
+        bytes += request_for(records, &some, NULL).bytes;
+    }
+    return bytes;
 }
 
 size_t pt_in_place_staging_bytes(size_t rows_count, size_t row_bytes) {
-    const size_t most = pt_min(rows_count * row_bytes, PIECE_BYTES), panel = PT_PANEL * row_bytes;
+    const size_t most = pt_min(rows_count * row_bytes, PT_PIECE_BYTES), panel = PT_PANEL * row_bytes;
     return pt_round_up(most > panel ? most : panel, PT_PAGE) + PT_PAGE;
 }
 
@@ -116,22 +139,27 @@ static bool deal_columns(const pt_records *records, const rows *some, pt_rows re
     return finite;
 }
 
-int pt_in_place_read_piece(const pt_records *records, size_t piece, uint8_t *staging, uint8_t *out) {
-    const rows some = piece_rows(records, piece);
-    const pt_file_matrix *matrix = some.matrix;
-    const uint64_t offset = file_offset(records, &some);
-    const size_t lead = offset % PT_PAGE, pages = pt_in_place_piece_bytes(records, piece);
-    const pt_rows read = {staging + lead, matrix->row_bytes, rows_in_file(&some), matrix->row_bytes};
-    if (pages) {
-        const size_t needed = lead + read.count * read.bytes;
-        const int error = pt_os_read(matrix->fd, &(struct iovec){staging, pages}, 1, offset - lead, needed);
-        if (!matrix->direct) pt_os_drop_pages(matrix->fd, offset - lead, pages);
-        if (error) return error;
+int pt_in_place_read_piece(const pt_records *records, size_t piece, pt_read_queue queue, uint8_t *staging,
+                           uint8_t *out) {
+    const size_t count = reads_per_piece(records);
+    rows wanted[PT_QUEUE_DEPTH];
+    pt_read_request requests[PT_QUEUE_DEPTH];
+    for (size_t i = 0; i < count; staging += requests[i++].bytes) {
+        wanted[i] = rows_of_read(records, piece * count + i);
+        requests[i] = request_for(records, &wanted[i], staging);
     }
-    out += matrix->record_offset;
-    const bool finite = (is_down(records->layer, matrix) ? deal_columns : deal_rows)(records, &some, read, out);
+    int error = pt_read_queue_run(queue, requests, count);
+    for (size_t i = 0; i < count; i++) {
+        const pt_file_matrix *matrix = wanted[i].matrix;
+        if (!matrix->direct && requests[i].bytes) pt_os_drop_pages(matrix->fd, requests[i].offset, requests[i].bytes);
+        if (error) continue;
+        const uint8_t *first = requests[i].to + file_offset(records, &wanted[i]) % PT_PAGE;
+        const pt_rows read = {first, matrix->row_bytes, rows_in_file(&wanted[i]), matrix->row_bytes};
+        uint8_t *part = out + matrix->record_offset;
+        if (!(is_down(records->layer, matrix) ? deal_columns : deal_rows)(records, &wanted[i], read, part)) error = EDOM;
+    }
     pt_interleave_finish();
-    return finite ? 0 : EDOM;
+    return error;
 }
 
 int pt_in_place_read(const pt_stored_layer *layer, size_t first_neuron, size_t neurons, uint8_t *staging,
@@ -139,6 +167,6 @@ int pt_in_place_read(const pt_stored_layer *layer, size_t first_neuron, size_t n
     const pt_records records = {layer, (uint32_t)first_neuron, (uint32_t)neurons};
     int error = 0;
     for (size_t piece = 0; piece < pt_in_place_pieces(&records) && !error; piece++)
-        error = pt_in_place_read_piece(&records, piece, staging, out);
+        error = pt_in_place_read_piece(&records, piece, 0, staging, out);
     return error;
 }

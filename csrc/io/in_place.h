@@ -2,6 +2,7 @@
 #ifndef PT_IN_PLACE_H
 #define PT_IN_PLACE_H
 
+#include "io/read_queue.h"
 #include "pinfer.h"
 
 /* Whole records of one expert. */
@@ -14,6 +15,7 @@ size_t pt_in_place_pieces(const pt_records *records);
 /* The pages that a piece reads. */
 size_t pt_in_place_piece_bytes(const pt_records *records, size_t piece);
 /* Fills that piece's part of `out`. Returns 0 or an errno, as pt_in_place_read does. */
-int pt_in_place_read_piece(const pt_records *records, size_t piece, uint8_t *staging, uint8_t *out);
+int pt_in_place_read_piece(const pt_records *records, size_t piece, pt_read_queue queue, uint8_t *staging,
+                           uint8_t *out);
 
 #endif

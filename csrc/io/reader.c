@@ -105,7 +105,8 @@ static int read_chain(const pt_reader *r, int32_t first, size_t *bytes) {
 }
 
 /* Threads count from 1. The caller is 0, and has the first one's staging while that one is idle. */
-static int read_piece(const pt_reader *r, int32_t first, size_t piece, bool urgent, size_t thread) {
+static int read_piece(const pt_reader *r, int32_t first, size_t piece, bool urgent, size_t thread,
+                      pt_read_queue own) {
     const uint64_t begin = pt_span_begin();
     const pt_records *records = &r->slots[first].records;
     size_t bytes;
@@ -113,7 +114,7 @@ static int read_piece(const pt_reader *r, int32_t first, size_t piece, bool urge
     if (records->layer) {
         uint8_t *staging = r->config.staging + (thread ? thread - 1 : 0) * r->config.staging_bytes;
         bytes = pt_in_place_piece_bytes(records, piece);
-        error = pt_in_place_read_piece(records, piece, staging, memory_of(r, first));
+        error = pt_in_place_read_piece(records, piece, own, staging, memory_of(r, first));
     } else {
         error = read_chain(r, first, &bytes);
     }
@@ -123,6 +124,7 @@ static int read_piece(const pt_reader *r, int32_t first, size_t piece, bool urge
 
 static void *reader_main(void *argument) {
     pt_reader *r = argument;
+    const pt_read_queue own = r->config.staging ? pt_read_queue_open() : 0;
     pthread_mutex_lock(&r->lock);
     const size_t thread = ++r->numbered;
     while (!r->stopping) {
@@ -139,7 +141,7 @@ static void *reader_main(void *argument) {
         const bool more = next_read(r) != PT_NONE;
         pthread_mutex_unlock(&r->lock);
         if (more) pthread_cond_signal(&r->wanted);
-        const int error = read_piece(r, first, piece, urgent, thread);
+        const int error = read_piece(r, first, piece, urgent, thread, own);
         pthread_mutex_lock(&r->lock);
 
         r->busy--;
@@ -153,6 +155,7 @@ static void *reader_main(void *argument) {
         pthread_cond_signal(&r->filled);
     }
     pthread_mutex_unlock(&r->lock);
+    pt_read_queue_close(own);
     return NULL;
 }
 
@@ -263,7 +266,7 @@ void pt_reader_reload(pt_reader *r) {
     for (int32_t s = 0; s < slots && !error; s++) {
         r->slots[s].chained = PT_NONE;
         r->slots[s].verify = true;
-        for (size_t piece = 0; piece < r->slots[s].pieces && !error; piece++) error = read_piece(r, s, piece, true, 0);
+        for (size_t piece = 0; piece < r->slots[s].pieces && !error; piece++) error = read_piece(r, s, piece, true, 0, 0);
     }
     atomic_store(&r->error, error);
     r->stats->read_errno = error;

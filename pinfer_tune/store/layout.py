@@ -164,13 +164,15 @@ class Packing:
     @cached_property
     def staging_bytes(self) -> int:
         """What each thread that reads experts in place needs."""
-        return max(
-            int(lib.pt_in_place_staging_bytes(rows, panel_bytes(quant, cols) // PANEL))
-            for layer, layout in enumerate(self.layouts)
-            for (rows, cols), quant in zip(
-                self.expert_shapes(layer).values(), layout.quants, strict=True
-            )
-        )
+        most = 0
+        for layer, layout in enumerate(self.layouts):
+            matrices = zip(self.expert_shapes(layer).values(), layout.quants, strict=True)
+            needs = [
+                int(lib.pt_in_place_staging_bytes(rows, panel_bytes(quant, cols) // PANEL))
+                for (rows, cols), quant in matrices
+            ]
+            most = max(most, *needs, min(sum(needs), int(lib.PT_PIECE_BYTES)))
+        return most
 
     def sources(self, name: str) -> dict[str, int]:
         """The reader's matrices that a tensor is made of, with their rows. Each starts a panel."""
