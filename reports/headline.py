@@ -26,7 +26,6 @@ from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.speed import Passage, measure
-from pinfer_tune.system import worker
 from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.files import read_text
 from pinfer_tune.system.units import parse_size
@@ -73,7 +72,7 @@ def _seconds_to_open(spec: EngineSpec) -> float:
 
 
 def _open_and_decode(spec: EngineSpec, passages: Iterator[Passage]) -> Run:
-    return _decode(spec, passages) | {"open_s": worker.call(partial(_seconds_to_open, spec))}
+    return _decode(spec, passages) | {"open_s": _seconds_to_open(spec)}
 
 
 def _layouts(options: argparse.Namespace, memory_bytes: int) -> dict[str, Deployment]:
