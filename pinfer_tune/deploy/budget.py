@@ -179,7 +179,8 @@ class Fitter:
         size = min(max(usual, layout.record_neurons), layout.expert_neurons)
         common = {"cache_size": 0, "hot_neuron_threshold": 1, "threads": usable_cores()}
         if self.memory.packing.in_place:  # each reader also interleaves, and so takes a core
-            common["io_depth"] = min(2 * usable_cores(), Params.model_fields["io_depth"].default)
+            usual_depth = Params.model_fields["io_depth"].default
+            common["io_depth"] = min(max(usable_cores(), 2), usual_depth)
         if accelerator := fixed.get("accelerator"):
             common |= self.memory.offloads[accelerator].start
         if fixed.get("hot_neuron_threshold", 1) == 1:

@@ -18,13 +18,14 @@ from pinfer_tune.store.model_files import ModelFile, failure_of
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import DamagedStoreError, RunError
 from pinfer_tune.system.native import PAGE, ffi, lib, pointer
-from pinfer_tune.system.units import KIB, MIB
+from pinfer_tune.system.units import KIB, MIB, round_up
 
 Ints = NDArray[np.int64]
 
 _WINDOW_BYTES = 2 * MIB  # the buffer that packed records pass through
 _MIN_READ_BYTES = 128 * KIB  # covers small neighbours, which would cost a read each
 _LOADING_THREADS = 4
+_HUGE_PAGE, _SMALL_STAGING_BYTES = 2 * MIB, 256 * KIB
 
 
 class ClusterSource(Protocol):
@@ -55,11 +56,17 @@ def stored_layers(layouts: Sequence[Layout]) -> Any:
     return layers
 
 
+def _all_staging_bytes(packing: Packing, threads: int) -> int:
+    """Whole huge pages, unless reads are small: a read into scattered pages is far slower."""
+    size = threads * packing.staging_bytes
+    return size if packing.staging_bytes < _SMALL_STAGING_BYTES else round_up(size, _HUGE_PAGE)
+
+
 def buffer_bytes(packing: Packing, io_depth: int) -> int:
     """What a source takes beside the records: while it loads, and for the cache's reads."""
     if not packing.in_place:
         return _WINDOW_BYTES
-    return _WINDOW_BYTES + max(io_depth, _LOADING_THREADS) * packing.staging_bytes
+    return _WINDOW_BYTES + _all_staging_bytes(packing, max(io_depth, _LOADING_THREADS))
 
 
 class PackedSource:
@@ -153,7 +160,7 @@ class InPlaceSource:
 
     def reader_config(self, io_depth: int) -> tuple[dict[str, Any], object]:
         size = self._packing.staging_bytes
-        staging = native.allocate(np.uint8, io_depth * size)
+        staging = native.allocate(np.uint8, _all_staging_bytes(self._packing, io_depth))
         fields = {"fd": self._files[0].fd, "staging": pointer(staging), "staging_bytes": size}
         return fields, (self, staging)
 
