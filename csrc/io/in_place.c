@@ -143,7 +143,7 @@ int pt_in_place_read_piece(const pt_records *records, size_t piece, pt_read_queu
                            uint8_t *out) {
     const size_t count = reads_per_piece(records);
     rows wanted[PT_QUEUE_DEPTH];
-    pt_read_request requests[PT_QUEUE_DEPTH];
+    pt_read_request requests[PT_QUEUE_DEPTH] = {{0}};
     for (size_t i = 0; i < count; staging += requests[i++].bytes) {
         wanted[i] = rows_of_read(records, piece * count + i);
         requests[i] = request_for(records, &wanted[i], staging);
