@@ -11,9 +11,9 @@ bool pt_interleave_start(const pt_block_form *form, const pt_rows *rows, size_t 
 /* Until this returns, other threads may not see what this thread has written. */
 void pt_interleave_finish(void);
 
-/* The rows from `row` on, and their bytes from `byte` on. */
 static inline uintptr_t pt_row_address(const pt_rows *all, size_t row) { return (uintptr_t)all->data + row * all->stride; }
 
+/* The rows from `row` on, and their bytes from `byte` on. */
 static inline pt_rows pt_rows_from(const pt_rows *all, size_t row, size_t byte) {
     if (row >= all->count || byte >= all->bytes) return (pt_rows){.data = all->data};
     return (pt_rows){all->data + row * all->stride + byte, all->stride, all->count - row, all->bytes - byte};

@@ -11,14 +11,14 @@ from pinfer_tune.store.layout import Packing
 from pinfer_tune.system import native
 from pinfer_tune.system.units import MIB, format_size
 
-_PROBE_BYTES, _PIECE_BYTES = 16 * MIB, 1 * MIB
+_PROBE_BYTES = 16 * MIB
 
 
 def _interleaved_bytes_per_s(packing: Packing) -> float:
     """On one thread, as a reader does it."""
     quant = packing.layout.quant
     size = panel_bytes(quant, packing.model.hidden)
-    count = max(_PIECE_BYTES // size, 1)
+    count = max(native.lib.PT_PIECE_BYTES // size, 1)
     rows = native.allocate(np.uint8, count * PANEL, size // PANEL)
     slots = native.allocate(np.uint8, max(_PROBE_BYTES // rows.nbytes, 1), count, size)
     started = time.thread_time()
