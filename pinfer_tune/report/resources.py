@@ -35,17 +35,28 @@ def memory(tuned: Tuned, default_plan: MemoryPlan) -> Section:
     return Section("Where memory goes", text, _side_by_side(default, best, "MiB"), [chart])
 
 
-def _milliseconds(measured: Measured) -> dict[str, float]:
-    split, total = measured.time_split, 1000 / measured.tokens_per_s
-    wait = split.storage_wait if split else 0
-    if not split or split.compute is None:
-        return {"computing, with overhead": total * (1 - wait), "waiting for storage": total * wait}
-    shares = {"computing": split.compute, "waiting for storage": wait, "overhead": split.overhead}
-    return {name: total * max(share or 0, 0) for name, share in shares.items()}
+def _time_shares(measured: Measured) -> list[dict[str, float]]:
+    """Each way in which the run's time can be divided, from the coarsest to the finest.
+
+    A short trial has only the first. It is the result of a search that was interrupted.
+    """
+    ways = [{"the whole token": 1.0}]
+    if split := measured.time_split:
+        waiting = {"waiting for storage": split.storage_wait}
+        ways.append({"computing, with overhead": 1 - split.storage_wait, **waiting})
+        if split.compute is not None:
+            overhead = max(split.overhead or 0, 0)
+            ways.append({"computing": split.compute, **waiting, "overhead": overhead})
+    return ways
 
 
 def token_time(tuned: Tuned) -> Section:
-    default, best = _milliseconds(tuned.default), _milliseconds(tuned.measured)
+    runs = tuned.default, tuned.measured
+    *_, finest_of_both = zip(*map(_time_shares, runs), strict=False)
+    default, best = (
+        {name: share * 1000 / run.tokens_per_s for name, share in shares.items()}
+        for run, shares in zip(runs, finest_of_both, strict=True)
+    )
     text = (
         f"The tuned config reads {format_size(tuned.measured.read_bytes_per_token)} a token, and "
         f"the default {format_size(tuned.default.read_bytes_per_token)}. Overhead is the cache's "

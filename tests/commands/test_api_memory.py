@@ -50,7 +50,7 @@ print(json.dumps([tuned.budget.memory_bytes, status("VmHWM")]))
     assert peak_bytes <= budget_bytes == tight[1]
 
 
-def test_ctrl_c_in_tune_reaches_the_caller_and_keeps_the_best_config(llama, tmp_path):
+def test_ctrl_c_in_tune_reaches_the_caller_and_keeps_the_best_config(tight, tmp_path):
     source = """
 try:
     pinfer_tune.tune(model, setup, time_s=60, progress=True)
@@ -59,8 +59,8 @@ except KeyboardInterrupt:
 """
     study = tmp_path / "tuned" / "study.db"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command(source, llama, 512 * MIB), cwd=tmp_path, **pipes) as caller:
-        next(line for line in caller.stderr if "Searching" in line)
+    with subprocess.Popen(command(source, *tight), cwd=tmp_path, **pipes) as caller:
+        wait_until(study.exists)
         wait_until(lambda: any(map(finished, stored_trials(f"sqlite:///{study}"))))
         caller.send_signal(signal.SIGINT)
         output, log = caller.communicate()
