@@ -43,14 +43,21 @@ INLINE vu repeat_byte(vu words, const int index) {
     return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)((firsts + (uint32_t)index) * 0x01010101));
 }
 
-/* By single loads, since many processors run the gather instruction several times slower. */
+/* By single loads, since many processors run the gather instruction several times slower. The indices
+ * pass through memory, two to a load, which costs less than extracting them. */
 INLINE vu gather(const uint32_t *table, vu indices) {
-    __asm__("" : "+m"(indices)); /* loading a lane costs less than extracting it */
-    __m256i words[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) words[i] = (__m256i)_mm256_broadcast_ss((const void *)(table + indices[i]));
-    UNROLL for (int i = 0; i < LANES; i += 2) words[i] = _mm256_blend_epi32(words[i], words[i + 1], 0xaa);
-    UNROLL for (int i = 0; i < LANES; i += 4) words[i] = _mm256_blend_epi32(words[i], words[i + 2], 0xcc);
-    return (vu)_mm256_blend_epi32(words[0], words[4], 0xf0);
+    __m256i pairs = (__m256i)indices;
+    __asm__("" : "+m"(pairs));
+    __m128i halves[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        uint64_t first = (uint64_t)pairs[2 * i], second = (uint64_t)pairs[2 * i + 1];
+        __asm__("" : "+r"(first), "+r"(second)); /* or the compiler would load each index alone */
+        halves[i] = _mm_cvtsi32_si128((int)table[(uint32_t)first]);
+        halves[i] = _mm_insert_epi32(halves[i], (int)table[first >> 32], 1);
+        halves[i] = _mm_insert_epi32(halves[i], (int)table[(uint32_t)second], 2);
+        halves[i] = _mm_insert_epi32(halves[i], (int)table[second >> 32], 3);
+    }
+    return (vu)_mm256_set_m128i(halves[1], halves[0]);
 }
 
 INLINE vi look_up(const uint8_t table[16], vu indices) {

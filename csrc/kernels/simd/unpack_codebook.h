@@ -84,6 +84,12 @@ INLINE void positive_levels(const pt_type type, const uint8_t *block, size_t str
     }
 }
 
+/* iq3_s has only even levels, so taking them from its top of 30 just flips bits, which is cheaper. */
+INLINE vu negated(const pt_type type, vu levels) {
+    const unsigned_octets bytes = (unsigned_octets)levels;
+    return (vu)(type == PT_IQ3_S ? pt_types[type].top ^ bytes : pt_types[type].top - bytes);
+}
+
 INLINE void codebook_levels(const pt_type type, const uint8_t *block, size_t strip, int part, vi levels[8]) {
     if (type == PT_IQ1_S || type == PT_IQ1_M) {
         /* In eighths: -8, 0 or 8, and then one more, or one less where a bit says so. */
@@ -99,6 +105,5 @@ INLINE void codebook_levels(const pt_type type, const uint8_t *block, size_t str
     const vu signs = codebook_signs(type, block, strip, part);
     vu positive[8];
     positive_levels(type, block, strip, part, positive);
-    UNROLL for (int j = 0; j < 8; j++)
-        levels[j] = (vi)choose_bytes(signs, j, (vu)(pt_types[type].top - (unsigned_octets)positive[j]), positive[j]);
+    UNROLL for (int j = 0; j < 8; j++) levels[j] = (vi)choose_bytes(signs, j, negated(type, positive[j]), positive[j]);
 }
