@@ -490,9 +490,8 @@ typedef struct {
 } pt_stored_layer;
 
 enum { PT_PIECE_BYTES = 1048576 };
-/* The page-aligned memory that reading such a matrix needs, for each thread. Where the needs of an
- * expert's matrices add up to PT_PIECE_BYTES or less, a thread needs their sum. */
-size_t pt_in_place_staging_bytes(size_t rows, size_t row_bytes);
+/* The page-aligned memory that each thread needs to read such a layer. Only its matrices' sizes count. */
+size_t pt_in_place_staging_bytes(const pt_stored_layer *layer);
 /* Makes whole records of one expert. Returns 0, a read's errno, or EDOM if a weight is not finite. */
 int pt_in_place_read(const pt_stored_layer *layer, size_t first_neuron, size_t neurons, uint8_t *staging,
                      uint8_t *out);

@@ -49,14 +49,22 @@ static size_t all_reads(const pt_records *records) {
     return reads;
 }
 
+static size_t staging_for(const pt_file_matrix *matrix) {
+    const size_t most = pt_min(matrix->rows * matrix->row_bytes, PT_PIECE_BYTES), panel = PT_PANEL * matrix->row_bytes;
+    return pt_round_up(most > panel ? most : panel, PT_PAGE) + PT_PAGE;
+}
+
+static size_t staging_for_all(const pt_stored_layer *layer) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < layer->matrix_count; i++) bytes += staging_for(&layer->matrices[i]);
+    return bytes;
+}
+
 /* A small expert is one piece, since waking a thread and the disk for each matrix would cost more
  * than reading it. In a large one, each read is a piece. */
 static size_t reads_per_piece(const pt_records *records) {
     const pt_stored_layer *layer = records->layer;
-    size_t bytes = 0;
-    for (size_t i = 0; i < layer->matrix_count; i++)
-        bytes += pt_in_place_staging_bytes(layer->matrices[i].rows, layer->matrices[i].row_bytes);
-    return bytes <= PT_PIECE_BYTES && all_reads(records) == layer->matrix_count ? layer->matrix_count : 1;
+    return staging_for_all(layer) <= PT_PIECE_BYTES && all_reads(records) == layer->matrix_count ? layer->matrix_count : 1;
 }
 
 size_t pt_in_place_pieces(const pt_records *records) { return all_reads(records) / reads_per_piece(records); }
@@ -98,9 +106,11 @@ size_t pt_in_place_piece_bytes(const pt_records *records, size_t piece) {
     return bytes;
 }
 
-size_t pt_in_place_staging_bytes(size_t rows_count, size_t row_bytes) {
-    const size_t most = pt_min(rows_count * row_bytes, PT_PIECE_BYTES), panel = PT_PANEL * row_bytes;
-    return pt_round_up(most > panel ? most : panel, PT_PAGE) + PT_PAGE;
+size_t pt_in_place_staging_bytes(const pt_stored_layer *layer) {
+    size_t most = pt_min(staging_for_all(layer), PT_PIECE_BYTES);
+    for (size_t i = 0; i < layer->matrix_count; i++)
+        if (staging_for(&layer->matrices[i]) > most) most = staging_for(&layer->matrices[i]);
+    return most;
 }
 
 /* Gate or up: each tile takes some of the rows. */

@@ -17,7 +17,7 @@ from pinfer_tune.model.weight_types import (
     Precision,
     Quant,
 )
-from pinfer_tune.system.native import PAGE, lib
+from pinfer_tune.system.native import PAGE, ffi, lib
 from pinfer_tune.system.units import round_up
 
 StoreQuant = Precision | Literal["own"]  # own: each tensor keeps the type that its file has
@@ -167,11 +167,12 @@ class Packing:
         most = 0
         for layer, layout in enumerate(self.layouts):
             matrices = zip(self.expert_shapes(layer).values(), layout.quants, strict=True)
-            needs = [
-                int(lib.pt_in_place_staging_bytes(rows, panel_bytes(quant, cols) // PANEL))
+            sizes = [
+                {"rows": rows, "row_bytes": panel_bytes(quant, cols) // PANEL}
                 for (rows, cols), quant in matrices
             ]
-            most = max(most, *needs, min(sum(needs), int(lib.PT_PIECE_BYTES)))
+            stored = ffi.new("pt_stored_layer *", {"matrix_count": len(sizes), "matrices": sizes})
+            most = max(most, int(lib.pt_in_place_staging_bytes(stored)))
         return most
 
     def sources(self, name: str) -> dict[str, int]:

@@ -33,15 +33,13 @@ static void check_form(pt_block_form form, size_t hidden, size_t neurons) {
     pt_stored_layer layer = {.experts = EXPERTS, .expert_neurons = padded, .record_neurons = tile, .matrix_count = 3,
                              .record_bytes = 2 * inward + pt_round_up(hidden, PT_PANEL) * form.bytes};
     FILE *file = tmpfile();
-    size_t bytes = LEAD, staging = 0, together = 0;
+    size_t bytes = LEAD;
     for (size_t part = 0; part < 3; part++) {
         const size_t rows = part == 2 ? hidden : neurons, row_bytes = (part == 2 ? neurons : hidden) * form.bytes / form.cols;
         layer.matrices[part] = (pt_file_matrix){fileno(file), true, bytes, rows * row_bytes, rows, row_bytes, form, part * inward};
         bytes += EXPERTS * rows * row_bytes; /* the file ends inside a page */
-        if (pt_in_place_staging_bytes(rows, row_bytes) > staging) staging = pt_in_place_staging_bytes(rows, row_bytes);
-        together += pt_in_place_staging_bytes(rows, row_bytes);
     }
-    if (together <= PT_PIECE_BYTES) staging = together;
+    const size_t staging = pt_in_place_staging_bytes(&layer);
     uint8_t *content = malloc(bytes);
     for (size_t i = 0; i < bytes; i++) content[i] = (uint8_t)(random_below(256) & ~4u); /* so that halves are finite */
     CHECK(fwrite(content, 1, bytes, file) == bytes && !fflush(file));
