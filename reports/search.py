@@ -27,7 +27,7 @@ from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.predictor import Predictor
 from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.deploy.options import SearchOptions
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.speed import Passage, measure

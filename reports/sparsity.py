@@ -21,7 +21,7 @@ from synthetic_replay import write_synthetic
 from pinfer_tune import Setup, capture, load, tune
 from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.deploy.lossy import LossyOptions
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.texts import builtin_texts, read_texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.sequence import Step

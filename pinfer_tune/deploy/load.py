@@ -13,15 +13,9 @@ from pinfer_tune.deploy.offloading import (
     warn_of_idle_knobs,
 )
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import (
-    Prepared,
-    TunedWeights,
-    check_options_apply,
-    choose_context,
-    pack,
-    with_held_out_text,
-    with_profile,
-)
+from pinfer_tune.deploy.prepare import TunedWeights, check_options_apply, choose_context, pack
+from pinfer_tune.deploy.prepared import Prepared
+from pinfer_tune.deploy.profiles import with_held_out_text, with_profile
 from pinfer_tune.deploy.source import local_files, may_differ
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import EngineSpec

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from pinfer_tune.deploy.options import Setup, max_loss
-from pinfer_tune.deploy.prepare import Prepared, pack, profiling_spec, with_trace
+from pinfer_tune.deploy.prepare import pack
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.profiler import calibration_tokens, open_with_tokens
+from pinfer_tune.deploy.profiles import profiling_spec, with_trace
 from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.calibration import SCHEMA_VERSION, Calibration, Doubles
 from pinfer_tune.engine.knobs import Params

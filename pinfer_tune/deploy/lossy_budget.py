@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.knobs import KNOBS, LOSS_LEVELS, Params
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.model.spec import ModelSpec

@@ -9,7 +9,8 @@ from pinfer_tune.cost.rates import accelerator_rates, device_rates
 from pinfer_tune.cost.split import Planner, Sharing
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, Setup
-from pinfer_tune.deploy.prepare import Prepared, check_accelerator_supports
+from pinfer_tune.deploy.prepare import check_accelerator_supports
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import check_support

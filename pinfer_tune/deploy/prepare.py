@@ -1,37 +1,24 @@
-"""The one-off work before an engine can run: checking the budget, packing and profiling."""
+"""The one-off work before an engine can run: checking the budget, and making the store."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.cost.typical import dense_trace, typical
-from pinfer_tune.deploy.activation import check_activation
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, DEFAULT_CONTEXT, Setup
-from pinfer_tune.deploy.profiler import (
-    counts_routes,
-    evaluates_on,
-    make_profile,
-    reevaluate,
-    retrace,
-    save_held_out,
-)
-from pinfer_tune.deploy.source import has_weights, local_files, note_match
+from pinfer_tune.deploy.prepared import Prepared
+from pinfer_tune.deploy.profiles import given_profile, with_profile
+from pinfer_tune.deploy.source import local_files, note_match
 from pinfer_tune.deploy.store_choice import choose_packing
-from pinfer_tune.deploy.texts import Texts, builtin_texts
-from pinfer_tune.engine.accelerator.placement import Offload
-from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE, Params
+from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.memory import MemoryModel
-from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile, halves
-from pinfer_tune.engine.support import check_support, lacking, lossy_selector
-from pinfer_tune.engine.trace import Trace
+from pinfer_tune.engine.profile import Profile
+from pinfer_tune.engine.support import check_support, lacking
 from pinfer_tune.hooks import registry
-from pinfer_tune.hooks.selector import stage_shapes
-from pinfer_tune.measure.backends import TRUSTED, fastest_backend, verify_backend
+from pinfer_tune.measure.backends import fastest_backend, verify_backend
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.probe import process_footprint
 from pinfer_tune.model.checkpoint import Description, Weights, lies_in_place
@@ -42,11 +29,10 @@ from pinfer_tune.store import catalog
 from pinfer_tune.store.fetching import weights_to_pack
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.repair import call_worker, open_store, self_repairing
-from pinfer_tune.store.store import Store, is_packed_store, is_writable, store_name
-from pinfer_tune.system.archive import is_sound
+from pinfer_tune.store.store import Store, is_packed_store, store_name
 from pinfer_tune.system.atomic import copy_file
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.memo import cache_folder, digest, file_digest, remember, remembered
+from pinfer_tune.system.memo import remember, remembered
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up
 
@@ -65,76 +51,6 @@ def search_time_s(model: str, asked_s: float | None) -> float:
 
 def time_is_fixed(model: str, asked_s: float | None) -> bool:
     return asked_s is not None or model in BUILTIN_WORKLOADS
-
-
-def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
-    """What a reader must know about a speed, such as that it is synthetic or emulated."""
-    offload = offloads.get(params.accelerator)
-    if offload and offload.processor.kind == "cpu":
-        return ", ".join(filter(None, [model.label, f"{params.accelerator} emulated on the CPU"]))
-    return model.label or None
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A packed model, with the backend, the context and the budget that it runs with."""
-
-    model: str
-    store: Store
-    backend: str  # the CPU's
-    context: int
-    memory_bytes: int
-    process_bytes: int
-    profile: Path | None = None
-    calibration: Path | None = None
-    trace: Path | None = None  # a predictor's, in place of the profile's
-    offloads: Mapping[str, Offload] = field(default_factory=dict)
-
-    def fitter(self) -> Fitter:
-        backend = registry.backend(self.backend)
-        memory = MemoryModel(
-            self.store.packing, backend, self.context, self.process_bytes, self.offloads
-        )
-        counts = Profile(self.profile).counts(self.store) if self.profile else None
-        return Fitter(memory, self.memory_bytes, counts)
-
-    def spec(self, params: Params) -> EngineSpec:
-        check_support(registry.backend(self.backend), self.store.packing, params)
-        return EngineSpec(
-            self.store.folder, self.profile, self.backend, self.context, params, self.calibration
-        )
-
-    def label(self, params: Params) -> str | None:
-        return speed_label(self.store.architecture, params, self.offloads)
-
-    def trace_for(self, selector: str) -> Trace:
-        """What a threshold or routing slack skips is in no trace: it is modelled as computed."""
-        if self.trace:
-            return Profile(self.trace).trace(self.store)
-        if not (self.store.architecture.main_ffn.top_k or selector == "gate_first"):
-            return dense_trace(self.store.packing)
-        if self.profile and Profile(self.profile).has_counts():
-            return Profile(self.profile).trace(self.store)
-        return typical(self.store.packing)[1]
-
-    def evaluation(self) -> tuple[list[int], list[int]]:
-        assert self.profile
-        return halves(Profile(self.profile).evaluation())
-
-    def reference(self, params: Params) -> EngineSpec:
-        """The same model at the same precision, with nothing skipped, on a backend of our own."""
-        kept = params.model_dump(include={"threads", "chunk_size", "io_depth"})
-        ours = self if self.backend in TRUSTED else replace(self, backend=TRUSTED[0])
-        return ours.spec(
-            ours.fitter().nearest(kept | {"selector": self.store.architecture.selectors[0]})
-        )
-
-    def check_activation(self) -> None:
-        def reference(context: int) -> EngineSpec:
-            short = replace(self, context=context, profile=None, offloads={})
-            return short.reference(short.fitter().nearest({}))
-
-        check_activation(self.model, self.store, self.context, reference)
 
 
 def check_accelerator_supports(accelerator: str, packing: Packing) -> None:
@@ -238,7 +154,7 @@ def plan_memory(
     if accelerator:
         check_accelerator_supports(accelerator, packing)
     if setup.profile:
-        _given_profile(setup.profile)
+        given_profile(setup.profile)
     backend = registry.backend(setup.backend or fastest_backend(packing, reporter))
     if setup.backend and not lacking(backend, packing):
         verify_backend(backend.name, packing.layouts)
@@ -353,122 +269,3 @@ def pack(
     prepared.check_activation()
     note_match(prepared.model, prepared.store.folder)
     return prepared
-
-
-def profiling_spec(prepared: Prepared) -> EngineSpec:
-    """Inside the budget if it can be, with the profiler's own arrays counted.
-
-    A chunk reads each expert once for all of its tokens, so it is as large as will fit.
-    """
-    model, layout = prepared.store.architecture, prepared.store.layout
-    fitter, by_routes = prepared.fitter(), counts_routes(prepared.store)
-    for chunk in (MAX_CHUNK_SIZE, Params.model_fields["chunk_size"].default):
-        rows = len(model.layers) + (0 if by_routes else chunk)  # of counts, and of activations
-        smaller = fitter.within(fitter.budget_bytes - 16 * MIB - 4 * layout.neurons * rows)
-        params = smaller.nearest(
-            {"selector": model.selectors[-1], "prefetch_depth": 0, "chunk_size": chunk}
-        )
-        if smaller.fits(params):
-            break
-    return prepared.spec(params)
-
-
-def _given_profile(folder: Path) -> Path:
-    found = [folder] if folder.is_file() else sorted(folder.glob("profile-*.npz"))
-    if len(found) != 1:
-        raise InputError(
-            f"--profile needs a folder with one profile-*.npz, and {folder} has {len(found)}"
-        )
-    return found[0]
-
-
-def _private_folder(store: Store) -> Path:
-    """For files that could reveal the user's text. A store may be shared, and this is not."""
-    root = cache_folder() / "private"
-    try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (root / store.folder.name).mkdir(exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write in {root}: {error.strerror}") from error
-    return root / store.folder.name
-
-
-def _in_own_name(prepared: Prepared, profile: Path) -> Path:
-    """A GGUF's weights have one name in place and another when packed, and a profile suits both."""
-    own, named = prepared.store.manifest.weights, Profile(profile).weights()
-    if named == own or not has_weights(prepared.model, named):
-        return profile
-    path = _private_folder(prepared.store) / f"given-{file_digest(profile)[:16]}.npz"
-    if not is_sound(path):
-        Profile(profile).copy_with_text_of(Profile(profile), path, weights=own)
-    return path
-
-
-def _profile_path(store: Store, texts: Texts, stem: str) -> Path:
-    manifest = store.manifest
-    any_order = store_name(manifest.weights, manifest.quant, manifest.record)
-    name = digest(SCHEMA_VERSION, TRACE_TOKENS, any_order, texts.calibration, texts.evaluation)
-    shared = store.folder / f"{stem}-{name}.npz"
-    if texts == builtin_texts() and (shared.exists() or is_writable(store.folder)):
-        return shared
-    return _private_folder(store) / shared.name
-
-
-def with_profile(
-    prepared: Prepared, texts: Texts, given: Path | None, reporter: Reporter
-) -> Prepared:
-    """Takes the given profile, or the store's own for these texts, which is made if need be."""
-    if given:
-        if Profile(path := _given_profile(given)).has_counts():
-            return replace(prepared, profile=_in_own_name(prepared, path))
-        reporter.note(f"{given} was tuned without profiling, so it has no counts to reuse.")
-    path = _profile_path(prepared.store, texts, "profile")
-    if not is_sound(path):
-        call_worker(partial(make_profile, profiling_spec(prepared), texts, path, reporter))
-    return replace(prepared, profile=path)
-
-
-def with_held_out_text(prepared: Prepared, texts: Texts, given: Path | None = None) -> Prepared:
-    """Gives it the tokens that measurements decode, in a profile without counts."""
-    if given:
-        return replace(prepared, profile=_in_own_name(prepared, _given_profile(given)))
-    path = _profile_path(prepared.store, texts, "held-out")
-    if not is_sound(path):
-        call_worker(partial(save_held_out, profiling_spec(prepared), texts, path))
-    return replace(prepared, profile=path)
-
-
-def with_trace(prepared: Prepared, params: Params) -> Prepared:
-    """A predictor asks for other neurons than the profile's selector, so it has its own trace."""
-    selector = lossy_selector(params.selector)
-    if not (selector and stage_shapes(selector, prepared.store.layout) and prepared.calibration):
-        return prepared
-    sparsity = params.by_layer("sparsity", len(prepared.store.architecture.layers))
-    name = digest(SCHEMA_VERSION, prepared.calibration.name, sparsity, prepared.evaluation())
-    public = prepared.profile and prepared.profile.parent == prepared.store.folder
-    path = (
-        prepared.store.folder if public else _private_folder(prepared.store)
-    ) / f"trace-{name}.npz"
-    if not is_sound(path):
-        call_worker(partial(retrace, prepared.spec(params), path))
-    return replace(prepared, trace=path)
-
-
-def profile_to_share(prepared: Prepared, setup: Setup, reporter: Reporter) -> Path | None:
-    """A profile for the tuned folder, which people copy and commit. None if the usual one will do.
-
-    A profile's held-out tokens and its trace would give the user's text away, so this one has those
-    of the built-in text. Its counts stay the user's: they are sums, and they choose the hot set.
-    """
-    profile, store, texts = prepared.profile, prepared.store, builtin_texts()
-    assert profile
-    if not (store.architecture.transformer and (setup.text or setup.profile)):
-        return None
-    if call_worker(partial(evaluates_on, profile, store, texts)):
-        return None
-    if not Profile(profile).has_counts():
-        return with_held_out_text(prepared, texts).profile
-    path = _private_folder(store) / f"shared-{file_digest(profile)[:16]}.npz"
-    if not is_sound(path):
-        call_worker(partial(reevaluate, profiling_spec(prepared), texts, path, reporter))
-    return path

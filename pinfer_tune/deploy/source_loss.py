@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.source import local_files
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import EngineSpec

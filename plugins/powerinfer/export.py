@@ -22,8 +22,9 @@ from pinfer_tune.plugins.powerinfer.torch_file import saved_vector
 from pinfer_tune.plugins.powerinfer.vocabulary import vocabulary
 
 from pinfer_tune.deploy.load import tuned_store
-from pinfer_tune.deploy.prepare import Prepared, with_profile
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.profiler import MAX_CALIBRATION_TOKENS
+from pinfer_tune.deploy.profiles import with_profile
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.plugin import Export, ExportJob, InputError

@@ -9,7 +9,7 @@ from gguf_files import convert
 from support import cli_json, make_checkpoint, pack, refusal, write_tokenizer
 from tokenizers import Tokenizer
 
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.system.errors import InputError
 

@@ -15,7 +15,7 @@ from pinfer_tune.cost.rates import Compute, Drag, Rates, Storage
 from pinfer_tune.cost.replay import replay
 from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.load import deployment
-from pinfer_tune.deploy.prepare import with_trace
+from pinfer_tune.deploy.profiles import with_trace
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.profile import Profile

@@ -8,7 +8,7 @@ import pytest
 from support import all_outputs, engine_for, make_checkpoint, make_params, pack, relative_error
 
 from pinfer_tune import Setup
-from pinfer_tune.deploy import prepare
+from pinfer_tune.deploy import prepare, profiles
 from pinfer_tune.deploy.lossy import calibrated
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
@@ -37,7 +37,9 @@ def ready(tmp_path_factory):
         root, texts, quiet = tmp_path_factory.mktemp(model), builtin_texts(), Reporter()
         folder = make_checkpoint(root / "model", edit=lean, **MODELS[model])
         setup = Setup(quant="f16", context=128, store_dir=root, knobs={"record": "neuron"} | knobs)
-        prepared = prepare.with_profile(prepare.pack(str(folder), setup, quiet), texts, None, quiet)
+        prepared = profiles.with_profile(
+            prepare.pack(str(folder), setup, quiet), texts, None, quiet
+        )
         return calibrated(prepared, [*registry.selectors().values()], texts, quiet)
 
     return by_selector

@@ -15,7 +15,7 @@ from pinfer_tune.cost.rates import Compute, Drag, Rates, Storage
 from pinfer_tune.cost.typical import typical
 from pinfer_tune.deploy.hot_set import hot_neurons
 from pinfer_tune.deploy.load import deployment
-from pinfer_tune.deploy.prepare import with_profile
+from pinfer_tune.deploy.profiles import with_profile
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.clusters import Clustering, Ranking

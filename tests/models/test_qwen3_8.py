@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from support import all_outputs, edit_config, engine_for, make_params, pack, relative_error
 
 from pinfer_tune import InputError, Setup
-from pinfer_tune.deploy import prepare
+from pinfer_tune.deploy import prepare, profiles
 from pinfer_tune.deploy.lossy import calibrated
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.assembly import open_engine
@@ -323,7 +323,7 @@ def test_a_calibrated_predictor_skips_neurons(original, tmp_path):
     texts, quiet = builtin_texts(), Reporter()
     setup = Setup(quant="f16", context=CONTEXT, store_dir=tmp_path, knobs={"record": "neuron"})
     prepared = prepare.pack(str(original[0]), setup, quiet)
-    prepared = prepare.with_profile(prepared, texts, None, quiet)
+    prepared = profiles.with_profile(prepared, texts, None, quiet)
     ready = calibrated(prepared, [registry.selectors()["low_bit"]], texts, quiet)["low_bit"]
     engine = open_engine(ready.spec(make_params(selector="low_bit", sparsity=(0.3,))))
     assert TOLERANCE < relative_error(all_outputs(engine, TOKENS, 16), original[1]) < 0.2

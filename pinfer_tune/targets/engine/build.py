@@ -5,9 +5,9 @@ from dataclasses import replace
 from pinfer_tune.deploy.lossy import LossyOptions, with_selector
 from pinfer_tune.deploy.offloading import AcceleratorPlanner
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.prepare import (
-    Prepared,
-    pack,
+from pinfer_tune.deploy.prepare import pack
+from pinfer_tune.deploy.prepared import Prepared
+from pinfer_tune.deploy.profiles import (
     profile_to_share,
     with_held_out_text,
     with_profile,

@@ -11,7 +11,8 @@ from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
 from pinfer_tune.deploy.options import Setup, max_loss
-from pinfer_tune.deploy.prepare import plan_memory, speed_label
+from pinfer_tune.deploy.prepare import plan_memory
+from pinfer_tune.deploy.prepared import speed_label
 from pinfer_tune.deploy.profiler import counted_tokens
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.knobs import Params

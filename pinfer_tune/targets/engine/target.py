@@ -10,7 +10,7 @@ from typing import Any
 
 from pinfer_tune.deploy.lossy_budget import loss_digest
 from pinfer_tune.deploy.options import DEFAULT_MAX_ERROR, Setup
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.hooks import registry

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pinfer_tune.deploy.lossy import LossyOption
 from pinfer_tune.deploy.options import RequestedKnobs
-from pinfer_tune.deploy.prepare import Prepared
+from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.outcomes import Trial
