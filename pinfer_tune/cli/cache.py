@@ -1,7 +1,9 @@
 """`pinfer-tune cache`"""
 
+import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
@@ -10,21 +12,37 @@ import click
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
+from pinfer_tune.hooks import registry
 from pinfer_tune.store import catalog
 from pinfer_tune.store.origin import find_origin
 from pinfer_tune.store.store import is_in_place
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.progress import printable
+from pinfer_tune.system.files import user_path
+from pinfer_tune.system.progress import Reporter, printable
 from pinfer_tune.system.units import format_size
 
 _AnyStore = catalog.Entry | catalog.Unfinished
 Listed = TypeVar("Listed", bound=_AnyStore)
 
 
+def _spellings(name: str | None) -> set[str]:
+    return {name, os.path.realpath(user_path(name))} if name else set()
+
+
 def _named(entries: list[Listed], names: Iterable[str]) -> list[Listed]:
     """Those with one of these names, or whose model has."""
-    wanted = {one for name in names if name for one in (name, str(Path(name).resolve()))}
-    return [entry for entry in entries if wanted & {"all", entry.name, entry.model}]
+    wanted = {one for name in names for one in _spellings(name)}
+    return [entry for entry in entries if wanted & {"all", entry.name, *_spellings(entry.model)}]
+
+
+def _as_listed(name: str, listed: list[_AnyStore], root: Path) -> str:
+    """A model may be named as for any other command, such as by a tag."""
+    if name == "all" or _named(listed, [name]):
+        return name
+    with suppress(InputError):
+        if _named(listed, [resolved := registry.resolve(name, Reporter())]):
+            return resolved
+    raise InputError(f"{root} has no store or model named {name!r}; `pinfer-tune cache` lists them")
 
 
 def _why_only_copy(folder: Path) -> str | None:
@@ -71,12 +89,8 @@ def cache(to_delete: tuple[str, ...], yes: bool, store_dir: Path | None, as_json
     catalog.finish_deletions(root)
     entries, unfinished = catalog.entries(root), catalog.unfinished(root)
     listed: list[_AnyStore] = [*entries, *unfinished]
-    for name in to_delete:
-        if name != "all" and not _named(listed, [name]):
-            raise InputError(
-                f"{root} has no store or model named {name!r}; `pinfer-tune cache` lists them"
-            )
-    whole, begun = _named(entries, to_delete), _named(unfinished, to_delete)
+    names = [_as_listed(name, listed, root) for name in to_delete]
+    whole, begun = _named(entries, names), _named(unfinished, names)
     if not yes:
         _confirm_deletion(root, whole)
     for one in begun:

@@ -219,7 +219,8 @@ def _pack(
         updated_store,
     )
 
-    name = registry.resolve(name, reporter)
+    if not (tuned and local_files(name)):  # a config's model that is here needs no network
+        name = registry.resolve(name, reporter)
     reader, was_local = registry.reader(name), bool(local_files(name))
     description, fitter = plan_from_headers(name, setup, reporter, prompt)
     root = catalog.root_of(setup.store_dir)

@@ -46,20 +46,27 @@ class GgufReader:
         return RemoteGguf(model).download()
 
     def local_files(self, model: str) -> list[Path]:
-        from pinfer_tune.plugins.gguf.paths import config_path, is_whole, part_paths
+        from pinfer_tune.plugins.gguf.downloaded import pinned_name
+        from pinfer_tune.plugins.gguf.hub_config import config_for
+        from pinfer_tune.plugins.gguf.paths import is_whole, part_paths
 
         if not (path := self.local_path(model)) or not is_whole(path):
             return []
-        return [file for file in (*part_paths(path), config_path(path)) if file.is_file()]
+        files = (*part_paths(path), config_for(pinned_name(model), path))
+        return [file for file in files if file.is_file()]
 
     def describe(self, model: str) -> Description:
         from pinfer_tune.plugins.gguf.describe import describe, describe_headers
         from pinfer_tune.plugins.gguf.downloaded import pinned_name
+        from pinfer_tune.plugins.gguf.hub_config import config_for
         from pinfer_tune.plugins.gguf.remote import RemoteGguf
 
-        path = self.local_path(model)
-        found = describe(path) if path else describe_headers(RemoteGguf(model).headers(), model)
-        return replace(found, name=model) if pinned_name(model) else found
+        pinned = pinned_name(model)
+        if path := self.local_path(model):
+            found = describe(path, config_for(pinned, path))
+        else:
+            found = describe_headers(RemoteGguf(model).headers(), model)
+        return replace(found, name=model) if pinned else found
 
     def weights(self, description: Description) -> Weights:
         from pinfer_tune.plugins.gguf.describe import open_weights

@@ -159,10 +159,10 @@ def read_header(file: Gguf, vocab: int) -> ParsedHeader:
     return ParsedHeader(keys, rope, _as_llama(file, keys, rope, vocab), read_settings(file.values))
 
 
-def with_config(file: Gguf, header: ParsedHeader) -> ParsedHeader:
-    """Adds what the config beside the file says, if there is one."""
+def with_config(file: Gguf, header: ParsedHeader, config: Path | None = None) -> ParsedHeader:
+    """Adds what the file's config says, if there is one. It usually lies beside the file."""
     assert header.llama.transformer
-    config = config_path(file.paths[0])
+    config = config or config_path(file.paths[0])
     try:
         if not (found := read_config_file(config, header.llama, header.rope)):
             return header
@@ -193,8 +193,8 @@ def _refuse_unclear_yarn(file: Gguf, read: ParsedHeader) -> None:
     )
 
 
-def _model(file: Gguf, vocab: int) -> ModelSpec:
-    read = with_config(file, read_header(file, vocab))
+def _model(file: Gguf, vocab: int, config: Path | None) -> ModelSpec:
+    read = with_config(file, read_header(file, vocab), config)
     _refuse_unclear_yarn(file, read)
     llama, keys = read.llama, read.keys
     if not keys.rope_finetuned:  # in a family that honours it, this switches RoPE off
@@ -203,15 +203,15 @@ def _model(file: Gguf, vocab: int) -> ModelSpec:
     return adapted(file, llama, read.settings)
 
 
-def describe(path: Path) -> Description:
-    return describe_headers(read_parts(path), path)
+def describe(path: Path, config: Path | None = None) -> Description:
+    return describe_headers(read_parts(path), path, config)
 
 
-def describe_headers(file: Gguf, called: object) -> Description:
+def describe_headers(file: Gguf, called: object, config: Path | None = None) -> Description:
     try:
         read_family(file.values)
         vocab, tokenizer, text = read_text_parts(file.values)
-        model = _model(file, vocab)
+        model = _model(file, vocab, config)
     except InputError as error:
         raise InputError(f"{called}: {error}") from error
     weights = GgufWeights(file, model)

@@ -37,7 +37,7 @@ class Snapshot:
 
     def whole_files(self) -> list[str]:
         """The GGUF files of which no part is missing."""
-        found = filter(is_whole, self.folder.rglob("*.gguf"))
+        found = filter(is_whole, self.folder.rglob("*.[gG][gG][uU][fF]"))
         return [path.relative_to(self.folder).as_posix() for path in found]
 
 
@@ -80,9 +80,13 @@ def _flat_files(start: str) -> dict[str, Path]:
 
 
 def flat_models(repository: str) -> dict[str, Path]:
-    """By their names alone, which those of a repository called REPOSITORY_MORE share."""
+    """By their names, less those of any REPOSITORY_MORE that has a manifest here."""
     found = _flat_files(f"{repository.replace('/', '_')}_")
-    return {name: path for name, path in found.items() if is_whole(path)}
+    manifests = _flat_files(f"manifest={repository.replace('/', '=')}_")
+    others = tuple(f"{ending.partition('=')[0]}_" for ending in manifests)
+    return {
+        name: path for name, path in found.items() if is_whole(path) and not name.startswith(others)
+    }
 
 
 def flat_manifests(repository: str) -> dict[str, tuple[str, Path]]:
@@ -116,7 +120,8 @@ def pinned_name(model: str) -> HubName | None:
         return None
     path = name.tag or ""
     is_inside = not {"", ".", ".."} & set(path.split("/"))
-    return name if is_commit(name.revision) and path.endswith(".gguf") and is_inside else None
+    is_gguf = path.lower().endswith(".gguf")
+    return name if is_commit(name.revision) and is_gguf and is_inside else None
 
 
 def local_copy(name: HubName) -> Path | None:

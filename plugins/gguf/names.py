@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.plugins.gguf import downloaded, ollama
+from pinfer_tune.plugins.gguf.hub_config import fetch_config, listed_config
 from pinfer_tune.plugins.gguf.ollama import OllamaName, parse_ollama_name
 from pinfer_tune.plugins.gguf.tags import DEFAULT_TAG, choose, models, parts_of, tags
 from pinfer_tune.plugins.huggingface.client import UnreachableError
@@ -36,12 +37,16 @@ def _in_listing(name: HubName, listing: Listing) -> Found | None:
     pinned = HubName(listing.repository, listing.commit, path)
     if any(path in snapshot.whole_files() for snapshot in downloaded.snapshots(pinned)):
         return pinned
+    if listed_config(listing, path) and downloaded.local_copy(pinned):  # a path would lose it
+        return pinned
     # An older llama.cpp's file does not say which revision it is of.
     return (None if name.revision else downloaded.other_copy(listing, path)) or pinned
 
 
-def _in_snapshot(name: HubName, snapshot: downloaded.Snapshot) -> HubName | None:
-    path = choose(name.repository, name.tag, snapshot.whole_files())
+def _in_snapshot(
+    name: HubName, snapshot: downloaded.Snapshot, *, by_word: bool = True
+) -> HubName | None:
+    path = choose(name.repository, name.tag, snapshot.whole_files(), by_word=by_word)
     return HubName(snapshot.repository, snapshot.commit, path) if path else None
 
 
@@ -63,7 +68,7 @@ def _already_here(model: str, name: HubName) -> Iterator[Found | None]:
     listings = _known_listings(name)
     for snapshot in downloaded.snapshots(name):
         if snapshot.commit not in {listing.commit for listing in listings}:
-            yield _in_snapshot(name, snapshot)
+            yield _in_snapshot(name, snapshot, by_word=False)
     for listing in listings:
         found = _in_listing(name, listing)
         if isinstance(found, Path) or (found and downloaded.local_copy(found)):
@@ -74,7 +79,7 @@ def _already_here(model: str, name: HubName) -> Iterator[Found | None]:
     if tagged := manifests.get((name.tag or DEFAULT_TAG).lower()):
         yield tagged[1]
     files = dict(manifests.values())
-    if not listings and (path := choose(name.repository, name.tag, files)):
+    if not listings and (path := choose(name.repository, name.tag, files, by_word=False)):
         yield files[path]
     yield from map(ollama.find, _ollama_names(model, name))
 
@@ -180,9 +185,11 @@ def resolve(model: str, reporter: Reporter) -> str | None:
     """A path or a pinned name, and a note that says which. None if `model` names no GGUF."""
     if os.path.lexists(user_path(model)):
         return None
-    if (pinned := downloaded.pinned_name(model)) and downloaded.local_copy(pinned):
-        return model
-    if not (found := _find(model, reporter)):
-        return None
-    reporter.note(f"Using {_in_words(found)}.")
+    found: Found | None = downloaded.pinned_name(model)
+    if not (isinstance(found, HubName) and downloaded.local_copy(found)):
+        if not (found := _find(model, reporter)):
+            return None
+        reporter.note(f"Using {_in_words(found)}.")
+    if isinstance(found, HubName) and (copy := downloaded.local_copy(found)):
+        fetch_config(found, copy, reporter)
     return str(found)

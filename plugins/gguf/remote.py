@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from pinfer_tune.plugins.gguf.downloaded import pinned_name
 from pinfer_tune.plugins.gguf.header import Gguf, read_parts
-from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG, own_config_path
+from pinfer_tune.plugins.gguf.hub_config import listed_config
 from pinfer_tune.plugins.gguf.tags import parts_of
 from pinfer_tune.plugins.gguf.tensor import GgufTensor
 from pinfer_tune.plugins.huggingface.cache import note_main
@@ -70,14 +70,6 @@ class RemoteGguf:
         if lacking := [part for part in self._parts if part not in self._listing.files]:
             raise InputError(f"{replace(pinned, tag=None)} has no {lacking[0]}")
 
-    def _download_config(self) -> None:
-        """A config beside the file can change what it computes."""
-        first = Path(self._parts[0])
-        beside = (
-            path.as_posix() for path in (own_config_path(first), first.parent / SHARED_CONFIG)
-        )
-        download(self._listing, [path for path in beside if path in self._listing.files][:1])
-
     def _open(self, path: Path) -> tuple[BinaryIO, int]:
         name = path.relative_to(self._listing.snapshot).as_posix()
         file = io.BufferedReader(_RemoteFile(self._listing, name))
@@ -89,12 +81,12 @@ class RemoteGguf:
 
     def headers(self) -> Gguf:
         """Its paths are those that the files will have."""
-        self._download_config()
+        download(self._listing, listed_config(self._listing, self._parts[0]))
         file = read_parts(self._listing.snapshot / self._parts[0], self._open)
         return replace(file, tensors={name: self._remote(t) for name, t in file.tensors.items()})
 
     def download(self) -> Path:
-        self._download_config()
+        download(self._listing, listed_config(self._listing, self._parts[0]))
         download(self._listing, self._parts)
         if self._listing.commit in known_commits(HubName(self._listing.repository)):
             note_main(self._listing.repository, self._listing.commit)

@@ -10,8 +10,8 @@ from pinfer_tune.system.errors import InputError
 
 DEFAULT_TAG = "latest"  # what Ollama and llama.cpp call the lack of a tag
 _PREFERRED = ("Q4_K_M", "Q8_0")  # by llama.cpp, which otherwise takes the first model
-# What llama.cpp takes for no model: projectors for images, importance matrices, and draft heads.
-_SIDE_FILE = re.compile(r"(?i:mmproj)|imatrix|(mtp|dflash|eagle3|dspark)-")
+# No models: projectors for images, draft heads, and importance matrices.
+_SIDE_FILE = re.compile(r"(?i:mmproj)|(mtp|dflash|eagle3|dspark)-|^imatrix|\.imatrix\.gguf$")
 # A whole model may be called so too, but then all of its repository's files are.
 _DRAFT = re.compile(r"(^|[-._/])(draft|mtp)[-._/]", re.IGNORECASE)
 _TYPE = re.compile(
@@ -28,9 +28,15 @@ def _first_parts(paths: Iterable[str]) -> list[str]:
     return sorted({parts_of(path)[0] for path in paths if _ENDING.search(path)})
 
 
+def _is_side_file(path: str) -> bool:
+    """A quantised model may have imatrix in its name, for how it was made."""
+    name = Path(path).name
+    return bool(_SIDE_FILE.search(name)) or ("imatrix" in name and "Q" not in _type_of(path))
+
+
 def models(paths: Iterable[str]) -> list[str]:
     """The first part of each model among these files."""
-    found = [path for path in _first_parts(paths) if not _SIDE_FILE.search(Path(path).name)]
+    found = [path for path in _first_parts(paths) if not _is_side_file(path)]
     return [path for path in found if not _DRAFT.search(path)] or found
 
 
@@ -65,13 +71,18 @@ def _called(tag: str, paths: Collection[str]) -> list[list[str]]:
     ]
 
 
-def choose(repository: str, tag: str | None, paths: Collection[str]) -> str | None:
-    """The first part of the model, or None if no file fits. An ambiguous tag is refused."""
+def choose(
+    repository: str, tag: str | None, paths: Collection[str], *, by_word: bool = True
+) -> str | None:
+    """The first part of the model, or None if no file fits. An ambiguous tag is refused.
+
+    Without `by_word`, it takes only what no other file of the repository could fit better.
+    """
     if tag is None or tag.lower() == DEFAULT_TAG:
         whole = models(paths)
         preferred = [path for kind in _PREFERRED for path in whole if _has_word(path, kind)]
         return next(iter(preferred + whole), None)
-    found = next(filter(None, _called(tag, paths)), [])
+    found = next(filter(None, _called(tag, paths)[: None if by_word else -1]), [])
     if len(found) > 1:
         raise InputError(
             f"{repository}:{tag} may be any of {len(found)} files; give one of these as the tag: "

@@ -65,7 +65,8 @@ def _is_usable(path: str, file: ListedFile) -> bool:
     return is_inside and bool(has_digest) and isinstance(file.size_bytes, int)
 
 
-def ask_listing(name: HubName) -> Listing:
+def fetch_listing(name: HubName) -> Listing:
+    """Without remembering it, which would change what later names stand for."""
     hub = client()
     try:
         timeout_s = hub.constants.HF_HUB_ETAG_TIMEOUT
@@ -84,7 +85,11 @@ def ask_listing(name: HubName) -> Listing:
         if isinstance(one, hub.hf_api.RepoFile)
     }
     files = {path: file for path, file in listed.items() if _is_usable(path, file)}
-    listing = Listing(info.id, info.sha, files)
+    return Listing(info.id, info.sha, files)
+
+
+def ask_listing(name: HubName) -> Listing:
+    listing = fetch_listing(name)
     for repository in {name.repository, listing.repository}:  # it may have been renamed
         remember(_key("hub tree", repository, listing.commit), json.dumps(asdict(listing)))
     commits = dict.fromkeys([listing.commit, *known_commits(name)])

@@ -151,6 +151,43 @@ def test_without_a_tag_it_says_which_file_and_honours_the_config_beside_it(hub, 
     assert not hub.requests
 
 
+def fetched_by_another_program(root, commit, files):
+    folder = root / "models--Owner--Tiny-GGUF"
+    put(folder / "refs/main", commit.encode())
+    for name, content in files.items():
+        put(folder / "snapshots" / commit / name, content)
+
+
+@pytest.mark.parametrize("program", ["hf", "llama.cpp", "ollama"])
+def test_the_config_counts_whoever_downloaded_the_file(hub, whole, tmp_path, program):
+    config = put(tmp_path / "relu/config.json", {"hidden_act": "relu"})
+    commit = hub.publish(NAME, hub.files | {"config.json": config})
+    relu = cli_json("generate", put(tmp_path / "relu/a.gguf", whole.content), *PROMPT)["tokens"]
+    env = {"LLAMA_CACHE": str(tmp_path / "llama")}
+    if program == "ollama":
+        pull(tmp_path, "registry.ollama.ai/library/tiny/1b", whole.content)
+    else:
+        root = hub.cache if program == "hf" else tmp_path / "llama"
+        fetched_by_another_program(root, commit, {FILE: whole.content})
+        offline = generate(hub, f"{NAME}:Q4_K_M", HF_HUB_OFFLINE="1", **env)[1]
+        assert "Warning: going without any config.json" in offline
+    assert generate(hub, f"{NAME}:Q4_K_M", **env)[0] == relu != whole.tokens
+    assert set(hub.sent_bytes()) == {"config.json"}
+
+
+def test_a_file_that_is_here_does_not_stand_in_for_one_that_fits_the_tag_better(hub, whole):
+    other = {"Tiny-UD-Q4_K_M.gguf": whole.content + b"other"}
+    commit = hub.publish(NAME, hub.files | other)
+    fetched_by_another_program(hub.cache, commit, other)
+    assert resolved(hub, f"{NAME}:Q4_K_M") == [f"{NAME}@{commit}:{FILE}"]
+
+
+def test_an_ending_in_capitals_runs_and_its_store_is_deleted_by_its_tag(hub, whole):
+    hub.publish(NAME, {"TINY-Q5_0.GGUF": whole.parts[0]})
+    assert generate(hub, f"{NAME}:q5_0")[0] == whole.tokens
+    assert len(cli_json("cache", "--delete", f"{NAME}:q5_0", **hub.options())["deleted"]) == 1
+
+
 def test_spellings_revisions_and_mistakes(hub, whole):
     other = hub.publish(NAME, {"a-Q8_0.gguf": b"a", "b-Q8_0.gguf": b"b", FILE: b"c"}, ref="dev")
     hub.publish(both := "Owner/Both", {"model.safetensors": b"a", "config.json": b"{}", FILE: b"b"})
@@ -325,6 +362,8 @@ def test_llama_cpps_cache_is_used_where_it_lies(hub, split, tmp_path):
         (snapshot / name).symlink_to(f"../../blobs/{blob.name}")
     env = {"LLAMA_CACHE": str(folder.parent)}
     assert generate(hub, f"{NAME.lower()}:q6_k", **env)[0] == split.tokens
+    assert not hub.sent_bytes()
+    hub.requests.clear()  # it has asked whether the file has a config
     assert "Tiny-Q6_K-00001" in resolved(hub, NAME, HF_HUB_CACHE=folder.parent)[0]
     assert not hub.requests
 
@@ -349,3 +388,7 @@ def test_an_older_llama_cpps_cache_is_used_where_it_lies(hub, whole, split, tmp_
     assert resolved(hub, f"{NAME}:Q4_K_M") == [str(file)]
     put(file, whole.content[:-1])
     assert resolved(hub, f"{NAME}:Q4_K_M") == [f"{NAME}@{hub.commit}:{FILE}"]
+
+    put(folder / "Owner_Tiny-GGUF_v2_Tiny-Q8_0.gguf", whole.content)
+    put(folder / "manifest=Owner=Tiny-GGUF_v2=latest.json", {})
+    assert "cannot be fetched" in resolved(hub, f"{NAME}:Q8_0", HF_HUB_OFFLINE="1")[0]

@@ -92,6 +92,16 @@ def test_a_model_with_mtp_in_its_own_name_is_no_draft():
     assert choose("o/r", "Q8_0", ["M-MTP-Q4_0.gguf", "M-MTP-Q8_0.gguf"]) == "M-MTP-Q8_0.gguf"
 
 
+def test_a_model_that_was_quantised_with_an_imatrix_is_not_taken_for_one():
+    matrices = [
+        "imatrix-M-Q8_0.gguf",
+        "M-Q8_0.imatrix.gguf",
+        "M-imatrix.gguf",
+        "M-BF16-imatrix.gguf",
+    ]
+    assert tags([*matrices, "M-imatrix-Q6_K.gguf", "M-IQ2_S-imatrix.gguf"]) == ["IQ2_S", "Q6_K"]
+
+
 def test_each_listed_tag_chooses_a_model_of_its_own():
     files = [*FILES, "other-Q2_K.gguf", "plain.gguf"]
     assert len({choose("o/r", tag, files) for tag in tags(files)} - {None}) == 13
