@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from pinfer_tune.system.units import MIB, format_size
 _PIECE_BYTES = 4 * MIB
 
 Files = dict[str, tuple[int, Iterator[bytes]]]  # each one's size and content, by its name
+Originals = dict[str, FileState]  # by the names of their copies
 
 
 def _pieces(state: FileState) -> Iterator[bytes]:
@@ -29,31 +31,66 @@ def _pieces(state: FileState) -> Iterator[bytes]:
     state.check()
 
 
-def _copies(folder: str, states: list[FileState]) -> Files:
-    return {f"{folder}{Path(one.path).name}": (one.size_bytes, _pieces(one)) for one in states}
+def _named(folder: str, states: Iterable[FileState]) -> Originals:
+    return {f"{folder}{Path(one.path).name}": one for one in states}
 
 
-def _model_files(store: Store, model: str) -> tuple[str, Files]:
-    """The GGUF's parts, and any config beside them."""
+def _copies(originals: Originals, out: Path) -> Files:
+    """A file that already lies in its place is left alone."""
+    return {
+        name: (one.size_bytes, _pieces(one))
+        for name, one in originals.items()
+        if not _is_the_file(out / name, Path(one.path))
+    }
+
+
+def _is_the_file(place: Path, original: Path) -> bool:
+    """A link to it will not do, since the bundle could not be moved."""
+    return place.parent.resolve() / place.name == original.resolve()
+
+
+def _model_files(store: Store, model: str) -> Originals:
+    """The GGUF's parts from the first, and any config."""
+    from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG, own_config_path
+
     from pinfer_tune.deploy.source import local_files
 
     assert store.manifest.in_place
-    parts = list(store.manifest.in_place.files)
-    others = [path for path in local_files(model) if str(path) not in {p.path for p in parts}]
-    files = _copies("model/", [*parts, *map(FileState.of, others)])
-    return next(iter(files)), files
+    parts = store.manifest.in_place.files
+    found = _named("model/", parts)
+    for path in local_files(model):
+        if str(path) not in {part.path for part in parts}:
+            is_shared = path.name == SHARED_CONFIG
+            name = path.name if is_shared else own_config_path(Path(parts[0].path)).name
+            found[f"model/{name}"] = FileState.of(path)
+    return found
 
 
-def _store_files(store: Store) -> tuple[str, Files]:
+def _store_files(store: Store, folder: str, out: Path) -> Files:
     """The large ones are checked as they are read."""
     from pinfer_tune.deploy.source_loss import FILE_NAME
 
-    folder, small = f"stores/{store.folder.name}", store.overlay or store.folder
+    small = store.overlay or store.folder
     paths = [small / name for name in (MANIFEST, CHECKSUMS, TOKENIZER, FILE_NAME)]
-    files = _copies(f"{folder}/", [FileState.of(path) for path in paths if path.is_file()])
-    for name, size in store.manifest.file_bytes.items():
-        files[f"{folder}/{name}"] = size, map(bytes, store.file(name).pieces(size))
-    return folder, files
+    files = _copies(_named(f"{folder}/", map(FileState.of, filter(Path.is_file, paths))), out)
+    if not _is_the_file(out / folder, store.folder):
+        for name, size in store.manifest.file_bytes.items():
+            files[f"{folder}/{name}"] = size, map(bytes, store.file(name).pieces(size))
+    return files
+
+
+def _check_nothing_is_left_over(out: Path, model: str, names: Collection[str]) -> None:
+    """Earlier weights would be a second copy, and an earlier config would change the model."""
+    from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG, own_config_path
+
+    others = [own_config_path(out / model), (out / model).with_name(SHARED_CONFIG)]
+    with suppress(InputError):  # an earlier bundle that has lost its weights
+        others += filter(None, [bundle.bundled_model(out)])
+    for path in others:
+        if path.exists() and path.relative_to(out).as_posix() not in (model, *names):
+            raise InputError(
+                f"{path} is not a part of this bundle; move it away, or give another --out"
+            )
 
 
 def _check_room(out: Path, needed: int) -> None:
@@ -73,12 +110,14 @@ class BundleExporter:
         from pinfer_tune.results.tuned import FILE_NAME
 
         tuned, store = job.tuned, tuned_store(job.tuned, job.store_dir, Reporter(enabled=True))
-        in_place = store.manifest.in_place
-        model, files = _model_files(store, tuned.model) if in_place else _store_files(store)
+        originals = _model_files(store, tuned.model) if store.manifest.in_place else {}
+        model = next(iter(originals), f"stores/{store.folder.name}")
+        _check_nothing_is_left_over(job.out, model, originals)
+        files = _copies(originals, job.out) if originals else _store_files(store, model, job.out)
         beside = [job.folder / name for name in (tuned.profile, tuned.calibration) if name]
         if missing := [path for path in beside if not path.is_file()]:
             raise InputError(f"{missing[0]} is missing; tune the model again")
-        files |= _copies("", [*map(FileState.of, beside)])
+        files |= _copies(_named("", map(FileState.of, beside)), job.out)
         _check_room(job.out, size := sum(size for size, _ in files.values()))
 
         key = tuned.store.model_copy(update={"folder": "stores"})
@@ -93,7 +132,7 @@ class BundleExporter:
             files=small | {name: content for name, (_, content) in files.items()},
             command=["pinfer-tune", "serve", str(job.out)],
             carried=list(tuned.params.model_dump()),
-            notes=[f"The folder holds {format_size(size)}, and needs no network wherever it goes."],
+            notes=[f"Copied {format_size(size)}. The folder needs no network wherever it goes."],
         )
 
 

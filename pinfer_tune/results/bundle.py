@@ -1,10 +1,12 @@
 """A bundle: one folder with a tuned config and its weights, which can be moved anywhere."""
 
+import re
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from pinfer_tune.store.store import MANIFEST
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import check_version, read_json, validate
 
@@ -27,6 +29,14 @@ def bundled_model(folder: Path) -> Path | None:
     model = PurePosixPath(validate(Bundle, content, path).model)
     if model.is_absolute() or ".." in model.parts:
         raise InputError(f"{path} names a model outside its folder")
-    if not (found := folder.absolute() / model).exists():
+    found = folder.absolute() / model
+    if not (found / MANIFEST if found.is_dir() else found).exists():
         raise InputError(f"the bundle {folder} lacks its weights, {model}; copy all of it again")
     return found
+
+
+def home_of(config_folder: Path) -> Path:
+    """A result that was set aside in a subfolder belongs to any bundle that holds it."""
+    folder = config_folder.absolute()
+    is_set_aside = re.fullmatch(r"(earlier|result)-\d+", folder.name)
+    return folder.parent if is_set_aside and not (folder / FILE_NAME).is_file() else folder

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.checkpoint import is_known_as
+from pinfer_tune.results.bundle import bundled_model
 from pinfer_tune.results.tuned import FILE_NAME, AnyTuned, Tuned, read_tuned
 from pinfer_tune.results.written import WrittenFiles
 from pinfer_tune.system import worker
@@ -135,9 +136,21 @@ def foreign_reports(folder: Path) -> list[str]:
     return [name for name in REPORT_NAMES if os.path.lexists(folder / name) and not is_ours(name)]
 
 
+def _check_not_a_bundle_of_other_files(folder: Path, subject: Subject) -> None:
+    """A bundle's config always runs on the bundle's own copy of the weights."""
+    if (own := bundled_model(folder)) and user_path(subject.model).resolve() not in (
+        folder.resolve(),
+        own.resolve(),
+    ):
+        raise InputError(
+            f"{folder} is a bundle; tune the bundle itself, or give another --out and export that"
+        )
+
+
 def check_out_folder(folder: Path, subject: Subject) -> None:
     """Fails now, and not after the search, if saving would replace what is not this job's."""
     check_writable(folder)
+    _check_not_a_bundle_of_other_files(folder, subject)
     advice = "move it away, or give another --out"
     try:
         foreign = foreign_reports(folder)

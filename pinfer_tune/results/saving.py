@@ -107,7 +107,7 @@ def save_result(
 
     try:
         earlier, foreign = earlier_config(folder), foreign_reports(folder)
-        if earlier and not Subject.of(tuned).matches(Subject.of(earlier)):
+        if earlier and not Subject.of(tuned).may_follow(Subject.of(earlier)):
             raise InputError(held_by(folder, earlier))
     except InputError as error:
         raise RunError(f"the result is in {save_elsewhere()}, since {error}") from error

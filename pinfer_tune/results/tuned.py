@@ -15,7 +15,7 @@ from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured
 from pinfer_tune.model.records import Record
-from pinfer_tune.results.bundle import bundled_model
+from pinfer_tune.results.bundle import bundled_model, home_of
 from pinfer_tune.results.launch import Launch
 from pinfer_tune.results.objective import ObjectiveName
 from pinfer_tune.results.withholding import withheld_launch
@@ -190,10 +190,10 @@ def parse_tuned(content: Mapping[str, object], source: Path) -> AnyTuned:
 
 def read_tuned(path: Path) -> AnyTuned:
     """In a bundle, the model and any store are wherever the bundle now is."""
-    tuned = parse_tuned(read_settings(path, "JSON"), path)
-    if not (isinstance(tuned, Tuned) and (model := bundled_model(path.parent))):
+    tuned, home = parse_tuned(read_settings(path, "JSON"), path), home_of(path.parent)
+    if not (isinstance(tuned, Tuned) and (model := bundled_model(home))):
         return tuned
-    stores = model.parent if model.is_dir() else path.parent.absolute() / tuned.store.folder
+    stores = model.parent if model.is_dir() else home / tuned.store.folder
     store = tuned.store.model_copy(update={"folder": str(stores)})
     return tuned.model_copy(update={"model": str(model), "store": store})
 

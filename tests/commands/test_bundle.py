@@ -41,7 +41,32 @@ def test_it_runs_and_tunes_again_by_itself(tmp_path, kind):
         )
     assert not list((there / "cache").rglob("records.bin"))
 
+    cli("run", bundle, *QUICK, "--out", bundle, **offline)
+    for config in (bundle, bundle / "earlier-1"):
+        generated = cli_json("generate", config, "Hello", "--max-tokens", 6, **offline)
+        assert generated["tokens"] == expected
+
     if kind == "checkpoint":
+        assert cli_json("run", bundle, "--dry-run", "--context", 64)["disk_needed_bytes"] == 0
         assert "stored as q8_0; for f16" in refusal("run", bundle, "--quant", "f16", cwd=there)
     shutil.rmtree(bundle / ("stores" if kind == "checkpoint" else "model"))
     assert "lacks its weights" in refusal("generate", bundle, "Hello")
+
+
+def test_an_export_leaves_no_earlier_part_behind_and_never_rewrites_the_model(tmp_path):
+    model = convert(make_checkpoint(tmp_path / "checkpoint"))
+    (tmp_path / "own/model").mkdir(parents=True)
+    model = shutil.move(model, tmp_path / "own/model/m.gguf")
+    (config := model.with_name("config.json")).write_text('{"hidden_act": "relu"}')
+    tuned, bundle, before = tmp_path / "tuned", tmp_path / "bundle", model.stat()
+    cli("run", model, *QUICK, "--set", "layout=in_place", "--out", tuned)
+    for out in (bundle, tmp_path / "own"):
+        cli("export", tuned, "--to", "bundle", "--out", out)
+    assert (model.stat().st_ino, model.stat().st_ctime_ns) == (before.st_ino, before.st_ctime_ns)
+    assert "is a bundle" in refusal("run", model, *QUICK, "--out", bundle)
+
+    config.unlink()
+    for layout, left in (("in_place", "config.json"), ("packed", "m.gguf")):
+        cli("run", model, *QUICK, "--set", f"layout={layout}", "--out", tuned)
+        said = refusal("export", tuned, "--to", "bundle", "--out", bundle)
+        assert f"{bundle / 'model' / left} is not a part of this bundle" in said
