@@ -1,6 +1,6 @@
 """Predicts the time of a token and of a prompt, from a trace."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,7 +24,12 @@ class Predictor:
 
     def _work(self, trace: Trace, ranking: Ranking, params: Params) -> Work:
         clustering = Clustering(self.model.packing.layouts, params.cluster_size)
-        return replay(trace, clustering, ranking, params)
+        work = replay(trace, clustering, ranking, params)
+        factor = self.model.packing.read_factor(params.cluster_size)
+        read, ahead = (
+            (size * factor).astype(np.int64) for size in (work.read_bytes, work.prefetch_bytes)
+        )
+        return replace(work, read_bytes=read, prefetch_bytes=ahead)
 
     def token_seconds(
         self, params: Params, ranking: Ranking, sharing: Sharing | None = None

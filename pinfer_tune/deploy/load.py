@@ -17,6 +17,7 @@ from pinfer_tune.deploy.prepare import TunedWeights, check_options_apply, choose
 from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.profiles import with_held_out_text, with_profile
 from pinfer_tune.deploy.source import local_files, may_differ
+from pinfer_tune.deploy.store_choice import repeated_reads
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, LOSS_LEVELS, Params
@@ -359,4 +360,6 @@ def deployment(
     prepared = accelerators.add_to(prepared, fixed := knobs.fixed | fixed)
     params = prepared.spec(prepared.fitter().default(fixed)).params
     params = held_to_budget(prepared, params, None, setup, reporter)
+    if sentence := repeated_reads(prepared.store.packing, params):
+        reporter.note(sentence)
     return Deployment(prepared, prepared.spec(params), None)

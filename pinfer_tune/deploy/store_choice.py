@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, RequestedKnobs, Setup
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.support import lossy_selector, runnable_on
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.checkpoint import Description
@@ -11,6 +12,7 @@ from pinfer_tune.model.weight_types import FLOAT_TYPES
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.store import Manifest, is_packed_store
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.units import format_size
 
 
 def _packed(description: Description, setup: Setup, knobs: RequestedKnobs) -> Packing:
@@ -69,3 +71,14 @@ def choose_packing(description: Description, setup: Setup) -> Packing:
         raise InputError(f"layout=in_place needs {lacks}")
     is_usual = not (knobs.layout or lacks or _splits_experts(packing, knobs))
     return replace(packing, in_place=is_usual or knobs.layout == "in_place")
+
+
+def repeated_reads(packing: Packing, params: Params) -> str | None:
+    """A sentence for a config whose clusters are too small to be read well in place."""
+    factor = packing.read_factor(params.cluster_size)
+    if factor == 1 or params.hot_neuron_threshold == 1:
+        return None
+    return (
+        f"In place, clusters this small read {factor:.1f} times their bytes. To spare that, raise "
+        f"--memory, or give --set layout=packed, for {format_size(packing.packed_bytes)} of disk."
+    )

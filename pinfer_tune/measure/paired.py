@@ -67,16 +67,3 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     logs = np.log(numerators) - np.log(denominators)
     centre, margin = logs.mean(), student_t(len(logs) - 1) * logs.std(ddof=1) / math.sqrt(len(logs))
     return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin), len(logs))
-
-
-def _ranks(values: Sequence[float]) -> list[float]:
-    ordered = np.sort(values)
-    ranks = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-    return [float(rank) for rank in ranks]
-
-
-def rank_correlation(first: Sequence[float], second: Sequence[float]) -> float:
-    """Spearman's. It is 0 where one side is constant."""
-    if len(set(first)) < 2 or len(set(second)) < 2:
-        return 0
-    return float(np.corrcoef(_ranks(first), _ranks(second))[0, 1])

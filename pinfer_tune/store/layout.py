@@ -1,5 +1,6 @@
 """How a model lies in a store: each layer's records, and the tensors outside them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -160,6 +161,14 @@ class Packing:
         """The matrices of one of the layer's experts, in a record's order."""
         shapes = self.model.expert_matrices(layer)
         return {part: shapes[part] for part in ("gate", "up", "down") if part in shapes}
+
+    def read_factor(self, cluster_size: int) -> float:
+        """Bytes read for each byte of a cluster. In place, it reads all of its expert's down."""
+        layout = self.layout
+        if not self.in_place or cluster_size >= layout.expert_neurons:
+            return 1
+        down_share = layout.part_bytes[-1] / sum(layout.part_bytes)
+        return 1 + down_share * (math.ceil(layout.expert_neurons / cluster_size) - 1)
 
     @cached_property
     def staging_bytes(self) -> int:

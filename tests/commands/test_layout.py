@@ -1,6 +1,8 @@
 """The knob `layout`, and a GGUF that changes under a command."""
 
+import json
 import os
+import re
 import shutil
 
 import pytest
@@ -42,6 +44,33 @@ def test_a_gguf_is_packed_only_when_asked_and_is_the_same_model_either_way(tmp_p
     )
     assert "without --quant" in refusal(
         "generate", file, "Hi", "--set", "layout=in-place", "--quant", "f16"
+    )
+
+
+def test_a_moved_file_is_tuned_again_into_its_folder_in_the_other_layout(tmp_path, file):
+    cli("run", file, *QUICK, "--set", "layout=packed", "--out", tmp_path / "tuned")
+    moved = file.rename(file.with_name("moved.gguf"))
+    (link := tmp_path / "link.gguf").symlink_to(moved)
+    stores = ("--store-dir", tmp_path / "stores")
+    tuned = cli_json("run", link, *QUICK, *stores, "--out", tmp_path / "tuned")
+    assert tuned["store"]["layout"] == "in_place"
+    assert len(cli_json("cache", "--delete", link, *stores)["deleted"]) == 1
+
+
+def test_a_budget_below_a_dense_layer_is_told_how_much_more_it_reads(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 2}
+    file = convert(make_checkpoint(tmp_path / "model", **sizes))
+    least = int(
+        re.search(r"(\d+) MiB$", refusal("bench", file, "--context", 64, "--memory", "1M"))[1]
+    )
+    setup = (file, "--context", 64, "--memory", f"{least + 4} MiB", "--set", "prefetch_depth=0")
+    in_place = cli("bench", *setup, "--json")
+    factor = float(re.search(r"read ([\d.]+) times their bytes.*layout=packed", in_place.stderr)[1])
+    layers_bytes = 2 * 3 * 256 * 8192 * 2
+    read_bytes = json.loads(in_place.stdout)["read_bytes_per_token"]
+    assert read_bytes / layers_bytes == pytest.approx(factor, rel=0.2)
+    assert any(
+        "times their bytes" in note for note in cli_json("run", *setup, "--dry-run")["notes"]
     )
 
 

@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.predictor import Predictor
@@ -14,6 +15,7 @@ from pinfer_tune.deploy.options import Setup, max_loss
 from pinfer_tune.deploy.prepare import plan_memory
 from pinfer_tune.deploy.prepared import speed_label
 from pinfer_tune.deploy.profiler import counted_tokens
+from pinfer_tune.deploy.store_choice import repeated_reads
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
@@ -30,7 +32,7 @@ from pinfer_tune.results.objective import Objective
 from pinfer_tune.store import catalog
 from pinfer_tune.store.checksums import table_bytes
 from pinfer_tune.store.layout import PLAIN_TYPES, Packing
-from pinfer_tune.store.store import store_name
+from pinfer_tune.store.store import is_packed_store, store_name
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.memo import without_saving
 from pinfer_tune.system.progress import Reporter
@@ -123,6 +125,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     space = Space(fitter, setup.requested, prompts=objective.name == "ttft")
     params = space.default
     notes += space.left_out() + accelerators.notes
+    notes += filter(None, [repeated_reads(packing, params)])
 
     rates = device_rates(memory.backend.name, packing.layout, root, params.threads)
     cost = CostModel(packing, params.selector, rates)
@@ -131,7 +134,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     tokens = counted_tokens(packing) if model.transformer else model.replay_tokens // 3
     profiled = space.streams and (model.main_ffn.top_k or model.rectified) and not setup.profile
     prompts = (tokens + TRACE_TOKENS) / PROMPT_TOKENS if profiled else 0
-    store_bytes = _store_bytes(packing)
+    store_bytes, is_bundled = _store_bytes(packing), is_packed_store(Path(description.name))
     if packing.in_place:
         notes.append("The model is read where it lies, so only its small tensors are stored.")
     elif any(entry.model == description.name for entry in catalog.entries(root)):
@@ -139,7 +142,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     if max_loss(setup, model):
         notes.append("Calibrating lossy knobs takes more time, and may pack a second store.")
     copies = 1 if packing.order == "original" else 2  # reordering writes a second store
-    needed = copies * (store_bytes + table_bytes(store_bytes))
+    needed = 0 if is_bundled else copies * (store_bytes + table_bytes(store_bytes))
     begun = store_name("", packing.quant, packing.record)  # its identity would need the weights
     for one in () if packing.in_place else catalog.unfinished(root):
         if one.model == description.name and one.store.endswith(begun) and one.share_done:
@@ -164,11 +167,11 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         context=memory.context,
         params=params,
         memory=fitter.plan(params),
-        store_folder=str(root),
+        store_folder=str(Path(description.name).parent if is_bundled else root),
         store_bytes=store_bytes,
         disk_needed_bytes=needed,
         disk_free_bytes=free,
-        packing_s=0 if packing.in_place else _packing_s(packing, store_bytes),
+        packing_s=0 if packing.in_place or is_bundled else _packing_s(packing, store_bytes),
         profiling_s=_COUNTING * prompts * prompt_s,
         tokens_per_s=speed,
         time_to_first_token_s=prompt_s,

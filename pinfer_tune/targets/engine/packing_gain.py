@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from pinfer_tune.deploy.store_choice import repeated_reads
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.model.blocks import PANEL, interleave, panel_bytes
@@ -31,6 +32,8 @@ def packing_gain(packing: Packing, params: Params, measured: Measured) -> str:
     """A packed store spares the time that the cores spend on interleaving what is read."""
     if params.hot_neuron_threshold == 1:
         return "The model is read where it lies. It fits, so packing it would gain nothing."
+    if sentence := repeated_reads(packing, params):
+        return sentence
     read_bytes_per_s = measured.read_bytes_per_token * measured.tokens_per_s
     share = min(read_bytes_per_s / _interleaved_bytes_per_s(packing) / params.threads, 0.5)
     return (
