@@ -67,3 +67,11 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     logs = np.log(numerators) - np.log(denominators)
     centre, margin = logs.mean(), student_t(len(logs) - 1) * logs.std(ddof=1) / math.sqrt(len(logs))
     return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin), len(logs))
+
+
+def can_show_a_gain(pairs: int, lost: int) -> bool:
+    """Whether the interval of so many pairs can lie above 1, when some of them showed no gain.
+
+    At best those were ties, and all the others showed one and the same gain.
+    """
+    return not lost or (pairs - lost) * (pairs - 1) / lost > student_t(pairs - 1) ** 2

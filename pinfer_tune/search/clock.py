@@ -28,6 +28,10 @@ class Clock:
     def left_s(self) -> float:
         return self.time_s + self._overtime_s - self.elapsed_s
 
+    @property
+    def left_with_overtime_s(self) -> float:
+        return (1 + _OVERTIME_SHARE) * self.time_s - self.elapsed_s
+
     def allow_overtime(self) -> None:
         """For work that was planned from runs that turned out to be faster than the later ones."""
         self._overtime_s = _OVERTIME_SHARE * self.time_s

@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from pinfer_tune.measure.paired import Ratio, geometric_mean, paired_ratio, rounds
+from pinfer_tune.measure.paired import Ratio, can_show_a_gain, geometric_mean, paired_ratio, rounds
 from pinfer_tune.measure.speed import Speed
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.baseline import Baseline
 from pinfer_tune.search.outcomes import C, Fault, TimeIsUp, Verdict
 from pinfer_tune.search.runner import Runner
+from pinfer_tune.system.progress import Update
 
 LEAST_PAIRS = 3
 _RUNS_WITHOUT_RIVAL = 4
@@ -23,14 +24,21 @@ _COUNTERS = {"hit_rate", "read_bytes_per_token", "kernel_read_bytes_per_token"}
 @dataclass
 class Pairs:
     default: list[Speed] = field(default_factory=list)
-    rival: list[Speed] = field(default_factory=list)  # none, or one for each of the default's
+    rival: list[Speed] = field(default_factory=list)  # beside the default's first so many
     fault: Fault | None = None  # that disqualified the rival
+    is_beaten: bool = False  # the rival could no longer win, so the default went on alone
 
     def speedup(self, objective: Objective) -> Ratio | None:
-        if self.fault or len(self.rival) < LEAST_PAIRS:
+        if self.fault or (len(self.rival) < LEAST_PAIRS and not self.is_beaten):
             return None
-        rates = ([objective.rate(run) for run in side] for side in (self.rival, self.default))
-        return paired_ratio(*rates)
+        sides = self.rival, self.default[: len(self.rival)]
+        return paired_ratio(*([objective.rate(run) for run in side] for side in sides))
+
+    def rival_can_win(self, objective: Objective, pairs_in_all: int) -> bool:
+        """It always gets two pairs, so that its result has an interval."""
+        both = zip(self.rival, self.default, strict=True)
+        lost = sum(objective.rate(rival) <= objective.rate(default) for rival, default in both)
+        return len(self.rival) < 2 or can_show_a_gain(pairs_in_all, lost)
 
 
 def confirm_best(
@@ -86,6 +94,19 @@ def _first_sound_rival(
     return None, run_pairs(runner, None, until_s, most_pairs), notes
 
 
+def _finish_alone(
+    runner: Runner[C], pairs: Pairs, passages: range, run_s: float, update: Update
+) -> None:
+    """The time that a beaten rival would take goes to the default, whose speed will be stated."""
+    runner.clock.allow_overtime()
+    for passage in passages:
+        if runner.clock.left_s < run_s:
+            return
+        if not isinstance(run := runner.confirm(runner.target.default, passage), Fault):
+            pairs.default.append(run.measured)
+        update((passage + 1) / passages.stop, "the default alone")
+
+
 def run_pairs(runner: Runner[C], rival: C | None, until_s: float, most_pairs: int) -> Pairs:
     clock, pairs, faults = runner.clock, Pairs(), 0
     sides = [runner.target.default, rival] if rival else [runner.target.default]
@@ -97,6 +118,13 @@ def run_pairs(runner: Runner[C], rival: C | None, until_s: float, most_pairs: in
     with runner.reporter.task("Confirming") as update, suppress(TimeIsUp):
         for done in range(most):
             pair_s = (clock.elapsed_s - started) / max(done, 1)
+            if rival and done and clock.elapsed_s + (wanted - done) * pair_s > until_s:
+                at_most = len(pairs.rival) + int(clock.left_with_overtime_s / pair_s)
+                is_hopeless = not pairs.rival_can_win(runner.objective, at_most)
+                if is_hopeless and done < wanted and at_most >= LEAST_PAIRS:
+                    pairs.is_beaten = True
+                    _finish_alone(runner, pairs, range(done, wanted), pair_s / 2, update)
+                    break
             if done and clock.elapsed_s + pair_s > until_s:
                 if len(pairs.default) >= wanted:
                     break

@@ -63,8 +63,10 @@ class Schedule:
     def short_trials_end_s(
         self, short: Runner[Any], started_s: float, ends_s: float, trials: int
     ) -> float:
+        """Where they are the only trials, the first ones may take all but confirmation's least."""
         if trials < _LEAST_SHORT_TRIALS:
-            return ends_s
+            spare_s = self.confirmation_s - 2 * LEAST_PAIRS * self.runner.run_s
+            return ends_s if self.runner.target.fresh_share else ends_s + spare_s
         return ends_s - min(
             _SHORT_RACE * (ends_s - started_s), most_race_runs(trials) * short.run_s
         )

@@ -10,6 +10,7 @@ from support import cli, install_plugin, make_params
 
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.measure.alternating import Comparison, TimedToken, TimeModel
+from pinfer_tune.measure.paired import can_show_a_gain, paired_ratio
 from pinfer_tune.results.tuned import find_tuned
 from pinfer_tune.search.outcomes import Run
 from pinfer_tune.search.pooling import pooled
@@ -118,6 +119,29 @@ def test_five_minutes_of_a_slow_model_measure_30_configs_and_end_no_slower(gain)
         assert (verdict.runs, target.clock.elapsed_s <= 300) == (5, True)
         speeds.append(target.speed(verdict.params) / target.speed(target.default))
     assert speeds == pytest.approx([1 + gain] * 5, abs=0.05)
+
+
+@pytest.mark.parametrize("gain", [-0.2, 0.3])
+def test_at_half_that_speed_a_beaten_rival_leaves_its_time_to_the_default(gain):
+    """There is time for three pairs, and not for the five that make 200 tokens."""
+    target = Slow()
+    target.run_s, target.noise = 23, 0.01
+    stages = explored(target)
+    assert len(stages.study.trials()) >= 30
+    target.speed = lambda params: 3 * (1 + gain * (params != target.default))
+    verdict = stages.conclude()
+    assert (verdict.confirmed, target.clock.elapsed_s <= 324) == (True, True)
+    if gain > 0:
+        assert (verdict.runs, verdict.speedup.pairs) == (3, 3)
+    else:
+        assert (verdict.params, verdict.runs, verdict.unproven.pairs) == (target.default, 5, 2)
+
+
+@pytest.mark.parametrize("pairs", range(3, 9))
+def test_a_rival_is_beaten_only_when_no_later_pairs_could_prove_it(pairs):
+    for lost in range(pairs):
+        at_best = paired_ratio([1] * lost + [2] * (pairs - lost), [1] * pairs)
+        assert can_show_a_gain(pairs, lost) == (at_best.low > 1)
 
 
 def test_a_long_start_up_leaves_time_for_both_kinds_of_trial():
