@@ -21,7 +21,7 @@ from pinfer_tune.store.store import Store
 from pinfer_tune.system.process import peak_rss_bytes
 
 ROUND_TOKENS = 4  # the control, the candidate twice, and the control: a steady drift cancels
-_WARM_UP_TOKENS = 24
+_WARM_UP_TOKENS, _UNTYPICAL_TOKENS = 24, 4  # the very first also wait for memory and threads
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Comparison:
     control: list[TimedToken]
     candidate: list[TimedToken]
     peak_rss_bytes: int
+    warm_up: Sequence[TimedToken] = ()  # only an engine's first comparison has them
 
 
 class TextDecoder:
@@ -50,7 +51,7 @@ class TextDecoder:
     def __init__(self, spec: EngineSpec, text: Sequence[int], warm_up_with: Params) -> None:
         self._held = load_as_deployed(Store.open(spec.store).tokenizer)
         self._engine, self._text, self._position = open_engine(spec), text, 0
-        self._decode(warm_up_with, _WARM_UP_TOKENS)
+        self._warm_up = self._decode(warm_up_with, _WARM_UP_TOKENS)[_UNTYPICAL_TOKENS:]
 
     def _decode(self, params: Params, count: int) -> list[TimedToken]:
         self._engine.retune(params)
@@ -73,7 +74,8 @@ class TextDecoder:
             controls += self._decode(control, 1)
             candidates += self._decode(candidate, 2)
             controls += self._decode(control, 1)
-        return Comparison(controls, candidates, peak_rss_bytes())
+        warm_up, self._warm_up = self._warm_up, []
+        return Comparison(controls, candidates, peak_rss_bytes(), warm_up)
 
 
 class TimeModel:
@@ -83,7 +85,12 @@ class TimeModel:
         self._tokens = self._missed = 0
         self._products = self._squares = 0.0
 
-    def learn(self, tokens: Sequence[TimedToken]) -> None:
+    def learn(self, comparison: Comparison) -> None:
+        """Without the warm-up, the first trial's few tokens would have to correct themselves."""
+        for tokens in filter(None, (comparison.warm_up, comparison.control, comparison.candidate)):
+            self._learn(tokens)
+
+    def _learn(self, tokens: Sequence[TimedToken]) -> None:
         missed = np.array([token.missed for token in tokens], np.float64)
         self._tokens += len(tokens)
         self._missed += int(missed.sum())

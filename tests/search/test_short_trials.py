@@ -29,13 +29,31 @@ def test_a_speed_up_is_corrected_for_what_its_tokens_missed():
 
     for _ in range(40):
         found = Comparison(tokens(1), tokens(1.1), 0)
-        model.learn(found.control)
-        model.learn(found.candidate)
+        model.learn(found)
         raw = sum(t.seconds for t in found.control) / sum(t.seconds for t in found.candidate)
         errors.append([raw / 1.1 - 1, model.speedup(found) / 1.1 - 1])
     raw, corrected = np.sqrt(np.mean(np.square(errors), axis=0))
     assert corrected < 0.02 < 0.08 < raw
     assert model.speedup_of_missing(0.7) == pytest.approx(180 / 150, rel=0.03)
+
+
+def test_the_first_trial_is_corrected_by_what_the_warm_up_showed():
+    """Both sides have the same config. Their own four tokens suggest far too dear a miss."""
+
+    def tokens(*missed_and_ms):
+        return [
+            TimedToken(0, ms / 1000, Counters(0, 0, 0, missed, 0, 0, 0), None)
+            for missed, ms in missed_and_ms
+        ]
+
+    warm_up = tokens(*((missed, 110 + 0.8 * missed) for missed in range(100, 300, 10)))
+    control, candidate = tokens((83, 190), (61, 150)), tokens((263, 330), (249, 300))
+    speedups = []
+    for found in (Comparison(control, candidate, 0), Comparison(control, candidate, 0, warm_up)):
+        (model := TimeModel()).learn(found)
+        speedups.append(model.speedup(found))
+    assert speedups[0] > 1.5
+    assert speedups[1] == pytest.approx(1, abs=0.06)
 
 
 def test_similar_configs_temper_a_lucky_trial():

@@ -56,8 +56,7 @@ class EngineShortTrials:
 
     def trial(self, params: Params, timeout_s: float) -> Run:
         found = with_repairs(partial(self._compare, params, timeout_s))
-        self._model.learn(found.control)
-        self._model.learn(found.candidate)
+        self._model.learn(found)
         speedup = self._model.speedup(found) * self._model.speedup_of_missing(self._missing)
         return Run(self._figures(found), deviation=self._deviation(params, found), speedup=speedup)
 
