@@ -15,7 +15,7 @@ from pinfer_tune.system.progress import Update
 
 LEAST_PAIRS = 3
 _RUNS_WITHOUT_RIVAL = 4
-# Stopping depends on the interval's width, and never on its place, so it adds few false claims.
+# A winner stops by its interval's width, and never by its place, so that adds few false claims.
 _NARROW, _NARROW_PAIRS = 1.04, 8
 _MOST_FAULTS, _MOST_RIVALS = 1, 3
 _COUNTERS = {"hit_rate", "read_bytes_per_token", "kernel_read_bytes_per_token"}
