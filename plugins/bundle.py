@@ -81,9 +81,9 @@ def _store_files(store: Store, folder: str, out: Path) -> Files:
 
 def _check_nothing_is_left_over(out: Path, model: str, names: Collection[str]) -> None:
     """Earlier weights would be a second copy, and an earlier config would change the model."""
-    from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG, own_config_path
+    from pinfer_tune.plugins.gguf.paths import config_places
 
-    others = [own_config_path(out / model), (out / model).with_name(SHARED_CONFIG)]
+    others = list(config_places(out / model))
     with suppress(InputError):  # an earlier bundle that has lost its weights
         others += filter(None, [bundle.bundled_model(out)])
     for path in others:

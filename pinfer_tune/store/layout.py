@@ -167,7 +167,7 @@ class Packing:
         layout = self.layout
         if not self.in_place or cluster_size >= layout.expert_neurons:
             return 1
-        down_share = layout.part_bytes[-1] / sum(layout.part_bytes)
+        down_share = layout.part_bytes[-1] / layout.record_bytes
         return 1 + down_share * (math.ceil(layout.expert_neurons / cluster_size) - 1)
 
     @cached_property

@@ -5,7 +5,7 @@ Other programs download only the weights, so a pinned name fetches the config wh
 
 from pathlib import Path
 
-from pinfer_tune.plugins.gguf.paths import SHARED_CONFIG, config_path, own_config_path
+from pinfer_tune.plugins.gguf.paths import config_path, config_places
 from pinfer_tune.plugins.huggingface.cache import repository_folder
 from pinfer_tune.plugins.huggingface.listing import Listing, fetch_listing, known_listing
 from pinfer_tune.plugins.huggingface.names import HubName
@@ -18,8 +18,7 @@ from pinfer_tune.system.progress import Reporter
 
 def listed_config(listing: Listing, model_path: str) -> list[str]:
     """Its path in the repository, if there is one."""
-    path = Path(model_path)
-    beside = (one.as_posix() for one in (own_config_path(path), path.with_name(SHARED_CONFIG)))
+    beside = (one.as_posix() for one in config_places(Path(model_path)))
     return [one for one in beside if one in listing.files][:1]
 
 

@@ -23,11 +23,15 @@ def own_config_path(path: Path) -> Path:
     return path.with_name(f"{name}.{SHARED_CONFIG}")
 
 
+def config_places(path: Path) -> tuple[Path, Path]:
+    """Of the file's own config, and of the one that its whole folder shares."""
+    return own_config_path(path), path.with_name(SHARED_CONFIG)
+
+
 def config_path(path: Path) -> Path:
-    """The file's own config if it has one, or else the one that its whole folder shares."""
-    own = own_config_path(path)
-    has_own = os.path.isfile(own)  # noqa: PTH113 (Path's raises for long names)
-    return own if has_own else path.with_name(SHARED_CONFIG)
+    """The file's own config if it has one, or else the shared one."""
+    own, shared = config_places(path)
+    return own if os.path.isfile(own) else shared  # noqa: PTH113 (Path's raises for long names)
 
 
 def is_whole(path: Path) -> bool:
