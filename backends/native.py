@@ -39,7 +39,7 @@ class _Compute:
         self._ffn = native.own(
             lib.pt_ffn_create(cpu, _shape(layout), max_tokens), lib.pt_ffn_destroy, cpu
         )
-        self._layout, self._max_tokens = layout, max_tokens
+        self._layout, self._max_tokens, self._threads = layout, max_tokens, threads
         self._pinned: list[Bytes] = []
         self._bound: WeakKeyDictionary[Task, tuple[Any, Any]] = WeakKeyDictionary()
         self._running: tuple[Task, Any, Any] | None = None
@@ -50,6 +50,12 @@ class _Compute:
         self._bound.clear()
         self._running = None
         return len(self._pinned)
+
+    def for_tokens(self, max_tokens: int) -> "_Compute":
+        """Another, with the same pinned clusters. This is no part of the plugin interface."""
+        other = _Compute(self._layout, max_tokens, self._threads)
+        other._pinned = self._pinned
+        return other
 
     def _bind(self, task: Task) -> tuple[Any, Any]:
         """Checks a task's arrays once, since the engine submits the same task for every token."""

@@ -68,13 +68,15 @@ int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset, size_t n
     return 0;
 }
 
-static size_t mapped_bytes(size_t bytes) {
-    return pt_round_up(bytes ? bytes : 1, (size_t)sysconf(_SC_PAGESIZE));
-}
+static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
+static size_t mapped_bytes(size_t bytes) { return pt_round_up(bytes ? bytes : 1, page_bytes()); }
+
+/* A write that changes nothing. A read first would map the shared page of zeros, and fault twice. */
 static void *touch(void *argument) {
     const struct iovec *part = argument;
-    for (size_t at = 0; at < part->iov_len; at += PT_PAGE) ((volatile uint8_t *)part->iov_base)[at] = 0;
+    for (size_t at = 0; at < part->iov_len; at += PT_PAGE)
+        __atomic_fetch_or((volatile uint8_t *)part->iov_base + at, 0, __ATOMIC_RELAXED);
     return NULL;
 }
 
@@ -93,7 +95,16 @@ static void touch_in_parts(uint8_t *memory, size_t bytes) {
     while (started) pthread_join(helpers[--started], NULL);
 }
 
-void *pt_os_map(size_t bytes) {
+/* Where huge pages are the system's default, writing a byte would otherwise take a whole one. */
+static void advise_huge_pages(uint8_t *memory, size_t bytes, bool wanted) {
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#else
+    (void)memory, (void)bytes, (void)wanted;
+#endif
+}
+
+void *pt_os_reserve(size_t bytes) {
     /* Only aligned ranges get huge pages, so map extra and cut both ends off. The tail stays in
      * small pages: rounding it up would spend the user's budget. */
     bytes = mapped_bytes(bytes);
@@ -104,10 +115,33 @@ void *pt_os_map(size_t bytes) {
     uint8_t *memory = raw + lead;
     if (lead) munmap(raw, lead);
     munmap(memory + bytes, HUGE_PAGE - lead);
-#ifdef MADV_HUGEPAGE
-    madvise(memory, bytes, MADV_HUGEPAGE);
+    advise_huge_pages(memory, bytes, false);
+    return memory;
+}
+
+void pt_os_commit(uint8_t *part, size_t bytes) {
+    if (!bytes) return;
+    const size_t lead = (uintptr_t)part % page_bytes();
+    bytes = mapped_bytes(lead + bytes);
+    advise_huge_pages(part - lead, bytes, true);
+    touch_in_parts(part - lead, bytes);
+}
+
+void pt_os_release(uint8_t *part, size_t bytes) {
+    const size_t lead = pt_round_up((uintptr_t)part, page_bytes()) - (uintptr_t)part;
+    const size_t whole = (bytes - pt_min(lead, bytes)) / page_bytes() * page_bytes();
+    if (!whole) return;
+    advise_huge_pages(part + lead, whole, false);
+#if defined(__APPLE__) /* its advice only marks the pages */
+    mmap(part + lead, whole, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0);
+#else
+    madvise(part + lead, whole, MADV_DONTNEED);
 #endif
-    touch_in_parts(memory, bytes);
+}
+
+void *pt_os_map(size_t bytes) {
+    uint8_t *memory = pt_os_reserve(bytes);
+    if (memory) pt_os_commit(memory, bytes);
     return memory;
 }
 

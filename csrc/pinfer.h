@@ -36,6 +36,12 @@ int pt_os_open(const char *path, bool *direct);
 void pt_os_drop_pages(int fd, uint64_t offset, uint64_t bytes);
 /* Zeroed, page-aligned, already resident, and in huge pages where the system gives them. */
 void *pt_os_map(size_t bytes);
+/* The same addresses, which take memory only where they are committed or written. */
+void *pt_os_reserve(size_t bytes);
+/* Makes a part resident, and keeps its contents. */
+void pt_os_commit(uint8_t *part, size_t bytes);
+/* Gives the whole pages of a part back to the system. They become zeros. */
+void pt_os_release(uint8_t *part, size_t bytes);
 void pt_os_unmap(void *memory, size_t bytes);
 /* Gives the allocator's free memory back to the system. */
 void pt_os_trim(void);
@@ -193,10 +199,10 @@ typedef struct pt_ffn pt_ffn;
 size_t pt_ffn_bytes(const pt_ffn_shape *shape, size_t max_tokens, size_t threads);
 pt_ffn *pt_ffn_create(pt_cpu *cpu, const pt_ffn_shape *shape, size_t max_tokens);
 void pt_ffn_destroy(pt_ffn *ffn);
-/* Computes clusters into private sums. Task and tokens stay the same until pt_ffn_collect. */
+/* Computes clusters, into private sums or into the outputs. Task and tokens stay the same until pt_ffn_collect. */
 pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
                          const pt_cluster *clusters, size_t count);
-/* Moves the sums into the task's outputs. */
+/* Moves any private sums into the task's outputs. */
 void pt_ffn_collect(pt_ffn *ffn);
 
 /* ---- The decoder: norms, the residual stream, shared experts and the head ---- */
@@ -291,6 +297,9 @@ void pt_ngrams_add(const pt_streams *streams, const pt_ngram_weights *weights, c
  * Each kind has an object of working memory, which the layers of one shape share. A run takes `tokens`
  * rows from `row` on. Its state holds the text before `position`, as the kind's own file lays it out. */
 
+/* The most tokens in a mixer's run, and those that one pass over a resident matrix takes. */
+enum { PT_BATCH_TOKENS = 256 };
+
 typedef struct {
     size_t pairs;             /* of dimensions that turn */
     const float *frequencies; /* [pairs], radians per position */
@@ -315,7 +324,8 @@ typedef struct {
 typedef struct {
     size_t hidden, heads, kv_heads, head_dim, max_tokens;
     size_t window; /* the positions that a token sees, with its own */
-    size_t slots;  /* a multiple of 8: the whole context, or at least 16 more than the window */
+    size_t slots;  /* a multiple of 32: the whole context, or at least 16 more than the window */
+    pt_type kv_type; /* f16 or q8_0 */
     pt_rotary rotary;
     float scale;
     float query_growth; /* queries grow by this times log(1 + position / original_context) */
@@ -341,7 +351,7 @@ typedef struct pt_attention pt_attention;
 size_t pt_attention_bytes(const pt_attention_shape *shape, size_t threads);
 pt_attention *pt_attention_create(const pt_decoder *decoder, const pt_attention_shape *shape);
 void pt_attention_destroy(pt_attention *attention);
-void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, void *kv_cache, size_t row,
+void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, void *state, size_t row,
                       size_t position, size_t tokens);
 
 typedef struct {
@@ -542,10 +552,18 @@ pt_residency *pt_residency_create(const pt_residency_config *config);
 void pt_residency_destroy(pt_residency *residency);
 /* The cache keeps its contents. Under another policy or window, they are scored by the last 64 tokens. */
 void pt_residency_change(pt_residency *residency, const pt_residency_settings *settings);
+/* Between two tokens: from now on it uses the first so many slots, which at first are all of them. The
+ * clusters with the highest scores move into those, and no read touches the others any more. */
+void pt_residency_resize(pt_residency *residency, size_t slots);
+/* Before the request for a chunk: scores the layer's clusters as if its tokens had come one at a time, so
+ * that the cache ends up with what decoding will need. uses: [tokens, units of `width` neurons], 0 if unused. */
+void pt_residency_score(pt_residency *residency, size_t layer, const float *uses, size_t tokens, size_t width);
 /* Starts a layer and the reads it needs. Layer 0 starts a new token. */
 void pt_residency_request(pt_residency *residency, size_t layer, const pt_units *needed);
 /* Asks for a later layer's likely clusters, in the order given, as far as the quota goes. */
 void pt_residency_prefetch(pt_residency *residency, size_t layer, const pt_units *guessed);
+/* The same, without a quota. */
+void pt_residency_read_ahead(pt_residency *residency, size_t layer, const pt_units *guessed);
 /* shares[expert] = how much of it has a place in memory, whether or not its read has finished. */
 void pt_residency_shares(const pt_residency *residency, size_t layer, float *shares);
 /* Lends the next batch, waiting for its reads. Returns its length, 0 at the end of the layer,

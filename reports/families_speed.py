@@ -11,7 +11,6 @@ from compare import LOG, Peer, Run, race
 from pinfer_tune import InputError, Setup
 from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
-from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE
 from pinfer_tune.measure.speed import DecodeLimit, decode
 from pinfer_tune.system import worker
 
@@ -63,7 +62,7 @@ def _time_peer_as(peer: Peer, job: Run, tried: Run) -> Run:
 
 
 def in_memory(gguf: Path, memory_bytes: int) -> Deployment:
-    knobs = {"hot_neuron_threshold": 1, "chunk_size": MAX_CHUNK_SIZE}
+    knobs = {"hot_neuron_threshold": 1, "chunk_size": 256}
     setup = Setup(memory_bytes=memory_bytes, context=CONTEXT, max_kl=0, knobs=knobs)
     return deployment(str(gguf), setup, LOG)
 

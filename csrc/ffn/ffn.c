@@ -20,6 +20,16 @@ static size_t inward_bytes(const pt_ffn_shape *shape, pt_type type) {
                                     : pt_row_bytes(type, shape->hidden);
 }
 
+static size_t input_bytes(const pt_ffn_shape *shape) {
+    if (shape->record == PT_NEURON || pt_is_float(shape->type) || pt_is_float(shape->gate_type))
+        return pt_input_bytes(shape->hidden);
+    return pt_round_up(pt_prepared_bytes(shape->type, pt_round_up(shape->hidden, PT_BLOCK)), 64) | 64; /* staggered */
+}
+
+static bool in_waves(const pt_ffn_shape *shape, size_t tokens) {
+    return shape->record == PT_TILE && tokens > PT_FFN_FEW_TOKENS;
+}
+
 static pt_ffn *lay_out(pt_arena *arena, const pt_ffn_shape *shape, size_t max_tokens,
                        size_t threads) {
     pt_ffn *placed = pt_take(arena, sizeof *placed);
@@ -27,14 +37,18 @@ static pt_ffn *lay_out(pt_arena *arena, const pt_ffn_shape *shape, size_t max_to
     ffn.gate_bytes = shape->gated ? inward_bytes(shape, shape->gate_type) : 0;
     ffn.part_bytes = inward_bytes(shape, shape->type);
     ffn.sum_stride = pt_row_cols(shape->type, shape->hidden) + 8; /* 8 staggers the cache sets */
-    ffn.inputs = ffn.gate_inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
-    if (shape->gate_type != shape->type) ffn.gate_inputs = pt_take(arena, max_tokens * pt_input_bytes(shape->hidden));
+    ffn.input_bytes = input_bytes(shape);
+    ffn.inputs = ffn.gate_inputs = pt_take(arena, max_tokens * ffn.input_bytes);
+    if (shape->gate_type != shape->type) ffn.gate_inputs = pt_take(arena, max_tokens * ffn.input_bytes);
     ffn.records = pt_take(arena, ffn.neurons / shape->record_neurons * sizeof *ffn.records);
     ffn.workers = pt_take(arena, threads * sizeof *ffn.workers);
+    const size_t summed = in_waves(shape, max_tokens) ? PT_FFN_FEW_TOKENS : max_tokens;
     for (size_t i = 0; i < threads; i++) {
-        double *sums = pt_take(arena, max_tokens * ffn.sum_stride * sizeof *sums);
-        if (placed) ffn.workers[i].sums = sums;
+        double *sums = pt_take(arena, summed * ffn.sum_stride * sizeof *sums);
+        uint8_t *factors = pt_take(arena, shape->record == PT_TILE ? summed * pt_ffn_factor_bytes(shape) : 0);
+        if (placed) ffn.workers[i] = (pt_ffn_worker){.sums = sums, .factors = factors};
     }
+    if (in_waves(shape, max_tokens)) pt_ffn_lay_out_wave(arena, &ffn, max_tokens);
     ffn.mapped_bytes = arena->used;
     if (placed) *placed = ffn;
     return placed;
@@ -47,7 +61,6 @@ size_t pt_ffn_bytes(const pt_ffn_shape *shape, size_t max_tokens, size_t threads
 }
 
 pt_ffn *pt_ffn_create(pt_cpu *cpu, const pt_ffn_shape *shape, size_t max_tokens) {
-    if (max_tokens > PT_MAX_TOKENS) return NULL;
     pt_arena arena = {.base = pt_os_map(pt_ffn_bytes(shape, max_tokens, pt_cpu_threads(cpu)))};
     if (!arena.base) return NULL;
     pt_ffn *ffn = lay_out(&arena, shape, max_tokens, pt_cpu_threads(cpu));
@@ -111,7 +124,8 @@ pt_status pt_ffn_compute(pt_ffn *ffn, const pt_task *task, size_t tokens,
     }
     ffn->record_count = 0;
     for (size_t i = 0; i < count; i++) list_records(ffn, &clusters[i]);
-    if (ffn->shape.record == PT_TILE) pt_parallel(ffn->cpu, ffn->record_count, pt_ffn_tiles, ffn);
+    if (in_waves(&ffn->shape, tokens)) pt_ffn_waves(ffn);
+    else if (ffn->shape.record == PT_TILE) pt_parallel(ffn->cpu, ffn->record_count, pt_ffn_tiles, ffn);
     else pt_parallel(ffn->cpu, pt_ffn_neuron_items(ffn), pt_ffn_neurons, ffn);
     pt_span_end(begin, PT_SPAN_CLUSTERS, 0, count);
     return PT_OK;

@@ -173,3 +173,32 @@ int32_t pt_cache_admit(pt_cache *cache, int32_t cluster) {
     cache->clusters[cluster].slot = slot;
     return slot;
 }
+
+bool pt_cache_resize(pt_cache *cache, size_t slots, pt_slot_move *move) {
+    cache->slot_count = slots;
+    if (cache->filled <= slots) return false;
+    const int32_t victim = cache->heap[0], last = (int32_t)--cache->filled;
+    pt_cache_hold(cache, victim);
+    cache->clusters[cache->slots[victim].cluster].slot = PT_NONE;
+    if (victim != last) {
+        cache->slots[victim] = cache->slots[last];
+        cache->clusters[cache->slots[victim].cluster].slot = victim;
+        put(cache, (size_t)cache->slots[victim].place, victim);
+    }
+    *move = (pt_slot_move){last, victim};
+    return true;
+}
+
+pt_chunk_uses pt_cache_begin_chunk(const pt_cache *cache, size_t tokens) {
+    return (pt_chunk_uses){.tokens = tokens, .worth = 1, .ageing = exp2(-1.0 / (double)cache->window)};
+}
+
+void pt_cache_score_chunk(pt_cache *cache, int32_t cluster, const pt_chunk_uses *uses) {
+    cluster_state *state = &cache->clusters[cluster];
+    state->history = (uses->tokens < 64 ? history_of(cache, state) << uses->tokens : 0) | uses->history;
+    state->token = cache->token;
+    if (cache->policy == PT_DECAY) state->score = state->score * uses->worth + cache->weight * uses->score;
+    if (cache->policy == PT_WINDOW) state->score = __builtin_popcountll(state->history << (64 - cache->window));
+    if (state->slot != PT_NONE && !cache->slots[state->slot].holds)
+        sift(cache, (size_t)cache->slots[state->slot].place, state->slot);
+}

@@ -22,4 +22,32 @@ void pt_cache_release(pt_cache *cache, int32_t slot);
 /* Gives the cluster a slot, held once. Returns PT_NONE when every slot is held. */
 int32_t pt_cache_admit(pt_cache *cache, int32_t cluster);
 
+typedef struct {
+    int32_t from, to; /* the same, if the cluster is dropped */
+} pt_slot_move;
+
+/* While no slot is held. Call it until it returns false: each other call evicts one cluster, and empties
+ * the last filled slot. */
+bool pt_cache_resize(pt_cache *cache, size_t slots, pt_slot_move *move);
+
+/* A cluster's uses by the tokens of a chunk, which are added from the last one back. */
+typedef struct {
+    size_t tokens, age;
+    uint64_t history;
+    double score, worth, ageing; /* the worth of a use at this age, and its factor for each token */
+} pt_chunk_uses;
+
+pt_chunk_uses pt_cache_begin_chunk(const pt_cache *cache, size_t tokens);
+
+static inline void pt_chunk_add(pt_chunk_uses *uses, bool used) {
+    if (uses->age < 64) uses->history |= (uint64_t)used << uses->age;
+    uses->score += used * uses->worth;
+    uses->worth *= uses->ageing;
+    uses->age++;
+}
+
+/* Ages this cluster alone by the chunk's tokens, and adds their uses. So the layers that the chunk has yet
+ * to reach keep their scores, and their clusters are not the first to go. */
+void pt_cache_score_chunk(pt_cache *cache, int32_t cluster, const pt_chunk_uses *uses);
+
 #endif

@@ -253,6 +253,20 @@ bool pt_reader_wait(pt_reader *r, int32_t slot) {
     return !r->stats->read_errno;
 }
 
+void pt_reader_move(pt_reader *r, int32_t from, int32_t to) {
+    pt_reader_wait(r, from);
+    pt_reader_wait(r, to);
+    if (from != to) {
+        const slot_read *old = &r->slots[from];
+        slot_read *read = new_read(r, to, old->records, old->urgent);
+        read->start = old->start;
+        read->end = old->end;
+        read->spare = old->spare;
+        if (r->config.fd >= 0) memcpy(memory_of(r, to), memory_of(r, from), r->config.slot_bytes);
+    }
+    r->slots[from].pieces = 0;
+}
+
 void pt_reader_change(pt_reader *r, const pt_residency_settings *settings) {
     pthread_mutex_lock(&r->lock);
     r->config.settings = *settings;

@@ -22,6 +22,8 @@ void pt_reader_flush(pt_reader *reader);
 void pt_reader_promote(pt_reader *reader, int32_t slot);
 /* Returns once the slot is filled, or false if any read so far has failed. */
 bool pt_reader_wait(pt_reader *reader, int32_t slot);
+/* Waits for both slots, moves the first one's cluster to the second, and leaves the first unused. */
+void pt_reader_move(pt_reader *reader, int32_t from, int32_t to);
 /* Forgets a failure, and fills and verifies every used slot again, on the caller's thread. */
 void pt_reader_reload(pt_reader *reader);
 

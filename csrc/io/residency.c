@@ -13,6 +13,9 @@
 /* Arriving clusters are lent in batches this large, to spread the cost of each hand-over. */
 #define BATCH_BYTES ((size_t)512 << 10)
 
+/* The end of a chunk that counts for its scores: four of the longest half-life. */
+#define SCORED_TOKENS 256
+
 typedef struct {
     int32_t *ids;
     size_t count;
@@ -26,6 +29,7 @@ typedef struct {
 struct pt_residency {
     pt_residency_config config;
     size_t cluster_count, most_in_layer;
+    size_t slots; /* those in use */
     numbering *numberings; /* [layers] */
     uint16_t *layer_of;    /* [clusters] */
     pt_stats stats;
@@ -42,6 +46,7 @@ struct pt_residency {
 
     list pending; /* guesses that wait for a slot, from `pending_done` on */
     size_t pending_done;
+    bool has_quota;
     list reserved;       /* guesses that are held until their layer comes */
     size_t *quota_spent; /* [layers] */
 };
@@ -118,7 +123,7 @@ static bool fetch(pt_residency *r, int32_t cluster, bool needed) {
 
 /* Guesses hold at most half of the slots, so a needed cluster always gets one in the end. */
 static void fetch_guesses(pt_residency *r) {
-    for (; r->pending_done < r->pending.count && r->reserved.count < r->config.slot_count / 2; r->pending_done++) {
+    for (; r->pending_done < r->pending.count && r->reserved.count < r->slots / 2; r->pending_done++) {
         const int32_t cluster = r->pending.ids[r->pending_done];
         if (is_pinned(r, cluster)) continue;
         const int32_t slot = pt_cache_find(r->cache, cluster);
@@ -127,7 +132,7 @@ static void fetch_guesses(pt_residency *r) {
         } else {
             size_t *spent = &r->quota_spent[layer_of(r, cluster)];
             const size_t bytes = extent_of(r, cluster).bytes;
-            if (*spent + bytes > r->config.settings.quota_bytes) continue;
+            if (r->has_quota && *spent + bytes > r->config.settings.quota_bytes) continue;
             if (!fetch(r, cluster, false)) return;
             *spent += bytes;
             r->stats.prefetches++;
@@ -189,36 +194,75 @@ static list *claim(pt_residency *r, int32_t cluster) {
     return &r->prefetched;
 }
 
-void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed) {
-    const uint64_t begin = pt_span_begin();
-    /* The caller may have been interrupted in the middle of a layer. */
+/* The caller may have been interrupted in the middle of a layer. */
+static void leave_layer(pt_residency *r) {
     for (size_t i = r->lent; i < r->admitted; i++)
         if (!is_pinned(r, r->needed.ids[i])) pt_reader_wait(r->reader, pt_cache_find(r->cache, r->needed.ids[i]));
     release_up_to(r, r->admitted);
+    r->needed.count = r->ready = r->admitted = r->lent = r->released = r->pending.count = r->pending_done = 0;
+}
+
+void pt_residency_request(pt_residency *r, size_t layer, const pt_units *needed) {
+    const uint64_t begin = pt_span_begin();
+    leave_layer(r);
     if (layer == 0) start_token(r);
 
     list all = {.ids = r->needed.ids}; /* sorted out in place */
     list_clusters(r, layer, needed, &all);
-    r->needed.count = r->prefetched.count = r->missing.count = 0;
+    r->prefetched.count = r->missing.count = 0;
     for (size_t i = 0; i < all.count; i++) append(claim(r, all.ids[i]), all.ids[i]);
     r->ready = r->needed.count;
     extend(&r->needed, &r->prefetched);
     r->admitted = r->needed.count;
     extend(&r->needed, &r->missing);
-    r->lent = r->released = r->pending.count = r->pending_done = 0;
 
     release_reserved(r, layer);
     start_reads(r);
     pt_span_end(begin, PT_SPAN_CACHE, 0, r->needed.count);
 }
 
-void pt_residency_prefetch(pt_residency *r, size_t layer, const pt_units *guessed) {
+static void guess(pt_residency *r, size_t layer, const pt_units *guessed, bool has_quota) {
     const size_t in_layer = r->config.layers[layer].experts * r->numberings[layer].per_expert;
     if (r->pending.count + in_layer > r->cluster_count) return;
     const uint64_t begin = pt_span_begin();
+    r->has_quota = has_quota;
     list_clusters(r, layer, guessed, &r->pending);
     start_reads(r);
     pt_span_end(begin, PT_SPAN_CACHE, 0, r->pending.count);
+}
+
+void pt_residency_prefetch(pt_residency *r, size_t layer, const pt_units *guessed) { guess(r, layer, guessed, true); }
+
+void pt_residency_read_ahead(pt_residency *r, size_t layer, const pt_units *guessed) { guess(r, layer, guessed, false); }
+
+void pt_residency_score(pt_residency *r, size_t layer, const float *uses, size_t tokens, size_t width) {
+    const uint64_t begin = pt_span_begin();
+    const pt_stored_layer *stored = &r->config.layers[layer];
+    const size_t units = stored->experts * stored->expert_neurons / width, oldest = tokens - pt_min(tokens, SCORED_TOKENS);
+    const numbering n = r->numberings[layer];
+    const pt_chunk_uses none = pt_cache_begin_chunk(r->cache, tokens);
+    for (size_t cluster = n.first; cluster < n.first + stored->experts * n.per_expert; cluster++) {
+        const extent where = extent_of(r, (int32_t)cluster);
+        const size_t first = where.first_neuron / width, last = (where.first_neuron + where.neurons - 1) / width;
+        pt_chunk_uses own = none;
+        for (size_t t = tokens; t-- > oldest;) {
+            bool used = false;
+            for (size_t unit = first; unit <= last; unit++) used |= uses[t * units + unit] != 0;
+            pt_chunk_add(&own, used);
+        }
+        pt_cache_score_chunk(r->cache, (int32_t)cluster, &own);
+    }
+    pt_span_end(begin, PT_SPAN_CACHE, 0, 0);
+}
+
+void pt_residency_resize(pt_residency *r, size_t slots) {
+    leave_layer(r);
+    release_reserved(r, r->config.layer_count);
+    r->slots = pt_min(slots, r->config.slot_count);
+    for (pt_slot_move move; pt_cache_resize(r->cache, r->slots, &move);) {
+        pt_reader_move(r->reader, move.from, move.to);
+        r->guessed[move.to] = r->guessed[move.from];
+    }
 }
 
 void pt_residency_shares(const pt_residency *r, size_t layer, float *shares) {
@@ -353,6 +397,7 @@ pt_residency *pt_residency_create(const pt_residency_config *config) {
     pt_residency *r = calloc(1, sizeof *r);
     if (!r) return NULL;
     r->config = *config;
+    r->slots = config->slot_count;
     if (!number_clusters(r) || !allocate(r)) {
         pt_residency_destroy(r);
         return NULL;

@@ -34,6 +34,10 @@ INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 
 INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
 
+INLINE vf widen(const void *halves) { return _mm512_cvtph_ps(_mm256_loadu_si256(halves)); }
+
+INLINE vu widen_bytes(const uint8_t *bytes) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes)); }
+
 INLINE void add_to(double *sums, vf x) {
     _mm512_storeu_pd(sums, _mm512_loadu_pd(sums) + _mm512_cvtps_pd(_mm512_castps512_ps256(x)));
     _mm512_storeu_pd(sums + 8, _mm512_loadu_pd(sums + 8) + _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)));
@@ -79,6 +83,7 @@ INLINE vu gather(const uint32_t *table, vu indices) { return (vu)_mm512_i32gathe
 /* Levels that fill a byte are unsigned too. */
 #define BYTE_BIAS 128
 
+#include "simd/attention.h"
 #include "simd/unpack.h"
 #include "simd/unpack_long.h"
 
@@ -296,6 +301,9 @@ static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count, 
     }
 }
 
+#define ACCUMULATE_TILE accumulate_tile
+#include "simd/down.h"
+
 #if defined(__clang__)
 #pragma clang attribute pop
 #else
@@ -310,6 +318,9 @@ __attribute__((constructor)) static void fill_table(void) {
     pt_kernels_avx512.name = "avx512";
     pt_kernels_avx512.product = product;
     pt_kernels_avx512.accumulate = accumulate;
+    pt_kernels_avx512.accumulate_tiles = accumulate_tiles;
+    pt_kernels_avx512.attend = attend;
+    pt_kernels_avx512.merge = merge;
 }
 
 #endif

@@ -133,6 +133,54 @@ static inline size_t pt_input_bytes(size_t cols) {
     return pt_row_cols(PT_Q8_0, cols) * sizeof(float) + 64; /* 64 staggers the cache sets */
 }
 
+/* What `prepare` writes, for whole blocks. */
+static inline size_t pt_prepared_bytes(pt_type type, size_t cols) {
+    return pt_is_float(type) ? cols * sizeof(float) : cols / PT_BLOCK * sizeof(pt_block);
+}
+
+#define PT_DOWN_ROWS 32
+#define PT_DOWN_TOKENS 64
+
+/* The same rows of several tiles' columns of down, with their inputs. */
+typedef struct {
+    pt_type type;
+    const uint8_t *const *tiles; /* each one's panels of those rows */
+    size_t tile_count, cols;     /* a tile has 32 or 256 columns */
+    size_t rows, tokens;         /* at most PT_DOWN_ROWS and PT_DOWN_TOKENS */
+    const uint8_t *inputs;       /* [tiles, tokens], prepared */
+} pt_down_step;
+
+/* A KV cache is made of *blocks* of 32 positions of one head. A block has a *square* of keys for each 32
+ * dimensions, and then as many of values:
+ *
+ *   keys     [32 dimensions][32 positions]
+ *   values   [32 positions][32 dimensions]
+ *
+ * In q8_0, those are bytes with a bias, and an f16 scale for each position follows them. */
+#define PT_KV_BLOCK 32
+#define PT_KV_BIAS 128
+#define PT_KV_SPAN 256 /* positions that share one softmax */
+#define PT_QUERIES 12  /* that share one pass over a span */
+
+static inline size_t pt_square_bytes(pt_type type) { return PT_KV_BLOCK * (size_t)pt_types[type].bytes; }
+
+typedef struct {
+    pt_type type;
+    size_t dim;                    /* a multiple of 32 */
+    size_t first_block, end_block; /* those that any query sees */
+    const uint8_t *blocks[PT_KV_SPAN / PT_KV_BLOCK];
+} pt_kv_span;
+
+/* The positions that a query sees. */
+typedef struct {
+    size_t first, end;
+} pt_seen;
+
+/* A *partial result* of attention is the values, each weighted by 2^(score - most) and added up. After
+ * them come that highest score, and the sum of the weights. */
+enum { PT_PARTIAL_MOST, PT_PARTIAL_SUM };
+static inline size_t pt_partial_floats(size_t dim) { return dim + 16; }
+
 #define PT_DELTA_COLS 16 /* columns of a recurrent state that one call to delta_rule takes */
 
 typedef struct {
@@ -156,6 +204,8 @@ typedef struct {
      * effect on the sums. */
     void (*accumulate)(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                        const void *const *inputs, size_t tokens, double *const *sums);
+    /* The same sums, for several tiles at once. */
+    void (*accumulate_tiles)(const pt_down_step *step, double *const *sums);
 
     /* As prepare, for rows: groups, or floats for f16. */
     void (*prepare_row)(pt_type type, const float *x, size_t cols, void *input);
@@ -179,6 +229,11 @@ typedef struct {
     void (*normalise)(const float *x, size_t count, float eps, float *out);
     /* Rounds a multiple of 8 values to f16, saturating. */
     void (*narrow)(const float *x, size_t count, uint16_t *halves);
+
+    /* Partial results for `count` queries, which are [dim][PT_QUERIES]. `seen` counts from the span's start. */
+    void (*attend)(const pt_kv_span *span, const float *queries, const pt_seen *seen, size_t count, float *partials);
+    /* Adds one partial result to another. */
+    void (*merge)(const float *partial, size_t dim, float *total);
 
     /* For each token in turn, on a state S of [key_dim, PT_DELTA_COLS]:
      * S *= decay; S += key x strength * (value - key . S); output = query . S */

@@ -11,12 +11,17 @@ typedef struct {
     const float *x;
     const pt_norm *norm;
     size_t tokens;
-    void *inputs[PT_MAX_TOKENS];
-    float *outputs[PT_MAX_TOKENS];
+    void *inputs[PT_BATCH_TOKENS];
+    float *outputs[PT_BATCH_TOKENS];
 } multiplication;
 
-/* Each token has room for its prepared input, then for its weighted floats. */
-size_t pt_multiply_bytes(size_t cols, size_t tokens) { return tokens * 2 * pt_input_bytes(cols); }
+/* Each token has room for its prepared input, then for its weighted floats. An odd number of cache lines
+ * spreads the tokens over all of the cache's sets. */
+static size_t token_bytes(size_t cols) { return 2 * pt_input_bytes(cols) + 64; }
+
+size_t pt_multiply_bytes(size_t cols, size_t tokens) {
+    return pt_min(tokens, PT_BATCH_TOKENS) * token_bytes(cols);
+}
 
 void pt_apply_norm(const pt_norm *norm, const float *x, size_t count, float *out) {
     for (size_t i = 0; i < count; i++) out[i] = x[i] * norm->weights[i];
@@ -78,16 +83,18 @@ void pt_multiply(pt_cpu *cpu, const pt_matrix *matrix, const float *x, const pt_
     multiplication m; /* no initialiser: it would clear both arrays for every token */
     m.kernels = pt_cpu_kernels(cpu);
     m.matrix = matrix;
-    m.x = x;
     m.norm = norm;
-    m.tokens = tokens;
-    for (size_t t = 0; t < tokens; t++) {
-        m.inputs[t] = (uint8_t *)scratch + pt_multiply_bytes(matrix->cols, t);
-        m.outputs[t] = out + t * stride;
-    }
     const size_t item_rows = ITEM_PANELS * PT_PANEL;
-    pt_parallel(cpu, tokens, prepare_tokens, &m);
-    pt_parallel(cpu, (matrix->rows + item_rows - 1) / item_rows, multiply_panels, &m);
+    for (size_t first = 0; first < tokens; first += m.tokens) {
+        m.x = x + first * matrix->cols;
+        m.tokens = pt_min(PT_BATCH_TOKENS, tokens - first);
+        for (size_t t = 0; t < m.tokens; t++) {
+            m.inputs[t] = (uint8_t *)scratch + t * token_bytes(matrix->cols);
+            m.outputs[t] = out + (first + t) * stride;
+        }
+        pt_parallel(cpu, m.tokens, prepare_tokens, &m);
+        pt_parallel(cpu, (matrix->rows + item_rows - 1) / item_rows, multiply_panels, &m);
+    }
 }
 
 typedef struct {

@@ -4,9 +4,6 @@
 
 #include "cpu.h"
 
-/* The most tokens in a batch. */
-#define PT_MAX_TOKENS 256
-
 /* Rows, with the padding that fills their last panel. */
 static inline size_t pt_padded(size_t rows) { return (rows + PT_PANEL - 1) / PT_PANEL * PT_PANEL; }
 

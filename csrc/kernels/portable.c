@@ -1,5 +1,7 @@
 /* Any processor: no intrinsics. */
 #define LANES 4
+/* These primitives are long, so loops unrolled for each number of tokens would take minutes to compile. */
+#define FEW_LOOPS 1
 #include "simd/types.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return a * b + c; }
@@ -78,8 +80,6 @@ INLINE vi dot_q8(const vi w[8], const vi x[8]) {
     return sum;
 }
 
-/* These primitives are long, so loops unrolled for each number of tokens would take minutes to compile. */
-#define FEW_LOOPS 1
 #define TABLE pt_kernels_portable
 #define NAME "portable"
 #include "simd/table.h"

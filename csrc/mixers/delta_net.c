@@ -56,7 +56,7 @@ size_t pt_delta_net_bytes(const pt_delta_net_shape *shape, size_t threads) {
 }
 
 pt_delta_net *pt_delta_net_create(const pt_decoder *decoder, const pt_delta_net_shape *shape) {
-    if (shape->max_tokens > PT_MAX_TOKENS) return NULL;
+    if (shape->max_tokens > PT_BATCH_TOKENS) return NULL;
     pt_arena arena = {.base = pt_os_map(pt_delta_net_bytes(shape, 0))};
     if (!arena.base) return NULL;
     pt_delta_net *n = lay_out(&arena, shape);
@@ -129,7 +129,7 @@ static void scan_heads(void *context, size_t begin, size_t end, size_t worker) {
     (void)worker;
     const pt_delta_net *n = context;
     const size_t key_dim = n->shape.key_dim, value_dim = n->shape.value_dim;
-    pt_delta_token tokens[PT_MAX_TOKENS];
+    pt_delta_token tokens[PT_BATCH_TOKENS];
     for (size_t head = begin; head < end; head++) {
         for (size_t t = 0; t < n->tokens; t++) tokens[t] = prepare_token(n, t, head);
         for (size_t col = 0; col < value_dim; col += PT_DELTA_COLS) {

@@ -68,7 +68,7 @@ size_t pt_latent_attention_bytes(const pt_latent_attention_shape *shape, size_t 
 }
 
 pt_latent_attention *pt_latent_attention_create(const pt_decoder *decoder, const pt_latent_attention_shape *shape) {
-    if (shape->max_tokens > PT_MAX_TOKENS) return NULL;
+    if (shape->max_tokens > PT_BATCH_TOKENS) return NULL;
     const size_t threads = pt_cpu_threads(decoder->cpu);
     pt_arena arena = {.base = pt_os_map(pt_latent_attention_bytes(shape, threads))};
     if (!arena.base) return NULL;
@@ -179,7 +179,7 @@ void pt_latent_attention_run(pt_latent_attention *a, const pt_latent_attention_w
     a->weights = w;
     a->cache = cache;
     a->position = position;
-    pt_find_turns(&a->turns, position, tokens);
+    pt_find_turns(d->cpu, &a->turns, position, tokens);
     project_queries(a, x, tokens);
     pt_multiply(d->cpu, &w->latent, x, &w->norm, tokens, a->scratch, a->entries, a->width);
     for (size_t t = 0; t < tokens; t++) cache_token(a, t);

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "pinfer.h"
+#include "cpu.h"
 
 /* The turns of a step's tokens. All the layers of one shape need the same ones. */
 typedef struct {
@@ -13,18 +13,25 @@ typedef struct {
     size_t position, tokens;
 } pt_turns;
 
-static inline void pt_find_turns(pt_turns *turns, size_t position, size_t tokens) {
-    if (turns->position == position && turns->tokens == tokens) return;
+/* An item is a token. */
+static inline void pt_fill_turns(void *context, size_t begin, size_t end, size_t worker) {
+    (void)worker;
+    const pt_turns *turns = context;
     const pt_rotary *rotary = &turns->rotary;
-    for (size_t t = 0; t < tokens; t++) {
+    for (size_t t = begin; t < end; t++) {
         for (size_t i = 0; i < rotary->pairs; i++) {
-            const float angle = (float)(position + t) * rotary->frequencies[i];
+            const float angle = (float)(turns->position + t) * rotary->frequencies[i];
             turns->table[2 * t * rotary->pairs + i] = cosf(angle) * rotary->scale;
             turns->table[(2 * t + 1) * rotary->pairs + i] = sinf(angle) * rotary->scale;
         }
     }
+}
+
+static inline void pt_find_turns(pt_cpu *cpu, pt_turns *turns, size_t position, size_t tokens) {
+    if (turns->position == position && turns->tokens == tokens) return;
     turns->position = position;
     turns->tokens = tokens;
+    pt_parallel(cpu, tokens, pt_fill_turns, turns);
 }
 
 /* Turns the first 2 * pairs values. A pair's two values are neighbours, or else `pairs` apart. */

@@ -25,21 +25,24 @@ from pinfer_tune.report.wording import knob_rows, measured_rows, source_rows
 from pinfer_tune.sparsity.layers import selector_layers
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import Turns
+from pinfer_tune.system.units import format_size
 
 
-def _detail_rows(measured: Measured, details: Details) -> dict[str, str]:
+def _detail_rows(measured: Measured, details: Details, context: int) -> dict[str, str]:
     def share(value: float | None) -> str:
         return "-" if value is None else f"{value:.1%}"
 
     split = measured.time_split
     assert split
     return {
+        "timed from position": f"{details.first_position}, in a context of {context}",
         "prefetch precision": share(details.prefetch_precision),
         "token latency, p50 (s)": f"{details.latency_p50_s:.3g}",
         "time computing": share(split.compute),
         "time waiting for storage": share(split.storage_wait),
         "time in overhead": share(split.overhead),
         f"prefill tokens/s, over {details.prompt_tokens}": f"{details.prefill_tokens_per_s:.1f}",
+        "read for that prompt": format_size(details.prompt_read_bytes or 0),
     }
 
 
@@ -53,11 +56,22 @@ def _detail_rows(measured: Measured, details: Details) -> dict[str, str]:
     help=f"Tokens to time.  [default: as tuned, or {DEFAULT_TOKENS}]",
 )
 @click.option(
+    "--prompt-tokens",
+    type=click.IntRange(1, 10_000_000),
+    metavar="N",
+    help="Time a prompt of this length first, and decode after it.",
+)
+@click.option(
     "--trace", "trace_path", type=PATH, metavar="FILE", help="Write a timeline that Perfetto opens."
 )
 @json_option
 def bench(
-    target: str, setup: Setup, tokens: int | None, trace_path: Path | None, as_json: bool
+    target: str,
+    setup: Setup,
+    tokens: int | None,
+    prompt_tokens: int | None,
+    trace_path: Path | None,
+    as_json: bool,
 ) -> None:
     """Measure one config: a tuned one, or a model's default.
 
@@ -67,7 +81,7 @@ def bench(
     click.get_current_context().with_resource(Turns(reporter.note).take())
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
-    workload = Workload.of(deployed, setup, tokens)
+    workload = Workload.of(deployed, setup, tokens, prompt_tokens or 0)
     passage, source = workload.passage, workload.source_loss(reporter)
     reporter.note(f"Measuring {prepared.model} on {passage.timed} tokens.")
     if trace_path:
@@ -103,7 +117,7 @@ def bench(
         rows = (
             source_rows(measured, conversion) | knob_rows(params) | measured_rows(measured, label)
         )
-        output.print_table((rows | _detail_rows(measured, details)).items())
+        output.print_table((rows | _detail_rows(measured, details, prepared.context)).items())
         output.print_selector(params, layers)
         output.print_conversion(conversion)
         output.print_io_caveat(measured)

@@ -20,6 +20,9 @@ _DEFAULT_CLUSTER, _DEFAULT_DEPTH = 64, 1
 _GUESSED_SHARE = 0.25  # of the experts that a layer uses: the likeliest guesses are rarely wrong
 _PROFILED_THRESHOLD = 0.85  # where there is to be a hot set from a profile
 _DENSE_CACHE_LAYERS = 2  # one is read while the other is computed
+# In a chunk. With fewer, reading an expert from memory takes longer than computing it.
+_TOKENS_PER_EXPERT = 128
+_LEAST_LONG_CHUNK, _MOST_LONG_CHUNK = 256, 2048
 _SHARED_PART = 8  # where memory is short, one such part of it holds clusters for both processors
 _HIGHEST_STREAMING_THRESHOLD = 0.9999
 _RANKED_CLUSTERS = 1 << 18  # rankings are kept for reuse until they hold this many
@@ -186,7 +189,9 @@ class Fitter:
         if fixed.get("hot_neuron_threshold", 1) == 1:
             # With nothing to read, a ReLU's kernel skips neurons without a copy of the gate.
             whole = {"cluster_size": size, "prefetch_depth": 0, "selector": model.selectors[0]}
-            yield self.offloaded(Params(**{**common, **whole, **fixed}), fixed)
+            for chunk in self._chunk_sizes(fixed):
+                sized = Params(**{**common, **whole, "chunk_size": chunk, **fixed})
+                yield self.offloaded(sized, fixed)
         guessed = math.ceil(_GUESSED_SHARE * model.main_ffn.top_k)
         # A cluster of a whole layer is always needed, so nothing would be gained by predicting it.
         for selector in reversed(model.selectors[: 1 if self.memory.packing.in_place else None]):
@@ -201,6 +206,17 @@ class Fitter:
                 }
                 params = self.offloaded(Params(**{**common, **streamed, **fixed}), fixed)
                 yield self._divide(params, fixed, threshold)
+
+    def _chunk_sizes(self, fixed: Mapping[str, Any]) -> Iterator[int]:
+        """For a model that is all in memory, and so has no cache to borrow from. The best first."""
+        usual, ffn = Params.model_fields["chunk_size"].default, self.memory.model.main_ffn
+        if self.memory.backend.name == "native" and not fixed.keys() & {"accelerator", "chunk_size"}:
+            wanted = max(_TOKENS_PER_EXPERT * ffn.experts // (ffn.top_k or 1), _LEAST_LONG_CHUNK)
+            size = min(wanted, _MOST_LONG_CHUNK, self.memory.context)
+            while size > usual:
+                yield size
+                size //= 2
+        yield usual
 
     def offloaded(self, params: Params, fixed: Mapping[str, Any]) -> Params:
         """Fills the accelerator. The host keeps copies in what a whole model leaves it."""

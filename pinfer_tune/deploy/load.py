@@ -12,7 +12,7 @@ from pinfer_tune.deploy.offloading import (
     processor_of,
     warn_of_idle_knobs,
 )
-from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.options import Setup, check_kv_budget
 from pinfer_tune.deploy.prepare import TunedWeights, check_options_apply, choose_context, pack
 from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.profiles import with_held_out_text, with_profile
@@ -20,7 +20,7 @@ from pinfer_tune.deploy.source import local_files, may_differ
 from pinfer_tune.deploy.store_choice import repeated_reads
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, LOSS_LEVELS, Params
+from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, LOSSY_KNOBS, Params
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.support import lacking, lossy_selector
 from pinfer_tune.hooks import registry
@@ -197,7 +197,7 @@ def _overrides(tuned: Tuned, setup: Setup, fixed: Fixed, model: ModelSpec) -> Fi
     """The user's knobs, with what they imply for the tuned lossy ones."""
     if asked_loss(setup, model) == 0 and tuned.params.lossy:
         lossless = model.selectors[0 if tuned.params.hot_neuron_threshold == 1 else -1]
-        return {"selector": lossless, "sparsity": (), "routing_slack": (), **fixed}
+        return {"selector": lossless, "sparsity": (), "routing_slack": (), "kv_type": "f16"} | fixed
     if "selector" in fixed and not lossy_selector(fixed["selector"]):
         return {"sparsity": (), **fixed}
     return fixed
@@ -237,6 +237,8 @@ def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Par
         return fitter.nearest(kept | fixed, threshold)
     # Nothing streamed when it was tuned, so those knobs are better left to their defaults.
     kept = {name: value for name, value in kept.items() if KNOBS[name].group != "streaming"}
+    if not fitter.fits(params):
+        del kept["chunk_size"]  # a shorter one may spare it from streaming
     return fitter.nearest(kept | fixed)
 
 
@@ -312,7 +314,7 @@ def held_params(tuned: Tuned, folder: Path, store_dir: Path | None, reporter: Re
     prepared, _ = _with_calibration(tuned, folder, prepared, setup, reporter)
     prepared, fixed = _with_accelerator(tuned, prepared, setup, {}, reporter)
     here = held_to_budget(prepared, tuned.params.model_copy(update=fixed), tuned, setup, reporter)
-    return tuned.params.model_copy(update=here.model_dump(include=LOSS_LEVELS))
+    return tuned.params.model_copy(update=here.model_dump(include=LOSSY_KNOBS))
 
 
 def deployment(
@@ -345,6 +347,7 @@ def deployment(
             reporter.note(f"Warning: {warning}.")
         return Deployment(prepared, prepared.spec(params), tuned)
 
+    check_kv_budget(setup, setup.max_kl)
     accelerators = AcceleratorPlanner.find(setup, reporter, search=False)
     prepared, fixed = pack(target, setup, reporter, prompt=prompt), on_cpu.requested.fixed
     usual = prepared.fitter().nearest(fixed)
@@ -354,7 +357,7 @@ def deployment(
     lossy = lossy_selector(fixed.get("selector", "dense")) or fixed.get("routing_slack")
     if setup.profile or lossy or setup.accelerator or (needs_counts and pins_some):
         prepared = with_profile(prepared, texts, setup.profile, reporter)
-    elif measured:
+    elif measured or usual.lossy:
         prepared = with_held_out_text(prepared, texts)
     prepared, fixed = _with_selector(prepared, fixed, on_cpu, reporter)
     prepared = accelerators.add_to(prepared, fixed := knobs.fixed | fixed)

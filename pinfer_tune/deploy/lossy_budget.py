@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.options import Setup, check_kv_budget
 from pinfer_tune.deploy.prepared import Prepared
-from pinfer_tune.engine.knobs import KNOBS, LOSS_LEVELS, Params
+from pinfer_tune.engine.knobs import KNOBS, LOSS_LEVELS, LOSSY_KNOBS, Params
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned
@@ -30,6 +30,8 @@ def _terms(store: str, files: Sequence[Path | None], context: int, params: Param
     else:
         lossy = {name for name, knob in KNOBS.items() if knob.group == "lossy"}
         knobs = params.model_dump(include=lossy - {"routing_slack"})
+    if params.kv_type == "f16":  # configs from before this knob hold a digest without it
+        del knobs["kv_type"]
     digests = [file_digest(path) if path and path.is_file() else None for path in files]
     return [store, digests, context, knobs]
 
@@ -61,7 +63,7 @@ def _scaled(params: Params, kept: float) -> Params:
         knob: tuple(round(kept * value, 4) for value in getattr(params, knob))
         for knob in LOSS_LEVELS
     }
-    return params.model_copy(update=lower)
+    return params.model_copy(update=lower if kept else lower | {"kv_type": "f16"})
 
 
 def _backed_off(
@@ -80,6 +82,15 @@ def _backed_off(
     return _scaled(params, within), loss
 
 
+def _with_room_for_f16(prepared: Prepared, params: Params, setup: Setup) -> Params:
+    """The clusters give way to the larger KV cache."""
+    if (fitter := prepared.fitter()).fits(params):
+        return params
+    kept = params.model_dump(exclude={"cache_size", "hot_neuron_threshold"})
+    sizes = {name: value for name, value in setup.requested.fixed.items() if name not in kept}
+    return fitter.default(kept | sizes)
+
+
 def held_to_budget(
     prepared: Prepared, params: Params, tuned: Tuned | None, setup: Setup, reporter: Reporter
 ) -> Params:
@@ -87,10 +98,18 @@ def held_to_budget(
 
     It refuses where the user names both a budget, and knobs or a config that are over it.
     """
+    held = _turned_back(prepared, params, tuned, setup, reporter)
+    return held if held.kv_type == params.kv_type else _with_room_for_f16(prepared, held, setup)
+
+
+def _turned_back(
+    prepared: Prepared, params: Params, tuned: Tuned | None, setup: Setup, reporter: Reporter
+) -> Params:
     model = prepared.store.architecture
     budget = asked = asked_loss(setup, model)
     if asked is None and tuned:
         budget = tuned.budget.max_kl if model.transformer else tuned.budget.max_error
+    check_kv_budget(setup, budget)
     if budget is None or not params.lossy:
         return params
     option = "--max-kl" if model.transformer else "--max-error"
@@ -102,7 +121,7 @@ def held_to_budget(
     if (loss := _loss(prepared, params, tuned, reporter)) <= budget:
         return params
 
-    typed_knobs = setup.requested.fixed.keys() & LOSS_LEVELS
+    typed_knobs = setup.requested.fixed.keys() & LOSSY_KNOBS
     if asked is not None and (typed_knobs or (tuned and tuned.measured.loss > asked)):
         raise InputError(
             f"this config's loss is {loss:.3g}, over the budget of {asked:g}; "

@@ -138,6 +138,14 @@ class Setup:
         return replace(self, backend=backend, knobs=kept)
 
 
+def check_kv_budget(setup: Setup, max_kl: float | None) -> None:
+    if (kv_type := setup.requested.fixed.get("kv_type", "f16")) != "f16" and not max_kl:
+        raise InputError(
+            f"kv_type={kv_type} changes the model's output, so it needs a quality budget, "
+            "such as --max-kl 0.02"
+        )
+
+
 def max_loss(setup: Setup, model: ModelSpec) -> float:
     """The quality budget that applies to this model."""
     if model.transformer:

@@ -11,7 +11,6 @@ from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.generation import Sampler, continuation
-from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE
 from pinfer_tune.engine.profile import NO_COUNTS, REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
@@ -25,6 +24,7 @@ from pinfer_tune.system.progress import Reporter, Update
 # The model continues a shorter text. Search and confirmation each need half of the evaluation.
 _MIN_TOKENS = 512
 MAX_CALIBRATION_TOKENS, _MAX_EVALUATION_TOKENS = 2048, 1024
+PROFILING_CHUNK = 256
 _COUNTED_BYTES = 6e11  # of weights, that the counted tokens go through in all
 _EXCERPT_TOKENS = 64
 
@@ -32,8 +32,8 @@ _EXCERPT_TOKENS = 64
 def counted_tokens(packing: Packing) -> int:
     """The most tokens to count on. A larger model gets fewer, since each takes longer."""
     resident = packing.resident_bytes(packing.model.selectors[0])
-    chunks = int(_COUNTED_BYTES / (packing.active_record_bytes + resident) / MAX_CHUNK_SIZE)
-    return min(max(chunks, 1) * MAX_CHUNK_SIZE, MAX_CALIBRATION_TOKENS)
+    chunks = int(_COUNTED_BYTES / (packing.active_record_bytes + resident) / PROFILING_CHUNK)
+    return min(max(chunks, 1) * PROFILING_CHUNK, MAX_CALIBRATION_TOKENS)
 
 
 def counts_routes(store: Store) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.profiler import (
+    PROFILING_CHUNK,
     counts_routes,
     evaluates_on,
     make_profile,
@@ -17,7 +18,7 @@ from pinfer_tune.deploy.profiler import (
 from pinfer_tune.deploy.source import has_weights
 from pinfer_tune.deploy.texts import Texts, builtin_texts
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import MAX_CHUNK_SIZE, Params
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks.selector import stage_shapes
@@ -37,7 +38,7 @@ def profiling_spec(prepared: Prepared) -> EngineSpec:
     """
     model, layout = prepared.store.architecture, prepared.store.layout
     fitter, by_routes = prepared.fitter(), counts_routes(prepared.store)
-    for chunk in (MAX_CHUNK_SIZE, Params.model_fields["chunk_size"].default):
+    for chunk in (PROFILING_CHUNK, Params.model_fields["chunk_size"].default):
         rows = len(model.layers) + (0 if by_routes else chunk)  # of counts, and of activations
         smaller = fitter.within(fitter.budget_bytes - 16 * MIB - 4 * layout.neurons * rows)
         params = smaller.nearest(

@@ -1,9 +1,10 @@
 """Builds an engine from a store and the knobs. engine/memory.py accounts for all it allocates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +12,26 @@ from pinfer_tune.engine.accelerator.placement import Placement
 from pinfer_tune.engine.accelerator.scheduler import Scheduler
 from pinfer_tune.engine.calibration import Calibration, Skipping
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
-from pinfer_tune.engine.decoder import Decoder, Engine, Replay
+from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.embeddings import Embedding
 from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn
 from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.lending import Lending
+from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.residency import Residency, pin_clusters
 from pinfer_tune.engine.selectors import Dense, Predicted, Routed, Selections, Selector
 from pinfer_tune.engine.support import check_support, lossy_selector
+from pinfer_tune.engine.workspace import Decoder, Parts, Replay, Workspace
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import ClusterCompute, Task
 from pinfer_tune.hooks.host import Buffers, Host, Norm, Prediction, RouterVectors, Routing
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.spec import Activation
 from pinfer_tune.model.weight_types import Floats, pad
+from pinfer_tune.store.neuron_order import NeuronOrder
 from pinfer_tune.store.repair import self_repairing, with_repairs
-from pinfer_tune.store.store import Store
+from pinfer_tune.store.store import Loaded, Store
 from pinfer_tune.system import native
 
 
@@ -52,9 +58,11 @@ def _hot_sets(spec: EngineSpec, store: Store, clustering: Clustering) -> tuple[I
 
 
 def _open_residency(
-    spec: EngineSpec, store: Store, computes: Sequence[ClusterCompute], chunk: int
-) -> tuple[Residency, Scheduler | None]:
-    clustering = Clustering(store.packing.layouts, spec.params.cluster_size)
+    spec: EngineSpec, store: Store, computes: Sequence[ClusterCompute], *, full_context: bool
+) -> tuple[Residency, Scheduler | None, Lending]:
+    memory = MemoryModel(store.packing, registry.backend(spec.backend), spec.context, 0)
+    clustering = memory.clustering(spec.params.cluster_size)
+    chunk = min(spec.params.chunk_size, spec.context)
     (on_host, held), source = _hot_sets(spec, store, clustering), store.clusters()
     scheduler = Scheduler(spec.params, clustering, chunk) if spec.params.accelerator else None
     if scheduler:
@@ -62,7 +70,17 @@ def _open_residency(
     native.lib.pt_os_trim()
     offsets, handles = pin_clusters(source, clustering, on_host, [one.pin for one in computes])
     offsets[held] = np.maximum(offsets[held], 0)  # pinned, though only the scheduler knows where
-    return Residency(clustering, spec.params, (offsets, handles), source), scheduler
+    hot = int((offsets >= 0).sum())
+    lending = Lending(
+        memory,
+        spec.params,
+        planned_slots=clustering.slots(spec.params.cache_size, hot),
+        cold_clusters=clustering.count - hot,
+        lends_kv_cache=not full_context,
+        lends_to_prompts=not scheduler and all(hasattr(one, "for_tokens") for one in computes),
+    )
+    residency = Residency(clustering, spec.params, (offsets, handles), source, lending.slots(0))
+    return residency, scheduler, lending
 
 
 def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:
@@ -74,16 +92,29 @@ def _skippings(spec: EngineSpec, store: Store) -> list[Skipping | None]:
     return Calibration(spec.calibration).skippings(selector, store, sparsity)
 
 
+@dataclass(frozen=True)
+class _Resident:
+    """What an engine holds once, and all its workspaces use."""
+
+    spec: EngineSpec
+    store: Store
+    residency: Residency
+    scheduler: Scheduler | None
+    skippings: list[Skipping | None]
+    order: NeuronOrder
+    weights: Loaded
+    embedding: Embedding | None
+
+
 class _FfnBuilder:
     """Builds each layer's selector and task on the resident weights."""
 
-    def __init__(self, spec: EngineSpec, store: Store, host: Host, chunk: int) -> None:
+    def __init__(self, resident: _Resident, host: Host, chunk: int) -> None:
+        spec, store = resident.spec, resident.store
         self._params, self._model = spec.params, store.architecture
-        self._layouts, self._order = store.packing.layouts, store.neuron_order()
-        self._skippings = _skippings(spec, store)
+        self._layouts, self._order = store.packing.layouts, resident.order
+        self._skippings, self.weights = resident.skippings, resident.weights
         self._slacks = spec.params.by_layer("routing_slack", len(self._layouts))
-        resident = store.packing.resident(spec.params.selector)
-        self.weights = store.load({name: t for name, t in resident.items() if name != "order"})
         self.buffers = Buffers.allocate(chunk, self._model.hidden)
         # Layers of one shape share these.
         self._selections = cache(
@@ -157,48 +188,77 @@ class _FfnBuilder:
 
 
 def open_engine(
-    spec: EngineSpec, *, keep_activations: bool = False, activation: Activation | None = None
+    spec: EngineSpec,
+    *,
+    keep_activations: bool = False,
+    activation: Activation | None = None,
+    full_context: bool = False,
 ) -> Engine:
-    """`activation` replaces the model's own, for a spec whose selector skips no neurons."""
-    return with_repairs(partial(_assemble, spec, keep_activations, activation))
+    """`activation` replaces the model's own, for a spec whose selector skips no neurons.
+
+    With `full_context`, the cache is always as small as it is beside a full KV cache.
+    """
+    return with_repairs(partial(_assemble, spec, keep_activations, activation, full_context))
 
 
-def _assemble(spec: EngineSpec, keep_activations: bool, activation: Activation | None) -> Engine:
+def _assemble(
+    spec: EngineSpec, keep_activations: bool, activation: Activation | None, full_context: bool
+) -> Engine:
     store = self_repairing(Store.open(spec.store))
-    backend, params = registry.backend(spec.backend), spec.params
-    model, layouts = store.architecture, store.packing.layouts
+    backend, params, layouts = registry.backend(spec.backend), spec.params, store.packing.layouts
     check_support(backend, store.packing, params)
 
     # Residency comes first: its temporaries are gone before the rest is allocated.
     chunk = min(params.chunk_size, spec.context)
     computed = {one: replace(one, activation=activation or one.activation) for one in layouts}
     opened = {one: backend.open(layout, chunk, params.threads) for one, layout in computed.items()}
-    residency, scheduler = _open_residency(spec, store, [opened[one] for one in layouts], chunk)
+    residency, scheduler, lending = _open_residency(
+        spec, store, [opened[one] for one in layouts], full_context=full_context
+    )
     native.lib.pt_os_trim()
 
-    host = registry.host_of(backend)
-    builder = _FfnBuilder(spec, store, host, chunk)
-    weights, buffers, decoder = builder.weights, builder.buffers, None
+    order, skippings = store.neuron_order(), _skippings(spec, store)
+    tensors = store.packing.resident(params.selector)
+    weights = store.load({name: t for name, t in tensors.items() if name != "order"})
+    embedding = Embedding(store, weights) if store.architecture.transformer else None
+    resident = _Resident(spec, store, residency, scheduler, skippings, order, weights, embedding)
+    own = _workspace(resident, opened, chunk)
+    if keep_activations:
+        _keep_activations(own.ffn.layers, layouts, chunk)
+    return Engine(store, lending, embedding, own, partial(_longer_workspace, resident, opened))
+
+
+def _longer_workspace(resident: _Resident, opened: Mapping[Layout, Any], chunk: int) -> Workspace:
+    return _workspace(resident, {key: one.for_tokens(chunk) for key, one in opened.items()}, chunk)
+
+
+def _workspace(
+    resident: _Resident, opened: Mapping[Layout, ClusterCompute], chunk: int
+) -> Workspace:
+    spec, store, residency = resident.spec, resident.store, resident.residency
+    model = store.architecture.with_kv_type(spec.params.kv_type)
+    host = registry.host_of(registry.backend(spec.backend))
+    builder = _FfnBuilder(resident, host, chunk)
+    weights, buffers, decoder = resident.weights, builder.buffers, None
     if model.transformer:
-        decoder = host.decoder(model, weights, buffers, spec.context, params.threads)
+        decoder = host.decoder(model, weights, buffers, spec.context, spec.params.threads)
     layers = []
-    for index in range(len(layouts)):
+    for index, layout in enumerate(store.packing.layouts):
         selector, has_shared = builder.selector(index, residency), model.ffns[index].shared_neurons
         layer = FfnLayer(
             selector=selector,
-            compute=opened[layouts[index]],
+            compute=opened[layout],
             task=builder.task(index, selector, residency),
             run_shared=partial(decoder.run_shared, index) if decoder and has_shared else None,
             constant=builder.constant(index),
             down_biases=builder.down_biases(index),
         )
         layers.append(layer)
-    if keep_activations:
-        _keep_activations(layers, layouts, chunk)
-    ffn = StreamedFfn(residency, layers, scheduler, params)
-    if not decoder:
-        return Replay(store, ffn, buffers, spec.context, weights)
-    return Decoder(store, ffn, buffers, spec.context, weights, decoder)
+    ffn = StreamedFfn(residency, layers, resident.scheduler, spec.params)
+    parts = Parts(store, weights, ffn, buffers)
+    if not (decoder and resident.embedding):
+        return Replay(parts)
+    return Decoder(parts, decoder, resident.embedding)
 
 
 def _keep_activations(layers: Sequence[FfnLayer], layouts: Sequence[Layout], chunk: int) -> None:

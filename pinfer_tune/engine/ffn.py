@@ -16,6 +16,10 @@ from pinfer_tune.hooks.host import Selection
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system.errors import DamagedStoreError
 
+# From this many tokens on, nearly every guess is needed by some token. The next layer's guesses are
+# then all read, whatever the prefetch knobs say.
+LONG_CHUNK = 128
+
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
     """The layers to guess while each layer runs. The first also covers the nearer ones."""
@@ -77,11 +81,11 @@ class StreamedFfn:
             ]
         self.needed: Selection | None = None  # by the layer that ran last
         self.after_layer: Callable[[int, Step], None] | None = None
-        self.retune(params)
+        self._streams = params.hot_neuron_threshold < 1
+        self._ahead = look_ahead(len(layers), params.prefetch_depth * self._streams)
 
     def retune(self, params: Params) -> None:
-        depth = params.prefetch_depth if params.hot_neuron_threshold < 1 else 0
-        self._ahead = look_ahead(len(self.layers), depth)
+        self._ahead = look_ahead(len(self.layers), params.prefetch_depth * self._streams)
         self.residency.retune(params)
 
     def run(self, index: int, step: Step) -> None:
@@ -108,10 +112,14 @@ class StreamedFfn:
         residency, layer = self.residency, self.layers[index]
         layer.task.tokens = len(step.tokens)
         self.needed = layer.selector.select(step)
+        if layer.task.tokens > 1 and self._streams:
+            residency.score(index, self.needed, layer.task.tokens)
         residency.request(index, self.needed.units)
-        if step.phase == "decode":  # a chunk's compute is long enough to hide its own reads
+        if step.phase == "decode":
             for later in self._ahead[index]:
                 residency.prefetch(later, self.layers[later].selector.guess(step).units)
+        elif self._streams and layer.task.tokens >= LONG_CHUNK and index + 1 < len(self.layers):
+            residency.read_ahead(index + 1, self.layers[index + 1].selector.guess(step).units)
         if layer.run_shared:  # while the reads are in flight
             layer.run_shared(layer.task.tokens)
         if self.scheduler:

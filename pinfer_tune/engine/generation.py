@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Container, Generator, Sequence
+from threading import Event
 
 import numpy as np
 
@@ -70,16 +71,18 @@ def continuation(
     stop: Container[int] = (),
     *,
     reuse: bool = False,
+    abandoned: Event | None = None,
 ) -> Generator[int, None, None]:
     """New tokens after a prompt, up to and including a stop token, or until the context is full.
 
     With `reuse`, the start of the prompt that the engine's sequence holds is not read again.
+    `abandoned` stops the prompt, as in Engine.prefill.
     """
     if max_tokens < 1:
         return
     # The prompt's last token is always computed, since its logits are not kept.
     kept = engine.sequence.keep_prefix_of(list(prompt[:-1]) if reuse else [])
-    engine.prefill(prompt[kept:])
+    engine.prefill(prompt[kept:], abandoned=abandoned)
     for count in range(1, max_tokens + 1):
         token = sample(engine.output())
         yield token

@@ -12,13 +12,14 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pinfer_tune.model.attention import KvType
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
 from pinfer_tune.system.units import KIB, MIB, format_size, parse_number, parse_size
 
 MAX_SPARSITY, MAX_SLACK = 0.99, 10
 MAX_PREFETCH_DEPTH = 8
-MAX_CHUNK_SIZE = 256  # PT_MAX_TOKENS
+MAX_CHUNK_SIZE = 1 << 20
 BYTES_LIMIT = 1 << 60
 
 CachePolicy = Literal["lru", "decay", "window"]
@@ -108,8 +109,8 @@ class Params(BaseModel):
     )
     threads: int = _field(Knob("count", live=True), "Compute threads", ge=1, le=1024)
     chunk_size: int = _field(
-        Knob("count", searched=(16, MAX_CHUNK_SIZE), phase="prefill", live=True),
-        "Prompt tokens computed together", default=64, ge=1, le=MAX_CHUNK_SIZE,
+        Knob("count", searched=(16, 256), phase="prefill", live=True),
+        "Prompt tokens computed together, unless the cache lends memory for more", default=64, ge=1, le=MAX_CHUNK_SIZE,
     )
 
     selector: str = _field(Knob("name", "lossy"), "What decides which neurons a token needs")
@@ -124,6 +125,10 @@ class Params(BaseModel):
     routing_slack: tuple[Annotated[float, Field(ge=0, le=MAX_SLACK)], ...] = _field(
         Knob("level by layer", "lossy", lambda p: any(p.routing_slack)),
         "Leaves out an uncached expert that only just won its place, by layer", default=(),
+    )
+    kv_type: KvType = _field(
+        Knob("name", "lossy", lambda p: p.kv_type != "f16"),
+        "The precision of attention's cached keys and values; q8_0 is lossy", default="f16",
     )
     force_full_precision_layers: tuple[int, ...] = _field(
         Knob("layers", "lossy"), "Layers that no lossy knob touches; -1 is the last", default=()
@@ -162,7 +167,7 @@ class Params(BaseModel):
 
     @property
     def lossy(self) -> bool:
-        return any(any(getattr(self, name)) for name in LOSS_LEVELS)
+        return self.kv_type != "f16" or any(any(getattr(self, name)) for name in LOSS_LEVELS)
 
     def layers_in(self, knob: str, layers: int) -> set[int]:
         """The layers that a knob names, counted from 0."""
@@ -190,8 +195,9 @@ KNOBS = {
     for name, field in Params.model_fields.items()
 }
 ACCELERATOR_KNOBS = {name for name, knob in KNOBS.items() if knob.group == "accelerator"}
-# The knobs that say how much is skipped. With all of them at 0, a config is lossless.
+# The knobs that say how much is skipped. With all of them at 0, nothing is.
 LOSS_LEVELS = {name for name, knob in KNOBS.items() if knob.unit == "level by layer"}
+LOSSY_KNOBS = {*LOSS_LEVELS, "kv_type"}  # all that can make a config lossy
 
 # These live knobs size a buffer or a pool of threads, which an open engine cannot enlarge.
 _SIZING_KNOBS = ("threads", "io_depth", "chunk_size")

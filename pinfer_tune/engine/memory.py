@@ -25,6 +25,7 @@ from pinfer_tune.system.units import KIB, MIB
 _HEAP_BYTES = 3 * MIB  # Python objects, and library code that is paged in as it first runs
 _GGUF_PACKAGE_BYTES = 6 * MIB  # it is imported for a codebook
 _STACK_BYTES = 64 * KIB  # that each thread touches
+_OBJECT_BYTES_PER_LAYER = 16 * KIB  # in a workspace
 _BYTES_PER_LOGIT = 32  # the logits, and sampling's temporaries
 _BYTES_PER_POSITION = 1 * KIB  # tokenising a prompt
 
@@ -61,6 +62,9 @@ class MemoryModel:
     @property
     def layout(self) -> Layout:
         return self.packing.layout
+
+    def model_for(self, params: Params) -> ModelSpec:
+        return self.model.with_kv_type(params.kv_type)
 
     def clustering(self, cluster_size: int) -> Clustering:
         return Clustering(self.packing.layouts, cluster_size)
@@ -111,34 +115,54 @@ class MemoryModel:
     def _chunk(self, params: Params) -> int:
         return min(params.chunk_size, self.context)
 
-    def plan(self, params: Params, hot_bytes: int = 0, slots: int = 0) -> MemoryPlan:
-        model, layouts = self.model, set(self.packing.layouts)
-        clustering = self.clustering(params.cluster_size)
-        host, chunk = registry.host_of(self.backend), self._chunk(params)
-        weights, scratch = self._selector_bytes(params, host, chunk)
-        scratch += (
-            _HEAP_BYTES
-            + buffer_bytes(self.packing, params.io_depth)
-            + _GGUF_PACKAGE_BYTES * self.packing.needs_codebook
-            + _STACK_BYTES * (params.threads + params.io_depth)
+    def _chunk_bytes(self, params: Params, chunk: int) -> int:
+        """The working memory of steps of so many tokens."""
+        model, host = self.model_for(params), registry.host_of(self.backend)
+        layouts = set(self.packing.layouts)
+        scratch = (
+            self._selector_bytes(params, host, chunk)[1]
             + Buffers.BYTES_PER_VALUE * chunk * model.hidden
             + sum(self.backend.scratch_bytes(one, chunk, params.threads) for one in layouts)
-            + lib.PT_BYTES_PER_CLUSTER * (clustering.count + max(clustering.per_layer))
-            + lib.PT_BYTES_PER_SLOT * slots
-            + 4 * PAGE * len(model.layers)  # each layer's hot clusters end in a part of a page
         )
         for layer, ngrams in model.ngrams.items():
             table = self.packing.tensors[f"{layer}.{TABLE}"]
             scratch += Table.size_bytes(table, chunk * ngrams.heads)
             scratch += _STACK_BYTES * lib.PT_TABLE_READERS
+        if not model.transformer:
+            return scratch + 4 * chunk * len(model.layers) * model.hidden
+        return scratch + host.decoder_bytes(model, self.context, chunk, params.threads)
+
+    def workspace_bytes(self, params: Params, chunk: int) -> int:
+        """A second workspace. It has its own logits, and its own copies of a layer's vectors."""
+        vocab = self.model.transformer.vocab if self.model.transformer else 0
+        neurons = sum(layout.neurons for layout in self.packing.layouts)
+        vectors = self.model.biased + 2 * self.model.main_ffn.expert_biases
+        vectors += 2 * (params.selector not in ("dense", "router"))
+        return (
+            self._chunk_bytes(params, chunk)
+            + 4 * vocab
+            + 4 * neurons * vectors
+            + _OBJECT_BYTES_PER_LAYER * len(self.model.layers)
+        )
+
+    def plan(self, params: Params, hot_bytes: int = 0, slots: int = 0) -> MemoryPlan:
+        model, clustering = self.model_for(params), self.clustering(params.cluster_size)
+        weights = self._selector_bytes(params, registry.host_of(self.backend), 1)[0]
         kv_bytes = model.state_bytes(self.context)
+        scratch = (
+            self._chunk_bytes(params, self._chunk(params))
+            + _HEAP_BYTES
+            + buffer_bytes(self.packing, params.io_depth)
+            + _GGUF_PACKAGE_BYTES * self.packing.needs_codebook
+            + _STACK_BYTES * (params.threads + params.io_depth)
+            + lib.PT_BYTES_PER_CLUSTER * (clustering.count + max(clustering.per_layer))
+            + lib.PT_BYTES_PER_SLOT * slots
+            + 4 * PAGE * len(model.layers)  # each layer's hot clusters end in a part of a page
+        )
         if model.transformer:
-            scratch += host.decoder_bytes(model, self.context, chunk, params.threads)
             scratch += (
                 _BYTES_PER_LOGIT * model.transformer.vocab + _BYTES_PER_POSITION * self.context
             )
-        else:
-            scratch += 4 * chunk * len(model.layers) * model.hidden
         weights += self.packing.resident_bytes(params.selector)
         cache_bytes = slots * clustering.slot_bytes
         beside = self._accelerator_bytes(params, weights + kv_bytes)

@@ -10,6 +10,7 @@ from pinfer_tune.engine import native_streams
 from pinfer_tune.engine.mixers import NATIVE_MIXERS
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.native_structs import c_matrix, c_norm
+from pinfer_tune.engine.workspace import mixer_tokens
 from pinfer_tune.hooks.host import Buffers, Norm, Prediction, ResidentWeights, Routing, Selection
 from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.spec import ModelSpec
@@ -75,7 +76,7 @@ class _Decoder:
         self._weights = weights  # C points into them
         self._model, self._context, self._cap = model, context, model.transformer.logit_cap
         self._decoder, layers = _c_decoder(cpu, model, buffers), range(len(model.layers))
-        shape = (model.hidden, context, len(buffers.residual))
+        shape = (model.hidden, context, mixer_tokens(len(buffers.residual)))
         opened = {spec: NATIVE_MIXERS[spec.kind](spec, *shape) for spec in model.distinct_mixers}
         for mixer in opened.values():
             mixer.open(self._decoder)
@@ -245,8 +246,9 @@ class NativeHost:
         return kind(native.cpu(threads), model, weights, buffers, context)
 
     def decoder_bytes(self, model: ModelSpec, context: int, max_tokens: int, threads: int) -> int:
+        shape = (model.hidden, context, mixer_tokens(max_tokens))
         mixers = sum(
-            NATIVE_MIXERS[spec.kind](spec, model.hidden, context, max_tokens).scratch_bytes(threads)
+            NATIVE_MIXERS[spec.kind](spec, *shape).scratch_bytes(threads)
             for spec in model.distinct_mixers
         )
         block_output = 4 * max_tokens * round_up(model.hidden, PANEL)

@@ -11,6 +11,7 @@ import numpy as np
 from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks.backend import SLOTS, Clusters
+from pinfer_tune.hooks.host import Selection
 from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.store.cluster_source import ClusterSource, stored_layers
 from pinfer_tune.system import native
@@ -78,7 +79,8 @@ class Residency:
     """Brings the clusters that a layer needs into memory, and lends them out in batches.
 
     `pinned` is each cluster's offset in its layer's buffer (-1 when cold), and each layer's
-    handle. Without a source, reads are counted and not made.
+    handle. Without a source, reads are counted and not made. The cache starts at its size in
+    `params`, and can be resized up to `most_slots`.
     """
 
     def __init__(
@@ -87,13 +89,16 @@ class Residency:
         params: Params,
         pinned: tuple[Ints, Ints],
         source: ClusterSource | None,
+        most_slots: int = 0,
     ) -> None:
         layers = source.layers if source else stored_layers(clustering.layouts)
         offsets, handles = pinned
         if (offsets.shape, handles.shape) != ((clustering.count,), (clustering.layers,)):
             raise ValueError("the hot set does not fit the clustering")
-        slots = clustering.slots(params.cache_size, hot=int((offsets >= 0).sum()))
-        self.slots = native.allocate(np.uint8, slots * clustering.slot_bytes if source else 0)
+        planned = clustering.slots(params.cache_size, hot=int((offsets >= 0).sum()))
+        slots, self.slot_count = max(planned, most_slots), 0
+        self._slot_bytes = clustering.slot_bytes if source else 0
+        self.slots = native.reserve(slots * self._slot_bytes)
         self.batch: Clusters = np.zeros((max(clustering.per_layer), 4), np.int64)
         self.batch_pointer = ffi.cast("pt_cluster *", native.pointer(self.batch))
         self._source = source
@@ -118,14 +123,34 @@ class Residency:
         self.handle = native.own(
             created, lib.pt_residency_destroy, layers, pinned, self.slots, self.batch, memory
         )
+        self.resize(planned)
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.
         self.request: Callable[[int, Any], None] = partial(lib.pt_residency_request, self.handle)
         self.prefetch: Callable[[int, Any], None] = partial(lib.pt_residency_prefetch, self.handle)
+        self.read_ahead: Callable[[int, Any], None] = partial(
+            lib.pt_residency_read_ahead, self.handle
+        )
         self.shares: Callable[[int, Any], None] = partial(lib.pt_residency_shares, self.handle)
         self.next: Callable[[], int] = partial(lib.pt_residency_next, self.handle)
         self.left: Callable[[], int] = partial(lib.pt_residency_left, self.handle)
         self.release: Callable[[], None] = partial(lib.pt_residency_release, self.handle)
+
+    def resize(self, slots: int) -> None:
+        """Between two steps. A smaller cache keeps its best clusters, and gives its memory back."""
+        had, size = self.slot_count, self._slot_bytes
+        if slots == had:
+            return
+        native.commit(self.slots[had * size : slots * size])
+        lib.pt_residency_resize(self.handle, slots)
+        native.release(self.slots[slots * size : had * size])
+        self.slot_count = slots
+
+    def score(self, layer: int, needed: Selection, tokens: int) -> None:
+        """Before a chunk's request: as if its tokens had been decoded, one after another."""
+        lib.pt_residency_score(
+            self.handle, layer, native.pointer(needed.scores), tokens, needed.width
+        )
 
     def retune(self, params: Params) -> None:
         lib.pt_residency_change(self.handle, ffi.new("pt_residency_settings *", _settings(params)))

@@ -60,6 +60,8 @@ def _check_knobs(model: ModelSpec, params: Params) -> None:
         )
     if any(params.by_layer("routing_slack", len(model.layers))) and model.main_ffn.top_k < 2:
         raise InputError("routing_slack needs a model that routes a token to 2 experts or more")
+    if params.kv_type != "f16" and not model.attentions:
+        raise InputError("kv_type is for attention's keys and values, and this model caches none")
 
 
 def _check_backend(backend: Backend, packing: Packing, params: Params, *, streams: bool) -> None:

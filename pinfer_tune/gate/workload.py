@@ -11,6 +11,7 @@ from pinfer_tune.gate.measurements import BudgetUse, Facts
 from pinfer_tune.gate.precision_checks import weight_precision
 from pinfer_tune.measure.quality import Quality, SourceLoss, allowed_loss, measure_quality
 from pinfer_tune.measure.speed import DEFAULT_TOKENS, LEAST_TOKENS, Measured, Passage
+from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import digest
 from pinfer_tune.system.progress import Reporter
 
@@ -23,11 +24,19 @@ class Workload:
     quality_tokens: Sequence[int]
 
     @classmethod
-    def of(cls, deployed: Deployment, setup: Setup, tokens: int | None = None) -> "Workload":
+    def of(
+        cls, deployed: Deployment, setup: Setup, tokens: int | None = None, prompt_tokens: int = 0
+    ) -> "Workload":
         tuned = deployed.tuned
         tokens = tokens or (max(tuned.measured.tokens, LEAST_TOKENS) if tuned else DEFAULT_TOKENS)
         confirming, choosing = deployed.prepared.evaluation()
-        passage = Passage.of(confirming + choosing, tokens)
+        passage = Passage.of(confirming + choosing, tokens, prompt_tokens)
+        needed, context = prompt_tokens + len(passage.tokens), deployed.prepared.context
+        if prompt_tokens and needed > context:
+            raise InputError(
+                f"a prompt of {prompt_tokens} tokens and the {len(passage.tokens)} that are decoded "
+                f"after it do not fit the context of {context}; add --context {needed}"
+            )
         text = confirming + choosing if len(passage.tokens) > len(confirming) else confirming
         return cls(deployed, setup, passage, text)
 
@@ -49,9 +58,10 @@ class Workload:
         loss = self.source_loss(Reporter())
         counters = {"source_kl": loss.source_kl, "source_error": loss.source_error}
         counters |= {"read_bytes_per_token": read_bytes_per_token, "hit_rate": hit_rate}
+        prompt = [self.passage.prompt] if self.passage.prompt else []
         return Facts(
             counters={name: value for name, value in counters.items() if value is not None},
-            work=digest(whole_identity(prepared.store), self.passage.tokens),
+            work=digest(whole_identity(prepared.store), self.passage.tokens, *prompt),
             packed=weight_precision(manifest.quant, manifest.conversion),
             label=prepared.label(self.deployed.spec.params),
         )

@@ -139,6 +139,12 @@ class Picker(Protocol):
 class MixerStates(Protocol):
     """What the mixers of all layers remember of one sequence, such as its KV cache."""
 
+    def commit(self, positions: int) -> None:
+        """Takes the memory for so many positions, if it has less."""
+
+    def release(self, positions: int) -> None:
+        """Gives back the memory for any more than these, and forgets what that held."""
+
     def reset(self) -> None: ...
 
     def snapshot(self, position: int) -> object:
@@ -167,7 +173,7 @@ class HostDecoder(Protocol):
         """Comes before `mix` in a layer with n-grams. `embeddings` has a row for every token."""
 
     def mix(self, layer: int, states: Any, position: int, rows: range) -> None:
-        """Runs the mixer on some of the rows, the first of which is at `position`."""
+        """Runs the mixer on up to 256 of the rows, the first of which is at `position`."""
 
     def add_mixer(self, layer: int, tokens: int) -> None:
         """Adds the mixer's output to the residual, and then fills normed and ffn_inputs."""

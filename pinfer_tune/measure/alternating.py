@@ -51,6 +51,7 @@ class TextDecoder:
     def __init__(self, spec: EngineSpec, text: Sequence[int], warm_up_with: Params) -> None:
         self._held = load_as_deployed(Store.open(spec.store).tokenizer)
         self._engine, self._text, self._position = open_engine(spec), text, 0
+        self._engine.make_room(spec.context)  # so the peak is that of a full context
         self._warm_up = self._decode(warm_up_with, _WARM_UP_TOKENS)[_UNTYPICAL_TOKENS:]
 
     def _decode(self, params: Params, count: int) -> list[TimedToken]:

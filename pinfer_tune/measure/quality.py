@@ -93,7 +93,7 @@ def _compare_logits(pairs: Iterator[tuple[Floats, Floats]], tokens: Sequence[int
 
 def _open_alone(spec: EngineSpec) -> Engine:
     gc.collect()  # two engines at once would pass the memory budget
-    return open_engine(spec)
+    return open_engine(spec, full_context=True)  # routing slack loses most in the smallest cache
 
 
 def compare_outputs(

@@ -82,9 +82,11 @@ class Measured(Speed):
 
 @dataclass(frozen=True)
 class Details:
-    """What `bench` reports beside Measured. The prompt is read last, with a warm cache."""
+    """What `bench` reports beside Measured."""
 
     prompt_tokens: int
+    first_position: int  # the tokens in the context before the first timed one
+    prompt_read_bytes: int | None
     prefill_tokens_per_s: float | None
     speed_error: float  # the standard error of tokens_per_s, as a share of it
     latency_p50_s: float
@@ -105,12 +107,15 @@ class Passage:
 
     tokens: tuple[int, ...]
     warm_up: int
-    text: tuple[int, ...]  # the whole text that they start, which also supplies the prompt
+    text: tuple[int, ...]  # the whole text that they start, which also supplies any later prompt
+    prompt: tuple[int, ...] = ()  # is read first, and stays in the context
 
     @classmethod
-    def of(cls, text: Sequence[int], timed: int) -> "Passage":
+    def of(cls, text: Sequence[int], timed: int, prompt_tokens: int = 0) -> "Passage":
+        """The prompt is the end of the text, which is repeated if it is too short."""
         warm_up = math.ceil(timed / 3)
-        return cls(tuple(islice(cycle(text), warm_up + timed)), warm_up, tuple(text))
+        prompt = tuple(text[index % len(text)] for index in range(-prompt_tokens, 0))
+        return cls(tuple(islice(cycle(text), warm_up + timed)), warm_up, tuple(text), prompt)
 
     @property
     def timed(self) -> int:
@@ -149,14 +154,25 @@ def decode(
     return [float(seconds) for seconds in np.diff(times)]
 
 
-def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> tuple[float, float]:
-    """The prompt's tokens a second, and the seconds until the first new token."""
+@dataclass(frozen=True)
+class _TimedPrompt:
+    tokens: int = 0
+    tokens_per_s: float | None = None
+    first_token_s: float | None = None
+    read_bytes: int | None = None
+
+
+def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> _TimedPrompt:
+    if not prompt:
+        return _TimedPrompt()
     engine.sequence.reset()
-    started = time.perf_counter()
+    before, started = engine.counters(), time.perf_counter()
     engine.prefill(prompt)
-    read = time.perf_counter()
+    read_s = time.perf_counter() - started
     answer.append(sample_of(engine.output()))
-    return len(prompt) / (read - started), time.perf_counter() - started
+    first_token_s = time.perf_counter() - started
+    read_bytes = (engine.counters() - before).read_bytes
+    return _TimedPrompt(len(prompt), len(prompt) / read_s, first_token_s, read_bytes)
 
 
 def p99_of(times: Sequence[float]) -> float | None:
@@ -172,18 +188,25 @@ def _speed_error(times: Sequence[float]) -> float:
 def time_here(
     spec: EngineSpec, passage: Passage, limit: DecodeLimit, with_prompt: bool = False
 ) -> Timed:
-    """Call this in a worker, whose peak memory is then that of a deployed process."""
+    """Call this in a worker, whose peak memory is then that of a deployed process.
+
+    For a passage without a prompt of its own, `with_prompt` times one last, with a warm cache.
+    """
     store, answer = Store.open(spec.store), list[Floats]()
     held = load_as_deployed(store.tokenizer)
     engine = open_engine(spec)
 
+    prompt = _prefill(engine, passage.prompt, answer)
     warmed = decode(engine, passage.tokens[: passage.warm_up], limit, answer)
+    first_position = engine.sequence.position % engine.context
     before, kernel_before = engine.counters(), storage_read_bytes()
     with Timeline(engine, spec.backend) as timeline:
         times = decode(engine, passage.tokens[len(warmed) :][: passage.timed], limit, answer)
     counters, kernel_after = engine.counters() - before, storage_read_bytes()
-    prompt = list(islice(cycle(passage.text), min(PROMPT_TOKENS, engine.context) * with_prompt))
-    prefill_speed, first_token_s = _prefill(engine, prompt, answer) if prompt else (None, None)
+    if with_prompt and not passage.prompt:
+        length = min(PROMPT_TOKENS, engine.context)
+        prompt = _prefill(engine, list(islice(cycle(passage.text), length)), answer)
+    engine.make_room(engine.context)  # so the peak is that of a full context
     peak = peak_rss_bytes()
     del held
 
@@ -199,13 +222,15 @@ def time_here(
         direct_io=store.clusters().direct,
         tokens=len(times),
         latency_p99_s=p99_of(times),
-        time_to_first_token_s=first_token_s,
+        time_to_first_token_s=prompt.first_token_s,
         time_split=timeline.split(sum(times)),
         accelerator_share=timeline.accelerator_share,
     )
     details = Details(
-        prompt_tokens=len(prompt),
-        prefill_tokens_per_s=prefill_speed,
+        prompt_tokens=prompt.tokens,
+        first_position=first_position,
+        prompt_read_bytes=prompt.read_bytes,
+        prefill_tokens_per_s=prompt.tokens_per_s,
         speed_error=_speed_error(times),
         latency_p50_s=float(np.quantile(times, 0.5)),
         prefetch_precision=counters.prefetch_precision,
@@ -231,6 +256,7 @@ def measure_fully(spec: EngineSpec, passage: Passage) -> tuple[Measured, Details
 
 def _trace(spec: EngineSpec, passage: Passage, path: Path) -> None:
     engine = open_engine(spec)
+    engine.prefill(passage.prompt)
     decode(engine, passage.tokens[: passage.warm_up], DecodeLimit(), [])
     with Timeline(engine, spec.backend, keep_spans=True) as timeline:
         for token in passage.tokens[passage.warm_up :][:_TRACE_TOKENS]:

@@ -1,14 +1,21 @@
 """The description of an attention layer: its tensors, its state and its cost."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pinfer_tune.model.blocks import PANEL
+from pydantic import Field
+
 from pinfer_tune.model.indexer import Indexer
+from pinfer_tune.model.weight_types import WEIGHT_TYPES
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import round_up
 
+KvType = Literal["f16", "q8_0"]
+
 CACHED_VALUE_BYTES = 2  # f16
+# The KV cache is made of blocks of so many positions, and a head is padded to a multiple of as many
+# dimensions. It takes memory a span at a time. See csrc/mixers/kv_cache.h.
+KV_BLOCK, KV_SPAN = 32, 256
 _MOST_POSITIONS = 1 << 62
 _SPARE_SLOTS = 32  # in a window's cache: so many tokens of a prompt attend together
 
@@ -37,6 +44,7 @@ class Attention:
     value_norm: bool = False  # an RMS norm without weights, on each head's values
     keys_as_values: bool = False  # both come from one matrix
     indexer: Indexer | None = None
+    kv_type: Annotated[KvType, Field(exclude=True)] = "f16"  # a knob sets it, so no store has it
 
     # Too small and sensitive to be worth quantising.
     f16_matrices: ClassVar[tuple[str, ...]] = ("index_query", "index_key")
@@ -107,7 +115,7 @@ class Attention:
 
     def slots(self, context: int) -> int:
         """The positions that the KV cache holds. Under a window, new ones replace the oldest."""
-        return round_up(min(context, (self.window or context) + _SPARE_SLOTS), PANEL)
+        return round_up(min(context, (self.window or context) + _SPARE_SLOTS), KV_BLOCK)
 
     def can_rewind(self, context: int, reached: int, position: int) -> bool:
         """Whether a state that has reached one position can go on from an earlier one."""
@@ -115,8 +123,17 @@ class Attention:
         return reached <= slots or reached - position <= slots - (self.window or 0)
 
     def kv_bytes(self, context: int) -> int:
-        values = self.kv_heads * self.slots(context) * round_up(self.head_dim, PANEL)
-        return 2 * values * CACHED_VALUE_BYTES
+        blocks = self.kv_heads * self.slots(context) * round_up(self.head_dim, KV_BLOCK) // KV_BLOCK
+        return 2 * blocks * WEIGHT_TYPES[self.kv_type].block_bytes
+
+    def grown_bytes(self, context: int, positions: int) -> int:
+        """The start of its state that so many positions fill, of the part that grows with a text.
+
+        A ring soon fills, and is copied whole for a checkpoint, so it does not count as growing.
+        """
+        if self.slots(context) < context:
+            return 0
+        return self.kv_bytes(min(round_up(positions, KV_SPAN), context))
 
     def state_bytes(self, context: int) -> int:
         """What one sequence holds: the KV cache, and any indexer's keys."""

@@ -75,5 +75,8 @@ class DeltaNet:
         memories = self.value_heads * self.key_dim * self.value_dim
         return _STATE_VALUE_BYTES * (memories + (self.taps - 1) * self.channels)
 
+    def grown_bytes(self, context: int, positions: int) -> int:
+        return 0
+
     def state_bytes_read(self, position: int) -> int:
         return self.state_bytes(position)

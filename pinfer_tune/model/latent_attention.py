@@ -71,6 +71,9 @@ class LatentAttention:
     def state_bytes(self, context: int) -> int:
         return round_up(context, PANEL) * (self.rank + self.rotary_dim) * CACHED_VALUE_BYTES
 
+    def grown_bytes(self, context: int, positions: int) -> int:
+        return self.state_bytes(min(positions, context))
+
     def state_bytes_read(self, position: int) -> int:
         """Each 8 heads go through it twice: for their scores, and for their values."""
         return 2 * round_up(self.heads, 8) // 8 * self.state_bytes(position + 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from pinfer_tune.model.attention import Attention
+from pinfer_tune.model.attention import Attention, KvType
 from pinfer_tune.model.delta_net import DeltaNet
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.latent_attention import LatentAttention
@@ -144,6 +144,13 @@ class ModelSpec:
         sizes = self.layer_state_bytes(context)
         return sum(sizes) + sum(sizes[layer] for layer in self.checkpointed_layers(context))
 
+    def unfilled_state_bytes(self, context: int, positions: int) -> int:
+        """The part of that which a text of so many positions does not need yet."""
+        return sum(
+            mixer.grown_bytes(context, context) - mixer.grown_bytes(context, positions)
+            for mixer in self.mixers
+        )
+
     @cached_property
     def main_ffn(self) -> Ffn:
         """The FFN that decides how the model streams: a routed one, if any layer has one."""
@@ -222,6 +229,10 @@ class ModelSpec:
         changed: dict[Mixer | None, Mixer] = {x: replace(x, **changes) for x in {*self.attentions}}
         layers = (replace(one, mixer=changed.get(one.mixer, one.mixer)) for one in self.layers)
         return replace(self, layers=tuple(layers))
+
+    def with_kv_type(self, kv_type: KvType) -> Self:
+        is_same = all(mixer.kv_type == kv_type for mixer in self.attentions)
+        return self if is_same else self.with_mixers(kv_type=kv_type)
 
     def with_layers(self, field: Literal["mixer", "ffn"], values: Iterable[Any]) -> Self:
         """With another mixer, or another FFN, for each layer."""

@@ -93,7 +93,8 @@ def speed_by_quality(found: Findings, tuned: Tuned) -> Section:
     metric, kinds = Metric.of(tuned), dict[str, list[tuple[float, float]]]()
     for trial, measured in found.runs:
         params = trial.params
-        kind = "routing slack" if any(params.routing_slack) else params.selector
+        skipped = params.selector if any(params.sparsity) else f"{params.kv_type} KV cache"
+        kind = "routing slack" if any(params.routing_slack) else skipped
         if trial.deviation is not None and trial.outcome == "ok":
             point = 100 * trial.deviation, metric.of_run(measured)
             kinds.setdefault(kind if params.lossy else "lossless", []).append(point)

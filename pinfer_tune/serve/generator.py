@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Literal
 
-from pinfer_tune.engine.decoder import Engine
+from pinfer_tune.engine.decoder import AbandonedError, Engine
 from pinfer_tune.engine.generation import continuation
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.serve.metrics import Metrics
@@ -26,7 +26,7 @@ class Generator:
         self._engine, self._tokenizer, self._metrics = engine, tokenizer, metrics
 
     def run(self, job: Job, emit: Callable[[str], object], abandoned: Event) -> Outcome | None:
-        """Gives None soon after `abandoned` is set: within a token, or a chunk of the prompt.
+        """Gives None soon after `abandoned` is set: within a token, or a layer of the prompt.
 
         The first token is always emitted, even if it has no text yet.
         """
@@ -36,11 +36,8 @@ class Generator:
         self._metrics.prompt_tokens.inc(len(prompt))
         self._metrics.cached_tokens.inc(cached)
         try:
-            while not abandoned.is_set():
-                position = engine.sequence.position
-                if len(prompt) - position <= engine.chunk_size:
-                    return self._answer(job, cached, emit, abandoned)
-                engine.prefill(prompt[position : position + engine.chunk_size])
+            return self._answer(job, cached, emit, abandoned)
+        except AbandonedError:
             return None
         finally:
             self._metrics.read_bytes.inc(engine.counters().read_bytes - read_bytes)
@@ -52,7 +49,7 @@ class Generator:
         text_of = self._tokenizer.streamer([] if job.chat else job.prompt)
         scanner, ended, new = StopScanner(job.stops), False, 0
         for token in continuation(
-            engine, job.prompt, job.sampler, job.max_tokens, ends, reuse=True
+            engine, job.prompt, job.sampler, job.max_tokens, ends, reuse=True, abandoned=abandoned
         ):
             new += 1
             self._metrics.generated_tokens.inc()

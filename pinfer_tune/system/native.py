@@ -14,7 +14,7 @@ from pinfer_tune.system._native import ffi, lib
 from pinfer_tune.system.cores import preferred_processors
 from pinfer_tune.system.errors import unknown
 
-__all__ = ["PAGE", "allocate", "constant", "cpu", "ffi", "isa", "isas", "lib", "own", "pointer"]
+__all__ = ["ffi", "lib"]  # beside what is defined here
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -78,6 +78,22 @@ def allocate(dtype: type[Scalar], *shape: int) -> NDArray[Scalar]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = own(lib.pt_os_map(size), lambda memory: lib.pt_os_unmap(memory, size))
     return np.frombuffer(ffi.buffer(memory, size), dtype).reshape(shape)
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Zeroed, page-aligned bytes that take memory only once they are committed or written."""
+    memory = own(lib.pt_os_reserve(size), lambda memory: lib.pt_os_unmap(memory, size))
+    return np.frombuffer(ffi.buffer(memory, size), np.uint8)
+
+
+def commit(part: NDArray[np.uint8]) -> None:
+    """Makes a part of those bytes resident, in huge pages if possible. It keeps its contents."""
+    lib.pt_os_commit(pointer(part), len(part))
+
+
+def release(part: NDArray[np.uint8]) -> None:
+    """Gives the whole pages of a part back to the system. They become zeros."""
+    lib.pt_os_release(pointer(part), len(part))
 
 
 def pointer(array: NDArray[Any] | None) -> Any:

@@ -1,8 +1,5 @@
 /* Kernels on activations alone. */
 
-/* Adding this to a float below 2^22 leaves the nearest integer in the low bits. */
-#define ROUNDER 0x1.8p23f
-
 INLINE vf smaller(vf a, vf b) { return -larger(-a, -b); }
 
 INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7fffffff); }

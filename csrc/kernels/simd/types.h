@@ -28,6 +28,10 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
+#ifndef FEW_LOOPS
+#define FEW_LOOPS 0
+#endif
+
 /* Vectors across a panel's 8 rows. */
 #define STRIPS (PT_PANEL / LANES)
 
@@ -55,6 +59,9 @@ typedef uint8_t unsigned_octets __attribute__((vector_size(LANES * 4)));
 /* (x + GRID) - GRID is a multiple of 2^-33. Doubles add such terms without rounding while the sum
  * stays below 2^20, so neither the order of clusters nor their split among threads matters. */
 #define GRID 0x1.8p-9f
+
+/* Adding this to a float below 2^22 leaves the nearest integer in the low bits. */
+#define ROUNDER 0x1.8p23f
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 
@@ -103,4 +110,10 @@ INLINE void prefetch(const void *from, size_t offset, size_t bytes) {
     /* Through an integer, because the address may lie past the end of the buffer. */
     UNROLL for (size_t at = 0; at < bytes; at += 64)
         __builtin_prefetch((const void *)((uintptr_t)from + offset + at), 0, 3);
+}
+
+/* The same, for data that is needed later, and would crowd the first-level cache until then. */
+INLINE void prefetch_far(const void *from, size_t offset, size_t bytes) {
+    UNROLL for (size_t at = 0; at < bytes; at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)from + offset + at), 0, 2);
 }

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.mixers.base import NativeMixer, NumpyMixer, Text
 from pinfer_tune.engine.mixers.indexer import NumpyIndexer, c_indexer_weights
-from pinfer_tune.engine.native_structs import c_matrix
+from pinfer_tune.engine.native_structs import c_matrix, c_type
 from pinfer_tune.engine.numpy_blocks import Blocks, rotate, sigmoid, softmax
 from pinfer_tune.hooks.host import ResidentWeights
-from pinfer_tune.model.attention import Attention
-from pinfer_tune.model.blocks import PANEL
-from pinfer_tune.model.weight_types import Bytes, Floats
+from pinfer_tune.model.attention import KV_BLOCK, KV_SPAN, Attention
+from pinfer_tune.model.weight_types import Bytes, Floats, pad
 from pinfer_tune.system.native import pointer
 from pinfer_tune.system.units import round_up
 
@@ -30,6 +29,7 @@ class NativeAttention(NativeMixer):
             "max_tokens": max_tokens,
             "window": spec.window or context,
             "slots": spec.slots(context),
+            "kv_type": c_type(spec.kv_type),
             "rotary": self._rotary(spec.frequencies_for(context), spec.rotary_scale),
             "scale": spec.attention_scale,
             "query_growth": spec.query_growth,
@@ -61,15 +61,14 @@ class NativeAttention(NativeMixer):
         return memory.view(np.uint16)
 
     def filled(self, state: NDArray[Any], position: int) -> list[NDArray[Any]]:
-        spec, head_dim = self._spec, round_up(self._spec.head_dim, PANEL)
+        spec = self._spec
         cache, rest = np.split(state, [spec.kv_bytes(self._context) // state.itemsize])
-        keys = cache.reshape(spec.kv_heads, 2, -1)[:, 0, : round_up(position, PANEL) * head_dim]
-        values = cache.reshape(spec.kv_heads, 2, head_dim // PANEL, -1)[:, 1, :, : position * PANEL]
+        spans = cache[: spec.kv_bytes(round_up(position, KV_SPAN)) // state.itemsize]
         if not (indexer := spec.indexer):
-            return [keys, values]
+            return [spans]
         of_blocks, own = np.split(rest, [indexer.block_values(spec.slots(self._context))])
         of_blocks = of_blocks[: indexer.block_values(position)]
-        return [keys, values, of_blocks, own[: position * indexer.head_dim]]
+        return [spans, of_blocks, own[: position * indexer.head_dim]]
 
 
 class NumpyAttention(NumpyMixer):
@@ -77,7 +76,10 @@ class NumpyAttention(NumpyMixer):
         self._spec, self._frequencies = spec, spec.frequencies_for(context)
         self._slots = min(spec.slots(context), context)
         self._indexer = NumpyIndexer(spec.indexer, self._rotate) if spec.indexer else None
-        self._kv_width = 2 * spec.kv_heads * spec.head_dim
+        head_width = spec.head_dim
+        if spec.kv_type == "q8_0":
+            head_width = round_up(spec.head_dim, KV_BLOCK) // KV_BLOCK * (1 + KV_BLOCK // 2)
+        self._kv_width = 2 * spec.kv_heads * head_width
         index_width = spec.indexer.head_dim if spec.indexer else 0
         self._state_shape = (self._slots, self._kv_width + index_width)
         widths = sum(rows for rows, _ in spec.matrices(hidden).values()) + self._slots + max_tokens
@@ -99,6 +101,24 @@ class NumpyAttention(NumpyMixer):
         rotate(*halves, positions, self._frequencies, self._spec.rotary_scale)
         return turned
 
+    def _stored(self, heads: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """In q8_0, each 32 values are a scale and then their bytes, two to an f16's place."""
+        if self._spec.kv_type == "f16":
+            return heads.astype(dtype)
+        blocks = pad(heads, 1, 1, 1, KV_BLOCK).reshape(*heads.shape[:-1], -1, KV_BLOCK)
+        scales = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
+        levels = np.rint(blocks / np.maximum(scales, np.float32(1e-30))).astype(np.int8)
+        parts = [scales.astype(np.float16), levels.view(np.float16)]
+        return np.concatenate(parts, axis=-1).reshape(*heads.shape[:-1], -1)
+
+    def _values(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """[2, positions, head_dim]"""
+        if self._spec.kv_type == "f16":
+            return stored
+        blocks = stored.reshape(*stored.shape[:-1], -1, 1 + KV_BLOCK // 2)
+        values = blocks[..., :1].astype(np.float32) * blocks[..., 1:].copy().view(np.int8)
+        return values.reshape(*stored.shape[:-1], -1)[..., : self._spec.head_dim]
+
     def _attend(
         self, blocks: Blocks, x: Floats, state: NDArray[Any], position: int, *projected: Floats
     ) -> None:
@@ -108,7 +128,7 @@ class NumpyAttention(NumpyMixer):
         state, index_keys = np.split(state, [self._kv_width], axis=1)
         state = state.reshape(self._slots, 2, spec.kv_heads, -1).swapaxes(0, 1)
         positions = np.arange(position, end)
-        fresh = np.stack([self._rotate(keys, positions), values]).astype(state.dtype)
+        fresh = self._stored(np.stack([self._rotate(keys, positions), values]), state.dtype)
         queries[:] = self._rotate(queries, positions) * np.float32(spec.attention_scale)
         if spec.query_growth:
             growth = 1 + spec.query_growth * np.log1p(positions // spec.original_context)
@@ -121,6 +141,7 @@ class NumpyAttention(NumpyMixer):
         for head in range(spec.heads):
             kv_head = head // (spec.heads // spec.kv_heads)
             seen = np.hstack([state[:, earlier % self._slots, kv_head], fresh[:, :, kv_head]])
+            seen = self._values(seen)
             scores = queries[:, head] @ seen[0].T
             scores[unseen] = -np.inf
             if sinks is not None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.mixers.base import StatefulMixer
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.system import native
 
 
@@ -15,15 +16,35 @@ class ArrayStates:
     def __init__(self, mixers: Sequence[StatefulMixer], model: ModelSpec, context: int) -> None:
         sizes, saved = model.layer_state_bytes(context), model.checkpointed_layers(context)
         sizes += [sizes[layer] for layer in saved]
-        memory = native.allocate(np.uint8, sum(sizes))  # in one piece, to get huge pages
+        memory = native.reserve(sum(sizes))  # in one piece, to get huge pages
         parts = np.split(memory, np.cumsum(sizes[:-1], dtype=int))
         self._mixers, self._memory = mixers, parts[: len(mixers)]
+        self._specs, self._context, self._positions = model.mixers, context, 0
+        for part, grown in zip(parts, self._grown_bytes(context) + [0] * len(saved), strict=False):
+            native.commit(part[grown:])
         ends = [spec.state_bytes(context) for spec in model.mixers]
         self.layers = [mixer.state_in(parts[i][: ends[i]]) for i, mixer in enumerate(mixers)]
         # The last inputs of the n-grams' convolution, in the layers that have one.
         self.histories = {i: parts[i][ends[i] :].view(np.float32) for i in model.ngrams}
         self.pointers = [native.ffi.cast("void *", state.ctypes.data) for state in self.layers]
         self._checkpoint = dict(zip(saved, parts[len(mixers) :], strict=False))
+
+    def _grown_bytes(self, positions: int) -> list[int]:
+        return [spec.grown_bytes(self._context, positions) for spec in self._specs]
+
+    def _between(self, low: int, high: int) -> list[Bytes]:
+        bounds = zip(self._memory, self._grown_bytes(low), self._grown_bytes(high), strict=True)
+        return [memory[start:end] for memory, start, end in bounds]
+
+    def commit(self, positions: int) -> None:
+        for part in self._between(self._positions, positions):
+            native.commit(part)
+        self._positions = max(positions, self._positions)
+
+    def release(self, positions: int) -> None:
+        self._positions = min(positions, self._positions)
+        for part in self._between(positions, self._context):
+            native.release(part)
 
     def _filled(self, position: int) -> list[NDArray[Any]]:
         pairs = zip(self._mixers, self.layers, strict=True)

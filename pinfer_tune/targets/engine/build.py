@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pinfer_tune.deploy.lossy import LossyOptions, with_selector
 from pinfer_tune.deploy.offloading import AcceleratorPlanner
-from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.options import Setup, check_kv_budget
 from pinfer_tune.deploy.prepare import pack
 from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.deploy.profiles import (
@@ -49,6 +49,7 @@ def build_target(
     model: str, setup: Setup, objective: Objective, reporter: Reporter
 ) -> EngineTarget:
     texts, requested, on_cpu = read_texts(setup.text), setup.requested, setup.on_cpu
+    check_kv_budget(setup, setup.max_kl)
     for failure in registry.failures():
         reporter.note(f"Warning: {failure}.")
     accelerators = AcceleratorPlanner.find(setup, reporter, search=True)

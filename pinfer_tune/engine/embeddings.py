@@ -1,0 +1,81 @@
+"""The rows that tokens look up: their embeddings, and those of their n-grams."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from pinfer_tune.engine.sequence import Step
+from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
+from pinfer_tune.model.ngrams import TABLE
+from pinfer_tune.model.weight_types import Floats, Quant
+from pinfer_tune.store.direct import DirectReader
+from pinfer_tune.store.in_place_tensors import RowReader
+from pinfer_tune.store.store import TENSORS, Loaded, Store
+from pinfer_tune.store.table import Table
+from pinfer_tune.system import native
+from pinfer_tune.system.errors import InputError
+
+
+class Embedding:
+    """A tied embedding is the head. An untied one stays on disk, since a token needs one row."""
+
+    def __init__(self, store: Store, weights: Loaded) -> None:
+        assert store.architecture.transformer
+        self._scale = store.architecture.transformer.embedding_scale
+        self._positions = weights.array("positions") if "positions" in weights else None
+        self._head = weights.matrix("head")
+        self._stored = store.manifest.stored_tensors.get("embedding")
+        self._quant = cast(Quant, self._stored.kind) if self._stored else self._head.quant
+        self._panel_bytes = panel_bytes(self._quant, self._head.cols)
+        self._pages = native.allocate(np.uint8, self._panel_bytes + 2 * native.PAGE)
+        self.file: DirectReader = store.file(TENSORS)
+        self._in_place: RowReader | None = None
+        if (untied := store.manifest.tensors.get("embedding")) and not self._stored:
+            found = store.in_model_file("embedding")
+            assert found
+            self._in_place, self.file = RowReader(*found, cast(Quant, untied.kind)), found[0]
+
+    def fill(self, residual: Floats, tokens: Sequence[int], position: int) -> None:
+        """[tokens, hidden]. A token that comes again is not looked up again."""
+        firsts: dict[int, int] = {}
+        for index, token in enumerate(tokens):
+            first = firsts.setdefault(token, index)
+            residual[index] = residual[first] if first < index else self._row(token) * self._scale
+        if self._positions is not None:
+            residual += self._positions[position : position + len(tokens)]
+
+    def _row(self, token: int) -> Floats:
+        if not 0 <= token < self._head.rows:
+            raise InputError(f"token {token} is outside the vocabulary of {self._head.rows}")
+        if self._in_place:
+            return self._in_place.row(token)[: self._head.cols]
+        offset = token // PANEL * self._panel_bytes
+        if self._stored:
+            panel = self.file.read(self._stored.offset + offset, self._panel_bytes, self._pages)
+        else:
+            panel = self._head.data[offset : offset + self._panel_bytes]
+        row: Floats = unpack_panels(panel, self._quant, self._head.cols)[token % PANEL]
+        return row
+
+
+class NgramEmbeddings:
+    """One layer's. Their rows are read while the layers before it run."""
+
+    def __init__(self, store: Store, layer: int, max_tokens: int) -> None:
+        self._spec = store.architecture.ngrams[layer]
+        name, rows = f"{layer}.{TABLE}", max_tokens * self._spec.heads
+        if found := store.in_model_file(name):
+            tensor = replace(store.manifest.tensors[name], offset=found[1].offset)
+            self.table = Table(found[0], tensor, rows)
+        else:
+            self.table = Table(store.file(TENSORS), store.manifest.stored_tensors[name], rows)
+
+    def request(self, step: Step) -> None:
+        earlier = step.sequence.last_tokens(self._spec.longest)
+        self.table.request(self._spec.rows_of(earlier, step.tokens))
+
+    def collect(self) -> Floats:
+        """[tokens, width]"""
+        return self.table.collect().reshape(-1, self._spec.width)

@@ -1,0 +1,52 @@
+"""How the cache of clusters shares its memory with the KV cache, and with a long prompt.
+
+The memory plan has room for the cache beside a full context. The KV cache takes its part only as it
+fills, and until then that part holds more clusters. A long prompt borrows the other way.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.memory import MemoryModel
+from pinfer_tune.model.attention import KV_SPAN
+from pinfer_tune.system.units import round_up
+
+# By this length, computing takes far longer than reading the experts once.
+_LONGEST_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Lending:
+    memory: MemoryModel
+    params: Params
+    planned_slots: int  # beside a full context
+    cold_clusters: int
+    lends_kv_cache: bool
+    lends_to_prompts: bool
+
+    @staticmethod
+    def positions(tokens: int) -> int:
+        """Those that have memory, for a text of this length."""
+        return round_up(max(tokens, 1), KV_SPAN)
+
+    def _cache_bytes(self, tokens: int) -> int:
+        model, context = self.memory.model_for(self.params), self.memory.context
+        unfilled = model.unfilled_state_bytes(context, self.positions(tokens))
+        planned = self.planned_slots * self.memory.slot_cost(self.params.cluster_size)
+        return planned + unfilled * self.lends_kv_cache
+
+    def slots(self, tokens: int, chunk: int = 0) -> int:
+        """Beside a text of this length, and any borrowed workspace for so many tokens."""
+        borrowed = self.memory.workspace_bytes(self.params, chunk) if chunk else 0
+        left = self._cache_bytes(tokens) - borrowed
+        return min(left // self.memory.slot_cost(self.params.cluster_size), self.cold_clusters)
+
+    def longest_chunk(self, tokens: int) -> int:
+        """For a prompt that ends at this length, in half of the cache. It may be 0."""
+        if not (self.lends_to_prompts and self.planned_slots):
+            return 0
+        room = self._cache_bytes(tokens)
+        room = min(room // 2, room - self.memory.slot_cost(self.params.cluster_size))
+        lengths = range(1, min(tokens, _LONGEST_CHUNK) + 1)
+        return bisect_right(lengths, room, key=lambda n: self.memory.workspace_bytes(self.params, n))
