@@ -189,17 +189,25 @@ void pt_os_confine(pthread_t thread, const int32_t *processors, size_t count) {
 #endif
 }
 
-bool pt_os_has_neon_dot(void) {
 #if defined(__aarch64__) && defined(__APPLE__)
+
+static bool has_feature(const char *name) {
     int present = 0;
     size_t size = sizeof present;
-    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, NULL, 0) == 0 && present;
-#elif defined(__aarch64__)
-    return getauxval(AT_HWCAP) & (1ul << 20); /* HWCAP_ASIMDDP */
-#else
-    return false;
-#endif
+    return sysctlbyname(name, &present, &size, NULL, 0) == 0 && present;
 }
+
+bool pt_os_has_neon_dot(void) { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+
+bool pt_os_has_neon_i8mm(void) { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+
+#elif defined(__aarch64__)
+
+bool pt_os_has_neon_dot(void) { return getauxval(AT_HWCAP) & (1ul << 20); /* HWCAP_ASIMDDP */ }
+
+bool pt_os_has_neon_i8mm(void) { return getauxval(AT_HWCAP2) & (1ul << 13); /* HWCAP2_I8MM */ }
+
+#endif
 
 bool pt_os_has_crc32c(void) {
 #if defined(__x86_64__)

@@ -36,6 +36,7 @@ int pt_os_read(int fd, struct iovec *parts, int count, uint64_t offset, size_t n
 void pt_os_relax(unsigned spins);
 void pt_os_confine(pthread_t thread, const int32_t *processors, size_t count);
 bool pt_os_has_neon_dot(void);
+bool pt_os_has_neon_i8mm(void);
 bool pt_os_has_crc32c(void);
 
 #endif

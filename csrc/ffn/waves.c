@@ -89,14 +89,15 @@ static size_t run_length(const pt_ffn *ffn, const pt_ffn_record *first, const pt
     return count;
 }
 
-/* Runs of equal size: a last one of a few tokens would unpack all the weights for little. */
+/* Runs of equal size: a last one of a few tokens would unpack all the weights for little. The widest
+ * kernel takes 6 tokens at once. */
 static size_t users_per_run(const pt_ffn *ffn, const pt_ffn_record *tile) {
     pt_ffn_users who;
     size_t users = 0;
     for (size_t token = 0; token < ffn->tokens; users += who.count)
         token = pt_ffn_find_users(ffn, tile, token, PT_FFN_USERS, &who);
     const size_t runs = (users + PT_FFN_USERS - 1) / PT_FFN_USERS;
-    return runs ? pt_round_up((users + runs - 1) / runs, 4) : 0;
+    return runs ? pt_round_up((users + runs - 1) / runs, 6) : 0;
 }
 
 void pt_ffn_waves(pt_ffn *ffn) {

@@ -15,54 +15,7 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-#define LANES 8
-#include "simd/types.h"
-
-INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
-
-INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
-
-INLINE vf widen(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
-
-INLINE void narrow_to(uint16_t *halves, vf x) {
-    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
-
-INLINE void add_to(double *sums, vf x) {
-    _mm256_storeu_pd(sums, _mm256_loadu_pd(sums) + _mm256_cvtps_pd(_mm256_castps256_ps128(x)));
-    _mm256_storeu_pd(sums + 4,
-                     _mm256_loadu_pd(sums + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)));
-}
-
-INLINE vu widen_bytes(const uint8_t *bytes) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes)); }
-
-INLINE vu widen_shorts(const uint8_t *shorts) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)shorts)); }
-
-INLINE vu repeat_byte(vu words, const int index) {
-    const vu firsts = (vu){0, 4, 8, 12, 0, 4, 8, 12};
-    return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)((firsts + (uint32_t)index) * 0x01010101));
-}
-
-/* By single loads, since many processors run the gather instruction several times slower. The indices
- * pass through memory, two to a load, which costs less than extracting them. */
-INLINE vu gather(const uint32_t *table, vu indices) {
-    __m256i pairs = (__m256i)indices;
-    __asm__("" : "+m"(pairs));
-    __m128i halves[2];
-    UNROLL for (int i = 0; i < 2; i++) {
-        uint64_t first = (uint64_t)pairs[2 * i], second = (uint64_t)pairs[2 * i + 1];
-        __asm__("" : "+r"(first), "+r"(second)); /* or the compiler would load each index alone */
-        halves[i] = _mm_cvtsi32_si128((int)table[(uint32_t)first]);
-        halves[i] = _mm_insert_epi32(halves[i], (int)table[first >> 32], 1);
-        halves[i] = _mm_insert_epi32(halves[i], (int)table[(uint32_t)second], 2);
-        halves[i] = _mm_insert_epi32(halves[i], (int)table[second >> 32], 3);
-    }
-    return (vu)_mm256_set_m128i(halves[1], halves[0]);
-}
-
-INLINE vi look_up(const uint8_t table[16], vu indices) {
-    return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
-}
+#include "simd/avx2.h"
 
 INLINE vi add_pairs(__m256i x) { return (vi)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
@@ -74,14 +27,28 @@ INLINE vi dot_small(const vi *w, const vi *x, const int count) {
     return add_pairs(sum);
 }
 
+/* The instruction wants one side unsigned, so the weights' signs move to the inputs. */
+INLINE vi dot_signed(vi w, vi x) {
+    return add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w)));
+}
+
 INLINE vi dot_q8(const vi w[8], const vi x[8]) {
-    /* The instruction wants one side unsigned, so the weights' signs move to the inputs. */
     vi sum = {0};
-    UNROLL for (int j = 0; j < 8; j++)
-        sum += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w[j]),
-                                              _mm256_sign_epi8((__m256i)x[j], (__m256i)w[j])));
+    UNROLL for (int j = 0; j < 8; j++) sum += dot_signed(w[j], x[j]);
     return sum;
 }
+
+/* The same, a word at a time. The empty statement keeps the compiler from reordering a tile's sums. */
+#define DOTS_IN_STEPS
+INLINE vi add_products(const bool is_signed, const bool is_first, vi sum, vi w, vi x) {
+    const vi products = is_signed ? dot_signed(w, x) : (vi)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+    if (is_first) sum = products;
+    else sum = is_signed ? sum + products : (vi)_mm256_add_epi16((__m256i)sum, (__m256i)products);
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
+INLINE vi total_products(const bool is_signed, vi sum) { return is_signed ? sum : add_pairs((__m256i)sum); }
 
 #define TABLE pt_kernels_avx2
 #define NAME "avx2"

@@ -1,6 +1,6 @@
 /* x86-64 with AVX-512 and its byte dot product (VNNI).
  *
- * Only the products of panels are here, and the other kernels are AVX2's. A vector holds the rows
+ * Only attention and the products of panels are here, and the other kernels are AVX2's. A vector holds the rows
  * of two panels, and a step takes four panels. Every value goes through the same roundings as in
  * AVX2, whose kernels can therefore take any panels that are left over. */
 #include "kernels/kernels.h"
@@ -28,7 +28,7 @@
 #define STEP_ROWS (STEP_PANELS * PT_PANEL)
 /* Tokens that share one unpacking of the weights. Their sums stay in the first-level cache, and
  * their inputs in the second. */
-#define BATCH 64
+#define BATCH 72
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -110,12 +110,12 @@ INLINE void unpack_block(const pt_type type, const uint8_t *block, size_t stride
 }
 
 /* sums[t] += a part by block `index` of T tokens. Each dot product waits on the one before it, so
- * it takes several tokens to keep the processor busy. */
+ * it takes twelve of them to keep the processor busy. */
 INLINE void add_part(const pt_type type, const int T, const part *w, const void *const *inputs, size_t index,
                      vf sums[][2]) {
     const bool split = pt_types[type].split;
-    const pt_block *blocks[4];
-    vi dots[4][2][2]; /* [token][strip][half]; only a split type keeps the halves apart */
+    const pt_block *blocks[6];
+    vi dots[6][2][2]; /* [token][strip][half]; only a split type keeps the halves apart */
     UNROLL for (int t = 0; t < T; t++) {
         blocks[t] = (const pt_block *)inputs[t] + index;
         prefetch(blocks[t], 2 * sizeof(pt_block), 1);
@@ -139,9 +139,13 @@ INLINE void add_part(const pt_type type, const int T, const part *w, const void 
 
 INLINE void add_tokens(const pt_type type, const part *w, const void *const *inputs, size_t tokens, size_t index,
                        vf sums[][2]) {
-    const int T = pt_types[type].split ? 2 : 4;
+    const int T = pt_types[type].split ? 3 : 6;
     size_t t = 0;
     for (; t + T <= tokens; t += T) add_part(type, T, w, inputs + t, index, sums + t);
+    if (T > 4 && t + 4 <= tokens) {
+        add_part(type, 4, w, inputs + t, index, sums + t);
+        t += 4;
+    }
     if (T > 2 && t + 2 <= tokens) {
         add_part(type, 2, w, inputs + t, index, sums + t);
         t += 2;
@@ -153,7 +157,6 @@ INLINE void multiply_long(const pt_type type, const uint8_t *panels, size_t stri
                           const void *const *inputs, size_t tokens, vf sums[][2]) {
     const size_t bytes = pt_block_bytes(type), parts = pt_block_cols(type) / PT_BLOCK;
     const int in_step = parts_in_step(type), steps = (int)parts / in_step;
-    const int factor_count = (1 + pt_types[type].split) * (1 + pt_types[type].minima);
     for (size_t b = 0; b < cols / pt_block_cols(type); b++) {
         const uint8_t *block = panels + b * bytes;
         vf factors[2][8][4];
@@ -166,7 +169,7 @@ INLINE void multiply_long(const pt_type type, const uint8_t *panels, size_t stri
                 part w;
                 UNROLL for (int s = 0; s < 2; s++) {
                     long_levels(type, block + 2 * s * stride, stride, step, i, w.strips[s].levels);
-                    UNROLL for (int f = 0; f < factor_count; f++) w.strips[s].factors[f] = factors[s][index][f];
+                    UNROLL for (int f = 0; f < factor_count(type); f++) w.strips[s].factors[f] = factors[s][index][f];
                 }
                 settle(&w);
                 add_tokens(type, &w, inputs, tokens, parts * b + index, sums);
@@ -248,25 +251,24 @@ static void product(pt_type type, const uint8_t *panels, size_t stride, size_t p
 /* For panels of a single block, whose one rounding has GRID as its addend. */
 INLINE void accumulate_part(const pt_type type, const int T, const part *w, const void *const *inputs,
                             double *const *sums, size_t row) {
-    vf terms[2][2];
+    vf terms[6][2];
     UNROLL for (int t = 0; t < T; t++) terms[t][0] = terms[t][1] = splat(GRID);
     add_part(type, T, w, inputs, 0, terms);
     UNROLL for (int t = 0; t < T; t++) {
         double *to = sums[t] + row;
-        prefetch(to, STEP_ROWS * sizeof *to, STEP_ROWS * sizeof *to);
         UNROLL for (int s = 0; s < 2; s++) add_to(to + s * LANES, terms[t][s] - GRID);
     }
 }
 
 INLINE void accumulate_blocks(const pt_type type, const uint8_t *panels, size_t panel_count,
                               const void *const *inputs, size_t tokens, double *const *sums) {
-    if (pt_is_float(type)) return; /* never reached, so it needs no code */
     const size_t bytes = pt_block_bytes(type);
     for (size_t p = 0; p < panel_count; p += STEP_PANELS) {
         prefetch(panels + p * bytes, panel_count * bytes, STEP_PANELS * bytes); /* the next tile's first part */
         part w;
         unpack_block(type, panels + p * bytes, bytes, &w);
         size_t t = 0;
+        for (; t + 6 <= tokens; t += 6) accumulate_part(type, 6, &w, inputs + t, sums + t, p * PT_PANEL);
         for (; t + 2 <= tokens; t += 2) accumulate_part(type, 2, &w, inputs + t, sums + t, p * PT_PANEL);
         if (t < tokens) accumulate_part(type, 1, &w, inputs + t, sums + t, p * PT_PANEL);
     }
@@ -275,7 +277,7 @@ INLINE void accumulate_blocks(const pt_type type, const uint8_t *panels, size_t 
 static void accumulate_steps(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
                              const void *const *inputs, size_t tokens, double *const *sums) {
     if (!pt_is_float(type) && cols == PT_BLOCK) {
-        FOR_TYPE(PT_SHORT_TILE_TYPES, type, accumulate_blocks, panels, panel_count, inputs, tokens, sums)
+        FOR_TYPE(PT_QUANTISED_TILE_TYPES, type, accumulate_blocks, panels, panel_count, inputs, tokens, sums)
         return;
     }
     const size_t stride = pt_panel_bytes(type, cols);
@@ -301,7 +303,6 @@ static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count, 
     }
 }
 
-#define ACCUMULATE_TILE accumulate_tile
 #include "simd/down.h"
 
 #if defined(__clang__)

@@ -45,9 +45,10 @@ typedef struct {
 
 /* The weight types, as X(type, ...), grouped by the kernels that they have. */
 #define PT_ROW_TYPES(X, ...) X(PT_F16, __VA_ARGS__) X(PT_Q8_0, __VA_ARGS__) X(PT_Q4_0, __VA_ARGS__)
-#define PT_SHORT_TILE_TYPES(X, ...) PT_ROW_TYPES(X, __VA_ARGS__) \
-    X(PT_BF16, __VA_ARGS__) X(PT_MXFP4, __VA_ARGS__) X(PT_IQ4_NL, __VA_ARGS__) \
+#define PT_QUANTISED_TILE_TYPES(X, ...) \
+    X(PT_Q8_0, __VA_ARGS__) X(PT_Q4_0, __VA_ARGS__) X(PT_MXFP4, __VA_ARGS__) X(PT_IQ4_NL, __VA_ARGS__) \
     X(PT_Q4_1, __VA_ARGS__) X(PT_Q5_0, __VA_ARGS__) X(PT_Q5_1, __VA_ARGS__)
+#define PT_SHORT_TILE_TYPES(X, ...) X(PT_F16, __VA_ARGS__) X(PT_BF16, __VA_ARGS__) PT_QUANTISED_TILE_TYPES(X, __VA_ARGS__)
 #define PT_SHORT_TYPES(X, ...) PT_SHORT_TILE_TYPES(X, __VA_ARGS__) X(PT_Q2, __VA_ARGS__)
 #define PT_LONG_TYPES(X, ...) \
     X(PT_Q2_K, __VA_ARGS__) X(PT_Q3_K, __VA_ARGS__) X(PT_Q4_K, __VA_ARGS__) X(PT_Q5_K, __VA_ARGS__) \
@@ -139,7 +140,7 @@ static inline size_t pt_prepared_bytes(pt_type type, size_t cols) {
 }
 
 #define PT_DOWN_ROWS 32
-#define PT_DOWN_TOKENS 64
+#define PT_DOWN_TOKENS 72
 
 /* The same rows of several tiles' columns of down, with their inputs. */
 typedef struct {
@@ -251,6 +252,18 @@ typedef struct {
 const pt_kernels *pt_isa(size_t index);
 
 extern const pt_kernels pt_kernels_portable, pt_kernels_avx2, pt_kernels_neon, pt_kernels_neon_dot;
-extern pt_kernels pt_kernels_avx512; /* filled in as the module loads */
+extern pt_kernels pt_kernels_avx512, pt_kernels_avx_vnni, pt_kernels_neon_i8mm; /* filled in as the module loads */
+
+/* Older compilers lack these two. */
+#if defined(__clang__)
+#define PT_NEW_COMPILER (__clang_major__ >= 16)
+#else
+#define PT_NEW_COMPILER (__GNUC__ >= 11)
+#endif
+#if defined(__x86_64__) && PT_NEW_COMPILER
+#define PT_HAS_AVX_VNNI 1
+#elif defined(__aarch64__) && PT_NEW_COMPILER
+#define PT_HAS_NEON_I8MM 1
+#endif
 
 #endif

@@ -43,6 +43,10 @@ INLINE vu repeat_byte(vu words, const int index) {
 
 INLINE vu gather(const uint32_t *table, vu i) { return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]}; }
 
+INLINE void pack_bytes(const vi x[8], int8_t *bytes) {
+    for (int i = 0; i < PT_BLOCK; i++) bytes[i] = (int8_t)x[i / LANES][i % LANES];
+}
+
 typedef int16_t pairs __attribute__((vector_size(LANES * 4)));
 typedef int8_t octets __attribute__((vector_size(LANES * 4)));
 

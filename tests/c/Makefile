@@ -4,7 +4,7 @@ OUT ?= build/c
 PYTHON ?= python3
 OPTIMISE ?= -O1
 SANITIZE ?= -fsanitize=address,undefined -fno-sanitize-recover=all
-FLAGS = -std=c11 -D_GNU_SOURCE $(OPTIMISE) -g1 -ffp-contract=off -pthread -Icsrc \
+FLAGS = -std=c11 -D_GNU_SOURCE -DPT_VNNI_BY_AVX512 $(OPTIMISE) -g1 -ffp-contract=off -pthread -Icsrc \
         -Wall -Wextra -Wshadow -Werror $(SANITIZE)
 OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(shell find csrc tests/c -name "*.c"))
 

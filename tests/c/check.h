@@ -49,5 +49,6 @@ void test_residency(size_t isa);
 void test_checksums(size_t isa);
 void test_packing(void);
 void test_in_place(size_t isa);
+void test_attention(size_t isa);
 
 #endif

@@ -106,7 +106,7 @@ int main(int count, char **arguments) {
     CHECK(count < 2 || !strcmp(pt_isa_name(0), arguments[1]));
     void (*const tests[])(size_t) = {test_product, test_pruned,    test_elementwise, test_ffn,      test_decoder,
                                      test_router,  test_predictor, test_pool,        test_residency, test_checksums,
-                                     test_in_place};
+                                     test_in_place, test_attention};
     size_t passed = 0;
     for (size_t isa = 0; pt_isa_name(isa); isa++) {
         for (size_t i = 0; i < sizeof tests / sizeof *tests; i++, passed++) tests[i](isa);

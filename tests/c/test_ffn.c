@@ -1,7 +1,7 @@
 /* Cluster compute on both kinds of record, against plain loops in double. */
 #include "check.h"
 
-enum { RAGGED = 301, EXPERTS = 2, WIDTH = 256, NEURONS = EXPERTS * WIDTH };
+enum { RAGGED = 301, EXPERTS = 2, WIDTH = 256, NEURONS = EXPERTS * WIDTH, FEW_TOKENS = 16 };
 
 typedef struct {
     pt_ffn_shape shape;
@@ -99,6 +99,20 @@ static void check_outputs(const layer *l, const pt_task *task, size_t token) {
     CHECK(is_close(task->outputs + token * hidden, expected, hidden));
 }
 
+/* Each token alone, and with whole experts as clusters, gives the bits that it gave among many. */
+static void check_one_by_one(pt_ffn *ffn, pt_task all, const pt_ffn_shape *shape, size_t tokens) {
+    const pt_cluster experts[] = {{0, 0, 0, WIDTH}, {0, (int64_t)all.buffers->bytes / 2, WIDTH, WIDTH}};
+    for (size_t t = 0; t < tokens; t += 5) {
+        double outputs[RAGGED] = {0};
+        pt_task one = all;
+        one.inputs += t * shape->hidden, one.scales += t * EXPERTS, one.outputs = outputs, one.activations = NULL;
+        if (one.mask) one.mask += t * NEURONS;
+        CHECK(pt_ffn_compute(ffn, &one, 1, experts, EXPERTS) == PT_OK);
+        pt_ffn_collect(ffn);
+        for (size_t i = 0; i < shape->hidden; i++) CHECK(outputs[i] == all.outputs[t * shape->hidden + i]);
+    }
+}
+
 static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool masked) {
     const size_t hidden = shape.hidden;
     layer l = random_layer(shape);
@@ -127,9 +141,10 @@ static void check_layer(pt_cpu *cpu, pt_ffn_shape shape, size_t tokens, bool mas
     }
     CHECK(pt_ffn_compute(ffn, &task, tokens, &(pt_cluster){0, (int64_t)buffer.bytes, 0, WIDTH}, 1) == PT_BAD_CLUSTER);
     pt_ffn_collect(ffn);
+    if (tokens > FEW_TOKENS) check_one_by_one(ffn, task, &shape, tokens);
     pt_ffn_destroy(ffn);
 
-    for (size_t t = 0; t < tokens; t++) {
+    for (size_t t = 0; t < tokens; t += 1 + tokens / 6) {
         check_activations(&l, &task, t);
         check_outputs(&l, &task, t);
     }
@@ -143,6 +158,9 @@ static void check_types(pt_cpu *cpu, pt_type gate, pt_type type, pt_type down, p
     check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_DRELU, true, hidden, EXPERTS, WIDTH, step}, 5, true);
     check_layer(cpu, (pt_ffn_shape){type, type, down, record, PT_RELU, false, hidden, EXPERTS, WIDTH, step}, 2, false);
     check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_CLAMPED_SWIGLU, true, hidden, EXPERTS, WIDTH, step}, 1, false);
+    if (record == PT_NEURON) return;
+    const bool is_common = type == PT_Q4_0; /* it gets more tokens than one run of a wave holds */
+    check_layer(cpu, (pt_ffn_shape){gate, type, down, record, PT_SILU, true, hidden, EXPERTS, WIDTH, step}, is_common ? 83 : 17, is_common);
 }
 
 void test_ffn(size_t isa) {

@@ -14,7 +14,7 @@ typedef struct {
 /* Fills the whole context, `step` tokens at a time. */
 static void run(pt_cpu *cpu, const model *m, const float *inputs, size_t step, bool extras, float logits[CONTEXT][16]) {
     static const float frequencies[HEAD_DIM / 2] = {1, 0.3f, 0.1f, 0.03f, 0.01f};
-    const size_t values = step * HIDDEN, slots = extras ? 24 : pt_padded(CONTEXT);
+    const size_t values = step * HIDDEN, slots = extras ? 32 : 64;
     const pt_decoder d = {
         .cpu = cpu, .hidden = HIDDEN, .norm_eps = 1e-5f, .residual_scale = 0.5f, .centred = extras,
         .residual = random_floats(values), .normed = random_floats(values), .ffn_inputs = random_floats(values),
@@ -24,7 +24,7 @@ static void run(pt_cpu *cpu, const model *m, const float *inputs, size_t step, b
         .hidden = HIDDEN, .heads = HEADS, .kv_heads = KV_HEADS, .head_dim = HEAD_DIM, .slots = slots,
         .max_tokens = step, .window = extras ? WINDOW : CONTEXT, .scale = 2, .head_norms = extras,
         .value_norm = extras, .rotary = {HEAD_DIM / 2 - extras, frequencies, 1}};
-    uint16_t *kv_cache = calloc(2 * KV_HEADS * slots * 16, sizeof *kv_cache); /* the heads are padded */
+    uint16_t *kv_cache = calloc(2 * KV_HEADS * slots * 32, sizeof *kv_cache); /* the heads are padded */
     pt_attention *attention = pt_attention_create(&d, &shape);
     for (size_t position = 0; position < CONTEXT; position += step) {
         const size_t tokens = pt_min(step, CONTEXT - position);

@@ -41,7 +41,7 @@ static void check_every_mxfp4_exponent(pt_cpu *cpu) {
 
 /* The counts leave some over from every group that a kernel takes at once. */
 void check_same_bits(const pt_kernels *kernels, pt_type type, const uint8_t *panels, size_t cols) {
-    enum { PANELS = 9, ROWS = PANELS * PT_PANEL, TOKENS = 71 };
+    enum { PANELS = 9, ROWS = PANELS * PT_PANEL, TOKENS = 83 };
     const size_t stride = pt_panel_bytes(type, cols);
     const bool tiled = type != PT_Q2 && cols <= PT_GROUP;
     float *x = random_floats(TOKENS * cols), *outputs[TOKENS];

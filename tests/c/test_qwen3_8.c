@@ -66,13 +66,13 @@ enum { SMALL = 24, HEADS = 36, KV_HEADS = 2, HEAD_DIM = 34, INDEX_HEADS = 3, IND
 static void run_attention(pt_cpu *cpu, const pt_attention_weights *w, float *inputs, size_t block, size_t step,
                           float *outputs) {
     static const float frequencies[] = {1, 0.3f, 0.1f};
-    const size_t slots = pt_padded(CONTEXT), index_halves = block ? (pt_padded(slots / block) + slots) * INDEX_DIM : 0;
+    const size_t slots = 64, index_halves = block ? (pt_padded(slots / block) + slots) * INDEX_DIM : 0;
     pt_decoder d = {.cpu = cpu, .hidden = SMALL, .norm_eps = 1e-5f};
     const pt_attention_shape shape = {
         .hidden = SMALL, .heads = HEADS, .kv_heads = KV_HEADS, .head_dim = HEAD_DIM, .slots = slots, .max_tokens = step,
         .window = CONTEXT, .scale = 0.01f, .rotary = {3, frequencies, 1},
         .indexer = {block ? INDEX_HEADS : 0, INDEX_DIM, block, BUDGET}};
-    uint16_t *state = calloc(2 * KV_HEADS * slots * pt_padded(HEAD_DIM) + index_halves, sizeof *state);
+    uint16_t *state = calloc(2 * KV_HEADS * slots * 64 + index_halves, sizeof *state);
     pt_attention *attention = pt_attention_create(&d, &shape);
     d.normed = inputs;
     d.block_output = outputs;

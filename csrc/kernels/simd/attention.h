@@ -97,24 +97,10 @@ INLINE vf power_of_two(vf x) {
 }
 
 /* Sixteen lanes, as vectors of any length. */
-typedef float quarter __attribute__((vector_size(16)));
 typedef union {
     vf vectors[SUM_LANES / LANES];
     quarter quarters[4];
 } sixteen;
-
-INLINE quarter larger_quarter(quarter a, quarter b) {
-    UNROLL for (int i = 0; i < 4; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
-    return a;
-}
-
-INLINE float max_of(vf x) {
-    const sixteen all = {.vectors = {x}};
-    quarter most = all.quarters[0];
-    UNROLL for (int i = 1; i < LANES / 4; i++) most = larger_quarter(most, all.quarters[i]);
-    most = larger_quarter(most, (quarter){most[2], most[3], most[0], most[1]});
-    return most[0] > most[1] ? most[0] : most[1];
-}
 
 /* Turns one query's scores at [from, end) into weights, and notes their scale and their sum. */
 INLINE void weigh(float *scores, size_t from, size_t end, pt_seen seen, float *after_values) {
@@ -123,7 +109,7 @@ INLINE void weigh(float *scores, size_t from, size_t end, pt_seen seen, float *a
     vf highest[2] = {splat(-INFINITY), splat(-INFINITY)};
     for (size_t i = from; i < end; i += 2 * LANES)
         UNROLL for (int v = 0; v < 2; v++) highest[v] = larger(highest[v], load(scores + i + v * LANES));
-    const float most = max_of(larger(highest[0], highest[1]));
+    const float most = max_lanes(larger(highest[0], highest[1]));
     sixteen sums = {.vectors = {{0}}};
     for (size_t i = from; i < end; i += PT_KV_BLOCK) {
         UNROLL for (int v = 0; v < ROW_VECTORS; v++) {

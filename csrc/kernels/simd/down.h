@@ -19,7 +19,7 @@ static void accumulate_tiles(const pt_down_step *step, double *const *outputs) {
     memset(sums, 0, tokens * sizeof *sums);
     for (size_t tile = 0, fetched = 0; tile < step->tile_count; tile++) {
         for (; fetched * step->tile_count < (tile + 1) * tokens; fetched++) prefetch_far(outputs[fetched], 0, sizeof *sums);
-        ACCUMULATE_TILE(step, tile, sums);
+        accumulate_tile(step, tile, sums);
     }
     for (size_t t = 0; t < tokens; t++) {
         double *restrict to = outputs[t];

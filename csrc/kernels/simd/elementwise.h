@@ -4,7 +4,7 @@ INLINE vf smaller(vf a, vf b) { return -larger(-a, -b); }
 
 INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7fffffff); }
 
-INLINE vi nearest(vf x) { return (vi)(x + ROUNDER) - (vi)splat(ROUNDER); }
+INLINE vi nearest(vf x) { return (vi)((vu)(x + ROUNDER) << 10) >> 10; } /* small, even for a NaN */
 
 /* e^x = 2^n * e^r, with |r| <= ln(2) / 2 and a Taylor series for e^r. Error below 3e-7. */
 INLINE vf exponential(vf x) {
@@ -64,31 +64,32 @@ static void narrow(const float *x, size_t count, uint16_t *halves) {
         narrow_to(halves + i, smaller(larger(load(x + i), splat(-65504)), splat(65504)));
 }
 
-/* Quantises columns [first, first + 32) of x; those past `cols` count as 0. */
-static void quantise(pt_type type, const float *x, size_t first, size_t cols, pt_block *block) {
-    float padded[PT_BLOCK];
-    const float *values = padded;
-    if (first + PT_BLOCK <= cols) values = x + first;
-    else
-        for (size_t i = 0; i < PT_BLOCK; i++) padded[i] = first + i < cols ? x[first + i] : 0;
-
+/* Quantises 32 values. */
+INLINE void quantise_block(pt_type type, const float *values, pt_block *block) {
+    enum { VECTORS = PT_BLOCK / LANES };
     vf most = {0};
-    UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) most = larger(most, magnitude(load(values + i)));
+    UNROLL for (int i = 0; i < VECTORS; i++) most = larger(most, magnitude(load(values + i * LANES)));
     const float scale = max_lanes(most) / 127;
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
     const int32_t bias = pt_types[type].bias;
-    int32_t rounded[PT_BLOCK], sums[2] = {0};
-    UNROLL for (int i = 0; i < PT_BLOCK; i += LANES) {
-        const vi lanes = nearest(load(values + i) * inverse);
-        memcpy(rounded + i, &lanes, sizeof lanes);
+    vi rounded[VECTORS], halves[2] = {{0}, {0}};
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        rounded[i] = nearest(load(values + i * LANES) * inverse);
+        halves[2 * i / VECTORS] += rounded[i];
     }
-    for (int i = 0; i < PT_BLOCK; i++) block->values[i] = (int8_t)rounded[i];
-    UNROLL for (int half = 0; half < 2; half++) {
-        for (int i = 0; i < PT_BLOCK / 2; i++) sums[half] += block->values[PT_BLOCK / 2 * half + i];
+    pack_bytes(rounded, block->values);
+    const int32_t sums[2] = {sum_int_lanes(halves[0]), sum_int_lanes(halves[1])};
+    UNROLL for (int half = 0; half < 2; half++)
         block->sums[half] = scale * (float)sums[half] * (float)(pt_types[type].split && bias ? -bias : 1);
-    }
     block->scale = scale;
     block->offset = -bias * (sums[0] + sums[1]);
+}
+
+/* Columns [first, first + 32) of x; those past `cols` count as 0. */
+static void quantise(pt_type type, const float *x, size_t first, size_t cols, pt_block *block) {
+    float padded[PT_BLOCK] = {0};
+    if (first < cols) memcpy(padded, x + first, pt_min(PT_BLOCK, cols - first) * sizeof *x);
+    quantise_block(type, padded, block);
 }
 
 static void prepare(pt_type type, const float *x, size_t cols, void *input) {
@@ -98,7 +99,9 @@ static void prepare(pt_type type, const float *x, size_t cols, void *input) {
         return;
     }
     pt_block *blocks = input;
-    for (size_t first = 0; first < cols; first += PT_BLOCK) quantise(type, x, first, cols, blocks++);
+    size_t first = 0;
+    for (; first + PT_BLOCK <= cols; first += PT_BLOCK) quantise_block(type, x + first, blocks++);
+    if (first < cols) quantise(type, x, first, cols, blocks);
 }
 
 static void prepare_row(pt_type type, const float *x, size_t cols, void *input) {

@@ -1,4 +1,4 @@
-/* The primitives that both NEON builds share: all but the two dot products. */
+/* The primitives that all NEON builds share: all but the two dot products. */
 #define LANES 4
 #include "types.h"
 
@@ -31,3 +31,7 @@ INLINE vu repeat_byte(vu words, const int index) {
 INLINE vu gather(const uint32_t *table, vu i) { return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]}; }
 
 INLINE vi look_up(const uint8_t table[16], vu indices) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+
+INLINE void pack_bytes(const vi x[8], int8_t *bytes) {
+    UNROLL for (int i = 0; i < 8; i += 2) vst1_s8(bytes + 4 * i, vmovn_s16(vcombine_s16(vmovn_s32(x[i]), vmovn_s32(x[i + 1]))));
+}

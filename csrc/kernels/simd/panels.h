@@ -1,4 +1,4 @@
-/* Products of panels with one or more tokens. Long blocks go to long_panels.h. */
+/* Products of panels of short blocks: floats with any tokens, and the quantised types with one at a time. */
 
 /* sums[p][s][t] += P panels by T tokens. P and T are constants, so the sums stay in registers. */
 INLINE void multiply(const pt_type type, const int P, const int T, const uint8_t *panels,
@@ -58,12 +58,12 @@ INLINE void product_tokens(const pt_type type, const int N, const uint8_t *panel
                            float *const *outputs, size_t row) {
     /* A float sum waits on the one before it, so f16 needs several panels in flight. For one
      * token, q8_0 reads faster as four streams, and the others, whose runs are shorter, as one. */
-    const int P1 = pt_is_float(type) || type == PT_Q8_0 ? N : 1, P2 = pt_is_float(type) ? N : 1, P4 = P2 > 1 ? 2 : 1;
+    const int P1 = pt_is_float(type) || type == PT_Q8_0 ? N : 1, P4 = N > 1 ? 2 : 1;
     size_t t = 0;
-    for (; t + 4 <= tokens; t += 4)
+    for (; pt_is_float(type) && t + 4 <= tokens; t += 4)
         product_part(type, P4, 4, panels, stride, N, cols, inputs + t, outputs + t, row);
-    if (t + 2 <= tokens && !FEW_LOOPS) {
-        product_part(type, P2, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
+    if (pt_is_float(type) && t + 2 <= tokens && !FEW_LOOPS) {
+        product_part(type, N, 2, panels, stride, N, cols, inputs + t, outputs + t, row);
         t += 2;
     }
     for (; t < tokens; t++) product_part(type, P1, 1, panels, stride, N, cols, inputs + t, outputs + t, row);
@@ -87,15 +87,8 @@ DEFINE_EACH(PT_SHORT_TYPES, product_of,
              size_t tokens, float *const *outputs, size_t first_row),
             panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
 
-static void product(pt_type type, const uint8_t *panels, size_t stride, size_t panel_count,
-                    size_t cols, const void *const *inputs, size_t tokens, float *const *outputs,
-                    size_t first_row) {
-    if (pt_is_long(type)) product_long(type, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row);
-    else CALL_ONE(PT_SHORT_TYPES, type, product_of, panels, stride, panel_count, cols, inputs, tokens, outputs, first_row)
-}
-
 INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, const uint8_t *panels,
-                            size_t panel_count, const void *const *inputs, double *const *sums) {
+                            size_t panel_count, const void *const *inputs, double *const *sums, size_t row) {
     /* Private copies, which the compiler knows that the stores below leave alone. */
     union { pt_block blocks[PT_GROUP / PT_BLOCK]; float floats[PT_GROUP]; } copies[4];
     const void *own[4];
@@ -103,7 +96,7 @@ INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, 
     UNROLL for (int t = 0; t < T; t++) {
         memcpy(&copies[t], inputs[t], pt_is_float(type) ? cols * sizeof(float) : cols / PT_BLOCK * sizeof(pt_block));
         own[t] = &copies[t];
-        to[t] = sums[t];
+        to[t] = sums[t] + row;
     }
     const bool one_step = !pt_is_float(type) && cols == PT_BLOCK; /* then GRID can be its addend */
     for (size_t p = 0; p < panel_count; p++) {
@@ -119,25 +112,19 @@ INLINE void accumulate_part(const pt_type type, const int T, const size_t cols, 
 }
 
 INLINE void accumulate_tokens(const pt_type type, const size_t cols, const uint8_t *panels, size_t panel_count,
-                              const void *const *inputs, size_t tokens, double *const *sums) {
+                              const void *const *inputs, size_t tokens, double *const *sums, size_t row) {
     size_t t = 0;
-    for (; t + 4 <= tokens; t += 4) accumulate_part(type, 4, cols, panels, panel_count, inputs + t, sums + t);
-    for (; t < tokens; t++) accumulate_part(type, 1, cols, panels, panel_count, inputs + t, sums + t);
+    for (; pt_is_float(type) && t + 4 <= tokens; t += 4) accumulate_part(type, 4, cols, panels, panel_count, inputs + t, sums + t, row);
+    for (; t < tokens; t++) accumulate_part(type, 1, cols, panels, panel_count, inputs + t, sums + t, row);
 }
 
 INLINE void accumulate_of(const pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
-                          const void *const *inputs, size_t tokens, double *const *sums) {
-    if (cols == PT_GROUP) accumulate_tokens(type, PT_GROUP, panels, panel_count, inputs, tokens, sums);
-    else accumulate_tokens(type, PT_BLOCK, panels, panel_count, inputs, tokens, sums);
+                          const void *const *inputs, size_t tokens, double *const *sums, size_t row) {
+    if (cols == PT_GROUP) accumulate_tokens(type, PT_GROUP, panels, panel_count, inputs, tokens, sums, row);
+    else accumulate_tokens(type, PT_BLOCK, panels, panel_count, inputs, tokens, sums, row);
 }
 
 DEFINE_EACH(PT_SHORT_TILE_TYPES, accumulate_of,
             (const uint8_t *panels, size_t panel_count, size_t cols, const void *const *inputs, size_t tokens,
-             double *const *sums),
-            panels, panel_count, cols, inputs, tokens, sums)
-
-static void accumulate(pt_type type, const uint8_t *panels, size_t panel_count, size_t cols,
-                       const void *const *inputs, size_t tokens, double *const *sums) {
-    if (pt_is_long(type)) accumulate_long(type, panels, panel_count, inputs, tokens, sums);
-    else CALL_ONE(PT_SHORT_TILE_TYPES, type, accumulate_of, panels, panel_count, cols, inputs, tokens, sums)
-}
+             double *const *sums, size_t row),
+            panels, panel_count, cols, inputs, tokens, sums, row)

@@ -16,5 +16,7 @@ INLINE vu choose_bytes(vu bits, const int nibble, vu set, vu clear) {
     return clear ^ (mask & (set ^ clear));
 }
 
-/* Levels that fill a byte keep their sign here, for dot_q8. */
+/* Levels that fill a byte keep their sign here, for dot_q8, unless dot_small takes any byte without one. */
+#ifndef BYTE_BIAS
 #define BYTE_BIAS 0
+#endif

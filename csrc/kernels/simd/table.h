@@ -1,20 +1,12 @@
 /* Builds one instruction set's kernels, as `const pt_kernels TABLE` named NAME. */
-#include "strips.h"
-#include "unpack.h"
-#include "unpack_long.h"
+#include "products.h"
 
 #include "attention.h"
-#include "dots.h"
 #include "elementwise.h"
-#include "long_panels.h"
 #include "mixers.h"
-#include "panels.h"
 #include "pruned.h"
 #include "rows.h"
 #include "sweep.h"
-
-#define ACCUMULATE_TILE accumulate_tile
-#include "down.h"
 
 const pt_kernels TABLE = {
     .name = NAME,

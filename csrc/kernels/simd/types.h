@@ -13,11 +13,15 @@
  *   vu  repeat_byte(vu words, int index)        one byte of each word, in all four of its bytes
  *   vu  gather(const uint32_t *table, vu indices)
  *   vi  look_up(const uint8_t table[16], vu indices)   table[i] for each byte i, which is below 16
+ *   void pack_bytes(const vi *x, int8_t *bytes)        32 values, which fit
  *   vi  dot_q8(const vi w[8], const vi x[8])   per lane, 32 bytes of -128..127 by 32 of -127..127
  *   vi  dot_small(const vi *w, const vi *x, int count)
  *                                        the same for `count` vectors of weights below 128 / count
  *
- * avx512.c has 16 lanes and products of its own, and takes only this file and those that unpack. */
+ * For batches of tokens, batches.h can also use add_products and total_products, or dot_pair.
+ *
+ * One that differs from another only in its dot products includes simd/products.h instead. avx512.c has 16
+ * lanes and products of its own. */
 #include <math.h>
 #include <string.h>
 
@@ -100,10 +104,28 @@ INLINE float sum_lanes(vf x) {
     return sum;
 }
 
+typedef float quarter __attribute__((vector_size(16)));
+typedef int32_t int_quarter __attribute__((vector_size(16)));
+
+INLINE quarter larger_quarter(quarter a, quarter b) {
+    UNROLL for (int i = 0; i < 4; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
+    return a;
+}
+
 INLINE float max_lanes(vf x) {
-    float most = x[0];
-    UNROLL for (int i = 1; i < LANES; i++) most = x[i] > most ? x[i] : most;
-    return most;
+    const union { vf whole; quarter parts[LANES / 4]; } all = {x};
+    quarter most = all.parts[0];
+    UNROLL for (int i = 1; i < LANES / 4; i++) most = larger_quarter(most, all.parts[i]);
+    most = larger_quarter(most, (quarter){most[2], most[3], most[0], most[1]});
+    return most[0] > most[1] ? most[0] : most[1];
+}
+
+INLINE int32_t sum_int_lanes(vi x) {
+    const union { vi whole; int_quarter parts[LANES / 4]; } all = {x};
+    int_quarter sum = all.parts[0];
+    UNROLL for (int i = 1; i < LANES / 4; i++) sum += all.parts[i];
+    sum += (int_quarter){sum[2], sum[3], sum[0], sum[1]};
+    return sum[0] + sum[1];
 }
 
 INLINE void prefetch(const void *from, size_t offset, size_t bytes) {

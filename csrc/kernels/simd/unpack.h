@@ -7,6 +7,8 @@ typedef struct {
     vf factors[4];
 } weights;
 
+INLINE int factor_count(const pt_type type) { return (1 + pt_types[type].split) * (1 + pt_types[type].minima); }
+
 /* The word at `index` of each of a strip's rows, counted from the end of the block's fields. */
 INLINE vu block_word(const pt_type type, const uint8_t *block, size_t strip, int index) {
     return strip_words(block + (type == PT_MXFP4 ? 1 : 2 * pt_types[type].fields) * PT_PANEL + 32 * index, strip);
