@@ -16,6 +16,11 @@ typedef struct {
     pthread_t thread;
 } worker;
 
+/* A thread's unclaimed items: the first in the low 32 bits, and their end in the high ones. */
+typedef struct {
+    _Alignas(64) _Atomic uint64_t items;
+} share;
+
 struct pt_cpu {
     const pt_kernels *kernels;
     size_t threads, started;
@@ -29,24 +34,31 @@ struct pt_cpu {
 
     pt_job *job;
     void *context;
-    size_t items;
+    share *shares; /* [threads] */
     atomic_size_t unclaimed, unfinished;
 };
 
-/* Claims shrink as the job drains, so a slow or descheduled core delays the others little. A
- * thread reads the job only after a claim, which keeps that job from ending under it. */
+/* Does half of what a share has left: its own from the start, or another thread's from the end. A thread
+ * reads the job only after a claim, which keeps that job from ending under it. */
+static bool work_on(pt_cpu *cpu, size_t owner, size_t index) {
+    _Atomic uint64_t *items = &cpu->shares[owner].items;
+    for (uint64_t left = atomic_load(items), first, end; (first = (uint32_t)left) < (end = left >> 32);) {
+        const uint64_t claim = (end - first + 1) / 2, begin = owner == index ? first : end - claim;
+        if (!atomic_compare_exchange_weak(items, &left, owner == index ? left + claim : left - (claim << 32))) continue;
+        atomic_fetch_sub(&cpu->unclaimed, claim);
+        cpu->job(cpu->context, (size_t)begin, (size_t)(begin + claim), index);
+        atomic_fetch_sub(&cpu->unfinished, claim);
+        return true;
+    }
+    return false;
+}
+
+/* Each thread goes through its own share in order, so what its kernels fetch ahead is its own to use. It then
+ * helps with the others, so a slow or descheduled core delays the job little. */
 static bool work(pt_cpu *cpu, size_t index) {
     bool worked = false;
-    size_t left = atomic_load(&cpu->unclaimed);
-    while (left > 0) {
-        const size_t shares = 2 * atomic_load(&cpu->working), claim = (left + shares - 1) / shares;
-        if (!atomic_compare_exchange_weak(&cpu->unclaimed, &left, left - claim)) continue;
-        const size_t begin = cpu->items - left;
-        cpu->job(cpu->context, begin, begin + claim, index);
-        atomic_fetch_sub(&cpu->unfinished, claim);
-        worked = true;
-        left = atomic_load(&cpu->unclaimed);
-    }
+    for (size_t step = 0; step < cpu->threads && atomic_load(&cpu->unclaimed); step++)
+        while (work_on(cpu, (index + step) % cpu->threads, index)) worked = true;
     return worked;
 }
 
@@ -104,9 +116,11 @@ void pt_parallel(pt_cpu *cpu, size_t items, pt_job *job, void *context) {
     pthread_mutex_lock(&cpu->caller);
     cpu->job = job;
     cpu->context = context;
-    cpu->items = items;
     atomic_store(&cpu->unfinished, items);
     atomic_store(&cpu->unclaimed, items);
+    const uint64_t threads = atomic_load(&cpu->working);
+    for (uint64_t i = 0; i < threads; i++)
+        atomic_store(&cpu->shares[i].items, items * i / threads | items * (i + 1) / threads << 32);
     if (atomic_load(&cpu->sleepers)) wake_all(cpu);
     work(cpu, 0);
     for (unsigned spins = 0; atomic_load(&cpu->unfinished); spins++) pt_os_relax(spins);
@@ -125,12 +139,13 @@ pt_cpu *pt_cpu_create(size_t threads, size_t isa_index) {
     pthread_cond_init(&cpu->wake, NULL);
     pthread_cond_init(&cpu->resume, NULL);
     cpu->workers = calloc(threads, sizeof *cpu->workers);
-    for (; cpu->workers && cpu->started + 1 < threads; cpu->started++) {
+    cpu->shares = pt_os_map(threads * sizeof *cpu->shares);
+    for (; cpu->workers && cpu->shares && cpu->started + 1 < threads; cpu->started++) {
         worker *next = &cpu->workers[cpu->started];
         *next = (worker){.cpu = cpu, .index = cpu->started + 1};
         if (pthread_create(&next->thread, NULL, worker_main, next)) break;
     }
-    if (cpu->started + 1 == threads) return cpu;
+    if (cpu->shares && cpu->started + 1 == threads) return cpu;
     pt_cpu_destroy(cpu);
     return NULL;
 }
@@ -145,6 +160,7 @@ void pt_cpu_destroy(pt_cpu *cpu) {
     pthread_cond_destroy(&cpu->wake);
     pthread_mutex_destroy(&cpu->lock);
     pthread_mutex_destroy(&cpu->caller);
+    pt_os_unmap(cpu->shares, cpu->threads * sizeof *cpu->shares);
     free(cpu->workers);
     free(cpu);
 }
