@@ -40,7 +40,10 @@ static float *step(int32_t *ids, int n, int at) {{
 """
 # ik_llama.cpp kept the calls that llama.cpp had when it was forked.
 _DIALECTS = {
-    "older": {"clear": "llama_kv_cache_clear(context)", "batch": "llama_batch_get_one(ids, n, at, 0)"},
+    "older": {
+        "clear": "llama_kv_cache_clear(context)",
+        "batch": "llama_batch_get_one(ids, n, at, 0)",
+    },
     "newer": {
         "clear": "llama_memory_clear(llama_get_memory(context), false)",
         "batch": "llama_batch_get_one(ids, n)",

@@ -9,6 +9,7 @@ from typing import Any
 from pinfer_tune.engine.accelerator.placement import Offload, Placement
 from pinfer_tune.engine.clusters import Ints, Ranking
 from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.lending import Lending
 from pinfer_tune.engine.memory import MemoryModel, MemoryPlan
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.store.neuron_order import Counts
@@ -28,8 +29,7 @@ _HIGHEST_STREAMING_THRESHOLD = 0.9999
 _RANKED_CLUSTERS = 1 << 18  # rankings are kept for reuse until they hold this many
 
 
-def too_small(budget_bytes: int, needed_bytes: int, context: int | None) -> InputError:
-    where = f" with a context of {context}" if context else ""
+def too_small(budget_bytes: int, needed_bytes: int, where: str = "") -> InputError:
     return InputError(
         f"a memory budget of {format_size(budget_bytes)} is too small for this setup{where}: "
         f"the minimum is {math.ceil(needed_bytes / MIB)} MiB"
@@ -147,12 +147,27 @@ class Fitter:
         if params.accelerator:
             self._check_vram(params)
         if not self.fits(params):
-            raise self.too_small(self.plan(params).total_bytes)
+            raise self.too_small(self.plan(params).total_bytes, fixed)
         return params
 
-    def too_small(self, needed_bytes: int) -> InputError:
-        context = self.memory.context if self.memory.model.transformer else None
-        return too_small(self.budget_bytes, needed_bytes, context)
+    def too_small(self, needed_bytes: int, fixed: Mapping[str, Any]) -> InputError:
+        if not self.memory.model.transformer:
+            return too_small(self.budget_bytes, needed_bytes)
+        where = f" with a context of {self.memory.context}"
+        least = {**fixed, "hot_neuron_threshold": 0, "cache_size": 0}
+        fits = [self.fits(self.nearest(least | {"kv_type": one})) for one in ("f16", "q8_0")]
+        if fits == [False, True]:
+            where += ", unless you add --set kv_type=q8_0 and a --max-kl"
+        return too_small(self.budget_bytes, needed_bytes, where)
+
+    def for_short_texts(self, params: Params, tokens: int) -> Params:
+        """With the cache and the chunk that an engine has for a prompt of this length."""
+        hot = self.ranking(params.cluster_size).hot(params.hot_neuron_threshold)
+        lending = Lending.of(self.memory, params, hot)
+        slot_bytes = self.memory.clustering(params.cluster_size).slot_bytes
+        chunk = max(params.chunk_size, lending.longest_chunk(tokens))
+        sizes = {"cache_size": lending.slots(tokens) * slot_bytes, "chunk_size": chunk}
+        return params.model_copy(update=sizes)
 
     def _check_vram(self, params: Params) -> None:
         name, needed = params.accelerator, max(params.vram_size, self.least_vram(params))
@@ -210,7 +225,10 @@ class Fitter:
     def _chunk_sizes(self, fixed: Mapping[str, Any]) -> Iterator[int]:
         """For a model that is all in memory, and so has no cache to borrow from. The best first."""
         usual, ffn = Params.model_fields["chunk_size"].default, self.memory.model.main_ffn
-        if self.memory.backend.name == "native" and not fixed.keys() & {"accelerator", "chunk_size"}:
+        if self.memory.backend.name == "native" and not fixed.keys() & {
+            "accelerator",
+            "chunk_size",
+        }:
             wanted = max(_TOKENS_PER_EXPERT * ffn.experts // (ffn.top_k or 1), _LEAST_LONG_CHUNK)
             size = min(wanted, _MOST_LONG_CHUNK, self.memory.context)
             while size > usual:

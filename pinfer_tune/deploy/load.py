@@ -246,7 +246,7 @@ def _check_fit(params: Params, fitter: Fitter, startup_bytes: int) -> None:
     """Loading the tokenizer can take more than running does, so that sets a minimum too."""
     if startup_bytes > fitter.budget_bytes:
         needed = max(startup_bytes, fitter.plan(params).total_bytes)
-        raise too_small(fitter.budget_bytes, needed, None)
+        raise too_small(fitter.budget_bytes, needed)
     fitter.default(params.model_dump())  # with every knob fixed, it can only refuse
 
 

@@ -173,7 +173,7 @@ def plan_from_headers(
     description = registry.reader(name).describe(name)
     fitter, least_bytes = plan_memory(name, description, setup, reporter)
     if least_bytes > fitter.budget_bytes:
-        raise fitter.too_small(least_bytes)
+        raise fitter.too_small(least_bytes, setup.on_cpu.requested.fixed)
     model, context = description.architecture, fitter.memory.context
     if prompt and not prompt.surely_fits(context) and description.tokenizer and model.transformer:
         tokenizer = Tokenizer(description.tokenizer, description.text, model.transformer.vocab)

@@ -70,15 +70,7 @@ def _open_residency(
     native.lib.pt_os_trim()
     offsets, handles = pin_clusters(source, clustering, on_host, [one.pin for one in computes])
     offsets[held] = np.maximum(offsets[held], 0)  # pinned, though only the scheduler knows where
-    hot = int((offsets >= 0).sum())
-    lending = Lending(
-        memory,
-        spec.params,
-        planned_slots=clustering.slots(spec.params.cache_size, hot),
-        cold_clusters=clustering.count - hot,
-        lends_kv_cache=not full_context,
-        lends_to_prompts=not scheduler and all(hasattr(one, "for_tokens") for one in computes),
-    )
+    lending = Lending.of(memory, spec.params, int((offsets >= 0).sum()), full_context=full_context)
     residency = Residency(clustering, spec.params, (offsets, handles), source, lending.slots(0))
     return residency, scheduler, lending
 

@@ -108,7 +108,7 @@ class Engine:
         tokens, sequence = list(tokens), sequence or self.sequence
         self._check_room(sequence, len(tokens))
         size = self.chunk_size
-        if len(tokens) > size:
+        if len(tokens) > size and not self.ffn.after_layer:  # which watches its own workspace
             end = max(sequence.position + len(tokens), self.sequence.position)
             if (longest := self._lending.longest_chunk(end)) > size:
                 size = math.ceil(len(tokens) / math.ceil(len(tokens) / longest))

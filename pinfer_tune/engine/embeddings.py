@@ -9,13 +9,15 @@ import numpy as np
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
 from pinfer_tune.model.ngrams import TABLE
-from pinfer_tune.model.weight_types import Floats, Quant
+from pinfer_tune.model.weight_types import Bytes, Floats, Quant
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.store.in_place_tensors import RowReader
 from pinfer_tune.store.store import TENSORS, Loaded, Store
 from pinfer_tune.store.table import Table
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import InputError
+
+_BATCH_TOKENS = 8  # whose rows are decoded together
 
 
 class Embedding:
@@ -38,26 +40,28 @@ class Embedding:
             self._in_place, self.file = RowReader(*found, cast(Quant, untied.kind)), found[0]
 
     def fill(self, residual: Floats, tokens: Sequence[int], position: int) -> None:
-        """[tokens, hidden]. A token that comes again is not looked up again."""
-        firsts: dict[int, int] = {}
-        for index, token in enumerate(tokens):
-            first = firsts.setdefault(token, index)
-            residual[index] = residual[first] if first < index else self._row(token) * self._scale
+        """[tokens, hidden]"""
+        if outside := [token for token in tokens if not 0 <= token < self._head.rows]:
+            raise InputError(f"token {outside[0]} is outside the vocabulary of {self._head.rows}")
+        for first in range(0, len(tokens), _BATCH_TOKENS):
+            rows = self._rows(tokens[first : first + _BATCH_TOKENS])
+            residual[first : first + len(rows)] = rows[:, : self._head.cols] * self._scale
         if self._positions is not None:
             residual += self._positions[position : position + len(tokens)]
 
-    def _row(self, token: int) -> Floats:
-        if not 0 <= token < self._head.rows:
-            raise InputError(f"token {token} is outside the vocabulary of {self._head.rows}")
+    def _rows(self, tokens: Sequence[int]) -> Floats:
         if self._in_place:
-            return self._in_place.row(token)[: self._head.cols]
-        offset = token // PANEL * self._panel_bytes
+            return np.stack([self._in_place.row(token) for token in tokens])
+        panels = np.empty((len(tokens), self._panel_bytes), np.uint8)
+        for panel, token in zip(panels, tokens, strict=True):
+            panel[:] = self._panel(token // PANEL * self._panel_bytes)
+        rows = [index * PANEL + token % PANEL for index, token in enumerate(tokens)]
+        return unpack_panels(panels, self._quant, self._head.cols, rows)
+
+    def _panel(self, offset: int) -> Bytes:
         if self._stored:
-            panel = self.file.read(self._stored.offset + offset, self._panel_bytes, self._pages)
-        else:
-            panel = self._head.data[offset : offset + self._panel_bytes]
-        row: Floats = unpack_panels(panel, self._quant, self._head.cols)[token % PANEL]
-        return row
+            return self.file.read(self._stored.offset + offset, self._panel_bytes, self._pages)
+        return self._head.data[offset : offset + self._panel_bytes]
 
 
 class NgramEmbeddings:

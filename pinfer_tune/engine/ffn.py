@@ -18,7 +18,8 @@ from pinfer_tune.system.errors import DamagedStoreError
 
 # From this many tokens on, nearly every guess is needed by some token. The next layer's guesses are
 # then all read, whatever the prefetch knobs say.
-LONG_CHUNK = 128
+_LONG_CHUNK = 128
+_UNSCORED_CHUNK = 16  # so few tokens say little about which experts decoding will need
 
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
@@ -112,13 +113,13 @@ class StreamedFfn:
         residency, layer = self.residency, self.layers[index]
         layer.task.tokens = len(step.tokens)
         self.needed = layer.selector.select(step)
-        if layer.task.tokens > 1 and self._streams:
+        if layer.task.tokens > _UNSCORED_CHUNK and self._streams:
             residency.score(index, self.needed, layer.task.tokens)
         residency.request(index, self.needed.units)
         if step.phase == "decode":
             for later in self._ahead[index]:
                 residency.prefetch(later, self.layers[later].selector.guess(step).units)
-        elif self._streams and layer.task.tokens >= LONG_CHUNK and index + 1 < len(self.layers):
+        elif self._streams and layer.task.tokens >= _LONG_CHUNK and index + 1 < len(self.layers):
             residency.read_ahead(index + 1, self.layers[index + 1].selector.guess(step).units)
         if layer.run_shared:  # while the reads are in flight
             layer.run_shared(layer.task.tokens)

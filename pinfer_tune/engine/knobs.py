@@ -19,7 +19,7 @@ from pinfer_tune.system.units import KIB, MIB, format_size, parse_number, parse_
 
 MAX_SPARSITY, MAX_SLACK = 0.99, 10
 MAX_PREFETCH_DEPTH = 8
-MAX_CHUNK_SIZE = 1 << 20
+_MAX_CHUNK_SIZE = 1 << 17
 BYTES_LIMIT = 1 << 60
 
 CachePolicy = Literal["lru", "decay", "window"]
@@ -110,7 +110,8 @@ class Params(BaseModel):
     threads: int = _field(Knob("count", live=True), "Compute threads", ge=1, le=1024)
     chunk_size: int = _field(
         Knob("count", searched=(16, 256), phase="prefill", live=True),
-        "Prompt tokens computed together, unless the cache lends memory for more", default=64, ge=1, le=MAX_CHUNK_SIZE,
+        "Prompt tokens computed together, unless the cache lends memory for more",
+        default=64, ge=1, le=_MAX_CHUNK_SIZE,
     )
 
     selector: str = _field(Knob("name", "lossy"), "What decides which neurons a token needs")
@@ -131,7 +132,7 @@ class Params(BaseModel):
         "The precision of attention's cached keys and values; q8_0 is lossy", default="f16",
     )
     force_full_precision_layers: tuple[int, ...] = _field(
-        Knob("layers", "lossy"), "Layers that no lossy knob touches; -1 is the last", default=()
+        Knob("layers", "lossy"), "Layers in which nothing is skipped; -1 is the last", default=()
     )
 
     accelerator: str = _field(

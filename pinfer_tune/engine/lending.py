@@ -6,6 +6,7 @@ fills, and until then that part holds more clusters. A long prompt borrows the o
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Self
 
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryModel
@@ -24,6 +25,21 @@ class Lending:
     cold_clusters: int
     lends_kv_cache: bool
     lends_to_prompts: bool
+
+    @classmethod
+    def of(
+        cls, memory: MemoryModel, params: Params, hot: int, *, full_context: bool = False
+    ) -> Self:
+        """`hot` counts the pinned clusters. Only our own backend can take a second workspace."""
+        clustering = memory.clustering(params.cluster_size)
+        return cls(
+            memory,
+            params,
+            planned_slots=clustering.slots(params.cache_size, hot),
+            cold_clusters=clustering.count - hot,
+            lends_kv_cache=not full_context,
+            lends_to_prompts=memory.backend.name == "native" and not params.accelerator,
+        )
 
     @staticmethod
     def positions(tokens: int) -> int:
@@ -49,4 +65,6 @@ class Lending:
         room = self._cache_bytes(tokens)
         room = min(room // 2, room - self.memory.slot_cost(self.params.cluster_size))
         lengths = range(1, min(tokens, _LONGEST_CHUNK) + 1)
-        return bisect_right(lengths, room, key=lambda n: self.memory.workspace_bytes(self.params, n))
+        return bisect_right(
+            lengths, room, key=lambda n: self.memory.workspace_bytes(self.params, n)
+        )

@@ -34,7 +34,7 @@ class Workload:
         needed, context = prompt_tokens + len(passage.tokens), deployed.prepared.context
         if prompt_tokens and needed > context:
             raise InputError(
-                f"a prompt of {prompt_tokens} tokens and the {len(passage.tokens)} that are decoded "
+                f"a prompt of {prompt_tokens} tokens and the {len(passage.tokens)} decoded "
                 f"after it do not fit the context of {context}; add --context {needed}"
             )
         text = confirming + choosing if len(passage.tokens) > len(confirming) else confirming

@@ -44,7 +44,7 @@ def _set_scales(blocks: Blocks, quant: Quant, scale: float) -> None:
 
 
 def random_blocks(
-    rng: np.random.Generator, quant: Quant, rows: int, cols: int, size: float
+    rng: "np.random.Generator", quant: Quant, rows: int, cols: int, size: float
 ) -> Blocks:
     """Weights of about this size. A type that has no encoder gets random bits."""
     kind = WEIGHT_TYPES[quant]

@@ -17,7 +17,7 @@ CACHED_VALUE_BYTES = 2  # f16
 # dimensions. It takes memory a span at a time. See csrc/mixers/kv_cache.h.
 KV_BLOCK, KV_SPAN = 32, 256
 _MOST_POSITIONS = 1 << 62
-_SPARE_SLOTS = 32  # in a window's cache: so many tokens of a prompt attend together
+_SPARE_SLOTS = 16  # in a window's cache, at least: so many tokens of a prompt attend together
 
 
 @dataclass(frozen=True)

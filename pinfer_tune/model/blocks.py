@@ -92,9 +92,10 @@ def pack_panels(values: Floats, quant: Quant) -> Bytes:
     return to_panels(quantise(values, quant), quant)
 
 
-def unpack_panels(data: Bytes, quant: Quant, cols: int) -> Floats:
-    """Whole panels to [8 * panels, cols]."""
-    return dequantise(_from_panels(data, quant, cols), quant)[:, :cols]
+def unpack_panels(data: Bytes, quant: Quant, cols: int, rows: list[int] | None = None) -> Floats:
+    """Whole panels to [8 * panels, cols], or to only these of their rows."""
+    blocks = _from_panels(data, quant, cols)
+    return dequantise(blocks if rows is None else blocks[rows], quant)[:, :cols]
 
 
 def to_rows(blocks: Blocks, quant: Quant) -> Bytes:

@@ -64,7 +64,7 @@ def test_replayed_counts_equal_the_engines(tmp_path, case):
             "merge_size": choose([0, 1 << 18]),
         }
         params = deployed.spec.params.model_copy(update=knobs)
-        engine = open_engine(prepared.spec(params))
+        engine = open_engine(prepared.spec(params), full_context=True)
         list(engine.read(prepared.evaluation()[1][:TOKENS], "decode"))
         size = params.cluster_size
         work = replay(trace, fitter.memory.clustering(size), fitter.ranking(size), params)

@@ -111,7 +111,7 @@ def test_the_cost_model_counts_each_layers_own_bytes(model, tmp_path):
     )
     routed, dense, _ = (layout.layer_bytes for layout in packing.layouts)
     resident = sum(t.size_bytes for name, t in packing.resident("router").items() if name != "norm")
-    kv_cache = 3 * 2 * 2 * 3 * 16 * 40  # layers, K and V, f16, heads, and padded size and positions
+    kv_cache = 3 * 2 * 2 * 3 * 32 * 64  # layers, K and V, f16, heads, and padded size and positions
     assert predicted == pytest.approx(2 * routed * 2 / 5 + dense + resident + kv_cache, abs=1)
 
 

@@ -73,10 +73,10 @@ def test_cache_aware_routing_reads_less_and_agrees_with_its_twin(store_of, name)
 def test_a_windowed_layer_keeps_only_its_window(store_of):
     model = store_of("gpt-oss").architecture
     windowed, full = model.mixers
-    assert windowed.state_bytes(100_000) == windowed.state_bytes(48) == full.state_bytes(48)
+    assert windowed.state_bytes(100_000) == windowed.state_bytes(32) == full.state_bytes(32)
     states = engine_for(store_of("gpt-oss"), context=CONTEXT).sequence.states
-    assert [state.nbytes for state in states.layers] == [6144, 16384]
-    assert model.state_bytes(CONTEXT) == 2 * 6144 + 16384  # with the window's checkpoint
+    assert [state.nbytes for state in states.layers] == [8192, 32768]
+    assert model.state_bytes(CONTEXT) == 2 * 8192 + 32768  # with the window's checkpoint
 
 
 def test_latent_attention_caches_one_short_vector_for_all_heads(store_of):

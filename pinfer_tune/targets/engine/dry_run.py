@@ -11,7 +11,7 @@ from pinfer_tune.cost.rates import device_rates
 from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
-from pinfer_tune.deploy.options import Setup, max_loss
+from pinfer_tune.deploy.options import Setup, check_kv_budget, max_loss
 from pinfer_tune.deploy.prepare import plan_memory
 from pinfer_tune.deploy.prepared import speed_label
 from pinfer_tune.deploy.profiler import counted_tokens
@@ -106,12 +106,14 @@ def _describe(name: str) -> tuple[Description, list[str]]:
 
 def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
     read_texts(setup.text)
+    check_kv_budget(setup, setup.max_kl)
     accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
     description, notes = _describe(registry.resolve(name, reporter))
     fitter, least_bytes = plan_memory(name, description, setup, reporter)
     budget_bytes, refusal = fitter.budget_bytes, None
     if least_bytes > budget_bytes:
-        budget_bytes, refusal = round_up(least_bytes, MIB), str(fitter.too_small(least_bytes))
+        refusal = str(fitter.too_small(least_bytes, setup.on_cpu.requested.fixed))
+        budget_bytes = round_up(least_bytes, MIB)
         notes.append("The budget is too small, so this plan is for the least memory.")
     root = catalog.root_of(setup.store_dir)
     memory, packing = fitter.memory, fitter.memory.packing
@@ -152,8 +154,9 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     free = shutil.disk_usage(nearest_existing_folder(root)).free
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
-    speed = 1 / float(predictor.token_seconds(params, ranking, sharing).mean())
-    prompt_s = predictor.prompt_seconds(params, ranking, sharing)
+    as_run = fitter.for_short_texts(params, PROMPT_TOKENS)
+    speed = 1 / float(predictor.token_seconds(as_run, ranking, sharing).mean())
+    prompt_s = predictor.prompt_seconds(as_run, ranking, sharing)
     if speed < (objective.min_tokens_per_s or 0):
         notes.append("The modelled speed is below --min-speed, even with all of the memory.")
     return DryRun(
