@@ -1,5 +1,6 @@
 """Finds or makes a model's profile, and keeps those that hold the user's text private."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,9 @@ def profiling_spec(prepared: Prepared) -> EngineSpec:
     """
     model, layout = prepared.store.architecture, prepared.store.layout
     fitter, by_routes = prepared.fitter(), counts_routes(prepared.store)
+    if not fitter.fits(fitter.nearest({})):  # only a q8_0 KV cache fits, and this one is f16
+        prepared = replace(prepared, context=math.ceil(prepared.context / 2))
+        fitter = prepared.fitter()
     for chunk in (PROFILING_CHUNK, Params.model_fields["chunk_size"].default):
         rows = len(model.layers) + (0 if by_routes else chunk)  # of counts, and of activations
         smaller = fitter.within(fitter.budget_bytes - 16 * MIB - 4 * layout.neurons * rows)

@@ -13,7 +13,7 @@ from pinfer_tune.engine.accelerator.scheduler import Scheduler
 from pinfer_tune.engine.calibration import Calibration, Skipping
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.embeddings import Embedding
+from pinfer_tune.engine.embeddings import Embedding, TableFile, ngram_table
 from pinfer_tune.engine.ffn import FfnLayer, StreamedFfn
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.lending import Lending
@@ -96,6 +96,7 @@ class _Resident:
     order: NeuronOrder
     weights: Loaded
     embedding: Embedding | None
+    ngram_tables: dict[int, TableFile]
 
 
 class _FfnBuilder:
@@ -213,7 +214,10 @@ def _assemble(
     tensors = store.packing.resident(params.selector)
     weights = store.load({name: t for name, t in tensors.items() if name != "order"})
     embedding = Embedding(store, weights) if store.architecture.transformer else None
-    resident = _Resident(spec, store, residency, scheduler, skippings, order, weights, embedding)
+    tables = {layer: ngram_table(store, layer) for layer in store.architecture.ngrams}
+    resident = _Resident(
+        spec, store, residency, scheduler, skippings, order, weights, embedding, tables
+    )
     own = _workspace(resident, opened, chunk)
     if keep_activations:
         _keep_activations(own.ffn.layers, layouts, chunk)
@@ -250,7 +254,7 @@ def _workspace(
     parts = Parts(store, weights, ffn, buffers)
     if not (decoder and resident.embedding):
         return Replay(parts)
-    return Decoder(parts, decoder, resident.embedding)
+    return Decoder(parts, decoder, resident.embedding, resident.ngram_tables)
 
 
 def _keep_activations(layers: Sequence[FfnLayer], layouts: Sequence[Layout], chunk: int) -> None:

@@ -85,6 +85,7 @@ class Engine:
         if self._workspace is not self._own:
             self._returned_table_bytes += self._workspace.table_bytes
             self._workspace, self._last_step_tokens = self._own, 0
+            native.lib.pt_os_trim()  # its temporaries
         slots = lending.slots(*room)
         residency.resize(min(slots, residency.slot_count))
         if lending.cold_clusters:  # or nothing has a use for it
@@ -103,7 +104,7 @@ class Engine:
     ) -> None:
         """Appends tokens of a prompt. Each chunk goes through a layer before the next layer starts.
 
-        Once `abandoned` is set, it raises AbandonedError. The finished chunks stay in the sequence.
+        Once `abandoned` is set, it raises AbandonedError: after a layer, or else after a chunk.
         """
         tokens, sequence = list(tokens), sequence or self.sequence
         self._check_room(sequence, len(tokens))
@@ -139,6 +140,9 @@ class Engine:
 
     def _run(self, step: Step, abandoned: Event | None = None) -> None:
         count = len(step.tokens)
+        _stop_if(abandoned)
+        if step.sequence.tokens_at_stake > count:  # finishing costs less than reading them again
+            abandoned = None
         self.make_room(self.sequence.position + count * (step.sequence is self.sequence), count)
         try:
             with self._working_threads():

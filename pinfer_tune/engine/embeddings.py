@@ -8,10 +8,11 @@ import numpy as np
 
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
-from pinfer_tune.model.ngrams import TABLE
+from pinfer_tune.model.ngrams import TABLE, Ngrams
 from pinfer_tune.model.weight_types import Bytes, Floats, Quant
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.store.in_place_tensors import RowReader
+from pinfer_tune.store.layout import Tensor
 from pinfer_tune.store.store import TENSORS, Loaded, Store
 from pinfer_tune.store.table import Table
 from pinfer_tune.system import native
@@ -64,17 +65,21 @@ class Embedding:
         return self._head.data[offset : offset + self._panel_bytes]
 
 
+TableFile = tuple[DirectReader, Tensor]
+
+
+def ngram_table(store: Store, layer: int) -> TableFile:
+    name = f"{layer}.{TABLE}"
+    if found := store.in_model_file(name):
+        return found[0], replace(store.manifest.tensors[name], offset=found[1].offset)
+    return store.file(TENSORS), store.manifest.stored_tensors[name]
+
+
 class NgramEmbeddings:
     """One layer's. Their rows are read while the layers before it run."""
 
-    def __init__(self, store: Store, layer: int, max_tokens: int) -> None:
-        self._spec = store.architecture.ngrams[layer]
-        name, rows = f"{layer}.{TABLE}", max_tokens * self._spec.heads
-        if found := store.in_model_file(name):
-            tensor = replace(store.manifest.tensors[name], offset=found[1].offset)
-            self.table = Table(found[0], tensor, rows)
-        else:
-            self.table = Table(store.file(TENSORS), store.manifest.stored_tensors[name], rows)
+    def __init__(self, spec: Ngrams, table: TableFile, max_tokens: int) -> None:
+        self._spec, self.table = spec, Table(*table, max_tokens * spec.heads)
 
     def request(self, step: Step) -> None:
         earlier = step.sequence.last_tokens(self._spec.longest)

@@ -138,12 +138,13 @@ class Residency:
 
     def resize(self, slots: int) -> None:
         """Between two steps. A smaller cache keeps its best clusters, and gives its memory back."""
-        had, size = self.slot_count, self._slot_bytes
-        if slots == had:
-            return
+        size = self._slot_bytes
+        self.slot_count = had = min(
+            slots, self.slot_count
+        )  # all that is sure, if it is interrupted
         native.commit(self.slots[had * size : slots * size])
         lib.pt_residency_resize(self.handle, slots)
-        native.release(self.slots[slots * size : had * size])
+        native.release(self.slots[slots * size :])
         self.slot_count = slots
 
     def score(self, layer: int, needed: Selection, tokens: int) -> None:

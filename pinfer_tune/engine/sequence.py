@@ -42,6 +42,11 @@ class Sequence:
     def position(self) -> int:
         return len(self._tokens)
 
+    @property
+    def tokens_at_stake(self) -> int:
+        """The most that it forgets if a step is abandoned."""
+        return self.position if self._needs_checkpoint else 0
+
     def last_tokens(self, count: int) -> list[int]:
         return self._tokens[max(self.position - count, 0) :]
 

@@ -1,12 +1,12 @@
 """The loop over layers with its working memory, for a whole model and for a replay."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from pinfer_tune.engine.embeddings import Embedding, NgramEmbeddings
+from pinfer_tune.engine.embeddings import Embedding, NgramEmbeddings, TableFile
 from pinfer_tune.engine.ffn import StreamedFfn
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.sequence import Step
@@ -65,12 +65,14 @@ def _batches(tokens: int, checkpoint: int | None) -> list[range]:
 
 
 class Decoder(Workspace):
-    def __init__(self, parts: Parts, host: HostDecoder, embedding: Embedding) -> None:
+    def __init__(
+        self, parts: Parts, host: HostDecoder, embedding: Embedding, tables: Mapping[int, TableFile]
+    ) -> None:
         super().__init__(parts)
         self._host, self._embedding = host, embedding
         self._ngrams = {
-            layer: NgramEmbeddings(parts.store, layer, self.max_tokens)
-            for layer in self._model.ngrams
+            layer: NgramEmbeddings(spec, tables[layer], self.max_tokens)
+            for layer, spec in self._model.ngrams.items()
         }
 
     def new_states(self) -> MixerStates:

@@ -61,6 +61,13 @@ def test_a_q8_0_kv_cache_fits_where_f16_does_not_and_keeps_its_budget(setup, lea
     assert "over the budget" in refusal("generate", *small, "Hi", *Q8_0, "--max-kl", 1e-12)
 
 
+def test_profiling_stays_inside_a_budget_that_only_q8_0_fits(setup, least_mib, tmp_path):
+    small = ["--memory", f"{least_mib - 12}MiB", *Q8_0, "--max-kl", 0.05, "--store-dir", tmp_path]
+    used = watched("bench", *setup, *small, "--set", "hot_neuron_threshold=0.001", "--tokens", 30)
+    assert list(tmp_path.glob("*/profile-*.npz"))
+    assert used.peak_rss_bytes <= (least_mib - 12) * MIB
+
+
 def test_a_tuned_q8_0_cache_gives_way_to_a_budget_of_zero(setup, least_mib, tmp_path):
     memory = ["--memory", f"{least_mib + 4}MiB"]
     cli("run", *setup, *memory, *Q8_0, "--max-kl", 0.05, "--trials", 1, "--out", tmp_path)

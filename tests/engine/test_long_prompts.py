@@ -120,17 +120,30 @@ def test_memory_changes_hands_without_growing(store):
     assert max(sizes) - sizes[0] < MIB
 
 
+class SetAfter(Event):
+    def __init__(self, checks):
+        super().__init__()
+        self.checks = checks
+
+    def is_set(self):
+        self.checks -= 1
+        return self.checks < 0
+
+
+def test_an_abandoned_turn_does_not_cost_a_windowed_model_its_conversation(tmp_path):
+    store = pack(make_checkpoint(tmp_path / "model", "gemma3_text", num_hidden_layers=6), tmp_path)
+    engine = engine_for(store, context=CONTEXT, chunk_size=256)
+    engine.prefill(TOKENS[engine.sequence.keep_prefix_of(TOKENS[:LENGTH]) : LENGTH])
+    assert engine.sequence.keep_prefix_of(TOKENS) == LENGTH
+    with pytest.raises(AbandonedError):
+        engine.prefill(TOKENS[LENGTH:], abandoned=SetAfter(1))
+    assert engine.sequence.position == LENGTH + 256
+
+
 def test_an_abandoned_prompt_stops_within_a_layer_and_can_be_read_again(store):
-    class AfterThreeLayers(Event):
-        checks = 0
-
-        def is_set(self):
-            self.checks += 1
-            return self.checks > 3
-
     engine = engine_for(store, context=CONTEXT, **STREAMED)
     with pytest.raises(AbandonedError):
-        engine.prefill(TOKENS[:LENGTH], abandoned=AfterThreeLayers())
+        engine.prefill(TOKENS[:LENGTH], abandoned=SetAfter(4))
     assert engine.sequence.position == 0
     assert engine.counters().read_bytes < 0.5 * store.packing.record_bytes
     expected = logits_after(engine_for(store, context=CONTEXT))

@@ -288,6 +288,19 @@ def test_snapshots_and_the_checkpoint_hold_all_the_states(store, backend):
     assert_goes_on(sequence)
 
 
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_the_indexers_keys_outlast_the_memory_that_the_kv_cache_lends(tmp_path, backend):
+    wide = {"head_dim": 32, "indexer_head_dim": 64, "max_position_embeddings": 2048}
+    rope = SETTINGS["rope_parameters"] | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+    save_random(tmp_path / "model", KIND, SETTINGS | wide | {"rope_parameters": rope})
+    store = pack(tmp_path / "model", tmp_path)
+    tokens = np.random.default_rng(0).integers(0, 256, 1100).tolist()
+    engines = [engine_for(store, backend, 2048, hot_neuron_threshold=share) for share in (0, 1)]
+    for engine in engines:
+        list(engine.read(tokens))
+    assert relative_error(*(engine.output() for engine in engines)) < 1e-3
+
+
 def test_look_ahead_guesses_with_the_later_layers_norm(copy, tmp_path):
     """Here each layer's FFN sees other dimensions of the streams."""
     tensors = load_file(copy / "model.safetensors")

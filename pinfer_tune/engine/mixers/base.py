@@ -26,7 +26,10 @@ class StatefulMixer(ABC):
 
     @abstractmethod
     def filled(self, state: NDArray[Any], position: int) -> list[NDArray[Any]]:
-        """Views of all that the state holds after so many tokens. At position 0, they are zeros."""
+        """Views of all that the state holds after so many tokens. At position 0, they are zeros.
+
+        The first starts where the state does.
+        """
 
 
 class NativeMixer(StatefulMixer):

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.mixers.base import StatefulMixer
 from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.system import native
 
 
@@ -32,19 +31,19 @@ class ArrayStates:
     def _grown_bytes(self, positions: int) -> list[int]:
         return [spec.grown_bytes(self._context, positions) for spec in self._specs]
 
-    def _between(self, low: int, high: int) -> list[Bytes]:
-        bounds = zip(self._memory, self._grown_bytes(low), self._grown_bytes(high), strict=True)
-        return [memory[start:end] for memory, start, end in bounds]
-
     def commit(self, positions: int) -> None:
-        for part in self._between(self._positions, positions):
-            native.commit(part)
+        had, wanted = self._grown_bytes(self._positions), self._grown_bytes(positions)
+        for memory, start, end in zip(self._memory, had, wanted, strict=True):
+            native.commit(memory[start:end])
         self._positions = max(positions, self._positions)
 
     def release(self, positions: int) -> None:
         self._positions = min(positions, self._positions)
-        for part in self._between(positions, self._context):
-            native.release(part)
+        kept, most = self._grown_bytes(positions), self._grown_bytes(self._context)
+        for layer, (mixer, state) in enumerate(zip(self._mixers, self.layers, strict=True)):
+            # A twin's rows may be longer than the C code's, since they hold an indexer's keys too.
+            start = max(kept[layer], mixer.filled(state, positions)[0].nbytes)
+            native.release(self._memory[layer][start : most[layer]])
 
     def _filled(self, position: int) -> list[NDArray[Any]]:
         pairs = zip(self._mixers, self.layers, strict=True)
