@@ -139,7 +139,7 @@ class Space:
         if not self.streams:
             return ["All of it can be pinned, so the cache and prefetch knobs are left out."]
         if self._prompts:
-            return ["The prefetch knobs have no effect on a prompt, so they are left out."]
+            return ["A prompt reads ahead by itself, so the prefetch knobs are left out."]
         return []
 
     def _cluster_sizes(self) -> list[int]:
