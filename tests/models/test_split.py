@@ -8,6 +8,7 @@ from rounding import expected_activations, expected_outputs
 from support import all_outputs, engine_for, need, pack, relative_error
 
 from pinfer_tune.cost.typical import dense_trace
+from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import SLOTS, Task
@@ -79,6 +80,14 @@ def split_engine(store, accelerator, folder):
     )
 
 
+def divergences_on_a_longer_text(store, *engines):
+    """On a few tokens, any change in the last bits moves such a mean by a quarter."""
+    tokens = store.load_tokenizer().encode(builtin_texts().evaluation)[:384]
+    reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
+    expected = all_outputs(reference, tokens, 64)
+    return [np.mean([*map(kl_divergence, expected, all_outputs(x, tokens, 64))]) for x in engines]
+
+
 @pytest.mark.parametrize("accelerator", ["opencl", "onnx"])
 def test_a_split_model_agrees_with_the_reference(store, reference_logits, accelerator, tmp_path):
     reason = registry.installed(accelerator).unavailable()
@@ -116,5 +125,6 @@ def test_a_split_model_agrees_with_the_reference(store, reference_logits, accele
     if quant == "f16":
         assert relative_error(found, expected) < TOLERANCE[quant]
     if quant == "q8_0":  # that KL is the cost of native's 8-bit inputs, and not of the split
-        alone = all_outputs(engine_for(store), tokens, len(tokens))
-        assert divergence < 1.25 * np.mean(list(map(kl_divergence, expected, alone)))
+        split, alone = divergences_on_a_longer_text(store, engine, engine_for(store))
+        print(f"mean KL on a longer text: {split:.2g}, and {alone:.2g} without the split")
+        assert split < 1.25 * alone
