@@ -1,6 +1,7 @@
 """Real models, split between the native backend and each accelerator, against the reference."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = "Tides are caused by the Moon. Ein Satz auf Deutsch.\n\ndef add(a, b):\n    return a + b\n"
 TOLERANCE = {"f16": 1e-3, "q8_0": 2e-2, "q4_0": 2e-2}  # of a layer, over the text
-MOST_KL = {"f16": 1e-5, "q8_0": 2e-2, "q4_0": 1e-2}  # SmolLM2 at q8_0 has 0.010 to 0.013
+MOST_KL = {"f16": 1e-5, "q8_0": 2e-2, "q4_0": 1e-2}  # SmolLM2 at q8_0 has 0.008 to 0.013
 CASES = [(SMOL, "f16"), (SMOL, "q8_0"), (GRANITE, "f16"), (GRANITE, "q4_0")]
 
 
@@ -80,16 +81,23 @@ def split_engine(store, accelerator, folder):
     )
 
 
-def divergences_on_a_longer_text(store, *engines):
-    """On a few tokens, any change in the last bits moves such a mean by a quarter."""
+@pytest.fixture(scope="module")
+def longer_text_kl(store):
+    """An engine's. On a few tokens, any change in the last bits moves that mean by a quarter."""
     tokens = store.load_tokenizer().encode(builtin_texts().evaluation)[:384]
-    reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
-    expected = all_outputs(reference, tokens, 64)
-    return [np.mean([*map(kl_divergence, expected, all_outputs(x, tokens, 64))]) for x in engines]
+
+    @cache
+    def expected():
+        reference = engine_for(store, "reference", cluster_size=store.layout.expert_neurons)
+        return all_outputs(reference, tokens, 64)
+
+    return lambda one: np.mean([*map(kl_divergence, expected(), all_outputs(one, tokens, 64))])
 
 
 @pytest.mark.parametrize("accelerator", ["opencl", "onnx"])
-def test_a_split_model_agrees_with_the_reference(store, reference_logits, accelerator, tmp_path):
+def test_a_split_model_agrees_with_the_reference(
+    store, reference_logits, longer_text_kl, accelerator, tmp_path
+):
     reason = registry.installed(accelerator).unavailable()
     need(not reason, reason)
     tokens, calls = store.load_tokenizer().encode(TEXT), []
@@ -125,6 +133,6 @@ def test_a_split_model_agrees_with_the_reference(store, reference_logits, accele
     if quant == "f16":
         assert relative_error(found, expected) < TOLERANCE[quant]
     if quant == "q8_0":  # that KL is the cost of native's 8-bit inputs, and not of the split
-        split, alone = divergences_on_a_longer_text(store, engine, engine_for(store))
+        split, alone = longer_text_kl(engine), longer_text_kl(engine_for(store))
         print(f"mean KL on a longer text: {split:.2g}, and {alone:.2g} without the split")
         assert split < 1.25 * alone
