@@ -225,10 +225,8 @@ class Fitter:
     def _chunk_sizes(self, fixed: Mapping[str, Any]) -> Iterator[int]:
         """For a model that is all in memory, and so has no cache to borrow from. The best first."""
         usual, ffn = Params.model_fields["chunk_size"].default, self.memory.model.main_ffn
-        if self.memory.backend.name == "native" and not fixed.keys() & {
-            "accelerator",
-            "chunk_size",
-        }:
+        gains = self.memory.backend.name == "native" and self.memory.packing.record == "tile"
+        if gains and not fixed.keys() & {"accelerator", "chunk_size"}:
             wanted = max(_TOKENS_PER_EXPERT * ffn.experts // (ffn.top_k or 1), _LEAST_LONG_CHUNK)
             size = min(wanted, _MOST_LONG_CHUNK, self.memory.context)
             while size > usual:

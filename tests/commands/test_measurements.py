@@ -67,6 +67,7 @@ def test_bench_accounts_for_its_time_and_its_trace_for_its_bytes(tmp_path):
     knobs = ("hot_neuron_threshold=0", "cache_size=200K", "prefetch_depth=1")
     args = [part for knob in knobs for part in ("--set", knob)]
     model = make_checkpoint(tmp_path / "model", "mixtral", tie_word_embeddings=True)
+    args += ["--context", 256]  # a longer one would lend the cache room for every expert
     bench = cli_json("bench", model, *args, "--tokens", 12, "--trace", tmp_path / "trace.json")
     split = bench["time_split"]
     assert min(split.values()) > 0
