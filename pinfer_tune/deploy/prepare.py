@@ -14,6 +14,7 @@ from pinfer_tune.deploy.profiles import given_profile, with_profile
 from pinfer_tune.deploy.source import local_files, note_match
 from pinfer_tune.deploy.store_choice import choose_packing
 from pinfer_tune.deploy.texts import builtin_texts
+from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.support import check_support, lacking
@@ -104,7 +105,9 @@ def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: 
         return asked
     if name not in BUILTIN_WORKLOADS:
         return _default_budget()
-    whole = Fitter(memory, 0, None).candidates({"selector": memory.model.selectors[-1]})
+    chunk = Params.model_fields["chunk_size"].default  # as when it streams
+    fixed = {"selector": memory.model.selectors[-1], "chunk_size": chunk}
+    whole = Fitter(memory, 0, None).candidates(fixed)
     records = memory.packing.record_bytes
     return round_up(
         memory.plan(next(whole)).total_bytes + int(_BUILTIN_RESIDENT_SHARE * records), MIB
