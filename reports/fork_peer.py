@@ -103,7 +103,7 @@ class Fork:
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    """The twin of `time_ours` in long_prompts.py."""
+    """The twin of `time_ours` in own_run.py."""
     glue = compiled(job)
     interpreter_kib = kernel_count("status", "VmRSS")
     fork = Fork(glue, job)

@@ -8,7 +8,6 @@ import argparse
 import json
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from datetime import date
@@ -21,70 +20,33 @@ import numpy as np
 from cache_room import cache_room
 from compare import LOG, Run, race
 from long_prompts_tables import render
+from own_run import time_ours
 from watching import watch
 
 from pinfer_tune import Setup, tune
 from pinfer_tune.deploy.load import Deployment, deployment
-from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.measure.bandwidth import MemoryProbe
 from pinfer_tune.measure.device import this_device
-from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.measure.quality import measure_quality
-from pinfer_tune.measure.speed import DecodeLimit, decode
-from pinfer_tune.store.store import Store
 from pinfer_tune.system import native, worker
 from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.files import read_text
-from pinfer_tune.system.process import peak_rss_bytes
 from pinfer_tune.system.units import GIB, parse_size
 
 HERE = Path(__file__).parent
 SHORT_CONTEXT, ROOM_TO_DECODE, REHEARSED_TOKENS, COMPARED_LOGITS = 512, 256, 128, 1024
 LAYOUTS = ("in_place", "packed")
 _TEXT_BYTES, _SPARE_BYTES = 60_000, 3 * GIB
-# Each changes the best settings so far, and is kept if it is faster.
-_IK_CHANGES = (
-    {"merge_qkv": 1, "merge_up_gate_exps": 1},
-    {"rope_cache": 1},
-    {"repack_tensors": 0},
-    {"n_batch": 1024, "n_ubatch": 1024},
-    {"flash_attn": 0},
-)
+# Each changes the best settings so far, and is kept if it is clearly faster.
+_CLEARLY = 1.05
+_IK_CHANGES = ({"merge_qkv": 1, "merge_up_gate_exps": 1}, {"n_batch": 1024, "n_ubatch": 1024})
 _STREAMING_CHANGES = (
     {"flash_attn_type": 0},
     {"moe_stream_prefetch": 2},
     {"moe_stream_io_threads": 8},
 )
 _MODEL_OPTIONS = ("repack_", "merge_", "use_", "moe_", "n_gpu_")
-
-
-def time_ours(spec: EngineSpec, job: Run) -> Run:
-    """The twin of `run` in fork_peer.py."""
-    held, engine = load_as_deployed(Store.open(spec.store).tokenizer), open_engine(spec)
-    if job["rehearsal"]:
-        engine.prefill(job["rehearsal"])
-        decode(engine, job["rehearsal"][:1], DecodeLimit(), [])
-        engine.sequence.reset()
-    started = time.perf_counter()
-    if job["prompt"]:
-        engine.prefill(job["prompt"])
-        engine.output().argmax()
-    prompt_s, prompt_bytes = time.perf_counter() - started, engine.counters().read_bytes
-    decode(engine, job["warm_up"], DecodeLimit(), [])
-    before, tokens = engine.counters(), len(job["tokens"])
-    decode_s = sum(decode(engine, job["tokens"], DecodeLimit(), []))
-    counters = engine.counters() - before
-    del held
-    return {
-        "tokens_per_s": tokens / decode_s,
-        "prefill_tokens_per_s": len(job["prompt"]) / prompt_s,
-        "prompt_read_bytes": prompt_bytes,
-        "read_bytes_per_token": counters.read_bytes / tokens,
-        "hit_rate": counters.hit_rate,
-        "resident_bytes": peak_rss_bytes(),
-        "logits": engine.output()[: job["logits"]].tolist(),
-    }
 
 
 def _json_of(command: list[object], given: str = "") -> Run:
@@ -147,16 +109,16 @@ def _on_next(run: Callable[[Run], Run], jobs: Iterator[Run]) -> Run:
 def _best_settings(
     run: Callable[[Run], Run], start: Run, changes: tuple[Run, ...], keys: tuple[str, ...]
 ) -> tuple[Run, list[Run]]:
-    """By the product of these speeds. Also returns every trial."""
-    trials = [run(start) | {"settings": start}]
-
-    def best() -> Run:
-        return dict(max(trials, key=lambda one: np.prod([one[key] for key in keys]))["settings"])
-
+    """A change must raise all of these speeds. Also returns every trial."""
+    trials = [best := run(start) | {"settings": start}]
     for change in changes:
-        settings = best() | change
-        trials.append(run(settings) | {"settings": settings})
-    return best(), trials
+        settings = best["settings"] | change
+        trials.append(trial := run(settings) | {"settings": settings})
+        if all(trial[key] > best[key] for key in keys) and any(
+            trial[key] > _CLEARLY * best[key] for key in keys
+        ):
+            best = trial
+    return best["settings"], trials
 
 
 def _revision(fork: Path) -> str:
@@ -185,11 +147,15 @@ def in_memory(subject: Subject) -> Run:
 
     deployed = subject.deployed(subject.whole_bytes, prompt + ROOM_TO_DECODE)
     job = subject.job(prompt=prompt, rehearse=True) | {"logits": COMPARED_LOGITS}
-    sides = {"ours": partial(ours, deployed, job), "peer": partial(fork, best, job)}
+    sides = {
+        "ours": partial(ours, deployed, job),
+        "peer_flash": partial(fork, best, job),
+        "peer": partial(fork, best | {"flash_attn": 0}, job),
+    }
     runs = race(options.rounds, **sides, limit=partial(_decode_limit, deployed, prompt))
     # This shows that both engines did the same work.
-    correlation = np.corrcoef(*(runs[side][0]["logits"] for side in sides))[0, 1]
-    for run in (*runs["ours"], *runs["peer"]):
+    correlation = np.corrcoef([runs[side][0]["logits"] for side in sides])[0].min()
+    for run in (run for side in sides for run in runs[side]):
         del run["logits"]
     found = {"runs": runs, "settings": best, "trials": trials, "peer": _revision(options.ik)}
     return found | {"logit_correlation": float(correlation), "context": prompt + ROOM_TO_DECODE}
@@ -289,7 +255,9 @@ def streamed_decode(subject: Subject) -> Run:
     sides = {
         one: partial(ours, subject.deployed(size, SHORT_CONTEXT, layout=one)) for one in LAYOUTS
     }
-    sides["peer"] = partial(fork, best)
+    sides["peer"] = partial(fork, start)
+    if best != start:  # one trial may mislead, so both run, and the faster counts
+        sides["peer_changed"] = partial(fork, best)
     runs = {name: partial(_on_next, run, subject.passages(warm_up)) for name, run in sides.items()}
     found = {"runs": race(options.rounds, **runs), "settings": best, "trials": trials}
     return found | {"memory_bytes": size, "peer": _revision(options.streaming_fork)}

@@ -24,20 +24,32 @@ def _rounds(found: Run) -> str:
     return str(len(next(iter(found["runs"].values()))))
 
 
+def _with_faster_peer(found: Run, *keys: str) -> Run:
+    """The peer ran with several settings. For each of these speeds, its fastest counts."""
+    sides = [runs for name, runs in found["runs"].items() if name.startswith("peer")]
+    peer: list[Run] = []
+    for key in keys:
+        best = max(sides, key=lambda runs: geometric_mean(column(runs, key)))
+        peer = [kept | {key: run[key]} for kept, run in zip(peer or best, best, strict=True)]
+    return found | {"runs": found["runs"] | {"peer": peer}}
+
+
 def _in_memory(cases: list[Run]) -> Iterator[str]:
     yield "## In memory, against ik_llama.cpp"
+    cases = [_with_faster_peer(one, "tokens_per_s", _PROMPT) for one in cases]
     rows = (
         (
             *(str(one[key]) for key in ("name", "prompt_tokens", "context")),
             one["device"]["isa"],
             *(_speed(one, side, _PROMPT) for side in ("ours", "peer")),
             *(_speed(one, side) for side in ("ours", "peer", "limit")),
+            f"{one['logit_correlation']:.3f}",
             _rounds(one),
         )
         for one in cases
     )
     speeds = ("Prompt: ours", "ik", "Decode: ours", "ik", "Memory's limit")
-    yield table(rows, "Model", "Prompt", "Context", "Kernels", *speeds, "Rounds")
+    yield table(rows, "Model", "Prompt", "Context", "Kernels", *speeds, "Agreement", "Rounds")
     yield table(
         (
             judged(
@@ -52,10 +64,9 @@ def _in_memory(cases: list[Run]) -> Iterator[str]:
         ),
         *_TARGET,
     )
-    least = min(one["logit_correlation"] for one in cases)
     yield (
-        f"ik_llama.cpp is at {cases[0]['peer']}. The two engines' last logits have a correlation "
-        f"of {least:.3f} or more."
+        f"ik_llama.cpp is at {cases[0]['peer']}. *Agreement* is the correlation of its last logits "
+        "with ours."
     )
 
 
@@ -140,6 +151,7 @@ def _quality_budget(cases: list[Run]) -> Iterator[str]:
 
 def _streamed_decode(cases: list[Run]) -> Iterator[str]:
     yield "## Decoding, against a llama.cpp that streams experts"
+    cases = [_with_faster_peer(one, "tokens_per_s") for one in cases]
     yield f"The context is 512, with no prompt. The fork is at {cases[0]['peer']}."
     sides = {side: f"Ours, {said}" for side, said in _LAYOUTS.items()} | {"peer": "The fork"}
     rows = (
