@@ -10,9 +10,11 @@ from pinfer_tune.engine.sequence import Step
 from pinfer_tune.model.blocks import PANEL, panel_bytes, unpack_panels
 from pinfer_tune.model.ngrams import TABLE, Ngrams
 from pinfer_tune.model.weight_types import Bytes, Floats, Quant
+from pinfer_tune.store.checksums import CheckedReader
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.store.in_place_tensors import RowReader
 from pinfer_tune.store.layout import Tensor
+from pinfer_tune.store.model_files import ModelFile
 from pinfer_tune.store.store import TENSORS, Loaded, Store
 from pinfer_tune.store.table import Table
 from pinfer_tune.system import native
@@ -65,7 +67,7 @@ class Embedding:
         return self._head.data[offset : offset + self._panel_bytes]
 
 
-TableFile = tuple[DirectReader, Tensor]
+TableFile = tuple[CheckedReader | ModelFile, Tensor]
 
 
 def ngram_table(store: Store, layer: int) -> TableFile:
