@@ -8,7 +8,7 @@ from typing import Any
 
 from pinfer_tune.engine.accelerator.placement import Offload, Placement
 from pinfer_tune.engine.clusters import Ints, Ranking
-from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.knobs import USUAL_CHUNK_SIZE, Params
 from pinfer_tune.engine.lending import Lending
 from pinfer_tune.engine.memory import MemoryModel, MemoryPlan
 from pinfer_tune.engine.support import lossy_selector
@@ -224,15 +224,15 @@ class Fitter:
 
     def _chunk_sizes(self, fixed: Mapping[str, Any]) -> Iterator[int]:
         """For a model that is all in memory, and so has no cache to borrow from. The best first."""
-        usual, ffn = Params.model_fields["chunk_size"].default, self.memory.model.main_ffn
+        ffn = self.memory.model.main_ffn
         gains = self.memory.backend.name == "native" and self.memory.packing.record == "tile"
         if gains and not fixed.keys() & {"accelerator", "chunk_size"}:
             wanted = max(_TOKENS_PER_EXPERT * ffn.experts // (ffn.top_k or 1), _LEAST_LONG_CHUNK)
             size = min(wanted, _MOST_LONG_CHUNK, self.memory.context)
-            while size > usual:
+            while size > USUAL_CHUNK_SIZE:
                 yield size
                 size //= 2
-        yield usual
+        yield USUAL_CHUNK_SIZE
 
     def offloaded(self, params: Params, fixed: Mapping[str, Any]) -> Params:
         """Fills the accelerator. The host keeps copies in what a whole model leaves it."""

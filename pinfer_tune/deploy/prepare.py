@@ -14,7 +14,7 @@ from pinfer_tune.deploy.profiles import given_profile, with_profile
 from pinfer_tune.deploy.source import local_files, note_match
 from pinfer_tune.deploy.store_choice import choose_packing
 from pinfer_tune.deploy.texts import builtin_texts
-from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.knobs import USUAL_CHUNK_SIZE
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.engine.profile import Profile
 from pinfer_tune.engine.support import check_support, lacking
@@ -105,8 +105,8 @@ def _choose_budget(name: str, memory: MemoryModel, asked: int | None, reporter: 
         return asked
     if name not in BUILTIN_WORKLOADS:
         return _default_budget()
-    chunk = Params.model_fields["chunk_size"].default  # as when it streams
-    fixed = {"selector": memory.model.selectors[-1], "chunk_size": chunk}
+    # With the chunk that it has when it streams.
+    fixed = {"selector": memory.model.selectors[-1], "chunk_size": USUAL_CHUNK_SIZE}
     whole = Fitter(memory, 0, None).candidates(fixed)
     records = memory.packing.record_bytes
     return round_up(

@@ -19,7 +19,7 @@ from pinfer_tune.deploy.profiler import (
 from pinfer_tune.deploy.source import has_weights
 from pinfer_tune.deploy.texts import Texts, builtin_texts
 from pinfer_tune.engine.assembly import EngineSpec
-from pinfer_tune.engine.knobs import Params
+from pinfer_tune.engine.knobs import USUAL_CHUNK_SIZE, Params
 from pinfer_tune.engine.profile import SCHEMA_VERSION, TRACE_TOKENS, Profile
 from pinfer_tune.engine.support import lossy_selector
 from pinfer_tune.hooks.selector import stage_shapes
@@ -42,7 +42,7 @@ def profiling_spec(prepared: Prepared) -> EngineSpec:
     if not fitter.fits(fitter.nearest({})):  # only a q8_0 KV cache fits, and this one is f16
         prepared = replace(prepared, context=math.ceil(prepared.context / 2))
         fitter = prepared.fitter()
-    for chunk in (PROFILING_CHUNK, Params.model_fields["chunk_size"].default):
+    for chunk in (PROFILING_CHUNK, USUAL_CHUNK_SIZE):
         rows = len(model.layers) + (0 if by_routes else chunk)  # of counts, and of activations
         smaller = fitter.within(fitter.budget_bytes - 16 * MIB - 4 * layout.neurons * rows)
         params = smaller.nearest(

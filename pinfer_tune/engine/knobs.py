@@ -19,7 +19,7 @@ from pinfer_tune.system.units import KIB, MIB, format_size, parse_number, parse_
 
 MAX_SPARSITY, MAX_SLACK = 0.99, 10
 MAX_PREFETCH_DEPTH = 8
-_MAX_CHUNK_SIZE = 1 << 17
+USUAL_CHUNK_SIZE, _MAX_CHUNK_SIZE = 64, 1 << 17
 BYTES_LIMIT = 1 << 60
 
 CachePolicy = Literal["lru", "decay", "window"]
@@ -111,7 +111,7 @@ class Params(BaseModel):
     chunk_size: int = _field(
         Knob("count", searched=(16, 256), phase="prefill", live=True),
         "Prompt tokens computed together, unless the cache lends memory for more",
-        default=64, ge=1, le=_MAX_CHUNK_SIZE,
+        default=USUAL_CHUNK_SIZE, ge=1, le=_MAX_CHUNK_SIZE,
     )
 
     selector: str = _field(Knob("name", "lossy"), "What decides which neurons a token needs")

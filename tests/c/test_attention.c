@@ -7,8 +7,7 @@ enum { HEADS = 3, HEAD_DIM = 40, PADDED = 64, WIDTH = HEADS * HEAD_DIM, TOKENS =
 typedef struct {
     pt_attention_shape shape;
     pt_attending attending;
-    size_t length;
-    float *keys, *values; /* [length, PADDED], of the one KV head */
+    float *keys, *values; /* [positions, PADDED], of the one KV head */
 } text;
 
 /* Each value is a whole number of 128ths, with the largest in each 32, so both types hold it exactly. */
@@ -38,7 +37,7 @@ static void check_query(const text *t, size_t token, size_t position, size_t hea
 
 /* The text's last tokens attend together, and then one by one. */
 static void check_text(pt_cpu *cpu, pt_type type, size_t length, size_t window, size_t tokens) {
-    text t = {.length = length, .keys = exact_floats(length), .values = exact_floats(length)};
+    text t = {.keys = exact_floats(length), .values = exact_floats(length)};
     t.shape = (pt_attention_shape){.heads = HEADS, .kv_heads = 1, .head_dim = HEAD_DIM, .window = window, .kv_type = type,
                                    .slots = pt_round_up(pt_min(length, window + 32), PT_KV_BLOCK)};
     pt_arena arena = {0};
