@@ -6,12 +6,16 @@
 #if PT_HAS_AVX_VNNI
 #include <cpuid.h>
 
-static bool has_avx_vnni(void) {
+static bool has_avx_vnni;
+
+/* Once, as the module loads: in a virtual machine, each question to the processor goes to the host. */
+__attribute__((constructor)) static void find_avx_vnni(void) {
 #if defined(PT_VNNI_BY_AVX512)
-    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
+    __builtin_cpu_init();
+    has_avx_vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
 #else
     unsigned features, other;
-    return __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1u << 4;
+    has_avx_vnni = __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1u << 4;
 #endif
 }
 #endif
@@ -26,7 +30,7 @@ const pt_kernels *pt_isa(size_t index) {
             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
             usable[count++] = &pt_kernels_avx512;
 #if PT_HAS_AVX_VNNI
-        if (has_avx_vnni()) usable[count++] = &pt_kernels_avx_vnni;
+        if (has_avx_vnni) usable[count++] = &pt_kernels_avx_vnni;
 #endif
         usable[count++] = &pt_kernels_avx2;
     }
