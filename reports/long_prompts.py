@@ -71,6 +71,15 @@ class Subject:
         setup = Setup(memory_bytes=memory_bytes, context=context, knobs=knobs, max_kl=max_kl)
         return deployment(str(self.options.gguf), setup, LOG)
 
+    def tuned(self, setup: Setup, layout: str, folder: str) -> Deployment:
+        """The default config, if there is no time for tuning."""
+        model, time_s = str(self.options.gguf), self.options.tuning_s
+        setup = replace(setup, context=SHORT_CONTEXT, knobs={"layout": layout})
+        if not time_s:
+            return deployment(model, setup, LOG)
+        tune(model, setup, out=f"{folder}/{layout}", time_s=time_s, progress=True)
+        return deployment(f"{folder}/{layout}", Setup(), LOG)
+
     def job(
         self, start: int = 0, *, prompt: int = 0, warm_up: int = 0, rehearse: bool = False
     ) -> Run:
@@ -218,13 +227,11 @@ def context(subject: Subject) -> Run:
 def quality_budget(subject: Subject) -> Run:
     """Tuned on the built-in text, and measured on the other, which no search saw."""
     options, warm_up = subject.options, subject.options.tokens // 3
-    setup = Setup(memory_bytes=options.memory, context=SHORT_CONTEXT, max_kl=options.max_kl)
+    setup = Setup(memory_bytes=options.memory, max_kl=options.max_kl)
     sides, losses = {"compute": subject.deployed(subject.whole_bytes, SHORT_CONTEXT)}, {}
     with TemporaryDirectory() as folder:
         for layout in LAYOUTS:
-            own, out = replace(setup, knobs={"layout": layout}), f"{folder}/{layout}"
-            tune(str(options.gguf), own, out=out, time_s=options.tuning_s, progress=True)
-            sides[layout] = tuned = deployment(out, Setup(), LOG)
+            sides[layout] = tuned = subject.tuned(setup, layout, folder)
             reference = tuned.prepared.reference(tuned.spec.params)
             losses[layout] = measure_quality(
                 tuned.spec, reference, subject.tokens, SHORT_CONTEXT
@@ -252,14 +259,16 @@ def streamed_decode(subject: Subject) -> Run:
     best, trials = _best_settings(trial, start, _STREAMING_CHANGES, ("tokens_per_s",))
     size = next(one["resident_bytes"] for one in trials if one["settings"] == best)
 
-    sides = {
-        one: partial(ours, subject.deployed(size, SHORT_CONTEXT, layout=one)) for one in LAYOUTS
-    }
-    sides["peer"] = partial(fork, start)
+    sides = {"peer": partial(fork, start)}
     if best != start:  # one trial may mislead, so both run, and the faster counts
         sides["peer_changed"] = partial(fork, best)
-    runs = {name: partial(_on_next, run, subject.passages(warm_up)) for name, run in sides.items()}
-    found = {"runs": race(options.rounds, **runs), "settings": best, "trials": trials}
+    with TemporaryDirectory() as folder:
+        setup = Setup(memory_bytes=size, max_kl=0)
+        sides |= {one: partial(ours, subject.tuned(setup, one, folder)) for one in LAYOUTS}
+        runs = {
+            one: partial(_on_next, run, subject.passages(warm_up)) for one, run in sides.items()
+        }
+        found = {"runs": race(options.rounds, **runs), "settings": best, "trials": trials}
     return found | {"memory_bytes": size, "peer": _revision(options.streaming_fork)}
 
 
@@ -298,7 +307,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--context", type=int, default=4096, help="of streamed-prompt")
     parser.add_argument("--contexts", type=_context, nargs="+", metavar="N[:KV_TYPE]")
     parser.add_argument("--max-kl", type=float, default=0.02)
-    parser.add_argument("--tuning-s", type=float, default=120)
+    parser.add_argument("--tuning-s", type=float, default=120, help="0 for no tuning")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=64, help="decoded and timed in each run")
     parser.add_argument("--rounds", type=int, default=6)
@@ -315,6 +324,7 @@ def main() -> None:
     facts = {"date": date.today().isoformat(), "device": asdict(this_device())}
     facts |= {"name": options.name, "memory_bytes": options.memory, "context": options.context}
     facts |= {"prompt_tokens": options.prompt_tokens, "tokens": options.tokens}
+    facts["tuning_s"] = options.tuning_s
     found = facts | CASES[options.case][0](Subject(options))
 
     path = options.out / "long_prompts.json"

@@ -157,7 +157,7 @@ def _streamed_decode(cases: list[Run]) -> Iterator[str]:
     rows = (
         (
             one["name"],
-            said,
+            said + ", tuned" * bool(side != "peer" and one["tuning_s"]),
             _speed(one, side),
             f"{mean(one['runs'][side], 'read_bytes_per_token') / MIB:.0f}",
             f"{max(column(one['runs'][side], 'resident_bytes')) / MIB:,.0f}",
