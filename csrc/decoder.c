@@ -27,7 +27,7 @@ static scratch lay_out(pt_arena *arena, size_t hidden, size_t neurons, size_t to
 
 size_t pt_decoder_bytes(size_t hidden, size_t shared_neurons, size_t max_tokens) {
     pt_arena arena = {0};
-    lay_out(&arena, hidden, shared_neurons, shared_neurons ? max_tokens : 1);
+    lay_out(&arena, hidden, shared_neurons, shared_neurons ? max_tokens : pt_min(max_tokens, PT_HEAD_TOKENS));
     return arena.used;
 }
 
@@ -118,13 +118,14 @@ void pt_decoder_run_shared(const pt_decoder *d, const pt_shared_expert *e, size_
 }
 
 void pt_decoder_logits(const pt_decoder *d, const pt_matrix *head, const pt_norm *norm, float cap,
-                       size_t token, float *logits) {
+                       size_t row, size_t tokens, float *logits) {
     const uint64_t begin = pt_span_begin();
-    pt_multiply(d->cpu, head, d->normed + token * d->hidden, norm, 1, d->scratch, logits, 0);
+    const size_t stride = pt_padded(head->rows), values = tokens * stride;
+    pt_multiply(d->cpu, head, d->normed + row * d->hidden, norm, tokens, d->scratch, logits, stride);
     if (cap != 0) { /* tanh(x) = 2 * sigmoid(2 * x) - 1 */
-        for (size_t i = 0; i < head->rows; i++) logits[i] *= 2 / cap;
-        pt_cpu_kernels(d->cpu)->sigmoid(logits, pt_padded(head->rows));
-        for (size_t i = 0; i < head->rows; i++) logits[i] = cap * (2 * logits[i] - 1);
+        for (size_t i = 0; i < values; i++) logits[i] *= 2 / cap;
+        for (size_t t = 0; t < tokens; t++) pt_cpu_kernels(d->cpu)->sigmoid(logits + t * stride, stride);
+        for (size_t i = 0; i < values; i++) logits[i] = cap * (2 * logits[i] - 1);
     }
-    pt_span_end(begin, PT_SPAN_HEAD, 0, 1);
+    pt_span_end(begin, PT_SPAN_HEAD, 0, tokens);
 }

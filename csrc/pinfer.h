@@ -247,10 +247,17 @@ void pt_decoder_add_mixer(const pt_decoder *decoder, const pt_layer_norms *norms
 void pt_decoder_run_shared(const pt_decoder *decoder, const pt_shared_expert *expert, size_t tokens);
 /* Moves ffn_outputs and block_output into the residual, and fills normed. */
 void pt_decoder_add_ffn(const pt_decoder *decoder, const pt_layer_norms *norms, size_t tokens);
-/* From one row of normed. A cap other than 0 gives cap * tanh(logit / cap).
- * logits: [head->rows, padded to 8] */
+enum { PT_HEAD_TOKENS = 8 };
+/* From up to PT_HEAD_TOKENS rows of normed. A cap other than 0 gives cap * tanh(logit / cap).
+ * logits: [tokens, head->rows padded to 8] */
 void pt_decoder_logits(const pt_decoder *decoder, const pt_matrix *head, const pt_norm *norm, float cap,
-                       size_t token, float *logits);
+                       size_t row, size_t tokens, float *logits);
+
+/* Tokens that continue one sequence. A mixer takes several segments, whose rows follow each other. */
+typedef struct {
+    void *state;
+    size_t position, tokens;
+} pt_segment;
 
 /* ---- A residual of several streams ----
  *
@@ -294,8 +301,8 @@ void pt_ngrams_add(const pt_streams *streams, const pt_ngram_weights *weights, c
 
 /* ---- Mixers: each reads a decoder's normed, and fills its block_output ----
  *
- * Each kind has an object of working memory, which the layers of one shape share. A run takes `tokens`
- * rows from `row` on. Its state holds the text before `position`, as the kind's own file lays it out. */
+ * Each kind has an object of working memory, which the layers of one shape share. A run takes its
+ * segments' rows from `row` on. A state holds the text before `position`, as the kind's own file lays it out. */
 
 /* The most tokens in a mixer's run, and those that one pass over a resident matrix takes. */
 enum { PT_BATCH_TOKENS = 256 };
@@ -351,8 +358,8 @@ typedef struct pt_attention pt_attention;
 size_t pt_attention_bytes(const pt_attention_shape *shape, size_t threads);
 pt_attention *pt_attention_create(const pt_decoder *decoder, const pt_attention_shape *shape);
 void pt_attention_destroy(pt_attention *attention);
-void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, void *state, size_t row,
-                      size_t position, size_t tokens);
+void pt_attention_run(pt_attention *attention, const pt_attention_weights *weights, size_t row,
+                      const pt_segment *segments, size_t count);
 
 typedef struct {
     size_t hidden, heads, context, max_tokens;
@@ -375,7 +382,7 @@ size_t pt_latent_attention_bytes(const pt_latent_attention_shape *shape, size_t 
 pt_latent_attention *pt_latent_attention_create(const pt_decoder *decoder, const pt_latent_attention_shape *shape);
 void pt_latent_attention_destroy(pt_latent_attention *attention);
 void pt_latent_attention_run(pt_latent_attention *attention, const pt_latent_attention_weights *weights,
-                             void *cache, size_t row, size_t position, size_t tokens);
+                             size_t row, const pt_segment *segments, size_t count);
 
 typedef struct {
     size_t hidden, key_heads, value_heads, taps, max_tokens;
@@ -397,8 +404,8 @@ typedef struct pt_delta_net pt_delta_net;
 size_t pt_delta_net_bytes(const pt_delta_net_shape *shape, size_t threads);
 pt_delta_net *pt_delta_net_create(const pt_decoder *decoder, const pt_delta_net_shape *shape);
 void pt_delta_net_destroy(pt_delta_net *net);
-void pt_delta_net_run(pt_delta_net *net, const pt_delta_net_weights *weights, void *state, size_t row,
-                      size_t position, size_t tokens);
+void pt_delta_net_run(pt_delta_net *net, const pt_delta_net_weights *weights, size_t row,
+                      const pt_segment *segments, size_t count);
 
 /* ---- Selectors ---- */
 

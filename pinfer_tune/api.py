@@ -5,7 +5,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -15,9 +15,11 @@ from pinfer_tune.deploy.options import SearchOptions, Setup
 from pinfer_tune.deploy.prepare import BUILTIN, search_time_s, time_is_fixed
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.generation import Sampler, continuation
+from pinfer_tune.engine.generation import continuation
+from pinfer_tune.engine.sampler import Sampler
 from pinfer_tune.gate.result import Comparison
 from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thresholds
+from pinfer_tune.model.chat.conversation import Conversation
 from pinfer_tune.model.prompts import NoRoomError, Prompt
 from pinfer_tune.model.sampling import GREEDY
 from pinfer_tune.results.objective import Objective, ObjectiveName
@@ -36,6 +38,7 @@ __all__ = [
 DEFAULT_MAX_TOKENS = 128
 _SAVING_S = 60  # after Ctrl-C, a search still writes its best config and its report
 
+Messages = Sequence[Mapping[str, Any]]  # as in OpenAI's chat API
 FinishReason = Literal["stop", "length", "context"]
 
 
@@ -47,59 +50,81 @@ class Token:
     finish_reason: FinishReason | None = None
 
 
+def _conversation(messages: Messages) -> Conversation:
+    from pinfer_tune.model.chat.messages import Chat, with_tool_names
+
+    given = list(messages) if isinstance(messages, Sequence) else messages
+    checked = Chat.of({"messages": given}).messages
+    return Conversation(with_tool_names([message.for_template() for message in checked]))
+
+
 class Model:
     """Made by `load`. It runs one generation at a time, and takes its memory at the first."""
 
-    def __init__(self, deployed: Deployment) -> None:
+    def __init__(self, deployed: Deployment, lent_bytes: int = 0) -> None:
+        """`lent_bytes` of the reserved memory are for reading prompts."""
         prepared, self._spec = deployed.prepared, deployed.spec
-        self._tokenizer = prepared.store.load_tokenizer()
-        self._tokenizer.disable_word_cache()
+        self.tokenizer, self.context = prepared.store.load_tokenizer(), deployed.spec.context
+        self.tokenizer.disable_word_cache()
         planned_bytes = prepared.fitter().plan(self._spec.params).total_bytes
         # What the budget leaves for reading a prompt. The plan has a KiB a position for that.
-        self._bytes_beside_engine = prepared.memory_bytes - planned_bytes + KIB * self._spec.context
+        self._bytes_beside_engine = (
+            prepared.memory_bytes - planned_bytes + KIB * self.context + lent_bytes
+        )
         self._bytes_without_engine = prepared.memory_bytes - prepared.process_bytes
         self._engine: Engine | None = None
         self._new_tokens: Generator[int, None, None] | None = None
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | Messages,
         *,
         max_tokens: int = DEFAULT_MAX_TOKENS,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
+        repetition_penalty: float | None = None,
         recommended_sampling: bool = False,
         seed: int | None = None,
         chat: bool = False,
     ) -> Iterator[Token]:
         """New tokens, until a stop token (which is included), `max_tokens` or a full context.
 
-        Sampling is greedy, or with `recommended_sampling` as the model's files advise.
-        `temperature`, `top_k`, `top_p` and `min_p` each replace one setting of that.
+        Sampling is greedy, or with `recommended_sampling` as the model's files advise. The
+        arguments from `temperature` on each replace one setting of that. Of a list of messages,
+        the start that the last generation also had is not read again.
         """
-        usual = self._tokenizer.config.sampling if recommended_sampling else GREEDY
+        usual = self.tokenizer.config.sampling if recommended_sampling else GREEDY
         sampling = usual.changed(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-        sampler = Sampler(**asdict(sampling), seed=seed)
+        sampler = Sampler(sampling.changed(repetition_penalty=repetition_penalty), seed)
         if max_tokens < 1:
             raise InputError(f"max_tokens must be 1 or more, not {max_tokens}")
-        ids, stops = self._encode(Prompt(prompt, chat)), self._tokenizer.config.stop_tokens
+        ids, stops = self.tokenize(prompt, chat=chat), self.tokenizer.config.stop_tokens
         lib.pt_os_trim()  # what reading the prompt took is the engine's now
         self._engine = self._engine or open_engine(self._spec)
         self._end_generation()
-        self._new_tokens = continuation(self._engine, ids, sampler, max_tokens, stops)
-        return self._stream(self._new_tokens, ids, max_tokens, chat=chat)
+        are_messages = not isinstance(prompt, str)
+        self._new_tokens = continuation(
+            self._engine, ids, sampler, max_tokens, stops, reuse=are_messages
+        )
+        return self._stream(self._new_tokens, ids, max_tokens, chat=chat or are_messages)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        context = self._spec.context
+    def tokenize(self, prompt: str | Messages, *, chat: bool = False) -> list[int]:
+        """The ids that `generate` would read."""
+        return self._encode(
+            Prompt(prompt, chat) if isinstance(prompt, str) else _conversation(prompt)
+        )
+
+    def _encode(self, prompt: Prompt | Conversation) -> list[int]:
+        context = self.context
         if self._engine:
             try:
-                return self._tokenizer.encode_prompt(prompt, context, self._bytes_beside_engine)
+                return self.tokenizer.encode_prompt(prompt, context, self._bytes_beside_engine)
             except NoRoomError:
                 self._end_generation()
                 self._engine = None
-        return self._tokenizer.encode_prompt(prompt, context, self._bytes_without_engine)
+        return self.tokenizer.encode_prompt(prompt, context, self._bytes_without_engine)
 
     def _end_generation(self) -> None:
         if self._new_tokens:
@@ -109,10 +134,10 @@ class Model:
     def _stream(
         self, new: Iterator[int], prompt: list[int], max_tokens: int, *, chat: bool
     ) -> Iterator[Token]:
-        text_of = self._tokenizer.streamer([] if chat else prompt)
+        text_of = self.tokenizer.streamer([] if chat else prompt)
         for count, token in enumerate(new, start=1):
             reason: FinishReason | None = None
-            if token in self._tokenizer.config.stop_tokens:
+            if token in self.tokenizer.config.stop_tokens:
                 reason = "stop"
             elif count == max_tokens:
                 reason = "length"

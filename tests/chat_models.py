@@ -1,9 +1,12 @@
 """Small models and tokenizers for the tests of chats."""
 
 import json
+from functools import partial
+from itertools import accumulate, pairwise
 
 from support import END, make_checkpoint, write_tokenizer
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 THINK, UNTHINK = END + 1, END + 2
 # What the thinking model says after any prompt. Its tokens from 0 are the characters from "!".
@@ -30,19 +33,42 @@ def byte_tokenizer(folder, *, special=(), plain=()):
     return folder / "tokenizer.json"
 
 
-def _say_the_thought(tensors):
+def _say(script, tensors):
     """With layers that add nothing, each token's embedding chooses the next token."""
     for name, values in tensors.items():
         values[:] = "norm" in name
     embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
     embedding[:, 0] = 1
-    for step, token in enumerate([*THOUGHT, END]):
+    for step, token in enumerate([*script, END]):
         head[token, step] = 1
         if token != END:
             embedding[token, step + 1] = 2
 
 
 def thinking_model(folder, markers=("<think>", "</think>")):
-    make_checkpoint(folder, edit=_say_the_thought, num_hidden_layers=1)
+    make_checkpoint(folder, edit=partial(_say, THOUGHT), num_hidden_layers=1)
     add_tokens(folder, special=markers)
     return folder
+
+
+def scripted_model(folder, text, template, control=()):
+    """After any prompt it says this text, in tokens that are cut without regard to its markers."""
+    rest, pieces = text.encode(), []
+    while rest:
+        sizes = range(3 + len(pieces) % 5, len(rest) - 1)  # a single byte is a token already
+        pieces.append(next((rest[:n] for n in sizes if rest[:n] not in pieces), rest))
+        rest = rest[len(pieces[-1]) :]
+    first = END + 1
+    sizes = {"vocab_size": first + len(pieces) + len(control), "hidden_size": len(pieces) + 8}
+    script = range(first, first + len(pieces))
+    make_checkpoint(folder, edit=partial(_say, script), num_hidden_layers=1, **sizes)
+    content = json.loads((path := folder / "tokenizer.json").read_text())
+    spelt = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)[0][0]
+    ends = [0, *accumulate(map(len, pieces))]
+    added = {
+        spelt[start:end]: token for (start, end), token in zip(pairwise(ends), script, strict=True)
+    }
+    content["model"]["vocab"] |= {"<end>": END} | added
+    path.write_text(json.dumps(content))
+    add_tokens(folder, special=control)
+    return set_template(folder, template)

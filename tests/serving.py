@@ -8,9 +8,11 @@ import subprocess
 import tempfile
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 from support import COMMAND, need, refusal, wait_until
@@ -51,6 +53,16 @@ class Served:
             max_retries=0,
             timeout=_TIMEOUT_S,
             http_client=openai.DefaultHttpxClient(trust_env=False),  # no proxy
+        )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url.removesuffix("/v1"),
+            api_key=self.client.api_key,
+            max_retries=0,
+            timeout=_TIMEOUT_S,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     @property

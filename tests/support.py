@@ -185,6 +185,17 @@ def all_outputs(engine, tokens, step=1):
     return np.array(found)
 
 
+def snapshot_of(sequence):
+    history = sequence.history
+    return replace(history, tokens=history.tokens[:]), [part.copy() for part in sequence.contents()]
+
+
+def restore(sequence, snapshot):
+    sequence.restore(snapshot[0])
+    for view, saved in zip(sequence.contents(), snapshot[1], strict=True):
+        view[:] = saved
+
+
 def cli(*args, check=True, **options):
     command = [*COMMAND, *map(str, args)]
     result = subprocess.run(command, capture_output=True, text=True, **options)

@@ -7,6 +7,12 @@
 /* Rows, with the padding that fills their last panel. */
 static inline size_t pt_padded(size_t rows) { return (rows + PT_PANEL - 1) / PT_PANEL * PT_PANEL; }
 
+static inline size_t pt_segment_tokens(const pt_segment *segments, size_t count) {
+    size_t tokens = 0;
+    for (size_t i = 0; i < count; i++) tokens += segments[i].tokens;
+    return tokens;
+}
+
 /* Bytes of scratch for `tokens` inputs of `cols` columns. */
 size_t pt_multiply_bytes(size_t cols, size_t tokens);
 

@@ -25,7 +25,8 @@ struct pt_attention {
     pt_indexer *indexer; /* or NULL */
 
     const pt_attention_weights *weights;
-    size_t position;     /* of the call's first token */
+    float *own_qkv;      /* the segment's rows */
+    size_t position;     /* of its first token */
     size_t first, count; /* the tokens that attend together */
 };
 
@@ -40,7 +41,7 @@ static pt_attention *lay_out(pt_arena *arena, const pt_attention_shape *s, size_
     a.attended = pt_take(arena, per_token * queries);
     a.turns = (pt_turns){.rotary = s->rotary, .table = pt_take(arena, per_token * s->head_dim)};
     a.attending = (pt_attending){.memory = pt_attend_lay_out(arena, s, threads), .cache = pt_kv_cache_of(s, NULL),
-                                 .queries = a.qkv, .query_stride = a.qkv_stride, .attended = a.attended};
+                                 .query_stride = a.qkv_stride};
     a.entries = pt_take(arena, threads * 2 * a.attending.cache.dim * sizeof(float));
     a.scratch = pt_take(arena, pt_multiply_bytes(queries > s->hidden ? queries : s->hidden, s->max_tokens));
     if (s->indexer.heads) a.indexer = pt_indexer_lay_out(arena, s);
@@ -85,7 +86,7 @@ static void cache_heads(void *context, size_t begin, size_t end, size_t worker) 
     float *key = a->entries + worker * 2 * cache->dim, *value = key + cache->dim;
     for (size_t item = begin; item < end; item++) {
         const size_t head = item / a->count, t = a->first + item % a->count;
-        float *qkv = a->qkv + t * a->qkv_stride, *queries = qkv + head * group * dim;
+        float *qkv = a->own_qkv + t * a->qkv_stride, *queries = qkv + head * group * dim;
         const float scale = query_scale(&a->shape, a->position + t);
         for (size_t q = 0; q < group; q++) pt_rotate(&a->turns, t, false, queries + q * dim);
         for (size_t i = 0; i < group * dim; i++) queries[i] *= scale;
@@ -163,26 +164,33 @@ static void attend(pt_attention *a, size_t tokens) {
     }
 }
 
-void pt_attention_run(pt_attention *a, const pt_attention_weights *weights, void *state, size_t row, size_t position,
-                      size_t tokens) {
+/* Its first token is row `first` of the call, which starts at `row` of the decoder. */
+static void attend_segment(pt_attention *a, const pt_segment *segment, size_t row, size_t first) {
+    a->attending.queries = a->own_qkv = a->qkv + first * a->qkv_stride;
+    a->attending.attended = a->attended + first * a->shape.heads * a->shape.head_dim;
+    a->attending.cache.data = segment->state;
+    a->position = segment->position;
+    pt_find_turns(a->decoder->cpu, &a->turns, segment->position, segment->tokens);
+    if (a->indexer) attend_with_indexer(a, row + first, segment->tokens);
+    else attend(a, segment->tokens);
+}
+
+void pt_attention_run(pt_attention *a, const pt_attention_weights *weights, size_t row, const pt_segment *segments,
+                      size_t count) {
     const uint64_t begin = pt_span_begin();
     const pt_decoder *d = a->decoder;
     const pt_attention_shape *s = &a->shape;
     const size_t queries = s->heads * s->head_dim, keys = s->kv_heads * s->head_dim;
-    const size_t starts[3] = {0, a->keys_at, a->values_at};
+    const size_t starts[3] = {0, a->keys_at, a->values_at}, tokens = pt_segment_tokens(segments, count);
     const float *x = d->normed + row * s->hidden;
     a->weights = weights;
     a->attending.sinks = weights->sinks;
-    a->attending.cache.data = state;
-    a->position = position;
-    pt_find_turns(d->cpu, &a->turns, position, tokens);
     for (size_t part = 0; part < 3; part++)
         project(a, &weights->qkv[part], part ? keys : queries, x, &weights->norm, tokens, a->qkv + starts[part],
                 a->qkv_stride);
     if (s->keys_as_values || weights->query_norm || weights->key_norm) pt_parallel(d->cpu, tokens, norm_tokens, a);
 
-    if (a->indexer) attend_with_indexer(a, row, tokens);
-    else attend(a, tokens);
+    for (size_t i = 0, first = 0; i < count; first += segments[i++].tokens) attend_segment(a, &segments[i], row, first);
     if (weights->output_gate.matrix.data) {
         project(a, &weights->output_gate, queries, x, &weights->norm, tokens, a->qkv, a->qkv_stride);
         pt_parallel(d->cpu, tokens, gate_tokens, a);

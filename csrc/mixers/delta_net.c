@@ -28,7 +28,7 @@ struct pt_delta_net {
 
     const pt_delta_net_weights *weights;
     float *memories;
-    size_t tokens;
+    size_t first, tokens; /* the rows of the segment */
 };
 
 static pt_delta_net *lay_out(pt_arena *arena, const pt_delta_net_shape *s) {
@@ -88,7 +88,7 @@ static void prepare_heads(void *context, size_t begin, size_t end, size_t worker
     (void)worker;
     const pt_delta_net *n = context;
     const size_t dim = n->shape.key_dim;
-    for (size_t t = 0; t < n->tokens; t++) {
+    for (size_t t = n->first; t < n->first + n->tokens; t++) {
         for (size_t head = begin; head < end; head++) {
             float *x = convolve(n, t, head * dim, dim);
             const float scale = 1 / (head < n->shape.key_heads ? (float)dim : sqrtf((float)dim));
@@ -131,27 +131,38 @@ static void scan_heads(void *context, size_t begin, size_t end, size_t worker) {
     const size_t key_dim = n->shape.key_dim, value_dim = n->shape.value_dim;
     pt_delta_token tokens[PT_BATCH_TOKENS];
     for (size_t head = begin; head < end; head++) {
-        for (size_t t = 0; t < n->tokens; t++) tokens[t] = prepare_token(n, t, head);
+        for (size_t t = 0; t < n->tokens; t++) tokens[t] = prepare_token(n, n->first + t, head);
         for (size_t col = 0; col < value_dim; col += PT_DELTA_COLS) {
             n->kernels->delta_rule(n->memories + (head * value_dim + col) * key_dim, key_dim, tokens, n->tokens);
             for (size_t t = 0; t < n->tokens; t++) tokens[t].value += PT_DELTA_COLS;
         }
-        for (size_t t = 0; t < n->tokens; t++) gate_output(n, t, head);
+        for (size_t t = 0; t < n->tokens; t++) gate_output(n, n->first + t, head);
     }
 }
 
-void pt_delta_net_run(pt_delta_net *n, const pt_delta_net_weights *w, void *state, size_t row, size_t position,
-                      size_t tokens) {
-    (void)position;
+/* Its history takes the rows before its own, which earlier segments have finished with. */
+static void scan_segment(pt_delta_net *n, const pt_segment *segment) {
+    const pt_delta_net_shape *s = &n->shape;
+    const size_t remembered = s->taps - 1, channel_bytes = n->channels * sizeof(float);
+    float *history = (float *)segment->state + n->values * s->key_dim, *rows = n->projected + n->first * n->stride;
+    n->memories = segment->state;
+    n->tokens = segment->tokens;
+    for (size_t i = 0; i < remembered; i++) memcpy(rows + i * n->stride, history + i * n->channels, channel_bytes);
+    for (size_t i = 0; i < remembered; i++)
+        memcpy(history + i * n->channels, rows + (n->tokens + i) * n->stride, channel_bytes);
+    pt_parallel(n->decoder->cpu, 2 * s->key_heads, prepare_heads, n);
+    pt_parallel(n->decoder->cpu, s->value_heads, scan_heads, n);
+}
+
+void pt_delta_net_run(pt_delta_net *n, const pt_delta_net_weights *w, size_t row, const pt_segment *segments,
+                      size_t count) {
     const uint64_t begin = pt_span_begin();
     const pt_decoder *d = n->decoder;
     const pt_delta_net_shape *s = &n->shape;
-    const size_t remembered = s->taps - 1, channel_bytes = n->channels * sizeof(float);
+    const size_t tokens = pt_segment_tokens(segments, count);
     const float *x = d->normed + row * s->hidden;
-    float *history = (float *)state + n->values * s->key_dim, *fresh = n->projected + remembered * n->stride;
+    float *fresh = n->projected + (s->taps - 1) * n->stride;
     n->weights = w;
-    n->memories = state;
-    n->tokens = tokens;
 
     pt_multiply(d->cpu, &w->query, x, &w->norm, tokens, n->scratch, fresh, n->stride);
     pt_multiply(d->cpu, &w->key, x, &w->norm, tokens, n->scratch, fresh + n->keys, n->stride);
@@ -159,13 +170,8 @@ void pt_delta_net_run(pt_delta_net *n, const pt_delta_net_weights *w, void *stat
     pt_multiply(d->cpu, &w->gate, x, &w->norm, tokens, n->scratch, n->gates, n->values);
     pt_multiply(d->cpu, &w->strength, x, &w->norm, tokens, n->scratch, n->strengths, pt_padded(s->value_heads));
     pt_multiply(d->cpu, &w->decay, x, &w->norm, tokens, n->scratch, n->decays, pt_padded(s->value_heads));
-    for (size_t i = 0; i < remembered; i++)
-        memcpy(n->projected + i * n->stride, history + i * n->channels, channel_bytes);
-    for (size_t i = 0; i < remembered; i++)
-        memcpy(history + i * n->channels, n->projected + (tokens + i) * n->stride, channel_bytes);
-
-    pt_parallel(d->cpu, 2 * s->key_heads, prepare_heads, n);
-    pt_parallel(d->cpu, s->value_heads, scan_heads, n);
+    n->first = 0;
+    for (size_t i = 0; i < count; n->first += segments[i++].tokens) scan_segment(n, &segments[i]);
     const size_t stride = pt_padded(s->hidden);
     pt_multiply(d->cpu, &w->out, n->gates, NULL, tokens, n->scratch, d->block_output + row * stride, stride);
     pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);

@@ -33,8 +33,8 @@ struct pt_latent_attention {
 
     const pt_latent_attention_weights *weights;
     uint16_t *cache;
-    size_t position;     /* of the call's first token */
-    size_t first, count; /* the tokens of the batch */
+    size_t row, position; /* of the segment's first token */
+    size_t first, count;  /* the segment's tokens that are in the batch */
 };
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
@@ -83,7 +83,7 @@ void pt_latent_attention_destroy(pt_latent_attention *a) {
 }
 
 static void cache_token(const pt_latent_attention *a, size_t token) {
-    float *entry = a->entries + token * a->width;
+    float *entry = a->entries + (a->row + token) * a->width;
     pt_rms_norm(a->kernels, entry, a->weights->latent_norm, a->shape.rank, a->shape.norm_eps, entry);
     pt_rotate(&a->turns, token, true, entry + a->shape.rank);
     pt_write_row(a->kernels, entry, a->width, a->position + token, a->cache);
@@ -112,7 +112,7 @@ static void absorb_queries(void *context, size_t begin, size_t end, size_t worke
     const pt_latent_attention_shape *s = &a->shape;
     const size_t stride = s->heads * a->width;
     for (size_t head = begin; head < end; head++) {
-        const float *queries = a->queries + a->first * a->query_stride + head * a->query_dim;
+        const float *queries = a->queries + (a->row + a->first) * a->query_stride + head * a->query_dim;
         multiply_head(a, &a->weights->key_up, head, worker, queries, a->query_stride, a->latent + head * a->width, stride);
         for (size_t t = 0; t < a->count; t++) {
             float *latent = a->latent + t * stride + head * a->width;
@@ -153,7 +153,7 @@ static void expand_values(void *context, size_t begin, size_t end, size_t worker
     const size_t heads = a->shape.heads, dim = a->shape.value_dim;
     for (size_t head = begin; head < end; head++)
         multiply_head(a, &a->weights->value_up, head, worker, a->latent + head * a->width, heads * a->width,
-                      a->attended + (a->first * heads + head) * dim, heads * dim);
+                      a->attended + ((a->row + a->first) * heads + head) * dim, heads * dim);
 }
 
 static void project_queries(const pt_latent_attention *a, const float *x, size_t tokens) {
@@ -170,25 +170,32 @@ static void project_queries(const pt_latent_attention *a, const float *x, size_t
     pt_multiply(a->decoder->cpu, &w->query, x, &norm, tokens, a->scratch, a->queries, a->query_stride);
 }
 
-void pt_latent_attention_run(pt_latent_attention *a, const pt_latent_attention_weights *w, void *cache, size_t row,
-                             size_t position, size_t tokens) {
-    const uint64_t begin = pt_span_begin();
-    const pt_decoder *d = a->decoder;
-    const size_t heads = a->shape.heads, stride = pt_padded(d->hidden);
-    const float *x = d->normed + row * d->hidden;
-    a->weights = w;
-    a->cache = cache;
-    a->position = position;
-    pt_find_turns(d->cpu, &a->turns, position, tokens);
-    project_queries(a, x, tokens);
-    pt_multiply(d->cpu, &w->latent, x, &w->norm, tokens, a->scratch, a->entries, a->width);
+static void attend_segment(pt_latent_attention *a, const pt_segment *segment) {
+    pt_cpu *cpu = a->decoder->cpu;
+    const size_t heads = a->shape.heads, tokens = segment->tokens;
+    a->cache = segment->state;
+    a->position = segment->position;
+    pt_find_turns(cpu, &a->turns, segment->position, tokens);
     for (size_t t = 0; t < tokens; t++) cache_token(a, t);
     for (a->first = 0; a->first < tokens; a->first += a->count) {
         a->count = pt_min(BATCH, tokens - a->first);
-        pt_parallel(d->cpu, heads, absorb_queries, a);
-        pt_parallel(d->cpu, (a->count * heads + QUERIES - 1) / QUERIES, attend_queries, a);
-        pt_parallel(d->cpu, heads, expand_values, a);
+        pt_parallel(cpu, heads, absorb_queries, a);
+        pt_parallel(cpu, (a->count * heads + QUERIES - 1) / QUERIES, attend_queries, a);
+        pt_parallel(cpu, heads, expand_values, a);
     }
+}
+
+void pt_latent_attention_run(pt_latent_attention *a, const pt_latent_attention_weights *w, size_t row,
+                             const pt_segment *segments, size_t count) {
+    const uint64_t begin = pt_span_begin();
+    const pt_decoder *d = a->decoder;
+    const size_t tokens = pt_segment_tokens(segments, count), stride = pt_padded(d->hidden);
+    const float *x = d->normed + row * d->hidden;
+    a->weights = w;
+    project_queries(a, x, tokens);
+    pt_multiply(d->cpu, &w->latent, x, &w->norm, tokens, a->scratch, a->entries, a->width);
+    a->row = 0;
+    for (size_t i = 0; i < count; a->row += segments[i++].tokens) attend_segment(a, &segments[i]);
     pt_multiply(d->cpu, &w->out, a->attended, NULL, tokens, a->scratch, d->block_output + row * stride, stride);
     pt_span_end(begin, PT_SPAN_ATTENTION, 0, tokens);
 }

@@ -1,6 +1,5 @@
 """`pinfer-tune generate`"""
 
-import sys
 import time
 from typing import Any
 
@@ -8,15 +7,12 @@ import click
 
 from pinfer_tune.api import DEFAULT_MAX_TOKENS, Model
 from pinfer_tune.cli import output
-from pinfer_tune.cli.options import NUMBER, json_option, setup_options
+from pinfer_tune.cli.options import json_option, sampling_options, setup_options
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.sampling import GREEDY, SETTINGS
 from pinfer_tune.system.progress import Reporter
-
-# A model's text must not steer the terminal.
-_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
 
 
 @click.command()
@@ -34,32 +30,15 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
 @click.option(
     "--recommended-sampling",
     is_flag=True,
-    help="Sample as the model's files advise. The next four options overrule them.",
+    help="Sample as the model's files advise. The next five options overrule them.",
 )
-@click.option("--temperature", type=NUMBER, help="0, the default, takes the likeliest token.")
-@click.option(
-    "--top-k",
-    type=click.IntRange(0),
-    metavar="N",
-    help="Sample from this many of the likeliest tokens. 0, the default, keeps all.",
-)
-@click.option(
-    "--top-p",
-    type=NUMBER,
-    help="Sample from the likeliest tokens that add up to this. The default is 1.",
-)
-@click.option(
-    "--min-p",
-    type=NUMBER,
-    help="Leave out tokens below this share of the best one's probability. The default is 0.",
-)
-@click.option("--seed", type=int, metavar="N", help="Makes sampling repeat.")
+@sampling_options
 @click.option(
     "--chat", is_flag=True, help="Send PROMPT as a user's turn, in the model's chat template."
 )
 @json_option
 def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: Any) -> None:
-    """Continue PROMPT, with a tuned config or a model's default."""
+    """Continue PROMPT, with a tuned config or a model's default. By default it is greedy."""
     GREEDY.changed(**{name: options[name] for name in SETTINGS})  # refused before packing
     reporter = Reporter(enabled=True)
     deployed = deployment(target, setup, reporter, prompt=Prompt(prompt, options["chat"]))
@@ -70,8 +49,7 @@ def generate(target: str, prompt: str, setup: Setup, as_json: bool, **options: A
         ids.append(token.id)
         pieces.append(token.text)
         if not as_json:
-            sys.stdout.write(token.text.translate(_CONTROLS) if sys.stdout.isatty() else token.text)
-            sys.stdout.flush()
+            output.print_piece(token.text)
 
     # The first token's time is the prompt's, so it counts only where there is no other.
     decoding = times[1:] if len(ids) > 1 else times

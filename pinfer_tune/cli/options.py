@@ -154,7 +154,10 @@ _SETUP_OPTIONS = (
         help="Memory that an accelerator may use.  [default: 80% of what it has]",
     ),
     click.option(
-        "--context", type=int, metavar="N", help="Tokens that the KV cache holds.  [default: 2048]"
+        "--context",
+        type=int,
+        metavar="N",
+        help="Tokens that the KV cache holds.  [default: 2048; to converse, what fits with ease]",
     ),
     click.option(
         "--quant",
@@ -214,3 +217,34 @@ def setup_options(command: Command) -> Command:
     for option in reversed(_SETUP_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+_SAMPLING_OPTIONS = (
+    click.option("--temperature", type=NUMBER, help="0 takes the likeliest token."),
+    click.option(
+        "--top-k",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Sample from this many of the likeliest tokens. 0 keeps all.",
+    ),
+    click.option(
+        "--top-p", type=NUMBER, help="Sample from the likeliest tokens that add up to this."
+    ),
+    click.option(
+        "--min-p",
+        type=NUMBER,
+        help="Leave out tokens below this share of the best one's probability.",
+    ),
+    click.option(
+        "--repetition-penalty",
+        type=NUMBER,
+        help="Above 1, tokens of the text so far get less likely.",
+    ),
+    click.option("--seed", type=int, metavar="N", help="Makes sampling repeat."),
+)
+
+
+def sampling_options(command: Command) -> Command:
+    for option in reversed(_SAMPLING_OPTIONS):
+        command = option(command)
+    return command

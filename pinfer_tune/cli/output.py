@@ -1,6 +1,7 @@
 """Results on standard output: tables for people, or one JSON object."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 
 import click
@@ -55,3 +56,16 @@ def print_io_caveat(measured: Measured) -> None:
         print_line(
             "The kernel counted no reads from storage: the store may be on a disk in memory."
         )
+
+
+# A model's text must not steer the terminal.
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
+
+
+def print_piece(text: str, *, dim: bool = False) -> None:
+    """A part of a model's text, at once."""
+    if sys.stdout.isatty():
+        text = text.translate(_CONTROLS)
+        text = click.style(text, dim=True) if dim else text
+    sys.stdout.write(text)
+    sys.stdout.flush()

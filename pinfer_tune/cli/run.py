@@ -48,7 +48,12 @@ _REPORTER = Reporter(enabled=True)
 
 
 def _search(
-    subject: Subject, build: Callable[[], "Target[Any]"], options: SearchOptions, as_json: bool
+    subject: Subject,
+    build: Callable[[], "Target[Any]"],
+    options: SearchOptions,
+    as_json: bool,
+    *,
+    for_serving: bool = False,
 ) -> None:
     from pinfer_tune.report.writing import render_report
     from pinfer_tune.search.driver import run_search
@@ -69,7 +74,17 @@ def _search(
         output.print_conversion(tuned.store.conversion)
         output.print_io_caveat(tuned.measured)
     output.print_line(f"The config is {out / FILE_NAME}, and its report {out / 'report.html'}.")
-    output.print_line(f"Run it with: {deploy_command(tuned, out)}")
+    output.print_line(f"Run it with: {deploy_command(tuned, out, serve=for_serving)}")
+
+
+def _for_serving(model: str, setup: Setup) -> Setup:
+    from pinfer_tune.cli.serve import check_installed
+    from pinfer_tune.deploy.conversing import for_conversations
+    from pinfer_tune.serve.limits import DEFAULT_PARALLEL, DEFAULT_QUEUE, reserved_bytes
+
+    check_installed()
+    reserved = partial(reserved_bytes, DEFAULT_QUEUE, DEFAULT_PARALLEL)
+    return for_conversations(model, setup, reserved, _REPORTER)
 
 
 def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) -> None:
@@ -179,6 +194,9 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
 @click.option(
     "--dry-run", is_flag=True, help="Predict memory, disk, time and speed from the headers."
 )
+@click.option(
+    "--serve", "for_serving", is_flag=True, help="Leave room for `serve`, with its default options."
+)
 @json_option
 def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Find the fastest config inside a memory budget. The same command resumes.
@@ -199,6 +217,10 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **giv
         given["storage"],
         time_is_fixed=is_fixed,
     )
+    if given["for_serving"]:
+        if runtime:
+            raise InputError("--serve is for our own server, so it cannot go with --runtime")
+        setup = _for_serving(model, setup)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
     if runtime:
         from pinfer_tune.targets.external.build import build_target as build_runtime
@@ -216,4 +238,4 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **giv
         from pinfer_tune.targets.engine.build import build_target
 
         build = partial(build_target, model, setup, objective, _REPORTER)
-        _search(Subject(model), build, options, as_json)
+        _search(Subject(model), build, options, as_json, for_serving=given["for_serving"])

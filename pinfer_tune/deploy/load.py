@@ -154,6 +154,13 @@ def _with_tuned_profile(
     return with_held_out_text(prepared, texts)
 
 
+def reopened_store(tuned: Tuned, setup: Setup, reporter: Reporter) -> Store:
+    """The config's store as it is, which is packed again only if it is missing."""
+    if folder := _store_folder(tuned, setup):
+        return open_store(folder, tuned.model)
+    return _reopen(tuned, setup.on_cpu, reporter).store
+
+
 def tuned_store(tuned: Tuned, store_dir: Path | None, reporter: Reporter) -> Store:
     """For an export, which needs the folder's own profile to describe that store."""
     store = _reopen(tuned, Setup(store_dir=store_dir), reporter).store
@@ -250,13 +257,18 @@ def _check_fit(params: Params, fitter: Fitter, startup_bytes: int) -> None:
     fitter.default(params.model_dump())  # with every knob fixed, it can only refuse
 
 
+def _with_reserve(tuned: Tuned, prepared: Prepared, reserved_bytes: int) -> Prepared:
+    """A config may have been tuned with that memory set aside, or without."""
+    planned = tuned.memory.process_bytes
+    sizes = (prepared.process_bytes + reserved_bytes, planned, planned + reserved_bytes)
+    near = [size for size in sizes[1:] if abs(size - sizes[0]) <= MIB]  # the probe's own noise
+    return replace(prepared, process_bytes=near[0] if near else sizes[0])
+
+
 def _tuned_params(
-    tuned: Tuned, prepared: Prepared, fixed: Fixed, server_bytes: int, reporter: Reporter
+    tuned: Tuned, prepared: Prepared, fixed: Fixed, reserved_bytes: int, reporter: Reporter
 ) -> Params:
-    if abs(prepared.process_bytes - tuned.memory.process_bytes) <= MIB:  # the probe's own noise
-        prepared = replace(prepared, process_bytes=tuned.memory.process_bytes)
-    prepared = replace(prepared, process_bytes=prepared.process_bytes + server_bytes)
-    startup_bytes = process_footprint(prepared.store.tokenizer)[1] + server_bytes
+    startup_bytes = process_footprint(prepared.store.tokenizer)[1] + reserved_bytes
     cores = {"threads": min(tuned.params.threads, usable_cores())}
     # A store that was packed again may have wider tiles, now that it keeps its file's types.
     whole = {
@@ -277,9 +289,9 @@ def _tuned_params(
     params = params if as_tuned else _refitted(tuned, params, fixed, fitter)
     _check_fit(params, fitter, startup_bytes)
     if not as_tuned:
-        causes = [] if same_budget and server_bytes else ["the setup is not the tuned one"]
-        if server_bytes:
-            causes.append(f"serving takes {format_size(server_bytes)} of the budget")
+        causes = [] if same_budget and reserved_bytes else ["the setup is not the tuned one"]
+        if reserved_bytes:
+            causes.append(f"conversations take {format_size(reserved_bytes)} of the budget")
         cause = " and ".join(causes)
         reporter.note(
             f"{cause[0].upper()}{cause[1:]}, so the cache is now {format_size(params.cache_size)} "
@@ -324,12 +336,10 @@ def deployment(
     *,
     measured: bool = False,
     prompt: Prompt | None = None,
-    server_bytes: int = 0,
 ) -> Deployment:
     """With `measured`, there is always a profile, for its evaluation text.
 
     A `prompt` that cannot run is refused before the model is downloaded and packed.
-    A tuned config leaves `server_bytes` of its budget free.
     """
     knobs, on_cpu, texts = setup.requested, setup.on_cpu, read_texts(setup.text)
     if knobs.bounds:
@@ -341,7 +351,8 @@ def deployment(
         prepared = _with_tuned_profile(tuned, folder, prepared, setup, reporter)
         prepared, fixed = _with_calibration(tuned, folder, prepared, on_cpu, reporter)
         prepared, fixed = _with_accelerator(tuned, prepared, setup, knobs.fixed | fixed, reporter)
-        params = _tuned_params(tuned, prepared, fixed, server_bytes, reporter)
+        prepared = _with_reserve(tuned, prepared, setup.reserved_bytes)
+        params = _tuned_params(tuned, prepared, fixed, setup.reserved_bytes, reporter)
         params = held_to_budget(prepared, params, tuned, setup, reporter)
         if warning := device_warning(tuned.device):
             reporter.note(f"Warning: {warning}.")

@@ -87,12 +87,15 @@ class Setup:
     knobs: Mapping[str, KnobValue] = field(default_factory=dict)
     store_dir: Path | None = None
     profile: Path | None = None
+    reserved_bytes: int = 0  # of the budget, for what else the process holds, such as a server
 
     def __post_init__(self) -> None:
         if self.context is not None and not 2 <= self.context <= MAX_CONTEXT:
             raise InputError(
                 f"the context must be from 2 to {MAX_CONTEXT} tokens, not {self.context}"
             )
+        if self.reserved_bytes < 0:
+            raise InputError(f"reserved_bytes must be 0 or more, not {self.reserved_bytes}")
         if self.quant is not None and self.quant not in get_args(Precision):
             raise unknown("precision", self.quant, get_args(Precision))
         for name, value in (("max_kl", self.max_kl), ("max_error", self.max_error)):

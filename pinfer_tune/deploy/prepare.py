@@ -163,7 +163,7 @@ def plan_memory(
         verify_backend(backend.name, packing.layouts)
     context = choose_context(model, setup.context, reporter)
 
-    process_bytes, startup_bytes = _footprint(description)
+    process_bytes, startup_bytes = (size + setup.reserved_bytes for size in _footprint(description))
     memory = MemoryModel(packing, backend, context, process_bytes)
     fitter = Fitter(memory, _choose_budget(name, memory, setup.memory_bytes, reporter), None)
     return fitter, _least_memory(fitter, knobs.fixed, startup_bytes)

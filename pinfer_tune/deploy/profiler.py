@@ -10,10 +10,12 @@ from pinfer_tune.cost.typical import dense_trace
 from pinfer_tune.deploy.texts import Texts
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.generation import Sampler, continuation
+from pinfer_tune.engine.generation import continuation
 from pinfer_tune.engine.profile import NO_COUNTS, REPLAYED_TOKENS, TRACE_TOKENS, Profile, halves
+from pinfer_tune.engine.sampler import Sampler
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
+from pinfer_tune.model.sampling import Sampling
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.neuron_order import Counts
@@ -123,7 +125,7 @@ class _Tracer:
 
 
 def _lengthen(engine: Engine, tokens: list[int], seed: int) -> list[int]:
-    sampler = Sampler(temperature=1, top_p=0.95, seed=seed)
+    sampler = Sampler(Sampling(top_p=0.95), seed)
     while engine.store.architecture.transformer and len(tokens) < _MIN_TOKENS:
         tokens += continuation(
             engine, tokens[-(engine.context // 2) :], sampler, _MIN_TOKENS - len(tokens)

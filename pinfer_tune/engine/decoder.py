@@ -1,11 +1,12 @@
 """An engine: it cuts texts into steps, and finds each step its memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from threading import Event
+from weakref import WeakKeyDictionary
 
 from pinfer_tune.engine.embeddings import Embedding
 from pinfer_tune.engine.knobs import Params, can_retune
@@ -31,9 +32,10 @@ def _stop_if(abandoned: Event | None) -> None:
 class Engine:
     """Takes tokens, and gives an output for each.
 
-    The memory plan has room for one sequence, `self.sequence`, which every method uses unless it
-    is given another. It also has room for a workspace of `chunk_size` tokens. A longer one, which
-    `new_workspace` makes, is in memory that the cache lends.
+    The memory plan has room for one full sequence, and for a workspace of `chunk_size` tokens.
+    Every method uses `self.sequence` unless it is given another. The cache lends the memory for
+    other sequences, and for a longer workspace, which `new_workspace` makes. Whoever makes more
+    sequences must see that the cache has enough to lend.
     """
 
     def __init__(
@@ -46,13 +48,14 @@ class Engine:
     ) -> None:
         self.store, self.context = store, lending.memory.context
         self.ffn, self.chunk_size = own.ffn, own.max_tokens
-        self._lending, self._embedding, self._new_workspace = lending, embedding, new_workspace
+        self.lending, self._embedding, self._new_workspace = lending, embedding, new_workspace
         self._own = self._workspace = own
         self._threads = own.ffn.params.threads
         self._last_step_tokens = self._returned_table_bytes = 0
-        self._room = (0, 0)  # the sequence's positions, and the tokens of a borrowed workspace
-        self.sequence = self.new_sequence()
-        self.make_room(0)
+        self._positions = WeakKeyDictionary[Sequence, int]()  # that have memory
+        self._set_aside_bytes, self._is_shared = 0, False
+        self._borrowed: int | None = None  # tokens of a borrowed workspace; None while unsettled
+        self.sequence = self._add_sequence()
 
     def can_retune(self, params: Params) -> bool:
         """A plugin's own threads are out of the engine's reach."""
@@ -69,32 +72,77 @@ class Engine:
         self.chunk_size, self._threads = min(params.chunk_size, self.context), params.threads
 
     def new_sequence(self) -> Sequence:
-        model = self._lending.memory.model_for(self.ffn.params)
-        return Sequence(self._own.new_states(), model, self.context)
+        self._is_shared = True
+        self._share_memory({}, more_bytes=self.lending.state_bytes(0))
+        return self._add_sequence()
 
-    def make_room(self, tokens: int, chunk: int = 0) -> None:
-        """Shares the memory out for `self.sequence` at this length, and for a step of `chunk`.
+    def _add_sequence(self) -> Sequence:
+        model = self.lending.memory.model_for(self.ffn.params)
+        sequence = Sequence(self._own.new_states(), model, self.context)
+        self.make_room(0, sequence)
+        return sequence
+
+    def drop(self, sequence: Sequence) -> None:
+        """The cache gets its memory at the next step."""
+        sequence.states.close()
+        del self._positions[sequence]
+        self._borrowed = None
+
+    def set_aside(self, size_bytes: int) -> None:
+        """Frees so much for the caller, in all. Less than 0 is memory that the plan has spare."""
+        if size_bytes != self._set_aside_bytes:
+            self._set_aside_bytes, self._borrowed = size_bytes, None
+            self._share_memory({})
+
+    def make_room(self, tokens: int, sequence: Sequence | None = None) -> None:
+        """Gives a sequence the memory for this length, and for no more."""
+        self._share_memory({sequence or self.sequence: tokens})
+
+    def _bytes_beside(self, sequences: Mapping[Sequence, object]) -> int:
+        others = (held for one, held in self._positions.items() if one not in sequences)
+        return sum(map(self.lending.state_bytes, others)) + self._set_aside_bytes
+
+    def _share_memory(
+        self, lengths: Mapping[Sequence, int], chunk: int = 0, more_bytes: int = 0
+    ) -> None:
+        """For sequences of these lengths, and a step of `chunk` tokens.
 
         Whoever gives memory up does so first, so the total never passes the plan's.
         """
-        lending, residency, states = self._lending, self.ffn.residency, self.sequence.states
-        room = lending.positions(tokens), chunk if chunk > self._own.max_tokens else 0
-        if room == self._room:
+        lending, residency = self.lending, self.ffn.residency
+        wanted = {sequence: lending.positions(tokens) for sequence, tokens in lengths.items()}
+        chunk = chunk if chunk > self._own.max_tokens else 0
+        is_settled = all(self._positions.get(one) == count for one, count in wanted.items())
+        if is_settled and chunk == self._borrowed and not more_bytes:
             return
-        self._room = (0, 0)  # until it is done, since it may be interrupted
+        self._borrowed = None  # until it is done, since it may be interrupted
         if self._workspace is not self._own:
             self._returned_table_bytes += self._workspace.table_bytes
             self._workspace, self._last_step_tokens = self._own, 0
             native.lib.pt_os_trim()  # its temporaries
-        slots = lending.slots(*room)
+        total = self._bytes_beside(wanted) + sum(map(lending.state_bytes, wanted.values()))
+        slots = lending.slots(0, chunk, total + more_bytes - lending.state_bytes(0))
         residency.resize(min(slots, residency.slot_count))
-        if lending.cold_clusters:  # or nothing has a use for it
-            states.release(room[0])
-        states.commit(room[0])
+        for sequence, positions in wanted.items():
+            if lending.cold_clusters or self._is_shared:  # or nothing has a use for it
+                sequence.states.release(positions)
+        for sequence, positions in wanted.items():
+            sequence.states.commit(positions)
+        self._positions.update(wanted)
         residency.resize(slots)
-        if room[1]:
-            self._workspace = self._new_workspace(room[1])
-        self._room = room
+        if chunk:
+            self._workspace = self._new_workspace(chunk)
+        self._borrowed = chunk
+
+    def step_size(self, tokens: int, sequence: Sequence) -> int:
+        """Of so many tokens of a prompt, those that go through the layers together."""
+        if tokens <= self.chunk_size or self.ffn.after_layer:  # which watches its own workspace
+            return self.chunk_size
+        other_bytes = self._bytes_beside({sequence: None})
+        longest = self.lending.longest_chunk(sequence.position + tokens, other_bytes)
+        if longest <= self.chunk_size:
+            return self.chunk_size
+        return math.ceil(tokens / math.ceil(tokens / longest))
 
     def prefill(
         self,
@@ -108,19 +156,21 @@ class Engine:
         """
         tokens, sequence = list(tokens), sequence or self.sequence
         self._check_room(sequence, len(tokens))
-        size = self.chunk_size
-        if len(tokens) > size and not self.ffn.after_layer:  # which watches its own workspace
-            end = max(sequence.position + len(tokens), self.sequence.position)
-            if (longest := self._lending.longest_chunk(end)) > size:
-                size = math.ceil(len(tokens) / math.ceil(len(tokens) / longest))
+        size = self.step_size(len(tokens), sequence)
         for start in range(0, len(tokens), size):
-            self._run(Step(sequence, tokens[start : start + size], "prefill"), abandoned)
+            self._run(Step({sequence: tokens[start : start + size]}, "prefill"), abandoned)
 
     def decode(self, token: int, sequence: Sequence | None = None) -> None:
         """Appends one generated token."""
-        sequence = sequence or self.sequence
-        self._check_room(sequence, 1)
-        self._run(Step(sequence, [token], "decode"))
+        self.decode_together({sequence or self.sequence: token})
+
+    def decode_together(self, tokens: Mapping[Sequence, int]) -> None:
+        """Appends a token to each of up to `chunk_size` sequences. No weight is read twice."""
+        if len(tokens) > self._own.max_tokens:
+            raise ValueError("there are more sequences than a step holds")
+        for sequence in tokens:
+            self._check_room(sequence, 1)
+        self._run(Step({sequence: [token] for sequence, token in tokens.items()}, "decode"))
 
     def read(self, tokens: Iterable[int], phase: Phase = "prefill") -> Iterator[int]:
         """Goes through a new text, yielding the size of each step. A full context starts afresh."""
@@ -130,7 +180,7 @@ class Engine:
             if done % self.context == 0:
                 self.sequence.reset()
             chunk = tokens[done : done + min(size, self.context - self.sequence.position)]
-            self._run(Step(self.sequence, chunk, phase))
+            self._run(Step({self.sequence: chunk}, phase))
             done += len(chunk)
             yield len(chunk)
 
@@ -141,18 +191,21 @@ class Engine:
     def _run(self, step: Step, abandoned: Event | None = None) -> None:
         count = len(step.tokens)
         _stop_if(abandoned)
-        if step.sequence.tokens_at_stake > count:  # finishing costs less than reading them again
-            abandoned = None
-        self.make_room(self.sequence.position + count * (step.sequence is self.sequence), count)
+        if any(sequence.tokens_at_stake > count for sequence in step.parts):
+            abandoned = None  # finishing costs less than reading them again
+        self._share_memory({one: one.position + len(new) for one, new in step.parts.items()}, count)
         try:
+            for sequence, tokens in step.parts.items():
+                sequence.begin_step(len(tokens))
             with self._working_threads():
-                checkpoint = step.sequence.begin_step(count)
-                self._workspace.forward(step, checkpoint, partial(_stop_if, abandoned))
+                self._workspace.forward(step, partial(_stop_if, abandoned))
             self.ffn.residency.check_source()  # before anyone sees what the step computed
         except BaseException:
-            step.sequence.abandon_step()
+            for sequence in step.parts:
+                sequence.abandon_step()
             raise
-        step.sequence.finish_step(step.tokens)
+        for sequence, tokens in step.parts.items():
+            sequence.finish_step(tokens)
         self._last_step_tokens = count
 
     def output(self, index: int = -1) -> Floats:
@@ -162,6 +215,19 @@ class Engine:
         """
         with self._working_threads():
             return self._workspace.output(range(self._last_step_tokens)[index])
+
+    def all_logits(self, buffer: Floats, first: int = 0) -> Iterator[Floats]:
+        """For each token of the last step, from `first` on. The next may overwrite it.
+
+        The head is read once for as many as `buffer` holds: [up to 8, vocab padded to 8].
+        """
+        assert self.store.architecture.transformer
+        tokens, vocab = range(self._last_step_tokens), self.store.architecture.transformer.vocab
+        for start in tokens[first :: len(buffer)]:
+            rows = tokens[start : start + len(buffer)]
+            with self._working_threads():
+                self._workspace.logits(rows, buffer[: len(rows)])
+            yield from buffer[: len(rows), :vocab]
 
     def _working_threads(self) -> AbstractContextManager[None]:
         return native.fewer_threads(self.ffn.params.threads, self._threads)

@@ -84,8 +84,9 @@ class NgramEmbeddings:
         self._spec, self.table = spec, Table(*table, max_tokens * spec.heads)
 
     def request(self, step: Step) -> None:
-        earlier = step.sequence.last_tokens(self._spec.longest)
-        self.table.request(self._spec.rows_of(earlier, step.tokens))
+        spec = self._spec
+        rows = [spec.rows_of(one.last_tokens(spec.longest), new) for one, new in step.parts.items()]
+        self.table.request(np.concatenate(rows))
 
     def collect(self) -> Floats:
         """[tokens, width]"""

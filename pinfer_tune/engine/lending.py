@@ -46,23 +46,38 @@ class Lending:
         """Those that have memory, for a text of this length."""
         return round_up(max(tokens, 1), KV_SPAN)
 
-    def _cache_bytes(self, tokens: int) -> int:
-        model, context = self.memory.model_for(self.params), self.memory.context
-        unfilled = model.unfilled_state_bytes(context, self.positions(tokens))
-        planned = self.planned_slots * self.memory.slot_cost(self.params.cluster_size)
-        return planned + unfilled * self.lends_kv_cache
+    def _unfilled_bytes(self, tokens: int) -> int:
+        model = self.memory.model_for(self.params)
+        return model.unfilled_state_bytes(self.memory.context, self.positions(tokens))
 
-    def slots(self, tokens: int, chunk: int = 0) -> int:
-        """Beside a text of this length, and any borrowed workspace for so many tokens."""
+    def state_bytes(self, tokens: int) -> int:
+        """What a sequence of this length holds."""
+        full = self.memory.model_for(self.params).state_bytes(self.memory.context)
+        return full - self._unfilled_bytes(tokens)
+
+    @property
+    def planned_bytes(self) -> int:
+        return self.planned_slots * self.memory.slot_cost(self.params.cluster_size)
+
+    def _cache_bytes(self, tokens: int, other_bytes: int) -> int:
+        most = self._unfilled_bytes(0) * self.lends_kv_cache
+        return self.planned_bytes + min(self._unfilled_bytes(tokens) - other_bytes, most)
+
+    def slots(self, tokens: int, chunk: int = 0, other_bytes: int = 0) -> int:
+        """Beside a text of this length, and any borrowed workspace for so many tokens.
+
+        `other_bytes` are outside the plan, as a second sequence is.
+        """
         borrowed = self.memory.workspace_bytes(self.params, chunk) if chunk else 0
-        left = self._cache_bytes(tokens) - borrowed
-        return min(left // self.memory.slot_cost(self.params.cluster_size), self.cold_clusters)
+        left = self._cache_bytes(tokens, other_bytes) - borrowed
+        slots = max(left // self.memory.slot_cost(self.params.cluster_size), 1)
+        return min(slots, self.cold_clusters)
 
-    def longest_chunk(self, tokens: int) -> int:
+    def longest_chunk(self, tokens: int, other_bytes: int = 0) -> int:
         """For a prompt that ends at this length, in half of the cache. It may be 0."""
         if not (self.lends_to_prompts and self.planned_slots):
             return 0
-        room = self._cache_bytes(tokens)
+        room = self._cache_bytes(tokens, other_bytes)
         room = min(room // 2, room - self.memory.slot_cost(self.params.cluster_size))
         lengths = range(1, min(tokens, _LONGEST_CHUNK) + 1)
         return bisect_right(

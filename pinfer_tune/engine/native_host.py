@@ -1,6 +1,6 @@
 """The host in C."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,15 @@ from pinfer_tune.engine.mixers import NATIVE_MIXERS
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.native_structs import c_matrix, c_norm
 from pinfer_tune.engine.workspace import mixer_tokens
-from pinfer_tune.hooks.host import Buffers, Norm, Prediction, ResidentWeights, Routing, Selection
+from pinfer_tune.hooks.host import (
+    Buffers,
+    Norm,
+    Prediction,
+    ResidentWeights,
+    Routing,
+    Segment,
+    Selection,
+)
 from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.streams import LAYER_BLOCKS
@@ -89,9 +97,6 @@ class _Decoder:
         scale, bias = np.float32(model.transformer.logit_scale), weights.optional("norm_bias")
         self._scaled = Norm(weights.vector("norm") * scale, None if bias is None else bias * scale)
         self._norm = ffi.new("pt_norm *", c_norm(self._scaled))
-        vocab = model.transformer.vocab
-        self._logits = native.allocate(np.float32, round_up(vocab, PANEL))[:vocab]
-        self._logits_pointer = pointer(self._logits)
 
     def new_states(self) -> ArrayStates:
         return ArrayStates(self._mixers, self._model, self._context)
@@ -99,13 +104,12 @@ class _Decoder:
     def begin(self, tokens: int) -> None:
         lib.pt_decoder_begin(self._decoder, tokens)
 
-    def add_ngrams(
-        self, layer: int, states: ArrayStates, position: int, rows: range, embeddings: Floats
-    ) -> None:
+    def add_ngrams(self, layer: int, segment: Segment, embeddings: Floats) -> None:
         raise TypeError("only a residual of several streams has n-grams")
 
-    def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
-        self._run_mixer[layer](states.pointers[layer], rows.start, position, len(rows))
+    def mix(self, layer: int, segments: Sequence[Segment]) -> None:
+        parts = [(one.states.pointers[layer], one.position, len(one.rows)) for one in segments]
+        self._run_mixer[layer](segments[0].rows.start, parts, len(parts))
 
     def add_mixer(self, layer: int, tokens: int) -> None:
         lib.pt_decoder_add_mixer(self._decoder, self._norms[layer], tokens)
@@ -116,11 +120,10 @@ class _Decoder:
     def add_ffn(self, layer: int, tokens: int) -> None:
         lib.pt_decoder_add_ffn(self._decoder, self._norms[layer], tokens)
 
-    def logits(self, token: int) -> Floats:
+    def logits(self, rows: range, out: Floats) -> None:
         lib.pt_decoder_logits(
-            self._decoder, self._head, self._norm, self._cap, token, self._logits_pointer
+            self._decoder, self._head, self._norm, self._cap, rows.start, len(rows), pointer(out)
         )
-        return self._logits
 
 
 class _StreamsDecoder(_Decoder):
@@ -145,17 +148,17 @@ class _StreamsDecoder(_Decoder):
     def begin(self, tokens: int) -> None:
         lib.pt_streams_begin(self._streams, tokens)
 
-    def add_ngrams(
-        self, layer: int, states: ArrayStates, position: int, rows: range, embeddings: Floats
-    ) -> None:
+    def add_ngrams(self, layer: int, segment: Segment, embeddings: Floats) -> None:
+        states, position, rows = segment
         arrays = pointer(embeddings), pointer(states.histories[layer])
         lib.pt_ngrams_add(
             self._streams, self._ngrams[layer], *arrays, rows.start, position, len(rows)
         )
 
-    def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
-        lib.pt_streams_read(self._streams, self._before_mixer[layer], rows.start, len(rows))
-        super().mix(layer, states, position, rows)
+    def mix(self, layer: int, segments: Sequence[Segment]) -> None:
+        start, stop = segments[0].rows.start, segments[-1].rows.stop
+        lib.pt_streams_read(self._streams, self._before_mixer[layer], start, stop - start)
+        super().mix(layer, segments)
 
     def add_mixer(self, layer: int, tokens: int) -> None:
         lib.pt_streams_write(self._streams, tokens)
@@ -164,9 +167,9 @@ class _StreamsDecoder(_Decoder):
     def add_ffn(self, layer: int, tokens: int) -> None:
         lib.pt_streams_write(self._streams, tokens)
 
-    def logits(self, token: int) -> Floats:
-        lib.pt_streams_read(self._streams, self._before_head, token, 1)
-        return super().logits(token)
+    def logits(self, rows: range, out: Floats) -> None:
+        lib.pt_streams_read(self._streams, self._before_head, rows.start, len(rows))
+        super().logits(rows, out)
 
 
 class _Picker:

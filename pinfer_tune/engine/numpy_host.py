@@ -1,6 +1,6 @@
 """The host in NumPy: slow, and plain enough to check the C against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,15 @@ from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.numpy_blocks import Blocks
 from pinfer_tune.engine.numpy_residual import Residual
 from pinfer_tune.engine.numpy_routing import Choice
-from pinfer_tune.hooks.host import Buffers, Norm, Prediction, ResidentWeights, Routing, Selection
+from pinfer_tune.hooks.host import (
+    Buffers,
+    Norm,
+    Prediction,
+    ResidentWeights,
+    Routing,
+    Segment,
+    Selection,
+)
 from pinfer_tune.model.activations import activate
 from pinfer_tune.model.blocks import PANEL, Matrix
 from pinfer_tune.model.spec import ModelSpec
@@ -56,18 +64,17 @@ class _Decoder:
     def begin(self, tokens: int) -> None:
         self._residual = Residual(self._model, self._buffers.residual[:tokens])
 
-    def add_ngrams(
-        self, layer: int, states: ArrayStates, position: int, rows: range, embeddings: Floats
-    ) -> None:
-        blocks, spec, history = self._layers[layer], self._model.ngrams[layer], states.histories
-        own = slice(rows.start, rows.stop)
-        self._residual.add_ngrams(blocks, spec, embeddings, history[layer], own)
+    def add_ngrams(self, layer: int, segment: Segment, embeddings: Floats) -> None:
+        blocks, spec = self._layers[layer], self._model.ngrams[layer]
+        own = slice(segment.rows.start, segment.rows.stop)
+        self._residual.add_ngrams(blocks, spec, embeddings, segment.states.histories[layer], own)
 
-    def mix(self, layer: int, states: ArrayStates, position: int, rows: range) -> None:
-        blocks, own = self._layers[layer], slice(rows.start, rows.stop)
-        x = blocks.weigh("attention_norm", self._residual.read(blocks, "attention", own))
-        text = (states.layers[layer], position, slice(len(rows)))
-        self._block_output[own] = self._mixers[layer].run(blocks, x, [text])
+    def mix(self, layer: int, segments: Sequence[Segment]) -> None:
+        for states, position, rows in segments:
+            blocks, own = self._layers[layer], slice(rows.start, rows.stop)
+            x = blocks.weigh("attention_norm", self._residual.read(blocks, "attention", own))
+            text = (states.layers[layer], position, slice(len(rows)))
+            self._block_output[own] = self._mixers[layer].run(blocks, x, [text])
 
     def add_mixer(self, layer: int, tokens: int) -> None:
         blocks = self._layers[layer]
@@ -85,10 +92,12 @@ class _Decoder:
         self._residual.end_layer(self._layers[layer], routed.astype(np.float32), shared)
         routed[:] = 0
 
-    def logits(self, token: int) -> Floats:
-        normed = self._residual.read(self._ends, "head", slice(token, token + 1))
-        x = self._ends.weigh("norm", normed)
-        return self._ends.finish_logits(self._ends.multiply("head", x).ravel())
+    def logits(self, rows: range, out: Floats) -> None:
+        for row, own in zip(rows, out, strict=True):
+            normed = self._residual.read(self._ends, "head", slice(row, row + 1))
+            x = self._ends.weigh("norm", normed)
+            found = self._ends.finish_logits(self._ends.multiply("head", x).ravel())
+            own[: len(found)] = found
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Routed:
         self._find_resident, self._resident_pointer = find_resident, native.pointer(self._resident)
 
     def _update_resident(self, step: Step) -> None:
-        if step.phase == "decode" and step.sequence.position >= _OPENING_TOKENS:
+        if step.phase == "decode" and step.earliest_position >= _OPENING_TOKENS:
             self._find_resident(self._resident_pointer)
         else:
             self._resident[:] = 1  # so none is left out

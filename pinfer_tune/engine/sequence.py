@@ -1,11 +1,16 @@
 """One text on its way through an engine, and one step of that."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Literal, NamedTuple
+from array import array
+from collections import abc
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Literal
+
+import numpy as np
 
 from pinfer_tune.hooks.host import MixerStates
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Bytes
 
 Phase = Literal["prefill", "decode"]
 
@@ -14,13 +19,33 @@ Phase = Literal["prefill", "decode"]
 _UNSETTLED_TOKENS = 16
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """It can be restored any number of times, into any sequence of the same engine."""
+def common_length(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:
+    most = min(len(first), len(second))
+    differs = np.asarray(first[:most]) != np.asarray(second[:most])
+    return int(differs.argmax()) if differs.any() else most
 
-    tokens: tuple[int, ...]
-    states: object
-    reached: int
+
+@dataclass(frozen=True)
+class History:
+    """All that a sequence is, apart from the contents of its states."""
+
+    tokens: abc.Sequence[int]
+    reached: int  # the furthest position that has left a mark on the states
+    checkpoint: int  # its position, or 0 for none
+    checkpoint_reached: int
+    prompt_length: int  # of the last prompt
+
+    def reusable(self, prompt: abc.Sequence[int], model: ModelSpec, context: int) -> int:
+        """How many of a prompt's tokens `keep_prefix_of` would keep."""
+        shared = common_length(self.tokens, prompt)
+        if model.can_rewind(context, self.reached, shared):
+            return shared
+        return self.checkpoint if self.checkpoint <= shared else 0
+
+    def is_continued_by(self, prompt: abc.Sequence[int]) -> bool:
+        """Whether a prompt is the same conversation, so that no more than an answer differs."""
+        unsettled = min(_UNSETTLED_TOKENS, self.prompt_length // 4)
+        return common_length(self.tokens, prompt) >= self.prompt_length - unsettled
 
 
 class Sequence:
@@ -33,9 +58,8 @@ class Sequence:
     def __init__(self, states: MixerStates, model: ModelSpec, context: int) -> None:
         self.states, self._can_rewind = states, partial(model.can_rewind, context)
         self._needs_checkpoint = bool(model.checkpointed_layers(context))
-        self._tokens: list[int] = []
-        self._reached = 0  # the furthest position that has left a mark on the states
-        self._checkpoint = self._next_checkpoint = 0  # positions, or 0 for none
+        self._tokens = array("i")
+        self._reached = self._checkpoint = self._next_checkpoint = 0  # as in History
         self._checkpoint_reached = self._prompt_length = 0
 
     @property
@@ -48,25 +72,43 @@ class Sequence:
         return self.position if self._needs_checkpoint else 0
 
     def last_tokens(self, count: int) -> list[int]:
-        return self._tokens[max(self.position - count, 0) :]
+        return self._tokens[max(self.position - count, 0) :].tolist()
 
     def reset(self) -> None:
-        self._tokens.clear()
+        del self._tokens[:]
         self.states.reset()
         self._reached = self._checkpoint = self._next_checkpoint = 0
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(tuple(self._tokens), self.states.snapshot(self.position), self._reached)
+    @property
+    def history(self) -> History:
+        """Its tokens are this sequence's own, so it holds only until the sequence changes."""
+        marks = self._reached, self._checkpoint, self._checkpoint_reached, self._prompt_length
+        return History(self._tokens, *marks)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        self.states.restore(snapshot.states, len(snapshot.tokens))
-        self._tokens, self._reached = list(snapshot.tokens), snapshot.reached
-        self._checkpoint = self._next_checkpoint = 0
+    def contents(self) -> list[Bytes]:
+        """Views of its states. With the history, they are a snapshot."""
+        return self.states.contents(self.position, checkpoint=self._checkpoint > 0)
 
-    def keep_prefix_of(self, prompt: list[int]) -> int:
+    def restore(self, history: History) -> None:
+        """The caller makes room first, and afterwards fills `contents()`."""
+        self._tokens, self._reached = array("i", history.tokens), history.reached
+        self._checkpoint, self._checkpoint_reached = history.checkpoint, history.checkpoint_reached
+        self._prompt_length, self._next_checkpoint = history.prompt_length, 0
+
+    def copy_prefix(self, other: "Sequence", prompt: abc.Sequence[int]) -> None:
+        """Becomes what `other` would after `keep_prefix_of`. It needs room for one token more."""
+        history = other.history
+        shared = common_length(history.tokens, prompt)
+        checkpoint = history.checkpoint if history.checkpoint <= shared else 0
+        self.restore(replace(history, tokens=history.tokens[: shared + 1], checkpoint=checkpoint))
+        sources = other.states.contents(self.position, checkpoint=checkpoint > 0)
+        for view, source in zip(self.contents(), sources, strict=True):
+            view[:] = source
+        self.keep_prefix_of(prompt)
+
+    def keep_prefix_of(self, prompt: abc.Sequence[int]) -> int:
         """Keeps as much of the start of a prompt as it can, and returns how many tokens that is."""
-        most = min(self.position, len(prompt))
-        shared = next((i for i in range(most) if self._tokens[i] != prompt[i]), most)
+        shared = common_length(self._tokens, prompt)
         if shared < self.position or len(prompt) != self._prompt_length:
             # The next prompt will probably share as much as this one did: all of a conversation so
             # far, or else a long opening, such as a document before each question.
@@ -90,28 +132,38 @@ class Sequence:
         else:
             self.reset()
 
-    def begin_step(self, tokens: int) -> int | None:
-        """Returns how many of its tokens come before a new checkpoint, if it is to save one."""
-        before, reached = self._next_checkpoint - self.position, self._reached
-        self._reached = max(reached, self.position + tokens)
-        if not 0 < before <= tokens:
-            return None
-        self._checkpoint, self._checkpoint_reached = 0, max(reached, self._next_checkpoint)
-        return before
+    def tokens_before_checkpoint(self, tokens: int) -> int:
+        """Of a step of so many; or 0 if that step is not to save a checkpoint."""
+        before = self._next_checkpoint - self.position
+        return before if 0 < before <= tokens else 0
+
+    def begin_step(self, tokens: int) -> None:
+        if self.tokens_before_checkpoint(tokens):
+            self._checkpoint = 0
+            self._checkpoint_reached = max(self._reached, self._next_checkpoint)
+        self._reached = max(self._reached, self.position + tokens)
 
     def finish_step(self, tokens: list[int]) -> None:
-        if 0 < self._next_checkpoint - self.position <= len(tokens):
+        if self.tokens_before_checkpoint(len(tokens)):
             self._checkpoint = self._next_checkpoint
-        self._tokens += tokens
+        self._tokens.extend(tokens)
 
     def abandon_step(self) -> None:
         """After a step that failed, some layers have seen its tokens and others have not."""
         self._cut_to(self.position)
 
 
-class Step(NamedTuple):
-    """The tokens that go through the layers together."""
+@dataclass(frozen=True)
+class Step:
+    """The tokens that go through the layers together, by the sequence that they continue."""
 
-    sequence: Sequence
-    tokens: list[int]
+    parts: abc.Mapping[Sequence, list[int]]
     phase: Phase
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return [token for part in self.parts.values() for token in part]
+
+    @cached_property
+    def earliest_position(self) -> int:
+        return min(sequence.position for sequence in self.parts)

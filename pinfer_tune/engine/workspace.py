@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,12 +11,15 @@ from pinfer_tune.engine.embeddings import Embedding, NgramEmbeddings, TableFile
 from pinfer_tune.engine.ffn import StreamedFfn
 from pinfer_tune.engine.mixers.states import ArrayStates
 from pinfer_tune.engine.sequence import Step
-from pinfer_tune.hooks.host import Buffers, HostDecoder, MixerStates
+from pinfer_tune.hooks.host import Buffers, HostDecoder, MixerStates, Segment
+from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.store import Loaded, Store
 from pinfer_tune.system import native
+from pinfer_tune.system.units import round_up
 
 _BATCH_TOKENS: int = native.lib.PT_BATCH_TOKENS
+HEAD_TOKENS: int = native.lib.PT_HEAD_TOKENS  # whose logits are computed together
 
 
 def mixer_tokens(max_tokens: int) -> int:
@@ -46,11 +50,14 @@ class Workspace(ABC):
     def new_states(self) -> MixerStates: ...
 
     @abstractmethod
-    def forward(self, step: Step, checkpoint: int | None, before_layer: Callable[[], None]) -> None:
-        """The sequence's checkpoint is to be saved after that many of the tokens."""
+    def forward(self, step: Step, before_layer: Callable[[], None]) -> None: ...
 
     @abstractmethod
     def output(self, index: int) -> Floats: ...
+
+    def logits(self, rows: range, out: Floats) -> None:
+        """As HostDecoder.logits."""
+        raise TypeError("a replay has no head")
 
     @property
     def table_bytes(self) -> int:
@@ -58,10 +65,29 @@ class Workspace(ABC):
         return 0
 
 
-def _batches(tokens: int, checkpoint: int | None) -> list[range]:
-    """The rows that a mixer takes together. One of them ends at any checkpoint."""
-    ends = sorted({*range(0, tokens, _BATCH_TOKENS), checkpoint or 0, tokens})
-    return [*map(range, ends, ends[1:])]
+@dataclass
+class _Batch:
+    """What a mixer takes together, and the states that then save a checkpoint."""
+
+    segments: list[Segment] = field(default_factory=list)
+    saving: list[MixerStates] = field(default_factory=list)
+
+
+def _batches(step: Step) -> list[_Batch]:
+    batches, row, first_row = [_Batch()], 0, 0
+    for sequence, tokens in step.parts.items():
+        checkpoint = sequence.tokens_before_checkpoint(len(tokens))
+        ends = sorted({*range(0, len(tokens), _BATCH_TOKENS), checkpoint, len(tokens)})
+        for start, stop in pairwise(ends):
+            if start or row + stop - first_row > _BATCH_TOKENS:
+                batches.append(_Batch())
+                first_row = row + start
+            rows = range(row + start, row + stop)
+            batches[-1].segments.append(Segment(sequence.states, sequence.position + start, rows))
+            if stop == checkpoint:
+                batches[-1].saving.append(sequence.states)
+        row += len(tokens)
+    return batches
 
 
 class Decoder(Workspace):
@@ -69,7 +95,9 @@ class Decoder(Workspace):
         self, parts: Parts, host: HostDecoder, embedding: Embedding, tables: Mapping[int, TableFile]
     ) -> None:
         super().__init__(parts)
-        self._host, self._embedding = host, embedding
+        assert self._model.transformer
+        self._host, self._embedding, self._vocab = host, embedding, self._model.transformer.vocab
+        self._logits = native.allocate(np.float32, 1, round_up(self._vocab, PANEL))
         self._ngrams = {
             layer: NgramEmbeddings(spec, tables[layer], self.max_tokens)
             for layer, spec in self._model.ngrams.items()
@@ -78,31 +106,40 @@ class Decoder(Workspace):
     def new_states(self) -> MixerStates:
         return self._host.new_states()
 
-    def forward(self, step: Step, checkpoint: int | None, before_layer: Callable[[], None]) -> None:
-        host, ffn = self._host, self.ffn
-        states, position, count = step.sequence.states, step.sequence.position, len(step.tokens)
-        self._embedding.fill(self._buffers.residual[:count], step.tokens, position)
+    def forward(self, step: Step, before_layer: Callable[[], None]) -> None:
+        host, ffn, count = self._host, self.ffn, 0
+        for sequence, tokens in step.parts.items():
+            rows = self._buffers.residual[count : count + len(tokens)]
+            self._embedding.fill(rows, tokens, sequence.position)
+            count += len(tokens)
         self._buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
         for table in self._ngrams.values():
             table.request(step)
         host.begin(count)
         # Only what has a state takes the step in parts, so that no expert is read twice.
-        batches = _batches(count, checkpoint)
+        batches = _batches(step)
         for layer in self._layers:
             before_layer()
             ngrams = self._ngrams[layer].collect() if layer in self._ngrams else None
-            for rows in batches:
+            for batch in batches:
                 if ngrams is not None:
-                    host.add_ngrams(layer, states, position + rows.start, rows, ngrams)
-                host.mix(layer, states, position + rows.start, rows)
-                if rows.stop == checkpoint:
+                    for segment in batch.segments:
+                        host.add_ngrams(layer, segment, ngrams)
+                host.mix(layer, batch.segments)
+                for states in batch.saving:
                     states.save_checkpoint(layer)
             host.add_mixer(layer, count)
             ffn.run(layer, step)
             host.add_ffn(layer, count)
 
     def output(self, index: int) -> Floats:
-        return self._host.logits(index)
+        self.logits(range(index, index + 1), self._logits)
+        return self._logits[0, : self._vocab]
+
+    def logits(self, rows: range, out: Floats) -> None:
+        if len(rows) > HEAD_TOKENS or out.shape != (len(rows), self._logits.shape[1]):
+            raise ValueError("the logits do not fit their array")
+        self._host.logits(rows, out)
 
     @property
     def table_bytes(self) -> int:
@@ -121,7 +158,7 @@ class Replay(Workspace):
     def new_states(self) -> MixerStates:
         return ArrayStates([], self._model, 0)
 
-    def forward(self, step: Step, checkpoint: int | None, before_layer: Callable[[], None]) -> None:
+    def forward(self, step: Step, before_layer: Callable[[], None]) -> None:
         buffers, count = self._buffers, len(step.tokens)
         for layer in self._layers:
             before_layer()

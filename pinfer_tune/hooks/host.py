@@ -5,7 +5,7 @@ That is the mixers, the norms, the router and predictors, any shared experts, an
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -147,16 +147,25 @@ class MixerStates(Protocol):
 
     def reset(self) -> None: ...
 
-    def snapshot(self, position: int) -> object:
-        """A copy of what it holds after so many tokens, which later steps do not change."""
+    def close(self) -> None:
+        """Gives back all its memory. It is not used again."""
 
-    def restore(self, snapshot: Any, position: int) -> None: ...
+    def contents(self, position: int, *, checkpoint: bool) -> list[NDArray[np.uint8]]:
+        """Views of all that it holds after so many tokens, to copy from or into."""
 
     def save_checkpoint(self, layer: int) -> None:
         """Copies one layer's state, if it is among ModelSpec.checkpointed_layers."""
 
     def restore_checkpoint(self) -> None:
         """Puts back the last copy of each of those layers."""
+
+
+class Segment(NamedTuple):
+    """Rows of a step that continue one sequence, the first of them at `position`."""
+
+    states: Any
+    position: int
+    rows: range
 
 
 class HostDecoder(Protocol):
@@ -167,13 +176,11 @@ class HostDecoder(Protocol):
     def begin(self, tokens: int) -> None:
         """Comes before the first layer, once the residual holds the tokens' embeddings."""
 
-    def add_ngrams(
-        self, layer: int, states: Any, position: int, rows: range, embeddings: Floats
-    ) -> None:
+    def add_ngrams(self, layer: int, segment: Segment, embeddings: Floats) -> None:
         """Comes before `mix` in a layer with n-grams. `embeddings` has a row for every token."""
 
-    def mix(self, layer: int, states: Any, position: int, rows: range) -> None:
-        """Runs the mixer on up to 256 of the rows, the first of which is at `position`."""
+    def mix(self, layer: int, segments: Sequence[Segment]) -> None:
+        """Runs the mixer on up to 256 rows, which follow each other."""
 
     def add_mixer(self, layer: int, tokens: int) -> None:
         """Adds the mixer's output to the residual, and then fills normed and ffn_inputs."""
@@ -184,8 +191,8 @@ class HostDecoder(Protocol):
     def add_ffn(self, layer: int, tokens: int) -> None:
         """Adds that output and ffn_outputs to the residual, and zeroes them."""
 
-    def logits(self, token: int) -> Floats:
-        """[vocab], after the last layer. The next call may overwrite it."""
+    def logits(self, rows: range, out: Floats) -> None:
+        """After the last layer, for up to 8 rows. `out` is [rows, vocab padded to 8]."""
 
 
 class Host(Protocol):

@@ -11,12 +11,16 @@ from pinfer_tune.system.errors import InputError
 
 @dataclass(frozen=True)
 class Sampling:
-    """They apply in this order, as in transformers. Each default leaves the distribution alone."""
+    """The penalty applies first and the rest in this order, as in transformers.
+
+    Each default leaves the distribution alone.
+    """
 
     temperature: float = 1  # 0 always takes the likeliest token
     top_k: int = 0  # keeps this many of the likeliest tokens; 0 keeps all
     top_p: float = 1  # keeps the likeliest tokens that add up to this
     min_p: float = 0  # keeps the tokens with at least this share of the best one's probability
+    repetition_penalty: float = 1  # shrinks the logits of the tokens that the text has
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -27,6 +31,8 @@ class Sampling:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if not 0 <= self.min_p <= 1:
             raise InputError(f"min_p must be from 0 to 1, not {self.min_p}")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise InputError(f"repetition_penalty must be above 0, not {self.repetition_penalty}")
 
     def changed(self, **settings: Any) -> Self:
         """A setting that is None stays as it is."""

@@ -149,11 +149,13 @@ def source_sentence(tuned: AnyTuned) -> str | None:
     )
 
 
-def deploy_command(tuned: AnyTuned, out: Path) -> str:
+def deploy_command(tuned: AnyTuned, out: Path, *, serve: bool = False) -> str:
     if isinstance(tuned, RuntimeTuned):
         return str(tuned.runtime.launch)
     name = str(out)
     folder = shlex.quote(f"./{name}" if name.startswith("-") else name)
+    if serve:
+        return f"pinfer-tune serve {folder}"
     if "FFN-only" in (tuned.label or ""):
         return f"pinfer-tune bench {folder}"
     return f'pinfer-tune generate {folder} "Once upon a time"'

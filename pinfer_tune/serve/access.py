@@ -85,15 +85,15 @@ def _allowed_host(text: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
-    key: str | None = field(default=None, repr=False)
+    keys: tuple[str, ...] = field(default=(), repr=False)
     origins: frozenset[object] = frozenset()
     hosts: frozenset[str] = frozenset()
     on_a_network: bool = False
 
     @classmethod
-    def of(cls, key: str | None, origins: Iterable[str], hosts: Iterable[str]) -> Self:
+    def of(cls, keys: Iterable[str], origins: Iterable[str], hosts: Iterable[str]) -> Self:
         return cls(
-            key,
+            tuple(keys),
             frozenset(_allowed_origin(origin.strip()) for origin in origins),
             frozenset(_allowed_host(host.strip()) for host in hosts),
         )

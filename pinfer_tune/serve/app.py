@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from pinfer_tune.serve.access import Access
-from pinfer_tune.serve.completions import CompletionEndpoint, Service
+from pinfer_tune.serve.endpoints import BODIES, Endpoint, Service
 from pinfer_tune.serve.errors import ApiError, json_response
 from pinfer_tune.serve.guard import HEALTH_PATH, Guard
 
@@ -34,6 +34,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "pinfer-tune",
+        "max_model_len": service.planner.limits.context,
     }
 
     async def models(request: Request) -> Response:
@@ -46,7 +47,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         return json_response(model_card)
 
     async def health(request: Request) -> Response:
-        if service.queue.last_job_failed:
+        if service.queue.scheduler.last_step_failed:
             return ApiError(503, "the last generation failed").response()
         return json_response({"status": "ok"})
 
@@ -55,8 +56,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         return Response(encode(service.metrics.registry), headers={"content-type": content_type})
 
     routes = [
-        Route("/v1/completions", CompletionEndpoint(service, chat=False), methods=["POST"]),
-        Route("/v1/chat/completions", CompletionEndpoint(service, chat=True), methods=["POST"]),
+        *(Route(path, Endpoint(service, body), methods=["POST"]) for path, body in BODIES.items()),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route(HEALTH_PATH, health),

@@ -85,6 +85,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def request_began(self) -> None:
         self._requests += 1
+        self._used_at = time.monotonic()
         self.body_unread = True
 
     def request_ended(self) -> None:
@@ -94,9 +95,10 @@ class Connection(asyncio.BufferedProtocol):
             self._restart_timer(_CLIENT_TIMEOUT_S)
 
     def _close_an_idle_connection(self) -> bool:
-        """One client's pool of idle connections must not keep the other clients out."""
+        """One client's idle connections or stalled uploads must not keep the others out."""
         for other in self._accepted:
-            if not other._requests and time.monotonic() - other._used_at > _IDLE_AFTER_S:
+            is_idle = not other._requests or other.body_unread
+            if is_idle and time.monotonic() - other._used_at > _IDLE_AFTER_S:
                 other.transport.abort()
                 self._accepted.discard(other)
                 return True

@@ -20,6 +20,12 @@ def _hashed(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
+def api_key_of(headers: Headers) -> str:
+    """As OpenAI's clients send it, or else as Anthropic's do."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return (key.strip() if scheme.lower() == "bearer" else "") or headers.get("x-api-key", "")
+
+
 def _preflight(headers: Headers) -> Response:
     """The answer to the question that a browser asks, without a key, before a page's request."""
     allowed = {
@@ -73,8 +79,6 @@ class Guard:
         return None
 
     def _has_key(self, headers: Headers) -> bool:
-        if not self.access.key:
-            return True
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(_hashed(key.strip()), _hashed(self.access.key))
-        return matches and scheme.lower() == "bearer"
+        given = _hashed(api_key_of(headers))
+        matches = [hmac.compare_digest(given, _hashed(key)) for key in self.access.keys]
+        return not matches or any(matches)

@@ -19,6 +19,9 @@ class Metrics:
         self.generated_tokens = self._counter("generated_tokens", "New tokens")
         self.read_bytes = self._counter("read_bytes", "Weights read from the store")
         self.active = self._gauge("requests_active", "Requests that run or wait")
+        self.running = self._gauge("answers_running", "Answers that the engine is working on")
+        self.steps = self._counter("decode_steps", "Steps, each with a token for all that run")
+        self.preemptions = self._counter("preemptions", "Answers that had to wait for memory")
         self._gauge("memory_budget_bytes", "The memory budget").set(budget_bytes)
         self._gauge("peak_rss_bytes", "The peak resident size").set_function(peak_rss_bytes)
         self.first_text = Histogram(

@@ -1,88 +1,107 @@
-"""Jobs wait here for the engine, which works on a thread of its own."""
+"""The event loop's side of the engine: places for requests, and their jobs' updates."""
 
 import asyncio
-import logging
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import islice
 
-from pinfer_tune.serve.errors import ApiError, too_busy
-from pinfer_tune.serve.generator import Generator, Outcome
+from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.serve.errors import too_busy
+from pinfer_tune.serve.jobs import Job, Outcome, Update
+from pinfer_tune.serve.limits import Limits
 from pinfer_tune.serve.metrics import Metrics
-from pinfer_tune.serve.requests import Job
-from pinfer_tune.system.errors import InputError, RunError
+from pinfer_tune.serve.planning import Plan
+from pinfer_tune.serve.scheduler import Scheduler
 
-_LOG = logging.getLogger(__name__)
+_STALLED_AFTER_S = 1  # an upload that has taken longer loses its place, if another needs it
+
+
+@dataclass(eq=False)
+class Place:
+    uploading_since: float | None = field(default_factory=time.monotonic)
+    lost: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Queue:
     """Only the event loop's thread may call it."""
 
-    def __init__(self, generator: Generator, places: int, metrics: Metrics) -> None:
-        self._generator, self._places, self._metrics = generator, places, metrics
-        self._places_taken = 0
-        self._engine_lock = asyncio.Lock()  # first come, first served
-        self._thread = ThreadPoolExecutor(1, "engine")
-        self.stopping = asyncio.Event()
-        self.last_job_failed = False  # an abandoned job does not count
-        metrics.active.set_function(lambda: self._places_taken)
+    def __init__(
+        self, scheduler: Scheduler, tokenizer: Tokenizer, limits: Limits, metrics: Metrics
+    ) -> None:
+        self.scheduler, self.stopping = scheduler, asyncio.Event()
+        self._tokenizer, self._limits, self._metrics = tokenizer, limits, metrics
+        self._places: list[Place] = []
+        self._free_bytes = limits.answers_bytes
+        self._in_line, self._freed = asyncio.Lock(), asyncio.Event()  # first come, first served
+        metrics.active.set_function(lambda: len(self._places))
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def place(self) -> Iterator[Place]:
         """Holds a place for one request while it arrives, waits and runs."""
-        if self._places_taken == self._places:
-            raise too_busy(f"the queue is full, with {self._places} requests running or waiting")
-        self._places_taken += 1
+        if len(self._places) == self._limits.places:
+            late = time.monotonic() - _STALLED_AFTER_S
+            stalled = [one for one in self._places if (one.uploading_since or late) < late]
+            if not stalled:
+                count = len(self._places)
+                raise too_busy(f"the queue is full, with {count} requests running or waiting")
+            stalled[0].lost.set()
+            self._places.remove(stalled[0])
+        self._places.append(place := Place())
+        try:
+            yield place
+        finally:
+            with suppress(ValueError):
+                self._places.remove(place)
+
+    @asynccontextmanager
+    async def room_for_answers(self, plan: Plan) -> AsyncIterator[None]:
+        limits = self._limits
+        size = plan.answer_tokens(limits.context) * limits.token_bytes(plan.top_logprobs)
+        async with self._in_line:
+            while size > self._free_bytes:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free_bytes -= size
         try:
             yield
         finally:
-            self._places_taken -= 1
+            self._free_bytes += size
+            self._freed.set()
 
-    async def run(self, job: Job, on_text: Callable[[str], Awaitable[None]]) -> Outcome:
-        """Cancelling it takes the job out of the queue, or off the engine."""
+    async def updates(
+        self, plan: Plan, on_start: Callable[[Outcome], object]
+    ) -> AsyncGenerator[Update, None]:
+        """Closing it takes the jobs out of the queue, or off the engine.
+
+        No more of them are submitted than can run, so other requests get their turn in between.
+        """
         loop, joined = asyncio.get_running_loop(), time.monotonic()
-        pieces, abandoned = asyncio.Queue[str | None](), threading.Event()
+        arrived, jobs = asyncio.Queue[Update | Exception](), dict[int, Job]()
+        choices, has_text = iter(range(plan.count)), False
 
-        def emit(text: str) -> None:
-            loop.call_soon_threadsafe(pieces.put_nowait, text)
+        def emit(update: Update | Exception) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.put_nowait, update)
 
-        def release_engine(_: object) -> None:
-            """Runs as soon as the job is done, even if its client is still reading."""
-            self._engine_lock.release()
-            pieces.put_nowait(None)
-
-        await self._engine_lock.acquire()
-        work = loop.run_in_executor(self._thread, self._generate, job, emit, abandoned)
-        work.add_done_callback(release_engine)
         try:
-            has_text = False
-            while (text := await pieces.get()) is not None:
-                if text and not has_text:
+            while True:
+                for choice in islice(choices, self.scheduler.parallel - len(jobs)):
+                    jobs[choice] = Job(plan, choice, self._tokenizer, self._limits.context, emit)
+                    on_start(jobs[choice].outcome)
+                    self.scheduler.submit(jobs[choice])
+                if not jobs:
+                    return
+                if isinstance(update := await arrived.get(), Exception):
+                    raise update
+                if update.kind == "end":
+                    del jobs[update.choice]
+                if update.text and not has_text:
                     has_text = True
                     self._metrics.first_text.observe(time.monotonic() - joined)
-                await on_text(text)
-                await asyncio.sleep(0)  # with a backlog of pieces, nothing else would yield
+                yield update
+                await asyncio.sleep(0)  # with a backlog of updates, nothing else would yield
         finally:
-            abandoned.set()
-            await asyncio.wait([work])  # the job keeps its place for as long as it has the engine
-        if not (outcome := work.result()):
-            raise ApiError(500, "the generation failed; the server's log says why")
-        return outcome
-
-    def _generate(
-        self, job: Job, emit: Callable[[str], object], abandoned: threading.Event
-    ) -> Outcome | None:
-        """Returns None if the job was abandoned or failed."""
-        try:
-            outcome = self._generator.run(job, emit, abandoned)
-        except Exception as error:
-            # Its message can name the server's files, so only the log has it.
-            expected = isinstance(error, InputError | RunError)
-            _LOG.error("A generation failed: %s", error, exc_info=not expected)
-            self.last_job_failed = True
-            return None
-        if outcome:
-            self.last_job_failed = False
-        return outcome
+            for job in jobs.values():
+                self.scheduler.abandon(job)

@@ -1,4 +1,4 @@
-"""Starts `serve`: opens the port, loads the tuned config, and connects the server's parts."""
+"""Starts `serve`: opens the port, loads the model, and connects the server's parts."""
 
 import asyncio
 import ipaddress
@@ -6,34 +6,50 @@ import os
 import signal
 import socket
 import sys
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.conversing import for_conversations
+from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.engine.assembly import open_engine
+from pinfer_tune.engine.knobs import LOSSY_KNOBS
+from pinfer_tune.hooks import registry
 from pinfer_tune.model.tokenizer import Tokenizer
-from pinfer_tune.results.tuned import Tuned, find_tuned
 from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.app import make_app
-from pinfer_tune.serve.completions import Service
-from pinfer_tune.serve.generator import Generator
-from pinfer_tune.serve.limits import Limits, libraries_bytes
+from pinfer_tune.serve.conversations import Conversations
+from pinfer_tune.serve.endpoints import Service, build_validators
+from pinfer_tune.serve.limits import DEFAULT_PARALLEL, Limits, reserved_bytes
 from pinfer_tune.serve.metrics import Metrics
+from pinfer_tune.serve.parking import Parking
+from pinfer_tune.serve.planning import Planner
 from pinfer_tune.serve.queue import Queue
-from pinfer_tune.serve.requests import RequestParser
+from pinfer_tune.serve.scheduler import Scheduler
 from pinfer_tune.serve.server import serve
+from pinfer_tune.store import catalog
+from pinfer_tune.store.store import MANIFEST
+from pinfer_tune.system import _native, native
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.memo import digest, file_digest
 from pinfer_tune.system.progress import Reporter
 
+# The engine's thread takes Python's lock after each of a token's hundreds of calls into C. At the
+# usual 5 ms, one slow template on the parser's thread would stall every answer.
+_SWITCH_INTERVAL_S = 1e-4
+_PARKING_VERSION = 1  # of its files
 
-def _find_servable(target: str) -> Tuned:
-    if not (found := find_tuned(target)):
-        raise InputError(
-            f"{target} is not a tuned.json or its folder; `pinfer-tune run MODEL` makes one"
-        )
-    if not found[0].memory.kv_cache_bytes:
-        raise InputError("a replay has FFN layers only, so it has no text to serve")
-    return found[0]
+
+@dataclass(frozen=True)
+class ServeOptions:
+    host: str
+    port: int
+    access: Access
+    queue: int
+    parallel: int | None  # None is the usual number, or as many as the memory holds
+    conversation_cache_bytes: int
+    keep_conversations: Path | None
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -50,8 +66,8 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def exposure_warning(address: str, key: str | None) -> str | None:
-    if key or ipaddress.ip_address(address).is_loopback:
+def exposure_warning(address: str, access: Access) -> str | None:
+    if access.keys or ipaddress.ip_address(address).is_loopback:
         return None
     return f"Warning: there is no --api-key, so anyone who can reach {address} can use the model."
 
@@ -67,42 +83,65 @@ def _compile_template(tokenizer: Tokenizer, memory_bytes: int, reporter: Reporte
         reporter.note(f"Warning: only /v1/completions works, because {error}.")
 
 
-def _load(target: str, setup: Setup, limits: Limits, reporter: Reporter) -> Service:
-    server_bytes = libraries_bytes() + limits.memory_bytes
-    deployed = deployment(target, setup, reporter, server_bytes=server_bytes)
-    prepared = deployed.prepared
-    tokenizer = prepared.store.load_tokenizer()
-    free_bytes = prepared.memory_bytes - prepared.process_bytes - libraries_bytes()
+def _parking(deployed: Deployment, options: ServeOptions, setup: Setup) -> Parking:
+    """Its files are tied to all that decides what a state holds."""
+    spec, kept = deployed.spec, options.keep_conversations
+    knobs = spec.params.model_dump(include={*LOSSY_KNOBS, "selector", "kv_type", "accelerator"})
+    engine = digest(
+        _PARKING_VERSION,
+        file_digest(spec.store / MANIFEST),
+        file_digest(Path(_native.__file__)),
+        [spec.backend, registry.code_digest(spec.backend), native.isa(), spec.context, knobs],
+        spec.calibration and file_digest(spec.calibration),
+    )
+    folder = kept or catalog.root_of(setup.store_dir)
+    return Parking(folder, options.conversation_cache_bytes, engine, spec.context, keep=bool(kept))
+
+
+def _load(target: str, setup: Setup, options: ServeOptions, reporter: Reporter) -> Service:
+    parallel = options.parallel or DEFAULT_PARALLEL
+    setup = for_conversations(
+        target, setup, partial(reserved_bytes, options.queue, parallel), reporter
+    )
+    deployed = deployment(target, setup, reporter)
+    prepared, limits = deployed.prepared, Limits(deployed.spec.context, options.queue, parallel)
+    parking, tokenizer = _parking(deployed, options, setup), prepared.store.load_tokenizer()
+    build_validators()
+    free_bytes = prepared.memory_bytes - prepared.process_bytes + limits.memory_bytes
     _compile_template(tokenizer, free_bytes, reporter)
+    spare_bytes = prepared.memory_bytes - prepared.fitter().plan(deployed.spec.params).total_bytes
     engine = open_engine(deployed.spec)
     tokenizer.disable_word_cache()
-    assert engine.store.architecture.transformer
-    parser = RequestParser(tokenizer, engine.store.architecture.transformer.vocab, limits)
+    conversations = Conversations(engine, parking, max(spare_bytes, 0))
+    if (most := conversations.most_running) < (options.parallel or 0):
+        raise InputError(
+            f"this --memory holds the state of {most} answers; lower --parallel to that"
+        )
     metrics = Metrics(prepared.memory_bytes)
-    queue = Queue(Generator(engine, tokenizer, metrics), limits.places, metrics)
+    scheduler = Scheduler(engine, conversations, tokenizer, limits, metrics)
+    reporter.note(
+        f"The context is {limits.context} tokens, and --parallel is {scheduler.parallel}."
+    )
     path = Path(prepared.model)
     name = path.name if path.is_absolute() else prepared.model  # clients must not see the folder
-    return Service(name, parser, queue, metrics)
+    queue = Queue(scheduler, tokenizer, limits, metrics)
+    return Service(name, Planner(tokenizer, limits), queue, metrics)
 
 
-def run(
-    target: str,
-    setup: Setup,
-    address: tuple[str, int],
-    access: Access,
-    queue: int,
-    reporter: Reporter,
-) -> None:
+def run(target: str, setup: Setup, options: ServeOptions, reporter: Reporter) -> None:
     # uvicorn first shuts down gracefully, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    tuned = _find_servable(target)
-    limits = Limits(setup.context or tuned.budget.context, queue)
-    with _listen(*address) as listener:  # a port in use is refused before the slow work
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with _listen(options.host, options.port) as listener:  # refused before the slow work
         host, port = listener.getsockname()[:2]
-        service = _load(target, setup, limits, reporter)
-        app = make_app(service, access.listening_at(address[0], host))
-        if warning := exposure_warning(host, access.key):
+        service = _load(target, setup, options, reporter)
+        app = make_app(service, options.access.listening_at(options.host, host))
+        if warning := exposure_warning(host, options.access):
             reporter.note(warning)
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         print(f"Serving at {url}", flush=True)
-        asyncio.run(serve(app, listener, limits.connections, service.queue.stopping))
+        connections, queue = service.planner.limits.connections, service.queue
+        try:
+            asyncio.run(serve(app, listener, connections, queue.stopping))
+        finally:
+            queue.scheduler.close()

@@ -39,7 +39,7 @@ def _new_partial(folder: Path, prefix: str) -> Path:
 
 
 @contextmanager
-def partial_file(folder: Path) -> Iterator[BinaryIO]:
+def partial_file(folder: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A hidden file that is gone afterwards. After a kill, the next one in `folder` removes it."""
     folder.mkdir(parents=True, exist_ok=True)
     for path in _abandoned(folder, _PARTIAL_PREFIX):
@@ -47,7 +47,7 @@ def partial_file(folder: Path) -> Iterator[BinaryIO]:
             path.unlink()
     partial = _new_partial(folder, _PARTIAL_PREFIX)
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
             _lock(file.fileno())
             yield file
     finally:

@@ -204,6 +204,7 @@ def _chat_template(values: dict[str, Any], first: str | None) -> str | None:
 
 def _sampling(header: dict[str, Any]) -> Sampling:
     stated = {key: header.get(f"general.sampling.{key}") for key in ("top_k", "top_p", "min_p")}
+    stated["repetition_penalty"] = header.get("general.sampling.penalty_repeat")
     return recommended_sampling(stated | {"temperature": header.get("general.sampling.temp")})
 
 

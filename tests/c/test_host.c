@@ -30,13 +30,13 @@ static void run(pt_cpu *cpu, const model *m, const float *inputs, size_t step, b
         const size_t tokens = pt_min(step, CONTEXT - position);
         memcpy(d.residual, inputs + position * HIDDEN, tokens * HIDDEN * sizeof(float));
         pt_decoder_begin(&d, tokens);
-        pt_attention_run(attention, &m->attention, kv_cache, 0, position, tokens);
+        pt_attention_run(attention, &m->attention, 0, &(pt_segment){kv_cache, position, tokens}, 1);
         pt_decoder_add_mixer(&d, &m->norms, tokens);
         if (extras) pt_decoder_run_shared(&d, &m->shared, tokens);
         for (size_t i = 0; i < tokens * HIDDEN; i++) d.ffn_outputs[i] += d.ffn_inputs[i];
         pt_decoder_add_ffn(&d, &m->norms, tokens);
         for (size_t t = 0; t < tokens; t++)
-            pt_decoder_logits(&d, &m->head, &m->norms.ffn_input, extras ? 9 : 0, t, logits[position + t]);
+            pt_decoder_logits(&d, &m->head, &m->norms.ffn_input, extras ? 9 : 0, t, 1, logits[position + t]);
     }
     pt_attention_destroy(attention);
     free(kv_cache), free(d.residual), free(d.normed), free(d.ffn_inputs), free(d.ffn_outputs);

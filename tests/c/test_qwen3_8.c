@@ -77,7 +77,7 @@ static void run_attention(pt_cpu *cpu, const pt_attention_weights *w, float *inp
     d.normed = inputs;
     d.block_output = outputs;
     for (size_t position = 0; position < CONTEXT; position += step)
-        pt_attention_run(attention, w, state, position, position, pt_min(step, CONTEXT - position));
+        pt_attention_run(attention, w, position, &(pt_segment){state, position, pt_min(step, CONTEXT - position)}, 1);
     pt_attention_destroy(attention);
     free(state);
 }

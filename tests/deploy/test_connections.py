@@ -98,3 +98,12 @@ def test_an_idle_connection_is_closed_to_make_room(monkeypatch):
             assert await idle.read() == b""
 
     asyncio.run(check())
+
+
+def test_a_connection_too_many_gets_429():
+    async def check():
+        async with running(max_connections=1) as connect:
+            await connect(GET % b"/slow")
+            assert (await (await connect(GET % b"/")).readline()).startswith(b"HTTP/1.1 429")
+
+    asyncio.run(check())

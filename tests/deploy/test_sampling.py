@@ -1,6 +1,5 @@
 """The sampler's settings, and those that a model's files recommend."""
 
-import json
 import tracemalloc
 from collections import Counter
 
@@ -12,14 +11,15 @@ from tokenizer_files import read, write_json
 
 import pinfer_tune
 from pinfer_tune import InputError, Setup
-from pinfer_tune.engine.generation import Sampler
 from pinfer_tune.engine.memory import _BYTES_PER_LOGIT
+from pinfer_tune.engine.sampler import Sampler
 from pinfer_tune.model.sampling import Sampling
 from pinfer_tune.serve.limits import Limits
-from pinfer_tune.serve.requests import RequestParser
+from pinfer_tune.serve.planning import Planner
+from pinfer_tune.serve.protocols.completions import Body
 
 LOGITS = np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
-ADVICE = {"temperature": 1.5, "top_k": 3, "top_p": 0.95, "min_p": 0.01}
+ADVICE = {"temperature": 1.5, "top_k": 3, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.1}
 
 
 def assert_draws(sample, weights):
@@ -45,7 +45,7 @@ def assert_draws(sample, weights):
     ids=str,
 )
 def test_sampling_follows_the_distribution(settings, weights):
-    assert_draws(Sampler(**{"temperature": 1} | settings, seed=0), weights)
+    assert_draws(Sampler(Sampling(**settings), 0), weights)
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.99}, {"top_p": 0.99, "top_k": 200_000}])
@@ -53,7 +53,7 @@ def test_sampling_a_large_vocabulary_stays_within_the_memory_plan(settings):
     logits = np.zeros(262_144, np.float32)  # no token can be ruled out
     tracemalloc.start()
     try:
-        Sampler(temperature=1, **settings)(logits)
+        Sampler(Sampling(**settings))(logits)
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -99,7 +99,9 @@ def test_generate_is_greedy_unless_it_is_asked_for_the_models_sampling(advised):
     def ids(**options):
         return [token.id for token in model.generate("Hi", max_tokens=16, seed=1, **options)]
 
-    assert ids() == ids(temperature=0) == ids(recommended_sampling=True, top_k=1)
+    assert (
+        ids() == ids(temperature=0) == ids(recommended_sampling=True, top_k=1, repetition_penalty=1)
+    )
     assert ids() != ids(recommended_sampling=True) == ids(**ADVICE) != ids(temperature=1.5)
     options = ["--context", 32, "--max-tokens", 16, "--seed", 1, "--recommended-sampling"]
     found = cli_json("generate", advised, "Hi", *options, "--top-k", 9)["tokens"]
@@ -117,15 +119,15 @@ def test_generate_is_greedy_unless_it_is_asked_for_the_models_sampling(advised):
     ],
 )
 def test_a_request_gets_the_models_value_for_what_it_omits(advised, tmp_path, fields, weights):
-    parser = RequestParser(pack(advised, tmp_path).load_tokenizer(), 300, Limits(32, 1))
-    body = json.dumps({"prompt": "Hi", "seed": 0} | fields).encode()
-    assert_draws(parser.parse(body, chat=False).sampler, weights)
+    planner = Planner(pack(advised, tmp_path).load_tokenizer(), Limits(32))
+    plan = planner.plan(Body.of({"prompt": "Hi"} | fields).request(), "")
+    assert_draws(Sampler(plan.sampling, 0), weights)
 
 
 @pytest.mark.parametrize("bad", [{"top_k": -1}, {"top_k": 1.5}, {"min_p": 2}, {"min_p": np.nan}])
 def test_a_bad_setting_is_refused_by_name(bad):
     with pytest.raises(InputError, match=f"{min(bad)} must be"):
-        Sampler(**bad)
+        Sampling(**bad)
 
 
 def test_the_command_refuses_a_bad_setting_before_it_looks_for_the_model():

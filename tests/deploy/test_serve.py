@@ -6,6 +6,7 @@ import select
 import shutil
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -14,8 +15,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from serving import CHAT, COMPLETIONS, KEY_VARIABLE, answer_of, least_mib, serving
-from support import END, cli, cli_json, make_checkpoint, refusal, wait_until
+from support import cli, cli_json, make_checkpoint, refusal, wait_until
 
+from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.startup import exposure_warning
 from pinfer_tune.serve.stops import StopScanner
 from pinfer_tune.store.store import RECORDS
@@ -59,7 +61,7 @@ def server(tuned):
 
 @pytest.fixture(scope="module")
 def long_server(tuned):
-    with serving(tuned, "--context", LONG_CONTEXT, "--queue", QUEUE) as served:
+    with serving(tuned, "--context", LONG_CONTEXT, "--queue", QUEUE, "--parallel", 1) as served:
         yield served
 
 
@@ -153,7 +155,7 @@ def test_a_stop_string_ends_the_text_before_it(server, stream):
 )
 def test_stop_strings_are_found_however_the_tokens_divide_them(pieces, stops):
     scanner, text = StopScanner(stops), "".join(pieces)
-    found = "".join(scanner.feed(piece) for piece in pieces if not scanner.stopped) + scanner.held
+    found = "".join(scanner.feed(piece) for piece in pieces if not scanner.found) + scanner.flush()
     starts = (
         start for end in range(len(text) + 1) for start in range(end) if text[start:end] in stops
     )
@@ -171,12 +173,11 @@ def test_an_answer_ends_at_a_stop_token_or_a_full_context(server):
 
 
 def test_a_follow_up_turn_reuses_its_prefix_and_answers_as_a_cold_server_does(server):
-    first = chat(server, [user(PROMPT)])
+    first = chat(server, [user(PROMPT)], prompt_cache_key="mine")
     turns = [user(PROMPT), first.choices[0].message, user("And then?")]
     chat_prefix = len(f"[user] {PROMPT}") + 1 + len("[")  # up to where [bot] is now [assistant]
-    warm = chat(server, turns)
-    complete(server, [END])
-    cold = chat(server, turns)
+    warm = chat(server, turns, prompt_cache_key="mine")
+    cold = chat(server, turns, prompt_cache_key="another's")
     assert (cached(warm), cached(cold)) == (chat_prefix, 0)
     assert warm.choices == cold.choices
 
@@ -218,9 +219,9 @@ def test_an_empty_key_does_not_open_the_server(tuned):
 
 def test_it_listens_on_loopback_and_would_warn_elsewhere_without_a_key(server):
     assert server.url.startswith("http://127.0.0.1:")
-    assert "no --api-key" in exposure_warning("0.0.0.0", None)
-    assert not exposure_warning("0.0.0.0", KEY)
-    assert not exposure_warning("::1", None)
+    assert "no --api-key" in exposure_warning("0.0.0.0", Access())
+    assert not exposure_warning("0.0.0.0", Access((KEY,)))
+    assert not exposure_warning("::1", Access())
 
 
 @pytest.mark.parametrize(
@@ -236,8 +237,8 @@ def test_a_body_that_is_no_json_object_gets_400(server, body):
 @pytest.mark.parametrize(
     ("field", "values"),
     {
-        "prompt": [None, "", [], 5, ["a", "b"], [259], [-1], [True], "\ud800"],
-        "max_tokens": [0, 1.5, True, "1"],
+        "prompt": [None, "", [], 5, ["a", 5], [259], [-1], [True], "\ud800"],
+        "max_tokens": [-2, 1.5, True, "1"],
         "temperature": [-1, 2.1, float("nan"), "hot", True, 10**400],
         "top_p": [1.1],
         "top_k": [-2, 1.5],
@@ -245,13 +246,16 @@ def test_a_body_that_is_no_json_object_gets_400(server, body):
         "seed": [0.5],
         "stream": [1],
         "stop": [5, [5], ["a"] * 17, "a" * 257],
-        "n": [2, True],
-        "logprobs": [0, True],
+        "n": [0, 129, True],
+        "logprobs": [21, True],
+        "logit_bias": [{"259": 1}, {"a": 1}, {"1": 101}, [1]],
+        "repetition_penalty": [0],
+        "presence_penalty": [2.5],
+        "best_of": [2],
         "tools": [[{"type": "function"}]],
         "temprature": [1],
         "\ud800": [1],
         "stream_options": [5, []],
-        "user": [5],
     }.items(),
 )
 def test_a_bad_field_gets_400_by_its_name(server, field, values):
@@ -266,7 +270,7 @@ def test_a_bad_field_gets_400_by_its_name(server, field, values):
         (None, "messages"),
         ([], "messages"),
         (["Hi"], "messages[0]"),
-        ([user("Hi"), {"role": "tool", "content": "1"}], "messages[1].role"),
+        ([user("Hi"), {"role": "function", "content": "1"}], "messages[1].role"),
         ([user(None)], "messages[0].content"),
         ([user([{"type": "image_url"}])], "messages[0].content[0].type"),
         ([user("\ud800")], "messages"),
@@ -292,6 +296,12 @@ def test_other_routes_get_404_and_other_methods_405(server):
     answer = server.ask(CHAT)
     assert (answer.status, answer.headers["allow"]) == (405, "POST")
     assert CHAT in answer.error["message"]
+
+
+def test_a_body_that_is_nested_too_deep_gets_400(server):
+    deep = json.loads('{"a": ' * 70 + "1" + "}" * 70)
+    answer = server.ask(CHAT, {"messages": [user("Hi")], "chat_template_kwargs": deep})
+    assert (answer.status, answer.error["message"]) == (400, "the body is nested more than 64 deep")
 
 
 def test_a_body_over_the_limit_gets_413_with_or_without_a_length(server):
@@ -383,18 +393,13 @@ def test_a_client_that_does_not_read_holds_up_no_other(idle):
         assert idle.metric("requests_active") == 1  # it was passed, and not waited out
 
 
-def test_too_many_connections_get_429(idle):
+@pytest.mark.parametrize("count", [QUEUE + 1, QUEUE + 1 + 32])  # all places; all connections
+def test_stalled_uploads_keep_no_other_client_out(idle, count):
     with ExitStack() as stack:
-
-        def one_more():
-            """Each is kept in a request, since an idle one would be closed to make room."""
-            connection = idle.send("/v1/no", b"{", {"content-length": "100"})
-            stack.callback(connection.close)
-            return stack.enter_context(connection.getresponse()).status
-
-        statuses = [one_more() for _ in range(QUEUE + 1 + 32 + 1)]
-    assert set(statuses) == {404, 429}
-    wait_until(lambda: idle.ask("/health").status == 200)
+        for _ in range(count):
+            stack.enter_context(closing(idle.send(COMPLETIONS, b"{", {"content-length": "100"})))
+        time.sleep(1.2)
+        assert idle.ask(COMPLETIONS, GREEDY | {"prompt": PROMPT}).status == 200
 
 
 def test_metrics_count_requests_and_tokens(server):
@@ -433,7 +438,7 @@ def test_a_damaged_store_is_repaired_or_else_gets_500_and_fails_the_health_check
 
 @pytest.mark.parametrize(("signal_", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_tells_the_clients_and_ends_the_server(tuned, signal_, code):
-    with serving(tuned, "--context", LONG_CONTEXT) as server:
+    with serving(tuned, "--context", LONG_CONTEXT, "--parallel", 1) as server:
         running = complete(server, stream=True, max_tokens=LONG_CONTEXT)
         next(running)
         waiting = server.send(COMPLETIONS, ENDLESS)
@@ -449,8 +454,28 @@ def test_a_port_in_use_is_refused(tuned, server):
     assert "already in use" in refusal("serve", tuned, "--port", server.port, timeout=120)
 
 
-def test_a_model_that_is_not_tuned_is_refused(tuned):
-    assert "`pinfer-tune run MODEL`" in refusal("serve", tuned.parent / "tiny", timeout=120)
+def test_a_model_needs_no_tuning_and_gets_the_context_that_its_budget_holds(tuned, server):
+    contexts = []
+    for memory in (f"{least_mib(tuned, '--context', 2048) + 4}MiB", "2GiB"):
+        with serving(tuned.parent / "tiny", "--quant", "f16", "--memory", memory) as untuned:
+            assert text_of(untuned) == text_of(server)
+            contexts.append(untuned.client.models.retrieve("tiny").max_model_len)
+    assert contexts == [2048, 32768]
+
+
+def test_a_replay_is_refused():
+    assert "FFN layers only" in refusal("serve", "builtin-small", "--port", 0, timeout=120)
+
+
+def test_a_config_that_was_tuned_for_serving_is_served_as_it_is(streaming, tmp_path):
+    model, *setup = streaming
+    memory = ["--memory", f"{least_mib(model, *setup) + 6}MiB"]
+    options = [*setup, *memory, "--trials", 1, "--time", "1s"]
+    for name, flags in (("plain", []), ("served", ["--serve"])):
+        said = cli("run", model, *options, *flags, "--out", tmp_path / name).stdout
+        with serving(tmp_path / name) as server:
+            assert ("so the cache is now" in server.log) != bool(flags)
+        assert ("pinfer-tune serve" in said) == bool(flags)
 
 
 def test_the_least_budget_holds_the_costliest_requests_and_less_is_refused(tuned):

@@ -105,8 +105,9 @@ def test_only_the_assistants_thinking_markers_are_tokens(server):
 
 def test_thinking_is_set_off_from_the_answer(server):
     create = partial(server.client.chat.completions.create, model="any", **asking("Hi"))
-    assert create().choices[0].message.content == ANSWER
-    assert "".join(c.choices[0].delta.content or "" for c in create(stream=True)) == ANSWER
+    message = create().choices[0].message
+    assert (message.reasoning_content, message.content) == ("hm", "OK")
+    assert "".join(c.choices[0].delta.content or "" for c in create(stream=True)) == "OK"
 
 
 def test_a_template_that_allocates_is_refused_within_the_budget(server):
@@ -121,7 +122,7 @@ def test_a_template_that_loops_is_refused_and_the_server_goes_on(server):
     looping = server.send(CHAT, asking("loop"))
     server.wait_for_active(1)  # so it answers in the meantime
     assert "chat template did not end" in answer_of(looping).error["message"]
-    assert server.ask(CHAT, asking("Hi")).json["choices"][0]["message"]["content"] == ANSWER
+    assert server.ask(CHAT, asking("Hi")).json["choices"][0]["message"]["content"] == "OK"
 
 
 @pytest.mark.parametrize(
@@ -183,13 +184,13 @@ def test_on_a_network_any_address_and_the_machines_name_are_accepted():
     """Without a server, since a test should not listen on the network."""
     from pinfer_tune.serve.access import Access
 
-    access = Access.of(None, [], []).listening_at("0.0.0.0", "0.0.0.0")
+    access = Access.of([], [], []).listening_at("0.0.0.0", "0.0.0.0")
     own = ["192.0.2.1:8000", "[2001:db8::1]", "0.0.0.0:8000", "localhost", socket.gethostname()]
     assert all(map(access.allows_host, own))
     assert not access.allows_host("evil.example")
     assert not access.allows_origin("http://192.0.2.2:8000", "192.0.2.1:8000")
-    assert Access.of(None, ["null"], []).allows_origin("null", "localhost")
-    anyone = Access.of(None, ["*"], ["*"])
+    assert Access.of([], ["null"], []).allows_origin("null", "localhost")
+    anyone = Access.of([], ["*"], ["*"])
     assert anyone.allows_origin("null", "localhost")
     assert anyone.allows_host("evil.example")
 

@@ -14,7 +14,16 @@ from gguf import GGUFReader
 from pinfer_tune.plugins.huggingface.config import architecture
 from random_models import FAMILIES, save_random, their_logits
 from safetensors.torch import load_file, save_file
-from support import all_outputs, edit_config, engine_for, make_params, pack, relative_error
+from support import (
+    all_outputs,
+    edit_config,
+    engine_for,
+    make_params,
+    pack,
+    relative_error,
+    restore,
+    snapshot_of,
+)
 
 from pinfer_tune import InputError, Setup
 from pinfer_tune.deploy import prepare, profiles
@@ -275,10 +284,10 @@ def test_snapshots_and_the_checkpoint_hold_all_the_states(store, backend):
 
     engine.sequence.reset()
     engine.prefill(TOKENS[:106])  # within a block, and within reach of the convolution
-    snapshot = engine.sequence.snapshot()
+    snapshot = snapshot_of(engine.sequence)
     all_outputs(engine, other, 16)
     for sequence in (engine.sequence, engine.new_sequence()):
-        sequence.restore(snapshot)
+        restore(sequence, snapshot)
         assert_goes_on(sequence)
 
     sequence, prompt = engine.new_sequence(), TOKENS[:103] + other[:15]

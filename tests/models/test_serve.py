@@ -62,8 +62,7 @@ def test_a_follow_up_turn_reuses_the_whole_conversation(server):
     first = chat(server, QUESTION)
     turns = [*QUESTION, first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
     warm = chat(server, turns)
-    complete(server, "Something else", max_tokens=1)
-    cold = chat(server, turns)
+    cold = chat(server, turns, prompt_cache_key="another's")
     reused = [answer.usage.prompt_tokens_details.cached_tokens for answer in (warm, cold)]
     assert reused == [first.usage.total_tokens - 1, 0]
     assert warm.choices == cold.choices

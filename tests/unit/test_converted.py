@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from converted_models import CONTEXT, NAMES, TOKENS, gguf_of, logits_of
-from support import all_outputs, engine_for, pack, relative_error
+from support import all_outputs, engine_for, pack, relative_error, restore, snapshot_of
 
-from pinfer_tune.engine.generation import Sampler, continuation
+from pinfer_tune.engine.generation import continuation
+from pinfer_tune.engine.sampler import Sampler
+from pinfer_tune.model.sampling import GREEDY
 
 ROUTERS = ["qwen3.5-moe", "gpt-oss", "gemma4", "minimax-m2", "deepseek-v3"]
 CANNOT_REWIND = ["qwen3.5-moe", "gpt-oss"]
@@ -26,6 +28,43 @@ def test_logits_are_llama_cpps_and_the_same_in_any_steps(store_of, name):
     np.testing.assert_array_equal(all_outputs(engine, TOKENS), found)
     alone = engine_for(store_of(name), context=CONTEXT, threads=1)
     np.testing.assert_array_equal(all_outputs(alone, TOKENS, 5), found)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_sequences_in_one_step_get_the_logits_of_each_alone(store_of, name):
+    knobs = {"hot_neuron_threshold": 0, "cache_size": 60_000, "prefetch_depth": 1}
+    engine, texts = (
+        engine_for(store_of(name), context=CONTEXT, **knobs),
+        (TOKENS, OTHER, TOKENS[::-1]),
+    )
+    expected = [all_outputs(engine, text, 16) for text in texts]
+    starts, sequences = (3, 50, 33), [engine.new_sequence() for _ in texts]
+    for sequence, text, start in zip(sequences, texts, starts, strict=True):
+        engine.prefill(text[:start], sequence)
+    buffer = np.zeros((2, -(-expected[0].shape[1] // 8) * 8), np.float32)
+    for step in range(12):
+        places = [start + step for start in starts]
+        engine.decode_together(
+            {s: t[at] for s, t, at in zip(sequences, texts, places, strict=True)}
+        )
+        for found, own, at in zip(engine.all_logits(buffer), expected, places, strict=True):
+            np.testing.assert_array_equal(found, own[at])
+
+
+@pytest.mark.parametrize("name", [*CANNOT_REWIND, "qwen3.8", "deepseek-v3", "smollm3"])
+@pytest.mark.parametrize("shared", [5, 44, 58, 60])
+def test_a_copy_of_a_prefix_goes_on_as_a_new_sequence_does(store_of, name, shared):
+    engine, prompt = engine_for(store_of(name), context=CONTEXT), TOKENS[:shared] + OTHER[:9]
+    expected = all_outputs(engine, prompt, 16)[-1]
+    source, copy = engine.new_sequence(), engine.new_sequence()
+    source.keep_prefix_of(TOKENS[:60])
+    engine.prefill(TOKENS[:60], source)
+    reusable = source.history.reusable(prompt, engine.store.architecture, CONTEXT)
+    copy.copy_prefix(source, prompt)
+    assert (copy.position, source.position) == (reusable, 60)
+    assert reusable >= 44 or shared == 5
+    engine.prefill(prompt[reusable:], copy)
+    np.testing.assert_array_equal(engine.output(), expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma4", "deepseek-v3"])
@@ -93,7 +132,7 @@ def engine(request, store_of):
 def answer(engine, prompt, length=1):
     """How much of the prompt was not read again. The logits must be a new sequence's."""
     kept = engine.sequence.keep_prefix_of(prompt[:-1])
-    tokens = continuation(engine, prompt, Sampler(), length, reuse=True)
+    tokens = continuation(engine, prompt, Sampler(GREEDY), length, reuse=True)
     next(tokens)
     found = engine.output().copy()
     list(tokens)
@@ -125,12 +164,12 @@ def test_any_series_of_prompts_gives_the_logits_of_each_alone(engine):
 
 def test_a_snapshot_restores_a_state_that_cannot_rewind(engine):
     engine.prefill(TOKENS)
-    snapshot = engine.sequence.snapshot()
+    snapshot = snapshot_of(engine.sequence)
     engine.decode(7)
     expected = engine.output().copy()
     engine.prefill(OTHER[:60])
     for sequence in (engine.sequence, engine.new_sequence()):
-        sequence.restore(snapshot)
+        restore(sequence, snapshot)
         engine.decode(7, sequence)
         np.testing.assert_array_equal(engine.output(), expected)
 

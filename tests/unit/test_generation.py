@@ -6,9 +6,10 @@ import pytest
 from support import END, cli, make_checkpoint, pack
 
 import pinfer_tune
-from pinfer_tune import Setup
-from pinfer_tune.engine.generation import Sampler
+from pinfer_tune import InputError, Setup
+from pinfer_tune.engine.sampler import Sampler
 from pinfer_tune.measure.quality import kl_divergence
+from pinfer_tune.model.sampling import Sampling
 from pinfer_tune.model.tokenizer import Prompt
 
 LOGITS = np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
@@ -25,7 +26,7 @@ LOGITS = np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
     ],
 )
 def test_sampling_follows_the_distribution(temperature, top_p, expected):
-    sample = Sampler(temperature, top_p, seed=0)
+    sample = Sampler(Sampling(temperature, top_p=top_p), 0)
     counts = Counter(sample(LOGITS) for _ in range(5000))
     np.testing.assert_allclose([counts[token] / 5000 for token in range(4)], expected, atol=0.02)
 
@@ -105,3 +106,23 @@ def test_an_overtaken_generation_stops_instead_of_mixing_texts(model):
     next(model.generate("two"))
     with pytest.raises(RuntimeError, match="later generation"):
         next(first)
+
+
+def test_messages_go_through_the_template_and_their_start_is_not_read_again(llama):
+    model = pinfer_tune.load(llama, Setup(context=64))
+    turns = [{"role": "developer", "content": "Be"}, {"role": "user", "content": "Hi <end>"}]
+    written = [*model.tokenize("[system] Be<end>[user] Hi <en"), *model.tokenize("d><end>[bot]")]
+    assert model.tokenize(turns) == written
+    assert ids(model, turns[1:], max_tokens=8) == ids(model, "Hi <end>", chat=True, max_tokens=8)
+    first, steps = ids(model, turns, max_tokens=8), []
+    model._engine.ffn.after_layer = lambda layer, step: steps.append(len(step.tokens))
+    assert (ids(model, turns, max_tokens=8), set(steps)) == (first, {1})
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [([], "messages must not be empty"), ([{"role": "x", "content": ""}], r"messages\[0\].role")],
+)
+def test_bad_messages_are_refused_by_name(model, messages, cause):
+    with pytest.raises(InputError, match=cause):
+        model.generate(messages)

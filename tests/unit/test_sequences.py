@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import all_outputs, engine_for, make_checkpoint, pack
+from support import all_outputs, engine_for, make_checkpoint, pack, restore, snapshot_of
 
 from pinfer_tune import InputError
 
@@ -42,10 +42,10 @@ def test_a_snapshot_outlives_its_sequence_being_overwritten(engine, length):
     all_outputs(engine, FIRST[:length])
     if not length:
         engine.sequence.reset()
-    snapshot = engine.sequence.snapshot()
+    snapshot = snapshot_of(engine.sequence)
     all_outputs(engine, SECOND)
     for sequence in (engine.sequence, engine.new_sequence(), engine.sequence):
-        sequence.restore(snapshot)
+        restore(sequence, snapshot)
         assert sequence.position == length
         np.testing.assert_array_equal(decoded(engine, FIRST[length:], sequence), expected)
 

@@ -57,8 +57,8 @@ class NativeMixer(StatefulMixer):
         created = self._function("create")(decoder, self._shape)
         self._handle = native.own(created, self._function("destroy"), decoder)
 
-    def bind(self, weights: ResidentWeights, layer: int) -> Callable[[Any, int, int, int], None]:
-        """A function of a pointer to the layer's state, a first row, its position, and a count."""
+    def bind(self, weights: ResidentWeights, layer: int) -> Callable[[int, Any, int], None]:
+        """A function of a first row, some pt_segments, and their count."""
         fields = self._weights(weights, f"{layer}.")
         fields["norm"] = c_norm(Norm.of(weights, f"{layer}.attention_norm"))
         bound = ffi.new(f"pt_{self._kind}_weights *", fields)

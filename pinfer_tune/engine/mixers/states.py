@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pinfer_tune.engine.mixers.base import StatefulMixer
 from pinfer_tune.model.spec import ModelSpec
+from pinfer_tune.model.weight_types import Bytes
 from pinfer_tune.system import native
 
 
@@ -15,8 +16,8 @@ class ArrayStates:
     def __init__(self, mixers: Sequence[StatefulMixer], model: ModelSpec, context: int) -> None:
         sizes, saved = model.layer_state_bytes(context), model.checkpointed_layers(context)
         sizes += [sizes[layer] for layer in saved]
-        memory = native.reserve(sum(sizes))  # in one piece, to get huge pages
-        parts = np.split(memory, np.cumsum(sizes[:-1], dtype=int))
+        self._whole = native.reserve(sum(sizes))  # in one piece, to get huge pages
+        parts = np.split(self._whole, np.cumsum(sizes[:-1], dtype=int))
         self._mixers, self._memory = mixers, parts[: len(mixers)]
         self._specs, self._context, self._positions = model.mixers, context, 0
         for part, grown in zip(parts, self._grown_bytes(context) + [0] * len(saved), strict=False):
@@ -54,12 +55,12 @@ class ArrayStates:
         for view in self._filled(0):
             view[...] = 0
 
-    def snapshot(self, position: int) -> list[NDArray[Any]]:
-        return [view.copy() for view in self._filled(position)]
+    def close(self) -> None:
+        native.release(self._whole)
 
-    def restore(self, snapshot: list[NDArray[Any]], position: int) -> None:
-        for view, saved in zip(self._filled(position), snapshot, strict=True):
-            view[...] = saved
+    def contents(self, position: int, *, checkpoint: bool) -> list[Bytes]:
+        views = [view.reshape(-1).view(np.uint8) for view in self._filled(position)]
+        return [*views, *self._checkpoint.values()] if checkpoint else views
 
     def save_checkpoint(self, layer: int) -> None:
         if layer in self._checkpoint:

@@ -1,6 +1,6 @@
 """gpt-oss's format, in which one answer is several messages, each on a channel such as `final`."""
 
-from collections.abc import Mapping
+from pinfer_tune.model.chat.conversation import Message
 
 CHANNEL, AFTER_CHANNEL = "<|channel|>", "<|message|>"
 # If these were hidden, the messages of one answer would run together.
@@ -9,7 +9,7 @@ BETWEEN_MESSAGES = ("<|end|>", "<|start|>", "<|constrain|>")
 _FINAL = f"{CHANNEL}final{AFTER_CHANNEL}"
 
 
-def as_the_template_takes_it(message: Mapping[str, str], template: str) -> Mapping[str, str]:
+def as_the_template_takes_it(message: Message, template: str) -> Message:
     """Of an answer that is sent back, such a template wants only the text of the final channel."""
     content = message.get("content", "")
     has_channels = content.startswith(CHANNEL) or _FINAL in content

@@ -8,21 +8,20 @@ stand-ins while the template runs. Whatever control tokens come out are then the
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 
 import tokenizers
 
 from pinfer_tune.model.chat.channels import as_the_template_takes_it
+from pinfer_tune.model.chat.conversation import Conversation
 from pinfer_tune.model.chat.markers import Markers
 from pinfer_tune.system.errors import InputError
-
-Message = Mapping[str, str]  # role, content and perhaps name
 
 # Rare ideographs: printable, no white space, and without case, so a template leaves them alone.
 _FIRST_STAND_IN = 0x20000
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
-_USER_FIELDS = ("content", "name")
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -59,6 +58,7 @@ class ChatEncoder:
         self._tokenizer, self._markers, self._template = tokenizer, markers, template
         self._control_ids = frozenset(markers.control.values())
         self._all_controls = "\n".join(markers.control)
+        self._first_characters = {text[0] for text in markers.control}
         visible = [text.strip() for text in markers.control if not text.isspace()]
         self._edge_characters = {text[0] for text in visible} | {text[-1] for text in visible}
 
@@ -73,21 +73,22 @@ class ChatEncoder:
 
     def encode(
         self,
-        messages: Sequence[Message],
-        render: Callable[[Sequence[Message]], str],
+        conversation: Conversation,
+        render: Callable[[Conversation], str],
         check_size: Callable[[str], None],
     ) -> list[int]:
         """`check_size` sees each text before it is tokenised."""
-        messages = [as_the_template_takes_it(message, self._template) for message in messages]
-        texts = [message.get(field, "") for message in messages for field in _USER_FIELDS]
-        unused = _unused_characters([self._template, *texts])
+        messages = [as_the_template_takes_it(one, self._template) for one in conversation.messages]
+        conversation = replace(conversation, messages=messages)
+        texts = conversation.texts()
+        unused = _unused_characters([self._template, *(text for text, _ in texts)])
         stand_ins = _StandIns(unused)
-        masked = [self._masked(message, stand_ins) for message in messages]
+        masked = conversation.with_texts(partial(self._masked, stand_ins))
         rendered = render(masked)
-        if not any(map(self._holds_a_control_token, messages)):
+        if not any(self._holds_a_control_token(*text) for text in texts):
             # The template may treat a stand-in differently from its character. So prefer the
             # unmasked messages, provided that they lead to the same control tokens.
-            check_size(text := rendered if masked == list(messages) else render(messages))
+            check_size(text := rendered if masked.texts() == texts else render(conversation))
             ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
             expected = [self._markers.control[token] for token in self._controls_in(rendered)]
             if [token for token in ids if token in self._control_ids] == expected:
@@ -98,33 +99,29 @@ class ChatEncoder:
     def _controls_in(self, text: str) -> list[str]:
         return _any_of(token for token in self._markers.control if token in text).findall(text)
 
-    def _allowed_markers(self, message: Message, field: str) -> frozenset[str]:
+    def _allowed_markers(self, is_answer: bool) -> frozenset[str]:
         """An answer that is sent back holds the thinking markers that the model wrote."""
-        is_answer = message["role"] == "assistant" and field == "content"
         return self._markers.thinking if is_answer else frozenset()
 
-    def _holds_a_control_token(self, message: Message) -> bool:
-        return any(
-            token not in self._allowed_markers(message, field)
-            for field in _USER_FIELDS
-            for token in self._controls_in(message.get(field, ""))
+    def _may_hold_a_control_token(self, text: str) -> bool:
+        """A quick test, since a list of tools has thousands of short texts."""
+        return any(character in text for character in self._first_characters)
+
+    def _holds_a_control_token(self, text: str, is_answer: bool) -> bool:
+        if not self._may_hold_a_control_token(text):
+            return False
+        return not self._allowed_markers(is_answer).issuperset(self._controls_in(text))
+
+    def _masked(self, stand_ins: _StandIns, text: str, is_answer: bool) -> str:
+        allowed = self._allowed_markers(is_answer)
+        if (word := text.strip()) and word in self._all_controls and word not in allowed:
+            text = text.replace(word[0], stand_ins.of(word[0]))  # as in <|{{ name }}|>
+        if not any(character in text for character in self._edge_characters):
+            return text
+        kept = {tag for tag in allowed | self._plain_tags if tag in text}
+        return _any_of(kept | self._edge_characters).sub(
+            lambda found: found[0] if found[0] in kept else stand_ins.of(found[0]), text
         )
-
-    def _masked(self, message: Message, stand_ins: _StandIns) -> Message:
-        def mask(text: str, allowed: frozenset[str]) -> str:
-            if (word := text.strip()) and word in self._all_controls and word not in allowed:
-                text = text.replace(word[0], stand_ins.of(word[0]))  # as in <|{{ name }}|>
-            kept = {tag for tag in allowed | self._plain_tags if tag in text}
-            return _any_of(kept | self._edge_characters).sub(
-                lambda found: found[0] if found[0] in kept else stand_ins.of(found[0]), text
-            )
-
-        return {
-            field: mask(text, self._allowed_markers(message, field))
-            if field in _USER_FIELDS
-            else text
-            for field, text in message.items()
-        }
 
     def _encode_masked(self, masked: str, stand_ins: _StandIns, unused: str) -> list[int]:
         """Tokenises with a copy of the tokenizer that knows control tokens only by aliases.

@@ -1,9 +1,9 @@
 """A model's chat template, which turns a conversation into the text of a prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pinfer_tune.model.chat.encoding import Message
+from pinfer_tune.model.chat.conversation import Conversation
 from pinfer_tune.model.chat.meter import LimitError, MemoryLimitError
 from pinfer_tune.model.chat.sandbox import Sandbox
 from pinfer_tune.model.checkpoint import TextConfig
@@ -40,19 +40,20 @@ class ChatTemplate:
         finally:
             lib.pt_os_trim()
 
-    def render(self, messages: Sequence[Message], limits: PromptLimits) -> str:
+    def render(self, conversation: Conversation, limits: PromptLimits) -> str:
         """The conversation, up to where the model's next turn begins."""
         variables = {
-            **self._special_tokens,
-            "messages": messages,
-            "add_generation_prompt": True,
-            "tools": None,
             "documents": None,
+            **conversation.variables,
+            **self._special_tokens,
+            "messages": conversation.messages,
+            "add_generation_prompt": True,
+            "tools": conversation.tools or None,
         }
         enough = LEAST_MEMORY_BYTES + _MAX_BYTES_PER_POSITION * limits.context
         with _template_errors():
             text = self._sandbox.render_within(
                 self._compiled, variables, min(limits.memory_bytes, enough)
             )
-        check_text(text)
+        check_text(text := text + conversation.opening)
         return text

@@ -82,4 +82,9 @@ def build_target(
     every = (prepared, *(option.prepared for option in lossy.options))
     source_losses = {one.store.folder: source_loss(one, reporter) for one in every}
     notes = left_out + lossy.notes + accelerators.notes
+    if setup.reserved_bytes:
+        size = format_size(setup.reserved_bytes)
+        notes.append(
+            f"Of the memory for Python, {size} is set aside for serving. No peak includes it."
+        )
     return EngineTarget(variants, setup, shared_profile, source_losses, notes, reporter)

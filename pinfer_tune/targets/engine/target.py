@@ -189,6 +189,8 @@ class EngineTarget(Target[Params]):
             "space": [knobs.fixed, knobs.bounds, options],
             "objective": about["objective"],
         }
+        if self._setup.reserved_bytes:
+            identity["reserved_bytes"] = self._setup.reserved_bytes
         return identity, about
 
     def starts(self) -> list[Coordinates]:
@@ -293,7 +295,9 @@ class EngineTarget(Target[Params]):
         plan, offload = prepared.fitter().plan(params), prepared.offloads.get(params.accelerator)
         budget = self._budget.model_copy(update={"vram_bytes": offload and offload.vram_bytes})
         if search.objective == "memory":
-            startup_bytes = process_footprint(prepared.store.tokenizer)[1]
+            startup_bytes = (
+                process_footprint(prepared.store.tokenizer)[1] + self._setup.reserved_bytes
+            )
             needed = max(plan.total_bytes, verdict.measured.peak_rss_bytes, startup_bytes)
             least = min(round_up(needed, MIB), budget.memory_bytes)
             budget = budget.model_copy(update={"memory_bytes": least})

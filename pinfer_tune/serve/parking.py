@@ -1,0 +1,187 @@
+"""Conversations that wait on disk, in files that only the user can read.
+
+A file holds a header, the tokens, a checksum of those two, the states, and their checksum.
+It is only a cache: one that is damaged, or is another engine's, is passed over.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import struct
+import tempfile
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from pinfer_tune.engine.sequence import History, Sequence
+from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.system.atomic import partial_file, writing_to
+from pinfer_tune.system.native import PAGE, lib, pointer
+
+_LOG = logging.getLogger(__name__)
+_MAX_FILES = 256
+_HEADER = struct.Struct("<16s32s5I")  # the engine, the owner, the length, and History's positions
+_CHECKSUM = struct.Struct("<I")
+
+
+def _checksum(parts: Iterable[Bytes]) -> bytes:
+    total = 0
+    for part in parts:
+        sums = np.empty(len(part) // PAGE, np.uint32)
+        lib.pt_checksum_pages(pointer(part), len(sums), False, pointer(sums))
+        total = zlib.crc32(part[len(sums) * PAGE :].data, zlib.crc32(sums.data, total))
+    return _CHECKSUM.pack(total)
+
+
+@dataclass(frozen=True, eq=False)
+class Parked:
+    owner: bytes
+    size_bytes: int
+    place: Path | IO[bytes]  # a file without a name goes when it is closed, even after a crash
+
+    def opened(self) -> AbstractContextManager[IO[bytes]]:
+        if isinstance(self.place, Path):
+            return self.place.open("rb")
+        self.place.seek(0)
+        return nullcontext(self.place)
+
+
+class Parking:
+    """With `keep`, the files have names, and outlast the server. `engine` is a 16-digit digest."""
+
+    def __init__(
+        self, folder: Path, limit_bytes: int, engine: str, context: int, *, keep: bool
+    ) -> None:
+        self._folder, self._engine, self._context = folder, engine, context
+        self.limit_bytes, self.keeps = limit_bytes, keep
+        self._parked: list[Parked] = []  # the least recently used first
+        self._has_warned = False
+        if keep:
+            with writing_to(folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+            self._find_kept()
+
+    def _find_kept(self) -> None:
+        found = []
+        for path in self._folder.glob(f"{self._engine}-*.conversation"):
+            with suppress(OSError):
+                status = path.stat()
+                if path.is_file() and status.st_uid == os.getuid():
+                    with path.open("rb") as file:
+                        owner, _ = self._read_start(file) or (b"", None)
+                    found.append((status.st_mtime, Parked(owner, status.st_size, path)))
+        self._parked = [parked for _, parked in sorted(found, key=lambda pair: pair[0])]
+
+    def _read_start(self, file: IO[bytes]) -> tuple[bytes, History] | None:
+        if len(header := file.read(_HEADER.size)) < _HEADER.size:
+            return None
+        engine, owner, length, *positions = _HEADER.unpack(header)
+        if engine != self._engine.encode() or max(length, *positions) > self._context:
+            return None
+        tokens = file.read(4 * length)
+        if file.read(_CHECKSUM.size) != _CHECKSUM.pack(zlib.crc32(header + tokens)):
+            return None
+        return owner, History(array("i", tokens), *positions)
+
+    def histories(self, owner: bytes) -> Iterator[tuple[Parked, History]]:
+        """They are read each time, since in memory they would grow with the disk's size."""
+        for parked in [one for one in self._parked if one.owner == owner]:
+            start = None
+            with suppress(OSError), parked.opened() as file:
+                start = self._read_start(file)
+            if start:
+                yield parked, start[1]
+            else:
+                self.remove(parked)
+
+    @contextmanager
+    def sparing(self, parked: Parked) -> Iterator[None]:
+        """Meanwhile it is not removed, and so no more is written than fits beside it."""
+        self._parked.remove(parked)
+        self.limit_bytes -= parked.size_bytes
+        try:
+            yield
+        finally:
+            self.limit_bytes += parked.size_bytes
+            self._parked.append(parked)
+
+    def restore(self, parked: Parked, sequence: Sequence) -> bool:
+        """The sequence must have room. If this fails, it is of no further use."""
+        with suppress(OSError), parked.opened() as file:
+            if start := self._read_start(file):
+                sequence.restore(start[1])
+                parts = sequence.contents()
+                read = sum(file.readinto(part.data) for part in parts)  # type: ignore[attr-defined]
+                if read == sum(map(len, parts)) and file.read(_CHECKSUM.size) == _checksum(parts):
+                    return True
+        _LOG.warning("A parked conversation is damaged, so its prompt is read again.")
+        self.remove(parked)
+        return False
+
+    def remove(self, parked: Parked) -> None:
+        self._parked.remove(parked)
+        with suppress(OSError):
+            if isinstance(parked.place, Path):
+                parked.place.unlink()
+            else:
+                parked.place.close()
+
+    def park(self, owner: bytes, sequence: Sequence) -> None:
+        """If there is no room for it, the conversation is only forgotten."""
+        history, parts = sequence.history, sequence.contents()
+        positions = history.reached, history.checkpoint, history.checkpoint_reached
+        start = _HEADER.pack(
+            self._engine.encode(), owner, sequence.position, *positions, history.prompt_length
+        )
+        start += array("i", history.tokens).tobytes()
+        size = len(start) + sum(map(len, parts)) + 2 * _CHECKSUM.size
+
+        def write(file: IO[bytes]) -> None:
+            file.write(start + _CHECKSUM.pack(zlib.crc32(start)))
+            for part in parts:
+                file.write(part.data)
+            file.write(_checksum(parts))
+            file.flush()
+
+        try:
+            if self._make_room(size):
+                self._parked.append(Parked(owner, size, self._new_file(write)))
+        except OSError as error:
+            if not self._has_warned:
+                _LOG.warning(
+                    "Conversations cannot be parked in %s: %s", self._folder, error.strerror
+                )
+            self._has_warned = True
+
+    def _make_room(self, size_bytes: int) -> bool:
+        """It never takes over half of the space that the disk would have without it."""
+        if size_bytes > self.limit_bytes:
+            return False
+        self._folder.mkdir(parents=True, exist_ok=True)
+        used = sum(parked.size_bytes for parked in self._parked)
+        limit = min(self.limit_bytes, (shutil.disk_usage(self._folder).free + used) // 2)
+        while size_bytes <= limit and (
+            used + size_bytes > limit or len(self._parked) >= _MAX_FILES
+        ):
+            used -= self._parked[0].size_bytes
+            self.remove(self._parked[0])
+        return size_bytes <= limit
+
+    def _new_file(self, write: Callable[[IO[bytes]], None]) -> Path | IO[bytes]:
+        if self.keeps:
+            path = self._folder / f"{self._engine}-{secrets.token_hex(8)}.conversation"
+            with partial_file(self._folder, mode=0o600) as partial:
+                write(partial)
+                return Path(partial.name).replace(path)
+        with ExitStack() as unless_written:
+            write(file := unless_written.enter_context(tempfile.TemporaryFile(dir=self._folder)))
+            unless_written.pop_all()
+            return file

@@ -1,0 +1,1 @@
+"""Each API that the server speaks: its translation onto `Request`, and its `Reply`."""
