@@ -38,8 +38,8 @@ def alone(server, prompt, **fields):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A mixture of 54 MiB, whose KV cache takes 12 MiB."""
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_local_experts": 48}
+    """A mixture of 90 MiB, whose KV cache takes 12 MiB."""
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_local_experts": 80}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
     folder = make_checkpoint(tmp_path_factory.mktemp("moe"), "mixtral", **sizes, **heads)
     return [folder, "--quant", "f16", "--context", CONTEXT, "--set", "threads=1"]
@@ -229,7 +229,7 @@ def one_of_many(server, number):
 
 
 def test_the_budget_holds_through_1000_mixed_requests_of_which_some_leave(model):
-    budget = least_mib(*model, "--queue", 32) + 44
+    budget = least_mib(*model, "--queue", 32) + 70
     with serving(*model, "--queue", 32, "--memory", f"{budget}MiB") as server:
         expected = alone(server, text(0, 50))
         with ThreadPoolExecutor(16) as pool:
