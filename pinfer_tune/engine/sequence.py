@@ -45,7 +45,8 @@ class History:
     def is_continued_by(self, prompt: abc.Sequence[int]) -> bool:
         """Whether a prompt is the same conversation, so that no more than an answer differs."""
         unsettled = min(_UNSETTLED_TOKENS, self.prompt_length // 4)
-        return common_length(self.tokens, prompt) >= self.prompt_length - unsettled
+        settled = min(self.prompt_length - unsettled, len(self.tokens))  # if it was cut short
+        return common_length(self.tokens, prompt) >= settled
 
 
 class Sequence:
@@ -116,6 +117,8 @@ class Sequence:
             self._cut_to(shared)
             if self._needs_checkpoint:
                 self._next_checkpoint = (shared if is_edit else len(prompt)) - _UNSETTLED_TOKENS
+        elif self._needs_checkpoint and not self._next_checkpoint:  # it was restored half read
+            self._next_checkpoint = len(prompt) - _UNSETTLED_TOKENS
         self._prompt_length = len(prompt)
         return self.position
 

@@ -1,6 +1,7 @@
 """Text and conversations to tokens, and tokens back to text."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,12 +9,12 @@ from typing import TYPE_CHECKING
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from pinfer_tune.model.chat.conversation import Conversation
+from pinfer_tune.model.chat.conversation import Conversation, with_one_system_message
 from pinfer_tune.model.chat.encoding import ChatEncoder
 from pinfer_tune.model.chat.markers import Markers
 from pinfer_tune.model.chat.thinking import thinking_of
 from pinfer_tune.model.checkpoint import TextConfig
-from pinfer_tune.model.prompts import Prompt, PromptLimits, TooLongError
+from pinfer_tune.model.prompts import Prompt, PromptLimits, TooLongError, check_text
 from pinfer_tune.model.token_bytes import TokenBytes
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.native import lib
@@ -91,12 +92,18 @@ class Tokenizer:
     def encode_chat(self, conversation: Conversation, limits: PromptLimits) -> list[int]:
         """A control token that is spelt out in a message stays text."""
         template = self.template(limits.memory_bytes)
+        has_later = any(message["role"] == "system" for message in conversation.messages[1:])
+        if has_later and not template.takes_later_system_messages(limits):
+            conversation = replace(
+                conversation, messages=with_one_system_message(conversation.messages)
+            )
 
         def render(given: Conversation) -> str:
-            text = template.render(self.chat_format.adapt(given), limits)
+            text = template.render(given := self.chat_format.adapt(given), limits)
             is_open = self._thinking and text.rstrip().endswith(self._thinking.opener)
             if self._thinking and is_open and given.variables.get("enable_thinking") is False:
-                return f"{text}{self._thinking.closer}\n\n"  # its template has no such switch
+                text += f"{self._thinking.closer}\n\n"  # its template has no such switch
+            check_text(text := text + given.opening)
             return text
 
         check_size = partial(limits.check_size, count_tokens=self._count)

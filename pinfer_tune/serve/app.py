@@ -47,7 +47,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         return json_response(model_card)
 
     async def health(request: Request) -> Response:
-        if service.queue.scheduler.last_step_failed:
+        if not service.queue.scheduler.is_healthy:
             return ApiError(503, "the last generation failed").response()
         return json_response({"status": "ok"})
 

@@ -29,7 +29,7 @@ class Conversations:
         self._state_bytes = cache(lending.state_bytes)
         self._own_bytes = self._idle_bytes = self._size(engine.context) + spare_bytes
         self._most_bytes = self._own_bytes + lending.planned_bytes // 2
-        if lending.cold_clusters and parking.limit_bytes:
+        if lending.cold_clusters:
             lent = self._size(engine.context) + lending.planned_bytes
             self._idle_bytes = spare_bytes + lent // _IDLE_PART
         self._owners: dict[Sequence, bytes] = {}  # the least recently used first
@@ -62,8 +62,9 @@ class Conversations:
         """For other use, in all. It fails if the running sequences need that memory."""
         if not self._fits(size_bytes - self._aside_bytes):
             return False
-        self._aside_bytes = size_bytes
-        self._evict()
+        before, self._aside_bytes = self._aside_bytes, size_bytes
+        if size_bytes > before:
+            self._evict()
         self._engine.set_aside(size_bytes - self._spare_bytes)
         return True
 
@@ -77,25 +78,30 @@ class Conversations:
             self._evict()
         return True
 
-    def open(self, owner: bytes, prefix: abc.Sequence[int], length: int) -> Sequence | None:
+    def open(
+        self, owner: bytes, prefix: abc.Sequence[int], length: int, *, reuse: bool
+    ) -> Sequence | None:
         """A running sequence with room for `length` tokens, which holds what it can of `prefix`.
 
         None if the running ones leave no room.
         """
         if not self._fits(self._size(length)):
             return None
-        own = [one for one, other in self._owners.items() if other == owner and one.position]
-        source = max(own, key=lambda one: self._worth(one.history, prefix), default=None)
-        at_hand = self._worth(source.history, prefix)[0] if source else 0
-        sequence = self._from_disk(owner, prefix, length, at_hand)
-        if not sequence:
-            source = source if source in self._owners else None  # a damaged file may have cost it
-            sequence = self._from_memory(source, prefix, length)
+        sequence = self._reused(owner, prefix, length) if reuse else self._new(0, length)
         sequence.keep_prefix_of(prefix)
         self._engine.make_room(sequence.position, sequence)
         self._owners[sequence], self._running[sequence] = owner, length
         self._evict()
         return sequence
+
+    def _reused(self, owner: bytes, prefix: abc.Sequence[int], length: int) -> Sequence:
+        own = [one for one, other in self._owners.items() if other == owner and one.position]
+        source = max(own, key=lambda one: self._worth(one.history, prefix), default=None)
+        at_hand = self._worth(source.history, prefix)[0] if source else 0
+        if parked := self._from_disk(owner, prefix, length, at_hand):
+            return parked
+        source = source if source in self._owners else None  # it may have made way for a bad file
+        return self._from_memory(source, prefix, length)
 
     def _worth(self, history: History, prefix: abc.Sequence[int]) -> tuple[int, bool, int]:
         """The tokens that it spares come first."""
@@ -155,18 +161,20 @@ class Conversations:
         else:
             self._engine.drop(sequence)
 
-    def _park(self, sequence: Sequence) -> None:
-        if sequence.position >= _LEAST_PARKED_TOKENS:
-            self._parking.park(self._owners[sequence], sequence)
+    def _park(self, sequence: Sequence) -> bool:
+        """Returns whether it can now leave the memory without much loss."""
+        is_short = sequence.position < _LEAST_PARKED_TOKENS
+        return is_short or self._parking.park(self._owners[sequence], sequence)
 
     def _evict(self, more_bytes: int = 0, keep: Sequence | None = None) -> None:
+        """One that the disk cannot take stays, for as long as its memory is not needed."""
         idle = [one for one in self._owners if one not in self._running]
-        size = sum(self._size(one.position) for one in idle)
-        room = min(self._own_bytes - self._busy_bytes - more_bytes, self._idle_bytes)
-        for count, sequence in zip(range(len(idle), 0, -1), idle, strict=True):
-            if sequence is not keep and (size > room or count > MAX_IDLE_CONVERSATIONS):
-                size -= self._size(sequence.position)
-                self._park(sequence)
+        count, size = len(idle), sum(self._size(one.position) for one in idle)
+        room = self._own_bytes - self._busy_bytes - more_bytes
+        for sequence in (one for one in idle if one is not keep):
+            must_go = size > room or count > MAX_IDLE_CONVERSATIONS
+            if (must_go or size > self._idle_bytes) and (self._park(sequence) or must_go):
+                count, size = count - 1, size - self._size(sequence.position)
                 del self._owners[sequence]
                 self._engine.drop(sequence)
 

@@ -22,6 +22,7 @@ from pinfer_tune.serve.protocols.bodies import Generation, Question
 from pinfer_tune.serve.queue import Place, Queue
 from pinfer_tune.serve.replies import Reply, json_pieces
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.json_objects import MAX_DEPTH, is_too_deep
 
 T = TypeVar("T")
 Body = type[Generation] | type[Question]
@@ -35,7 +36,6 @@ BODIES: Mapping[str, Body] = {
     "/tokenize": tokens.Tokenize,
     "/detokenize": tokens.Detokenize,
 }
-_MAX_DEPTH = 64  # of a body's JSON
 _CLIENT_LEFT = 499  # nginx's status for a disconnect, which appears only in the metrics
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -43,12 +43,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
-
-
-def build_validators() -> None:
-    """Before the engine opens, so that their memory is known."""
-    for body in BODIES.values():
-        body.model_rebuild()
 
 
 @dataclass(frozen=True)
@@ -92,18 +86,8 @@ def _read_json(body: bytearray) -> object:
         content = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-    level = [content]
-    for _ in range(_MAX_DEPTH):
-        inner = (one.values() if isinstance(one, dict) else one for one in level)
-        level = [
-            item
-            for items in inner
-            if isinstance(items, Iterable) and not isinstance(items, str)
-            for item in items
-            if item and isinstance(item, dict | list)
-        ]
-    if level:
-        raise InputError(f"the body is nested more than {_MAX_DEPTH} deep")
+    if is_too_deep(content):
+        raise InputError(f"the body is nested more than {MAX_DEPTH} deep")
     return content
 
 

@@ -67,15 +67,16 @@ class Job:
         self._forced: list[int] | None = None  # what is left of a marker that ends its thinking
         self._reader: AnswerReader | None = None
         if plan.expected:
-            chat_format = tokenizer.chat_format
-            self._reader = AnswerReader(chat_format, plan.expected)
-            self._text_of = tokenizer.streamer(
-                [], chat_format.markers if plan.expected.tools else ""
-            )
-        else:
-            self._text_of = tokenizer.streamer([] if plan.echo else self.text)
+            self._reader = AnswerReader(tokenizer.chat_format, plan.expected)
+        shown = tokenizer.chat_format.markers if plan.expected and plan.expected.tools else ""
+        self._text_of = tokenizer.streamer(self.text if plan.continues else [], shown)
         if self.scores_prompt:
             self._echo_token(self.text[0], None)
+
+    @property
+    def may_reuse(self) -> bool:
+        """What was computed before it began, or by itself before it had to wait."""
+        return self.has_begun or (self.plan.reuse and not self.scores_prompt)
 
     @property
     def first_needed_logits(self) -> int:

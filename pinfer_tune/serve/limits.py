@@ -9,7 +9,9 @@ from pinfer_tune.engine.workspace import HEAD_TOKENS
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.model.prompts import LEAST_MEMORY_BYTES, TOKENISING_BYTES_PER_BYTE, PromptLimits
 from pinfer_tune.system import worker
+from pinfer_tune.system.json_objects import JsonObject
 from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.native import lib
 from pinfer_tune.system.process import rss_bytes
 from pinfer_tune.system.units import KIB, MIB, round_up
 
@@ -96,7 +98,8 @@ def _measure_libraries() -> str:
     load_as_deployed(None)
     before = rss_bytes()
     importlib.import_module("pinfer_tune.serve.startup")
-    importlib.import_module("pinfer_tune.serve.endpoints").build_validators()
+    JsonObject.build_validators()
+    lib.pt_os_trim()
     return str(round_up(rss_bytes() - before, MIB))
 
 
@@ -105,7 +108,7 @@ def _libraries_bytes() -> int:
     versions = [
         version(name) for name in ("starlette", "uvicorn", "prometheus-client", "anyio", "pydantic")
     ]
-    key = ("server libraries and routes", sys.executable, sys.version, versions)
+    key = ("server libraries and validators", sys.executable, sys.version, versions)
     return int(remembered(key, lambda: worker.call(_measure_libraries)))
 
 

@@ -6,6 +6,7 @@ It is only a cache: one that is damaged, or is another engine's, is passed over.
 
 import logging
 import os
+import resource
 import secrets
 import shutil
 import struct
@@ -27,6 +28,7 @@ from pinfer_tune.system.native import PAGE, lib, pointer
 
 _LOG = logging.getLogger(__name__)
 _MAX_FILES = 256
+_DESCRIPTORS_PART = 4  # each file without a name holds one, and connections need the rest
 _HEADER = struct.Struct("<16s32s5I")  # the engine, the owner, the length, and History's positions
 _CHECKSUM = struct.Struct("<I")
 
@@ -62,7 +64,9 @@ class Parking:
         self._folder, self._engine, self._context = folder, engine, context
         self.limit_bytes, self.keeps = limit_bytes, keep
         self._parked: list[Parked] = []  # the least recently used first
-        self._has_warned = False
+        self._has_warned, descriptors = False, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        is_free = keep or descriptors == resource.RLIM_INFINITY
+        self._most = _MAX_FILES if is_free else min(_MAX_FILES, descriptors // _DESCRIPTORS_PART)
         if keep:
             with writing_to(folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -76,8 +80,11 @@ class Parking:
                 status = path.stat()
                 if path.is_file() and status.st_uid == os.getuid():
                     with path.open("rb") as file:
-                        owner, _ = self._read_start(file) or (b"", None)
-                    found.append((status.st_mtime, Parked(owner, status.st_size, path)))
+                        start = self._read_start(file)
+                    if start:
+                        found.append((status.st_mtime, Parked(start[0], status.st_size, path)))
+                    else:
+                        path.unlink()
         self._parked = [parked for _, parked in sorted(found, key=lambda pair: pair[0])]
 
     def _read_start(self, file: IO[bytes]) -> tuple[bytes, History] | None:
@@ -94,9 +101,13 @@ class Parking:
     def histories(self, owner: bytes) -> Iterator[tuple[Parked, History]]:
         """They are read each time, since in memory they would grow with the disk's size."""
         for parked in [one for one in self._parked if one.owner == owner]:
-            start = None
-            with suppress(OSError), parked.opened() as file:
-                start = self._read_start(file)
+            try:
+                with parked.opened() as file:
+                    start = self._read_start(file)
+            except FileNotFoundError:
+                start = None
+            except OSError:  # which may pass
+                continue
             if start:
                 yield parked, start[1]
             else:
@@ -134,8 +145,8 @@ class Parking:
             else:
                 parked.place.close()
 
-    def park(self, owner: bytes, sequence: Sequence) -> None:
-        """If there is no room for it, the conversation is only forgotten."""
+    def park(self, owner: bytes, sequence: Sequence) -> bool:
+        """Returns whether the disk had room for it."""
         history, parts = sequence.history, sequence.contents()
         positions = history.reached, history.checkpoint, history.checkpoint_reached
         start = _HEADER.pack(
@@ -154,12 +165,14 @@ class Parking:
         try:
             if self._make_room(size):
                 self._parked.append(Parked(owner, size, self._new_file(write)))
+                return True
         except OSError as error:
             if not self._has_warned:
                 _LOG.warning(
                     "Conversations cannot be parked in %s: %s", self._folder, error.strerror
                 )
             self._has_warned = True
+        return False
 
     def _make_room(self, size_bytes: int) -> bool:
         """It never takes over half of the space that the disk would have without it."""
@@ -169,7 +182,7 @@ class Parking:
         used = sum(parked.size_bytes for parked in self._parked)
         limit = min(self.limit_bytes, (shutil.disk_usage(self._folder).free + used) // 2)
         while size_bytes <= limit and (
-            used + size_bytes > limit or len(self._parked) >= _MAX_FILES
+            used + size_bytes > limit or len(self._parked) >= self._most
         ):
             used -= self._parked[0].size_bytes
             self.remove(self._parked[0])

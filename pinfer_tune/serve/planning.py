@@ -58,6 +58,7 @@ class Plan:
     top_logprobs: int | None
     echo: bool
     expected: Expected | None  # None for a plain completion
+    continues: bool  # its text goes on from that of the prompt
     grammar: str | None
     thinking_tokens: int | None
     owner: bytes  # only conversations of the same owner are reused
@@ -104,6 +105,7 @@ class Planner:
             expected=replace(expected, schema=expected.schema and {})
             if isinstance(given, Conversation)
             else None,
+            continues=bool(given.opening) if isinstance(given, Conversation) else not request.echo,
             grammar=grammar,
             thinking_tokens=request.thinking_tokens,
             owner=hashlib.sha256(owner.encode()).digest(),
@@ -159,21 +161,24 @@ class Planner:
 
     def _expected(self, request: Request, prompt: Sequence[int], tools: _PackedSchemas) -> Expected:
         is_chat, choice = isinstance(request.prompts, Conversation), request.tool_choice
+        must_call = choice.mode == "required"
         if request.schema is not None:
             _packed(request.schema, "response_format")
         return replace(
             self.tokenizer.expected_after(prompt) if is_chat else Expected(),
             tools=tools,
-            must_call=choice.mode == "required",
+            must_call=must_call,
             several_calls=choice.several and not choice.name,
             schema=request.schema,
+            has_grammar=request.schema is not None
+            or must_call
+            or bool(request.strict_tools and tools),
         )
 
     def _grammar(self, request: Request, expected: Expected) -> str | None:
-        has_rules = expected.must_call or (request.strict_tools and expected.tools)
-        if expected.schema is None and not has_rules:
+        if not expected.has_grammar:
             return None
-        grammar = Grammar(self.tokenizer.control_tokens)
+        grammar = Grammar(self.tokenizer.control_tokens, self.limits.place_bytes)
         if not isinstance(request.prompts, Conversation):
             return grammar.starting_with(f"{SPACE} {grammar.json(expected.schema or {})}")
         if request.prompts.opening:

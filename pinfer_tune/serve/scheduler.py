@@ -57,10 +57,14 @@ class Scheduler:
         self._running: dict[Job, Sequence] = {}  # the oldest first
         self._constrained: set[Job] = set()
         self._next_slice_at, self._slices = 0.0, 0
-        self.last_step_failed = False
+        self._last_step_failed = False
         metrics.running.set_function(lambda: len(self._running))
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._thread.is_alive() and not self._last_step_failed
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -103,11 +107,11 @@ class Scheduler:
             yield
         except AbandonedError:
             pass
-        except Exception as error:
+        except BaseException as error:  # as which a library in Rust panics
             # Its message can name the server's files, so only the log has it.
             expected = isinstance(error, InputError | RunError)
             _LOG.error("A generation failed: %s", error, exc_info=not expected)
-            self.last_step_failed = True
+            self._last_step_failed = True
             for job in list(self._running) if jobs is None else jobs:
                 _end_with(job, ApiError(500, "the generation failed; the server's log says why"))
                 if job in self._running:
@@ -124,11 +128,11 @@ class Scheduler:
         self._conversations.set_aside(self._constraints.size_bytes(len(self._constrained)))
 
     def _admit(self) -> bool:
-        """Takes the first waiting job, unless it must wait on."""
+        """Takes the first waiting job that is ready, unless there is no room for it."""
         with self._changed:
-            if not self._waiting:
+            if not (job := next(filter(self._is_ready, self._waiting), None)):
                 return False
-            job = self._waiting.popleft()
+            self._waiting.remove(job)
         with self._failing([job]):
             if not self._start(job):
                 self._put_back(job)
@@ -140,23 +144,25 @@ class Scheduler:
             if not job.abandoned.is_set():
                 self._waiting.appendleft(job)
 
+    def _is_ready(self, job: Job) -> bool:
+        """Unless another is still reading a start that this one can then copy."""
+        return not job.may_reuse or not any(
+            other.plan.owner == job.plan.owner
+            and len(other.text) > sequence.position + _WORTH_WAITING_TOKENS
+            and common_length(other.text, job.text) > sequence.position + _WORTH_WAITING_TOKENS
+            for other, sequence in self._running.items()
+        )
+
     def _start(self, job: Job) -> bool:
-        reusable = job.text[: job.first_needed_logits]
-        if not job.has_begun and (job.scores_prompt or not job.plan.reuse):
-            del reusable[:]
-        for other, sequence in self._running.items():
-            shared = (
-                common_length(other.text, reusable) if other.plan.owner == job.plan.owner else 0
-            )
-            if shared > sequence.position + _WORTH_WAITING_TOKENS:
-                return False
         try:
             if job.plan.grammar and not (job.constraint or self._constrain(job)):
                 return False
         except InputError as error:
             _end_with(job, bad_request(error))
             return True
-        if not (opened := self._conversations.open(job.plan.owner, reusable, len(job.text))):
+        prefix, owner = job.text[: job.first_needed_logits], job.plan.owner
+        opened = self._conversations.open(owner, prefix, len(job.text), reuse=job.may_reuse)
+        if not opened:
             return False
         self._running[job] = opened
         if not job.has_begun:
@@ -203,8 +209,10 @@ class Scheduler:
         even = math.ceil(left / math.ceil(left / most))
         end = start + min(even, self._engine.step_size(even, sequence))
         self._engine.prefill(job.text[start:end], sequence, job.abandoned)
-        self.last_step_failed = False
+        self._last_step_failed = False
         for logits in self._engine.all_logits(self._logits, job.first_needed_logits - start):
+            if job.has_ended:
+                break
             self._give(job, logits)
 
     def _decode(self) -> None:
@@ -220,17 +228,18 @@ class Scheduler:
         for jobs in (decoding[first : first + size] for first in range(0, len(decoding), size)):
             with self._failing(jobs):
                 self._engine.decode_together({self._running[job]: job.text[-1] for job in jobs})
-                self.last_step_failed = False
+                self._last_step_failed = False
                 self._metrics.steps.inc()
                 for job, logits in zip(jobs, self._engine.all_logits(self._logits), strict=True):
                     self._give(job, logits)
 
     def _give(self, job: Job, logits: Floats) -> None:
         before = job.outcome.completion_tokens
-        try:
-            job.take(logits)
-        except InputError as error:
-            _end_with(job, bad_request(error))
+        with self._failing([job]):
+            try:
+                job.take(logits)
+            except InputError as error:
+                _end_with(job, bad_request(error))
         self._metrics.generated_tokens.inc(job.outcome.completion_tokens - before)
 
 

@@ -20,7 +20,7 @@ from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.app import make_app
 from pinfer_tune.serve.conversations import Conversations
-from pinfer_tune.serve.endpoints import Service, build_validators
+from pinfer_tune.serve.endpoints import Service
 from pinfer_tune.serve.limits import DEFAULT_PARALLEL, Limits, reserved_bytes
 from pinfer_tune.serve.metrics import Metrics
 from pinfer_tune.serve.parking import Parking
@@ -32,6 +32,7 @@ from pinfer_tune.store import catalog
 from pinfer_tune.store.store import MANIFEST
 from pinfer_tune.system import _native, native
 from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.json_objects import JsonObject
 from pinfer_tune.system.memo import digest, file_digest
 from pinfer_tune.system.progress import Reporter
 
@@ -106,7 +107,7 @@ def _load(target: str, setup: Setup, options: ServeOptions, reporter: Reporter) 
     deployed = deployment(target, setup, reporter)
     prepared, limits = deployed.prepared, Limits(deployed.spec.context, options.queue, parallel)
     parking, tokenizer = _parking(deployed, options, setup), prepared.store.load_tokenizer()
-    build_validators()
+    JsonObject.build_validators()
     free_bytes = prepared.memory_bytes - prepared.process_bytes + limits.memory_bytes
     _compile_template(tokenizer, free_bytes, reporter)
     spare_bytes = prepared.memory_bytes - prepared.fitter().plan(deployed.spec.params).total_bytes

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import ValuesView
 from typing import Any, ClassVar, Self
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
 
 from pinfer_tune.system.errors import InputError
 
+MAX_DEPTH = 64
 _MAX_QUOTED_CHARACTERS = 64  # of an unknown field's name
 
 
@@ -30,6 +32,15 @@ class _UnsupportedFieldError(ValueError):
         exception = f", except as {json.dumps(neutral_values[0])}" if neutral_values else ""
         super().__init__(f"is not supported{exception}")
         self.name = name[:_MAX_QUOTED_CHARACTERS]
+
+
+def is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (one.values() if isinstance(one, dict) else one for one in level)
+        lists = (items for items in inner if isinstance(items, list | ValuesView))
+        level = [one for items in lists for one in items if one and isinstance(one, dict | list)]
+    return bool(level)
 
 
 def _is_same_json(a: object, b: object) -> bool:
@@ -65,6 +76,13 @@ class JsonObject(BaseModel):
             if not (name in known or name in cls.labels or is_idle):
                 raise _UnsupportedFieldError(str(name), neutral)
         return built
+
+    @classmethod
+    def build_validators(cls) -> None:
+        """Of every kind that is imported, so that they take their memory now."""
+        for kind in cls.__subclasses__():
+            kind.model_rebuild()
+            kind.build_validators()
 
     @classmethod
     def of(cls, content: object) -> Self:

@@ -9,6 +9,7 @@ from chat_models import byte_tokenizer
 from support import END
 from tool_formats import SAMPLES, TOOLS, answer_of, control_tokens, gathered
 
+from pinfer_tune import InputError
 from pinfer_tune.model.checkpoint import TextConfig
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.serve.constraints import Constraints
@@ -96,3 +97,24 @@ def test_a_schema_holds_after_the_thinking(family):
     thinking, text, calls = gathered(parts)
     assert (reason, thinking, calls) == ("stop", "Hm, tides." * bool(sample.thinking[0]), [])
     jsonschema.validate(json.loads(text), schema)
+
+
+def test_a_forced_call_follows_references_or_is_refused(family):
+    sample, tokenizer = family
+    own = {"a": {"$ref": "#/$defs/all/properties/b"}, "b": {"type": "string", "pattern": "^x{3}$"}}
+    whole = {"type": "object", "properties": own, "required": ["a"], "additionalProperties": False}
+
+    def arguments(schema):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        asked = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        return gathered(run(tokenizer, tokenizer.encode("".join(sample.thinking)), **asked)[1])[2][
+            0
+        ][1]
+
+    assert arguments({"$ref": "#/$defs/all", "$defs": {"all": whole}})["a"] == "xxx"
+    either = {"anyOf": [whole], "$defs": {"all": whole}}
+    if '"city": ' in sample.written:
+        assert arguments(either)["a"] == "xxx"
+    else:
+        with pytest.raises(InputError, match="cannot be held to anyOf"):
+            arguments(either)

@@ -1,5 +1,6 @@
 """Answers that run together, and conversations that are kept in memory and on disk."""
 
+import resource
 import signal
 import stat
 from collections import Counter
@@ -65,7 +66,7 @@ def parked_files(server):
     return found
 
 
-def test_answers_share_their_steps_and_reads_and_are_the_same_as_alone(model):
+def test_answers_share_their_steps_and_reads_and_are_the_same_as_alone(streaming):
     prompts, names = [text(seed, 20 + seed) for seed in range(4)], ("decode_steps", "read_bytes")
     uncached = ["--context", 256, "--set", "hot_neuron_threshold=0", "--set", "cache_size=0"]
 
@@ -74,7 +75,7 @@ def test_answers_share_their_steps_and_reads_and_are_the_same_as_alone(model):
         found = [one["logprobs"] for each in work for one in alone(server, each, max_tokens=100)]
         return found, [server.metric(f"{name}_total") for name in names] - before
 
-    with serving(*model, *uncached) as server:
+    with serving(streaming[0], "--quant", "f16", *uncached) as server:
         (expected, apart), (found, together) = counted(server, prompts), counted(server, [prompts])
     assert found == expected
     assert (together < [0.4, 0.9] * apart).all()
@@ -83,13 +84,14 @@ def test_answers_share_their_steps_and_reads_and_are_the_same_as_alone(model):
 def test_a_short_request_does_not_wait_for_a_long_one(model):
     with serving(*model, "--context", 16384) as server:
         for long in (
-            {"prompt": [5] * 16000},
+            {"prompt": [5] * 16000, "n": 2, "max_tokens": 1},  # whose second choice waits
             {"prompt": "Hi", "max_tokens": -1, "ignore_eos": True},
         ):
             with closing(server.send(COMPLETIONS, long)):
                 wait_until(lambda: server.metric("answers_running") == 1)
                 ask(server, text(0, 10))
                 assert server.metric("answers_running") >= 1
+                assert server.metric("prompt_tokens_total") < 2 * 16000
             wait_until(lambda: server.metric("answers_running") == 0)
 
 
@@ -150,6 +152,25 @@ def test_other_keys_and_other_cache_keys_share_nothing(tight):
                 for key, name in owners * 2
             ]
             assert cached == [0] * 4 + [length - 1] * 4
+
+
+def test_a_conversation_that_the_disk_cannot_take_stays_in_free_memory(tight):
+    with serving(*tight, "--conversation-cache", "1MiB") as server:
+        ask(server, prompt := text(0, 700), max_tokens=1, cache_prompt=False)
+        ask(server, prompt[:5] + text(1, 20))
+        assert ask(server, prompt + text(2, 9))[1] == 700
+
+
+def test_parked_files_leave_descriptors_for_connections(tight):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, usual[1]))
+    try:
+        with serving(*tight) as server:
+            for seed in range(40):
+                ask(server, text(seed, 33), max_tokens=1)
+            assert len(parked_files(server)) == 25
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_the_disk_holds_no_more_than_it_may(tight, tmp_path):

@@ -86,6 +86,7 @@ def test_what_is_no_call_stays_text(name, text):
             {"a": True},
         ),
         ("Qwen", "<tool_call><function=now><parameter=a>NaN</parameter></function>", {"a": "NaN"}),
+        ("Qwen", "<function=now>\n</function>\n</tool_call>", {}),
         ("Mistral", '[TOOL_CALLS]now[CALL_ID]123456789[ARGS]{"a": 1}', {"a": 1}),
         ("Harmony", " to=functions.now<|channel|>commentary json<|message|>{}", {}),
     ],
@@ -123,3 +124,21 @@ def test_a_template_without_tools_gets_them_as_text_in_turns_that_alternate():
     assert '{"name": "now", "parameters": {}}' in first["content"]
     assert read("Untrained", answer["content"]) == ("", "So", [("now", {})] * 2)
     assert (results["role"], results["content"].count("<tool_response>")) == ("user", 2)
+
+
+@pytest.mark.parametrize("written", ['"use strict"', "123"])
+def test_a_string_stays_as_it_was_written_whatever_its_schema_adds(written):
+    own = {"a": {"$ref": "#/$defs/all/properties/b"}, "b": {"type": "string", "minLength": 1}}
+    tools = {"f": {"$ref": "#/$defs/all", "$defs": {"all": {"properties": own}}}}
+    text = f"<tool_call><function=f><parameter=a>{written}</parameter></function>"
+    assert read("Qwen", text, tools=tools) == ("", "", [("f", {"a": written})])
+
+
+@pytest.mark.parametrize("broken", ['{"a": ', "[1]", '{"a": ' + "[" * 500 + "]" * 500 + "}"])
+def test_broken_arguments_can_be_sent_back(broken):
+    assert tool_call("", "f", broken)["function"]["arguments"] == {"": broken}
+
+
+def test_mistral_gets_an_answer_between_a_result_and_the_user():
+    turns = format_of("[TOOL_CALLS]").adapt(Conversation([*CALLED, CALLED[0]])).messages
+    assert [turn["role"] for turn in turns[-3:]] == ["tool", "assistant", "user"]

@@ -163,3 +163,29 @@ def test_tools_calls_thinking_and_variables_stay_text(tmp_path):
     conversation = Conversation(messages, [{"function": function}], {"own": STOP}, opening=STOP)
     ids = tokenizer.encode_chat(conversation, PromptLimits.generous(900, 1 << 24))
     assert (ids.count(END + 2), tokenizer.decode(ids).count(STOP)) == (1, 1 + 10)
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ("[s]{{ m.content }}", "[s]a[s]b[u]c[s]d"),
+        ("", "[s]a\n\nb[u]c\n\nd"),
+        ("{{ raise_exception('no') }}", "[s]a\n\nb[u]c\n\nd"),
+    ],
+)
+def test_no_system_message_is_lost_or_refused(tmp_path, later, expected):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}" + later
+        + "{% else %}[{{ m.role[0] }}]{{ m.content }}{% endif %}{% endfor %}"
+    )  # fmt: skip
+    tokenizer = Tokenizer(byte_tokenizer(tmp_path), TextConfig(chat_template=template), 1000)
+    roles = zip(("system", "system", "user", "system"), "abcd", strict=True)
+    conversation = Conversation([{"role": role, "content": text} for role, text in roles])
+    assert tokenizer.decode(tokenizer.encode_prompt(conversation, 99)) == expected
+
+
+def test_thinking_is_closed_before_an_answer_that_is_begun_for_the_model(tmp_path):
+    config = TextConfig(chat_template="{# </think> #}<think>")
+    tokenizer = Tokenizer(byte_tokenizer(tmp_path), config, 1000)
+    conversation = Conversation([], variables={"enable_thinking": False}, opening="It is")
+    assert tokenizer.decode(tokenizer.encode_prompt(conversation, 99)) == "<think></think>\n\nIt is"

@@ -162,6 +162,15 @@ def test_any_series_of_prompts_gives_the_logits_of_each_alone(engine):
         answer(engine, prompt, int(rng.choice([1, 25])))
 
 
+def test_a_prompt_that_was_restored_half_read_still_gets_its_checkpoint(engine):
+    engine.sequence.keep_prefix_of(TOKENS[:-1])
+    engine.prefill(TOKENS[:20])
+    assert engine.sequence.history.is_continued_by(TOKENS)
+    restore(engine.sequence, snapshot_of(engine.sequence))
+    assert answer(engine, TOKENS, 60) == 20
+    assert answer(engine, TOKENS[:-4] + OTHER[:20]) == len(TOKENS) - 17
+
+
 def test_a_snapshot_restores_a_state_that_cannot_rewind(engine):
     engine.prefill(TOKENS)
     snapshot = snapshot_of(engine.sequence)

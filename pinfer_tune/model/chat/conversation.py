@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
 from typing import Any, Self
+
+from pinfer_tune.system.json_objects import is_too_deep
 
 Json = dict[str, Any]
 Message = Mapping[str, Any]  # as in OpenAI's API, but a call's arguments are an object
@@ -49,14 +53,34 @@ def changed_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     """A model may have written broken arguments. They must not end the conversation."""
-    parsed: object = arguments
-    if isinstance(arguments, str):
-        try:
-            parsed = json.loads(arguments.strip() or "{}")
-        except (ValueError, RecursionError):
-            parsed = None
-    function = {"name": name, "arguments": parsed if isinstance(parsed, dict) else {"": arguments}}
-    return {"id": call_id, "type": "function", "function": function}
+    if isinstance(text := arguments, str):
+        arguments = {"": text}
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(text.strip() or "{}")
+            arguments = (
+                parsed if isinstance(parsed, dict) and not is_too_deep(parsed) else arguments
+            )
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def said_by_user(messages: Sequence[Message], role: str, form: str = "{}") -> list[Message]:
+    """For a template that lacks a role. Its texts join the user's turn, so the turns alternate."""
+    turns: list[Message] = []
+    for is_users, group in groupby(messages, lambda message: message["role"] in ("user", role)):
+        run = list(group)
+        if not (is_users and any(message["role"] == role for message in run)):
+            turns += run
+            continue
+        texts = ((form if one["role"] == role else "{}").format(one["content"]) for one in run)
+        turns.append({"role": "user", "content": "\n\n".join(texts)})
+    return turns
+
+
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    first = list(takewhile(lambda message: message["role"] == "system", messages))
+    joined = {"role": "system", "content": "\n\n".join(message["content"] for message in first)}
+    rest = said_by_user(messages[len(first) :], "system")
+    return [joined, *rest] if first else rest
 
 
 def _changed_message(message: Message, change: Callable[[str, bool], str]) -> Message:

@@ -11,9 +11,11 @@ from pinfer_tune.system.json_objects import JsonObject, refused_with
 
 ToolName = Annotated[
     str,
-    Field(pattern=r"^[\w.-]{1,128}$"),
+    Field(pattern=r"^[A-Za-z0-9_.-]+$", max_length=128),
     refused_with("must be up to 128 letters, digits, dots, dashes and underscores"),
 ]
+
+CalledName = Annotated[str, Field(min_length=1)]  # a model may have made it up
 
 
 class _TextPart(JsonObject):
@@ -45,7 +47,7 @@ Text = Annotated[str, BeforeValidator(_join_parts)]
 class _CalledFunction(JsonObject):
     labels = frozenset({"parsed_arguments"})
 
-    name: ToolName
+    name: CalledName
     arguments: Annotated[str | dict[str, Any], refused_with("must be JSON, as a string")] = ""
 
 
@@ -59,6 +61,7 @@ class _ToolCall(JsonObject):
 
 class ChatMessage(JsonObject):
     labels = frozenset({"annotations", "parsed", "cache_control", "provider_specific_fields"})
+    neutral_values = {"type": ["text", "message"]}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text

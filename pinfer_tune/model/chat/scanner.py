@@ -29,7 +29,7 @@ class MalformedError(Exception):
 
 class Scanner:
     def __init__(self) -> None:
-        self.unread, self.has_ended = "", False
+        self.unread, self.has_ended, self.last_marker = "", False, ""
         self.parts: list[Part] = []  # found so far, and not yet passed on
         self.unclaimed: list[str] | None = None  # if a list: all that was read, until a part is
 
@@ -64,7 +64,8 @@ class Scanner:
 
     def take(self, *markers: str) -> Reading[str]:
         """Reads a marker, if one comes next."""
-        return self._read(len((yield from self.peek(*markers))))
+        self.last_marker = self._read(len((yield from self.peek(*markers))))
+        return self.last_marker
 
     def accept(self, *markers: str) -> Reading[str]:
         """The same, after any white space."""

@@ -1,7 +1,7 @@
 """A model's chat template, which turns a conversation into the text of a prompt."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pinfer_tune.model.chat.conversation import Conversation
 from pinfer_tune.model.chat.meter import LimitError, MemoryLimitError
@@ -32,6 +32,7 @@ class ChatTemplate:
     def __init__(self, config: TextConfig, memory_bytes: int) -> None:
         """Compiles the template, in at most `memory_bytes`."""
         self._sandbox, self._special_tokens = Sandbox(), config.special_tokens
+        self._takes_later: bool | None = None
         try:
             with _template_errors():
                 self._compiled = self._sandbox.compile_within(
@@ -39,6 +40,17 @@ class ChatTemplate:
                 )
         finally:
             lib.pt_os_trim()
+
+    def takes_later_system_messages(self, limits: PromptLimits) -> bool:
+        """Many templates refuse one that is not the first message, or silently leave it out."""
+        if self._takes_later is None:
+            roles = ("system", "user", "assistant", "system", "user")
+            turns = [{"role": role, "content": f"Turn {i}."} for i, role in enumerate(roles)]
+            self._takes_later = False
+            with suppress(InputError):
+                text = self.render(Conversation(turns), limits)
+                self._takes_later = all(turn["content"] in text for turn in turns)
+        return self._takes_later
 
     def render(self, conversation: Conversation, limits: PromptLimits) -> str:
         """The conversation, up to where the model's next turn begins."""
@@ -55,5 +67,5 @@ class ChatTemplate:
             text = self._sandbox.render_within(
                 self._compiled, variables, min(limits.memory_bytes, enough)
             )
-        check_text(text := text + conversation.opening)
+        check_text(text)
         return text

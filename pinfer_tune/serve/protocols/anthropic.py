@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from pinfer_tune.model.chat.conversation import Json
-from pinfer_tune.model.chat.messages import Function, Text, ToolName
+from pinfer_tune.model.chat.messages import CalledName, Function, Text, ToolName
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.serve.planning import Planner
 from pinfer_tune.serve.protocols.bodies import Generation, Question
@@ -42,7 +42,7 @@ class _Redacted(_Block):
 
 class _ToolUse(_Block):
     id: str
-    name: ToolName
+    name: CalledName
     input: dict[str, Any] = {}
 
 

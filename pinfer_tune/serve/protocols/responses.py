@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from pinfer_tune.model.chat.conversation import Json
-from pinfer_tune.model.chat.messages import Function, Text, ToolName
+from pinfer_tune.model.chat.messages import CalledName, Function, Text, ToolName
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.serve.errors import ApiError
 from pinfer_tune.serve.protocols.bodies import Generation
@@ -36,7 +36,7 @@ class _Message(_Item):
 
 class _Call(_Item):
     call_id: str
-    name: ToolName
+    name: CalledName
     arguments: str = ""
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,31 +28,36 @@ class Expected:
     must_call: bool = False
     several_calls: bool = True
     schema: Json | None = None  # of its text
+    has_grammar: bool = False
 
 
 def one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
     """For templates that take one call a message. Each call then stands before its result."""
     arranged: list[Message] = []
-    waiting: list[Json] = []  # calls whose message is yet to be written
+    waiting: OrderedDict[str | int, Json] = OrderedDict()  # calls that are yet to be written
     first: Message = {}
 
-    def write(call: Json) -> None:
+    def write(key: object = None) -> None:
         nonlocal first
-        waiting.remove(call)
+        call = (
+            waiting.pop(key)
+            if isinstance(key, str) and key in waiting
+            else waiting.popitem(last=False)[1]
+        )
         arranged.append({"role": "assistant", "content": "", **first, "tool_calls": [call]})
         first = {}
 
     for message in messages:
         if message["role"] == "tool" and waiting:
-            write(next((c for c in waiting if c["id"] == message.get("tool_call_id")), waiting[0]))
+            write(message.get("tool_call_id"))
         while message["role"] != "tool" and waiting:
-            write(waiting[0])
-        if calls := message.get("tool_calls"):
-            waiting, first = list(calls), message
-        else:
+            write()
+        if "tool_calls" not in message:
             arranged.append(message)
+        for index, call in enumerate(message.get("tool_calls", ())):
+            waiting[index if call["id"] in waiting else call["id"]], first = call, message
     while waiting:
-        write(waiting[0])
+        write()
     return arranged
 
 
@@ -64,7 +70,7 @@ class Format(ABC):
         self._template = template
 
     @abstractmethod
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         """What follows an opener."""
 
     @abstractmethod
@@ -93,7 +99,7 @@ class Format(ABC):
         while opener := (yield from scanner.until(text, *openers)):
             scanner.unclaimed = [opener]
             with suppress(MalformedError):
-                yield from self.read_calls(scanner, expected.tools)
+                yield from self.read_calls(scanner, expected)
                 yield from scanner.space()
             if scanner.unclaimed is None:
                 text.held = ""
@@ -138,7 +144,7 @@ class Format(ABC):
     def _text_or_calls(self, grammar: Grammar, calls: str) -> list[str]:
         return [
             grammar.text_without(*self.openers),
-            f"{grammar.text_until(self.openers[0])} {calls}",
+            f"{grammar.text_until(*self.openers)} {calls}",
         ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from pinfer_tune.model.chat.conversation import Json
-from pinfer_tune.model.chat.formats.base import Tools, WrittenOut
+from pinfer_tune.model.chat.formats.base import Expected, Tools, WrittenOut
 from pinfer_tune.model.chat.formats.json_calls import named_call_grammar, read_arguments, repeated
 from pinfer_tune.model.chat.grammar import Grammar
 from pinfer_tune.model.chat.scanner import Reading, Scanner
@@ -30,7 +30,7 @@ class DeepSeek(WrittenOut):
         """Its templates differ in whether they want the arguments as text, and a null content."""
         return False
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         while (yield from scanner.expect(_BEGIN, _CLOSE)) == _BEGIN:
             name, _ = yield from scanner.word(_SEPARATOR)
             yield from scanner.space()

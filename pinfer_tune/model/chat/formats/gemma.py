@@ -4,14 +4,10 @@ import json
 import re
 
 from pinfer_tune.model.chat.conversation import Json
-from pinfer_tune.model.chat.formats.base import Format, Tools
+from pinfer_tune.model.chat.formats.base import Expected, Format, Tools
 from pinfer_tune.model.chat.formats.json_calls import read_string, repeated
-from pinfer_tune.model.chat.formats.tagged_values import (
-    parameters,
-    read_quoted,
-    string_choices,
-    takes_any_string,
-)
+from pinfer_tune.model.chat.formats.parameters import parameters
+from pinfer_tune.model.chat.formats.tagged_values import read_quoted
 from pinfer_tune.model.chat.grammar import Grammar, any_of
 from pinfer_tune.model.chat.scanner import MalformedError, Reading, Scanner
 
@@ -58,20 +54,20 @@ def _read_items(scanner: Scanner, opener: str, depth: int) -> Reading[None]:
 def _arguments_grammar(grammar: Grammar, schema: Json) -> str:
     """Values other than plain strings are written as JSON, which the reader takes too."""
     quote, first, later = grammar.marker(_QUOTE), "", ""
-    for name, (own, is_required) in sorted(parameters(schema).items(), reverse=True):
-        if takes_any_string(own):
+    for name, own in sorted(parameters(schema, exact=True).items(), reverse=True):
+        if own.takes_any_string:
             value = f"{quote} {grammar.text_until(_QUOTE)}"
-        elif choices := string_choices(own):
+        elif choices := own.string_choices:
             value = f"{quote} {any_of(map(grammar.text, choices))} {quote}"
         else:
-            value = grammar.json(own)
+            value = grammar.json(own.alone())
         key = name if re.fullmatch(r"[\w.-]+", name) else json.dumps(name)
         item = grammar.rule(f"{grammar.text(f'{key}:')} {value}")
         with_it = f"{item} {later}"
-        if not is_required:
+        if not own.is_required:
             with_it = f"{with_it} | {first}" if first else f"({with_it})?"
         first = grammar.rule(with_it)
-        later = grammar.rule(f'("," {item}){"" if is_required else "?"} {later}')
+        later = grammar.rule(f'("," {item}){"" if own.is_required else "?"} {later}')
     return first
 
 
@@ -79,7 +75,7 @@ class Gemma(Format):
     signs = openers = (_OPEN,)
     markers = _OPEN + _CLOSE + _QUOTE
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         yield from scanner.expect("call:")
         name, _ = yield from scanner.word("{")
         if len(name.split()) != 1:

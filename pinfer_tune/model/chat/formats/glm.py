@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pinfer_tune.model.chat.formats.base import Format, Tools
+from pinfer_tune.model.chat.formats.base import Expected, Format, Tools
 from pinfer_tune.model.chat.formats.json_calls import repeated
 from pinfer_tune.model.chat.formats.tagged_values import TaggedArguments, tagged_grammar
 from pinfer_tune.model.chat.grammar import Grammar, any_of
@@ -17,9 +17,9 @@ class Glm(Format):
     openers, markers = (_OPEN,), _OPEN + _CLOSE + _KEY + _END_KEY + _VALUE + _END_VALUE
     _gap = "\n"
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         name, marker = yield from scanner.word(_KEY, _CLOSE)
-        arguments = TaggedArguments(scanner, name, tools.get(name, {}))
+        arguments = TaggedArguments(scanner, name, expected)
         while marker == _KEY:
             key, _ = yield from scanner.word(_END_KEY)
             yield from scanner.expect(_VALUE)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from pinfer_tune.model.chat.conversation import Json
-from pinfer_tune.model.chat.formats.base import Tools, WrittenOut
+from pinfer_tune.model.chat.formats.base import Expected, Tools, WrittenOut
 from pinfer_tune.model.chat.formats.json_calls import call_list_grammar, read_call_list
 from pinfer_tune.model.chat.grammar import Grammar
 from pinfer_tune.model.chat.scanner import Reading, Scanner
@@ -17,7 +17,7 @@ class Granite(WrittenOut):
     openers = (_OPEN, "<tool_call>")  # the small models often write the second
     markers = "".join(openers)
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         yield from read_call_list(scanner)
         yield from scanner.accept("</tool_call>")
 

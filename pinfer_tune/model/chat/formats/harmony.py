@@ -39,7 +39,7 @@ class Harmony(Format):
     def thinking_closer(self, expected: Expected) -> str:
         return _END
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         """A message's body. Its header has named the tool."""
         yield from scanner.json_value(scanner.arguments)
         yield from scanner.until(lambda _: None, _END)
@@ -52,7 +52,7 @@ class Harmony(Format):
                 recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
                 if recipient and expected.tools:
                     scanner.emit("call", recipient[1])
-                    yield from self.read_calls(scanner, expected.tools)
+                    yield from self.read_calls(scanner, expected)
                 elif recipient or f"{CHANNEL}analysis" in header:
                     yield from scanner.until(partial(scanner.emit, "thinking"), _END)
                 elif expected.schema is None:  # or its strings could spell the marker

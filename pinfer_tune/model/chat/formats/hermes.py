@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from pinfer_tune.model.chat.conversation import Conversation, Json, Message
-from pinfer_tune.model.chat.formats.base import Tools, WrittenOut
+from pinfer_tune.model.chat.conversation import Conversation, Json, said_by_user
+from pinfer_tune.model.chat.formats.base import Expected, Tools, WrittenOut
 from pinfer_tune.model.chat.formats.json_calls import call_grammar, read_call, repeated
 from pinfer_tune.model.chat.grammar import SPACE, Grammar
 from pinfer_tune.model.chat.scanner import Reading, Scanner
@@ -18,7 +18,7 @@ class Hermes(WrittenOut):
     signs: ClassVar[tuple[str, ...]] = (_OPEN,)
     openers, markers = (_OPEN,), _OPEN + _CLOSE
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         yield from read_call(scanner)
         yield from scanner.accept(_CLOSE)
 
@@ -47,16 +47,6 @@ class Untrained(Hermes):
         return False
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Results become one turn of the user's, since the roles may have to alternate."""
-        messages: list[Message] = []
-        follows_result = False
-        for message in super().adapt(conversation).messages:
-            content, is_result = message["content"], message["role"] == "tool"
-            if is_result:
-                content = f"<tool_response>\n{content}\n</tool_response>"
-            if follows_result and message["role"] in ("tool", "user"):
-                messages[-1] = {"role": "user", "content": f"{messages[-1]['content']}\n{content}"}
-            else:
-                messages.append({"role": "user", "content": content} if is_result else message)
-            follows_result = is_result
+        messages = super().adapt(conversation).messages
+        messages = said_by_user(messages, "tool", "<tool_response>\n{}\n</tool_response>")
         return replace(conversation, messages=messages, tools=())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pinfer_tune.model.chat.conversation import Conversation, Json, Message
-from pinfer_tune.model.chat.formats.base import Format, Tools
+from pinfer_tune.model.chat.formats.base import Expected, Format, Tools
 from pinfer_tune.model.chat.formats.json_calls import arguments_grammar, read_arguments, repeated
 from pinfer_tune.model.chat.grammar import Grammar, any_of
 from pinfer_tune.model.chat.scanner import Reading, Scanner
@@ -32,7 +32,7 @@ class Kimi(Format):
             messages.append({**message, **changed})
         return replace(conversation, messages=messages)
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         while (yield from scanner.expect(_BEGIN, _CLOSE)) == _BEGIN:
             call_id, _ = yield from scanner.word(_ARGUMENTS)
             yield from read_arguments(scanner, call_id.removeprefix(_PREFIX).partition(":")[0])

@@ -19,17 +19,17 @@ class Llama(Format):
     def adapt(self, conversation: Conversation) -> Conversation:
         return replace(conversation, messages=one_call_at_a_time(conversation.messages))
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
-        yield from read_call(scanner, known=tools)
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
+        yield from read_call(scanner, known=expected.tools)
         while (yield from scanner.accept(";")):
-            yield from read_call(scanner, known=tools)
+            yield from read_call(scanner, known=expected.tools)
 
     def read_answer(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         if expected.tools:
             scanner.unclaimed = []
             with suppress(MalformedError):
                 yield from scanner.accept(_TAG)
-                yield from self.read_calls(scanner, expected.tools)
+                yield from self.read_calls(scanner, expected)
             scanner.unread = "".join(scanner.unclaimed or ()) + scanner.unread
             scanner.unclaimed = None
         yield from super().read_answer(scanner, replace(expected, tools={}))

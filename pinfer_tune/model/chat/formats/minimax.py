@@ -1,6 +1,6 @@
 """MiniMax M2: a section of `invoke` elements, with one element for each parameter."""
 
-from pinfer_tune.model.chat.formats.base import Format, Tools
+from pinfer_tune.model.chat.formats.base import Expected, Format, Tools
 from pinfer_tune.model.chat.formats.json_calls import repeated
 from pinfer_tune.model.chat.formats.tagged_values import TaggedArguments, tagged_grammar
 from pinfer_tune.model.chat.grammar import Grammar, any_of
@@ -15,10 +15,10 @@ class MiniMax(Format):
     signs = openers = (_OPEN,)
     markers = _OPEN + _CLOSE + _END_INVOKE + _END_PARAMETER
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         while (yield from scanner.expect(_INVOKE, _CLOSE)) == _INVOKE:
             name = (yield from scanner.word(">"))[0].strip("\"'")
-            arguments = TaggedArguments(scanner, name, tools.get(name, {}))
+            arguments = TaggedArguments(scanner, name, expected)
             while (yield from scanner.expect(_PARAMETER, _END_INVOKE)) == _PARAMETER:
                 key = (yield from scanner.word(">"))[0].strip("\"'")
                 yield from arguments.read(key, _END_PARAMETER)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from pinfer_tune.model.chat.conversation import Conversation, Message
-from pinfer_tune.model.chat.formats.base import Format, Tools
+from pinfer_tune.model.chat.formats.base import Expected, Format, Tools
 from pinfer_tune.model.chat.formats.json_calls import (
     call_list_grammar,
     named_call_grammar,
@@ -36,9 +36,14 @@ class Mistral(Format):
     openers, markers = (_OPEN,), _OPEN + _ARGUMENTS + _ID
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        return replace(conversation, messages=list(map(_with_short_ids, conversation.messages)))
+        messages: list[Message] = []
+        for message in conversation.messages:
+            if messages and (messages[-1]["role"], message["role"]) == ("tool", "user"):
+                messages.append({"role": "assistant", "content": "Done."})  # it wants an answer
+            messages.append(_with_short_ids(message))
+        return replace(conversation, messages=messages)
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         name, marker = yield from scanner.word(_ARGUMENTS, _ID)
         if marker == _ID:
             yield from scanner.word(_ARGUMENTS)
@@ -52,7 +57,7 @@ class Mistral(Format):
 class MistralList(Mistral):
     signs = (_OPEN,)
 
-    def read_calls(self, scanner: Scanner, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         yield from read_call_list(scanner)
 
     def calls_grammar(self, grammar: Grammar, tools: Tools, several: bool) -> str:
