@@ -145,7 +145,13 @@ class Scheduler:
                 self._waiting.appendleft(job)
 
     def _is_ready(self, job: Job) -> bool:
-        """Unless another is still reading a start that this one can then copy."""
+        """Unless it waits for a matcher, or for another to read a start that it can then copy."""
+        if (
+            job.plan.grammar
+            and not job.constraint
+            and 0 < self._constraints.most == len(self._constrained)
+        ):
+            return False
         return not job.may_reuse or not any(
             other.plan.owner == job.plan.owner
             and len(other.text) > sequence.position + _WORTH_WAITING_TOKENS
@@ -174,9 +180,7 @@ class Scheduler:
     def _constrain(self, job: Job) -> bool:
         constraints, count = self._constraints, len(self._constrained) + 1
         constraints.check_available()
-        if count > constraints.most or not self._conversations.set_aside(
-            constraints.size_bytes(count)
-        ):
+        if not self._conversations.set_aside(constraints.size_bytes(count)):
             return False
         assert job.plan.grammar
         job.constraint = constraints.compile(job.plan.grammar)
@@ -201,10 +205,8 @@ class Scheduler:
 
     def _read_slice(self, job: Job) -> None:
         sequence = self._running[job]
-        start, most = (
-            sequence.position,
-            _SLICE_AMONG_OTHERS if self._running.keys() - {job} else _SLICE_ALONE,
-        )
+        most = _SLICE_ALONE if len(self._running) == 1 else _SLICE_AMONG_OTHERS
+        start = sequence.position
         left = len(job.text) - start
         even = math.ceil(left / math.ceil(left / most))
         end = start + min(even, self._engine.step_size(even, sequence))

@@ -9,6 +9,7 @@ from tokenizer_files import LINES, PIECES, read, trained_sentence_piece
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
+from pinfer_tune.model.chat.conversation import Conversation
 from pinfer_tune.model.chat.template import ChatTemplate
 from pinfer_tune.model.prompts import PromptLimits
 from pinfer_tune.system.errors import InputError
@@ -167,7 +168,7 @@ SAY = "  {% if true %}{{ messages[0].content }}{% endif %}"
 def test_a_chat_begins_as_it_does_in_llama_cpp(read_keys, adds_bos, key, template, expected):
     text = read_keys(byte_level(add_bos_token=adds_bos), {f"tokenizer.{key}": template})[1]
     limits = PromptLimits.generous(64, 0)
-    messages = [{"role": "user", "content": "Hi"}]
+    messages = Conversation([{"role": "user", "content": "Hi"}])
     assert ChatTemplate(text, limits.memory_bytes).render(messages, limits) == expected
 
 
