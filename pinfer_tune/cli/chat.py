@@ -1,5 +1,6 @@
 """`pinfer-tune chat`"""
 
+import io
 import sys
 import time
 from contextlib import suppress
@@ -137,6 +138,8 @@ def chat(
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` line editing and a history)
         click.echo(_HELP, err=True)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     while True:
         try:
             match text := _read_message():

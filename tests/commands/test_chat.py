@@ -31,6 +31,9 @@ def test_each_answer_follows_the_whole_conversation(tmp_path):
             expected.append("".join(token.text for token in model.generate(turns, max_tokens=6)))
             turns.append({"role": "assistant", "content": expected[-1]})
     assert result.stdout.splitlines() == expected
+    saved = "\ufeff" + typed.replace("\n", "\r\n")
+    again = cli("chat", folder, "--system", "Be", "--context", 256, *GREEDY, input=saved)
+    assert again.stdout == result.stdout
     assert (
         len(re.findall(r"\[6 tokens, the first after .* tokens/s, cut off; c", result.stderr)) == 3
     )
