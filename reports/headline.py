@@ -5,7 +5,6 @@ the method. Leave the machine idle while it runs.
 """
 
 import argparse
-import json
 import os
 import resource
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 from compare import LOG, Run, race
 from families import SPARE_BYTES, empty_cache
 from headline_tables import render
+from saved import add_result
 from watching import watch
 
 from pinfer_tune import Setup
@@ -26,7 +26,6 @@ from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.speed import Passage, measure
-from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.files import read_text
 from pinfer_tune.system.units import parse_size
 
@@ -131,18 +130,14 @@ def main() -> None:
     if "streaming" in options.cases and not options.released:
         parser.error("streaming needs --released")
 
-    path = options.out / "headline.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
     facts = {"date": date.today().isoformat(), "device": asdict(this_device())}
     facts |= {"memory_bytes": options.memory, "context": options.context}
     facts |= {"file_bytes": options.gguf.stat().st_size}
     measures = dict(zip(CASES, (first_token, streaming, in_memory), strict=True))
     for case in options.cases:
         LOG.note(f"== {case}")
-        results.setdefault(options.name, {})[case] = measures[case](options) | facts
-        for file, text in ((path, json.dumps(results)), (path.with_suffix(".md"), render(results))):
-            with atomic_file(file) as opened:
-                opened.write(f"{text}\n".encode())
+        found = measures[case](options) | facts
+        add_result(options.out / "headline.json", options.name, case, found, render)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from cache_room import cache_room
 from compare import LOG, Run, race
 from long_prompts_tables import render
 from own_run import time_ours
+from saved import add_result
 from watching import watch
 
 from pinfer_tune import Setup, tune
@@ -29,7 +30,6 @@ from pinfer_tune.measure.bandwidth import MemoryProbe
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.quality import measure_quality
 from pinfer_tune.system import native, worker
-from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.files import read_text
 from pinfer_tune.system.units import GIB, parse_size
@@ -326,14 +326,8 @@ def main() -> None:
     facts |= {"prompt_tokens": options.prompt_tokens, "tokens": options.tokens}
     facts["tuning_s"] = options.tuning_s
     found = facts | CASES[options.case][0](Subject(options))
-
-    path = options.out / "long_prompts.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
     key = f"{options.name}, {options.prompt_tokens}, {this_device().isa}"
-    results.setdefault(options.case, {})[key] = found
-    for file, text in ((path, json.dumps(results)), (path.with_suffix(".md"), render(results))):
-        with atomic_file(file) as opened:
-            opened.write(f"{text}\n".encode())
+    add_result(options.out / "long_prompts.json", options.case, key, found, render)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ the method. Leave the machine idle while it runs.
 
 import argparse
 import json
-import re
 import socket
 import subprocess
 import time
@@ -22,15 +21,15 @@ from pathlib import Path
 from typing import Any
 
 from compare import Run, race
+from saved import add_result
 from tables import column, judged, mean, shown, table
 from watching import COMMAND
 
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import geometric_mean, paired_ratio
-from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.errors import RunError
 from pinfer_tune.system.files import read_text
-from pinfer_tune.system.process import peak_bytes_of
+from pinfer_tune.system.process import peak_bytes_of, storage_read_bytes
 from pinfer_tune.system.units import MIB, format_size, parse_size
 
 CLIENTS, SHORT_CONTEXT, PROMPT_TOKENS = 4, 2048, 32
@@ -54,9 +53,9 @@ class Server:
             return dict(json.load(answer))
 
     def read_bytes(self) -> int:
-        return int(
-            re.findall(r"^read_bytes: (\d+)", Path(f"/proc/{self.process}/io").read_text(), re.M)[0]
-        )
+        if (size := storage_read_bytes(self.process)) is None:
+            raise RunError("the kernel does not count a process's reads")
+        return size
 
 
 @contextmanager
@@ -266,13 +265,7 @@ def main() -> None:
     facts = {"date": date.today().isoformat(), "device": asdict(this_device())}
     facts |= {"name": options.name, "memory_bytes": options.memory}
     found = facts | CASES[options.case][0](options, read_text(options.text))
-
-    path = options.out / "serving.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    results.setdefault(options.case, {})[options.name] = found
-    for file, text in ((path, json.dumps(results)), (path.with_suffix(".md"), render(results))):
-        with atomic_file(file) as opened:
-            opened.write(f"{text}\n".encode())
+    add_result(options.out / "serving.json", options.case, options.name, found, render)
 
 
 if __name__ == "__main__":

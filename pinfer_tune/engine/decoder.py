@@ -1,7 +1,7 @@
 """An engine: it cuts texts into steps, and finds each step its memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -98,7 +98,7 @@ class Engine:
         """Gives a sequence the memory for this length, and for no more."""
         self._share_memory({sequence or self.sequence: tokens})
 
-    def _bytes_beside(self, sequences: Mapping[Sequence, object]) -> int:
+    def _bytes_beside(self, sequences: Container[Sequence]) -> int:
         others = (held for one, held in self._positions.items() if one not in sequences)
         return sum(map(self.lending.state_bytes, others)) + self._set_aside_bytes
 
@@ -138,7 +138,7 @@ class Engine:
         """Of so many tokens of a prompt, those that go through the layers together."""
         if tokens <= self.chunk_size or self.ffn.after_layer:  # which watches its own workspace
             return self.chunk_size
-        other_bytes = self._bytes_beside({sequence: None})
+        other_bytes = self._bytes_beside([sequence])
         longest = self.lending.longest_chunk(sequence.position + tokens, other_bytes)
         if longest <= self.chunk_size:
             return self.chunk_size

@@ -4,9 +4,10 @@ import re
 
 import tokenizers
 
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-# A byte-level vocabulary writes a visible byte as itself, and the others as U+0100 and onwards.
-_HIDDEN = {0x100 + i: byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+# A byte-level vocabulary spells each byte that has no visible Latin-1 character as a later one.
+_INVISIBLE = (*range(33), *range(127, 161), 173)
+BYTE_SPELLINGS = {byte: 256 + place for place, byte in enumerate(_INVISIBLE)}
+_SPELT_BYTES = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
 _SINGLE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -22,7 +23,7 @@ class TokenBytes:
         if self._is_byte_level:
             if token in self._added:
                 return piece.encode()
-            return piece.translate(_HIDDEN).encode("latin-1", errors="replace")
+            return piece.translate(_SPELT_BYTES).encode("latin-1", errors="replace")
         if single := _SINGLE_BYTE.fullmatch(piece):
             return bytes.fromhex(single[1])
         return piece.replace("\u2581", " ").encode()

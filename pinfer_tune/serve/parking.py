@@ -19,12 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-
 from pinfer_tune.engine.sequence import History, Sequence
 from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.store.checksums import page_checksums
 from pinfer_tune.system.atomic import partial_file, writing_to
-from pinfer_tune.system.native import PAGE, lib, pointer
+from pinfer_tune.system.native import PAGE
 
 _LOG = logging.getLogger(__name__)
 _MAX_FILES = 256
@@ -36,9 +35,8 @@ _CHECKSUM = struct.Struct("<I")
 def _checksum(parts: Iterable[Bytes]) -> bytes:
     total = 0
     for part in parts:
-        sums = np.empty(len(part) // PAGE, np.uint32)
-        lib.pt_checksum_pages(pointer(part), len(sums), False, pointer(sums))
-        total = zlib.crc32(part[len(sums) * PAGE :].data, zlib.crc32(sums.data, total))
+        rest = part[len(part) - len(part) % PAGE :]
+        total = zlib.crc32(rest.data, zlib.crc32(page_checksums(part), total))
     return _CHECKSUM.pack(total)
 
 
@@ -62,7 +60,7 @@ class Parking:
         self, folder: Path, limit_bytes: int, engine: str, context: int, *, keep: bool
     ) -> None:
         self._folder, self._engine, self._context = folder, engine, context
-        self.limit_bytes, self.keeps = limit_bytes, keep
+        self._limit_bytes, self.keeps = limit_bytes, keep
         self._parked: list[Parked] = []  # the least recently used first
         self._has_warned, descriptors = False, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         is_free = keep or descriptors == resource.RLIM_INFINITY
@@ -117,11 +115,11 @@ class Parking:
     def sparing(self, parked: Parked) -> Iterator[None]:
         """Meanwhile it is not removed, and so no more is written than fits beside it."""
         self._parked.remove(parked)
-        self.limit_bytes -= parked.size_bytes
+        self._limit_bytes -= parked.size_bytes
         try:
             yield
         finally:
-            self.limit_bytes += parked.size_bytes
+            self._limit_bytes += parked.size_bytes
             self._parked.append(parked)
 
     def restore(self, parked: Parked, sequence: Sequence) -> bool:
@@ -176,11 +174,11 @@ class Parking:
 
     def _make_room(self, size_bytes: int) -> bool:
         """It never takes over half of the space that the disk would have without it."""
-        if size_bytes > self.limit_bytes:
+        if size_bytes > self._limit_bytes:
             return False
         self._folder.mkdir(parents=True, exist_ok=True)
         used = sum(parked.size_bytes for parked in self._parked)
-        limit = min(self.limit_bytes, (shutil.disk_usage(self._folder).free + used) // 2)
+        limit = min(self._limit_bytes, (shutil.disk_usage(self._folder).free + used) // 2)
         while size_bytes <= limit and (
             used + size_bytes > limit or len(self._parked) >= self._most
         ):

@@ -45,6 +45,6 @@ def is_stopped(process: int) -> bool:
     return "\nState:\tT" in _read("status", process)
 
 
-def storage_read_bytes() -> int | None:
+def storage_read_bytes(process: int | str = "self") -> int | None:
     """Bytes fetched from storage so far, where the kernel counts them."""
-    return _field("io", "read_bytes")
+    return _field("io", "read_bytes", process)

@@ -6,6 +6,7 @@ from pathlib import Path
 from pinfer_tune.plugins.huggingface.tokenizer_settings import Settings
 from tokenizers import Tokenizer
 
+from pinfer_tune.model.token_bytes import BYTE_SPELLINGS
 from pinfer_tune.model.vocabulary import KIMI, Kind, Vocabulary, added_token, ranked_byte_level
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import read_text
@@ -13,10 +14,6 @@ from pinfer_tune.system.files import read_text
 _KIMIS_CLASS = "TikTokenTokenizer"
 _KIMIS_TOKENS = {"bos_token": "[BOS]", "eos_token": "[EOS]"}
 _RESERVED = 256  # special tokens follow the file's own, whether or not they have names
-
-# A byte-level vocabulary spells each byte that has no visible Latin-1 character as a later one.
-_INVISIBLE = (*range(33), *range(127, 161), 173)
-_SPELLINGS = {byte: 256 + place for place, byte in enumerate(_INVISIBLE)}
 
 
 def _read_tokens(path: Path) -> list[str]:
@@ -32,7 +29,7 @@ def _read_tokens(path: Path) -> list[str]:
         raise InputError(f"{path} does not number its tokens from 0")
     if sum(len(token) == 1 for token in set(by_id.values())) < 256:
         raise InputError(f"{path} does not have a token for every byte")
-    return [by_id[index].decode("latin-1").translate(_SPELLINGS) for index in range(len(by_id))]
+    return [by_id[index].decode("latin-1").translate(BYTE_SPELLINGS) for index in range(len(by_id))]
 
 
 def read_tiktoken(path: Path, settings: Settings, vocab: int) -> tuple[Tokenizer, dict[str, str]]:

@@ -57,9 +57,8 @@ def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
         arguments = {"": text}
         with suppress(ValueError, RecursionError):
             parsed = json.loads(text.strip() or "{}")
-            arguments = (
-                parsed if isinstance(parsed, dict) and not is_too_deep(parsed) else arguments
-            )
+            if isinstance(parsed, dict) and not is_too_deep(parsed):
+                arguments = parsed
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -38,6 +38,12 @@ class Scanner:
             self.parts.append(Part(kind, text))
             self.unclaimed = None
 
+    def call(self, name: str) -> None:
+        """Emits a call, if its name is one word."""
+        if len(name.split()) != 1:
+            raise MalformedError
+        self.emit("call", name)
+
     def arguments(self, text: str) -> None:
         self.emit("arguments", text)
 

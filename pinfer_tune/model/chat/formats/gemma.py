@@ -10,9 +10,9 @@ from pinfer_tune.model.chat.formats.parameters import parameters
 from pinfer_tune.model.chat.formats.tagged_values import read_quoted
 from pinfer_tune.model.chat.grammar import Grammar, any_of
 from pinfer_tune.model.chat.scanner import MalformedError, Reading, Scanner
+from pinfer_tune.system.json_objects import MAX_DEPTH
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_MAX_DEPTH = 64
 _NULLS = ("None", "none")  # as its template writes null
 
 
@@ -27,7 +27,7 @@ def _read_key(scanner: Scanner) -> Reading[str]:
 def _read_items(scanner: Scanner, opener: str, depth: int) -> Reading[None]:
     """The rest of an object or an array."""
     closer, separator = "}" if opener == "{" else "]", ""
-    if depth > _MAX_DEPTH:
+    if depth > MAX_DEPTH:
         raise MalformedError
     scanner.arguments(opener)
     while not (yield from scanner.accept(closer)):
@@ -78,9 +78,7 @@ class Gemma(Format):
     def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[None]:
         yield from scanner.expect("call:")
         name, _ = yield from scanner.word("{")
-        if len(name.split()) != 1:
-            raise MalformedError
-        scanner.emit("call", name)
+        scanner.call(name)
         yield from _read_items(scanner, "{", 0)
         yield from scanner.accept(_CLOSE)
 

@@ -23,9 +23,7 @@ def read_string(scanner: Scanner) -> Reading[str]:
 
 def read_arguments(scanner: Scanner, name: str) -> Reading[None]:
     """Emits the call, with the JSON that comes next."""
-    if not name or len(name.split()) > 1:
-        raise MalformedError
-    scanner.emit("call", name)
+    scanner.call(name)
     yield from scanner.space()
     if (yield from scanner.peek('"')):  # a model may quote them, as OpenAI's API does
         scanner.arguments((yield from read_string(scanner)).strip() or "{}")

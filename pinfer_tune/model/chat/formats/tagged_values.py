@@ -54,14 +54,12 @@ class TaggedArguments:
     """Emits one call, and its arguments as JSON."""
 
     def __init__(self, scanner: Scanner, name: str, expected: Expected) -> None:
-        if not name or len(name.split()) > 1:
-            raise MalformedError
         self._scanner, self._separator = scanner, ""
         self._takes = {
             key: _Takes.of(parameter, has_grammar=expected.has_grammar)
             for key, parameter in parameters(expected.tools.get(name, {})).items()
         }
-        scanner.emit("call", name)
+        scanner.call(name)
         scanner.arguments("{")
 
     def read(self, key: str, *closers: str) -> Reading[None]:
