@@ -11,7 +11,7 @@ from pinfer_tune.cli.options import PATH, json_option, setup_options
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import BUILTIN
-from pinfer_tune.gate.workload import Workload
+from pinfer_tune.gate.bench_case import BenchCase
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.speed import (
     BENCH_SCHEMA_VERSION,
@@ -81,21 +81,21 @@ def bench(
     click.get_current_context().with_resource(Turns(reporter.note).take())
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
-    workload = Workload.of(deployed, setup, tokens, prompt_tokens or 0)
-    passage, source = workload.passage, workload.source_loss(reporter)
+    case = BenchCase.of(deployed, setup, tokens, prompt_tokens or 0)
+    passage, source = case.passage, case.source_loss(reporter)
     reporter.note(f"Measuring {prepared.model} on {passage.timed} tokens.")
     if trace_path:
         trace(deployed.spec, passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
     measured, details = measure_fully(deployed.spec, passage)
-    quality = workload.quality()
+    quality = case.quality()
     measured = measured.model_copy(update=asdict(quality) | asdict(source))
     layers = selector_layers(deployed.spec)
     conversion = prepared.store.manifest.conversion
 
     label, offload = prepared.label(params), prepared.offloads.get(params.accelerator)
     if as_json:
-        facts = workload.facts(measured, quality)
+        facts = case.facts(measured, quality)
         described = {
             "schema_version": BENCH_SCHEMA_VERSION,
             "datetime": datetime.now(UTC).isoformat(),

@@ -10,6 +10,7 @@ import click
 from click.core import ParameterSource
 
 from pinfer_tune.deploy.options import Setup, knob_name
+from pinfer_tune.measure.workload import PRESETS
 from pinfer_tune.model.weight_types import Precision
 from pinfer_tune.system.errors import InputError, unknown
 from pinfer_tune.system.files import check_version, read_settings, user_path
@@ -50,6 +51,11 @@ runtime_path_option = click.option(
     metavar="DIR",
     help="The folder of the runtime's programs.  [default: PATH]",
 )
+workload_option = click.option(
+    "--workload",
+    metavar="|".join([*PRESETS, "FILE"]),
+    help="The requests to measure: a preset, or a JSON Lines file of your own.",
+)
 store_dir_option = click.option(
     "--store-dir",
     type=PATH,
@@ -73,8 +79,10 @@ def _config_value(option: click.Option, value: Any, folder: Path) -> object:
             return [f"{knob}={_as_typed(setting)}" for knob, setting in value.items()]
         return [str(item) for item in value] if isinstance(value, list) else [str(value)]
     text = str(value)
-    is_description = option.name == "runtime" and (text.lower().endswith(".toml") or "/" in text)
-    return str(folder / user_path(text)) if option.type is PATH or is_description else text
+    names_runtime = option.name in ("runtime", "against")
+    is_file = names_runtime and (text.lower().endswith(".toml") or "/" in text)
+    is_file |= option.name == "workload" and text.strip().lower() not in PRESETS
+    return str(folder / user_path(text)) if option.type is PATH or is_file else text
 
 
 def _check_value(option: click.Option, value: object, place: str) -> None:

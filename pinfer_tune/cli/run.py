@@ -19,9 +19,11 @@ from pinfer_tune.cli.options import (
     runtime_path_option,
     setup_options,
     storage_option,
+    workload_option,
 )
 from pinfer_tune.deploy.options import SearchOptions, Setup
 from pinfer_tune.deploy.prepare import BUILTIN, search_time_s, time_is_fixed
+from pinfer_tune.deploy.workloads import with_workload
 from pinfer_tune.measure.speed import PROMPT_TOKENS
 from pinfer_tune.report.wording import (
     comparison_rows,
@@ -170,10 +172,10 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
 @click.option(
     "--objective",
     type=click.Choice(get_args(ObjectiveName), case_sensitive=False),
-    default="speed",
-    show_default=True,
-    help="Decode speed, p99 token latency, time to first token, or the least memory.",
+    help="Decode speed, p99 token latency, time to first token, the least memory, a whole "
+    "request's latency, or all clients' throughput.  [default: speed; with a workload, latency]",
 )
+@workload_option
 @click.option("--min-speed", type=NUMBER, help="The tokens/s that the least memory must reach.")
 @click.option("--seed", type=int, metavar="N", default=0, help="Seed of the search.")
 @click.option(
@@ -207,7 +209,8 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **giv
     runtime, folder = given["runtime"], given["runtime_path"]
     time_s = search_time_s(model, given["time_s"])
     is_fixed = time_is_fixed(model, given["time_s"])
-    objective = Objective(given["objective"], given["min_speed"])
+    usual = "speed" if given["workload"] is None else "latency"
+    objective = Objective(given["objective"] or usual, given["min_speed"])
     options = SearchOptions(
         out,
         time_s,
@@ -216,6 +219,9 @@ def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **giv
         given["seed"],
         given["storage"],
         time_is_fixed=is_fixed,
+    )
+    setup, options = with_workload(
+        given["workload"], model, setup, options, _REPORTER, is_ours=not runtime
     )
     if given["for_serving"]:
         if runtime:

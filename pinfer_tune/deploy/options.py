@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, parse_value
 from pinfer_tune.hooks import registry
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.records import Record
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Precision
@@ -168,6 +169,7 @@ class SearchOptions:
     storage: str | None = field(default=None, repr=False)  # a URL, which may hold a password
     started: float = field(default_factory=time.monotonic)  # when the user asked
     time_is_fixed: bool = True  # if not, the model's speed decides it
+    workload: Workload | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.time_s < math.inf:

@@ -20,6 +20,7 @@ from pinfer_tune.system.units import KIB, MIB, format_size, parse_number, parse_
 MAX_SPARSITY, MAX_SLACK = 0.99, 10
 MAX_PREFETCH_DEPTH = 8
 USUAL_CHUNK_SIZE, _MAX_CHUNK_SIZE = 64, 1 << 17
+USUAL_PARALLEL = 4
 BYTES_LIMIT = 1 << 60
 
 CachePolicy = Literal["lru", "decay", "window"]

@@ -12,8 +12,8 @@ from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.engine.assembly import open_engine
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.residency import Counters
+from pinfer_tune.gate.bench_case import BenchCase
 from pinfer_tune.gate.measurements import EXTRA_INFO_KEY, Facts
-from pinfer_tune.gate.workload import Workload
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Accelerator
 from pinfer_tune.measure.backends import verify_backend
@@ -53,8 +53,8 @@ class Benchmarker:
             raise InputError(f"tokens must be 1 or more, not {tokens}")
         setup = setup or Setup()
         deployed = deployment(os.fspath(target), setup, Reporter(), measured=True)
-        workload, opened = Workload.of(deployed, setup, tokens), list[tuple[Engine, Counters]]()
-        passage = workload.passage
+        case, opened = BenchCase.of(deployed, setup, tokens), list[tuple[Engine, Counters]]()
+        passage = case.passage
 
         def warm_up() -> None:
             opened.clear()
@@ -71,10 +71,10 @@ class Benchmarker:
         counters = self._benchmark.pedantic(run, setup=warm_up, rounds=rounds)
         opened.clear()
         gc.collect()
-        facts = workload.counter_facts(counters.read_bytes / passage.timed, counters.hit_rate)
+        facts = case.counter_facts(counters.read_bytes / passage.timed, counters.hit_rate)
         if not self._timings_only:  # pytest's own memory is no part of the budget
             peak_bytes = measure(deployed.spec, passage).peak_rss_bytes
-            budgets = workload.budgets(peak_bytes, workload.quality())
+            budgets = case.budgets(peak_bytes, case.quality())
             facts = facts.model_copy(update={"budgets": budgets})
         return self._record(facts)
 

@@ -10,9 +10,9 @@ from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.source import has_weights
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.gate import live
+from pinfer_tune.gate.bench_case import BenchCase
 from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Run, Timing
 from pinfer_tune.gate.result import Findings
-from pinfer_tune.gate.workload import Workload
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import DecodeLimit, time_here
 from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Tuned
@@ -51,14 +51,14 @@ class Config:
         return "pinfer-tune" if isinstance(self.tuned, Tuned) else self.tuned.backend
 
 
-def _engine_side(workload: Workload) -> live.RunSide:
-    quality = workload.quality()
+def _engine_side(case: BenchCase) -> live.RunSide:
+    quality = case.quality()
 
     def run(_: live.Wanted, timeout_s: float) -> Run:
-        job = partial(time_here, workload.deployed.spec, workload.passage, DecodeLimit())
+        job = partial(time_here, case.deployed.spec, case.passage, DecodeLimit())
         measured = call_worker(job, timeout_s).measured
         timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
-        return {"decode": Measurement(timing, workload.facts(measured, quality))}
+        return {"decode": Measurement(timing, case.facts(measured, quality))}
 
     return run
 
@@ -122,15 +122,15 @@ def _sides(configs: Sequence[Config], reporter: Reporter) -> list[live.RunSide]:
     """Measures each side's quality, once. On our engine, both decode the baseline's tokens."""
     sides: list[live.RunSide] = []
     runtimes: list[_RuntimeConfig] = []
-    workload = None
+    case = None
     for role, config in zip(live.ROLES, configs, strict=True):
         with live.errors_of(role), reporter.task(f"Checking the {role}'s quality"):
             if isinstance(config.tuned, RuntimeTuned):
                 runtimes.append(_open_runtime(config.tuned))
                 continue
             deployed = deployment(config.path, Setup(), reporter, measured=True)
-            workload = workload or Workload.of(deployed, Setup())
-            sides.append(_engine_side(replace(workload, deployed=deployed)))
+            case = case or BenchCase.of(deployed, Setup())
+            sides.append(_engine_side(replace(case, deployed=deployed)))
     with_kl = any(one.kl is not None for one in runtimes)
     return sides or [_runtime_side(one, with_kl=with_kl) for one in runtimes]
 

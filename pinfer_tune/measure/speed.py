@@ -45,6 +45,12 @@ class Speed(BaseModel):
     time_to_first_token_s: float | None = Field(
         default=None, description="Where a prompt was timed"
     )
+    request_latency_s: float | None = Field(
+        default=None, description="Of a whole request of the workload, with any wait for its turn"
+    )
+    total_tokens_per_s: float | None = Field(
+        default=None, description="Of all the workload's answers, over a time with their prompts"
+    )
 
 
 class RuntimeMeasured(Speed):

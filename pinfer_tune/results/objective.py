@@ -7,7 +7,8 @@ from typing import Literal, get_args
 from pinfer_tune.measure.speed import Speed
 from pinfer_tune.system.errors import InputError, unknown
 
-ObjectiveName = Literal["speed", "p99", "ttft", "memory"]
+ObjectiveName = Literal["speed", "p99", "ttft", "memory", "latency", "throughput"]
+WORKLOAD_OBJECTIVES = ("latency", "throughput")  # those that need one
 
 _SHORTFALL_POWER = 8  # so steep that no saving of memory makes up for too little speed
 
@@ -30,7 +31,13 @@ class Objective:
 
     def rate(self, measured: Speed) -> float:
         """Higher is faster. A speed-up is a ratio of these."""
-        seconds = {"p99": measured.latency_p99_s, "ttft": measured.time_to_first_token_s}
+        if self.name == "throughput" and measured.total_tokens_per_s:
+            return measured.total_tokens_per_s
+        seconds = {
+            "p99": measured.latency_p99_s,
+            "ttft": measured.time_to_first_token_s,
+            "latency": measured.request_latency_s,
+        }
         return 1 / (seconds.get(self.name) or 1 / measured.tokens_per_s)
 
     def value(

@@ -14,6 +14,7 @@ from pinfer_tune.hooks.backend import Processor
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import Measured, RuntimeMeasured
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.records import Record
 from pinfer_tune.results.bundle import bundled_model, home_of
 from pinfer_tune.results.launch import Launch
@@ -80,6 +81,7 @@ class Search(_Section):
         default=None, description="In all of the runs that the stated speed is the mean of"
     )
     study: str | None = Field(default=None, description="The name of its Optuna study")
+    workload: Workload | None = Field(default=None, description="The requests that were timed")
 
 
 class Tuned(_Section):

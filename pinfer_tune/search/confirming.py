@@ -18,6 +18,10 @@ _RUNS_WITHOUT_RIVAL = 4
 # A winner stops by its interval's width, and never by its place, so that adds few false claims.
 _NARROW, _NARROW_PAIRS = 1.04, 8
 _MOST_FAULTS, _MOST_RIVALS = 1, 3
+_TIMINGS = (
+    "tokens_per_s", "latency_p99_s", "time_to_first_token_s", "request_latency_s",
+    "total_tokens_per_s",
+)  # fmt: skip
 _COUNTERS = {"hit_rate", "read_bytes_per_token", "kernel_read_bytes_per_token"}
 
 
@@ -160,7 +164,7 @@ def summary(runs: Sequence[Speed]) -> Speed:
     middle = sorted(runs, key=lambda run: run.tokens_per_s)[len(runs) // 2]
     means = {
         name: geometric_mean([getattr(run, name) for run in runs])
-        for name in ("tokens_per_s", "latency_p99_s", "time_to_first_token_s")
+        for name in _TIMINGS
         if getattr(middle, name)
     }
     peak = max(run.peak_rss_bytes for run in runs)

@@ -298,6 +298,7 @@ class _Output(Generic[C]):
             confirmed=verdict.confirmed,
             interrupted=interrupted,
             study=self._study.name,
+            workload=self._options.workload,
         )
         return self._stages.runner.target.result(verdict, search, trials)
 

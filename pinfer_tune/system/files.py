@@ -11,7 +11,7 @@ import reprlib
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
@@ -125,6 +125,30 @@ def read_json(path: Path) -> dict[str, Any]:
     return _require_object(read_json_value(path, repeats=True), path)
 
 
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The object on each line that is not blank, with the line's number. No error quotes a line."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not (line := line.lstrip("\ufeff")).strip():  # files that were joined each have a BOM
+            continue
+        place = f"{path}, line {number},"
+        try:
+            content = json.loads(line, object_pairs_hook=_without_repeats)
+        except RecursionError as error:
+            raise InputError(f"{place} is nested too deeply") from error
+        except ValueError as error:
+            cause = str(error).replace("line 1 ", "") + _describe_character(line, str(error))
+            raise InputError(f"{place} is not one whole JSON object: {cause}") from error
+        if not isinstance(content, dict):
+            raise InputError(f"{place} is not a JSON object; each line must be one")
+        yield number, content
+
+
+def misspelling_of(word: str, known: Sequence[str]) -> str | None:
+    """The known word that was probably meant."""
+    close = difflib.get_close_matches(word, known, n=1, cutoff=_MISSPELLING_SIMILARITY)
+    return close[0] if close else None
+
+
 def _error_at(source: object, place: Place, cause: object) -> InputError:
     parts = (source, ".".join(map(str, place)), cause)
     return InputError(": ".join(str(part) for part in parts if part))
@@ -181,9 +205,7 @@ def validate(kind: type[T], content: object, source: object = None) -> T:
         if first["type"] == "missing" and isinstance(first["input"], dict):
             wanted, known = str(place[-1]), _keys_at(adapter.json_schema(), place[:-1])
             others = [str(key) for key in first["input"] if key not in known]
-            for key in difflib.get_close_matches(
-                wanted, others, n=1, cutoff=_MISSPELLING_SIMILARITY
-            ):
+            if key := misspelling_of(wanted, others):
                 raise _error_at(source, place[:-1], unknown("key", key, [wanted])) from error
         raise _error_at(source, place, first["msg"].removeprefix("Value error, ")) from error
 

@@ -54,6 +54,7 @@ def build_target(
         max_kl=setup.max_kl if is_file else setup.max_kl or 0.0,
         time_s=options.time_s,
         reporter=reporter,
+        workload=options.workload,
     )
     program = open_program(job)
     space = Space(narrowed(program.knobs, knobs), program.allows)

@@ -11,6 +11,7 @@ from pinfer_tune.system.progress import Reporter
 if TYPE_CHECKING:
     from pinfer_tune.deploy.texts import Texts
     from pinfer_tune.measure.speed import RuntimeMeasured
+    from pinfer_tune.measure.workload import Workload
     from pinfer_tune.results.launch import Launch
     from pinfer_tune.targets.external.knobs import Knob, Values
     from pinfer_tune.targets.external.watching import Bounds
@@ -27,6 +28,7 @@ class Job:
     max_kl: float | None  # None leaves a description to its own limits, and is 0 for a plugin
     time_s: float
     reporter: Reporter = field(default_factory=Reporter)
+    workload: "Workload | None" = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pinfer_tune.system.progress import Reporter
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchCase:
     deployed: Deployment
     setup: Setup
     passage: Passage
@@ -26,7 +26,7 @@ class Workload:
     @classmethod
     def of(
         cls, deployed: Deployment, setup: Setup, tokens: int | None = None, prompt_tokens: int = 0
-    ) -> "Workload":
+    ) -> "BenchCase":
         tuned = deployed.tuned
         tokens = tokens or (max(tuned.measured.tokens, LEAST_TOKENS) if tuned else DEFAULT_TOKENS)
         confirming, choosing = deployed.prepared.evaluation()

@@ -1,0 +1,157 @@
+"""Reads a workload from a JSON Lines file of requests. Their text is counted, and never kept."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from pinfer_tune.engine.sequence import common_length
+from pinfer_tune.measure.workload import Workload
+from pinfer_tune.results.tuned import MAX_CONTEXT
+from pinfer_tune.system.errors import InputError, unknown
+from pinfer_tune.system.files import misspelling_of, read_json_lines
+
+CountTokens = Callable[[str], int]
+
+MAX_REQUESTS, MAX_CONCURRENCY = 100_000, 256
+_USUAL_ANSWER_TOKENS = 128
+_TOKENS_PER_MESSAGE = 5  # that a chat template adds
+_COUNTED_BYTES = 1 << 20  # of the text; the rest is taken to have as many bytes to a token
+
+# Each in the order in which they count. The names are those of the usual APIs and benchmarks.
+_TEXT_KEYS = ("system", "instructions", "tools", "messages", "input", "prompt")
+_PROMPT_KEYS = ("prompt_tokens", "input_tokens", "input_length")
+_ANSWER_KEYS = (
+    "output_tokens", "completion_tokens", "output_length", "max_completion_tokens",
+    "max_output_tokens", "max_tokens",
+)  # fmt: skip
+_KEYS = (*_TEXT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, "shared_tokens", "concurrency")
+
+
+@dataclass(frozen=True)
+class _Request:
+    text: bytes  # empty where the file gives a length instead
+    given_tokens: int  # that length, or what the chat template adds to the text
+    shared_tokens: int | None
+    answer_tokens: int
+    concurrency: int
+
+
+def _number(line: Mapping[str, Any], keys: Sequence[str], least: int, most: int) -> int | None:
+    for key in keys:
+        if (value := line.get(key)) is None:
+            continue
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            raise InputError(f"{key} must be a whole number from {least} to {most}")
+        return int(value)
+    return None
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _message_text(message: object) -> str:
+    if not isinstance(message, dict):
+        raise InputError("each message must be an object with a role and a content")
+    content = message.get("content") or message.get("output") or message.get("arguments") or ""
+    parts = content if isinstance(content, list) else [content]
+    texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
+    return "".join(map(_as_text, [*texts, message.get("tool_calls") or ""]))
+
+
+def _prompt(line: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    """Each part's text, and the tokens that it has beside that."""
+    for key in _TEXT_KEYS:
+        if not (value := line.get(key)):
+            continue
+        is_list = isinstance(value, list)
+        if key == "messages" and not is_list:
+            raise InputError("messages must be an array")
+        if isinstance(value, str) or key == "tools":
+            yield _as_text(value), 0
+        elif not is_list or (key == "prompt" and set(map(type, value)) != {int}):
+            raise InputError(f"{key} must be a string")
+        elif key == "prompt":
+            yield "", len(value)
+        elif key == "system":
+            yield _message_text({"content": value}), _TOKENS_PER_MESSAGE
+        else:
+            yield from ((_message_text(message), _TOKENS_PER_MESSAGE) for message in value)
+
+
+def _request(line: Mapping[str, Any]) -> _Request:
+    for nested in ("body", "usage"):  # as in OpenAI's batch files, and in its answers
+        if isinstance(line.get(nested), dict):
+            line = {**line, **line[nested]}
+    for key in line.keys() - _KEYS:
+        if meant := misspelling_of(key.lower(), [one for one in _KEYS if one not in line]):
+            raise unknown("key", key, [meant])
+    parts, length = list(_prompt(line)), _number(line, _PROMPT_KEYS, 1, MAX_CONTEXT)
+    if not (parts or length):
+        raise InputError("a request needs a prompt, messages or prompt_tokens")
+    shared = _number(line, ["shared_tokens"], 0, length or MAX_CONTEXT)
+    if length and (shared is not None or not parts):
+        parts = [("", length)]
+    return _Request(
+        text="".join(text for text, _ in parts).encode(errors="replace"),
+        given_tokens=sum(tokens for _, tokens in parts),
+        shared_tokens=shared,
+        answer_tokens=_number(line, _ANSWER_KEYS, 1, MAX_CONTEXT) or _USUAL_ANSWER_TOKENS,
+        concurrency=_number(line, ["concurrency"], 1, MAX_CONCURRENCY) or 1,
+    )
+
+
+def _requests(path: Path) -> Iterator[_Request]:
+    for count, (number, line) in enumerate(read_json_lines(path), 1):
+        if count > MAX_REQUESTS:
+            raise InputError(f"{path} has more than {MAX_REQUESTS} requests; give a sample")
+        try:
+            yield _request(line)
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from error
+
+
+def _text_tokens(texts: Sequence[bytes], count_tokens: CountTokens) -> list[float]:
+    """Of a large file, an evenly spread sample is tokenised."""
+    step = max(math.ceil(sum(map(len, texts)) / _COUNTED_BYTES), 1)
+    sample = {text[:_COUNTED_BYTES] for text in [*filter(None, texts)][::step]}
+    counted = {text: count_tokens(text.decode(errors="ignore")) for text in sample}
+    per_byte = sum(counted.values()) / max(sum(map(len, counted)), 1)
+    return [counted.get(text, per_byte * len(text)) for text in texts]
+
+
+def _shared_share(texts: Sequence[bytes]) -> float:
+    """Of a prompt, the part that another began with too. In sorted order, that is its neighbour."""
+    if len(texts) < 2:
+        return 0
+    arrays = [np.frombuffer(text, np.uint8).data for text in sorted(texts)]
+    return fmean(common_length(*pair) for pair in pairwise(arrays)) / fmean(map(len, texts))
+
+
+def read_workload(path: Path, count_tokens: CountTokens) -> Workload:
+    if not (requests := list(_requests(path))):
+        raise InputError(f"{path} has no requests")
+    texts = [request.text for request in requests]
+    counts = zip(requests, _text_tokens(texts, count_tokens), strict=True)
+    prompts = [(request, tokens + request.given_tokens) for request, tokens in counts]
+    share = _shared_share([*filter(None, texts)])
+    shared = fmean(
+        share * tokens * bool(one.text) if one.shared_tokens is None else one.shared_tokens
+        for one, tokens in prompts
+    )
+    prompt_tokens = max(round(fmean(tokens for _, tokens in prompts)), 1)
+    return Workload(
+        name="file",
+        prompt_tokens=prompt_tokens,
+        shared_tokens=min(round(shared), prompt_tokens - 1),
+        answer_tokens=round(fmean(request.answer_tokens for request in requests)),
+        longest_tokens=max(math.ceil(tokens) + one.answer_tokens for one, tokens in prompts),
+        concurrency=max(request.concurrency for request in requests),
+    )
