@@ -170,19 +170,19 @@ def page(results: Result) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _check_machine(about: Result, source: Path) -> None:
+def check_machine(about: Result, source: Path) -> None:
     device = this_device()
     if (about["cpu"], about["cores"]) != (device.cpu, device.cores):
         sys.exit(f"{source} is from another machine; remove it, or name another folder")
 
 
-def _write(path: Path, text: str) -> None:
+def write(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode())
 
 
 def measure_live(results: Result, names: list[str], stored: Path) -> None:
-    _check_machine(results, stored)
+    check_machine(results, stored)
     with TemporaryDirectory() as folder:
         make_repository(Path(folder))
         for name in names:
@@ -190,7 +190,7 @@ def measure_live(results: Result, names: list[str], stored: Path) -> None:
             for result in measure(Path(folder), CASES[name], len(runs)):
                 runs.append(result)
                 print(name, len(runs), result, flush=True)
-                _write(stored, json.dumps(results) + "\n")
+                write(stored, json.dumps(results) + "\n")
 
 
 def measure_saved(runs: Path, wanted: Plan) -> Result:
@@ -198,7 +198,7 @@ def measure_saved(runs: Path, wanted: Plan) -> Result:
     about = gate_saved.begin(runs, wanted)
     plan = Plan(**about["plan"])
     if missing := gate_saved.missing_rounds(runs, plan):
-        _check_machine(about, runs)
+        check_machine(about, runs)
         with TemporaryDirectory() as folder:
             make_repository(Path(folder))
             for round_ in missing:
@@ -224,10 +224,10 @@ def main() -> None:
     if options.saved:
         plan = Plan(options.unchanged, options.slowed, options.step, options.max_time)
         results["saved"] = measure_saved(options.saved, plan)
-        _write(stored, json.dumps(results) + "\n")
+        write(stored, json.dumps(results) + "\n")
     else:
         measure_live(results, options.only, stored)
-    _write(options.out / "gate.md", page(results))
+    write(options.out / "gate.md", page(results))
 
 
 if __name__ == "__main__":

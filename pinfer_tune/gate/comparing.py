@@ -1,7 +1,7 @@
 """The gate's entry point: reads the two operands, and compares them as suits their kind.
 
-configs.py, commands.py and revisions.py run their operands through live.py, and saved.py compares
-earlier runs. All of them get their verdicts from checks.py.
+configs.py, commands.py and revisions.py run their operands through live.py, unless two engines can
+take turns in turn_taking.py. saved.py compares earlier runs. All get their verdicts from checks.py.
 """
 
 import math

@@ -1,25 +1,23 @@
 """Compares two tuned configs. Each runs as it would be deployed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
-from pinfer_tune.deploy.load import deployment
-from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.source import has_weights
 from pinfer_tune.deploy.texts import builtin_texts
 from pinfer_tune.gate import live
-from pinfer_tune.gate.bench_case import BenchCase
+from pinfer_tune.gate.engine_configs import compare_engine_configs
 from pinfer_tune.gate.measurements import BudgetUse, Facts, Measurement, Run, Timing
 from pinfer_tune.gate.result import Findings
 from pinfer_tune.hooks import registry
-from pinfer_tune.measure.speed import DecodeLimit, time_here
+from pinfer_tune.measure.speed import Speed
+from pinfer_tune.measure.workload import Workload
+from pinfer_tune.results.objective import ObjectiveName
 from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Tuned
 from pinfer_tune.results.version1 import kl_budget
-from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.errors import InputError, WrongAnswerError
-from pinfer_tune.system.memo import weights_digest
+from pinfer_tune.system.memo import digest, weights_digest
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.targets.external.program import Job, Program
 from pinfer_tune.targets.external.watching import Bounds
@@ -51,29 +49,18 @@ class Config:
         return "pinfer-tune" if isinstance(self.tuned, Tuned) else self.tuned.backend
 
 
-def _engine_side(case: BenchCase) -> live.RunSide:
-    quality = case.quality()
-
-    def run(_: live.Wanted, timeout_s: float) -> Run:
-        job = partial(time_here, case.deployed.spec, case.passage, DecodeLimit())
-        measured = call_worker(job, timeout_s).measured
-        timing = Timing("tokens_per_s", measured.tokens_per_s, higher_is_better=True)
-        return {"decode": Measurement(timing, case.facts(measured, quality))}
-
-    return run
-
-
 @dataclass(frozen=True)
 class _RuntimeConfig:
     """A config for another runtime, such as llama.cpp, with the result of its quality check."""
 
     tuned: RuntimeTuned
     program: Program
+    workload: Workload | None  # that it is timed on
     kl: float | None = None  # None if the config is lossless
     quality_failure: str | None = None
 
 
-def _open_runtime(tuned: RuntimeTuned) -> _RuntimeConfig:
+def _open_runtime(tuned: RuntimeTuned, workload: Workload | None) -> _RuntimeConfig:
     try:
         runtime = registry.runtime(tuned.backend)
     except InputError as error:
@@ -85,7 +72,7 @@ def _open_runtime(tuned: RuntimeTuned) -> _RuntimeConfig:
     budget, values, objective = tuned.budget, tuned.params.root, tuned.search.objective
     job = Job(
         tuned.model, Path(tuned.runtime.program).parent, builtin_texts(), objective,
-        budget.context, budget.memory_bytes, kl_budget(budget.max_kl), time_s=0,
+        budget.context, budget.memory_bytes, kl_budget(budget.max_kl), time_s=0, workload=workload,
     )  # fmt: skip
     program = runtime.open(job)
     if unknown := {knob.name for knob in program.knobs} ^ values.keys():
@@ -95,8 +82,19 @@ def _open_runtime(tuned: RuntimeTuned) -> _RuntimeConfig:
     try:
         quality = program.check(values, Bounds(program.first_run_s))
     except WrongAnswerError as error:
-        return _RuntimeConfig(tuned, program, quality_failure=str(error))
-    return _RuntimeConfig(tuned, program, quality.kl)
+        return _RuntimeConfig(tuned, program, workload, quality_failure=str(error))
+    return _RuntimeConfig(tuned, program, workload, quality.kl)
+
+
+def _timing(objective: ObjectiveName, speed: Speed) -> tuple[str, Timing]:
+    """The benchmark's name, and what the config was tuned for."""
+    if objective == "ttft" and speed.time_to_first_token_s:
+        return "first token", Timing("time_s", speed.time_to_first_token_s)
+    if objective == "latency" and speed.request_latency_s:
+        return "request", Timing("request_latency_s", speed.request_latency_s)
+    if objective == "throughput" and (rate := speed.total_tokens_per_s):
+        return "requests", Timing("total_tokens_per_s", rate, higher_is_better=True)
+    return "decode", Timing("tokens_per_s", speed.tokens_per_s, higher_is_better=True)
 
 
 def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> live.RunSide:
@@ -110,29 +108,23 @@ def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> live.RunSide:
             budgets["kl"] = BudgetUse(value=config.kl or 0, budget=kl_budget(budget.max_kl))
         if limit := budget.memory_bytes:
             budgets["peak_rss_bytes"] = BudgetUse(value=speed.peak_rss_bytes, budget=limit)
-        name, timing = "decode", Timing("tokens_per_s", speed.tokens_per_s, higher_is_better=True)
-        if config.tuned.search.objective == "ttft" and speed.time_to_first_token_s:
-            name, timing = "first token", Timing("time_s", speed.time_to_first_token_s)
-        return {name: Measurement(timing, Facts(budgets=budgets), failure)}
+        name, timing = _timing(config.tuned.search.objective, speed)
+        facts = Facts(budgets=budgets, work=digest(str(config.workload)))
+        return {name: Measurement(timing, facts, failure)}
 
     return run
 
 
-def _sides(configs: Sequence[Config], reporter: Reporter) -> list[live.RunSide]:
-    """Measures each side's quality, once. On our engine, both decode the baseline's tokens."""
-    sides: list[live.RunSide] = []
-    runtimes: list[_RuntimeConfig] = []
-    case = None
+def _runtime_sides(configs: Sequence[Config], reporter: Reporter) -> list[live.RunSide]:
+    """Measures each side's quality, once. Both get the baseline's workload, if it has one."""
+    runtimes = []
     for role, config in zip(live.ROLES, configs, strict=True):
+        assert isinstance(config.tuned, RuntimeTuned)
+        workload = configs[0].tuned.search.workload or config.tuned.search.workload
         with live.errors_of(role), reporter.task(f"Checking the {role}'s quality"):
-            if isinstance(config.tuned, RuntimeTuned):
-                runtimes.append(_open_runtime(config.tuned))
-                continue
-            deployed = deployment(config.path, Setup(), reporter, measured=True)
-            case = case or BenchCase.of(deployed, Setup())
-            sides.append(_engine_side(replace(case, deployed=deployed)))
+            runtimes.append(_open_runtime(config.tuned, workload))
     with_kl = any(one.kl is not None for one in runtimes)
-    return sides or [_runtime_side(one, with_kl=with_kl) for one in runtimes]
+    return [_runtime_side(one, with_kl=with_kl) for one in runtimes]
 
 
 def compare_configs(baseline: Config, candidate: Config, settings: live.RunSettings) -> Findings:
@@ -146,5 +138,8 @@ def compare_configs(baseline: Config, candidate: Config, settings: live.RunSetti
             "the two were tuned for other weights "
             f"({baseline.tuned.model} and {candidate.tuned.model}), so they do other work"
         )
-    sides = _sides([baseline, candidate], settings.reporter)
+    if isinstance(baseline.tuned, Tuned):
+        paths = baseline.path, candidate.path
+        return compare_engine_configs(paths, baseline.tuned.search.workload, settings)
+    sides = _runtime_sides([baseline, candidate], settings.reporter)
     return live.compare_live(live.one_after_the_other(*sides), settings)

@@ -37,6 +37,15 @@ class Interval:
             return "improved"
         return "pass" if high <= limit else "inconclusive"
 
+    def settles(self, threshold: float) -> bool:
+        """A benchmark that passes but seems faster keeps running, so that the gain can be shown."""
+        verdict, seems_faster = self.verdict(threshold), self.centre < -math.log1p(2 * threshold)
+        return verdict != "inconclusive" and not (verdict == "pass" and seems_faster)
+
+
+def risk_of_look(benchmarks: int, *, last: bool) -> float:
+    return RISK / benchmarks / 2 / (1 if last else len(LOOKS))
+
 
 def log_slowdown(baseline: Timing, candidate: Timing) -> float:
     old, new = (candidate, baseline) if baseline.higher_is_better else (baseline, candidate)
@@ -54,7 +63,7 @@ def paired(logs: Sequence[float], benchmarks: int, *, last: bool) -> Interval:
     kept = np.sort(logs)[cut : count - cut]
     winsorised = np.clip(logs, kept[0], kept[-1])
     error = math.sqrt(winsorised.var() * count / (len(kept) * (len(kept) - 1)))
-    risk = RISK / benchmarks / 2 / (1 if last else len(LOOKS))
+    risk = risk_of_look(benchmarks, last=last)
     return Interval(float(kept.mean()), student_t(len(kept) - 1, 1 - risk) * error)
 
 

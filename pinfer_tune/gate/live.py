@@ -1,6 +1,5 @@
 """Runs the two sides in pairs, until every benchmark has a verdict or time is up."""
 
-import math
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -46,6 +45,11 @@ def errors_of(role: str) -> Iterator[None]:
         raise InputError(f"the {role}: {error}") from error
 
 
+def timeout_after(first_s: float) -> float:
+    """For work that is no longer than some which took so long."""
+    return max(_TIMEOUT_FACTOR * first_s, _MIN_TIMEOUT_S)
+
+
 def one_after_the_other(*sides: RunSide) -> RunPair:
     def run_pair(wanted: Wanted, timeout_s: float, order: Sequence[str]) -> dict[str, Run]:
         runs = {}
@@ -72,11 +76,8 @@ class _SequentialTest:
                 self.unsettled.remove(name)
 
     def _is_settled(self, name: str) -> bool:
-        """A benchmark that passes but seems faster keeps running, so that the gain can be shown."""
         interval = intervals.paired(self._log_ratios[name], len(self.thresholds), last=False)
-        verdict = interval.verdict(self.thresholds[name])
-        seems_faster = interval.centre < -math.log1p(2 * self.thresholds[name])
-        return verdict != "inconclusive" and not (verdict == "pass" and seems_faster)
+        return interval.settles(self.thresholds[name])
 
     def check(self, benchmark: Benchmark) -> Check:
         name, ratios = benchmark.name, self._log_ratios[benchmark.name]
@@ -107,7 +108,7 @@ def compare_live(run_pair: RunPair, settings: RunSettings, *, warm_up: bool = Tr
             candidate.append(runs["candidate"])
             elapsed_s = pauses.awake_s() - started
             if pairs == 1:
-                timeout_s = max(_TIMEOUT_FACTOR * elapsed_s, _MIN_TIMEOUT_S)
+                timeout_s = timeout_after(elapsed_s)
                 first = group_by_benchmark(baseline, candidate).values()
                 test = _SequentialTest(timing_thresholds(first, settings.thresholds))
             if not (warm_up and pairs == 1 and elapsed_s < _MAX_WARM_UP_SHARE * settings.time_s):

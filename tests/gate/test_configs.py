@@ -2,18 +2,24 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from support import cli, cli_json, run_pytest
 
 from pinfer_tune import InputError, compare
+from pinfer_tune.gate import engine_configs, live
+from pinfer_tune.gate.engine_pair import EnginePair
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import RuntimeMeasured
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.targets.external.program import Quality
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
+WORKLOAD = Workload("file", 48, shared_tokens=32, answer_tokens=64, longest_tokens=112)
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +30,12 @@ def tuned(streaming, tmp_path_factory):
     return out
 
 
-def edited(tuned, folder, max_kl=0, **params):
+def edited(tuned, folder, max_kl=0, workload=None, **params):
     shutil.copytree(tuned, folder)
     config = json.loads((folder / "tuned.json").read_text())
     config["params"] |= params
     config["budget"]["max_kl"] = max_kl
+    config["search"]["workload"] = workload and asdict(workload)
     (folder / "tuned.json").write_text(json.dumps(config))
     return folder
 
@@ -42,6 +49,70 @@ def test_a_config_repeats_its_counters_and_keeps_its_budgets(tuned):
     metrics = ["tokens_per_s", "read_bytes_per_token", "hit_rate", "peak_rss_bytes", "kl"]
     assert verdicts(found) == dict.fromkeys(["source_kl", *metrics], "pass")
     assert found.checks[2].candidate == cli_json("bench", tuned)["read_bytes_per_token"] > 0
+
+
+def counters(found):
+    return [(check.baseline, check.candidate) for check in found.checks if check.kind == "counter"]
+
+
+def test_turns_count_exactly_what_fresh_processes_do(tuned, tmp_path, monkeypatch):
+    other = edited(tuned, tmp_path / "other", prefetch_depth=1)
+    in_turns = compare(tuned, other, time_s=0.1)
+    monkeypatch.setattr(engine_configs, "available_memory", lambda: 100 << 20)
+    in_runs = compare(tuned, other, time_s=0.1)
+    assert counters(in_turns) == counters(in_runs)
+    assert len(set(counters(in_turns)[1])) == 2
+    assert in_turns.checks[1].pairs > in_runs.checks[1].pairs
+    assert not any("fresh process" in note for note in in_turns.notes)
+    assert "fresh process" in in_runs.notes[-1]
+    assert "100 MiB is available" in in_runs.notes[-1]
+
+
+def test_both_sides_run_at_the_depth_of_the_baselines_workload(tuned, tmp_path):
+    deep = edited(tuned, tmp_path / "deep", workload=WORKLOAD)
+    found = compare(deep, tuned, threshold=1e6, time_s=600)
+    timings = [check.benchmark for check in found.checks if check.kind == "timing"]
+    assert (found.verdict, timings) == ("pass", ["decode", "prompt"])
+    assert counters(found) == counters(compare(deep, tuned, counters_only=True))
+    assert counters(found) != counters(compare(tuned, deep, counters_only=True))
+
+
+def test_a_candidate_without_room_for_the_workload_is_refused(tuned, tmp_path):
+    short = edited(tuned, tmp_path / "short")
+    config = json.loads((short / "tuned.json").read_text())
+    config["budget"]["context"] = 64
+    (short / "tuned.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="the candidate: its context of 64 is too short"):
+        compare(edited(tuned, tmp_path / "deep", workload=WORKLOAD), short)
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "words"),
+    [
+        ("death", InputError, "the candidate: the worker was killed"),
+        ("hang", InputError, "the candidate: the worker gave no answer"),
+        ("interrupt", KeyboardInterrupt, None),
+    ],
+)
+def test_a_failure_in_a_turn_leaves_no_engine_running(tuned, monkeypatch, failure, error, words):
+    real_round = EnginePair.round
+
+    def failing_round(pair, turn):
+        candidate = pair.workers[1]
+        if failure == "interrupt":
+            raise KeyboardInterrupt
+        if failure == "death":
+            candidate._process.kill()
+        else:
+            candidate._requests.write(b"\x80\x04\x95" + (1 << 20).to_bytes(8, "little"))
+        return real_round(pair, turn)  # after a hang, the worker waits for the rest of a request
+
+    monkeypatch.setattr(live, "timeout_after", lambda _: 5)
+    monkeypatch.setattr(EnginePair, "round", failing_round)
+    before = psutil.Process().children()
+    with pytest.raises(error, match=words):
+        compare(tuned, tuned, thresholds={"kl": None})
+    assert psutil.Process().children() == before
 
 
 def test_a_smaller_cache_regresses_the_counters(tuned, tmp_path):
@@ -91,6 +162,36 @@ def test_a_runtimes_lossy_config_is_held_to_the_baselines_budget(tmp_path, monke
     sides = tmp_path / "lossless.json", tmp_path / "lossy.json"
     assert verdicts(compare(*sides, counters_only=True))["kl"] == "regression"
     assert verdicts(compare(*sides[::-1], counters_only=True))["kl"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("objective", "metric", "change"),
+    [("latency", "request_latency_s", 1), ("throughput", "total_tokens_per_s", 3)],
+)
+def test_a_runtime_is_timed_on_the_workload_by_its_objective(
+    tmp_path, monkeypatch, objective, metric, change
+):
+    stored = json.loads((STORED / "runtime" / "tuned.json").read_text())
+    stored["runtime"]["weights"] = None
+    stored["search"] |= {"objective": objective, "workload": asdict(WORKLOAD)}
+    (path := tmp_path / "tuned.json").write_text(json.dumps(stored))
+    workloads = []
+
+    def slower_each_time(job):
+        workloads.append(job.workload)
+        figures = {"request_latency_s": len(workloads), "total_tokens_per_s": len(workloads) ** -2}
+        speed = RuntimeMeasured(tokens_per_s=1, peak_rss_bytes=1, **figures)
+        return SimpleNamespace(
+            knobs=[SimpleNamespace(name=name) for name in stored["params"]],
+            first_run_s=1,
+            check=lambda *_: Quality(),
+            run=lambda *_, confirming: speed,
+        )
+
+    monkeypatch.setattr(registry, "runtime", lambda _: SimpleNamespace(open=slower_each_time))
+    timing = compare(path, path).checks[0]
+    assert (timing.metric, timing.verdict) == (metric, "regression")
+    assert (timing.change, workloads) == (pytest.approx(change), [WORKLOAD] * 2)
 
 
 def test_the_fixture_records_what_bench_measures(tuned, tmp_path):
