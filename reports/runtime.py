@@ -17,8 +17,10 @@ from tabulate import tabulate
 
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.paired import geometric_mean, paired_ratio, rounds
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.results.launch import Launch
 from pinfer_tune.system.atomic import atomic_file
+from pinfer_tune.targets.external.driver import Plan
 from pinfer_tune.targets.external.watching import Bounds
 
 CONTEXT, PROMPT, TOKENS, ROUNDS = 2048, 128, 192, 40
@@ -50,8 +52,11 @@ def our_search(args: argparse.Namespace, time_s: float) -> dict[str, Any]:
 
 
 def side_by_side(commands: list[list[str]], text: str) -> list[tuple[float, ...]]:
+    plan = Plan(Workload("speed", PROMPT, 0, TOKENS, CONTEXT), text)
+
     def speed(command: list[str]) -> float:
-        return time_server(Launch(tuple(command)), Bounds(600), text, PROMPT, TOKENS).tokens_per_s
+        timing, _, _ = time_server(Launch(tuple(command)), Bounds(600), plan, PROMPT)
+        return timing.tokens_per_s
 
     results = rounds([partial(speed, command) for command in commands], least=ROUNDS, most=ROUNDS)
     return list(zip(*results, strict=True))

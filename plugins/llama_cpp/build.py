@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from pinfer_tune.plugins.llama_cpp.client import private_socket
 from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES, Dialect
 
 from pinfer_tune.results.launch import Launch
 from pinfer_tune.system import worker
 from pinfer_tune.system.errors import RunError
+from pinfer_tune.targets.external.server import private_socket
 from pinfer_tune.targets.external.watching import Bounds, watched
 
 _ASKING_S, _POLL_S = 60, 0.02

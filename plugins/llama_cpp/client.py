@@ -1,26 +1,21 @@
-"""Starts a llama-server on a private socket, and times it on real text. This runs in a worker."""
+"""Times a llama-server, and asks it for its probabilities. This runs in a worker."""
 
-import http.client
-import json
 import math
-import os
-import socket
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import cycle, islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES
 
 from pinfer_tune.results.launch import Launch
 from pinfer_tune.system.errors import RunError, WrongAnswerError
-from pinfer_tune.targets.external.watching import Bounds, Child, QuotingError, last_words, watched
+from pinfer_tune.targets.external.connection import Api, Connection
+from pinfer_tune.targets.external.driver import Plan, Timing, drive
+from pinfer_tune.targets.external.server import SOCKET, Server, serving
+from pinfer_tune.targets.external.watching import Bounds
 
-_LIKELIEST, _POLL_S, _LONGEST_SOCKET_FOLDER = 1000, 0.02, 70
+_LIKELIEST = 1000
 _TINY = 1e-9
 # A reply fails if its text is not whole UTF-8. A grammar does not touch the listed probabilities.
 _ASCII = r"root ::= [\t-~] root"  # it never ends, so neither can the reply
@@ -28,104 +23,57 @@ _ASCII = r"root ::= [\t-~] root"  # it never ends, so neither can the reply
 Distribution = Mapping[int, float]  # the likeliest tokens' probabilities
 
 
-class _Client:
-    def __init__(self, child: Child, address: str) -> None:
-        self.child, self._address = child, address
+def _serving(launch: Launch, bounds: Bounds) -> AbstractContextManager[Connection]:
+    server = Server(Launch((*launch.command, "--host", SOCKET)), Api(fields={"ignore_eos": True}))
+    return serving(server, replace(bounds, hidden=VARIABLES))
 
-    def _request(self, path: str, body: object = None) -> tuple[int, bytes]:
-        with closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.connect(self._address)
-            method, data = ("POST", json.dumps(body)) if body else ("GET", None)
-            connection.request(method, path, data, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return response.status, response.read()
 
-    def await_model(self) -> None:
-        while self.child.process.poll() is None:
-            with suppress(OSError, http.client.HTTPException):
-                if self._request("/health")[0] == http.HTTPStatus.OK:
-                    return
-            time.sleep(_POLL_S)
-        raise self.child.failure()
+def _tokenize(connection: Connection, text: str) -> list[int]:
+    return list(connection.post("/tokenize", content=text, add_special=True)["tokens"])
 
-    def post(self, path: str, **body: object) -> Any:
+
+def _tokens(connection: Connection, text: str, count: int) -> list[int]:
+    first, *rest = _tokenize(connection, text)
+    return [first, *islice(cycle(rest or [first]), count - 1)]
+
+
+def _next_token(connection: Connection, prompt: list[int]) -> Distribution:
+    found = connection.post(
+        "/completion", prompt=prompt, n_predict=1, seed=0, n_probs=_LIKELIEST, grammar=_ASCII
+    )
+    listed = found["completion_probabilities"][0]["top_logprobs"]
+    if any(one["logprob"] is None for one in listed):
+        raise WrongAnswerError("its probabilities are not finite")
+    return {one["id"]: math.exp(one["logprob"]) for one in listed}
+
+
+def time_server(
+    launch: Launch, bounds: Bounds, plan: Plan, checked_tokens: int
+) -> tuple[Timing, int, Distribution]:
+    """With its peak memory, and the likeliest tokens after the text's first `checked_tokens`.
+
+    It samples as it would for a user, since a greedy model repeats itself and its experts.
+    """
+    with _serving(launch, bounds) as connection:
+
+        def count(text: str) -> int:
+            return len(_tokenize(connection, text))
+
+        likeliest = _next_token(connection, _tokens(connection, plan.text, checked_tokens))
         try:
-            status, content = self._request(path, body)
-        except (OSError, http.client.HTTPException) as error:
-            raise self.child.failure() from error
-        if status != http.HTTPStatus.OK:
-            quote = last_words(content.decode(errors="replace"), secrets=self.child.secrets)
-            raise QuotingError(f"llama-server answered {status}", quote)
-        return json.loads(content.decode(errors="replace"))
-
-    def tokens(self, text: str, count: int) -> list[int]:
-        first, *rest = self.post("/tokenize", content=text, add_special=True)["tokens"]
-        return [first, *islice(cycle(rest or [first]), count - 1)]
-
-    def complete(self, prompt: list[int], count: int, **options: object) -> Any:
-        return self.post("/completion", prompt=prompt, n_predict=count, seed=0, **options)
-
-    def next_token(self, prompt: list[int]) -> tuple[Distribution, float]:
-        """With the seconds that the prompt took."""
-        found = self.complete(prompt, 1, n_probs=_LIKELIEST, grammar=_ASCII)
-        listed = found["completion_probabilities"][0]["top_logprobs"]
-        if any(one["logprob"] is None for one in listed):
-            raise WrongAnswerError("its probabilities are not finite")
-        likeliest = {one["id"]: math.exp(one["logprob"]) for one in listed}
-        return likeliest, found["timings"]["prompt_ms"] / 1000
-
-
-@contextmanager
-def private_socket() -> Iterator[str]:
-    """An address for a server, in a new folder that only this user can enter."""
-    too_long = len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_SOCKET_FOLDER
-    with TemporaryDirectory(dir="/tmp" if too_long else None) as folder:
-        yield str(Path(folder, "server.sock"))
-
-
-@contextmanager
-def _serving(launch: Launch, bounds: Bounds) -> Iterator[_Client]:
-    bounds = replace(bounds, hidden=VARIABLES)
-    with (
-        private_socket() as address,
-        watched(Launch((*launch.command, "--host", address)), bounds) as child,
-    ):
-        client = _Client(child, address)
-        client.await_model()
-        yield client
-
-
-@dataclass(frozen=True)
-class Timing:
-    tokens_per_s: float
-    prompt_s: float
-    peak_rss_bytes: int
-    likeliest: Distribution  # after the prompt
-
-
-def time_server(launch: Launch, bounds: Bounds, text: str, prompt: int, tokens: int) -> Timing:
-    """It samples as it would for a user, since a greedy model repeats itself and its experts."""
-    with _serving(launch, bounds) as client:
-        ids = client.tokens(text, prompt)
-        likeliest, prompt_s = client.next_token(ids)
-        try:
-            found = client.complete(ids, tokens, ignore_eos=True)
+            timing = drive(connection, plan, count)
         except RunError:
-            found = client.complete(ids, tokens, grammar=_ASCII)
-    if (timed := found["timings"]["predicted_n"]) < tokens:
-        raise RunError(f"llama-server stopped after {timed} of the {tokens} tokens to be timed")
-    speed = found["timings"]["predicted_per_second"]
-    return Timing(speed, prompt_s, client.child.peak_rss_bytes, likeliest)
+            timing = drive(replace(connection, api=Api(fields={"grammar": _ASCII})), plan, count)
+    return timing, connection.child.peak_rss_bytes, likeliest
 
 
 def distributions(
     launch: Launch, bounds: Bounds, text: str, prompt: int, tokens: int
 ) -> list[Distribution]:
     """At each of some tokens after a prompt."""
-    with _serving(launch, bounds) as client:
-        ids = client.tokens(text, prompt + tokens)
-        return [client.next_token(ids[: prompt + done])[0] for done in range(tokens)]
+    with _serving(launch, bounds) as connection:
+        ids = _tokens(connection, text, prompt + tokens)
+        return [_next_token(connection, ids[: prompt + done]) for done in range(tokens)]
 
 
 def divergence(expected: Distribution, found: Distribution) -> float:

@@ -19,6 +19,7 @@ KNOBS: dict[str, tuple[str, Value]] = {
     "threads_batch": ("threads-batch", "auto"),
     "batch_size": ("batch-size", 2048),
     "ubatch_size": ("ubatch-size", 512),
+    "parallel": ("parallel", "auto"),
     "flash_attn": ("flash-attn", "auto"),
     "load_mode": ("load-mode", "auto"),
     "repack": ("repack", "on"),
@@ -90,9 +91,13 @@ class Dialect:
     def takes(self, knob: str, value: Value) -> bool:
         return self._options(knob, value).keys() <= self.variables.keys()
 
-    def options(self, model: str, context: int, values: Values, *, bounded: bool) -> Options:
+    def options(
+        self, model: str, context: int, values: Values, *, bounded: bool, clients: int = 1
+    ) -> Options:
         """With `bounded` memory, the server keeps no copies of earlier prompts' KV caches."""
-        options: Options = {"model": model, "ctx-size": context}
+        slots = values.get("parallel")  # they divide the server's context between them
+        total = context * (slots if isinstance(slots, int) else clients)
+        options: Options = {"model": model, "ctx-size": total}
         for knob, value in values.items():
             options |= self._options(knob, value)
         if bounded and "cache-ram" in self.variables:

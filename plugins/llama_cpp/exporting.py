@@ -80,7 +80,10 @@ def of_runtime(tuned: RuntimeTuned, out: Path, folder: Path | None) -> Export:
     where = "this llama-server" if Path(dialect.program) == measured_on else measured_on
     budget, launch = tuned.budget, tuned.runtime.launch.command
     first_part = launch[launch.index("--model") + 1] if "--model" in launch else tuned.model
-    options = dialect.options(first_part, budget.context, values, bounded=bool(budget.memory_bytes))
+    clients = tuned.search.workload.concurrency if tuned.search.workload else 1
+    options = dialect.options(
+        first_part, budget.context, values, bounded=bool(budget.memory_bytes), clients=clients
+    )
     notes = [f"These values were measured on {where}. A knob at its default needs no flag."]
     return _export(dialect, options, out, list(values), dropped, notes)
 

@@ -10,6 +10,7 @@ from pinfer_tune.plugins.llama_cpp.dialect import KNOBS, Dialect
 
 from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.targets.external.knobs import Knob, Value, Values
+from pinfer_tune.targets.external.program import Job
 
 FRUGAL: Values = {"repack": "off", "load_mode": "auto", "ubatch_size": 128, "flash_attn": "on"}
 
@@ -22,9 +23,8 @@ class Situation:
 
     build: Build
     gpus: list[str]
-    objective: str
-    prompt_tokens: int
-    allows_loss: bool
+    job: Job
+    prompt_tokens: int  # the most that are read at once
     layers: int
     experts: bool
     quantised: bool
@@ -51,11 +51,10 @@ def _can_lock(size_bytes: int) -> bool:
 
 
 def _threads_and_batches(situation: Situation) -> Iterator[Knob]:
-    cores, objective = usable_cores(), situation.objective
+    cores, job = usable_cores(), situation.job
     logical = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     threads = [n for n in _steps_up_to(cores, cores - 1, min(logical, 2 * cores)) if n]
-    decoding = "" if objective == "speed" else "since they change only decoding"
-    prompts = "" if objective == "ttft" else "since they change only prompts (see --objective ttft)"
+    decoding, prompts = job.why_idle("decoding"), job.why_idle("prompts")
     yield _knob("threads", *threads, idle=decoding, start=cores)
     yield _knob("threads_batch", *threads, idle=prompts, start=cores)
 
@@ -65,6 +64,8 @@ def _threads_and_batches(situation: Situation) -> Iterator[Knob]:
     ubatch = _knob("ubatch_size", 32, 64, 128, 256, 512, 1024, 2048, idle=prompts)
     whole = [size for size in ubatch.numbers if size >= situation.prompt_tokens]
     yield ubatch if prompts else _without(ubatch, *whole[1:])
+    if job.clients > 1:
+        yield _knob("parallel", "auto", *filter(None, _steps_up_to(job.clients)))
 
 
 def _kernels_and_loading(situation: Situation) -> Iterator[Knob]:
@@ -93,7 +94,7 @@ def _offloading(situation: Situation) -> Iterator[Knob]:
 
 def _lossy(situation: Situation) -> Iterator[Knob]:
     idle = "since they are lossy, unless --set lists values and --max-kl is above 0"
-    locked = "" if situation.allows_loss else "is lossy, so it needs a --max-kl above 0"
+    locked = "" if situation.job.max_kl else "is lossy, so it needs a --max-kl above 0"
     for name in ("cache_type_k", "cache_type_v"):
         yield replace(_knob(name, "f16", "q8_0", "q4_0", idle=idle), lossy=True, locked=locked)
 

@@ -23,14 +23,13 @@ from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError, WrongAnswerError
 from pinfer_tune.system.memo import digest, file_digest
 from pinfer_tune.targets.external.knobs import Values
+from pinfer_tune.targets.external.planner import Planner
 from pinfer_tune.targets.external.program import Job, Program, Quality
 from pinfer_tune.targets.external.watching import Bounds
 
-_PROMPTS = {"speed": 128, "ttft": 1024}  # tokens; batch sizes differ only on a long one
-_FEWEST_TOKENS, _MOST_TOKENS, _CHECKED_TOKENS = 32, 256, 64
+_CHECKED_PROMPT, _CHECKED_TOKENS = 128, 64
 _LEAST_CONTEXT = 256
 _FLOATS = ("F32", "F16", "BF16")
-_RUNS_IN_THE_TIME = 150  # a run's timed part takes about this share of --time
 _WRONG_DISTANCE = 0.5  # far above rounding; a wrong output is about 1 off
 _SLOWEST_BYTES_PER_S, _START_S = 3e6, 120  # with the passes of a first run over the weights
 
@@ -51,8 +50,6 @@ def open_server(job: Job) -> "LlamaServer":
     if not model:
         wrong = f"there is no file {job.model}" if job.model else "no MODEL was given"
         raise InputError(f"{NAME} runs a GGUF file, and {wrong}")
-    if job.objective not in _PROMPTS:
-        raise InputError(f"with {NAME}, the objective is speed or ttft")
     if job.context < _LEAST_CONTEXT:
         raise InputError(f"timing {NAME} needs a --context of {_LEAST_CONTEXT} or more")
     path = reader.local_path(model)
@@ -64,39 +61,35 @@ def open_server(job: Job) -> "LlamaServer":
         value = gguf.values.get(f"{gguf.values.get('general.architecture')}.{key}")
         return value if isinstance(value, int) else 0
 
-    room = min(job.context, size("context_length") or job.context) - 2
-    prompt_tokens = min(_PROMPTS[job.objective], room // 2)
-    if room - prompt_tokens < _FEWEST_TOKENS:
-        raise InputError(f"{job.model} has too short a context to time {_FEWEST_TOKENS} tokens")
+    context = min(job.context, size("context_length") or job.context)
+    planner = Planner(NAME, job, context)
     situation = Situation(
         build=build_of(dialect),
         gpus=dialect.gpus(),
-        objective=job.objective,
-        prompt_tokens=prompt_tokens,
-        allows_loss=bool(job.max_kl),
+        job=replace(job, model=model),
+        prompt_tokens=planner.workload.new_tokens * job.clients,
         layers=size("block_count"),
         experts=size("expert_count") > 1,
         quantised=any(tensor.kind.name not in _FLOATS for tensor in gguf.tensors.values()),
         weight_bytes=sum(tensor.size_bytes for tensor in gguf.tensors.values()),
     )
     version = digest(dialect.version(), file_digest(Path(dialect.program)), situation.gpus)
-    found = replace(job, model=model)
-    return LlamaServer(found, dialect, situation, version, str(gguf.paths[0]), room)
+    return LlamaServer(dialect, situation, version, str(gguf.paths[0]), planner)
 
 
 class LlamaServer(Program):
     name, frugal = NAME, knobs.FRUGAL
 
     def __init__(
-        self, job: Job, dialect: Dialect, found: Situation, version: str, model: str, room: int
+        self, dialect: Dialect, found: Situation, version: str, model: str, planner: Planner
     ) -> None:
-        """`room` is the tokens that a prompt and its reply may have together."""
+        job = found.job
         self.path, self.version, self.knobs = dialect.program, version, knobs.knobs(dialect, found)
         self.notes = [*_notes(), f"{NAME} found {'; '.join(found.gpus) or 'no GPU to offload to'}."]
         self.first_run_s = _START_S + found.weight_bytes / _SLOWEST_BYTES_PER_S
         self._job, self._dialect, self._model = job, dialect, model
         self.model_file = job.model if Path(job.model or "").is_absolute() else model
-        self._room, self._prompt, self._tokens = room, found.prompt_tokens, _FEWEST_TOKENS
+        self._planner, self._prompt = planner, min(_CHECKED_PROMPT, planner.room // 2)
         self._likeliest: client.Distribution | None = None
         self._baseline: Values = {}  # the default, without any loss that --set has put in it
         self._reference: list[client.Distribution] | None = None
@@ -111,35 +104,26 @@ class LlamaServer(Program):
     def launch(self, values: Values) -> Launch:
         job = self._job
         options = self._dialect.options(
-            self._model, job.context, values, bounded=bool(job.memory_bytes)
+            self._model, job.context, values, bounded=bool(job.memory_bytes), clients=job.clients
         )
         return Launch((self.path, *arguments(options)))
 
     def run(self, values: Values, bounds: Bounds, *, confirming: bool) -> RuntimeMeasured:
-        job, launch = self._job, self.launch(values)
-        text = job.texts.evaluation if confirming else job.texts.calibration
-        found = worker.call(
-            partial(client.time_server, launch, bounds, text, self._prompt, self._tokens)
+        plan, bounds = self._planner.plan(bounds, confirming=confirming)
+        timing, peak_rss_bytes, likeliest = worker.call(
+            partial(client.time_server, self.launch(values), bounds, plan, self._prompt)
         )
         if self._likeliest is None:
-            self._likeliest = found.likeliest
-            if job.objective == "speed":
-                affordable = round(found.tokens_per_s * job.time_s / _RUNS_IN_THE_TIME)
-                most = min(_MOST_TOKENS, self._room - self._prompt)
-                self._tokens = min(max(affordable, _FEWEST_TOKENS), most)
+            self._likeliest = likeliest
         elif not confirming:
-            moved = client.distance(self._likeliest, found.likeliest)
+            moved = client.distance(self._likeliest, likeliest)
             if moved > _WRONG_DISTANCE:
                 raise WrongAnswerError(f"its probabilities are {moved:.0%} off the default's")
-        return RuntimeMeasured(
-            tokens_per_s=found.tokens_per_s,
-            peak_rss_bytes=found.peak_rss_bytes,
-            time_to_first_token_s=found.prompt_s,
-        )
+        return self._planner.record(plan, timing, peak_rss_bytes)
 
     def _distributions(self, values: Values, bounds: Bounds) -> list[client.Distribution]:
-        prompt = min(self._prompt, _PROMPTS["speed"])
-        text, count = self._job.texts.calibration, min(_CHECKED_TOKENS, self._room - prompt)
+        prompt, room = self._prompt, self._planner.room
+        text, count = self._job.texts.calibration, min(_CHECKED_TOKENS, room - prompt)
         return worker.call(
             partial(client.distributions, self.launch(values), bounds, text, prompt, count)
         )

@@ -4,6 +4,7 @@ import configparser
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -15,6 +16,7 @@ from pinfer_tune.plugins.llama_cpp.program import LlamaServer, open_server
 from support import cli, cli_json, edit_config, make_checkpoint, pack, refusal
 
 from pinfer_tune.deploy.texts import builtin_texts
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.store.store import name_parts
 from pinfer_tune.system.errors import InputError, WrongAnswerError
 from pinfer_tune.targets.external.program import Job
@@ -30,6 +32,7 @@ COMMON = {
     "-ngl,  --gpu-layers, --n-gpu-layers N": "N_GPU_LAYERS",
     "-ncmoe, --n-cpu-moe N": "N_CPU_MOE",
     "--list-devices": None,
+    "-np,   --parallel N": "N_PARALLEL",
     "-b,    --batch-size N": "BATCH",
     "-ub,   --ubatch-size N": "UBATCH",
     "-ctk,  --cache-type-k TYPE": "CACHE_TYPE_K",
@@ -126,7 +129,7 @@ def test_values_that_act_alike_are_searched_once_but_can_be_set(models, tmp_path
     program = opened(models["F16"], stand_in(tmp_path, "newer"), "ttft")
     searched = searched_values(program)
     assert searched["flash_attn"] == ("auto", "off")
-    assert searched["ubatch_size"] == (32, 64, 128, 256, 512)  # the prompt has 511 tokens
+    assert searched["ubatch_size"] == (32, 64, 128, 256, 512)  # the prompt has 504 tokens
     assert "dio" not in searched["load_mode"]
     assert "batch_size" not in searched
     (loading,) = (knob for knob in program.knobs if knob.name == "load_mode")
@@ -331,3 +334,15 @@ def test_the_divergence_of_the_likeliest_tokens_is_a_lower_bound():
     p, q = {0: 0.5, 1: 0.25, 2: 0.25}, {0: 0.25, 1: 0.25, 2: 0.5}
     assert divergence(p, q) == pytest.approx(0.25 * 0.693147)
     assert 0 < divergence({0: 0.5}, {0: 0.25, 2: 0.5}) < divergence(p, q)
+
+
+def test_a_workload_adds_knobs_and_gives_each_slot_the_whole_context(models, tmp_path):
+    workload = Workload("file", 200, 100, answer_tokens=16, longest_tokens=300, concurrency=2)
+    folder = stand_in(tmp_path, "newer")
+    job = Job(str(models["F16"]), folder, builtin_texts(), "speed", 1024, None, 0, 1)
+    program = open_server(replace(job, workload=workload))
+    searched = searched_values(program)
+    assert (searched["parallel"], searched["ubatch_size"]) == (("auto", 1, 2), (32, 64, 128, 256))
+    launches = (program.launch({"parallel": slots}).command[3:] for slots in ("auto", 1))
+    assert list(map(" ".join, launches)) == ["--ctx-size 2048", "--ctx-size 1024 --parallel 1"]
+    assert "parallel" not in {knob.name for knob in open_server(job).knobs}

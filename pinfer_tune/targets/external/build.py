@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 from pinfer_tune.deploy.options import DEFAULT_CONTEXT, SearchOptions, Setup
@@ -12,15 +11,27 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import user_path
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.targets.external.described import DescribedProgram
+from pinfer_tune.targets.external.described_server import open_described
 from pinfer_tune.targets.external.knobs import Space, narrowed
-from pinfer_tune.targets.external.program import Job, Runtime
+from pinfer_tune.targets.external.program import Job, Program, Runtime
 from pinfer_tune.targets.external.target import RuntimeTarget
 
 _ENGINE_OPTIONS = {
     "vram_bytes": "--vram", "quant": "--quant", "max_error": "--max-error", "backend": "--backend",
     "store_dir": "--store-dir", "profile": "--profile",
 }  # fmt: skip
+
+
+def _is_file(name: str) -> bool:
+    return name.lower().endswith(".toml") or "/" in name
+
+
+def open_program(name: str, job: Job) -> Program:
+    """`name` is a plugin's, or the path of a description."""
+    if _is_file(name):
+        return open_described(user_path(name), job)
+    runtime: Runtime = registry.runtime(name)
+    return runtime.open(job)
 
 
 def build_target(
@@ -33,9 +44,6 @@ def build_target(
     reporter: Reporter,
 ) -> RuntimeTarget:
     """`name` is --runtime, `folder` is --runtime-path, and `knobs` are the runtime's own."""
-    is_file = name.lower().endswith(".toml") or "/" in name
-    plugin: Runtime | None = None if is_file else registry.runtime(name)
-    open_program = plugin.open if plugin else partial(DescribedProgram, user_path(name))
     for field, flag in _ENGINE_OPTIONS.items():
         if getattr(setup, field):
             reporter.note(f"Warning: {flag} has no effect with --runtime.")
@@ -51,12 +59,12 @@ def build_target(
         context=setup.context or DEFAULT_CONTEXT,
         memory_bytes=setup.memory_bytes,
         # The limits in the user's own file are a budget that they asked for. A plugin has none.
-        max_kl=setup.max_kl if is_file else setup.max_kl or 0.0,
+        max_kl=setup.max_kl if _is_file(name) else setup.max_kl or 0.0,
         time_s=options.time_s,
         reporter=reporter,
         workload=options.workload,
     )
-    program = open_program(job)
+    program = open_program(name, job)
     space = Space(narrowed(program.knobs, knobs), program.allows)
     if not program.allows(space.default.root):
         values = ", ".join(f"{knob}={value}" for knob, value in space.default.root.items())

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
+from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
 
 if TYPE_CHECKING:
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
     from pinfer_tune.results.launch import Launch
     from pinfer_tune.targets.external.knobs import Knob, Values
     from pinfer_tune.targets.external.watching import Bounds
+
+Phase = Literal["decoding", "prompts", "clients"]  # what alone a knob may affect
+
+
+class TakesNoWorkloadError(InputError):
+    """The program times requests of its own, and cannot be sent ours."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,20 @@ class Job:
     time_s: float
     reporter: Reporter = field(default_factory=Reporter)
     workload: "Workload | None" = None
+
+    @property
+    def clients(self) -> int:
+        return self.workload.concurrency if self.workload else 1
+
+    def why_idle(self, affects: Phase | None) -> str:
+        """Why a knob that affects only this is not worth a search. Empty if it is."""
+        if affects == "decoding" and self.objective == "ttft" and self.clients == 1:
+            return "since they change only decoding"
+        if affects == "prompts" and self.objective == "speed" and not self.workload:
+            return "since they change only prompts (see --workload, or --objective ttft)"
+        if affects == "clients" and self.clients == 1:
+            return "since they matter only with several clients (see --objective throughput)"
+        return ""
 
 
 @dataclass(frozen=True)

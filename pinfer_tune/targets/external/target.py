@@ -70,8 +70,10 @@ class RuntimeTarget(Target[Setting]):
 
     def launch(self, params: Setting) -> tuple[Launch, list[str]]:
         """The command to deploy, without any value that may be secret, and notes for the user."""
-        launch, notes = self._program.launch(params.root), list[str]()
-        if not isinstance(self._program, DescribedProgram):  # which withholds its own secrets
+        launch = self._program.launch(params.root)
+        if isinstance(self._program, DescribedProgram):  # which withholds its own secrets
+            notes = list(self._program.launch_notes(params.root))
+        else:
             results = [*params.root.values(), self._job.context, self.model]
             launch, notes = withheld_launch(launch, results)
         return launch, [*self.space.notes(), *self._program.notes, *notes]
@@ -105,6 +107,8 @@ class RuntimeTarget(Target[Setting]):
             "code": self._program.version,
             "space": [asdict(knob) for knob in self.space.knobs],
         }
+        if self._job.workload:
+            identity["workload"] = asdict(self._job.workload)
         return identity, about
 
     def starts(self) -> list[Coordinates]:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -80,6 +80,10 @@ def last_words(*outputs: str, secrets: Iterable[str] = ()) -> str:
     return masked_command(masked_output(line[: 2 * _QUOTED_CHARS], secrets))[:_QUOTED_CHARS]
 
 
+def _cannot_start(program: str, error: Exception) -> RunError:
+    return RunError(f"cannot start {program}: {getattr(error, 'strerror', None) or error}")
+
+
 def _end_descendants() -> None:
     while found := psutil.Process().children(recursive=True):
         for process in found:
@@ -91,12 +95,12 @@ def _end_descendants() -> None:
 
 class Child:
     def __init__(self, launch: Launch, bounds: Bounds, outputs: list[IO[bytes]], name: str) -> None:
-        self._name, self._bounds, self._outputs = name, bounds, outputs
+        self.name, self._bounds, self._outputs = name, bounds, outputs
         self._available_bytes, self._done = available_memory(), threading.Event()
         self.peak_rss_bytes = 0
         self.breach: RunError | None = None
         inherited = {k: v for k, v in os.environ.items() if not f"{k}=".startswith(bounds.hidden)}
-        environment = with_plain_numbers(inherited | launch.environment)
+        self._environment = environment = with_plain_numbers(inherited | launch.environment)
         self.secrets = (*bounds.secrets, *secrets_of(launch.command, environment))
         self.started = time.perf_counter()
         try:
@@ -109,8 +113,7 @@ class Child:
                 pass_fds=bounds.descriptors,
             )
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise RunError(f"cannot start {launch.command[0]}: {cause}") from error
+            raise _cannot_start(launch.command[0], error) from error
         self._family = [psutil.Process(self.process.pid)]
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -125,11 +128,11 @@ class Child:
                 self.peak_rss_bytes = max(self.peak_rss_bytes, resident, peak_bytes_of(process.pid))
         runaway = _RUNAWAY * (self._bounds.memory_bytes or math.inf)
         if resident > runaway or private > self._available_bytes:
-            return OutOfMemoryError(f"{self._name} took {format_size(resident)}, and was stopped")
+            return OutOfMemoryError(f"{self.name} took {format_size(resident)}, and was stopped")
         if sum(os.fstat(file.fileno()).st_size for file in self._outputs) > _MOST_OUTPUT_BYTES:
-            return RunError(f"{self._name} printed over {format_size(_MOST_OUTPUT_BYTES)}")
+            return RunError(f"{self.name} printed over {format_size(_MOST_OUTPUT_BYTES)}")
         if elapsed_s > self._bounds.timeout_s:
-            return HangError(f"{self._name} gave no answer in {self._bounds.timeout_s:.0f} s")
+            return HangError(f"{self.name} gave no answer in {self._bounds.timeout_s:.0f} s")
         return None
 
     @pauses.watching()
@@ -141,10 +144,27 @@ class Child:
             samples += 1
             if breach := self._sample(pauses.awake_s() - started):
                 self.breach = breach
-                for process in self._family:
+                for process in psutil.Process().children(recursive=True):
                     with suppress(psutil.Error):
                         process.kill()
                 return
+
+    def set_up(self, command: Sequence[str]) -> None:
+        """Runs a command to its end beside the program, in the same environment and bounds."""
+        with TemporaryFile() as output:
+            try:
+                code = subprocess.call(
+                    command,
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                )
+            except (OSError, ValueError) as error:
+                raise _cannot_start(command[0], error) from error
+            if code:
+                quote = last_words(_tail(output), secrets=self.secrets)
+                raise QuotingError(f"the set-up of {self.name} failed (exit status {code})", quote)
 
     def end(self) -> None:
         self._done.set()
@@ -169,11 +189,11 @@ class Child:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         if (code := self.process.returncode) == -signal.SIGKILL:
-            return OutOfMemoryError(f"{self._name} was killed, most likely for lack of memory")
+            return OutOfMemoryError(f"{self.name} was killed, most likely for lack of memory")
         cause = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         how = "stopped answering" if code is None else f"failed ({cause})"
         quote = last_words(*self.outputs(), secrets=self.secrets)
-        return QuotingError(f"{self._name} {how}", quote)
+        return QuotingError(f"{self.name} {how}", quote)
 
 
 @contextmanager
