@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer, ThreadingUnixStreamServer
@@ -82,7 +83,10 @@ class Handler(BaseHTTPRequestHandler):
         if MODE != "no_usage":
             counted = min(counted, 20) if MODE == "cuts_prompts" else counted
             self.event(choices=[], usage={"prompt_tokens": counted, "completion_tokens": tokens})
-        self.wfile.write(b"data: [DONE]\n\n")
+        if MODE == "never_closes":
+            time.sleep(600)
+        with suppress(ConnectionError):
+            self.wfile.write(b"data: [DONE]\n\n")
 
 
 child = subprocess.Popen(["sleep", "600"], start_new_session=True)

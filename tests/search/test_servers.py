@@ -90,7 +90,7 @@ def test_prompts_have_the_servers_own_count_and_share_only_their_start(
     assert_all_ended(tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["good", "bunches", "ends_early"])
+@pytest.mark.parametrize("mode", ["never_closes", "bunches", "ends_early"])
 def test_the_figures_are_those_of_the_servers_pace(tmp_path, mode):
     pace = "environment = { PROMPT_S = 0.5, TOKEN_S = 0.05 }"
     file = describe(tmp_path, mode, "endpoint = '/v1/chat/completions'", pace)

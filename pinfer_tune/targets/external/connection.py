@@ -60,6 +60,10 @@ class Completion:
                 self.pieces += has_text
 
     @property
+    def is_whole(self) -> bool:
+        return bool(self.finish_reason and self.prompt_tokens)
+
+    @property
     def later_tokens(self) -> float:
         """Those after the first piece. A server may send several tokens in each."""
         return self.tokens * (self.pieces - 1) / self.pieces if self.pieces else 0
@@ -132,7 +136,8 @@ class Connection:
         body, completion, other = self.api.body(prompt, tokens, seed), Completion(), b""
         started = time.perf_counter()
         with self._accepted(self.api.endpoint, body) as response:
-            while line := response.readline(_MOST_BYTES):
+            # ik_llama.cpp never ends a stream whose first event is also its last.
+            while not completion.is_whole and (line := response.readline(_MOST_BYTES)):
                 name, _, data = line.partition(b":")
                 if name != b"data":
                     other = line.strip() or other
