@@ -22,7 +22,7 @@ from pinfer_tune.gate.thresholds import DEFAULT_THRESHOLD, DEFAULT_TIME_S, Thres
 from pinfer_tune.model.chat.conversation import Conversation
 from pinfer_tune.model.prompts import NoRoomError, Prompt
 from pinfer_tune.model.sampling import GREEDY
-from pinfer_tune.results.objective import Objective, ObjectiveName
+from pinfer_tune.results.objective import Objective, ObjectiveName, usual_objective
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.store.repair import call_worker
 from pinfer_tune.system.errors import InputError, RunError
@@ -161,26 +161,41 @@ def load(
 
 
 def tune(
-    model: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     setup: Setup | None = None,
     *,
     out: str | os.PathLike[str] = "tuned",
     time_s: float | None = None,
     trials: int | None = None,
     seed: int = 0,
-    objective: ObjectiveName = "speed",
+    objective: ObjectiveName | None = None,
     min_speed: float | None = None,
+    workload: str | os.PathLike[str] | None = None,
+    choose_quant: bool = False,
+    max_source_kl: float | None = None,
     storage: str | None = None,
     progress: bool = False,
 ) -> Tuned:
     """Searches for the best config inside the budget, confirms it, and writes it to `out`.
 
     The same call resumes a search that was cut off. `storage` is the URL of a shared database.
+    `choose_quant` is the command line's --quant auto.
     """
-    name, goal = BUILTIN if model is None else os.fspath(model), Objective(objective, min_speed)
-    time_s, is_fixed = search_time_s(name, time_s), time_is_fixed(name, time_s)
-    options = SearchOptions(Path(out), time_s, goal, trials, seed, storage, time_is_fixed=is_fixed)
-    job = partial(_search, name, setup or Setup(), options, Reporter(progress))
+    given = [model] if isinstance(model, str | os.PathLike) else list(model or ())
+    names = [os.fspath(one) for one in given] or [BUILTIN]
+    options = SearchOptions(
+        Path(out),
+        search_time_s(names[0], time_s),
+        Objective(objective or usual_objective(workload), min_speed),
+        trials,
+        seed,
+        storage,
+        time_is_fixed=time_is_fixed(names[0], time_s),
+        chooses_quant=choose_quant,
+        max_source_kl=max_source_kl,
+    )
+    requests = None if workload is None else os.fspath(workload)
+    job = partial(_search, names, requests, setup or Setup(), options, Reporter(progress))
     # In a worker, since the search's libraries take tens of MiB that Python never gives back.
     outcome = call_worker(job, clean_up_s=_SAVING_S)
     if isinstance(outcome, OSError):
@@ -189,17 +204,26 @@ def tune(
     return outcome
 
 
-def _search(model: str, setup: Setup, options: SearchOptions, reporter: Reporter) -> object:
+def _search(
+    models: list[str],
+    workload: str | None,
+    setup: Setup,
+    options: SearchOptions,
+    reporter: Reporter,
+) -> object:
+    from pinfer_tune.deploy.workloads import with_workload
     from pinfer_tune.report.writing import render_report
-    from pinfer_tune.results.out_folder import Subject
     from pinfer_tune.search.driver import run_search
-    from pinfer_tune.targets.engine.build import build_target
+    from pinfer_tune.targets.engine.tuning import engine_search, precisions_to_try
 
     # This is how a worker hears that its caller was interrupted.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    build = partial(build_target, model, setup, options.objective, reporter)
     try:
-        return run_search(Subject(model), build, options, render_report, reporter)
+        choices = precisions_to_try(models, setup, options, reporter)
+        model = choices[-1].model if choices else models[0]
+        setup, options = with_workload(workload, model, setup, options, reporter)
+        subject, build = engine_search(model, choices, setup, options, reporter)
+        return run_search(subject, build, options, render_report, reporter)
     except OSError as error:  # the worker would turn it into a RunError
         return error
     except KeyboardInterrupt:

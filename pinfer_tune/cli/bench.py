@@ -1,18 +1,27 @@
 """`pinfer-tune bench`"""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pinfer_tune.cli import output
-from pinfer_tune.cli.options import PATH, json_option, setup_options
+from pinfer_tune.cli.options import (
+    DURATION,
+    PATH,
+    json_option,
+    runtime_path_option,
+    setup_options,
+    workload_option,
+)
 from pinfer_tune.deploy.load import deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.gate.bench_case import BenchCase
 from pinfer_tune.measure.device import this_device
+from pinfer_tune.measure.requests import time_requests
 from pinfer_tune.measure.speed import (
     BENCH_SCHEMA_VERSION,
     DEFAULT_TOKENS,
@@ -21,11 +30,18 @@ from pinfer_tune.measure.speed import (
     measure_fully,
     trace,
 )
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.report.wording import knob_rows, measured_rows, source_rows
+from pinfer_tune.results.tuned import find_tuned
 from pinfer_tune.sparsity.layers import selector_layers
+from pinfer_tune.system.errors import InputError
+from pinfer_tune.system.memo import digest
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.turns import Turns
-from pinfer_tune.system.units import format_size
+from pinfer_tune.system.units import format_figure, format_size
+
+if TYPE_CHECKING:
+    from pinfer_tune.targets.external.against import Against
 
 
 def _detail_rows(measured: Measured, details: Details, context: int) -> dict[str, str]:
@@ -46,6 +62,51 @@ def _detail_rows(measured: Measured, details: Details, context: int) -> dict[str
     }
 
 
+def _print_against(ours: Measured, against: "Against") -> None:
+    def seconds(*values: float | None) -> list[str]:
+        return [f"{format_figure(value or 0)} s" for value in values]
+
+    figures = {
+        "decoding": [f"{format_figure(one.tokens_per_s)} tokens/s" for one in (ours, against)],
+        "first token": seconds(ours.time_to_first_token_s, against.time_to_first_token_s),
+        "whole request": seconds(ours.request_latency_s, against.request_latency_s),
+    }
+    rows = [
+        [name, *figures[name], f"{one.ratio:.2f}x ({one.low:.2f} to {one.high:.2f})"]
+        for name, one in against.ratios.items()
+    ]
+    rows.append(["peak memory", *(format_size(one.peak_rss_bytes) for one in (ours, against)), ""])
+    click.echo()
+    output.print_table(
+        rows, [f"{against.pairs} pairs", "ours", against.runtime, "our speed (95% interval)"]
+    )
+    click.echo()
+    ahead = " and ".join(name for name, one in against.ratios.items() if one.low > 1)
+    behind = " and ".join(name for name, one in against.ratios.items() if one.high < 1)
+    lines = [f"pinfer-tune is faster here, at: {ahead}."] if ahead else []
+    lines += [f"{against.runtime} is faster here, at: {behind}."] if behind else []
+    lines = lines or ["Neither is shown to be faster; a longer --against-time may tell."]
+    if any(one.ratio < 1 for one in against.ratios.values()):
+        lines.append(f"Run it with: {against.command}")
+    for line in (*against.notes, *lines):
+        output.print_line(line)
+
+
+def _workload(
+    name: str | None, target: str, setup: Setup, reporter: Reporter
+) -> tuple[Setup, Workload | None]:
+    """The one that the user named, or else the one that a config was tuned for."""
+    tuned = found[0] if (found := find_tuned(target)) else None
+    if name is None:
+        own = tuned.search.workload if tuned else None
+        return setup, own.scaled_to(setup.context) if own and setup.context else own
+    from pinfer_tune.deploy.workloads import choose_workload  # a deployed process reads none
+
+    context = setup.context or (tuned.budget.context if tuned else None)
+    workload, context = choose_workload(name, tuned.model if tuned else target, context, reporter)
+    return replace(setup, context=context), workload
+
+
 @click.command()
 @click.argument("target", metavar="[MODEL|TUNED]", default=BUILTIN)
 @setup_options
@@ -64,30 +125,60 @@ def _detail_rows(measured: Measured, details: Details, context: int) -> dict[str
 @click.option(
     "--trace", "trace_path", type=PATH, metavar="FILE", help="Write a timeline that Perfetto opens."
 )
+@workload_option
+@click.option(
+    "--against",
+    metavar="RUNTIME",
+    help="Take turns with llama.cpp, another runtime, or a folder that was tuned for one.",
+)
+@runtime_path_option
+@click.option(
+    "--against-time", type=DURATION, default="60s", help="For those turns.  [default: 60s]"
+)
 @json_option
-def bench(
-    target: str,
-    setup: Setup,
-    tokens: int | None,
-    prompt_tokens: int | None,
-    trace_path: Path | None,
-    as_json: bool,
-) -> None:
+def bench(target: str, setup: Setup, trace_path: Path | None, as_json: bool, **given: Any) -> None:
     """Measure one config: a tuned one, or a model's default.
 
     Without an argument, the synthetic workload is measured.
     """
-    reporter = Reporter(enabled=True)
+    reporter, tokens, prompt_tokens = (
+        Reporter(enabled=True),
+        given["tokens"],
+        given["prompt_tokens"],
+    )
+    if given["runtime_path"] and not given["against"]:
+        raise InputError("--runtime-path needs --against")
+    if given["workload"] is not None and (tokens or prompt_tokens):
+        raise InputError(
+            "a workload has its own lengths, so leave out --tokens and --prompt-tokens"
+        )
     click.get_current_context().with_resource(Turns(reporter.note).take())
+    workload = None
+    if not (tokens or prompt_tokens):
+        setup, workload = _workload(given["workload"], target, setup, reporter)
     deployed = deployment(target, setup, reporter, measured=True)
     prepared, params = deployed.prepared, deployed.spec.params
     case = BenchCase.of(deployed, setup, tokens, prompt_tokens or 0)
-    passage, source = case.passage, case.source_loss(reporter)
-    reporter.note(f"Measuring {prepared.model} on {passage.timed} tokens.")
+    source, against = case.source_loss(reporter), None
     if trace_path:
-        trace(deployed.spec, passage, trace_path)
+        trace(deployed.spec, case.passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
-    measured, details = measure_fully(deployed.spec, passage)
+    if given["against"]:
+        from pinfer_tune.targets.external.against import Rival, race_against, requests_of
+
+        if not prepared.store.architecture.transformer:
+            raise InputError("a replay has FFN layers only, so no other runtime can run it")
+        rival = Rival(given["against"], given["runtime_path"], given["against_time"])
+        workload = workload or requests_of(prompt_tokens, tokens, prepared.context)
+        timed, against = race_against(rival, deployed, setup, workload, reporter)
+        measured, details = timed.measured, timed.details
+    elif workload:
+        reporter.note(f"Measuring {prepared.model} on {workload}.")
+        timed = time_requests(deployed.spec, deployed.whole_requests(workload))
+        measured, details = timed.measured, timed.details
+    else:
+        reporter.note(f"Measuring {prepared.model} on {case.passage.timed} tokens.")
+        measured, details = measure_fully(deployed.spec, case.passage)
     quality = case.quality()
     measured = measured.model_copy(update=asdict(quality) | asdict(source))
     layers = selector_layers(deployed.spec)
@@ -107,11 +198,13 @@ def bench(
             "processor": offload and asdict(offload.processor),
             "budget": {"memory_bytes": prepared.memory_bytes, "context": prepared.context},
             "limits": {name: held.budget for name, held in facts.budgets.items()},
-            "work": facts.work,
+            "work": digest(facts.work, asdict(workload)) if workload else facts.work,
+            "workload": workload and asdict(workload),
             "params": params.model_dump(),
             "conversion": conversion and asdict(conversion),
             "selector_layers": [asdict(layer) for layer in layers],
         }
+        described |= {"against": asdict(against)} if against else {}
         output.print_json(described | measured.model_dump() | asdict(details))
     else:
         rows = (
@@ -121,3 +214,5 @@ def bench(
         output.print_selector(params, layers)
         output.print_conversion(conversion)
         output.print_io_caveat(measured)
+        if against:
+            _print_against(measured, against)

@@ -10,6 +10,7 @@ import numpy as np
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
+from pinfer_tune.cost.rates import measure_cpu, measure_drag
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import BackendStatus, backend_statuses
 from pinfer_tune.measure.bandwidth import (
@@ -20,6 +21,7 @@ from pinfer_tune.measure.bandwidth import (
     storage_table,
 )
 from pinfer_tune.measure.device import available_memory, this_device
+from pinfer_tune.model.weight_types import WEIGHT_TYPES
 from pinfer_tune.store import catalog
 from pinfer_tune.system import native
 from pinfer_tune.system.progress import Reporter
@@ -37,16 +39,24 @@ def _runs_on(found: BackendStatus) -> str:
     return str(found.runs_on)
 
 
-def _measure_speeds(root: Path, threads: int) -> dict[str, Any]:
+def _measure_speeds(root: Path, threads: int, *, for_plans: bool) -> dict[str, Any]:
+    """`for_plans` adds the rates that `plan --device` needs."""
     click.get_current_context().with_resource(Turns(Reporter(enabled=True).note).take())
     with scratch_file(root) as file:
         reads = [asdict(speed) for speed in storage_table(file)]
+        drag = asdict(measure_drag(file, threads)) if for_plans else None
     probe = MemoryProbe(
         native.allocate(np.uint8, min(_SWEEP_BYTES, available_memory() // 2)), threads
     )
     return {
         "memory_bytes_per_s": median(probe.bytes_per_s() for _ in range(_SWEEPS)),
-        "storage": {"folder": str(root), "direct_io": file.direct, "random_reads": reads},
+        "storage": {
+            "folder": str(root),
+            "direct_io": file.direct,
+            "random_reads": reads,
+            "drag": drag,
+        },
+        "rates": asdict(measure_cpu(WEIGHT_TYPES, threads)) if for_plans else None,
     }
 
 
@@ -74,7 +84,11 @@ def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
     """Show the backends, and measure this device's memory and storage."""
     device, available = this_device(), available_memory()
     backends, failures = backend_statuses(list(registry.backends())), registry.failures()
-    speeds = {} if quick else _measure_speeds(catalog.root_of(store_dir), device.cores)
+    speeds = (
+        {}
+        if quick
+        else _measure_speeds(catalog.root_of(store_dir), device.cores, for_plans=as_json)
+    )
     if as_json:
         output.print_json(
             {

@@ -15,8 +15,8 @@ from pinfer_tune.system.progress import printable
 
 # Each is the function of that name, in the module of that name.
 _COMMAND_NAMES = (
-    "bench", "cache", "chat", "devices", "export", "gate", "generate", "kernels", "plugins",
-    "report", "run", "serve",
+    "bench", "cache", "chat", "devices", "export", "gate", "generate", "kernels", "plan",
+    "plugins", "report", "run", "serve",
 )  # fmt: skip
 
 

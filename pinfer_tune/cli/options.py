@@ -1,6 +1,7 @@
 """Options that several commands share, on the command line or in a TOML file."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -19,6 +20,7 @@ from pinfer_tune.system.units import parse_duration, parse_number, parse_size
 Command = Callable[..., None]
 
 SCHEMA_VERSION = 1  # of an options file
+AUTO = "auto"
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -35,6 +37,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 SIZE = _Parsed("size", parse_size)
+SPEED = _Parsed("size/s", lambda text: parse_size(re.sub(r"(?i)\s*/\s*s(ec)?\s*$", "", text)))
 DURATION = _Parsed("time", parse_duration)
 NUMBER = _Parsed("number", parse_number)
 PATH = click.Path(path_type=Path)
@@ -169,8 +172,9 @@ _SETUP_OPTIONS = (
     ),
     click.option(
         "--quant",
-        type=click.Choice(get_args(Precision), case_sensitive=False),
-        help="Precision of the weights.  [default: a GGUF's own types; otherwise q8_0]",
+        type=click.Choice([*get_args(Precision), AUTO], case_sensitive=False),
+        help="Precision of the weights; `run` can choose it.  "
+        "[default: a GGUF's own types; otherwise q8_0]",
     ),
     click.option(
         "--max-kl",
@@ -218,6 +222,13 @@ def setup_options(command: Command) -> Command:
         given = [field.name for field in fields(Setup) if field.name in options]
         if options.get("runtime"):
             given.remove("knobs")  # they are that runtime's own
+        if options["quant"] == AUTO:
+            options["quant"], context = None, click.get_current_context()
+            is_typed = context.get_parameter_source("quant") is ParameterSource.COMMANDLINE
+            if context.command.name == "run":
+                options["chooses_quant"] = True
+            elif is_typed:  # a file of options may be shared with `run`
+                raise InputError("only `run` measures precisions; `plan` recommends one")
         setup = Setup(**{name: options.pop(name) for name in given})
         command(setup=setup, **options)
 

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -24,16 +23,17 @@ from pinfer_tune.cli.options import (
 from pinfer_tune.deploy.options import SearchOptions, Setup
 from pinfer_tune.deploy.prepare import BUILTIN, search_time_s, time_is_fixed
 from pinfer_tune.deploy.workloads import with_workload
-from pinfer_tune.measure.speed import PROMPT_TOKENS
+from pinfer_tune.engine.knobs import MAX_PARALLEL, USUAL_PARALLEL
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.report.wording import (
-    comparison_rows,
+    comparison_table,
     deploy_command,
     evidence,
     memory_parts,
     source_sentence,
     verdict,
 )
-from pinfer_tune.results.objective import Objective, ObjectiveName
+from pinfer_tune.results.objective import Objective, ObjectiveName, usual_objective
 from pinfer_tune.results.out_folder import Subject
 from pinfer_tune.results.tuned import FILE_NAME, Tuned
 from pinfer_tune.system.errors import InputError
@@ -54,9 +54,8 @@ def _search(
     build: Callable[[], "Target[Any]"],
     options: SearchOptions,
     as_json: bool,
-    *,
-    for_serving: bool = False,
 ) -> None:
+    from pinfer_tune.report.resources import precision_rows
     from pinfer_tune.report.writing import render_report
     from pinfer_tune.search.driver import run_search
 
@@ -64,7 +63,11 @@ def _search(
     if as_json:
         output.print_json(tuned.model_dump(mode="json"))
         return
-    output.print_table(comparison_rows(tuned), ["", "default", "tuned"])
+    if isinstance(tuned, Tuned) and tuned.precisions[1:]:
+        precisions = precision_rows(tuned)
+        output.print_table(precisions.rows, precisions.headers)
+        click.echo()
+    output.print_table(*comparison_table(tuned))
     if isinstance(tuned, Tuned):
         output.print_selector(tuned.params, tuned.selector_layers)
     click.echo()
@@ -76,16 +79,19 @@ def _search(
         output.print_conversion(tuned.store.conversion)
         output.print_io_caveat(tuned.measured)
     output.print_line(f"The config is {out / FILE_NAME}, and its report {out / 'report.html'}.")
-    output.print_line(f"Run it with: {deploy_command(tuned, out, serve=for_serving)}")
+    output.print_line(f"Run it with: {(command := deploy_command(tuned, out))}")
+    if (serving := deploy_command(tuned, out, serve=True)) != command:
+        output.print_line(f"Serve it with: {serving}")
 
 
-def _for_serving(model: str, setup: Setup) -> Setup:
+def _for_serving(model: str, setup: Setup, workload: Workload | None) -> Setup:
     from pinfer_tune.cli.serve import check_installed
     from pinfer_tune.deploy.conversing import for_conversations
-    from pinfer_tune.serve.limits import DEFAULT_PARALLEL, DEFAULT_QUEUE, reserved_bytes
+    from pinfer_tune.serve.limits import DEFAULT_QUEUE, reserved_bytes
 
     check_installed()
-    reserved = partial(reserved_bytes, DEFAULT_QUEUE, DEFAULT_PARALLEL)
+    parallel = min(max(workload.concurrency if workload else 0, USUAL_PARALLEL), MAX_PARALLEL)
+    reserved = partial(reserved_bytes, DEFAULT_QUEUE, parallel)
     return for_conversations(model, setup, reserved, _REPORTER)
 
 
@@ -94,7 +100,7 @@ def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) ->
     from pinfer_tune.targets.engine.dry_run import dry_run
 
     Database.of(options.storage, options.out)
-    found = dry_run(model, setup, options.objective, _REPORTER)
+    found = dry_run(model, setup, options.objective, _REPORTER, options.workload)
     if not options.time_is_fixed:
         options = replace(options, time_s=found.needed_time_s)
     if as_json:
@@ -128,7 +134,7 @@ def _print_plan(found: "DryRun", options: SearchOptions) -> None:
             (f"tokens/s ({modelled})", f"{found.tokens_per_s:.3g}"),
             (
                 f"first token ({modelled})",
-                f"{found.time_to_first_token_s:.3g} s, after {PROMPT_TOKENS} tokens",
+                f"{found.time_to_first_token_s:.3g} s, after {found.prompt_tokens} tokens",
             ),
         ]
     )
@@ -157,8 +163,48 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
         output.print_line(line)
 
 
+def _run_runtime(
+    models: tuple[str, ...],
+    setup: Setup,
+    options: SearchOptions,
+    given: dict[str, Any],
+    *,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    from pinfer_tune.targets.external.build import build_target
+
+    if given["for_serving"]:
+        raise InputError("--serve is for our own server, so it cannot go with --runtime")
+    if models[1:] or options.chooses_quant or options.max_source_kl is not None:
+        raise InputError("only our own engine chooses a precision; give --runtime one model")
+    (model,), name, folder = models, given["runtime"], given["runtime_path"]
+    setup, options = with_workload(
+        given["workload"], model, setup, options, _REPORTER, is_ours=False
+    )
+    target = build_target(name, folder, model, given["knobs"], setup, options, _REPORTER)
+    if dry_run:
+        _print_space(target, as_json)
+    else:
+        _search(Subject(target.model, target.name), target.digest_model, options, as_json)
+
+
+def _search_options(model: str, given: dict[str, Any]) -> SearchOptions:
+    return SearchOptions(
+        given["out"],
+        search_time_s(model, given["time_s"]),
+        Objective(given["objective"] or usual_objective(given["workload"]), given["min_speed"]),
+        given["trials"],
+        given["seed"],
+        given["storage"],
+        time_is_fixed=time_is_fixed(model, given["time_s"]),
+        chooses_quant=given.get("chooses_quant", False),
+        max_source_kl=given["max_source_kl"],
+    )
+
+
 @click.command()
-@click.argument("model", default=BUILTIN, metavar="[MODEL]")
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
 @setup_options
 @click.option(
     "--time",
@@ -176,6 +222,11 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
     "request's latency, or all clients' throughput.  [default: speed; with a workload, latency]",
 )
 @workload_option
+@click.option(
+    "--max-source-kl",
+    type=NUMBER,
+    help="Most KL divergence from the best precision at hand.  [default: 0.05, given a choice]",
+)
 @click.option("--min-speed", type=NUMBER, help="The tokens/s that the least memory must reach.")
 @click.option("--seed", type=int, metavar="N", default=0, help="Seed of the search.")
 @click.option(
@@ -200,48 +251,32 @@ def _print_space(target: "RuntimeTarget", as_json: bool) -> None:
     "--serve", "for_serving", is_flag=True, help="Leave room for `serve`, with its default options."
 )
 @json_option
-def run(model: str, setup: Setup, out: Path, dry_run: bool, as_json: bool, **given: Any) -> None:
+def run(models: tuple[str, ...], setup: Setup, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Find the fastest config inside a memory budget. The same command resumes.
 
     MODEL is a Hugging Face name, a folder, a GGUF file or a captured replay. Without one, a
-    synthetic workload is tuned.
+    synthetic workload is tuned. Of several files of one model, the fastest that is precise enough
+    is taken.
     """
-    runtime, folder = given["runtime"], given["runtime_path"]
-    time_s = search_time_s(model, given["time_s"])
-    is_fixed = time_is_fixed(model, given["time_s"])
-    usual = "speed" if given["workload"] is None else "latency"
-    objective = Objective(given["objective"] or usual, given["min_speed"])
-    options = SearchOptions(
-        out,
-        time_s,
-        objective,
-        given["trials"],
-        given["seed"],
-        given["storage"],
-        time_is_fixed=is_fixed,
-    )
-    setup, options = with_workload(
-        given["workload"], model, setup, options, _REPORTER, is_ours=not runtime
-    )
-    if given["for_serving"]:
-        if runtime:
-            raise InputError("--serve is for our own server, so it cannot go with --runtime")
-        setup = _for_serving(model, setup)
+    models = models or (BUILTIN,)
+    options = _search_options(models[0], given)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job keeps its best too
-    if runtime:
-        from pinfer_tune.targets.external.build import build_target as build_runtime
-
-        target = build_runtime(runtime, folder, model, given["knobs"], setup, options, _REPORTER)
-        if dry_run:
-            _print_space(target, as_json)
-        else:
-            _search(Subject(target.model, target.name), target.digest_model, options, as_json)
-    elif folder:
+    if given["runtime"]:
+        _run_runtime(models, setup, options, given, dry_run=dry_run, as_json=as_json)
+        return
+    if given["runtime_path"]:
         raise InputError("--runtime-path needs --runtime")
-    elif dry_run:
+    from pinfer_tune.targets.engine.tuning import engine_search, precisions_to_try
+
+    choices = precisions_to_try(models, setup, options, _REPORTER)
+    model = choices[-1].model if choices else models[0]
+    setup, options = with_workload(given["workload"], model, setup, options, _REPORTER)
+    if given["for_serving"]:
+        setup = _for_serving(model, setup, options.workload)
+    if dry_run and choices[1:]:
+        raise InputError("a dry run is for one precision; `pinfer-tune plan` compares them")
+    if dry_run:
         _dry_run(model, setup, options, as_json)
     else:
-        from pinfer_tune.targets.engine.build import build_target
-
-        build = partial(build_target, model, setup, objective, _REPORTER)
-        _search(Subject(model), build, options, as_json, for_serving=given["for_serving"])
+        subject, build = engine_search(model, choices, setup, options, _REPORTER)
+        _search(subject, build, options, as_json)

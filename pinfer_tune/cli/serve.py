@@ -11,7 +11,8 @@ from click.core import ParameterSource
 
 from pinfer_tune.cli.options import PATH, SIZE, setup_options
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.serve.limits import DEFAULT_PARALLEL, DEFAULT_QUEUE
+from pinfer_tune.engine.knobs import MAX_PARALLEL, USUAL_PARALLEL
+from pinfer_tune.serve.limits import DEFAULT_QUEUE
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import user_path
 from pinfer_tune.system.progress import Reporter
@@ -81,9 +82,9 @@ def _keys(given: tuple[str, ...]) -> list[str]:
 )
 @click.option(
     "--parallel",
-    type=click.IntRange(1, 64),
+    type=click.IntRange(1, MAX_PARALLEL),
     metavar="N",
-    help=f"Answers that are decoded together.  [default: {DEFAULT_PARALLEL}, if they fit]",
+    help=f"Answers that are decoded together.  [default: as tuned, or up to {USUAL_PARALLEL}]",
 )
 @click.option(
     "--conversation-cache",

@@ -1,10 +1,11 @@
 """Turns the work of a replay into seconds, at this device's rates."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pinfer_tune.cost.rates import Doubles, Rates, operations
+from pinfer_tune.cost.rates import Compute, Doubles, Rates, operations
 from pinfer_tune.cost.replay import Work
 from pinfer_tune.cost.split import Sharing, unit_seconds
 from pinfer_tune.engine.knobs import Params
@@ -19,32 +20,75 @@ _SELECTOR_TENSORS = ("router", "gate_first")
 _SHARED_CALLS, _STREAM_CALLS, _NGRAM_CALLS = 3, 10, 4  # for one layer
 
 
+@dataclass
+class _Weights:
+    """What some weights of each layer cost, in seconds."""
+
+    once_s: Doubles  # to go through their bytes
+    each_use_s: Doubles  # for each token's operations
+
+    @classmethod
+    def none(cls, layers: int) -> "_Weights":
+        return cls(*np.zeros((2, layers)))
+
+    def add(self, layer: int, size_bytes: float, weights: float, rate: Compute) -> None:
+        self.once_s[layer] += size_bytes * rate.byte_s
+        self.each_use_s[layer] += weights * rate.operation_s
+
+    def seconds(self, uses: float, calls_s: Any = 0) -> Doubles:
+        seconds: Doubles = self.once_s + uses * self.each_use_s + calls_s * (self.once_s > 0)
+        return seconds
+
+
 class CostModel:
     def __init__(self, packing: Packing, selector: str, rates: Rates) -> None:
         self.packing, self._rates = packing, rates
         layouts, lossy = packing.layouts, lossy_selector(selector)
-        # Each array here has a value for each layer.
-        self._neuron_bytes = np.array([one.layer_bytes / one.neurons for one in layouts])
-        self._operations_per_byte = operations(packing.layout, 1) / self._neuron_bytes.mean()
-        self._selector_bytes = np.array(
-            [predictor_bytes(lossy, x) if lossy else 0 for x in layouts]
+        self._weights_per_byte = (
+            operations(packing.layout, packing.layout.neurons) / packing.layout.layer_bytes
         )
-        self._mixer_bytes, self._shared_bytes = np.zeros((2, len(layouts)))
+        self._neuron, self._selector, self._mixer, self._shared = (
+            _Weights.none(len(layouts)) for _ in range(4)
+        )
+        self._head = _Weights.none(1)
+        for index, layout in enumerate(layouts):
+            for quant, size in zip(layout.quants, layout.part_bytes, strict=True):
+                self._neuron.add(
+                    index, size / layout.record_neurons, layout.hidden, self._rate(quant)
+                )
+            if lossy:
+                size = predictor_bytes(lossy, layout)
+                self._selector.add(index, size, size * self._weights_per_byte, rates.compute)
         self._mixer_calls = np.array([x.kernel_calls for x in packing.model.mixers] or 0)
         self._mixer_calls += _STREAM_CALLS * bool(packing.model.streams)
         for index in packing.model.ngrams:
             self._mixer_calls[index] += _NGRAM_CALLS
-        self._head_bytes = 0
         for name, tensor in packing.resident(selector).items():
             layer, _, part = name.rpartition(".")
+            cost = tensor.size_bytes, tensor.rows * tensor.cols, self._rate(tensor.kind)
             if part in _SELECTOR_TENSORS:
-                self._selector_bytes[int(layer)] += tensor.size_bytes
+                self._selector.add(int(layer), *cost)
             elif part.startswith("shared_"):
-                self._shared_bytes[int(layer)] += tensor.size_bytes
+                self._shared.add(int(layer), *cost)
             elif layer:
-                self._mixer_bytes[int(layer)] += tensor.size_bytes
+                self._mixer.add(int(layer), *cost)
             elif name.startswith("head"):
-                self._head_bytes += tensor.size_bytes
+                self._head.add(0, *cost)
+
+    def _rate(self, kind: Any) -> Compute:
+        cpu = self._rates.cpu
+        return cpu.kernels.get(kind, self._rates.compute) if cpu else self._rates.compute
+
+    def _states_s(self, tokens: float, position: int) -> Any:
+        """For each layer's mixer to go through its state, such as the KV cache."""
+        mixers, compute = self.packing.model.mixers, self._rates.compute
+        size = np.array([mixer.state_bytes_read(position) for mixer in mixers] or 0)
+        if not self._rates.cpu:
+            return size * (compute.byte_s + tokens * self._weights_per_byte * compute.operation_s)
+        rates = self._rates.cpu.attention
+        count = np.array([mixer.operations(position) for mixer in mixers] or 0)
+        one_token_s = size * rates.byte_s + count * rates.operation_s
+        return one_token_s + (tokens - 1) * count * rates.prompt_operation_s
 
     def seconds(
         self,
@@ -53,30 +97,24 @@ class CostModel:
         work: Work,
         phase: Phase,
         tokens: float,
+        position: int,
         sharing: Sharing | None = None,
     ) -> Doubles:
-        """For each step of the trace. A step is `tokens` long."""
-        compute = self._rates.compute
-
-        def kernel_s(size: Any, uses: float, calls: Any = 1) -> Any:
-            per_byte = compute.byte_s + uses * self._operations_per_byte * compute.operation_s
-            return size * per_byte + calls * compute.call_s * (size > 0)
-
-        select_s = kernel_s(self._selector_bytes, tokens)
-        middle = int(len(trace.spans) * tokens / 2)  # the trace's mean position
-        state_bytes = [mixer.state_bytes_read(middle) for mixer in self.packing.model.mixers]
-        mixer_bytes = self._mixer_bytes + np.array(state_bytes or 0)
-        before_s = select_s + kernel_s(mixer_bytes, tokens, self._mixer_calls)
+        """For each step of the trace. A step is `tokens` long, and at about this position."""
+        compute, layouts = self._rates.compute, self.packing.layouts
+        select_s = self._selector.seconds(tokens, compute.call_s)
+        before_s = select_s + self._mixer.seconds(tokens, self._mixer_calls * compute.call_s)
+        before_s += self._states_s(tokens, position)
         guesses = params.prefetch_depth > 0 and params.hot_neuron_threshold < 1
 
-        unit_bytes = self._neuron_bytes * [trace.unit_neurons(x) for x in self.packing.layouts]
-        unit_s = kernel_s(unit_bytes, trace.sharing, calls=0)
+        unit_s = self._neuron.seconds(trace.sharing) * [trace.unit_neurons(x) for x in layouts]
         if trace.width == 1:
-            unit_s += unit_bytes * (compute.scattered_byte_s - compute.byte_s)
+            neuron_bytes = np.array([one.layer_bytes / one.neurons for one in layouts])
+            unit_s += neuron_bytes * (compute.scattered_byte_s - compute.byte_s)
         units = trace.spans[:, :, 0, 1].astype(np.float64)
         clusters_s = units * unit_s
         if sharing:
-            device_s = unit_seconds(sharing.device, self.packing.layouts, trace)
+            device_s = unit_seconds(sharing.device, layouts, trace)
             split = params.split if phase == "decode" else params.prefill_split
             clusters_s = sharing.seconds(
                 clusters_s,
@@ -86,12 +124,12 @@ class CostModel:
         clusters_s = clusters_s + work.batches * compute.call_s
 
         # A layer guesses with a later one's selector, and computes its shared expert, as it reads.
-        meanwhile_s = guesses * select_s.mean() + kernel_s(
-            self._shared_bytes, tokens, _SHARED_CALLS
-        )
+        shared_s = self._shared.seconds(tokens, _SHARED_CALLS * compute.call_s)
+        meanwhile_s = guesses * select_s.mean() + shared_s
         layers_s = self._with_reads(before_s, meanwhile_s, clusters_s, work, params)
         self._add_table_reads(layers_s, tokens)
-        seconds: Doubles = layers_s.sum(axis=1) + kernel_s(self._head_bytes, 1) + work.bookkeeping_s
+        head_s = self._head.seconds(1, compute.call_s)
+        seconds: Doubles = layers_s.sum(axis=1) + head_s + work.bookkeeping_s
         return seconds
 
     def _add_table_reads(self, layers_s: Doubles, tokens: float) -> None:
@@ -128,5 +166,7 @@ class CostModel:
 
         # Reads take the processor's time too, to be issued and to land.
         drag_s = work.reads * storage.drag.read_s + work.read_bytes * storage.drag.byte_s
+        if self.packing.in_place and self._rates.cpu:
+            drag_s += work.read_bytes * self._rates.cpu.interleave_byte_s / params.threads
         seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s
         return before_s + seconds

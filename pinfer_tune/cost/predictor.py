@@ -1,5 +1,6 @@
 """Predicts the time of a token and of a prompt, from a trace."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +14,6 @@ from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import REPLAYED_TOKENS
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.measure.speed import PROMPT_TOKENS
-
-_WARM_UP_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -32,20 +31,36 @@ class Predictor:
         return replace(work, read_bytes=read, prefetch_bytes=ahead)
 
     def token_seconds(
-        self, params: Params, ranking: Ranking, sharing: Sharing | None = None
+        self,
+        params: Params,
+        ranking: Ranking,
+        sharing: Sharing | None = None,
+        position: int = REPLAYED_TOKENS // 2,
     ) -> Doubles:
-        """For each token after the cache has warmed."""
-        trace = self.trace.first(REPLAYED_TOKENS)
+        """For each token after the cache has warmed, at about this position in the context."""
+        by_neuron = self.trace.width == 1  # which takes far longer to replay
+        trace = self.trace.first(REPLAYED_TOKENS) if by_neuron else self.trace
         work = self._work(trace, ranking, params)
-        seconds = self.model.seconds(params, trace, work, "decode", 1, sharing)
-        return seconds[min(_WARM_UP_TOKENS, len(seconds) // 3) :]
+        seconds = self.model.seconds(params, trace, work, "decode", 1, position, sharing)
+        return seconds[len(seconds) // 2 :]
 
     def prompt_seconds(
-        self, params: Params, ranking: Ranking, sharing: Sharing | None = None
+        self,
+        params: Params,
+        ranking: Ranking,
+        sharing: Sharing | None = None,
+        tokens: int = PROMPT_TOKENS,
+        after: int = 0,
     ) -> float:
-        trace, tokens = self.trace.chunked(params.chunk_size), len(self.trace.spans)
+        """For so many tokens, `after` others that are in the context. The cache is warm."""
+        steps = math.ceil(tokens / params.chunk_size)
+        traced = min(math.ceil(tokens / steps), len(self.trace.spans) // 2)
+        two_steps = self.trace.first(2 * traced).chunked(traced)
+        # A longer step needs hardly more experts than the trace's, and uses each more often.
+        trace = replace(two_steps, sharing=two_steps.sharing * tokens / steps / traced)
         params = params.model_copy(update={"prefetch_depth": 0})
-        work = self._work(trace, ranking, params)
-        per_step = tokens / len(trace.spans)
-        seconds = self.model.seconds(params, trace, work, "prefill", per_step, sharing)
-        return float(np.sum(seconds)) * PROMPT_TOKENS / tokens
+        work, position = self._work(trace, ranking, params), after + tokens // 2
+        seconds = self.model.seconds(
+            params, trace, work, "prefill", tokens / steps, position, sharing
+        )
+        return float(seconds[-1]) * steps

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import partial
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from pinfer_tune.cost.attention_rates import AttentionRates, measure_attention
 from pinfer_tune.engine.accelerator.lane import blaming
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.clusters import Ints
@@ -23,11 +25,13 @@ from pinfer_tune.hooks.backend import Backend, Task
 from pinfer_tune.measure.bandwidth import READ_SIZES, scratch_file, storage_bytes_per_s
 from pinfer_tune.measure.device import disk_of, nearest_existing_folder, this_device
 from pinfer_tune.measure.paired import rounds
+from pinfer_tune.model.blocks import PANEL, interleave, panel_bytes
 from pinfer_tune.model.records import Layout
-from pinfer_tune.model.weight_types import WEIGHT_TYPES, Bytes
+from pinfer_tune.model.weight_types import K_BLOCK, WEIGHT_TYPES, Bytes, Quant
 from pinfer_tune.store.direct import DirectReader
 from pinfer_tune.system import native, pauses, worker
-from pinfer_tune.system.memo import remembered
+from pinfer_tune.system.memo import remembered, without_saving
+from pinfer_tune.system.turns import turn_if_free
 from pinfer_tune.system.units import GIB, KIB, MIB
 
 T = TypeVar("T")
@@ -40,6 +44,9 @@ _DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _DEVICE_CALL_BYTES = 64 * MIB  # at most; in a small call, a GPU's launches hide its speed
 _PASS_S, _COMPUTE_ROUNDS, _STORAGE_ROUNDS = 0.02, 5, 2
+_USUAL_HIDDEN, _PROMPT_CHUNK, _TYPE_ROUNDS = 2048, 64, 3  # for the kernel of each weight type
+_CALL_S = 10e-6  # with its share of Python's loop over the layers
+_INTERLEAVED_BYTES = 16 * MIB
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
 
@@ -58,6 +65,15 @@ class Compute:
         byte_s = self.scattered_byte_s if scattered else self.byte_s
         return size * byte_s + uses * operations(layout, 1) * self.operation_s
 
+    def no_faster_than(self, byte_s: float, quant: Quant) -> "Compute":
+        """For one token, whose operations take some of that time too."""
+        computing_s = self.operation_s * weights_per_byte(quant)
+        return replace(self, byte_s=max(self.byte_s, byte_s - computing_s))
+
+
+def weights_per_byte(quant: Quant) -> float:
+    return WEIGHT_TYPES[quant].block_cols / WEIGHT_TYPES[quant].block_bytes
+
 
 @dataclass(frozen=True)
 class Drag:
@@ -69,8 +85,16 @@ class Drag:
 
 @dataclass(frozen=True)
 class Storage:
-    bytes_per_s: list[list[float]]  # [READ_SIZES, DEPTHS]
+    bytes_per_s: list[list[float]]  # [READ_SIZES, depths]
     drag: Drag
+    depths: tuple[int, ...] = DEPTHS
+
+    @property
+    def top_bytes_per_s(self) -> float:
+        return max(map(max, self.bytes_per_s))
+
+    def faster(self, factor: float) -> "Storage":
+        return replace(self, bytes_per_s=(factor * np.array(self.bytes_per_s)).tolist())
 
     def seconds(self, reads: Ints, size_bytes: Ints, io_depth: Doubles | int) -> Doubles:
         """For bursts of so many reads, and bytes in all. Between probes, it interpolates logs."""
@@ -81,7 +105,9 @@ class Storage:
         at_depths = [
             np.interp(size, np.log(READ_SIZES), column) for column in np.log(self.bytes_per_s).T
         ]
-        place = np.interp(np.log(np.minimum(count, io_depth)), np.log(DEPTHS), range(len(DEPTHS)))
+        place = np.interp(
+            np.log(np.minimum(count, io_depth)), np.log(self.depths), range(len(self.depths))
+        )
         speed = sum(
             at * np.maximum(1 - abs(place - index), 0) for index, at in enumerate(at_depths)
         )
@@ -90,11 +116,21 @@ class Storage:
 
 
 @dataclass(frozen=True)
+class CpuRates:
+    """The native backend's, in more detail than one Compute."""
+
+    kernels: dict[Quant, Compute]
+    attention: AttentionRates
+    interleave_byte_s: float  # on one thread: what reading a GGUF in place adds
+
+
+@dataclass(frozen=True)
 class Rates:
     """For one number of threads."""
 
     compute: Compute
     storage: Storage
+    cpu: CpuRates | None = None
 
 
 def _made_up_record(layout: Layout) -> Bytes:
@@ -113,14 +149,16 @@ class _Kernel:
         threads: int,
         most_bytes: int = _WEIGHTS_BYTES,
         call_bytes: int = _CALL_BYTES,
+        chunk: int = _CHUNK,
     ) -> None:
+        self.chunk = chunk
         records = max(min(call_bytes, most_bytes) // layout.record_bytes, 2)
         self.layout = replace(layout, experts=1, expert_neurons=records * layout.record_neurons)
-        self._compute, size = backend.open(self.layout, _CHUNK, threads), self.layout.layer_bytes
+        self._compute, size = backend.open(self.layout, chunk, threads), self.layout.layer_bytes
         weights = native.allocate(np.uint8, max(most_bytes // size, 1), size)
         weights.reshape(-1, layout.record_bytes)[:] = _made_up_record(layout)
         self._handles = cycle([self._compute.pin(layer) for layer in weights])
-        inputs, scales = np.ones((_CHUNK, layout.hidden), np.float32), np.ones((_CHUNK, 1), "f4")
+        inputs, scales = np.ones((chunk, layout.hidden), np.float32), np.ones((chunk, 1), "f4")
         self._task = Task(inputs, scales, np.zeros(inputs.shape), weights[0, :0])
 
     def seconds(self, neurons: Sequence[int], width: int, tokens: int = 1) -> float:
@@ -159,13 +197,13 @@ def _fitted(kernel: _Kernel) -> Compute:
         [
             partial(kernel.seconds, [0], step),
             kernel.whole,
-            partial(kernel.whole, _CHUNK),
+            partial(kernel.whole, kernel.chunk),
             partial(kernel.seconds, kept, step),
         ]
     )
     work_s = max(whole_s - least_s, whole_s / 10) / (1 - step / layout.neurons)
     # More tokens repeat the operations, and not the bytes.
-    operations_s = float(np.clip((chunk_s - whole_s) / (_CHUNK - 1), work_s / 100, work_s))
+    operations_s = float(np.clip((chunk_s - whole_s) / (kernel.chunk - 1), work_s / 100, work_s))
     call_s, share = max(whole_s - work_s, 0), len(kept) * step / layout.neurons
     return Compute(
         call_s,
@@ -207,7 +245,7 @@ def _lost_s(kernel: _Kernel, file: DirectReader, read_bytes: int) -> float:
     return max(lost, 0) * read_bytes / speed[0] if speed else 0
 
 
-def _drag(file: DirectReader, threads: int) -> Drag:
+def measure_drag(file: DirectReader, threads: int) -> Drag:
     layout = Layout("q8_0", "tile", "silu", True, 1024, 1, 32)
     kernel, (small, large) = _Kernel(registry.backend("native"), layout, threads), _CONTENDING_READS
     probes = [partial(_lost_s, kernel, file, size) for size in (small, large)]
@@ -220,8 +258,35 @@ def _storage(root: Path, threads: int) -> Storage:
     with scratch_file(nearest_existing_folder(root)) as file:
         points = product(READ_SIZES, DEPTHS)
         probes = [partial(storage_bytes_per_s, file, *at, _PASS_S) for at in points]
-        speeds, drag = _medians(probes, _STORAGE_ROUNDS), _drag(file, threads)
+        speeds, drag = _medians(probes, _STORAGE_ROUNDS), measure_drag(file, threads)
     return Storage(np.reshape(speeds, (len(READ_SIZES), -1)).tolist(), drag)
+
+
+def _tile_kernel(quant: Quant, threads: int) -> Compute:
+    layout = Layout(quant, "tile", "silu", True, _USUAL_HIDDEN, 1, K_BLOCK, tile_neurons=K_BLOCK)
+    kernel = _Kernel(registry.backend("native"), layout, threads, chunk=_PROMPT_CHUNK)
+    token_s, chunk_s = _medians([kernel.whole, partial(kernel.whole, _PROMPT_CHUNK)], _TYPE_ROUNDS)
+    operations_s = float(np.clip((chunk_s - token_s) / (_PROMPT_CHUNK - 1), token_s / 100, token_s))
+    byte_s = (token_s - operations_s) / kernel.layout.layer_bytes
+    operation_s = operations_s / operations(kernel.layout, kernel.layout.neurons)
+    return Compute(_CALL_S, operation_s, byte_s, byte_s)
+
+
+def interleave_byte_s(quant: Quant = "q4_0", hidden: int = _USUAL_HIDDEN) -> float:
+    """On one thread, as a reader does it."""
+    size = panel_bytes(quant, hidden)
+    count = max(native.lib.PT_PIECE_BYTES // size, 1)
+    rows = native.allocate(np.uint8, count * PANEL, size // PANEL)
+    slots = native.allocate(np.uint8, max(_INTERLEAVED_BYTES // rows.nbytes, 1), count, size)
+    started = time.thread_time()
+    for panels in slots:
+        interleave(rows, quant, panels)
+    return (time.thread_time() - started) / slots.nbytes
+
+
+def measure_cpu(types: Collection[Quant], threads: int) -> CpuRates:
+    kernels = {quant: _tile_kernel(quant, threads) for quant in types}
+    return CpuRates(kernels, measure_attention(threads), interleave_byte_s())
 
 
 def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
@@ -233,13 +298,37 @@ def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
     return adapter.validate_json(remembered(key, measure))
 
 
+def cpu_rates(types: Collection[Quant], threads: int) -> CpuRates:
+    probe = partial(measure_cpu, sorted(types), threads)
+    return _probed(CpuRates, probe, "cpu", sorted(types), threads, registry.code_digest("native"))
+
+
+def storage_rates(root: Path, threads: int) -> Storage:
+    """Of the disk that holds `root`."""
+    return _probed(Storage, partial(_storage, root, threads), disk_of(root), threads)
+
+
 def device_rates(backend: str, layout: Layout, root: Path, threads: int) -> Rates:
     """For weights on the disk that holds `root`."""
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     return Rates(
         _probed(Compute, partial(_compute, backend, layout, threads), backend, shape, threads),
-        _probed(Storage, partial(_storage, root, threads), disk_of(root), threads),
+        storage_rates(root, threads),
     )
+
+
+@contextmanager
+def without_waiting() -> Iterator[str | None]:
+    """For probes that do not wait for their turn. Gives a caveat if the machine is busy.
+
+    Rates from a busy machine are not kept for a later search.
+    """
+    with turn_if_free() as holder:
+        if not holder:
+            yield None
+            return
+    with without_saving():
+        yield f"The speeds may be too low, since {holder} is using this machine."
 
 
 def accelerator_rates(name: str, layout: Layout, offload: Offload) -> dict[int, Compute]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfer_tune.engine.profile import REPLAYED_TOKENS
+from pinfer_tune.engine.profile import REPLAYED_TOKENS, TRACE_TOKENS
 from pinfer_tune.engine.trace import TRACE_DEPTH, Trace
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.store.layout import Packing
@@ -22,6 +22,11 @@ def dense_trace(packing: Packing) -> Trace:
     return Trace(packing.layout.expert_neurons, spans, np.zeros(1, np.int32))
 
 
+def _traced_tokens(ffn: Ffn) -> int:
+    """A large cache of experts takes long to fill. Single neurons take long to replay."""
+    return TRACE_TOKENS if ffn.top_k else REPLAYED_TOKENS
+
+
 def _typical_layer(
     ffn: Ffn, *, in_order: bool
 ) -> tuple[NDArray[np.uint32], list[NDArray[np.intp]]]:
@@ -37,11 +42,11 @@ def _typical_layer(
         return np.argsort(-scores)[:count]
 
     noise, kept = generator.standard_normal(units), _TOKEN_CORRELATION
-    fired = np.zeros(units, np.uint32)
+    fired, traced = np.zeros(units, np.uint32), _traced_tokens(ffn)
     lists = list[NDArray[np.intp]]()
-    for token in range(REPLAYED_TOKENS + _COUNTED_TOKENS):
+    for token in range(traced + _COUNTED_TOKENS):
         noise = kept * noise + (1 - kept**2) ** 0.5 * generator.standard_normal(units)
-        if token >= REPLAYED_TOKENS:
+        if token >= traced:
             fired[highest(leanings + noise)] += 1
             continue
         guessed = highest(leanings + noise + _GUESS_NOISE * generator.standard_normal(units))
@@ -59,7 +64,7 @@ def typical(packing: Packing) -> tuple[Counts | None, Trace]:
     for ffn in dict.fromkeys(model.ffns):
         if routed and not ffn.top_k:  # a dense layer among routed ones is always needed whole
             counts[ffn] = np.full((1, ffn.neurons), _COUNTED_TOKENS, np.uint32)
-            lists = [np.zeros(1, np.intp)] * REPLAYED_TOKENS * (1 + TRACE_DEPTH)
+            lists = [np.zeros(1, np.intp)] * TRACE_TOKENS * (1 + TRACE_DEPTH)
         else:
             counts[ffn], lists = _typical_layer(ffn, in_order=in_order)
         one = Trace.of(1, 1, lists)

@@ -160,13 +160,19 @@ class Fitter:
             where += ", unless you add --set kv_type=q8_0 and a --max-kl"
         return too_small(self.budget_bytes, needed_bytes, where)
 
-    def for_short_texts(self, params: Params, tokens: int) -> Params:
-        """With the cache and the chunk that an engine has for a prompt of this length."""
+    def as_run(self, params: Params, tokens: int, new_tokens: int = 1) -> Params:
+        """With the cache and the chunk that an engine has as a text grows to this length."""
         hot = self.ranking(params.cluster_size).hot(params.hot_neuron_threshold)
         lending = Lending.of(self.memory, params, hot)
         slot_bytes = self.memory.clustering(params.cluster_size).slot_bytes
-        chunk = max(params.chunk_size, lending.longest_chunk(tokens))
-        sizes = {"cache_size": lending.slots(tokens) * slot_bytes, "chunk_size": chunk}
+        borrowed = (
+            min(lending.longest_chunk(tokens), new_tokens) if new_tokens > params.chunk_size else 0
+        )
+        sizes = {
+            "cache_size": lending.slots(tokens, borrowed * (borrowed > params.chunk_size))
+            * slot_bytes,
+            "chunk_size": max(params.chunk_size, borrowed),
+        }
         return params.model_copy(update=sizes)
 
     def _check_vram(self, params: Params) -> None:

@@ -27,6 +27,8 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import verify_backend
 from pinfer_tune.measure.device import Device, same_memory, this_device
 from pinfer_tune.measure.probe import process_footprint
+from pinfer_tune.measure.requests import Requests
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.prompts import Prompt
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.tuned import Tuned, find_tuned
@@ -46,6 +48,12 @@ class Deployment:
     prepared: Prepared
     spec: EngineSpec
     tuned: Tuned | None
+
+    def whole_requests(self, workload: Workload) -> Requests:
+        """On the held-out text, with every token of the answers."""
+        first, second = self.prepared.evaluation()
+        spare_bytes = self.prepared.spare_bytes(self.spec.params)
+        return Requests(workload, (*first, *second), workload.answer_tokens, spare_bytes)
 
 
 def device_warning(tuned_on: Device) -> str | None:
@@ -269,7 +277,12 @@ def _tuned_params(
     tuned: Tuned, prepared: Prepared, fixed: Fixed, reserved_bytes: int, reporter: Reporter
 ) -> Params:
     startup_bytes = process_footprint(prepared.store.tokenizer)[1] + reserved_bytes
-    cores = {"threads": min(tuned.params.threads, usable_cores())}
+    cores = {
+        "threads": min(tuned.params.threads, usable_cores()),
+        # Whoever limits the threads means all of them.
+        "prefill_threads": min(tuned.params.prefill_threads, usable_cores())
+        * ("threads" not in fixed),
+    }
     # A store that was packed again may have wider tiles, now that it keeps its file's types.
     whole = {
         "cluster_size": round_up(tuned.params.cluster_size, prepared.store.layout.record_neurons)

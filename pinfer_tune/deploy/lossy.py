@@ -24,7 +24,12 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.selector import LossySelector, Threshold, stage_shapes
 from pinfer_tune.measure.quality import QUALITY_TOKENS, Quality, measure_quality, reference_run
 from pinfer_tune.model.weight_types import FLOAT_TYPES
-from pinfer_tune.sparsity.allocators import LossAllocator, RoutingAllocator, SparsityAllocator
+from pinfer_tune.sparsity.allocators import (
+    KvAllocator,
+    LossAllocator,
+    RoutingAllocator,
+    SparsityAllocator,
+)
 from pinfer_tune.sparsity.calibrate import Recording, write_calibrations
 from pinfer_tune.sparsity.fitting import Loss, Setting, fit_to_budget, sensitivities, slack_shares
 from pinfer_tune.store.layout import Packing
@@ -34,7 +39,7 @@ from pinfer_tune.system.errors import DamagedStoreError, InputError, RunError
 from pinfer_tune.system.memo import digest, remembered
 from pinfer_tune.system.progress import Reporter
 
-ROUTING = "cache-aware routing"
+ROUTING, SMALL_KV_CACHE = "cache-aware routing", "a q8_0 cache of keys and values"
 
 _LEAST_SAVING = 0.04  # of a token's bytes; a smaller gain could not be told from noise
 # Slack is first set on the cache that usually wins. The winner's is checked at the end.
@@ -201,6 +206,11 @@ def fit_option(
     return LossyOption(name, meter.prepared, setting, budget)
 
 
+def _loss_of(meter: LossMeter, knobs: dict[str, Any]) -> float:
+    with meter.losses(QUALITY_TOKENS) as loss:
+        return loss(knobs)
+
+
 def _ffn_share(packing: Packing) -> float:
     """Of the bytes that a dense token goes through."""
     ffn = packing.active_record_bytes
@@ -229,13 +239,16 @@ class LossyOptions:
     def _budget(self) -> float:
         return max_loss(self.setup, self.prepared.store.architecture)
 
-    def collect(self, default: Params, *, decoding: bool) -> None:
+    def collect(self, default: Params, *, decoding: bool, at_depth: bool = False) -> None:
+        """`at_depth`: the runs fill the context, so the size of the KV cache shows in them."""
         model, fixed = self.prepared.store.architecture, self._fixed
         if not self._budget or default.lossy:
             return
         streams = default.hot_neuron_threshold < 1
         if model.main_ffn.top_k > 1 and streams and decoding and "routing_slack" not in fixed:
             self._unless_refused(ROUTING, self._routing)
+        if at_depth and "kv_type" not in fixed:
+            self._unless_refused(SMALL_KV_CACHE, self._small_kv_cache)
         if "selector" not in fixed and "sparsity" not in fixed:
             self._unless_refused("neuron sparsity", lambda: self._sparsity(streams))
 
@@ -258,6 +271,15 @@ class LossyOptions:
     def _routing(self) -> None:
         meter = LossMeter(self.prepared, _USUAL_CACHE | self._fixed, self.reporter)
         self._add(fit_option(ROUTING, meter, routing_allocator(meter), self._budget))
+
+    def _small_kv_cache(self) -> None:
+        setting = Setting(KvAllocator(), self._budget)
+        option = LossyOption(SMALL_KV_CACHE, self.prepared, setting, self._budget)
+        meter = LossMeter(self.prepared, self._fixed, self.reporter)
+        loss = meter.remembered(partial(_loss_of, meter, setting.knobs), SMALL_KV_CACHE)
+        if loss > self._budget:
+            raise InputError(f"it has a KL divergence of {loss:.2g}, over the budget")
+        self._add(option)
 
     def _check_store(self, streams: bool) -> None:
         packing = self.prepared.store.packing

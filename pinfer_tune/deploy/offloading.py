@@ -69,7 +69,7 @@ def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offloa
     alone = fitter.nearest({"selector": params.selector})
     cold = max(1 - fitter.free_bytes(alone) / memory.packing.record_bytes, 0)
     spared = 0 if offload.processor.shares_memory else cold  # of the reads, by its own memory
-    layers = planner.cpu_layers(params, spared / max(map(max, rates.storage.bytes_per_s)))
+    layers = planner.cpu_layers(params, spared / rates.storage.top_bytes_per_s)
     start = {
         "cpu_layers": layers or (),
         "split": planner.split(),

@@ -131,6 +131,12 @@ class Setup:
         return not self.backend and "accelerator" not in self.requested.fixed
 
     @property
+    def without_ranges(self) -> "Setup":
+        ranges = self.requested.bounds
+        kept = {name: value for name, value in self.knobs.items() if knob_name(name) not in ranges}
+        return replace(self, knobs=kept)
+
+    @property
     def on_cpu(self) -> "Setup":
         """The same without its accelerator, for packing, profiling and calibrating."""
         if not self.accelerator:
@@ -170,10 +176,14 @@ class SearchOptions:
     started: float = field(default_factory=time.monotonic)  # when the user asked
     time_is_fixed: bool = True  # if not, the model's speed decides it
     workload: Workload | None = None
+    chooses_quant: bool = False  # --quant auto
+    max_source_kl: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.time_s < math.inf:
             raise InputError(f"the time must be more than 0 s, not {self.time_s:g} s")
+        if not 0 <= (self.max_source_kl or 0) < math.inf:
+            raise InputError(f"max_source_kl must be 0 or more, not {self.max_source_kl}")
         if self.trials is not None and self.trials < 1:
             raise InputError(f"there must be at least 1 trial, not {self.trials}")
         if not 0 <= self.seed < 1 << 32:

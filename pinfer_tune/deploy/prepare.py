@@ -38,7 +38,7 @@ from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import MIB, format_size, round_up
 
 BUILTIN = "builtin"
-_DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
+DEFAULT_MEMORY_SHARE, _WAVERING = 0.8, 0.05
 _BUILTIN_RESIDENT_SHARE = 0.2  # of its records, so that the built-in workload always streams
 _SEARCH_S = 300
 # For each token of a tokenizer that is not at hand: once it is loaded, and while it loads. Both are
@@ -89,7 +89,7 @@ def check_options_apply(setup: Setup, model: ModelSpec, reporter: Reporter) -> N
 
 def _default_budget() -> int:
     """Small changes in free memory leave it as it was, since another budget is another study."""
-    fresh = int(_DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
+    fresh = int(DEFAULT_MEMORY_SHARE * available_memory()) // MIB * MIB
     last = int(remembered("default budget", lambda: str(fresh)))
     if abs(last - fresh) <= _WAVERING * fresh:
         return last

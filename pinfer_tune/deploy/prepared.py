@@ -57,6 +57,10 @@ class Prepared:
             self.store.folder, self.profile, self.backend, self.context, params, self.calibration
         )
 
+    def spare_bytes(self, params: Params) -> int:
+        """What the budget has beyond the config's plan."""
+        return max(self.memory_bytes - self.fitter().plan(params).total_bytes, 0)
+
     def label(self, params: Params) -> str | None:
         return speed_label(self.store.architecture, params, self.offloads)
 

@@ -31,6 +31,7 @@ _ANSWER_KEYS = (
     "output_tokens", "completion_tokens", "output_length", "max_completion_tokens",
     "max_output_tokens", "max_tokens",
 )  # fmt: skip
+_MEDIA = ("image_url", "image", "input_image", "input_audio", "file", "input_file")
 _KEYS = (*_TEXT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, "shared_tokens", "concurrency")
 
 
@@ -62,6 +63,8 @@ def _message_text(message: object) -> str:
         raise InputError("each message must be an object with a role and a content")
     content = message.get("content") or message.get("output") or message.get("arguments") or ""
     parts = content if isinstance(content, list) else [content]
+    if any(isinstance(part, dict) and part.get("type") in _MEDIA for part in parts):
+        raise InputError("it has an image, a sound or a file, and only text is supported")
     texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
     return "".join(map(_as_text, [*texts, message.get("tool_calls") or ""]))
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from pinfer_tune.deploy.options import SearchOptions, Setup
+from pinfer_tune.deploy.precisions import describe_shapes
 from pinfer_tune.deploy.request_log import CountTokens, read_workload
 from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.workload import PRESETS, Workload
 from pinfer_tune.model.attention import KV_SPAN
 from pinfer_tune.model.checkpoint import Description
-from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.model.tokenizer import Tokenizer
 from pinfer_tune.results.objective import WORKLOAD_OBJECTIVES
 from pinfer_tune.results.tuned import MAX_CONTEXT
@@ -79,13 +79,11 @@ def _choose(
     name: str, model: str, context: int | None, reporter: Reporter, *, is_ours: bool
 ) -> tuple[Workload, int]:
     description = None
-    with suppress(*() if is_ours else (InputError,)):
-        try:
-            model = registry.resolve(model, Reporter()) if is_ours else model
-            if is_ours or os.path.exists(user_path(model)):  # noqa: PTH110
-                description = registry.reader(model).describe(model)
-        except MissingTokenizerError as error:
-            description = error.description
+    if is_ours:
+        description = describe_shapes(registry.resolve(model, Reporter()))
+    elif os.path.exists(user_path(model)):  # noqa: PTH110
+        with suppress(InputError):
+            description = describe_shapes(model)
     return workload_for(name, description, context, reporter)
 
 

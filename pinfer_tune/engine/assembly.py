@@ -111,7 +111,7 @@ class _FfnBuilder:
         self.buffers = Buffers.allocate(chunk, self._model.hidden)
         # Layers of one shape share these.
         self._selections = cache(
-            partial(Selections, host, self.buffers.normed, spec.params.threads)
+            partial(Selections, host, self.buffers.normed, spec.params.most_threads)
         )
         self._dense = cache(partial(Dense, max_tokens=chunk))
 
@@ -204,7 +204,9 @@ def _assemble(
     # Residency comes first: its temporaries are gone before the rest is allocated.
     chunk = min(params.chunk_size, spec.context)
     computed = {one: replace(one, activation=activation or one.activation) for one in layouts}
-    opened = {one: backend.open(layout, chunk, params.threads) for one, layout in computed.items()}
+    opened = {
+        one: backend.open(layout, chunk, params.most_threads) for one, layout in computed.items()
+    }
     residency, scheduler, lending = _open_residency(
         spec, store, [opened[one] for one in layouts], full_context=full_context
     )
@@ -237,7 +239,7 @@ def _workspace(
     builder = _FfnBuilder(resident, host, chunk)
     weights, buffers, decoder = resident.weights, builder.buffers, None
     if model.transformer:
-        decoder = host.decoder(model, weights, buffers, spec.context, spec.params.threads)
+        decoder = host.decoder(model, weights, buffers, spec.context, spec.params.most_threads)
     layers = []
     for index, layout in enumerate(store.packing.layouts):
         selector, has_shared = builder.selector(index, residency), model.ffns[index].shared_neurons

@@ -19,6 +19,9 @@ from pinfer_tune.store.store import Store
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import InputError
 
+# A slice of a prompt reads most experts once, so a long one is faster. But all others wait for it.
+_SLICE_ALONE, _SLICE_AMONG_OTHERS = 2048, 256
+
 
 class AbandonedError(Exception):
     """The caller no longer wants the prompt."""
@@ -50,7 +53,7 @@ class Engine:
         self.ffn, self.chunk_size = own.ffn, own.max_tokens
         self.lending, self._embedding, self._new_workspace = lending, embedding, new_workspace
         self._own = self._workspace = own
-        self._threads = own.ffn.params.threads
+        self._params = own.ffn.params  # with the live knobs as they are now
         self._last_step_tokens = self._returned_table_bytes = 0
         self._positions = WeakKeyDictionary[Sequence, int]()  # that have memory
         self._set_aside_bytes, self._is_shared = 0, False
@@ -61,7 +64,7 @@ class Engine:
         """A plugin's own threads are out of the engine's reach."""
         opened_with = self.ffn.params
         is_native = all(hasattr(layer.compute, "drain_natively") for layer in self.ffn.layers)
-        same_threads = params.threads == opened_with.threads
+        same_threads = params.threads == params.most_threads == opened_with.most_threads
         return can_retune(opened_with, params) and (is_native or same_threads)
 
     def retune(self, params: Params) -> None:
@@ -69,7 +72,7 @@ class Engine:
         if not self.can_retune(params):
             raise ValueError("these knobs need a new engine")
         self.ffn.retune(params)
-        self.chunk_size, self._threads = min(params.chunk_size, self.context), params.threads
+        self.chunk_size, self._params = min(params.chunk_size, self.context), params
 
     def new_sequence(self) -> Sequence:
         self._is_shared = True
@@ -144,6 +147,12 @@ class Engine:
             return self.chunk_size
         return math.ceil(tokens / math.ceil(tokens / longest))
 
+    def slice_size(self, tokens: int, sequence: Sequence, *, alone: bool) -> int:
+        """As `step_size`, where other requests may be waiting for the step to end."""
+        most = _SLICE_ALONE if alone else _SLICE_AMONG_OTHERS
+        even = math.ceil(tokens / math.ceil(tokens / most))
+        return min(even, self.step_size(even, sequence))
+
     def prefill(
         self,
         tokens: Iterable[int],
@@ -197,7 +206,7 @@ class Engine:
         try:
             for sequence, tokens in step.parts.items():
                 sequence.begin_step(len(tokens))
-            with self._working_threads():
+            with self._working_threads(step.phase):
                 self._workspace.forward(step, partial(_stop_if, abandoned))
             self.ffn.residency.check_source()  # before anyone sees what the step computed
         except BaseException:
@@ -229,8 +238,9 @@ class Engine:
                 self._workspace.logits(rows, buffer[: len(rows)])
             yield from buffer[: len(rows), :vocab]
 
-    def _working_threads(self) -> AbstractContextManager[None]:
-        return native.fewer_threads(self.ffn.params.threads, self._threads)
+    def _working_threads(self, phase: Phase = "decode") -> AbstractContextManager[None]:
+        threads = (phase == "prefill" and self._params.prefill_threads) or self._params.threads
+        return native.fewer_threads(self.ffn.params.most_threads, threads)
 
     def counters(self) -> Counters:
         counters = self.ffn.residency.counters()

@@ -20,7 +20,7 @@ from pinfer_tune.system.units import KIB, MIB, format_size, parse_number, parse_
 MAX_SPARSITY, MAX_SLACK = 0.99, 10
 MAX_PREFETCH_DEPTH = 8
 USUAL_CHUNK_SIZE, _MAX_CHUNK_SIZE = 64, 1 << 17
-USUAL_PARALLEL = 4
+USUAL_PARALLEL, MAX_PARALLEL = 4, 64
 BYTES_LIMIT = 1 << 60
 
 CachePolicy = Literal["lru", "decay", "window"]
@@ -109,10 +109,19 @@ class Params(BaseModel):
         "Neighbouring clusters join one read up to these bytes", default=256 * KIB,
     )
     threads: int = _field(Knob("count", live=True), "Compute threads", ge=1, le=1024)
+    prefill_threads: int = _field(
+        Knob("count", live=True, zero="-"),
+        "Compute threads for a prompt; 0 is as many as for decoding", default=0, ge=0, le=1024,
+    )
     chunk_size: int = _field(
         Knob("count", searched=(16, 256), phase="prefill", live=True),
         "Prompt tokens computed together, unless the cache lends memory for more",
         default=USUAL_CHUNK_SIZE, ge=1, le=_MAX_CHUNK_SIZE,
+    )
+    parallel: int = _field(
+        Knob("count", zero="-"),
+        f"Answers that the server decodes together; 0 is {USUAL_PARALLEL}", default=0, ge=0,
+        le=MAX_PARALLEL,
     )
 
     selector: str = _field(Knob("name", "lossy"), "What decides which neurons a token needs")
@@ -171,6 +180,10 @@ class Params(BaseModel):
     def lossy(self) -> bool:
         return self.kv_type != "f16" or any(any(getattr(self, name)) for name in LOSS_LEVELS)
 
+    @property
+    def most_threads(self) -> int:
+        return max(self.threads, self.prefill_threads)
+
     def layers_in(self, knob: str, layers: int) -> set[int]:
         """The layers that a knob names, counted from 0."""
         named = getattr(self, knob)
@@ -202,7 +215,7 @@ LOSS_LEVELS = {name for name, knob in KNOBS.items() if knob.unit == "level by la
 LOSSY_KNOBS = {*LOSS_LEVELS, "kv_type"}  # all that can make a config lossy
 
 # These live knobs size a buffer or a pool of threads, which an open engine cannot enlarge.
-_SIZING_KNOBS = ("threads", "io_depth", "chunk_size")
+_SIZING_KNOBS = ("most_threads", "io_depth", "chunk_size")
 
 
 def can_retune(opened_with: Params, wanted: Params) -> bool:

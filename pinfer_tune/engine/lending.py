@@ -59,6 +59,10 @@ class Lending:
     def planned_bytes(self) -> int:
         return self.planned_slots * self.memory.slot_cost(self.params.cluster_size)
 
+    def most_state_bytes(self, spare_bytes: int) -> int:
+        """For all running sequences: a full context, what the budget spares, and half the cache."""
+        return self.state_bytes(self.memory.context) + spare_bytes + self.planned_bytes // 2
+
     def _cache_bytes(self, tokens: int, other_bytes: int) -> int:
         most = self._unfilled_bytes(0) * self.lends_kv_cache
         return self.planned_bytes + min(self._unfilled_bytes(tokens) - other_bytes, most)

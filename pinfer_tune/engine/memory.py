@@ -122,7 +122,7 @@ class MemoryModel:
         scratch = (
             self._selector_bytes(params, host, chunk)[1]
             + Buffers.BYTES_PER_VALUE * chunk * model.hidden
-            + sum(self.backend.scratch_bytes(one, chunk, params.threads) for one in layouts)
+            + sum(self.backend.scratch_bytes(one, chunk, params.most_threads) for one in layouts)
         )
         for layer, ngrams in model.ngrams.items():
             table = self.packing.tensors[f"{layer}.{TABLE}"]
@@ -130,7 +130,7 @@ class MemoryModel:
             scratch += _STACK_BYTES * lib.PT_TABLE_READERS
         if not model.transformer:
             return scratch + 4 * chunk * len(model.layers) * model.hidden
-        return scratch + host.decoder_bytes(model, self.context, chunk, params.threads)
+        return scratch + host.decoder_bytes(model, self.context, chunk, params.most_threads)
 
     def workspace_bytes(self, params: Params, chunk: int) -> int:
         """A second workspace. It has its own logits, and its own copies of a layer's vectors."""
@@ -154,7 +154,7 @@ class MemoryModel:
             + _HEAP_BYTES
             + buffer_bytes(self.packing, params.io_depth)
             + _GGUF_PACKAGE_BYTES * self.packing.needs_codebook
-            + _STACK_BYTES * (params.threads + params.io_depth)
+            + _STACK_BYTES * (params.most_threads + params.io_depth)
             + lib.PT_BYTES_PER_CLUSTER * (clustering.count + max(clustering.per_layer))
             + lib.PT_BYTES_PER_SLOT * slots
             + 4 * PAGE * len(model.layers)  # each layer's hot clusters end in a part of a page

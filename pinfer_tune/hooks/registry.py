@@ -170,6 +170,12 @@ def resolve(model: str, reporter: Reporter) -> str:
     return model
 
 
+def collection(model: str) -> list[str]:
+    """The resolved names of a folder's or a repository's models. Empty if it is just one model."""
+    found = (one.collection(model) for one in _readers() if hasattr(one, "collection"))
+    return next(filter(None, found), [])
+
+
 def reader(model: str) -> Reader:
     """The reader for a model, whose name is resolved."""
     for candidate in _readers():

@@ -15,6 +15,7 @@ from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.measure.probe import load_as_deployed
+from pinfer_tune.measure.requests import Clients, Requests
 from pinfer_tune.measure.speed import sample_of
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.store.store import Store
@@ -51,8 +52,20 @@ class TextDecoder:
     def __init__(self, spec: EngineSpec, text: Sequence[int], warm_up_with: Params) -> None:
         self._held = load_as_deployed(Store.open(spec.store).tokenizer)
         self._engine, self._text, self._position = open_engine(spec), text, 0
-        self._engine.make_room(spec.context)  # so the peak is that of a full context
+        self._begin()
         self._warm_up = self._decode(warm_up_with, _WARM_UP_TOKENS)[_UNTYPICAL_TOKENS:]
+
+    def _begin(self) -> None:
+        self._engine.make_room(self._engine.context)  # so the peak is that of a full context
+
+    def _before_token(self) -> None:
+        if self._position % self._engine.context == 0:
+            self._engine.sequence.reset()
+
+    def _step(self) -> Floats:
+        self._engine.decode(self._text[self._position])
+        self._position = (self._position + 1) % len(self._text)
+        return sample_of(self._engine.output())
 
     def _decode(self, params: Params, count: int) -> list[TimedToken]:
         self._engine.retune(params)
@@ -60,13 +73,10 @@ class TextDecoder:
 
     def _next_token(self) -> TimedToken:
         engine, position = self._engine, self._position
-        if position % engine.context == 0:
-            engine.sequence.reset()
+        self._before_token()
         before, started = engine.counters(), time.perf_counter()
-        engine.decode(self._text[position])
-        answer = sample_of(engine.output())
+        answer = self._step()
         after = engine.counters()  # it waits for wrong guesses, or the other config would pay
-        self._position = (position + 1) % len(self._text)
         return TimedToken(position, time.perf_counter() - started, after - before, answer)
 
     def compare(self, control: Params, candidate: Params, rounds: int) -> Comparison:
@@ -77,6 +87,25 @@ class TextDecoder:
             controls += self._decode(control, 1)
         warm_up, self._warm_up = self._warm_up, []
         return Comparison(controls, candidates, peak_rss_bytes(), warm_up)
+
+
+class AnswerDecoder(TextDecoder):
+    """The same after a workload's prompts, where each step is a token for every client."""
+
+    def __init__(self, spec: EngineSpec, requests: Requests, warm_up_with: Params) -> None:
+        self._requests = requests
+        super().__init__(spec, requests.text, warm_up_with)
+
+    def _begin(self) -> None:
+        self._clients = Clients(self._engine, self._requests)
+        self._clients.read_prompts([])
+
+    def _before_token(self) -> None:
+        self._clients.restart_if_answered()
+
+    def _step(self) -> Floats:
+        self._position += 1  # and never goes round, since no two steps have the same context
+        return self._clients.step()
 
 
 class TimeModel:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -161,16 +162,16 @@ def decode(
 
 
 @dataclass(frozen=True)
-class _TimedPrompt:
+class TimedPrompt:
     tokens: int = 0
     tokens_per_s: float | None = None
     first_token_s: float | None = None
     read_bytes: int | None = None
 
 
-def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> _TimedPrompt:
+def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> TimedPrompt:
     if not prompt:
-        return _TimedPrompt()
+        return TimedPrompt()
     engine.sequence.reset()
     before, started = engine.counters(), time.perf_counter()
     engine.prefill(prompt)
@@ -178,7 +179,7 @@ def _prefill(engine: Engine, prompt: Sequence[int], answer: list[Floats]) -> _Ti
     answer.append(sample_of(engine.output()))
     first_token_s = time.perf_counter() - started
     read_bytes = (engine.counters() - before).read_bytes
-    return _TimedPrompt(len(prompt), len(prompt) / read_s, first_token_s, read_bytes)
+    return TimedPrompt(len(prompt), len(prompt) / read_s, first_token_s, read_bytes)
 
 
 def p99_of(times: Sequence[float]) -> float | None:
@@ -191,6 +192,60 @@ def _speed_error(times: Sequence[float]) -> float:
     return float(np.std(means, ddof=1) / np.mean(means) / len(means) ** 0.5) if means[1:] else 0
 
 
+class DecodeMeter:
+    """Counts what an engine does in a `with` block, in which it decodes for so many clients."""
+
+    def __init__(self, engine: Engine, backend: str, clients: int = 1) -> None:
+        self._engine, self._timeline, self._clients = engine, Timeline(engine, backend), clients
+
+    def __enter__(self) -> Self:
+        self._first_position = self._engine.sequence.position % self._engine.context
+        self._counters, self._kernel_bytes = self._engine.counters(), storage_read_bytes()
+        self._timeline.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timeline.__exit__()
+        self._counters = self._engine.counters() - self._counters
+        before, after = self._kernel_bytes, storage_read_bytes()
+        self._kernel_bytes = None if before is None or after is None else after - before
+
+    def timed(
+        self, times: Sequence[float], prompt: TimedPrompt, answer: list[Floats], **more: Any
+    ) -> Timed:
+        """`times` are those of the block's steps, and `more` are further fields of Measured."""
+        counters, kernel_bytes, tokens = (
+            self._counters,
+            self._kernel_bytes,
+            len(times) * self._clients,
+        )
+        measured = Measured(
+            tokens_per_s=len(times) / sum(times),
+            peak_rss_bytes=peak_rss_bytes(),
+            hit_rate=counters.hit_rate,
+            read_bytes_per_token=counters.read_bytes / tokens,
+            kernel_read_bytes_per_token=kernel_bytes and kernel_bytes / tokens,
+            direct_io=self._engine.store.clusters().direct,
+            tokens=len(times),
+            latency_p99_s=p99_of(times),
+            time_to_first_token_s=prompt.first_token_s,
+            time_split=self._timeline.split(sum(times)),
+            accelerator_share=self._timeline.accelerator_share,
+            **more,
+        )
+        details = Details(
+            prompt_tokens=prompt.tokens,
+            first_position=self._first_position,
+            prompt_read_bytes=prompt.read_bytes,
+            prefill_tokens_per_s=prompt.tokens_per_s,
+            speed_error=_speed_error(times),
+            latency_p50_s=float(np.quantile(times, 0.5)),
+            prefetch_precision=counters.prefetch_precision,
+            missed_clusters_per_token=(counters.misses + counters.prefetch_hits) / tokens,
+        )
+        return Timed(measured, details, np.array(answer))
+
+
 def time_here(
     spec: EngineSpec, passage: Passage, limit: DecodeLimit, with_prompt: bool = False
 ) -> Timed:
@@ -198,51 +253,20 @@ def time_here(
 
     For a passage without a prompt of its own, `with_prompt` times one last, with a warm cache.
     """
-    store, answer = Store.open(spec.store), list[Floats]()
-    held = load_as_deployed(store.tokenizer)
+    held, answer = load_as_deployed(Store.open(spec.store).tokenizer), list[Floats]()
     engine = open_engine(spec)
 
     prompt = _prefill(engine, passage.prompt, answer)
     warmed = decode(engine, passage.tokens[: passage.warm_up], limit, answer)
-    first_position = engine.sequence.position % engine.context
-    before, kernel_before = engine.counters(), storage_read_bytes()
-    with Timeline(engine, spec.backend) as timeline:
+    with DecodeMeter(engine, spec.backend) as meter:
         times = decode(engine, passage.tokens[len(warmed) :][: passage.timed], limit, answer)
-    counters, kernel_after = engine.counters() - before, storage_read_bytes()
     if with_prompt and not passage.prompt:
         length = min(PROMPT_TOKENS, engine.context)
         prompt = _prefill(engine, list(islice(cycle(passage.text), length)), answer)
     engine.make_room(engine.context)  # so the peak is that of a full context
-    peak = peak_rss_bytes()
+    timed = meter.timed(times, prompt, answer)
     del held
-
-    kernel_bytes = None
-    if kernel_before is not None and kernel_after is not None:
-        kernel_bytes = (kernel_after - kernel_before) / len(times)
-    measured = Measured(
-        tokens_per_s=len(times) / sum(times),
-        peak_rss_bytes=peak,
-        hit_rate=counters.hit_rate,
-        read_bytes_per_token=counters.read_bytes / len(times),
-        kernel_read_bytes_per_token=kernel_bytes,
-        direct_io=store.clusters().direct,
-        tokens=len(times),
-        latency_p99_s=p99_of(times),
-        time_to_first_token_s=prompt.first_token_s,
-        time_split=timeline.split(sum(times)),
-        accelerator_share=timeline.accelerator_share,
-    )
-    details = Details(
-        prompt_tokens=prompt.tokens,
-        first_position=first_position,
-        prompt_read_bytes=prompt.read_bytes,
-        prefill_tokens_per_s=prompt.tokens_per_s,
-        speed_error=_speed_error(times),
-        latency_p50_s=float(np.quantile(times, 0.5)),
-        prefetch_precision=counters.prefetch_precision,
-        missed_clusters_per_token=(counters.misses + counters.prefetch_hits) / len(times),
-    )
-    return Timed(measured, details, np.array(answer))
+    return timed
 
 
 def _time_in_worker(spec: EngineSpec, passage: Passage, *, with_prompt: bool) -> Timed:

@@ -146,3 +146,8 @@ class Attention:
         if indexer and end > indexer.most_seen:
             return self.kv_bytes(indexer.most_seen) + indexer.block_values(end) * CACHED_VALUE_BYTES
         return self.kv_bytes(min(end, self.window or end))
+
+    def operations(self, position: int) -> int:
+        """The multiply-adds of a token at this position with its state."""
+        most = self.indexer.most_seen if self.indexer else self.window or position + 1
+        return 2 * self.heads * self.head_dim * min(position + 1, most)

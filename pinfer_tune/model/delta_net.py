@@ -80,3 +80,7 @@ class DeltaNet:
 
     def state_bytes_read(self, position: int) -> int:
         return self.state_bytes(position)
+
+    def operations(self, position: int) -> int:
+        """Each memory decays, is recalled, is corrected, and is recalled again."""
+        return 4 * self.value_heads * self.key_dim * self.value_dim

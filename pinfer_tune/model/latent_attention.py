@@ -77,3 +77,6 @@ class LatentAttention:
     def state_bytes_read(self, position: int) -> int:
         """Each 8 heads go through it twice: for their scores, and for their values."""
         return 2 * round_up(self.heads, 8) // 8 * self.state_bytes(position + 1)
+
+    def operations(self, position: int) -> int:
+        return self.heads * (2 * self.rank + self.rotary_dim) * (position + 1)

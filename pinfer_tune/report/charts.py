@@ -9,12 +9,15 @@ from xml.etree.ElementTree import Element, SubElement
 _LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND = 48, 14, 22, 40, 20
 _CHARACTER = 6.4  # about as wide as one is
 
+Kind = Literal["runs", "line", "tuned", "default"]
+
 
 @dataclass(frozen=True)
 class Series:
     name: str
-    kind: Literal["runs", "line", "tuned", "default"]
+    kind: Kind
     points: Sequence[tuple[float, float]]
+    labels: Sequence[str] = ()  # one for each point, or none
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **values: object) -> Element:
@@ -88,6 +91,9 @@ def plot(
     left = float(_LEFT)
     for one in series:
         _draw(svg, one.kind, [(x(a), y(b)) for a, b in one.points])
+        for text, (a, b) in zip(one.labels, one.points, strict=False):
+            shift, anchor = (-8, "end") if x(a) > 0.8 * width else (8, "start")
+            _add(svg, "text", text, x=x(a) + shift, y=y(b) + 13, text_anchor=anchor, class_="axis")
         if not small:
             shifts = (-7, 7) if one.kind == "line" else (0,)
             _draw(svg, one.kind, [(left + shift, height - 8) for shift in shifts])

@@ -1,25 +1,40 @@
 """The report's sections on what the configs spend: memory, time and quality."""
 
+from xml.etree.ElementTree import Element
+
 import numpy as np
 
 from pinfer_tune.engine.clusters import Ranking
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.measure.speed import Measured, Speed
-from pinfer_tune.report.charts import Series, bars, plot
+from pinfer_tune.report.charts import Kind, Series, bars, plot
 from pinfer_tune.report.sections import Metric, Section, Table
-from pinfer_tune.report.wording import memory_parts, source_sentence
+from pinfer_tune.report.wording import best_at_hand, is_default, memory_parts
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.search.driver import Findings
 from pinfer_tune.system.units import MIB, format_size
 
 _CURVE_POINTS = 120
 _SHARES = (1, 5, 10, 20, 50)
+_LEAST_MEMORY_RANGE = 1.1  # the largest peak over the smallest, for a chart against memory
+_OUTCOMES = {
+    "chosen": "chosen",
+    "slower": "not faster",
+    "over_budget": "loses too much",
+    "does_not_fit": "does not fit the memory",
+}
 
 
-def _side_by_side(default: dict[str, float], tuned: dict[str, float], unit: str) -> Table:
-    rows = [[name, f"{default[name]:.1f}", f"{value:.1f}"] for name, value in tuned.items()]
-    return Table([unit, "default", "tuned"], rows)
+def _stacked(
+    tuned: Tuned, default: dict[str, float], best: dict[str, float], unit: str, heading: str
+) -> tuple[Table, list[Element]]:
+    """Parts that are empty on both sides are left out."""
+    sides = {"default": default} if is_default(tuned) else {"default": default, "tuned": best}
+    names = [name for name in best if any(side[name] for side in sides.values())]
+    sides = {role: {name: side[name] for name in names} for role, side in sides.items()}
+    rows = [[name, *(f"{side[name]:.1f}" for side in sides.values())] for name in names]
+    return Table([heading, *sides], rows), [bars(sides, unit)]
 
 
 def memory(tuned: Tuned, default_plan: MemoryPlan) -> Section:
@@ -29,10 +44,9 @@ def memory(tuned: Tuned, default_plan: MemoryPlan) -> Section:
     )
     text = (
         f"The plan, for a budget of {format_size(tuned.budget.memory_bytes)}. "
-        f"The tuned process peaked at {format_size(tuned.measured.peak_rss_bytes)}."
+        f"The process peaked at {format_size(tuned.measured.peak_rss_bytes)}."
     )
-    chart = bars({"default": default, "tuned": best}, "MiB")
-    return Section("Where memory goes", text, _side_by_side(default, best, "MiB"), [chart])
+    return Section("Where memory goes", text, *_stacked(tuned, default, best, "MiB", "MiB"))
 
 
 def _time_shares(measured: Measured) -> list[dict[str, float]]:
@@ -57,55 +71,92 @@ def token_time(tuned: Tuned) -> Section:
         {name: share * 1000 / run.tokens_per_s for name, share in shares.items()}
         for run, shares in zip(runs, finest_of_both, strict=True)
     )
-    text = (
-        f"The tuned config reads {format_size(tuned.measured.read_bytes_per_token)} a token, and "
-        f"the default {format_size(tuned.default.read_bytes_per_token)}. Overhead is the cache's "
-        "bookkeeping, starting reads, and Python."
+    reads = f"It reads {format_size(tuned.measured.read_bytes_per_token)} a token"
+    if not is_default(tuned):
+        reads += f", and the default {format_size(tuned.default.read_bytes_per_token)}"
+    text = f"{reads}. Overhead is the cache's bookkeeping, starting reads, and Python."
+    heading = f"ms ({tuned.label})" if tuned.label else "ms"
+    return Section(
+        "Where a token's time goes", text, *_stacked(tuned, default, best, "ms", heading)
     )
-    unit = f"ms ({tuned.label})" if tuned.label else "ms"
-    chart = bars({"default": default, "tuned": best}, "ms")
-    return Section("Where a token's time goes", text, _side_by_side(default, best, unit), [chart])
 
 
-def speed_by_memory(found: Findings) -> Section:
-    metric = Metric.of(found.tuned)
+def speed_by_memory(found: Findings) -> Section | None:
+    metric, tuned = Metric.of(found.tuned), found.tuned
 
     def point(measured: Speed) -> tuple[float, float]:
         return measured.peak_rss_bytes / MIB, metric.of_run(measured)
 
     series = [
-        Series("trials", "runs", [point(measured) for _, measured in found.runs]),
-        Series("default", "default", [point(found.tuned.default)]),
-        Series("tuned", "tuned", [point(found.tuned.measured)]),
+        Series("trials", "runs", [point(run) for _, run in found.runs if metric.is_in(run)]),
+        Series("default", "default", [point(tuned.default)]),
+        Series("tuned", "tuned", [] if is_default(tuned) else [point(tuned.measured)]),
     ]
-    rows = [
-        [f"{x:.0f}", f"{y:.1f}", one.name]
-        for one in series
-        if one.kind != "runs"
-        for x, y in one.points
-    ]
+    sizes = [size for one in series for size, _ in one.points]
+    if max(sizes) <= _LEAST_MEMORY_RANGE * min(sizes):
+        return None
+    rows = [[f"{x:.0f}", f"{y:.1f}", one.name] for one in series[1:] for x, y in one.points]
     text = "The points are measured."
     table = Table(["MiB", metric.name, "source"], sorted(rows, key=lambda row: int(row[0])))
     return Section("Speed against memory", text, table, [plot(series, "memory, MiB", metric.name)])
 
 
-def speed_by_quality(found: Findings, tuned: Tuned) -> Section:
+def precision_rows(tuned: Tuned) -> Table:
+    metric = Metric.of(tuned)
+    rows = [
+        [
+            one.quant,
+            f"{one.source_kl or 0:.2g}",
+            f"{metric.of_run(one.measured):.1f}" if one.measured else "-",
+            str(one.runs),
+            _OUTCOMES[one.outcome],
+        ]
+        for one in tuned.precisions
+    ]
+    return Table(["precision", "KL divergence", metric.name, "runs", "outcome"], rows)
+
+
+def speed_by_precision(tuned: Tuned) -> Section | None:
+    if len(tuned.precisions) < 2:
+        return None
+    metric, timed = Metric.of(tuned), [(c, c.measured) for c in tuned.precisions if c.measured]
+
+    def series(name: str, kind: Kind, outcome: str) -> Series:
+        own = [(one, run) for one, run in timed if one.outcome == outcome]
+        points = [(one.source_kl or 0, metric.of_run(run)) for one, run in own]
+        return Series(name, kind, points, [one.quant for one, _ in own])
+
+    every = [
+        series("chosen", "tuned", "chosen"),
+        series("within the budget", "runs", "slower"),
+        series("over it", "default", "over_budget"),
+    ]
+    text = (
+        f"Each precision in its default config, and its loss against {best_at_hand(tuned)}. "
+        f"The budget for that is {tuned.budget.max_source_kl:g}."
+    )
+    chart = plot(every, "KL divergence", metric.name)
+    return Section("Speed against precision", text, precision_rows(tuned), [chart])
+
+
+def speed_by_quality(found: Findings, tuned: Tuned) -> Section | None:
+    if not any(trial.params.lossy for trial, _ in found.runs):
+        return None
     metric, kinds = Metric.of(tuned), dict[str, list[tuple[float, float]]]()
     for trial, measured in found.runs:
         params = trial.params
         skipped = params.selector if any(params.sparsity) else f"{params.kv_type} KV cache"
         kind = "routing slack" if any(params.routing_slack) else skipped
-        if trial.deviation is not None and trial.outcome == "ok":
+        if trial.deviation is not None and trial.outcome == "ok" and metric.is_in(measured):
             point = 100 * trial.deviation, metric.of_run(measured)
             kinds.setdefault(kind if params.lossy else "lossless", []).append(point)
     rows = [
         [kind, str(len(points)), *(f"{median:.1f}" for median in np.median(points, axis=0))]
         for kind, points in kinds.items()
     ]
-    sentences = [source_sentence(tuned), "Each trial's outputs are compared with the default's."]
-    text = " ".join(filter(None, sentences))
-    if kinds.keys() <= {"lossless"} and not any(t.params.lossy for t, _ in found.runs):
-        text += " No config that was tried skips anything."
+    if not kinds:
+        return None
+    text = "Each trial's outputs are compared with the default's."
     for name, loss, most in (
         ("KL divergence", tuned.measured.kl, tuned.budget.max_kl),
         ("relative error", tuned.measured.error, tuned.budget.max_error),
@@ -121,7 +172,9 @@ def speed_by_quality(found: Findings, tuned: Tuned) -> Section:
     return Section("Speed against quality", text, table, [chart])
 
 
-def hot_and_cold(params: Params, ranking: Ranking) -> Section:
+def hot_and_cold(params: Params, ranking: Ranking) -> Section | None:
+    if not 0 < params.hot_neuron_threshold < 1:
+        return None
     shares, covered = 100 * ranking.hot_bytes / ranking.hot_bytes[-1], 100 * ranking.coverage
     hot, along = ranking.hot(params.hot_neuron_threshold), np.linspace(0, 10, _CURVE_POINTS) ** 2
     curve = list(zip(along, np.interp(along, shares, covered), strict=True))

@@ -46,7 +46,7 @@ def _levels(name: str, trials: Sequence[Trial[Any]]) -> dict[str, list[Trial[Any
     }
 
 
-def knob_effects(found: Findings) -> Section:
+def knob_effects(found: Findings) -> Section | None:
     trials, rows, charts = [trial for trial in found.trials if trial.value], [], []
     for name in _varied(trials):
         levels = _levels(name, trials)
@@ -77,8 +77,7 @@ def knob_effects(found: Findings) -> Section:
         "The knobs vary together, so this shows where good configs lie, and proves no cause."
     )
     table = Table(["knob", "value", "trials", "median, x the default", "best"], rows)
-    text = text if rows else "No knob differs among the trials."
-    return Section("Each knob's effect", text, table, charts, wide=True)
+    return Section("Each knob's effect", text, table, charts, wide=True) if rows else None
 
 
 def _summary(found: Findings, metric: Metric) -> Iterator[str]:
@@ -100,12 +99,13 @@ def trial_list(found: Findings) -> Section:
     metric, knobs, rows = Metric.of(found.tuned), _varied(found.trials), []
     for trial in sorted(found.trials, key=lambda trial: -(trial.value or 0))[:_MOST_ROWS]:
         cells, outcome = knob_rows(trial.params), trial.outcome.replace("_", " ")
+        run = trial.measured
         rows.append(
             [
                 str(trial.number),
                 f"{outcome}: {trial.detail}" if trial.detail else outcome,
                 f"{trial.value:.2f}" if trial.value else "-",
-                f"{metric.of_run(trial.measured):.1f}" if trial.measured else "-",
+                f"{metric.of_run(run):.1f}" if run and metric.is_in(run) else "-",
                 *(cells.get(name, "-") for name in knobs),
             ]
         )

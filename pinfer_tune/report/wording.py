@@ -7,17 +7,24 @@ from pinfer_tune.engine.knobs import KNOBS, Params
 from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99, Speed
-from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Setting
+from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Setting, Tuned
 from pinfer_tune.store.store import Conversion
 from pinfer_tune.system.units import format_size
 
-_SPEED_UPS = {"p99": "Speed-up of the p99 latency", "ttft": "Speed-up of the first token"}
+_SPEED_UPS = {
+    "p99": "Speed-up of the p99 latency",
+    "ttft": "Speed-up of the first token",
+    "latency": "Speed-up of a whole request",
+    "throughput": "Speed-up of all clients together",
+}
 _FIGURES = (
     ("hit rate", "hit_rate", ".1%"),
     ("read per token", "read_bytes_per_token", ""),
     ("accelerator's share", "accelerator_share", ".1%"),
     ("token latency, p99 (s)", "latency_p99_s", ".3g"),
     ("time to first token (s)", "time_to_first_token_s", ".3g"),
+    ("whole request (s)", "request_latency_s", ".3g"),
+    ("tokens/s of all clients, with prompts", "total_tokens_per_s", ".3g"),
     ("KL divergence from skipping", "kl", ".2g"),
     ("top-1 agreement after skipping", "top1_agreement", ".1%"),
     ("perplexity change from skipping", "perplexity_change", "+.2%"),
@@ -68,6 +75,17 @@ def measured_rows(measured: Speed, label: str | None) -> dict[str, str]:
     return rows | {name: f"{value:.5g}" for name, value in found.get("figures", {}).items()}
 
 
+def is_default(tuned: AnyTuned) -> bool:
+    return tuned.params == tuned.default.params
+
+
+def comparison_table(tuned: AnyTuned) -> tuple[list[list[str]], list[str]]:
+    """Its rows and headers. A default that was kept has one column."""
+    columns = 2 if is_default(tuned) else 3
+    rows = [row[:columns] for row in comparison_rows(tuned)]
+    return rows, ["", "default", "tuned"][:columns]
+
+
 def comparison_rows(tuned: AnyTuned) -> list[list[str]]:
     """A name, the default's value, and the tuned one."""
     conversion = None if isinstance(tuned, RuntimeTuned) else tuned.store.conversion
@@ -112,7 +130,7 @@ def verdict(tuned: AnyTuned) -> str:
         )
     if search.min_tokens_per_s:
         return f"No config was shown to reach {search.min_tokens_per_s:g} tokens/s{label}."
-    if tuned.params != tuned.default.params:
+    if not is_default(tuned):
         what = _SPEED_UPS.get(search.objective, "Speed-up")
         return f"{what} over the default{label}: {_interval(tuned.speedup)}."
     if search.unproven:
@@ -131,21 +149,30 @@ def evidence(tuned: AnyTuned) -> str | None:
     return f"The search measured {configs}, and the speed rests on {search.timed_tokens} tokens."
 
 
+def best_at_hand(tuned: Tuned) -> str:
+    """What the loss of the weights is measured against."""
+    first = tuned.precisions[0] if tuned.precisions else None
+    return first.quant if first and first.source_kl == 0 else "the model's file"
+
+
 def source_sentence(tuned: AnyTuned) -> str | None:
     """None where the weights are unchanged, or their loss is not known."""
     if isinstance(tuned, RuntimeTuned):
         return None
     measured, quant = tuned.measured, tuned.store.quant
     packed = "As packed" if quant == "own" else f"At {quant}"
+    for chosen in (one for one in tuned.precisions if one.outcome == "chosen"):
+        packed = f"At {chosen.quant}"
     if measured.source_error:
         return (
             f"{packed}, the relative error from the replay's file is {measured.source_error:.2g}."
         )
     if not measured.source_kl:
         return None
+    same = measured.source_top1_agreement or 0
     return (
-        f"{packed}, the KL divergence from the model's file is {measured.source_kl:.2g}, and the "
-        f"likeliest token is the same at {measured.source_top1_agreement or 0:.0%} of positions."
+        f"{packed}, the KL divergence from {best_at_hand(tuned)} is {measured.source_kl:.2g}, "
+        f"and the likeliest token is the same at {same:.0%} of positions."
     )
 
 
@@ -154,8 +181,8 @@ def deploy_command(tuned: AnyTuned, out: Path, *, serve: bool = False) -> str:
         return str(tuned.runtime.launch)
     name = str(out)
     folder = shlex.quote(f"./{name}" if name.startswith("-") else name)
-    if serve:
-        return f"pinfer-tune serve {folder}"
     if "FFN-only" in (tuned.label or ""):
         return f"pinfer-tune bench {folder}"
+    if serve:
+        return f"pinfer-tune serve {folder}"
     return f'pinfer-tune generate {folder} "Once upon a time"'

@@ -12,9 +12,10 @@ from xml.etree.ElementTree import tostring
 import jinja2
 
 from pinfer_tune.report import resources, trials
+from pinfer_tune.report.advice import Diagnosis, Figure, figures
 from pinfer_tune.report.sections import Section, Table
 from pinfer_tune.report.wording import (
-    comparison_rows,
+    comparison_table,
     deploy_command,
     evidence,
     source_sentence,
@@ -29,13 +30,16 @@ from pinfer_tune.targets.engine.target import EngineTarget
 
 _CSV_MEASURES = (
     "tokens_per_s", "latency_p99_s", "time_to_first_token_s", "peak_rss_bytes", "hit_rate",
-    "read_bytes_per_token", "tokens",
+    "read_bytes_per_token", "tokens", "request_latency_s", "total_tokens_per_s",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class _Page:
     model: str
+    title: str
+    figures: Sequence[Figure]
+    advice: dict[str, str]  # by heading
     verdict: str
     command: str
     terms: str
@@ -45,24 +49,32 @@ class _Page:
 
 def _config(tuned: AnyTuned, runs: str, on: str = "") -> Section:
     source = f"fresh {runs}{on}" if tuned.search.confirmed else runs
-    rows = [row for row in comparison_rows(tuned) if row[1:] != ["-", "-"]]
-    return Section(
-        "The config", f"The figures are from {source}.", Table(["", "default", "tuned"], rows)
-    )
+    rows, headers = comparison_table(tuned)
+    table = Table(headers, [row for row in rows if set(row[1:]) != {"-"}])
+    return Section("The config", f"The figures are from {source}.", table)
 
 
 def _page(found: Findings, out: Path) -> _Page:
-    tuned, device = found.tuned, found.tuned.device
+    tuned, device, advice = found.tuned, found.tuned.device, {}
+    sections: list[Section | None]
     if isinstance(tuned, Tuned) and isinstance(found.target, EngineTarget):
         variants, params = found.target.variants, tuned.params
-        ranking = variants.prepared_for(params).fitter().ranking(params.cluster_size)
+        prepared = variants.prepared_for(params)
+        ranking = prepared.fitter().ranking(params.cluster_size)
+        if diagnosis := Diagnosis.of(tuned, prepared):
+            advice = {
+                "The bottleneck": diagnosis.bottleneck,
+                "What would help most": diagnosis.change,
+            }
+        quant = "its own types" if tuned.store.quant == "own" else tuned.store.quant
         terms = (
-            f"{tuned.model} at {tuned.store.quant}, in {format_size(tuned.budget.memory_bytes)}, "
+            f"{tuned.model} at {quant}, in {format_size(tuned.budget.memory_bytes)}, "
             f"on {device.cpu} ({device.cores} cores, {tuned.backend} backend)."
         )
         sections = [
             resources.memory(tuned, variants.prepared.fitter().plan(tuned.default.params)),
             resources.token_time(tuned),
+            resources.speed_by_precision(tuned),
             resources.speed_by_memory(found),
             resources.speed_by_quality(found, tuned),
             resources.hot_and_cold(params, ranking),
@@ -77,8 +89,12 @@ def _page(found: Findings, out: Path) -> _Page:
         sections = [_config(tuned, f"runs of {tuned.backend}"), resources.speed_by_memory(found)]
     sections += [trials.knob_effects(found), trials.trial_list(found)]
     notes = [*filter(None, [evidence(tuned), source_sentence(tuned)]), *tuned.notes]
-    command = deploy_command(tuned, out)
-    return _Page(tuned.model, verdict(tuned), command, terms, notes, sections)
+    title = Path(tuned.model).name + (f" ({tuned.label})" if tuned.label else "")
+    command = deploy_command(tuned, out, serve=True)
+    shown = [section for section in sections if section]
+    return _Page(
+        tuned.model, title, figures(tuned), advice, verdict(tuned), command, terms, notes, shown
+    )
 
 
 def _html(page: _Page) -> str:
@@ -91,11 +107,14 @@ def _html(page: _Page) -> str:
 def _markdown(page: _Page) -> Iterator[str]:
     command = printable(page.command)
     yield from (
-        f"# {markdown_text(page.verdict)}",
+        f"# {markdown_text(page.title)}",
         f"    {command}",
         f"Tuned: {markdown_text(page.terms)}",
     )
-    yield from map(markdown_text, page.notes)
+    felt = (f"- {one.name}: {markdown_text(f'{one.value} ({one.terms})')}" for one in page.figures)
+    advice = (f"- {heading}: {markdown_text(text)}" for heading, text in page.advice.items())
+    yield "\n".join([*felt, *advice])
+    yield from map(markdown_text, (page.verdict, *page.notes))
     for section in page.sections:
         yield from (f"## {section.title}", markdown_text(section.text))
         if section.table.rows:

@@ -13,6 +13,10 @@ WORKLOAD_OBJECTIVES = ("latency", "throughput")  # those that need one
 _SHORTFALL_POWER = 8  # so steep that no saving of memory makes up for too little speed
 
 
+def usual_objective(workload: object) -> ObjectiveName:
+    return "speed" if workload is None else "latency"
+
+
 @dataclass(frozen=True)
 class Objective:
     name: ObjectiveName = "speed"

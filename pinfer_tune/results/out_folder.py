@@ -37,17 +37,20 @@ class Subject:
     model: str
     runtime: str | None = None  # None for our own engine
     weights: str | None = None  # a digest
+    other_names: tuple[str, ...] = ()  # of its other precisions, where one is chosen
 
     @classmethod
     def of(cls, tuned: AnyTuned) -> "Subject":
         if isinstance(tuned, Tuned):
-            return cls(tuned.model, None, tuned.store.weights)
+            others = tuple(one.model for one in tuned.precisions)
+            return cls(tuned.model, None, tuned.store.weights, others)
         return cls(tuned.model, tuned.backend, tuned.runtime.weights)
 
     def matches(self, other: "Subject") -> bool:
         """A model stays the same when it is moved, and when its weights are replaced in place."""
         same_weights = self.weights is not None and self.weights == other.weights
-        return self.runtime == other.runtime and (self.model == other.model or same_weights)
+        same_name = {self.model, *self.other_names} & {other.model, *other.other_names}
+        return self.runtime == other.runtime and bool(same_name or same_weights)
 
     def may_follow(self, earlier: "Subject") -> bool:
         """Like `matches`, for a model as the user typed it. No weights are downloaded."""
@@ -66,7 +69,7 @@ def _is_same_model(model: str, earlier: Subject) -> bool:
     model = registry.resolve(model, Reporter())
     reader = registry.reader(model)
     description = reader.describe(model)
-    if description.name == earlier.model:
+    if description.name in (earlier.model, *earlier.other_names):
         return True
     is_local = os.path.exists(user_path(model))  # noqa: PTH110 (Path's raises for long names)
     return is_local and is_known_as(reader.weights(description), earlier.weights or "")

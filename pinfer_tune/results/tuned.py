@@ -13,7 +13,7 @@ from pinfer_tune.engine.memory import MemoryPlan
 from pinfer_tune.hooks.backend import Processor
 from pinfer_tune.measure.device import Device
 from pinfer_tune.measure.paired import Ratio
-from pinfer_tune.measure.speed import Measured, RuntimeMeasured
+from pinfer_tune.measure.speed import Measured, RuntimeMeasured, Speed
 from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.records import Record
 from pinfer_tune.results.bundle import bundled_model, home_of
@@ -56,11 +56,32 @@ class Budget(_Section):
     max_kl: float = Field(ge=0)
     max_error: float = Field(ge=0)
     context: int = Field(ge=2, le=MAX_CONTEXT)
+    max_source_kl: float | None = Field(default=None, ge=0, description="For the precision")
     vram_bytes: int | None = Field(default=None, gt=0, description="Where an accelerator is used")
 
 
 class Default(Measured):
     params: Params
+
+
+class LongPrompt(_Section):
+    """One run of the config on a long prompt, where there was no workload."""
+
+    tokens: int
+    time_to_first_token_s: float
+    tokens_per_s: float = Field(description="After it")
+
+
+class Candidate(_Section):
+    """One of the precisions that the search chose among."""
+
+    model: str
+    quant: str = Field(description="As its file is called, or our own conversion")
+    source_kl: float | None = Field(description="From the most precise one at hand")
+    source_top1_agreement: float | None
+    measured: Speed | None = Field(description="Of its default config, unless that cannot run")
+    runs: int
+    outcome: Literal["chosen", "slower", "over_budget", "does_not_fit"]
 
 
 class Search(_Section):
@@ -112,6 +133,8 @@ class Tuned(_Section):
         default=None, description="Of a lossy config's measured loss, and all that it depends on"
     )
     selector_layers: list[SelectorLayer] = Field(default=[], description="Of a lossy selector")
+    long_prompt: LongPrompt | None = None
+    precisions: list[Candidate] = Field(default=[], description="Where there was a choice")
     notes: list[str] = Field(default=[], description="What was left out of the search, and why")
 
     @property

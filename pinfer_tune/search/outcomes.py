@@ -16,12 +16,13 @@ from pinfer_tune.system.errors import (
     DamagedStoreError,
     HangError,
     OutOfMemoryError,
+    SlowPromptsError,
     WrongAnswerError,
 )
 
 C = TypeVar("C", bound=BaseModel)  # a config: a frozen model with a value for every knob
 
-FaultKind = Literal["crash", "hang", "out_of_memory", "wrong_answer"]
+FaultKind = Literal["crash", "hang", "out_of_memory", "wrong_answer", "slow_prompts"]
 # A pruned trial was cut short. A lost one was running when its tuner stopped, or its time ran out.
 Outcome = Literal["ok", "pruned", "running", "lost"] | FaultKind
 
@@ -31,6 +32,7 @@ _FAULT_KINDS: dict[type[Exception], FaultKind] = {
     HangError: "hang",
     OutOfMemoryError: "out_of_memory",
     WrongAnswerError: "wrong_answer",
+    SlowPromptsError: "slow_prompts",
 }
 _MOST_FAULTS = 2  # of a component that has never run well
 _CLEARLY_WORSE = 0.85

@@ -28,7 +28,7 @@ class Conversations:
         self._model = lending.memory.model_for(engine.ffn.params)
         self._state_bytes = cache(lending.state_bytes)
         self._own_bytes = self._idle_bytes = self._size(engine.context) + spare_bytes
-        self._most_bytes = self._own_bytes + lending.planned_bytes // 2
+        self._most_bytes = lending.most_state_bytes(spare_bytes)
         if lending.cold_clusters:
             lent = self._size(engine.context) + lending.planned_bytes
             self._idle_bytes = spare_bytes + lent // _IDLE_PART

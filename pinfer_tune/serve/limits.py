@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
+from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.engine.workspace import HEAD_TOKENS
 from pinfer_tune.measure.probe import load_as_deployed
 from pinfer_tune.model.prompts import LEAST_MEMORY_BYTES, TOKENISING_BYTES_PER_BYTE, PromptLimits
@@ -22,7 +23,7 @@ _BYTES_PER_TOKEN, _BYTES_PER_SCORE = 176, 12  # of an answer, until a slow clien
 _RUNNING_BYTES = 4 * MIB  # the event loop, two threads with their own heaps, and a tool's schema
 _CONVERSATION_BYTES = 96 * KIB  # the objects of one that is in memory, beside its tokens
 
-DEFAULT_QUEUE, DEFAULT_PARALLEL = 16, 4
+DEFAULT_QUEUE = 16
 MAX_IDLE_CONVERSATIONS = 12  # in memory
 MAX_SCHEMA_BYTES = 64 * KIB
 
@@ -31,7 +32,7 @@ MAX_SCHEMA_BYTES = 64 * KIB
 class Limits:
     context: int
     queue: int = DEFAULT_QUEUE
-    parallel: int = DEFAULT_PARALLEL
+    parallel: int = USUAL_PARALLEL
 
     @property
     def places(self) -> int:

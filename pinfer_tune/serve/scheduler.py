@@ -5,7 +5,6 @@ A new prompt is read in slices between the steps.
 """
 
 import logging
-import math
 import threading
 import time
 from collections import deque
@@ -30,8 +29,6 @@ from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.units import round_up
 
 _LOG = logging.getLogger(__name__)
-# A slice reads most experts once, so a long one is faster. But all other jobs wait for it.
-_SLICE_ALONE, _SLICE_AMONG_OTHERS = 2048, 256
 _DECODING_PER_READING = 0.25  # of time, while there is both to do
 _WORTH_WAITING_TOKENS = 32  # that another job is about to read, and this one could then copy
 
@@ -205,11 +202,8 @@ class Scheduler:
 
     def _read_slice(self, job: Job) -> None:
         sequence = self._running[job]
-        most = _SLICE_ALONE if len(self._running) == 1 else _SLICE_AMONG_OTHERS
-        start = sequence.position
-        left = len(job.text) - start
-        even = math.ceil(left / math.ceil(left / most))
-        end = start + min(even, self._engine.step_size(even, sequence))
+        start, alone = sequence.position, len(self._running) == 1
+        end = start + self._engine.slice_size(len(job.text) - start, sequence, alone=alone)
         self._engine.prefill(job.text[start:end], sequence, job.abandoned)
         self._last_step_failed = False
         for logits in self._engine.all_logits(self._logits, job.first_needed_logits - start):

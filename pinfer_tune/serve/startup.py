@@ -14,14 +14,15 @@ from pinfer_tune.deploy.conversing import for_conversations
 from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.engine.assembly import open_engine
-from pinfer_tune.engine.knobs import LOSSY_KNOBS
+from pinfer_tune.engine.knobs import LOSSY_KNOBS, USUAL_PARALLEL
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.tokenizer import Tokenizer
+from pinfer_tune.results.tuned import find_tuned
 from pinfer_tune.serve.access import Access
 from pinfer_tune.serve.app import make_app
 from pinfer_tune.serve.conversations import Conversations
 from pinfer_tune.serve.endpoints import Service
-from pinfer_tune.serve.limits import DEFAULT_PARALLEL, Limits, reserved_bytes
+from pinfer_tune.serve.limits import Limits, reserved_bytes
 from pinfer_tune.serve.metrics import Metrics
 from pinfer_tune.serve.parking import Parking
 from pinfer_tune.serve.planning import Planner
@@ -100,7 +101,9 @@ def _parking(deployed: Deployment, options: ServeOptions, setup: Setup) -> Parki
 
 
 def _load(target: str, setup: Setup, options: ServeOptions, reporter: Reporter) -> Service:
-    parallel = options.parallel or DEFAULT_PARALLEL
+    tuned = find_tuned(target)
+    knob = setup.requested.fixed.get("parallel", tuned[0].params.parallel if tuned else 0)
+    parallel = options.parallel or knob or USUAL_PARALLEL
     setup = for_conversations(
         target, setup, partial(reserved_bytes, options.queue, parallel), reporter
     )
@@ -110,10 +113,10 @@ def _load(target: str, setup: Setup, options: ServeOptions, reporter: Reporter) 
     JsonObject.build_validators()
     free_bytes = prepared.memory_bytes - prepared.process_bytes + limits.memory_bytes
     _compile_template(tokenizer, free_bytes, reporter)
-    spare_bytes = prepared.memory_bytes - prepared.fitter().plan(deployed.spec.params).total_bytes
+    spare_bytes = prepared.spare_bytes(deployed.spec.params)
     engine = open_engine(deployed.spec)
     tokenizer.disable_word_cache()
-    conversations = Conversations(engine, parking, max(spare_bytes, 0))
+    conversations = Conversations(engine, parking, spare_bytes)
     if (most := conversations.most_running) < (options.parallel or 0):
         raise InputError(
             f"this --memory holds the state of {most} answers; lower --parallel to that"

@@ -61,3 +61,11 @@ class RoutingAllocator:
     def knobs(self, spend: float) -> dict[str, Any]:
         slack = _UNIT_SLACK * spend ** (1 / _SLACK_POWER)
         return {"routing_slack": tuple(round(min(s * slack, MAX_SLACK), 3) for s in self.shares)}
+
+
+@dataclass(frozen=True)
+class KvAllocator:
+    """It has one level, whatever may be spent."""
+
+    def knobs(self, spend: float) -> dict[str, Any]:
+        return {"kv_type": "q8_0"}

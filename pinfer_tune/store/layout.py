@@ -152,6 +152,19 @@ class Packing:
         return self.record_bytes + sum(tensor.paged_bytes for tensor in self.tensors.values())
 
     @property
+    def bits(self) -> float:
+        """For each weight of the FFNs, which are nearly all of a large model."""
+        weights = sum(one.neurons * one.hidden * (2 + one.gated) for one in self.layouts)
+        return 8 * self.record_bytes / weights
+
+    @property
+    def computed_types(self) -> set[Quant]:
+        """The weight types that its kernels go through."""
+        kinds = {tensor.kind for tensor in self.resident("dense").values()}
+        of_records = {quant for layout in self.layouts for quant in layout.quants}
+        return of_records | {quant for quant in WEIGHT_TYPES if quant in kinds}
+
+    @property
     def active_record_bytes(self) -> float:
         """The bytes of the experts that one token uses."""
         pairs = zip(self.layouts, self.model.ffns, strict=True)

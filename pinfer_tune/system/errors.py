@@ -21,6 +21,10 @@ class OutOfMemoryError(RunError):
     """The system refused memory, or the budget was exceeded."""
 
 
+class SlowPromptsError(RunError):
+    """A config that was chosen for its decoding reads prompts much more slowly than the default."""
+
+
 class WrongAnswerError(RunError):
     """The work ended, with outputs that cannot be right."""
 

@@ -67,6 +67,11 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def format_figure(value: float) -> str:
+    """To about three digits, and never with an exponent."""
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"

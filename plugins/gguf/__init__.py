@@ -30,6 +30,16 @@ class GgufReader:
 
         return resolve(model, reporter)
 
+    def collection(self, model: str) -> list[str]:
+        from pinfer_tune.plugins.gguf.collection import collection
+
+        return collection(model)
+
+    def precision_name(self, model: str) -> str:
+        from pinfer_tune.plugins.gguf.tags import type_of
+
+        return type_of(Path(model).name)
+
     def local_path(self, model: str) -> Path | None:
         """For a resolved name. None if it is of a file on the hub that is not downloaded."""
         from pinfer_tune.plugins.gguf.downloaded import local_copy, pinned_name

@@ -31,7 +31,7 @@ def _first_parts(paths: Iterable[str]) -> list[str]:
 def _is_side_file(path: str) -> bool:
     """A quantised model may have imatrix in its name, for how it was made."""
     name = Path(path).name
-    return bool(_SIDE_FILE.search(name)) or ("imatrix" in name and "Q" not in _type_of(path))
+    return bool(_SIDE_FILE.search(name)) or ("imatrix" in name and "Q" not in type_of(path))
 
 
 def models(paths: Iterable[str]) -> list[str]:
@@ -40,7 +40,7 @@ def models(paths: Iterable[str]) -> list[str]:
     return [path for path in found if not _DRAFT.search(path)] or found
 
 
-def _type_of(path: str) -> str:
+def type_of(path: str) -> str:
     """Such as UD-Q4_K_XL. The last one in a path is the file's own."""
     return str((_TYPE.findall(path) or [""])[-1]).upper()
 
@@ -52,7 +52,7 @@ def _has_word(path: str, word: str) -> bool:
 
 def tags(paths: Iterable[str]) -> list[str]:
     """A tag for each model: its type, or its path where the type does not tell it apart."""
-    types = {path: _type_of(path) for path in models(paths)}
+    types = {path: type_of(path) for path in models(paths)}
     taken = list(types.values())
     return [kind if kind and taken.count(kind) == 1 else path for path, kind in types.items()]
 
@@ -66,7 +66,7 @@ def _called(tag: str, paths: Collection[str]) -> list[list[str]]:
         [path for path in files if stems[path] == stem],
         [path for path in files if stems[path].lower() == stem.lower()],
         [path for path in files if Path(stems[path]).name.lower() == stem.lower()],
-        [path for path in whole if _type_of(path) == tag.upper()],
+        [path for path in whole if type_of(path) == tag.upper()],
         [path for path in whole if _has_word(path, tag)],
     ]
 

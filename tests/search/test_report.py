@@ -27,13 +27,11 @@ device._cpu_name = lambda: {DEVICE!r}
 SECTIONS = [
     "Where memory goes",
     "Where a token's time goes",
-    "Speed against memory",
-    "Speed against quality",
-    "Hot and cold",
     "The config",
     "Each knob's effect",
     "The trials",
 ]
+IF_ANY = ("Speed against memory", "Hot and cold")  # by what the trials were
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +45,7 @@ def run(streaming, tmp_path_factory):
     return root / "tuned", printed
 
 
-def test_the_page_loads_offline_and_opens_with_the_verdict_and_the_command(run):
+def test_the_page_loads_offline_and_opens_with_the_speeds_the_advice_and_the_command(run):
     need(chromium := shutil.which("chromium"), "needs Chromium")
     out, printed = run
     with sync_playwright() as playwright:
@@ -57,16 +55,26 @@ def test_the_page_loads_offline_and_opens_with_the_verdict_and_the_command(run):
             page.on(kind, lambda event, kind=kind: events.append(kind))
         page.goto((out / "report.html").as_uri())
         assert events == ["request"]  # the page itself
-        verdict, command, terms = page.locator("header > *").all_inner_texts()[:3]
-        assert f"\n{verdict}\n" in printed
-        assert printed.endswith(f"Run it with: {command}\n")
+        _, terms, _, _, command = page.locator("header > *").all_inner_texts()[:5]
+        assert page.locator("dt").all_inner_texts() == [
+            "First token",
+            "Speed",
+            "Loss against your file",
+            "The bottleneck",
+            "What would help most",
+            "What tuning gained",
+        ]
+        assert f"\n{page.locator('dd').last.inner_text()}\n" in printed
+        assert printed.endswith(f"Serve it with: {command}\n")
         assert MODEL in terms
         assert DEVICE in terms
-        assert page.locator("img, b, script").count() == 0
-        assert page.locator("h2").all_inner_texts() == SECTIONS
-        assert page.locator("section:has(svg)").count() == 6
+        assert page.locator("img, h1 *, p *, script").count() == 0
+        assert [
+            one for one in page.locator("h2").all_inner_texts() if one not in IF_ANY
+        ] == SECTIONS
+        assert page.locator("section:has(svg)").count() == page.locator("h2").count() - 2
         assert page.locator("section:last-child tbody tr").count() == 4
-        assert not re.search(r"\b(nan|inf|None)\b", page.content())
+        assert not re.search(r"\b(nan|inf|None(?!</b>))\b", page.content())
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
@@ -76,7 +84,7 @@ def test_names_stay_text_in_markdown(run):
     parts = [child for token in tokens for child in token.children or ()]
     assert {part.type for part in parts} == {"text"}
     assert any(MODEL in part.content and DEVICE in part.content for part in parts)
-    assert sum(token.type == "table_open" for token in tokens) == len(SECTIONS)
+    assert sum(token.type == "table_open" for token in tokens) >= len(SECTIONS)
 
 
 def test_names_stay_text_in_a_spreadsheet(run):

@@ -33,4 +33,16 @@ def test_a_tokens_time_is_divided_only_as_far_as_both_runs_measured_it(split, ex
         return SimpleNamespace(tokens_per_s=tokens_per_s, time_split=split, read_bytes_per_token=0)
 
     tuned = SimpleNamespace(default=run(10, NATIVE), measured=run(20, split), label=None)
+    tuned.default.params, tuned.params = "usual", "another"
     assert token_time(tuned).table.rows == expected
+
+
+def test_a_kept_default_is_drawn_once_and_without_its_empty_parts():
+    split = TimeSplit(0.9, 0, 0.1, 0.05)
+    run = SimpleNamespace(tokens_per_s=10, time_split=split, read_bytes_per_token=0, params="usual")
+    section = token_time(SimpleNamespace(default=run, measured=run, params="usual", label=None))
+    assert section.table.rows == [["computing", "90.0"], ["overhead", "10.0"]]
+    assert [bar.find("title").text for bar in section.charts[0].findall("rect[title]")] == [
+        "computing: 90.0 ms",
+        "overhead: 10.0 ms",
+    ]

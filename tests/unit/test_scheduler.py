@@ -290,7 +290,7 @@ def test_the_search_varies_what_an_accelerator_holds_and_shares(store, install):
     fitter = Fitter(MemoryModel(store.packing, registry.backend("native"), 64, 0), ALL, counts)
     fitter = fitter.offloading({"card": Offload(card.processor(), ALL, 0)})
     default = make_params(accelerator="card", vram_size=records // 4)
-    space = SplitSpace(fitter, RequestedKnobs(), default, streams=True, prompts=False)
+    space = SplitSpace(fitter, RequestedKnobs(), default, streams=True, phases=("decode",))
 
     def at(vram_share, shared_share):
         point = Point({"vram_share": vram_share, "shared_share": shared_share})
@@ -309,7 +309,7 @@ def test_an_accelerator_holds_a_cluster_however_little_memory_is_free(store, ins
     cluster_bytes = store.packing.record_bytes // LAYERS // 2
     for free_bytes in (0, cluster_bytes // 2, 2 * cluster_bytes):
         tight = fitter.within(fitter.memory.plan(params).total_bytes + free_bytes)
-        space = SplitSpace(tight, RequestedKnobs(), params, streams=True, prompts=False)
+        space = SplitSpace(tight, RequestedKnobs(), params, streams=True, phases=("decode",))
         searched = space.suggest(Point({"vram_share": 0}), params)
         assert min(searched.vram_size, tight.offloaded(params, {}).vram_size) >= cluster_bytes
 

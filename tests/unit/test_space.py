@@ -20,7 +20,7 @@ from pinfer_tune.search.coordinates import Point
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.units import MIB
 from pinfer_tune.targets.engine.live_space import LiveSpace
-from pinfer_tune.targets.engine.space import Space, Spaces
+from pinfer_tune.targets.engine.space import Space, Spaces, TimedWork
 
 LAYER = LayerSpec(Attention(16, 8, 64, (1.0,) * 32, 1), Ffn(512, experts=32, top_k=8))
 SHAPE = Transformer(49155, 1e-6, True, 4096)
@@ -104,11 +104,11 @@ def test_fixed_and_bounded_knobs_hold_for_every_point_and_the_default():
 def test_knobs_that_cannot_matter_are_left_out_with_a_line():
     whole, prompts = (
         Space(fitter(1024), RequestedKnobs()),
-        Space(fitter(512), RequestedKnobs(), prompts=True),
+        Space(fitter(512), RequestedKnobs(), TimedWork(("prefill",))),
     )
-    assert {point.model_copy(update={"threads": 1}) for point in sample(whole)} == {
-        whole.default.model_copy(update={"threads": 1})
-    }
+    usual = whole.default.model_dump(include={"threads", "prefill_threads"})
+    assert {point.model_copy(update=usual) for point in sample(whole)} == {whole.default}
+    assert {point.most_threads for point in sample(whole)} == {whole.default.threads}
     assert "cache and prefetch knobs are left out" in whole.left_out()[0]
     points = sample(prompts)
     assert {(point.prefetch_depth, point.prefetch_quota) for point in points} == {

@@ -16,9 +16,11 @@ from pinfer_tune.deploy.profiles import (
 from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.hooks import registry
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
+from pinfer_tune.targets.engine.precision_choice import ChosenPrecision
 from pinfer_tune.targets.engine.target import EngineTarget
 from pinfer_tune.targets.engine.variants import Variants
 
@@ -46,7 +48,12 @@ def _needs_profile(prepared: Prepared, setup: Setup, objective: Objective) -> bo
 
 
 def build_target(
-    model: str, setup: Setup, objective: Objective, reporter: Reporter
+    model: str,
+    setup: Setup,
+    objective: Objective,
+    reporter: Reporter,
+    workload: Workload | None = None,
+    precision: ChosenPrecision | None = None,
 ) -> EngineTarget:
     texts, requested, on_cpu = read_texts(setup.text), setup.requested, setup.on_cpu
     check_kv_budget(setup, setup.max_kl)
@@ -65,7 +72,7 @@ def build_target(
     prepared = with_trace(prepared, prepared.fitter().nearest(fixed))
     fixed = requested.fixed | fixed
     prepared = accelerators.add_to(prepared, fixed)
-    variants = Variants(prepared, replace(requested, fixed=fixed), objective)
+    variants = Variants(prepared, replace(requested, fixed=fixed), objective, workload=workload)
     space = variants.space()
     _announce(prepared, setup.accelerator, reporter)
     left_out = [] if objective.name == "memory" else space.left_out()
@@ -76,15 +83,18 @@ def build_target(
     lossy = LossyOptions(
         prepared, on_cpu, texts, reporter, lambda one, own: accelerators.add_to(one, fixed | own)
     )
-    lossy.collect(space.default, decoding=objective.name != "ttft")
+    lossy.collect(space.default, decoding=objective.name != "ttft", at_depth=bool(workload))
     variants = replace(variants, options=tuple(lossy.options))
 
     every = (prepared, *(option.prepared for option in lossy.options))
-    source_losses = {one.store.folder: source_loss(one, reporter) for one in every}
+    source_losses = {
+        one.store.folder: precision.loss if precision else source_loss(one, reporter)
+        for one in every
+    }
     notes = left_out + lossy.notes + accelerators.notes
     if setup.reserved_bytes:
         size = format_size(setup.reserved_bytes)
         notes.append(
             f"Of the memory for Python, {size} is set aside for serving. No peak includes it."
         )
-    return EngineTarget(variants, setup, shared_profile, source_losses, notes, reporter)
+    return EngineTarget(variants, setup, shared_profile, source_losses, notes, reporter, precision)

@@ -3,14 +3,13 @@
 import shutil
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from pinfer_tune.cost.model import CostModel
-from pinfer_tune.cost.predictor import Predictor
-from pinfer_tune.cost.rates import device_rates
+from pinfer_tune.cost.rates import Rates, cpu_rates, device_rates, storage_rates, without_waiting
 from pinfer_tune.cost.typical import dense_trace, typical
 from pinfer_tune.deploy.budget import Fitter
-from pinfer_tune.deploy.offloading import AcceleratorPlanner, sharing_of
+from pinfer_tune.deploy.offloading import AcceleratorPlanner
 from pinfer_tune.deploy.options import Setup, check_kv_budget, max_loss
 from pinfer_tune.deploy.prepare import plan_memory
 from pinfer_tune.deploy.prepared import speed_label
@@ -25,6 +24,7 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.measure.device import nearest_existing_folder
 from pinfer_tune.measure.kernels import noise
 from pinfer_tune.measure.speed import PROMPT_TOKENS
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
 from pinfer_tune.model.records import Layout, Neurons
@@ -34,13 +34,13 @@ from pinfer_tune.store.checksums import table_bytes
 from pinfer_tune.store.layout import PLAIN_TYPES, Packing
 from pinfer_tune.store.store import is_packed_store, store_name
 from pinfer_tune.system.cores import usable_cores
-from pinfer_tune.system.memo import without_saving
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.turns import turn_if_free
 from pinfer_tune.system.units import MIB, round_up
+from pinfer_tune.targets.engine.forecast import forecast
 from pinfer_tune.targets.engine.lengths import needed_time_s, typical_run_s
-from pinfer_tune.targets.engine.space import Space
+from pinfer_tune.targets.engine.space import Space, TimedWork
 
+_SHORT_PROMPT = Workload("short", PROMPT_TOKENS, 0, 1, PROMPT_TOKENS)
 _SAMPLE_NEURONS = 256
 _PACKING_PASSES = 4  # on all cores: reading, checking, hashing and quantising the weights
 _COUNTING = 1.5  # a profile also counts, in NumPy
@@ -67,11 +67,14 @@ class DryRun:
     profiling_s: float
     tokens_per_s: float
     time_to_first_token_s: float
+    prompt_tokens: int  # that the first token follows
+    has_workload: bool
     notes: list[str]
 
     @property
     def needed_time_s(self) -> float:
-        return needed_time_s(typical_run_s(self.tokens_per_s))
+        run_s = typical_run_s(self.tokens_per_s) + self.has_workload * self.time_to_first_token_s
+        return needed_time_s(run_s, has_workload=self.has_workload)
 
 
 def _store_bytes(packing: Packing) -> int:
@@ -104,7 +107,9 @@ def _describe(name: str) -> tuple[Description, list[str]]:
         return error.description, [note]
 
 
-def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
+def _dry_run(
+    name: str, setup: Setup, objective: Objective, reporter: Reporter, workload: Workload | None
+) -> DryRun:
     read_texts(setup.text)
     check_kv_budget(setup, setup.max_kl)
     accelerators = AcceleratorPlanner.find(setup, reporter, search=True)
@@ -124,15 +129,19 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
 
     fitter = Fitter(memory, budget_bytes, counts)
     fitter = accelerators.add_to_fitter(fitter, name, setup.requested.fixed, trace_for, root)
-    space = Space(fitter, setup.requested, prompts=objective.name == "ttft")
+    space = Space(fitter, setup.requested, TimedWork.of(objective, workload))
     params = space.default
     notes += space.left_out() + accelerators.notes
     notes += filter(None, [repeated_reads(packing, params)])
 
-    rates = device_rates(memory.backend.name, packing.layout, root, params.threads)
-    cost = CostModel(packing, params.selector, rates)
-    predictor = Predictor(cost, trace_for(params.selector))
-    ranking, sharing = fitter.ranking(params.cluster_size), sharing_of(fitter, params)
+    if memory.backend.name == "native" and packing.record == "tile":
+        cpu = cpu_rates(packing.computed_types, params.threads)
+        rates = Rates(cpu.kernels[packing.layout.quant], storage_rates(root, params.threads), cpu)
+    else:
+        rates = device_rates(memory.backend.name, packing.layout, root, params.threads)
+    speeds_of = partial(forecast, fitter, params, trace_for(params.selector), rates)
+    short = speeds_of(_SHORT_PROMPT)
+    speeds = speeds_of(workload) if workload else short
     tokens = counted_tokens(packing) if model.transformer else model.replay_tokens // 3
     profiled = space.streams and (model.main_ffn.top_k or model.rectified) and not setup.profile
     prompts = (tokens + TRACE_TOKENS) / PROMPT_TOKENS if profiled else 0
@@ -154,9 +163,7 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
     free = shutil.disk_usage(nearest_existing_folder(root)).free
     if needed > free:
         notes.append("The store does not fit on this disk; choose another with --store-dir.")
-    as_run = fitter.for_short_texts(params, PROMPT_TOKENS)
-    speed = 1 / float(predictor.token_seconds(as_run, ranking, sharing).mean())
-    prompt_s = predictor.prompt_seconds(as_run, ranking, sharing)
+    speed = speeds.tokens_per_s
     if speed < (objective.min_tokens_per_s or 0):
         notes.append("The modelled speed is below --min-speed, even with all of the memory.")
     return DryRun(
@@ -175,19 +182,22 @@ def _dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) 
         disk_needed_bytes=needed,
         disk_free_bytes=free,
         packing_s=0 if packing.in_place or is_bundled else _packing_s(packing, store_bytes),
-        profiling_s=_COUNTING * prompts * prompt_s,
+        profiling_s=_COUNTING * prompts * short.time_to_first_token_s,
         tokens_per_s=speed,
-        time_to_first_token_s=prompt_s,
+        time_to_first_token_s=speeds.time_to_first_token_s,
+        prompt_tokens=(workload or _SHORT_PROMPT).new_tokens,
+        has_workload=bool(workload),
         notes=notes,
     )
 
 
-def dry_run(name: str, setup: Setup, objective: Objective, reporter: Reporter) -> DryRun:
-    """Does not wait for its turn. Rates from a busy machine are not kept for a later search."""
-    with turn_if_free() as holder:
-        if not holder:
-            return _dry_run(name, setup, objective, reporter)
-    with without_saving():
-        found = _dry_run(name, setup, objective, reporter)
-    caveat = f"The speeds may be too low, since {holder} is using this machine."
-    return replace(found, notes=[*found.notes, caveat])
+def dry_run(
+    name: str,
+    setup: Setup,
+    objective: Objective,
+    reporter: Reporter,
+    workload: Workload | None = None,
+) -> DryRun:
+    with without_waiting() as caveat:
+        found = _dry_run(name, setup, objective, reporter, workload)
+    return replace(found, notes=[*found.notes, caveat]) if caveat else found

@@ -17,10 +17,11 @@ _NEEDED_RUNS, _NEEDED_MINUTES = 20, (2, 30)
 _TYPICAL_OPENING_S = 2
 
 
-def needed_time_s(run_s: float) -> float:
+def needed_time_s(run_s: float, *, has_workload: bool = False) -> float:
     """The default for --time, in whole minutes, given the length of the shortest fresh run."""
     least, most = _NEEDED_MINUTES
-    return 60 * min(max(math.ceil(_NEEDED_RUNS * run_s / 60), least), most)
+    runs = _NEEDED_RUNS * (1 + has_workload)  # which has more knobs that need a fresh run
+    return 60 * min(max(math.ceil(runs * run_s / 60), least), most)
 
 
 def typical_run_s(tokens_per_s: float, opening_s: float = _TYPICAL_OPENING_S) -> float:

@@ -32,7 +32,9 @@ class LiveSpace:
         return self.space.refitted(self.space.vary(chooser, self.base, self._names()))
 
     def __contains__(self, params: Params) -> bool:
-        varied = self.base.model_copy(update=params.model_dump(include=set(self._names())))
+        varied = self.base.model_copy(
+            update=params.model_dump(include={*self._names(), "prefill_threads"})
+        )
         return params == self.space.refitted(varied)
 
     @property

@@ -29,8 +29,18 @@ _POLICY_SAVING, _HOT_SAVING = 0.005, 0.03
 _MOST_CLUSTER_STEPS = 4
 
 
+def missed_bytes(fitter: Fitter, trace: Trace, params: Params) -> float:
+    """For each token once the cache has warmed, by replaying a trace through the cache's code."""
+    if trace.width == 1:  # single neurons take far longer to replay
+        trace = trace.first(REPLAYED_TOKENS)
+    size, params = params.cluster_size, params.model_copy(update={"prefetch_depth": 0})
+    work = replay(trace, fitter.memory.clustering(size), fitter.ranking(size), params)
+    by_token = work.read_bytes.sum(axis=1)
+    return float(by_token[len(by_token) // 4 :].mean())
+
+
 class _Counter:
-    """Counts the bytes that a config misses, by replaying a trace through the cache's code."""
+    """Counts the bytes that configs miss, each of them once."""
 
     def __init__(self, variants: Variants, seconds: float) -> None:
         self._variants, self.spaces = variants, variants.spaces()
@@ -39,27 +49,18 @@ class _Counter:
         self._deadline = time.monotonic() + seconds
 
     def missed_bytes(self, params: Params) -> float:
-        """For each token, once the cache has warmed."""
         if params.hot_neuron_threshold == 1:
             return 0
         params = params.model_copy(update={"prefetch_depth": 0})
         if params not in self.counted:
-            (fitter, trace), size = self._part(params), params.cluster_size
-            work = replay(trace, fitter.memory.clustering(size), fitter.ranking(size), params)
-            by_token = work.read_bytes.sum(axis=1)
-            self.counted[params] = float(by_token[len(by_token) // 4 :].mean())
+            self.counted[params] = missed_bytes(*self._part(params), params)
         return self.counted[params]
 
     def _part(self, params: Params) -> tuple[Fitter, Trace]:
         prepared = self._variants.prepared_for(params)
         key = prepared.store.folder.name, params.selector
         if key not in self._parts:
-            trace = prepared.trace_for(params.selector)
-            by_neuron = trace.width == 1  # which takes far longer to replay
-            self._parts[key] = (
-                prepared.fitter(),
-                trace.first(REPLAYED_TOKENS) if by_neuron else trace,
-            )
+            self._parts[key] = prepared.fitter(), prepared.trace_for(params.selector)
         return self._parts[key]
 
     def _bytes_at(self, start: Coordinates, change: Coordinates) -> float:

@@ -9,7 +9,14 @@ import numpy as np
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.knobs import Params, can_retune
 from pinfer_tune.engine.residency import Counters
-from pinfer_tune.measure.alternating import Comparison, TextDecoder, TimedToken, TimeModel
+from pinfer_tune.measure.alternating import (
+    AnswerDecoder,
+    Comparison,
+    TextDecoder,
+    TimedToken,
+    TimeModel,
+)
+from pinfer_tune.measure.requests import Requests
 from pinfer_tune.measure.speed import Measured
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.search.coordinates import Chooser, Coordinates
@@ -25,9 +32,10 @@ class Work:
     """What the open engine decodes."""
 
     spec: Callable[[Params], EngineSpec]
-    text: Sequence[int]
+    text: Sequence[int] | Requests
     rounds: int  # in each trial
     usual: Measured  # of any run, for the figures that no knob changes
+    decoding_share: float = 1  # of the time that the objective counts
 
 
 class EngineShortTrials:
@@ -58,6 +66,7 @@ class EngineShortTrials:
         found = with_repairs(partial(self._compare, params, timeout_s))
         self._model.learn(found)
         speedup = self._model.speedup(found) * self._model.speedup_of_missing(self._missing)
+        speedup = 1 / (1 - self._work.decoding_share * (1 - 1 / speedup))
         return Run(self._figures(found), deviation=self._deviation(params, found), speedup=speedup)
 
     def _compare(self, params: Params, timeout_s: float) -> Comparison:
@@ -69,8 +78,11 @@ class EngineShortTrials:
         )
         try:
             if not self._worker:
+                spec = work.spec(self._opened_with)
                 self._worker = worker.Resident(
-                    partial(TextDecoder, work.spec(self._opened_with), work.text, control)
+                    partial(AnswerDecoder, spec, work.text, control)
+                    if isinstance(work.text, Requests)
+                    else partial(TextDecoder, spec, work.text, control)
                 )
             found = self._worker.call(job, *limits)
             self._checks.check_peak(found.peak_rss_bytes)

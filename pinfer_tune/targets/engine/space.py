@@ -1,14 +1,17 @@
 """The search space, in coordinates that keep every point inside the memory budget."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import RequestedKnobs
-from pinfer_tune.engine.knobs import BYTES_LIMIT, KNOBS, Params
+from pinfer_tune.engine.knobs import BYTES_LIMIT, KNOBS, MAX_PARALLEL, USUAL_PARALLEL, Params
+from pinfer_tune.engine.sequence import Phase
 from pinfer_tune.hooks import registry
+from pinfer_tune.measure.workload import Workload
+from pinfer_tune.results.objective import WORKLOAD_OBJECTIVES, Objective
 from pinfer_tune.search.coordinates import MEMORY_SHARE, Chooser, Coordinates
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import KIB, MIB, round_up
@@ -25,6 +28,29 @@ _SMALL_READ = 16 * KIB  # few of a ReLU's cold neurons fire, so a larger read is
 _SLACK = (0.001, 0.9)
 _ADAPTIVE, _FIXED = "adaptive", "fixed"
 _LEAST_VRAM_SHARE = 0.02
+_LONGEST_SEARCHED_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class TimedWork:
+    """What the objective's runs spend their time on, which decides the knobs that matter."""
+
+    phases: tuple[Phase, ...] = ("decode",)
+    workload: Workload | None = None
+
+    @classmethod
+    def of(cls, objective: Objective, workload: Workload | None) -> "TimedWork":
+        if objective.name in WORKLOAD_OBJECTIVES:
+            return cls(("prefill", "decode"), workload)
+        return cls(("prefill",) if objective.name == "ttft" else ("decode",), workload)
+
+    @property
+    def clients(self) -> int:
+        """That could run together."""
+        return min(self.workload.concurrency, MAX_PARALLEL) if self.workload else 1
+
+
+DECODING = TimedWork()
 
 
 @dataclass(frozen=True)
@@ -35,7 +61,7 @@ class SplitSpace:
     knobs: RequestedKnobs
     default: Params
     streams: bool
-    prompts: bool
+    phases: tuple[Phase, ...]
 
     def _work_groups(self) -> list[int]:
         low, high = self.knobs.bounds.get("work_group_size", (0, 1 << 60))
@@ -66,7 +92,8 @@ class SplitSpace:
         if adaptive is None:
             adaptive = trial.suggest_categorical("splitting", (_ADAPTIVE, _FIXED)) == _ADAPTIVE
         values: dict[str, Any] = {"adaptive_split": adaptive}
-        for name, timed in (("split", not self.prompts), ("prefill_split", self.prompts)):
+        for name in ("split", "prefill_split"):
+            timed = KNOBS[name].phase in self.phases
             if name in bounds or (timed and not adaptive and name not in fixed):
                 low, high = bounds.get(name, (0, 1))
                 values[name] = min(max(round(trial.suggest_float(name, low, high), 2), low), high)
@@ -111,9 +138,8 @@ def _choose(trial: Chooser, name: str, values: tuple[Any, ...]) -> Any:
 class Space:
     """The configs of one store, on one backend."""
 
-    def __init__(self, fitter: Fitter, knobs: RequestedKnobs, *, prompts: bool = False) -> None:
-        """With `prompts`, it is for reading a prompt, and not for decoding."""
-        self._fitter, self._knobs, self._prompts = fitter, knobs, prompts
+    def __init__(self, fitter: Fitter, knobs: RequestedKnobs, work: TimedWork = DECODING) -> None:
+        self._fitter, self._knobs, self._work = fitter, knobs, work
         self._sizes = self._cluster_sizes()
         self.default = self._bounded_default()
         self._in_place = fitter.memory.packing.in_place
@@ -121,10 +147,10 @@ class Space:
             self._sizes = [self.default.cluster_size]  # a part of an expert reads all of its down
         streaming_asked = "hot_neuron_threshold" in knobs.bounds
         self.streams = self.default.hot_neuron_threshold < 1 or streaming_asked
-        self._split = SplitSpace(fitter, knobs, self.default, self.streams, prompts)
+        self._split = SplitSpace(fitter, knobs, self.default, self.streams, work.phases)
 
     def within(self, budget_bytes: int) -> "Space":
-        return Space(self._fitter.within(budget_bytes), self._knobs, prompts=self._prompts)
+        return Space(self._fitter.within(budget_bytes), self._knobs, self._work)
 
     def budgets(self) -> tuple[int, int]:
         """The least budget that works, and the most that is of use, up to the user's."""
@@ -138,7 +164,7 @@ class Space:
         """A sentence for each group of knobs that cannot matter."""
         if not self.streams:
             return ["All of it can be pinned, so the cache and prefetch knobs are left out."]
-        if self._prompts:
+        if "decode" not in self._work.phases:
             return ["A prompt reads ahead by itself, so the prefetch knobs are left out."]
         return []
 
@@ -161,6 +187,8 @@ class Space:
     def _bounded_default(self) -> Params:
         """The default config, moved into the user's ranges."""
         fixed, bounds = dict(self._knobs.fixed), dict(self._knobs.bounds)
+        if self._work.clients > USUAL_PARALLEL and "parallel" not in bounds:
+            fixed.setdefault("parallel", self._work.clients)
         if "cluster_size" in bounds:
             bounds["cluster_size"] = self._sizes[0], self._sizes[-1]
         while True:
@@ -190,6 +218,7 @@ class Space:
         low, high = self._thresholds(params)
         return point | {
             "threads": params.threads,
+            "parallel": params.parallel or min(USUAL_PARALLEL, self._work.clients),
             "cluster_index": self._sizes.index(nearest),
             "hot_share": min(max((params.hot_neuron_threshold - low) / (high - low or 1), 0), 1),
             "cache_slack": _SLACK[0],
@@ -205,18 +234,36 @@ class Space:
 
     def starts(self) -> list[Coordinates]:
         """Sound places to start: the default, and the memory as cache, as hot set, and as both."""
-        common = self.coordinates(self.default) | {"chunk_size": KNOBS["chunk_size"].searched[1]}
+        common = self.coordinates(self.default)
+        common |= {} if self._work.workload else {"chunk_size": KNOBS["chunk_size"].searched[1]}
         starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1)) if self.streams else ()
         seeds = [common] + [
             common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
             for share, policy, depth in starts
         ]
+        seeds[1:1] = (common | change for change in self._batch_changes())
         layout = self._fitter.memory.layout
         if self.streams and self._fitter.memory.model.rectified and layout.record == "neuron":
             small = sum(layout.bytes_of(size) < _SMALL_READ for size in self._sizes[:-1])
             scattered = {"cluster_index": small, "io_depth": KNOBS["io_depth"].searched[1]}
-            seeds.insert(0, seeds[1] | scattered | {"hot_share": 0.9})
+            seeds.insert(0, seeds[-len(starts)] | scattered | {"hot_share": 0.9})
         return [{k: v for k, v in seed.items() if k not in self._knobs.bounds} for seed in seeds]
+
+    def _batch_changes(self) -> Iterator[Coordinates]:
+        """For a workload: other sizes of a prompt's chunk, and of a step of answers."""
+        if self._work.clients > 1:
+            yield {"parallel": self._work.clients // 2}
+        if self._work.workload and "prefill" in self._work.phases:
+            least, most = self._chunk_sizes()
+            usual = self.default.chunk_size
+            yield from ({"chunk_size": n} for n in (min(4 * usual, most), max(usual // 2, least)))
+
+    def _chunk_sizes(self) -> tuple[int, int]:
+        least, most = KNOBS["chunk_size"].searched
+        if workload := self._work.workload:
+            longest = min(workload.new_tokens, _LONGEST_SEARCHED_CHUNK)
+            most = max(longest, self.default.chunk_size, least)
+        return least, most
 
     def suggest(self, trial: Chooser) -> Params | None:
         """The trial's config, or None where the user's own limits cannot be met."""
@@ -236,7 +283,19 @@ class Space:
         for name in names:
             if values := self._values_to_try(name, params):
                 params = params.model_copy(update={name: _choose(trial, name, values)})
+        params = self._with_usual_values(params)
         return self._suggest_quota(trial, params) if self.streams else params
+
+    def _with_usual_values(self, params: Params) -> Params:
+        """Decoding may gain from fewer threads, but a prompt is bound by compute, and keeps all."""
+        given, changes = {*self._knobs.fixed, *self._knobs.bounds}, {}
+        can_differ = self._fitter.memory.backend.name == "native" and not params.accelerator
+        if can_differ and "decode" in self._work.phases and "prefill_threads" not in given:
+            most = self.default.threads
+            changes["prefill_threads"] = most if params.threads < most else 0
+        if "parallel" not in given and params.parallel == self._work.clients <= USUAL_PARALLEL:
+            changes["parallel"] = 0
+        return params.model_copy(update=changes)
 
     def refitted(self, params: Params) -> Params | None:
         """With a smaller cache if its other knobs need that, or None if it cannot fit."""
@@ -255,8 +314,12 @@ class Space:
             return ()
         if name in self._knobs.bounds:
             return self._knobs.bounds[name]
-        if knob.phase not in (None, "prefill" if self._prompts else "decode"):
+        if knob.phase not in (None, *self._work.phases):
             return ()
+        if name == "chunk_size":
+            return self._chunk_sizes()
+        if name == "parallel" and self._work.clients > 1:
+            return 1, self._work.clients
         if name == "threads":
             return max(self.default.threads // 4, 1), self.default.threads
         if name == "merge_size" and self._in_place:
@@ -277,7 +340,7 @@ class Space:
     def _suggest_quota(self, trial: Chooser, params: Params) -> Params:
         """Unless the user gave it, the prefetch quota is a share of what a layer needs."""
         given = "prefetch_quota" in {*self._knobs.fixed, *self._knobs.bounds}
-        if given or self._prompts or not params.prefetch_depth:
+        if given or "decode" not in self._work.phases or not params.prefetch_depth:
             return params
         share = trial.suggest_float("prefetch_share", 1 / 32, 1, log=True)
         quota = round_up(int(share * self._layer_bytes()), self._cluster_bytes(params))

@@ -2,10 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pinfer_tune.deploy.lossy_budget import loss_digest
@@ -23,6 +25,7 @@ from pinfer_tune.measure.quality import (
     allowed_loss,
     measure_quality,
 )
+from pinfer_tune.measure.requests import Requests, decoding_share, time_requests_here
 from pinfer_tune.measure.speed import (
     LEAST_TOKENS,
     LEAST_TOKENS_FOR_P99,
@@ -33,7 +36,9 @@ from pinfer_tune.measure.speed import (
     Timed,
     time_here,
 )
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.results.objective import WORKLOAD_OBJECTIVES
 from pinfer_tune.results.tuned import SCHEMA_VERSION, Budget, Default, Search, StoreKey, Tuned
 from pinfer_tune.search.clock import Clock
 from pinfer_tune.search.coordinates import Chooser, Coordinates, Point
@@ -50,14 +55,21 @@ from pinfer_tune.targets.engine import seeds
 from pinfer_tune.targets.engine.checks import RunChecks, on_backend
 from pinfer_tune.targets.engine.lengths import Lengths, needed_time_s, typical_run_s
 from pinfer_tune.targets.engine.live_space import TIMED_KNOBS, LiveSpace
+from pinfer_tune.targets.engine.long_prompts import LongPrompts, long_prompt_workload
 from pinfer_tune.targets.engine.packing_gain import packing_gain
+from pinfer_tune.targets.engine.precision_choice import ChosenPrecision
 from pinfer_tune.targets.engine.short_trials import EngineShortTrials, Work
 from pinfer_tune.targets.engine.variants import Variants, unused_accelerators, unused_options
 
 _ALLOWED_LAG = 0.3  # a trial may fall behind by this share of its length before it is cut short
 # Until the default has run, only a disk this slow could tell how long that may take.
-_SLOWEST_BYTES_PER_S, _START_S = 30e6, 15
-_FRESH_SHARE = 0.7  # of the time for choosing, where there are trials of both kinds
+_SLOWEST_BYTES_PER_S, _START_S, _PROMPT_TOKENS_PER_READ = 30e6, 15, 4
+_FRESH_SHARE, _FRESH_SHARE_OF_A_WORKLOAD = (
+    0.7,
+    0.6,
+)  # of the time for choosing, where there are trials of both kinds
+_MOST_OPENING_S = 15  # more than this is a workload's shared start, which only the first run reads
+_LONG_PROMPT_RUNS = 10  # it is given up after so many first runs' time
 _FEW_RUNS = 60  # where the time is no more than so many fresh runs, experts stay whole
 
 
@@ -92,6 +104,7 @@ class EngineTarget(Target[Params]):
         source_losses: Mapping[Path, SourceLoss],
         notes: list[str],
         reporter: Reporter,
+        precision: ChosenPrecision | None = None,
     ) -> None:
         """`shared_profile` goes in the tuned folder, in place of one that holds the user's text.
 
@@ -107,23 +120,32 @@ class EngineTarget(Target[Params]):
             max_error=DEFAULT_MAX_ERROR if setup.max_error is None else setup.max_error,
             context=variants.prepared.context,
         )
+        self._precision = precision
         least = LEAST_TOKENS_FOR_P99 if variants.objective.name == "p99" else LEAST_TOKENS
         self._set_length(least)  # until the first run has shown how many the time affords
         self._checks, self._run_s, self._opening_s = RunChecks(self._budget), 0.0, 0.0
         self._expected: Floats | None = None  # the default's outputs
         self._qualities: dict[Params, Quality] = {}
         self._speeds: dict[Params, float] = {}  # in tokens/s, of each config's last trial
+        self._long_prompts: LongPrompts | None = None
+        self._scratch = TemporaryDirectory()  # for the state after a workload's shared start
 
     def first_run(self, clock: Clock) -> tuple[Measured, float]:
         short, objective = self._trial_passage, self.variants.objective.name
         self._first, elapsed_s = self._run_default()
         speed = self._speeds[self.default] = self._first.tokens_per_s
-        self._opening_s = max(elapsed_s - len(short.tokens) / speed, 0)
+        first_tokens = self._first.tokens if self.variants.workload else len(short.tokens)
+        fixed_s = max(elapsed_s - first_tokens / speed, 0)  # opening, and any prompts
+        prompt_s = self._first.time_to_first_token_s if self.variants.workload else 0
+        self._opening_s = min(
+            max(fixed_s - (prompt_s or 0), 0), _MOST_OPENING_S if prompt_s else math.inf
+        )
         if not clock.is_fixed:
             tokens_per_s = speed / (
                 LEAST_TOKENS_FOR_P99 / LEAST_TOKENS if objective == "p99" else 1
             )
-            clock.time_s = needed_time_s(typical_run_s(tokens_per_s, self._opening_s))
+            run_s = typical_run_s(tokens_per_s, self._opening_s + (prompt_s or 0))
+            clock.time_s = needed_time_s(run_s, has_workload=bool(self.variants.workload))
             self._reporter.note(
                 f"At {speed:.3g} tokens/s, the search needs {format_duration(clock.time_s)}. "
                 "To choose another length, give --time."
@@ -134,13 +156,25 @@ class EngineTarget(Target[Params]):
         self.wanted_pairs = self._lengths.wanted_pairs
         self.fresh_share = self._choose_fresh_share(clock.time_s)
         self._check_default()
+        if self.variants.prepared.store.architecture.transformer and not self.variants.workload:
+            workload = long_prompt_workload(speed, clock.time_s, self._budget.context)
+            self._long_prompts = LongPrompts(workload, self._run_long_prompt)
+            with suppress(RunError):  # it is no reason to end a search for decoding
+                self._long_prompts.measure(self.default, _LONG_PROMPT_RUNS * (elapsed_s + _START_S))
         return self._first, self._run_s
 
     def _choose_fresh_share(self, time_s: float) -> float:
         """Fresh runs are only for the knobs that neither the trace nor a short trial can judge."""
-        if self.variants.objective.name != "speed" or self._live_space(self.default).is_empty:
+        objective, space, knobs = (
+            self.variants.objective,
+            self._spaces.lossless,
+            self.variants.knobs,
+        )
+        has_short_trials = objective.name in ("speed", *WORKLOAD_OBJECTIVES)
+        if not has_short_trials or self._live_space(self.default).is_empty:
             return 1
-        space, knobs = self._spaces.lossless, self.variants.knobs
+        if self.variants.workload:
+            return _FRESH_SHARE_OF_A_WORKLOAD if space.streams else 1
         routed = self.variants.prepared.store.architecture.main_ffn.top_k > 0
         needs_fresh_runs = (
             len(self._spaces) > 1
@@ -189,6 +223,8 @@ class EngineTarget(Target[Params]):
             "space": [knobs.fixed, knobs.bounds, options],
             "objective": about["objective"],
         }
+        if variants.workload:
+            identity["workload"] = about["workload"] = asdict(variants.workload)
         if self._setup.reserved_bytes:
             identity["reserved_bytes"] = self._setup.reserved_bytes
         return identity, about
@@ -234,12 +270,13 @@ class EngineTarget(Target[Params]):
             )
         timed = self._timed(params, passage, limit, timeout_s)
         self._speeds[params] = timed.measured.tokens_per_s
+        is_cut_short = not self.variants.workload and timed.measured.tokens < passage.timed
         if self._expected is None:
             if params != self.default:
-                return Run(timed.measured, timed.measured.tokens < passage.timed)
+                return Run(timed.measured, is_cut_short)
             self._expected = timed.answer
         deviation = self._checks.check_answer(params, self._expected, timed.answer)
-        return Run(timed.measured, timed.measured.tokens < passage.timed, deviation)
+        return Run(timed.measured, is_cut_short, deviation)
 
     def short_trials(
         self, around: Params, screening: Screening | None, seconds: float
@@ -248,12 +285,12 @@ class EngineTarget(Target[Params]):
         if screening and around == self._spaces.default:
             base, missing = self.suggest(Point(screening.improved)) or around, screening.missing
         prepared = self.variants.prepared_for(base)
-        work = Work(
-            prepared.spec,
-            self._trial_passage.text,
-            self._lengths.short_rounds(seconds),
-            self._first,
-        )
+        rounds = self._lengths.short_rounds(seconds)
+        work = Work(prepared.spec, self._trial_passage.text, rounds, self._first)
+        if workload := self.variants.workload:
+            work = replace(work, text=self._requests(base, self._trial_passage, workload))
+        if self.variants.objective.name in WORKLOAD_OBJECTIVES:
+            work = replace(work, decoding_share=decoding_share(self._first))
         return EngineShortTrials(self._live_space(base), work, self._checks, missing)
 
     def verifying_runs(self, params: Params) -> float:
@@ -261,9 +298,21 @@ class EngineTarget(Target[Params]):
         speed = self._speeds.get(params, self._speeds[self.default])
         tokens = QUALITY_TOKENS if params.lossy else self._checked_tokens()
         seconds = 2 * (self._opening_s + tokens / speed) * len(self._judged_on(params))
+        if self._long_prompts and (usual := self._long_prompts.found.get(self.default)):
+            seconds += self._opening_s + 2 * usual.time_to_first_token_s
         return seconds / self._run_s
 
     def verify(self, params: Params, timeout_s: float) -> Params:
+        deadline, prompts = pauses.awake_s() + timeout_s, self._long_prompts
+        params = self._verify_quality(params, timeout_s)
+        if prompts and self.default in prompts.found and params != self.default:
+            if self.variants.objective.name == "memory":  # less of it is bound to cost some
+                prompts.measure(params, deadline - pauses.awake_s())
+            else:
+                prompts.check(params, self.default, deadline - pauses.awake_s())
+        return params
+
+    def _verify_quality(self, params: Params, timeout_s: float) -> Params:
         deadline = pauses.awake_s() + timeout_s
         if option := self.variants.option(params):
             found = option.verified(
@@ -293,7 +342,11 @@ class EngineTarget(Target[Params]):
         notes += unused_accelerators(self.variants, trials, params)
 
         plan, offload = prepared.fitter().plan(params), prepared.offloads.get(params.accelerator)
-        budget = self._budget.model_copy(update={"vram_bytes": offload and offload.vram_bytes})
+        chosen = self._precision
+        limits = {"vram_bytes": offload and offload.vram_bytes}
+        budget = self._budget.model_copy(
+            update={**limits, "max_source_kl": chosen and chosen.max_source_kl}
+        )
         if search.objective == "memory":
             startup_bytes = (
                 process_footprint(prepared.store.tokenizer)[1] + self._setup.reserved_bytes
@@ -329,6 +382,8 @@ class EngineTarget(Target[Params]):
             search=search.model_copy(update={"timed_tokens": verdict.runs * measured.tokens}),
             loss_digest=loss_digest(prepared, params, measured.loss) if verified else None,
             selector_layers=selector_layers(prepared.spec(params)),
+            long_prompt=self._long_prompts.found.get(params) if self._long_prompts else None,
+            precisions=chosen.candidates if chosen else [],
             notes=notes,
         )
         return tuned, {names[kind]: path for kind, path in kept.items() if path}
@@ -356,6 +411,9 @@ class EngineTarget(Target[Params]):
         model = prepared.store.architecture
         share = model.main_ffn.active_share  # of the store, that a token may read
         read_bytes = max(3, len(passage.tokens) * share) * prepared.store.packing.weight_bytes
+        if workload := self.variants.workload:  # a prompt is many times as fast as an answer
+            tokens = workload.concurrency * workload.prompt_tokens / _PROMPT_TOKENS_PER_READ
+            read_bytes += tokens * share * prepared.store.packing.weight_bytes
         limit_s = _START_S + read_bytes / _SLOWEST_BYTES_PER_S
         for params in (self.default, self.default, *others):
             started = pauses.awake_s()
@@ -373,14 +431,38 @@ class EngineTarget(Target[Params]):
             return timed.measured, pauses.awake_s() - started
         raise RunError(f"no config runs; the default's fault was {faults[0]}")
 
+    def _requests(self, params: Params, passage: Passage, workload: Workload) -> Requests:
+        """Every run has the same shared start, and so can take its state from the first."""
+        return Requests(
+            workload,
+            passage.text,
+            most_steps=len(passage.tokens),
+            spare_bytes=self.variants.prepared_for(params).spare_bytes(params),
+            shared=tuple(self.variants.prepared.evaluation()[1]),
+            kept_in=Path(self._scratch.name),
+        )
+
+    def _in_worker(self, job: Callable[[], Timed], timeout_s: float) -> Timed:
+        timed = call_worker(job, timeout_s, self._checks.runaway_bytes)
+        self._checks.check_peak(timed.measured.peak_rss_bytes)
+        return timed
+
     def _timed(
         self, params: Params, passage: Passage, limit: DecodeLimit, timeout_s: float
     ) -> Timed:
         spec = self.variants.prepared_for(params).spec(params)
-        job = partial(time_here, spec, passage, limit, self.variants.objective.name == "ttft")
-        timed = call_worker(job, timeout_s, self._checks.runaway_bytes)
-        self._checks.check_peak(timed.measured.peak_rss_bytes)
-        return timed
+        if workload := self.variants.workload:
+            job = partial(time_requests_here, spec, self._requests(params, passage, workload))
+        else:
+            job = partial(time_here, spec, passage, limit, self.variants.objective.name == "ttft")
+        return self._in_worker(job, timeout_s)
+
+    def _run_long_prompt(self, params: Params, workload: Workload, timeout_s: float) -> Measured:
+        spec = self.variants.prepared_for(params).spec(params)
+        job = partial(
+            time_requests_here, spec, self._requests(params, self._trial_passage, workload)
+        )
+        return pauses.unpaused(partial(self._in_worker, job, timeout_s)).measured
 
     def _checked_tokens(self) -> int:
         return min(len(self._confirmation_passage.tokens), self._lengths.checked_tokens)

@@ -8,10 +8,11 @@ from pinfer_tune.deploy.lossy import LossyOption
 from pinfer_tune.deploy.options import RequestedKnobs
 from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.knobs import Params
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.search.outcomes import Trial
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.targets.engine.space import LOSSLESS, Space, Spaces
+from pinfer_tune.targets.engine.space import LOSSLESS, Space, Spaces, TimedWork
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,15 @@ class Variants:
     knobs: RequestedKnobs
     objective: Objective
     options: tuple[LossyOption, ...] = ()
+    workload: Workload | None = None
 
     def space(self, option: LossyOption | None = None, accelerator: str = "") -> Space:
         fixed = self.knobs.fixed | (option.setting.knobs if option else {})
         if accelerator:
             fixed["accelerator"] = accelerator
         fitter = (option.prepared if option else self.prepared).fitter()
-        return Space(
-            fitter, replace(self.knobs, fixed=fixed), prompts=self.objective.name == "ttft"
-        )
+        work = TimedWork.of(self.objective, self.workload)
+        return Space(fitter, replace(self.knobs, fixed=fixed), work)
 
     def space_of(self, params: Params) -> Space:
         return self.space(self.option(params), params.accelerator)
@@ -48,7 +49,9 @@ class Variants:
     def option(self, params: Params) -> LossyOption | None:
         """The lossy option that these params turn on."""
         for option in self.options if params.lossy else ():
-            if option.setting.knobs.get("selector", "router") == params.selector:
+            knobs = option.setting.knobs
+            name = "kv_type" if params.kv_type != "f16" else "selector"
+            if knobs.get(name, "routing_slack" in knobs and "router") == getattr(params, name):
                 return option
         return None
 
