@@ -18,6 +18,8 @@ from pinfer_tune.system.native import PAGE, lib
 
 _SELECTOR_TENSORS = ("router", "gate_first")
 _SHARED_CALLS, _STREAM_CALLS, _NGRAM_CALLS = 3, 10, 4  # for one layer
+# Gathering a token for an expert, and adding up its output, cost as much as so many more neurons.
+_EXPERT_OVERHEAD_NEURONS = 80
 
 
 @dataclass
@@ -108,6 +110,8 @@ class CostModel:
         guesses = params.prefetch_depth > 0 and params.hot_neuron_threshold < 1
 
         unit_s = self._neuron.seconds(trace.sharing) * [trace.unit_neurons(x) for x in layouts]
+        if self._rates.cpu and trace.width > 1:
+            unit_s += _EXPERT_OVERHEAD_NEURONS * trace.sharing * self._neuron.each_use_s
         if trace.width == 1:
             neuron_bytes = np.array([one.layer_bytes / one.neurons for one in layouts])
             unit_s += neuron_bytes * (compute.scattered_byte_s - compute.byte_s)
@@ -165,8 +169,10 @@ class CostModel:
         behind_s = np.roll(np.maximum(guessed_s - idle_s, 0), 1, axis=1)
 
         # Reads take the processor's time too, to be issued and to land.
-        drag_s = work.reads * storage.drag.read_s + work.read_bytes * storage.drag.byte_s
-        if self.packing.in_place and self._rates.cpu:
-            drag_s += work.read_bytes * self._rates.cpu.interleave_byte_s / params.threads
-        seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s) + drag_s
+        busy_s = busy_s + work.reads * storage.drag.read_s + work.read_bytes * storage.drag.byte_s
+        if self.packing.in_place and self._rates.cpu:  # each reader interleaves what it has read
+            interleaving_s = work.read_bytes * self._rates.cpu.interleave_byte_s
+            busy_s = busy_s + interleaving_s / params.threads
+            missed_s = missed_s + interleaving_s / min(io_depth, params.threads)
+        seconds: Doubles = np.maximum(busy_s, behind_s + missed_s + last_s)
         return before_s + seconds

@@ -1,11 +1,10 @@
-"""What compute and reads cost on this device. A few seconds of probes, remembered for a day."""
+"""What compute and reads cost on this device. A few seconds of probes, remembered for a while."""
 
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from datetime import date
 from functools import partial
 from itertools import cycle, product
 from pathlib import Path
@@ -47,6 +46,9 @@ _PASS_S, _COMPUTE_ROUNDS, _STORAGE_ROUNDS = 0.02, 5, 2
 _USUAL_HIDDEN, _PROMPT_CHUNK, _TYPE_ROUNDS = 2048, 64, 3  # for the kernel of each weight type
 _CALL_S = 10e-6  # with its share of Python's loop over the layers
 _INTERLEAVED_BYTES = 16 * MIB
+# How long a rate is remembered. A search must resume with the same, and a plan that was made on a
+# busy machine should soon be right again.
+_DAY, _HOUR = "%Y-%m-%d", "%Y-%m-%d %H"
 _CONTENDING_READS, _CONTENDING_DEPTH, _CONTENDING_S = (16 * KIB, 1 * MIB), 8, 0.12
 
 
@@ -289,23 +291,25 @@ def measure_cpu(types: Collection[Quant], threads: int) -> CpuRates:
     return CpuRates(kernels, measure_attention(threads), interleave_byte_s())
 
 
+def _remembered_for(period: str, kind: type[T], probe: Callable[[], T], *key: object) -> T:
+    adapter, key = TypeAdapter(kind), (*key, asdict(this_device()), time.strftime(period))
+    measured = remembered(key, lambda: adapter.dump_json(pauses.unpaused(probe)).decode())
+    return adapter.validate_json(measured)
+
+
 def _probed(kind: type[T], probe: Callable[[], T], *key: object) -> T:
-    adapter, key = TypeAdapter(kind), (*key, asdict(this_device()), str(date.today()))
-
-    def measure() -> str:
-        return adapter.dump_json(pauses.unpaused(partial(worker.call, probe))).decode()
-
-    return adapter.validate_json(remembered(key, measure))
+    """For a process that has a memory budget to keep."""
+    return _remembered_for(_DAY, kind, partial(worker.call, probe), *key)
 
 
 def cpu_rates(types: Collection[Quant], threads: int) -> CpuRates:
     probe = partial(measure_cpu, sorted(types), threads)
-    return _probed(CpuRates, probe, "cpu", sorted(types), threads, registry.code_digest("native"))
+    return _remembered_for(_HOUR, CpuRates, probe, "cpu", sorted(types), threads)
 
 
 def storage_rates(root: Path, threads: int) -> Storage:
     """Of the disk that holds `root`."""
-    return _probed(Storage, partial(_storage, root, threads), disk_of(root), threads)
+    return _remembered_for(_HOUR, Storage, partial(_storage, root, threads), disk_of(root), threads)
 
 
 def device_rates(backend: str, layout: Layout, root: Path, threads: int) -> Rates:
@@ -313,7 +317,7 @@ def device_rates(backend: str, layout: Layout, root: Path, threads: int) -> Rate
     shape = asdict(replace(layout, experts=1, expert_neurons=0))
     return Rates(
         _probed(Compute, partial(_compute, backend, layout, threads), backend, shape, threads),
-        storage_rates(root, threads),
+        _probed(Storage, partial(_storage, root, threads), disk_of(root), threads),
     )
 
 

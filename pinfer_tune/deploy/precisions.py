@@ -65,7 +65,10 @@ def _of_collection(names: Sequence[str], reporter: Reporter) -> list[Description
             return error
 
     with ThreadPoolExecutor(_READERS) as pool:
-        results = list(pool.map(described, names))
+        results = [
+            described(names[0]),
+            *pool.map(described, names[1:]),
+        ]  # which share its tokenizer
     errors = [one for one in results if isinstance(one, InputError)]
     if len(errors) == len(results):
         raise errors[0]

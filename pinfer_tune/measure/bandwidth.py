@@ -95,7 +95,7 @@ def scratch_file(root: Path) -> Iterator[DirectReader]:
             reader.path.unlink()  # so its space comes back however this process ends
             writer, generator = DrainingWriter(file), np.random.default_rng(0)
             for _ in range(_FILE_BYTES // MIB):
-                writer.write(generator.bytes(MIB))
+                writer.write(generator.bit_generator.random_raw(MIB // 8).tobytes())
             writer.drain()
         yield reader
     except OSError as error:

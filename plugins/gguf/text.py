@@ -1,6 +1,10 @@
 """A GGUF's tokenizer, stop tokens, chat template and sampling, as llama.cpp reads them."""
 
+import inspect
+import json
+from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +29,7 @@ from pinfer_tune.model.vocabulary import (
 )
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import validate
+from pinfer_tune.system.memo import digest, file_digest, recall, remember
 from pinfer_tune.system.native import lib
 
 # A role's token has its id under the key ROLE_token_id. The format misspells "separator".
@@ -208,6 +213,21 @@ def _sampling(header: dict[str, Any]) -> Sampling:
     return recommended_sampling(stated | {"temperature": header.get("general.sampling.temp")})
 
 
+def _built_once(build: Callable[[], Path], *terms: object) -> Path:
+    """Building a large tokenizer takes seconds, and every precision of a model has the same."""
+    sources = (
+        Path(inspect.getfile(one)) for one in (_Keys, splitting_of, Vocabulary, stops_by_name)
+    )
+    key = "gguf tokenizer", digest(*terms), version("tokenizers"), [*map(file_digest, sources)]
+    if known := recall(key):
+        path, content = json.loads(known)
+        if Path(path).is_file() and file_digest(Path(path)) == content:
+            return Path(path)
+    path = build()
+    remember(key, json.dumps([str(path), file_digest(path)]))
+    return path
+
+
 def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
     """Returns the vocabulary's size, the path of a tokenizer.json, and the text config."""
     values = {
@@ -228,13 +248,20 @@ def read_text_parts(header: dict[str, Any]) -> tuple[int, Path, TextConfig]:
     stops |= {roles[role] for role in _STOP_ROLES if role in roles}
     stops |= {index for index in keys.eos_token_ids if 0 <= index < len(keys.tokens)}
 
-    vocabulary = Vocabulary(keys.tokens, _kinds(keys, named_stops))
-    tokenizer = _tokenizer(vocabulary, keys, architecture)
-    tokenizer.add_tokens(_added_tokens(vocabulary, keys, str(header.get("general.name", ""))))
-    surround_documents(tokenizer, first, last)
-    template = _chat_template(values, first)
-    text = TextConfig(tuple(sorted(stops)), template, variables, _sampling(header))
-    path = save(tokenizer)
-    del tokenizer
+    name = str(header.get("general.name", ""))
+
+    def build() -> Path:
+        vocabulary = Vocabulary(keys.tokens, _kinds(keys, named_stops))
+        tokenizer = _tokenizer(vocabulary, keys, architecture)
+        tokenizer.add_tokens(_added_tokens(vocabulary, keys, name))
+        surround_documents(tokenizer, first, last)
+        return save(tokenizer)
+
+    path = _built_once(build, values, architecture, name)
     lib.pt_os_trim()  # or a large vocabulary leaves over 100 MiB in a process that goes on to pack
-    return len(keys.tokens), path, text
+    template = _chat_template(values, first)
+    return (
+        len(keys.tokens),
+        path,
+        TextConfig(tuple(sorted(stops)), template, variables, _sampling(header)),
+    )
