@@ -1,7 +1,7 @@
 """Compares two tuned configs. Each runs as it would be deployed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pinfer_tune.deploy.source import has_weights
@@ -17,8 +17,9 @@ from pinfer_tune.results.objective import ObjectiveName
 from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Tuned
 from pinfer_tune.results.version1 import kl_budget
 from pinfer_tune.system.errors import InputError, WrongAnswerError
-from pinfer_tune.system.memo import digest, weights_digest
+from pinfer_tune.system.memo import weights_digest
 from pinfer_tune.system.progress import Reporter
+from pinfer_tune.targets.external.knobs import Values
 from pinfer_tune.targets.external.program import Job, Program
 from pinfer_tune.targets.external.watching import Bounds
 
@@ -55,12 +56,15 @@ class _RuntimeConfig:
 
     tuned: RuntimeTuned
     program: Program
-    workload: Workload | None  # that it is timed on
+    values: Values  # of its knobs
     kl: float | None = None  # None if the config is lossless
     quality_failure: str | None = None
+    unmeasured: tuple[str, ...] = ()  # its changes to lossy knobs, if its check measured nothing
 
 
-def _open_runtime(tuned: RuntimeTuned, workload: Workload | None) -> _RuntimeConfig:
+def _open_runtime(
+    tuned: RuntimeTuned, objective: ObjectiveName, workload: Workload | None
+) -> Program:
     try:
         runtime = registry.runtime(tuned.backend)
     except InputError as error:
@@ -69,25 +73,59 @@ def _open_runtime(tuned: RuntimeTuned, workload: Workload | None) -> _RuntimeCon
         ) from error
     if tuned.runtime.weights not in (None, weights_digest(tuned.model)):
         raise InputError(f"{tuned.model} is missing, or does not hold the tuned weights")
-    budget, values, objective = tuned.budget, tuned.params.root, tuned.search.objective
+    budget = tuned.budget
     job = Job(
         tuned.model, Path(tuned.runtime.program).parent, builtin_texts(), objective,
         budget.context, budget.memory_bytes, kl_budget(budget.max_kl), time_s=0, workload=workload,
     )  # fmt: skip
-    program = runtime.open(job)
-    if unknown := {knob.name for knob in program.knobs} ^ values.keys():
+    program: Program = runtime.open(job)
+    return program
+
+
+def _open_like(tuned: RuntimeTuned, baseline: _RuntimeConfig) -> Program:
+    """For the baseline's requests. Each side would otherwise fit them to its own context."""
+    search, wanted = baseline.tuned.search, baseline.program.timed_workload
+    program = _open_runtime(tuned, search.objective, search.workload)
+    if not (wanted and (own := program.timed_workload)):
+        return program
+    if own.total_tokens < wanted.total_tokens:
+        raise InputError(
+            f"its context of {tuned.budget.context} is too short for the baseline's "
+            f"workload, which has {wanted}"
+        )
+    if own.total_tokens > wanted.total_tokens:
+        return _open_runtime(tuned, search.objective, wanted)
+    return program
+
+
+def _values(tuned: RuntimeTuned, program: Program) -> Values:
+    """A config that was tuned for one client has the defaults of the knobs for several."""
+    defaults, values = {knob.name: knob.default for knob in program.knobs}, tuned.params.root
+    if unknown := (defaults.keys() ^ values.keys()) - {*program.client_knobs}:
         raise InputError(
             f"it and this {program.name} differ in the knob {min(unknown)}; tune again"
         )
+    return {**defaults, **values}
+
+
+def _checked(config: _RuntimeConfig, baseline: Values) -> _RuntimeConfig:
+    program, values = config.program, config.values
     try:
         quality = program.check(values, Bounds(program.first_run_s))
     except WrongAnswerError as error:
-        return _RuntimeConfig(tuned, program, workload, quality_failure=str(error))
-    return _RuntimeConfig(tuned, program, workload, quality.kl)
+        return replace(config, quality_failure=str(error))
+    if quality.kl is not None or quality.figures:
+        return replace(config, kl=quality.kl)
+    changes = (
+        f"{knob.name}={values[knob.name]}"
+        for knob in program.knobs
+        if knob.lossy and values[knob.name] not in (knob.default, baseline.get(knob.name))
+    )
+    return replace(config, unmeasured=tuple(changes))
 
 
 def _timing(objective: ObjectiveName, speed: Speed) -> tuple[str, Timing]:
-    """The benchmark's name, and what the config was tuned for."""
+    """The benchmark's name, and the figure that the objective is about."""
     if objective == "ttft" and speed.time_to_first_token_s:
         return "first token", Timing("time_s", speed.time_to_first_token_s)
     if objective == "latency" and speed.request_latency_s:
@@ -97,34 +135,43 @@ def _timing(objective: ObjectiveName, speed: Speed) -> tuple[str, Timing]:
     return "decode", Timing("tokens_per_s", speed.tokens_per_s, higher_is_better=True)
 
 
-def _runtime_side(config: _RuntimeConfig, *, with_kl: bool) -> live.RunSide:
+def _runtime_side(
+    config: _RuntimeConfig, objective: ObjectiveName, *, with_kl: bool
+) -> live.RunSide:
     """If either side is lossy, both are `with_kl`, so that the two KL budgets are compared."""
-    budget, failure = config.tuned.budget, config.quality_failure
+    budget = config.tuned.budget
 
     def run(_: live.Wanted, timeout_s: float) -> Run:
-        speed = config.program.run(config.tuned.params.root, Bounds(timeout_s), confirming=True)
-        budgets = {}
+        speed = config.program.run(config.values, Bounds(timeout_s), confirming=True)
+        budgets, failure = {}, config.quality_failure
+        if config.unmeasured and not speed.figures:
+            failure = f"the loss of quality from {', '.join(config.unmeasured)} is not measured"
         if with_kl and not failure:
             budgets["kl"] = BudgetUse(value=config.kl or 0, budget=kl_budget(budget.max_kl))
         if limit := budget.memory_bytes:
             budgets["peak_rss_bytes"] = BudgetUse(value=speed.peak_rss_bytes, budget=limit)
-        name, timing = _timing(config.tuned.search.objective, speed)
-        facts = Facts(budgets=budgets, work=digest(str(config.workload)))
-        return {name: Measurement(timing, facts, failure)}
+        name, timing = _timing(objective, speed)
+        return {name: Measurement(timing, Facts(budgets=budgets), failure)}
 
     return run
 
 
 def _runtime_sides(configs: Sequence[Config], reporter: Reporter) -> list[live.RunSide]:
-    """Measures each side's quality, once. Both get the baseline's workload, if it has one."""
-    runtimes = []
+    """Measures each side's quality, once. Both get the baseline's objective and workload."""
+    runtimes = list[_RuntimeConfig]()
+    search = configs[0].tuned.search
     for role, config in zip(live.ROLES, configs, strict=True):
-        assert isinstance(config.tuned, RuntimeTuned)
-        workload = configs[0].tuned.search.workload or config.tuned.search.workload
+        tuned = config.tuned
+        assert isinstance(tuned, RuntimeTuned)
         with live.errors_of(role), reporter.task(f"Checking the {role}'s quality"):
-            runtimes.append(_open_runtime(config.tuned, workload))
+            if runtimes:
+                program = _open_like(tuned, runtimes[0])
+            else:
+                program = _open_runtime(tuned, search.objective, search.workload)
+            opened = _RuntimeConfig(tuned, program, _values(tuned, program))
+            runtimes.append(_checked(opened, (runtimes[0] if runtimes else opened).values))
     with_kl = any(one.kl is not None for one in runtimes)
-    return [_runtime_side(one, with_kl=with_kl) for one in runtimes]
+    return [_runtime_side(one, search.objective, with_kl=with_kl) for one in runtimes]
 
 
 def compare_configs(baseline: Config, candidate: Config, settings: live.RunSettings) -> Findings:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
 from pinfer_tune.results.launch import REFERENCE, Filler, Launch, escaped, pieces, reference
-from pinfer_tune.system.passwords import Secret, find_in_argument, with_leaders
+from pinfer_tune.system.passwords import Secret, find_in_argument, find_in_file, with_leaders
 
 _GAP = "\0"  # stands for a placeholder while secrets are looked for; no argument can hold one
 # Between two placeholders, a unit, punctuation and the name of the next setting are no secret.
@@ -82,14 +82,34 @@ class Withholder:
             for name, template in parsed.items()
         }
 
-    def argument(self, source: str, previous: str = "") -> str:
-        template, result, done = _Template(source), "", 0
-        for secret in find_in_argument(template.text, previous):
+    def _without(self, template: _Template, secrets: Iterable[Secret]) -> str:
+        result, done = "", 0
+        for secret in secrets:
             wanted = re.sub(r"[^A-Z0-9]+", "_", secret.name.upper()).lstrip("_0123456789")
             result += template.source(done, secret.start)
             result += self._value(template, secret, wanted or "SECRET")
             done = secret.end
         return result + template.source(done)
+
+    def argument(self, source: str, previous: str = "") -> str:
+        template = _Template(source)
+        return self._without(template, find_in_argument(template.text, previous))
+
+    def file(self, lines: Sequence[str]) -> list[str]:
+        """A setting's name and its values may lie in different lines."""
+        templates = [_Template(line) for line in lines]
+        secrets = find_in_file("\n".join(template.text for template in templates))
+        rewritten, first = [], 0
+        for template in templates:
+            after = first + len(template.text) + 1
+            own = [
+                Secret(start - first, end - first, name)
+                for start, end, name in secrets
+                if first <= start < after
+            ]
+            rewritten.append(self._without(template, own))
+            first = after
+        return rewritten
 
     def command(self, groups: Sequence[Sequence[str]]) -> list[list[str]]:
         """A flag and its value may lie in different groups."""

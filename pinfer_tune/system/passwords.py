@@ -49,6 +49,13 @@ _ALWAYS_SECRET = (
 _ASSIGNMENTS = rf"(?:^|[;&|(]\s*|(?:\b(?:env|export)|\s-e)\s+)((?:\w+={_SHELL_WORD}\s+)++)"
 _REFERENCE = r"\$\w+|\$\{\w+(:?\?[^}]*)?\}|\$\([^)]*\)"  # it names a value without giving it
 
+# In a settings file: YAML, TOML, JSON, INI, or a name and a value with only a space between.
+_QUOTED = r"""(?:"(?P<double>(?:\\.|[^"\\])*)"|'(?P<single>(?:''|[^'])*)')"""
+_SETTING = r"""(?<![\w.-])(?P<name>[\w.-]+)["']?[ \t]*[:=][ \t]*"""
+_SPACED_SETTING = r"^\s*(?:[A-Z]+\s+)?(?P<name>\w[\w.-]*)[ \t]+(?![\s:=])"
+_ITEM_START = r"""\s*(?:-(?:\s+|$))*(?:["']?[\w.-]+["']?:(?:\s+|$))?"""
+_BLOCK_START = r"\s*(?:[|>][+-]?|\"{3}|'{3})?\s*(?:#.*)?"
+
 _FRAGMENT_CHARS = 8  # a part of a secret that is this long is masked too
 _SHORTEST_CHARS = 3  # hiding every "1" would hide no secret, and spoil the message
 
@@ -133,6 +140,70 @@ def find_in_argument(argument: str, previous: str) -> list[Secret]:
         if is_variable or is_key_like(name):
             return [Secret(len(name) + 1, len(argument), name)]
     return find_in_line(argument)
+
+
+def _values_from(line: str, start: int, name: str) -> Iterator[Secret]:
+    """The value that starts here, or each of a list's, without its quotes or a comment."""
+    if line.startswith(("[", "{"), start):
+        pattern = rf"{_QUOTED}|(?P<bare>[^\s,\[\]{{}}#]+)|(?P<end>\]|#)"
+    else:
+        tripled = r"""(?:""(?=")|''(?='))?"""
+        pattern = rf"{tripled}{_QUOTED}|(?P<bare>[^\s#].*?)(?=\s+#|\s*$)|(?P<end>#)"
+    for match in re.compile(pattern).finditer(line, start):
+        if not (part := match.lastgroup) or part == "end":
+            return
+        scheme = re.match(r"(?i)(?:(?:bearer|basic|token) +)?", match[part])
+        assert scheme
+        yield Secret(match.start(part) + scheme.end(), match.end(part), name)
+        if not line.startswith(("[", "{"), start):
+            return
+
+
+def _in_settings(lines: Sequence[str]) -> Iterator[list[Secret]]:
+    """The values of key-like settings in each line. A value may go on in the lines below."""
+    parent, indent, closer = "", 0, ""  # the setting whose value goes on, and what will end it
+    for line in lines:
+        depth, found = len(line) - len(line.lstrip()), list[Secret]()
+        is_below = depth > indent or (depth == indent and line.lstrip().startswith("- "))
+        if parent and closer:
+            is_list = closer == "]"
+            closed = closer in (re.sub(_QUOTED, "", line) if is_list else line)
+            listed = _values_from(f"[{line if is_list else line.partition(closer)[0]}", 0, parent)
+            found += (Secret(start - 1, end - 1, parent) for start, end, _ in listed)
+            parent = "" if closed else parent
+        elif parent and (is_below or re.fullmatch(r"\s*(#.*)?", line)):
+            item = re.match(_ITEM_START, line)
+            assert item
+            found += _values_from(line, item.end(), parent)
+        else:
+            parent = ""
+            for match in (*re.finditer(_SETTING, line), *re.finditer(_SPACED_SETTING, line)):
+                if not is_key_like(name := match["name"]):
+                    continue
+                rest = line[match.end() :]
+                if re.fullmatch(_BLOCK_START, rest):
+                    parent, indent = name, match.start()
+                    closer = rest[:3] if rest.startswith(('"', "'")) else ""
+                    continue
+                found += _values_from(line, match.end(), name)
+                if rest.startswith("[") and "]" not in re.sub(_QUOTED, "", rest):
+                    parent, closer = name, "]"
+        yield found
+
+
+def find_in_file(text: str) -> list[Secret]:
+    """Like `find_in_line`, for a settings file or a script. No secret spans two lines."""
+    lines, offset, secrets = text.split("\n"), 0, list[Secret]()
+    for line, settings in zip(lines, _in_settings(lines), strict=True):
+        rest = line  # with line breaks in place of the secrets so far
+        for start, end, name in (*settings, *find_in_argument(line, "")):
+            for part in re.compile(r"[^\n]+").finditer(rest, start, end):
+                is_whole = Secret(*part.span(), name) in settings
+                if re.search(r"." if is_whole else r"\w", re.sub(_REFERENCE, "", part[0])):
+                    secrets.append(Secret(offset + part.start(), offset + part.end(), name))
+            rest = rest[:start] + "\n" * (end - start) + rest[end:]
+        offset += len(line) + 1
+    return sorted(secrets)
 
 
 def masked_command(line: str) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 from pinfer_tune.plugins.llama_cpp.dialect import VARIABLES
@@ -47,6 +48,10 @@ def _next_token(connection: Connection, prompt: list[int]) -> Distribution:
     return {one["id"]: math.exp(one["logprob"]) for one in listed}
 
 
+def _count(connection: Connection, text: str) -> int:
+    return len(_tokenize(connection, text))
+
+
 def time_server(
     launch: Launch, bounds: Bounds, plan: Plan, checked_tokens: int
 ) -> tuple[Timing, int, Distribution]:
@@ -55,15 +60,19 @@ def time_server(
     It samples as it would for a user, since a greedy model repeats itself and its experts.
     """
     with _serving(launch, bounds) as connection:
-
-        def count(text: str) -> int:
-            return len(_tokenize(connection, text))
-
+        timing = None
         likeliest = _next_token(connection, _tokens(connection, plan.text, checked_tokens))
         try:
-            timing = drive(connection, plan, count)
+            timing = drive(connection, plan, partial(_count, connection))
         except RunError:
-            timing = drive(replace(connection, api=Api(fields={"grammar": _ASCII})), plan, count)
+            if connection.child.process.poll() is not None:
+                raise
+    if timing is None:
+        # On a fresh server, since the other clients kept the first one busy until it was stopped.
+        with _serving(launch, bounds) as connection:
+            _next_token(connection, _tokens(connection, plan.text, checked_tokens))  # to warm up
+            in_ascii = replace(connection, api=Api(fields={"grammar": _ASCII}))
+            timing = drive(in_ascii, plan, partial(_count, connection))
     return timing, connection.child.peak_rss_bytes, likeliest
 
 

@@ -18,6 +18,7 @@ from pinfer_tune.plugins.llama_cpp.knobs import Situation
 
 from pinfer_tune.measure import quality
 from pinfer_tune.measure.speed import RuntimeMeasured
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.results.launch import Launch
 from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError, WrongAnswerError
@@ -27,7 +28,7 @@ from pinfer_tune.targets.external.planner import Planner
 from pinfer_tune.targets.external.program import Job, Program, Quality
 from pinfer_tune.targets.external.watching import Bounds
 
-_CHECKED_PROMPT, _CHECKED_TOKENS = 128, 64
+_LONGEST_CHECKED_PROMPT, _CHECKED_TOKENS = 1024, 64
 _LEAST_CONTEXT = 256
 _FLOATS = ("F32", "F16", "BF16")
 _WRONG_DISTANCE = 0.5  # far above rounding; a wrong output is about 1 off
@@ -78,7 +79,7 @@ def open_server(job: Job) -> "LlamaServer":
 
 
 class LlamaServer(Program):
-    name, frugal = NAME, knobs.FRUGAL
+    name, frugal, client_knobs = NAME, knobs.FRUGAL, ("parallel",)
 
     def __init__(
         self, dialect: Dialect, found: Situation, version: str, model: str, planner: Planner
@@ -89,10 +90,16 @@ class LlamaServer(Program):
         self.first_run_s = _START_S + found.weight_bytes / _SLOWEST_BYTES_PER_S
         self._job, self._dialect, self._model = job, dialect, model
         self.model_file = job.model if Path(job.model or "").is_absolute() else model
-        self._planner, self._prompt = planner, min(_CHECKED_PROMPT, planner.room // 2)
+        self._planner = planner
+        # As long as the timed one, since the batch knobs do nothing on a short prompt.
+        self._prompt = min(planner.workload.prompt_tokens, _LONGEST_CHECKED_PROMPT)
         self._likeliest: client.Distribution | None = None
         self._baseline: Values = {}  # the default, without any loss that --set has put in it
         self._reference: list[client.Distribution] | None = None
+
+    @property
+    def timed_workload(self) -> Workload:
+        return self._planner.workload
 
     def fetch_model(self) -> None:
         assert self._job.model
@@ -122,7 +129,8 @@ class LlamaServer(Program):
         return self._planner.record(plan, timing, peak_rss_bytes)
 
     def _distributions(self, values: Values, bounds: Bounds) -> list[client.Distribution]:
-        prompt, room = self._prompt, self._planner.room
+        room = self._planner.room
+        prompt = min(self._prompt, max(room - _CHECKED_TOKENS, room // 2))
         text, count = self._job.texts.calibration, min(_CHECKED_TOKENS, room - prompt)
         return worker.call(
             partial(client.distributions, self.launch(values), bounds, text, prompt, count)

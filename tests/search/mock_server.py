@@ -59,6 +59,9 @@ class Handler(BaseHTTPRequestHandler):
         elif MODE == "repeats":
             self.start(400)
             self.wfile.write(f"error: {key} {body.get('api_key')} {prompt}".encode())
+        elif MODE == "short_context" and counted > 310:
+            self.start(400)
+            self.wfile.write(b"error: the prompt is too long")
         else:
             self.start(200)
             self.stream(body["max_tokens"], counted, is_chat)

@@ -4,11 +4,18 @@ import configparser
 import json
 import os
 import subprocess
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
 
 import gguf
 import pytest
 from gguf_files import convert, with_keys
+from pinfer_tune.plugins.llama_cpp import client
+from pinfer_tune.plugins.llama_cpp import dialect as llama_dialect
+from pinfer_tune.plugins.llama_cpp import program as llama_program
+from pinfer_tune.plugins.llama_cpp.build import Build
 from pinfer_tune.plugins.llama_cpp.client import divergence
 from pinfer_tune.plugins.llama_cpp.dialect import Dialect, arguments
 from pinfer_tune.plugins.llama_cpp.knobs import allows
@@ -16,9 +23,17 @@ from pinfer_tune.plugins.llama_cpp.program import LlamaServer, open_server
 from support import cli, cli_json, edit_config, make_checkpoint, pack, refusal
 
 from pinfer_tune.deploy.texts import builtin_texts
+from pinfer_tune.gate.configs import Config, _runtime_sides
+from pinfer_tune.hooks import registry
+from pinfer_tune.measure.speed import RuntimeMeasured
 from pinfer_tune.measure.workload import Workload
+from pinfer_tune.results.tuned import RuntimeBudget, RuntimeTuned, Setting
 from pinfer_tune.store.store import name_parts
-from pinfer_tune.system.errors import InputError, WrongAnswerError
+from pinfer_tune.system.errors import InputError, RunError, WrongAnswerError
+from pinfer_tune.system.progress import Reporter
+from pinfer_tune.targets.external.connection import Api, Connection
+from pinfer_tune.targets.external.described_server import DescribedServer
+from pinfer_tune.targets.external.driver import Plan, Timing
 from pinfer_tune.targets.external.program import Job
 from pinfer_tune.targets.external.watching import Bounds
 
@@ -346,3 +361,118 @@ def test_a_workload_adds_knobs_and_gives_each_slot_the_whole_context(models, tmp
     launches = (program.launch({"parallel": slots}).command[3:] for slots in ("auto", 1))
     assert list(map(" ".join, launches)) == ["--ctx-size 2048", "--ctx-size 1024 --parallel 1"]
     assert "parallel" not in {knob.name for knob in open_server(job).knobs}
+
+
+@pytest.mark.parametrize(
+    ("objective", "prompt", "checked"), [("speed", 0, 128), ("ttft", 0, 1024), ("ttft", 2000, 1024)]
+)
+def test_answers_are_checked_after_a_prompt_as_long_as_the_timed_one(
+    tmp_path, monkeypatch, objective, prompt, checked
+):
+    model = convert(make_checkpoint(tmp_path / "model"), edit=with_keys({".context_length": 4096}))
+    workload = Workload("file", prompt, 0, 16, 4096) if prompt else None
+    job = Job(str(model), stand_in(tmp_path, "newer"), builtin_texts(), objective, 4096, None, 0, 1)
+    program, asked = open_server(replace(job, workload=workload)), []
+
+    def call(work):
+        asked.append(work.args[-1])
+        return Timing(1, 1, 1, 1, ended_early=False, prompts=None), 1, {0: 1}
+
+    monkeypatch.setattr("pinfer_tune.system.worker.call", call)
+    program.run({}, Bounds(60), confirming=False)
+    assert asked == [checked]
+
+
+def test_a_retry_is_timed_only_after_the_first_server_is_stopped(monkeypatch):
+    events = []
+
+    @contextmanager
+    def serving(*_):
+        child = SimpleNamespace(process=SimpleNamespace(poll=lambda: None), peak_rss_bytes=1)
+        yield Connection(child, None, None, "", Api())
+        events.append("stopped")
+
+    def drive(connection, *_):
+        events.append("driven")
+        if "grammar" not in connection.api.fields:
+            raise RunError("not UTF-8")
+        return "timing"
+
+    monkeypatch.setattr(client, "_serving", serving)
+    monkeypatch.setattr(client, "drive", drive)
+    for name in ("_tokens", "_next_token"):
+        monkeypatch.setattr(client, name, lambda *_: None)
+    assert client.time_server(None, None, Plan(None, ""), 8)[0] == "timing"
+    assert events == ["driven", "stopped", "driven", "stopped"]
+
+
+@pytest.fixture
+def gated(models, tmp_path, monkeypatch):
+    """Runs each side of a gate once, at a made-up speed. Gives what each ran, and its result."""
+    folder, ran = stand_in(tmp_path, "newer"), []
+    (folder / "ollama").touch(0o755)  # it is never run
+
+    def run(self, values, *_, **__):
+        ran.append((str(self.timed_workload), values))
+        return RuntimeMeasured(
+            tokens_per_s=1, peak_rss_bytes=1, time_to_first_token_s=1, request_latency_s=1
+        )
+
+    def config(name, context=1024, objective="speed", workload=None, **values):
+        model = str(models["F16"])
+        job = Job(model, folder, builtin_texts(), objective, context, None, 0, 1, workload=workload)
+        program = registry.runtime(name).open(job)
+        tuned = RuntimeTuned.model_construct(
+            model=model,
+            backend=name,
+            runtime=SimpleNamespace(weights=None, program=program.path),
+            budget=RuntimeBudget(memory_bytes=None, max_kl=0, context=context),
+            params=Setting({knob.name: knob.default for knob in program.knobs} | values),
+            search=SimpleNamespace(objective=objective, workload=workload),
+        )
+        return Config("", tuned)
+
+    def gate(name, *sides):
+        ran.clear()
+        runs = _runtime_sides([config(name, **side) for side in sides], Reporter())
+        return ran, [one(None, 60) for one in runs]
+
+    monkeypatch.setattr(llama_dialect, "_ask", cache(llama_dialect._ask))  # each takes a process
+    monkeypatch.setattr(llama_program, "build_of", lambda _: Build(frozenset()))
+    monkeypatch.setattr(LlamaServer, "run", run)
+    monkeypatch.setattr(DescribedServer, "run", run)
+    return gate
+
+
+TWO_CLIENTS = Workload("file", 500, 0, answer_tokens=16, longest_tokens=600, concurrency=2)
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "ollama"])
+@pytest.mark.parametrize("usual", [{"workload": TWO_CLIENTS}, {"objective": "ttft"}])
+def test_a_gates_candidate_cannot_pass_by_doing_less_work(gated, name, usual):
+    short = usual | {"context": 512}
+    with pytest.raises(InputError, match="candidate: its context of 512 is too short"):
+        gated(name, usual, short)
+    (baseline, candidate), _ = gated(name, short, usual)
+    assert baseline[0] == candidate[0]
+
+
+def test_a_gate_times_both_sides_on_the_baselines_clients_and_objective(gated):
+    several = {"workload": TWO_CLIENTS, "objective": "latency", "parallel": 2}
+    for sides, benchmark, slots in (
+        ((several, {}), "request", [2, "auto"]),
+        (({}, several), "decode", [None, 2]),
+    ):
+        ran, results = gated("llama.cpp", *sides)
+        assert [list(one) for one in results] == [[benchmark]] * 2
+        assert [values.get("parallel") for _, values in ran] == slots
+        assert ran[0][0] == ran[1][0]
+
+
+def test_a_gates_candidate_fails_if_it_adds_a_loss_that_is_not_measured(gated):
+    def failure(*sides):
+        return gated("ollama", *sides)[1][1]["decode"].quality_failure
+
+    lossy = {"kv_cache_type": "q4_0"}
+    assert failure({}, lossy) == "the loss of quality from kv_cache_type=q4_0 is not measured"
+    assert (failure(lossy, lossy), failure(lossy, {})) == (None, None)

@@ -8,7 +8,10 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -25,6 +28,8 @@ from pinfer_tune.targets.external.build import build_target
 from pinfer_tune.targets.external.described_server import open_described
 from pinfer_tune.targets.external.description import read_description
 from pinfer_tune.targets.external.program import Job
+from pinfer_tune.targets.external.scratch import scratch_folder
+from pinfer_tune.targets.external.server import _listening
 from pinfer_tune.targets.external.watching import Bounds
 
 MOCK = [sys.executable, "-S", str(Path(__file__).with_name("mock_server.py"))]
@@ -332,3 +337,90 @@ def test_the_documented_description_parses(tmp_path):
     (example,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     (tmp_path / "example.toml").write_text(example)
     assert read_description(tmp_path / "example.toml").server.files
+    assert '"--host", "127.0.0.1"' in example
+
+
+def test_a_probe_grows_slowly_and_one_that_is_refused_counts_as_too_long(tmp_path):
+    text = ("x" * 29 + " ") * 160 + "a " * 5000  # it gets far denser after 160 words
+    texts = replace(builtin_texts(), calibration=text)
+    workload = Workload("file", 280, 0, answer_tokens=16, longest_tokens=400)
+    file = describe(tmp_path, "short_context")
+    program = open_described(file, replace(job(workload), texts=texts))
+    program.run(defaults(program), Bounds(60), confirming=False)
+    *_, timed = requests = recorded(tmp_path, "requests")
+    assert 274 <= timed["counted"] <= 281
+    assert max(one["counted"] for one in requests) > 310
+    chars = [len(one["prompt"]) for one in requests if one["max_tokens"] == 1][1:]
+    assert all(later <= 2 * earlier for earlier, later in pairwise(chars))
+
+
+def test_a_server_that_refuses_the_workloads_length_is_not_timed_on_less(tmp_path):
+    with pytest.raises(RunError, match="answered 400: error: the prompt is too long"):
+        run(describe(tmp_path, "short_context"), replace(ALONE, prompt_tokens=400))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['api_key = "Zq7x"'],
+        ['api_key="Zq7x"'],
+        ["api_key = Zq7x # ours"],
+        ['api-key: "Zq7x"'],
+        ["  - token: 'Zq7x'"],
+        ["password Zq7x"],
+        ['server = {{ port = 1, api_key = "Zq7x" }}'],
+        ['api_keys = ["Zq7x", "Wv3k"]'],
+        ["api_keys: [Zq7x, Wv3k]"],
+        ['"api_keys": [', '  "Zq7x",', '  "Wv3k"', "]"],
+        ["api_keys:", "- Zq7x", "", "# the other", '- "Wv3k"'],
+        ["api_keys:\n  - Zq7x\n  - Wv3k"],
+        ["api_keys:", "  ann: Zq7x"],
+        ["api_key: |", "  Zq7x"],
+        ['api_key = """', "Zq7x", '"""'],
+        ['Authorization: "Bearer Zq7x"'],
+    ],
+)
+def test_a_secret_in_a_file_is_withheld_and_the_file_can_still_be_written(tmp_path, lines):
+    lines = [*lines, "models:", "  - plain", "max_tokens = 77"]
+    program = open_described(describe(tmp_path, server=f"files.a = {json.dumps(lines)}"), job())
+    (note,) = program.launch_notes(defaults(program))
+    hidden = program._withholder.values
+    assert set(hidden.values()) == {one for one in ("Zq7x", "Wv3k") if one in str(lines)}
+    assert set(hidden.values()) <= set(program._bounds(Bounds(1)).secrets)
+    assert not re.search("Zq7x|Wv3k", note)
+    writing = note.partition(": ")[2]
+    subprocess.run(["sh", "-c", writing], cwd=tmp_path, env=os.environ | hidden, check=True)
+    assert (tmp_path / "a").read_text() == "\n".join([*lines, ""]).format()
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_a_server_that_other_machines_can_reach_is_refused(monkeypatch, host):
+    """Nothing listens: the addresses are made up."""
+
+    def listener(ip):
+        address = SimpleNamespace(ip=ip, port=8000)
+        return SimpleNamespace(status=psutil.CONN_LISTEN, laddr=address, family=socket.AF_INET)
+
+    listeners, child = [listener("127.0.0.1")], SimpleNamespace(name="mock")
+    process = SimpleNamespace(net_connections=lambda _: listeners)
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil.Process, "children", lambda *_, **__: [process])
+        assert _listening(child, None, 8000, "").address == ("127.0.0.1", 8000)
+        listeners.append(listener(host))
+        with pytest.raises(RunError, match=f"mock listens on {host}, where other machines"):
+            _listening(child, None, 8000, "")
+
+
+def test_the_scratch_folder_of_a_killed_search_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    running, following = Reporter(), Reporter()  # any objects can own a folder
+    (in_use := Path(scratch_folder(running), "model")).touch()
+    script = (
+        "import os; from pinfer_tune.targets.external.scratch import scratch_folder\n"
+        "open(scratch_folder(os) + '/model', 'w'); os.kill(os.getpid(), 9)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=False)
+    assert len(list(tmp_path.glob("*/model"))) == 2
+    scratch_folder(following)
+    assert list(tmp_path.glob("*/model")) == [in_use]

@@ -16,7 +16,12 @@ from pinfer_tune.system.units import MIB
 from pinfer_tune.targets.external.watching import Child, QuotingError, last_words
 
 _MOST_BYTES = 16 * MIB  # of a reply, or of one event of a stream
+_CLIENT_ERRORS = range(400, 500)
 _TEXT_FIELDS = ("text", "content", "reasoning_content", "reasoning", "tool_calls")
+
+
+class RefusedError(QuotingError):
+    """The server answered 4xx: it is running, but does not take this request."""
 
 
 @dataclass(frozen=True)
@@ -91,16 +96,20 @@ class Connection:
             with connection.getresponse() as response:
                 yield response
 
-    def _quoting(self, what: str, content: bytes) -> QuotingError:
+    def _quoting(
+        self, what: str, content: bytes, kind: type[QuotingError] = QuotingError
+    ) -> QuotingError:
         quote = last_words(content.decode(errors="replace"), secrets=self.child.secrets)
-        return QuotingError(f"{self.child.name} {what}", quote)
+        return kind(f"{self.child.name} {what}", quote)
 
     @contextmanager
     def _accepted(self, path: str, body: object) -> Iterator[http.client.HTTPResponse]:
         try:
             with self._response(path, body) as response:
                 if response.status != http.HTTPStatus.OK:
-                    raise self._quoting(f"answered {response.status}", response.read(_MOST_BYTES))
+                    kind = RefusedError if response.status in _CLIENT_ERRORS else QuotingError
+                    content = response.read(_MOST_BYTES)
+                    raise self._quoting(f"answered {response.status}", content, kind)
                 yield response
         except (http.client.IncompleteRead, OSError, psutil.Error) as error:
             raise self.child.failure() from error

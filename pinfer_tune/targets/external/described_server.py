@@ -1,15 +1,13 @@
 """Runs a server as its description says."""
 
 import json
-import shutil
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 from pinfer_tune.measure.speed import RuntimeMeasured
+from pinfer_tune.measure.workload import Workload
 from pinfer_tune.results.launch import Filler, Launch, placeholders, reference
 from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError
@@ -20,6 +18,7 @@ from pinfer_tune.targets.external.driver import Plan, Timing, drive
 from pinfer_tune.targets.external.knobs import Values
 from pinfer_tune.targets.external.planner import Planner
 from pinfer_tune.targets.external.program import Job
+from pinfer_tune.targets.external.scratch import scratch_folder
 from pinfer_tune.targets.external.server import PORT, SOCKET, Server, serving
 from pinfer_tune.targets.external.watching import Bounds, Ended
 
@@ -44,14 +43,15 @@ class DescribedServer(DescribedProgram):
         self._table = self._file.server
         self._planner = Planner(self.name, self._job, self._job.context)
 
+    @property
+    def timed_workload(self) -> Workload:
+        return self._planner.workload
+
     def _withheld(self, shown: Description) -> Description:
         table, withholder = self._table, self._withholder
         changes = {
             "setup": table.setup and withholder.command(table.setup),
-            "files": {
-                name: [withholder.argument(line) for line in lines]
-                for name, lines in table.files.items()
-            },
+            "files": {name: withholder.file(lines) for name, lines in table.files.items()},
             "environment": withholder.environment(table.environment),
             "headers": withholder.environment(table.headers),
             "request": self._withheld_field(table.request),
@@ -69,9 +69,7 @@ class DescribedServer(DescribedProgram):
     @cached_property
     def _scratch(self) -> str:
         """It lasts from run to run, so a server that copies the model does so once."""
-        folder = mkdtemp(prefix="pinfer-tune-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return folder
+        return scratch_folder(self)
 
     def _field(self, field: Any, values: Values, fill: Filler) -> Any:
         """A placeholder that stands alone keeps its type, as a number or a truth."""
@@ -132,7 +130,7 @@ class DescribedServer(DescribedProgram):
         assert table
         fill = self._filler(given, reference)
         for name, lines in self._lines(table.files, given, fill).items():
-            writing = Launch(("printf", r"%s\n", *lines))
+            writing = Launch(("printf", r"%s\n", *"\n".join(lines).split("\n")))
             yield f"Before the launch, write its {name}: {writing} > {name}"
         if table.setup:
             yield f"Once it is up, run: {self._launch(table.setup, {}, given, reference)}"

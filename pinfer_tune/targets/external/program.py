@@ -69,6 +69,12 @@ class Program(Protocol):
     first_run_s: float  # the longest that it may take, before any run has shown its speed
     frugal: "Values" = MappingProxyType({})  # the knobs that take the least memory
     model_file: str | None = None  # where the job's model is a name: the file that it stands for
+    client_knobs: Sequence[str] = ()  # that it has only with several clients, but always takes
+
+    @property
+    def timed_workload(self) -> "Workload | None":
+        """What a run sends, once fitted to the context. None if it times requests of its own."""
+        return None
 
     def fetch_model(self) -> None:
         """Downloads `model_file` if it is not here. A dry run does not call it."""

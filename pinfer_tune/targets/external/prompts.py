@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from pinfer_tune.measure.workload import Workload
 from pinfer_tune.system.errors import RunError
+from pinfer_tune.targets.external.connection import RefusedError
 
 CountTokens = Callable[[str], int]
 
 _TOLERANCE, _TOLERANCE_TOKENS = 0.02, 3
-_MOST_PROBES, _MOST_CHARS_A_TOKEN = 12, 32
+_MOST_PROBES, _MOST_CHARS_A_TOKEN = 24, 32
+_MOST_GROWTH = 2  # of a probe over the last that fitted, since the text may get denser
 _STEP = 0.9  # of the way that is left, since a probe that is too long may not fit the context
 
 
@@ -30,16 +32,27 @@ def _fitted(text: str, start: int, tokens: int, count: CountTokens) -> str:
     best, counted = "", count(mark)
     least, slack = counted, max(_TOLERANCE * tokens, _TOLERANCE_TOKENS)
     chars = (tokens - least) // 4  # no character has more tokens than its four bytes
+    too_long = _MOST_CHARS_A_TOKEN * tokens  # a server may cut what it counts
+    refusal: RefusedError | None = None  # of the shortest probe that was too long
     for _ in range(_MOST_PROBES):
-        if counted >= tokens - slack:
+        if counted >= tokens - slack or len(best) + 1 >= too_long:
             break
-        probe = _stretch(text, start, max(chars, len(best) + 1))
-        if (found := count(mark + probe)) > tokens:
-            chars = (len(best) + len(probe)) // 2
+        if chars >= too_long:
+            chars = (len(best) + too_long) // 2
+        probe = _stretch(text, start, chars := max(chars, len(best) + 1))
+        try:
+            found = count(mark + probe)
+        except RefusedError as error:
+            too_long, refusal = chars, error
+            continue
+        if found > tokens:
+            too_long, refusal = chars, None
             continue
         best, counted = probe, found
-        chars = len(best) + int(_STEP * (tokens - counted) * len(best) / max(counted - least, 1))
-        chars = min(chars, _MOST_CHARS_A_TOKEN * tokens)  # a server may cut what it counts
+        chars += int(_STEP * (tokens - counted) * chars / max(counted - least, 1))
+        chars = min(chars, _MOST_GROWTH * len(best))
+    if refusal and counted < tokens - slack:
+        raise refusal
     if counted < tokens / 2:
         raise RunError(f"it counts {counted} tokens at most, in a prompt that should have {tokens}")
     return best

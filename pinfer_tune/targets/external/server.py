@@ -51,23 +51,29 @@ def _free_port(wanted: int = 0) -> int | None:
     return None
 
 
+def _check_loopback(name: str, ip: str) -> None:
+    host = ipaddress.ip_address(ip)
+    if not (getattr(host, "ipv4_mapped", None) or host).is_loopback:
+        raise RunError(
+            f"{name} listens on {ip}, where other machines can reach it; "
+            f"have its description tell it to listen on {_LOOPBACK} only"
+        )
+
+
 def _listening(child: Child, api: Api, port: int, path: str) -> Connection | None:
     """Only one of our own processes counts, so nothing is sent to another that took the port."""
     if not port:
         server = psutil.Process(child.process.pid)
         connection = Connection(child, server, socket.AF_UNIX, path, api)
         return connection if Path(path).is_socket() else None
+    found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             for one in process.net_connections("tcp"):
-                if one.status != psutil.CONN_LISTEN or one.laddr.port != port:
-                    continue
-                host = ipaddress.ip_address(one.laddr.ip)
-                if host.is_loopback or host.is_unspecified:
-                    loopback = _LOOPBACK if one.family == socket.AF_INET else "::1"
-                    address = (str(host) if host.is_loopback else loopback, port)
-                    return Connection(child, process, one.family, address, api)
-    return None
+                if one.status == psutil.CONN_LISTEN and one.laddr and one.laddr.port == port:
+                    _check_loopback(child.name, one.laddr.ip)
+                    found.append(Connection(child, process, one.family, (one.laddr.ip, port), api))
+    return found[0] if found else None
 
 
 def _await_listener(child: Child, api: Api, port: int, path: str) -> Connection:
