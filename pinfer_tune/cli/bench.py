@@ -11,6 +11,7 @@ from pinfer_tune.cli import output
 from pinfer_tune.cli.options import (
     DURATION,
     PATH,
+    is_typed,
     json_option,
     runtime_path_option,
     setup_options,
@@ -146,9 +147,9 @@ def bench(target: str, setup: Setup, trace_path: Path | None, as_json: bool, **g
         given["tokens"],
         given["prompt_tokens"],
     )
-    if given["runtime_path"] and not given["against"]:
+    if is_typed("runtime_path") and not given["against"]:
         raise InputError("--runtime-path needs --against")
-    if given["workload"] is not None and (tokens or prompt_tokens):
+    if is_typed("workload") and (tokens or prompt_tokens):
         raise InputError(
             "a workload has its own lengths, so leave out --tokens and --prompt-tokens"
         )

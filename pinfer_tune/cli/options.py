@@ -67,6 +67,11 @@ store_dir_option = click.option(
 )
 
 
+def is_typed(name: str) -> bool:
+    """Whether an option is on the command line. A file's may be meant for another command."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def _options_of(command: click.Command) -> dict[str, click.Option]:
     options = (param for param in command.params if isinstance(param, click.Option))
     return {option.opts[0].removeprefix("--"): option for option in options if option.expose_value}
@@ -224,10 +229,9 @@ def setup_options(command: Command) -> Command:
             given.remove("knobs")  # they are that runtime's own
         if options["quant"] == AUTO:
             options["quant"], context = None, click.get_current_context()
-            is_typed = context.get_parameter_source("quant") is ParameterSource.COMMANDLINE
             if context.command.name == "run":
                 options["chooses_quant"] = True
-            elif is_typed:  # a file of options may be shared with `run`
+            elif is_typed("quant"):
                 raise InputError("only `run` measures precisions; `plan` recommends one")
         setup = Setup(**{name: options.pop(name) for name in given})
         command(setup=setup, **options)

@@ -80,7 +80,7 @@ def _what_if(change: str, option: Option, speeds: Forecast | None) -> str:
     )
 
 
-def _advice(plan: Plan, option: Option, workload: str | None) -> Iterator[str]:
+def _advice(plan: Plan, option: Option, flags: Sequence[str]) -> Iterator[str]:
     assert option.tokens_per_s
     assert option.limit
     goal = f"{plan.min_tokens_per_s:g} tokens/s"
@@ -93,11 +93,10 @@ def _advice(plan: Plan, option: Option, workload: str | None) -> Iterator[str]:
     yield _what_if("Twice the disk speed", option, option.with_twice_the_disk_speed)
     words = ["pinfer-tune", "run", option.model, *["--quant", option.quant] * option.is_converted]
     words += ["--memory", f"{plan.memory_bytes // MIB}MiB", "--context", str(plan.context)]
-    words += ["--workload", workload] if workload else []
-    yield f"Tune it with: {shlex.join(words)}"
+    yield f"Tune it with: {shlex.join([*words, *flags])}"
 
 
-def _print(plan: Plan, workload: str | None, notes: Sequence[str]) -> None:
+def _print(plan: Plan, flags: Sequence[str], notes: Sequence[str]) -> None:
     labels = ", ".join(dict.fromkeys(filter(None, ["Modelled", *(o.label for o in plan.options)])))
     output.print_line(
         f"{labels}: one client with {plan.workload}, in {format_size(plan.memory_bytes)}, with a "
@@ -108,7 +107,7 @@ def _print(plan: Plan, workload: str | None, notes: Sequence[str]) -> None:
     output.print_table(_rows(plan), [*headers, "first token, s", "tokens/s", "limit"])
     click.echo()
     advice = (
-        () if plan.recommended is None else _advice(plan, plan.options[plan.recommended], workload)
+        () if plan.recommended is None else _advice(plan, plan.options[plan.recommended], flags)
     )
     for line in (*notes, *advice):
         output.print_line(line)
@@ -181,7 +180,8 @@ def plan(
         described = {"schema_version": SCHEMA_VERSION, "modelled": True, "notes": notes}
         output.print_json(described | to_jsonable_python(made))
     else:
-        _print(made, workload, notes)
+        kept = {"--workload": workload, "--store-dir": store_dir}
+        _print(made, [str(word) for pair in kept.items() if pair[1] for word in pair], notes)
     if made.recommended is None:
         least = min(option.least_memory_bytes for option in made.options)
         raise InputError(

@@ -14,6 +14,7 @@ from pinfer_tune.cli.options import (
     DURATION,
     NUMBER,
     PATH,
+    is_typed,
     json_option,
     runtime_path_option,
     setup_options,
@@ -90,7 +91,9 @@ def _for_serving(model: str, setup: Setup, workload: Workload | None) -> Setup:
     from pinfer_tune.serve.limits import DEFAULT_QUEUE, reserved_bytes
 
     check_installed()
-    parallel = min(max(workload.concurrency if workload else 0, USUAL_PARALLEL), MAX_PARALLEL)
+    knobs, clients = setup.requested, workload.concurrency if workload else 0
+    _, asked = knobs.bounds.get("parallel", (0, knobs.fixed.get("parallel", 0)))
+    parallel = int(asked) or min(max(clients, USUAL_PARALLEL), MAX_PARALLEL)
     reserved = partial(reserved_bytes, DEFAULT_QUEUE, parallel)
     return for_conversations(model, setup, reserved, _REPORTER)
 
@@ -190,6 +193,8 @@ def _run_runtime(
 
 
 def _search_options(model: str, given: dict[str, Any]) -> SearchOptions:
+    if given["objective"] != "memory" and not is_typed("min_speed"):  # it is there for `plan`
+        given["min_speed"] = None
     return SearchOptions(
         given["out"],
         search_time_s(model, given["time_s"]),

@@ -29,9 +29,9 @@ _TEXT_KEYS = ("system", "instructions", "tools", "messages", "input", "prompt")
 _PROMPT_KEYS = ("prompt_tokens", "input_tokens", "input_length")
 _ANSWER_KEYS = (
     "output_tokens", "completion_tokens", "output_length", "max_completion_tokens",
-    "max_output_tokens", "max_tokens",
+    "max_output_tokens", "max_new_tokens", "max_tokens",
 )  # fmt: skip
-_MEDIA = ("image_url", "image", "input_image", "input_audio", "file", "input_file")
+_MEDIA = ("image_url", "image", "input_image", "input_audio", "file", "input_file", "document")
 _KEYS = (*_TEXT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, "shared_tokens", "concurrency")
 
 
@@ -46,7 +46,7 @@ class _Request:
 
 def _number(line: Mapping[str, Any], keys: Sequence[str], least: int, most: int) -> int | None:
     for key in keys:
-        if (value := line.get(key)) is None:
+        if (value := line.get(key)) is None or (key in _ANSWER_KEYS and value in (0, -1)):
             continue
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise InputError(f"{key} must be a whole number from {least} to {most}")
@@ -58,6 +58,11 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _part_text(part: Mapping[str, Any]) -> object:
+    """A tool's result has parts of its own."""
+    return _message_text(part) if part.get("content") else part.get("text", part)
+
+
 def _message_text(message: object) -> str:
     if not isinstance(message, dict):
         raise InputError("each message must be an object with a role and a content")
@@ -65,7 +70,7 @@ def _message_text(message: object) -> str:
     parts = content if isinstance(content, list) else [content]
     if any(isinstance(part, dict) and part.get("type") in _MEDIA for part in parts):
         raise InputError("it has an image, a sound or a file, and only text is supported")
-    texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
+    texts = (_part_text(part) if isinstance(part, dict) else part for part in parts)
     return "".join(map(_as_text, [*texts, message.get("tool_calls") or ""]))
 
 
@@ -117,6 +122,8 @@ def _requests(path: Path) -> Iterator[_Request]:
             raise InputError(f"{path} has more than {MAX_REQUESTS} requests; give a sample")
         try:
             yield _request(line)
+        except RecursionError as error:
+            raise InputError(f"{path}, line {number}, is nested too deeply") from error
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from error
 

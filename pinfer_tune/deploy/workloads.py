@@ -11,6 +11,7 @@ from pinfer_tune.deploy.precisions import describe_shapes
 from pinfer_tune.deploy.request_log import CountTokens, read_workload
 from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.hooks import registry
+from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99
 from pinfer_tune.measure.workload import PRESETS, Workload
 from pinfer_tune.model.attention import KV_SPAN
 from pinfer_tune.model.checkpoint import Description
@@ -109,6 +110,11 @@ def with_workload(
         return setup, options
     name = _USUAL_PRESET if name is None else name
     workload, context = choose_workload(name, model, setup.context, reporter, is_ours=is_ours)
+    if objective == "p99" and workload.answer_tokens <= LEAST_TOKENS_FOR_P99:
+        raise InputError(
+            f"a p99 needs answers of over {LEAST_TOKENS_FOR_P99} tokens, "
+            f"and the workload has {workload}"
+        )
     if objective == "throughput" and workload.concurrency == 1:
         workload = replace(workload, concurrency=USUAL_PARALLEL)
     reporter.note(f"The workload has {workload}.")

@@ -20,7 +20,8 @@ from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.engine.sequence import History, Sequence
 from pinfer_tune.engine.workspace import HEAD_TOKENS
 from pinfer_tune.measure.probe import load_as_deployed
-from pinfer_tune.measure.speed import DecodeMeter, Speed, Timed, TimedPrompt, sample_of
+from pinfer_tune.measure.speed import DecodeMeter, RequestSplit, Timed, TimedPrompt, sample_of
+from pinfer_tune.measure.timeline import Timeline
 from pinfer_tune.measure.workload import Workload
 from pinfer_tune.model.blocks import PANEL
 from pinfer_tune.model.weight_types import Floats
@@ -142,7 +143,8 @@ def time_requests_here(spec: EngineSpec, requests: Requests) -> Timed:
     held, answer = load_as_deployed(Store.open(spec.store).tokenizer), list[Floats]()
     engine, workload = open_engine(spec), requests.workload
     clients, before = Clients(engine, requests), engine.counters()
-    waits_s = clients.read_prompts(answer)
+    with Timeline(engine, spec.backend) as timeline:
+        waits_s = clients.read_prompts(answer)
     read_bytes = (engine.counters() - before).read_bytes
 
     with DecodeMeter(engine, spec.backend, clients.count) as meter:
@@ -164,19 +166,17 @@ def time_requests_here(spec: EngineSpec, requests: Requests) -> Timed:
         first_token_s=latency_s - round_s + fmean(waits_s),
         read_bytes=read_bytes,
     )
-    total_tokens_per_s = clients.count * workload.answer_tokens / round_s
+    waiting = timeline.split(waits_s[-1]).storage_wait
     timed = meter.timed(
-        steps_s, prompt, answer, request_latency_s=latency_s, total_tokens_per_s=total_tokens_per_s
+        steps_s,
+        prompt,
+        answer,
+        request_latency_s=latency_s,
+        total_tokens_per_s=clients.count * workload.answer_tokens / round_s,
+        request_split=RequestSplit(clients.count, waits_s[-1] / round_s, waiting),
     )
     del held
     return timed
-
-
-def decoding_share(measured: Speed) -> float:
-    """Of a request's time, the part after its first token."""
-    assert measured.time_to_first_token_s
-    assert measured.request_latency_s
-    return 1 - measured.time_to_first_token_s / measured.request_latency_s
 
 
 def time_requests(spec: EngineSpec, requests: Requests, timeout_s: float = math.inf) -> Timed:

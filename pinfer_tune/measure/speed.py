@@ -58,6 +58,15 @@ class RuntimeMeasured(Speed):
     figures: dict[str, float] = Field(default={}, description="What the runtime's limits read")
 
 
+@dataclass(frozen=True)
+class RequestSplit:
+    """Where the time goes for the requests that run together."""
+
+    clients: int  # the others wait for their turn
+    prompts: float  # the share that reading their prompts takes
+    prompt_storage_wait: float  # of that
+
+
 class Measured(Speed):
     source_kl: float | None = Field(
         default=None, description="Of the store with nothing skipped, from the model's own file"
@@ -77,6 +86,7 @@ class Measured(Speed):
     direct_io: bool = Field(description="If false, pages were dropped after each read instead")
     tokens: int = Field(ge=1, description="Timed, after a third as many to warm the cache")
     time_split: TimeSplit | None = None
+    request_split: RequestSplit | None = None
     accelerator_share: float | None = Field(
         default=None, description="Of the neurons in the needed clusters, where one is used"
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pinfer_tune.deploy.prepared import Prepared
-from pinfer_tune.measure.requests import decoding_share
+from pinfer_tune.measure.speed import RequestSplit
 from pinfer_tune.results.tuned import AnyTuned, Tuned
 from pinfer_tune.system.units import MIB, format_figure, format_size, round_up
 from pinfer_tune.targets.engine.packing_gain import interleaving_share
@@ -75,7 +75,7 @@ class Diagnosis:
 
     tuned: Tuned
     prepared: Prepared
-    decoding: float  # of a request; 1 without a workload
+    requests: RequestSplit
     # These are of a token's time.
     waiting: float
     interleaving: float
@@ -91,13 +91,22 @@ class Diagnosis:
         interleaving = interleaving_share(packing, tuned.params, measured) if in_place else 0
         issuing = max((split.overhead or 0) - (split.python or 0), 0) * streams
         reading = min(split.storage_wait + issuing + interleaving, 0.95)
-        decoding = decoding_share(measured) if measured.request_latency_s else 1
-        return cls(tuned, prepared, decoding, split.storage_wait, interleaving, reading)
+        requests = measured.request_split or RequestSplit(1, 0, 0)
+        return cls(tuned, prepared, requests, split.storage_wait, interleaving, reading)
 
     @property
     def bottleneck(self) -> str:
-        if self.decoding < 0.5:
-            return f"Reading the prompt: it takes {1 - self.decoding:.0%} of a request."
+        requests, workload = self.requests, self.tuned.search.workload
+        if not workload or requests.clients == workload.concurrency:
+            return self._slowest_part()
+        running = f"Only {requests.clients} of the {workload.concurrency} clients run at once"
+        return f"{self._slowest_part()} {running}, and the others wait."
+
+    def _slowest_part(self) -> str:
+        if (requests := self.requests).prompts > 0.5:
+            disk = f", and waits for the disk for {requests.prompt_storage_wait:.0%} of that"
+            disk *= requests.prompt_storage_wait >= _NOTABLE_SHARE
+            return f"Reading the prompt: it takes {requests.prompts:.0%} of the time{disk}."
         if self.tuned.params.hot_neuron_threshold == 1:
             return "The processor and its memory: the whole model fits, so no token waits for disk."
         size = format_size(self.tuned.measured.read_bytes_per_token)
@@ -106,38 +115,45 @@ class Diagnosis:
             return f"The processor and its memory: {reads}."
         return f"Memory that is too small for the model: {reads}."
 
+    def _saving(self, of_a_token: float, of_a_prompts_wait: float) -> float:
+        """The share of the whole time, given the shares that a change saves of its parts."""
+        prompts, waiting = self.requests.prompts, self.requests.prompt_storage_wait
+        return (1 - prompts) * of_a_token + prompts * waiting * of_a_prompts_wait
+
     def _more_memory(self) -> tuple[float, str]:
         params, fitter = self.tuned.params, self.prepared.fitter()
         whole = params.model_copy(update={"hot_neuron_threshold": 1, "cache_size": 0})
         twice = fitter.within(2 * self.tuned.budget.memory_bytes)
         if twice.fits(whole):
             size = round_up(fitter.plan(whole).total_bytes, MIB) // MIB
-            return self.reading, f"Give it --memory {size}MiB, which holds the whole model"
+            change = f"Tune it with --memory {size}MiB, which holds the whole model"
+            return self._saving(self.reading, 1), change
         larger = params.model_copy(update={"cache_size": twice.largest_cache(params)})
         trace = self.prepared.trace_for(params.selector)
         before, after = (missed_bytes(fitter, trace, one) for one in (params, larger))
-        return self.reading * (1 - after / max(before, 1)), "Give it twice the memory"
+        saving = self._saving(self.reading * (1 - after / max(before, 1)), 0)
+        return saving, "Give it twice the memory"
 
     def _savings(self) -> Iterator[tuple[float, str]]:
-        """Each change, with the share of a token's time that it would save."""
+        """Each change, with the share of the time that it would save."""
         packing = self.prepared.store.packing
         if self.tuned.params.hot_neuron_threshold < 1:
             yield self._more_memory()
-            yield self.waiting / 2, "Put the model on a disk that is twice as fast"
-            yield self.interleaving, "Pack the model, with --set layout=packed"
-        may_convert = packing.model.transformer and not self.tuned.precisions
+            yield self._saving(self.waiting / 2, 1 / 2), "Put the model on a disk twice as fast"
+            yield self._saving(self.interleaving, 0), "Pack the model, with --set layout=packed"
+        may_convert = packing.model.transformer and not self.tuned.precisions[1:]
         if may_convert and packing.bits > _WORTH_CONVERTING_BITS:
-            change = "Take it at four bits, whose loss --quant auto measures"
-            yield 1 - _FOUR_BITS / packing.bits, change
+            how = "a file such as Q4_K_M beside this" if packing.quant == "own" else "--quant auto"
+            fewer = 1 - _FOUR_BITS / packing.bits
+            yield self._saving(fewer, fewer), f"Try four bits, by tuning with {how}"
 
     @property
     def change(self) -> str:
         saving, change = max(self._savings(), default=(0, ""))
-        gain = 1 / (1 - self.decoding * saving)
-        what = "a request" if self.decoding < 1 else "decoding"
-        if gain >= _WORTH_A_CHANGE:
+        what = "a request" if self.requests.prompts else "decoding"
+        if (gain := 1 / (1 - saving)) >= _WORTH_A_CHANGE:
             return f"{change}: {what} would be about {gain:.1f}x as fast (modelled)."
-        if self.decoding < 0.5:
+        if self.requests.prompts > 0.5:
             return (
                 "Use more cores, which prompts are bound by, or begin prompts with the text that "
                 "they share, which the server then reads only once."

@@ -20,7 +20,7 @@ _SHARES = (1, 5, 10, 20, 50)
 _LEAST_MEMORY_RANGE = 1.1  # the largest peak over the smallest, for a chart against memory
 _OUTCOMES = {
     "chosen": "chosen",
-    "slower": "not faster",
+    "slower": "no better",
     "over_budget": "loses too much",
     "does_not_fit": "does not fit the memory",
 }

@@ -112,6 +112,10 @@ def of_engine(job: ExportJob) -> Export:
     model = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-00001\1", model)
     dialect = Dialect.of(job.runtime_path)
     values: dict[str, Value] = {"threads": params.threads}
+    carried = ["threads"]
+    if params.prefill_threads:
+        values["threads_batch"] = params.prefill_threads
+        carried.append("prefill_threads")
     if params.hot_neuron_threshold < 1 and dialect.takes("repack", "off"):
         values["repack"] = "off"
         notes.append("Repacking is off, since its copy of the weights could not be paged out.")
@@ -119,4 +123,4 @@ def of_engine(job: ExportJob) -> Export:
     dropped = dict.fromkeys(("cluster_size", "cache_size", "hot_neuron_threshold"), _PAGED)
     dropped["prefetch_depth"] = "it does not look ahead"
     options = dialect.options(model, tuned.budget.context, values, bounded=True)
-    return _export(dialect, options, job.out, ["threads"], dropped, notes)
+    return _export(dialect, options, job.out, carried, dropped, notes)

@@ -188,6 +188,8 @@ def _command(job: ExportJob) -> list[str]:
     params, vram_bytes = job.tuned.params, job.vram_bytes
     threads = max(params.threads, 2) if vram_bytes else params.threads  # a GPU build asserts it
     flags = {"-m": job.out / MODEL_FILE, "-t": threads, "-b": params.chunk_size}
+    if params.prefill_threads:
+        flags["-tb"] = params.prefill_threads
     flags["-c"] = job.tuned.budget.context
     if vram_bytes:
         # It is read as a float32, and a byte less than we counted on could void the index.
@@ -227,6 +229,7 @@ def export(job: ExportJob) -> Export:
         return Export(draft.files, (), (), _DROPPED, draft.notes, draft.measured)
 
     carried, dropped = ["threads", "chunk_size", "force_full_precision_layers"], dict(_DROPPED)
+    carried += ["prefill_threads"] * bool(job.tuned.params.prefill_threads)
     if job.vram_bytes and job.tuned.params.threads == 1:
         dropped[carried.pop(0)] = "beside a GPU, PowerInfer needs at least 2"
     draft.notes.append("No speed was measured on PowerInfer: the knobs were tuned on our engine.")

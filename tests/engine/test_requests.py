@@ -60,6 +60,8 @@ def test_clients_that_do_not_run_together_wait_their_turn(
     requests = Requests(replace(WORKLOAD, concurrency=8), TEXT, 4, spare_bytes)
     measured, round_s = timed(store, requests, **knobs).measured, together + 11
     assert measured.tokens == 4
+    assert measured.request_split.clients == together
+    assert measured.request_split.prompts == together / round_s
     assert measured.request_latency_s == round_s * 8 / together
     assert measured.total_tokens_per_s == together * 12 / round_s
 

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from pinfer_tune.measure.speed import RequestSplit
 from pinfer_tune.measure.timeline import TimeSplit
+from pinfer_tune.report.advice import Diagnosis
 from pinfer_tune.report.resources import token_time
 
 NATIVE, OTHER = TimeSplit(0.5, 0.4, 0.1, 0.05), TimeSplit(None, 0.2, None, None)
@@ -46,3 +48,30 @@ def test_a_kept_default_is_drawn_once_and_without_its_empty_parts():
         "computing: 90.0 ms",
         "overhead: 10.0 ms",
     ]
+
+
+@pytest.mark.parametrize(
+    ("requests", "bits", "bottleneck", "change"),
+    [
+        (RequestSplit(4, 0.2, 0), 4.5, "The processor and its memory", "A faster processor"),
+        (RequestSplit(1, 0.2, 0), 4.5, "Only 1 of the 4 clients run at once", "A faster processor"),
+        (RequestSplit(4, 0.8, 0), 8.5, "Reading the prompt: it takes 80%", "Use more cores"),
+        (
+            RequestSplit(4, 0.1, 0),
+            9,
+            "whole model fits",
+            "--quant auto: a request would be about 1.8x",
+        ),
+    ],
+)
+def test_the_advice_follows_where_a_requests_time_goes(requests, bits, bottleneck, change):
+    search = SimpleNamespace(workload=SimpleNamespace(concurrency=4))
+    params = SimpleNamespace(hot_neuron_threshold=1)
+    tuned = SimpleNamespace(search=search, params=params, precisions=[])
+    packing = SimpleNamespace(model=SimpleNamespace(transformer=True), bits=bits, quant="q8_0")
+    prepared = SimpleNamespace(store=SimpleNamespace(packing=packing))
+    if requests.prompts > 0.5:
+        tuned.precisions = ["one", "another"]  # which were compared already
+    diagnosis = Diagnosis(tuned, prepared, requests, 0, 0, 0)
+    assert bottleneck in diagnosis.bottleneck
+    assert change in diagnosis.change

@@ -46,6 +46,7 @@ def test_each_conversation_shares_its_own_turns_in_any_order(tmp_path):
         ({"custom_id": "1", "body": {"prompt": "abc", "max_completion_tokens": 7}}, 3, 0, 7),
         ({"instructions": "ab", "input": "abc", "max_output_tokens": 9}, 5, 0, 9),
         ({"prompt": [5, 6, 7, 8], "max_tokens": 99, "usage": {"completion_tokens": 4}}, 4, 0, 4),
+        ({"prompt": "ab", "max_tokens": -1, "usage": {"completion_tokens": 0}}, 2, 0, 128),
         ({"prompt_tokens": 900, "shared_tokens": 800, "output_tokens": 50.0}, 900, 800, 50),
         ({"timestamp": 0, "input_length": 70, "output_length": 3, "hash_ids": [1]}, 70, 0, 3),
     ],
@@ -56,8 +57,9 @@ def test_the_usual_forms_of_a_request(tmp_path, line, prompt, shared, answer):
 
 def test_an_image_does_not_count_as_its_text(tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 9000}}
-    with pytest.raises(InputError, match=r"line 1: .*only text"):
-        read(tmp_path, [{"messages": [{"role": "user", "content": [image]}]}])
+    for part in (image, {"type": "tool_result", "content": [image]}):
+        with pytest.raises(InputError, match=r"line 1: .*only text"):
+            read(tmp_path, [{"messages": [{"role": "user", "content": [part]}]}])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

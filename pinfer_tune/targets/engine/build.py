@@ -88,7 +88,7 @@ def build_target(
 
     every = (prepared, *(option.prepared for option in lossy.options))
     source_losses = {
-        one.store.folder: precision.loss if precision else source_loss(one, reporter)
+        one.store.folder: (precision and precision.loss) or source_loss(one, reporter)
         for one in every
     }
     notes = left_out + lossy.notes + accelerators.notes

@@ -11,7 +11,8 @@ from pinfer_tune.system.units import format_size
 def interleaving_share(packing: Packing, params: Params, measured: Measured) -> float:
     """Of the time, the part that the cores spend on interleaving what is read in place."""
     byte_s = interleave_byte_s(packing.layout.quant, packing.model.hidden)
-    read_bytes_per_s = measured.read_bytes_per_token * measured.tokens_per_s
+    clients = measured.request_split.clients if measured.request_split else 1
+    read_bytes_per_s = measured.read_bytes_per_token * measured.tokens_per_s * clients
     return min(read_bytes_per_s * byte_s / params.threads, 0.5)
 
 

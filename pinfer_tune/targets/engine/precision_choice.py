@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -14,7 +14,6 @@ from pinfer_tune.deploy.precision_loss import losses_against
 from pinfer_tune.deploy.precisions import Offer
 from pinfer_tune.deploy.prepare import pack, plan_memory
 from pinfer_tune.deploy.prepared import Prepared
-from pinfer_tune.deploy.source import local_files
 from pinfer_tune.deploy.source_loss import source_loss
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.device import this_device
@@ -27,6 +26,7 @@ from pinfer_tune.search.confirming import summary
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.memo import remembered
 from pinfer_tune.system.progress import Reporter
+from pinfer_tune.system.units import format_size
 
 DEFAULT_MAX_SOURCE_KL = 0.05
 _TIMED_TOKENS = 48
@@ -43,8 +43,11 @@ class ChosenPrecision:
     candidates: list[Candidate]
 
     @property
-    def loss(self) -> SourceLoss:
+    def loss(self) -> SourceLoss | None:
+        """Against another of the user's files, if that is what it was compared with."""
         chosen = next(one for one in self.candidates if one.outcome == "chosen")
+        if chosen.model == self.candidates[0].model:
+            return None
         return SourceLoss(chosen.source_kl, chosen.source_top1_agreement)
 
 
@@ -84,8 +87,11 @@ def _memory_refusal(offer: Offer, setup: Setup) -> InputError | None:
 def _packed(offer: Offer, setup: Setup, reporter: Reporter) -> Prepared:
     """One that does not fit the budget may still be the one to compare with."""
     setup = offer.applied_to(setup.on_cpu)
-    if _memory_refusal(offer, setup):
-        setup = Setup(quant=offer.quant, store_dir=setup.store_dir, context=setup.context)
+    fitter, least_bytes = plan_memory(offer.model, offer.description, setup, Reporter())
+    if least_bytes > fitter.budget_bytes:
+        setup = replace(setup, memory_bytes=least_bytes)
+        size = format_size(least_bytes)
+        reporter.note(f"{offer.name} does not fit --memory. Measuring its loss takes {size}.")
     return pack(offer.model, setup, reporter)
 
 
@@ -101,9 +107,14 @@ def _losses(
             if offer.quant == "f16" and any(kl is None or kl <= budget for kl in kls):
                 continue  # it is twice the size of q8_0, so it would not be faster
             found.insert(0, (offer, source_loss(_packed(offer, setup, reporter), reporter)))
-        if local_files(best.model):
+        if all(loss.source_kl is not None for _, loss in found):
             return found
-        best, *others = (offer for offer, _ in found)  # its own weights are not on this machine
+        if not found[1:]:
+            raise InputError(
+                f"--max-source-kl needs the weights of {best.model} on this machine, "
+                "to measure the loss against; download them, such as with `hf download`"
+            )
+        best, *others = (offer for offer, _ in found)
     stores = [_packed(offer, setup, reporter) for offer in (best, *others)]
     losses = [SourceLoss(0, 1), *losses_against(stores[0], stores[1:], reporter)]
     return list(zip((best, *others), losses, strict=True))
@@ -130,8 +141,7 @@ def _race(entries: Sequence[_Entry], budget: float, options: SearchOptions) -> _
             entry.runs.append(_time(entry.deployed, options))
 
     racing = [entry for entry in entries if entry.deployed and entry.is_within(budget)]
-    if options.objective.name == "memory":
-        racing = racing[-1:]
+    smallest = racing[-1]
     deadline = time.monotonic() + _RACE_SHARE * options.time_s
     each = [partial(run, entry) for entry in entries]
     for done, _ in enumerate(
@@ -140,8 +150,10 @@ def _race(entries: Sequence[_Entry], budget: float, options: SearchOptions) -> _
         leader = max(map(rates, racing), key=geometric_mean)
         if done >= _LEAST_ROUNDS:
             racing = [one for one in racing if paired_ratio(rates(one), leader).high >= _TIE]
-        if len(racing) == 1:
+        if len(racing) == 1 or options.objective.name == "memory":
             break
+    if options.objective.name == "memory":  # which also gives the most speed for each byte
+        return smallest
     best = max(geometric_mean(rates(entry)) for entry in racing)
     return next(entry for entry in racing if geometric_mean(rates(entry)) >= _TIE * best)
 

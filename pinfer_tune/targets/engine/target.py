@@ -25,7 +25,7 @@ from pinfer_tune.measure.quality import (
     allowed_loss,
     measure_quality,
 )
-from pinfer_tune.measure.requests import Requests, decoding_share, time_requests_here
+from pinfer_tune.measure.requests import Requests, time_requests_here
 from pinfer_tune.measure.speed import (
     LEAST_TOKENS,
     LEAST_TOKENS_FOR_P99,
@@ -289,8 +289,8 @@ class EngineTarget(Target[Params]):
         work = Work(prepared.spec, self._trial_passage.text, rounds, self._first)
         if workload := self.variants.workload:
             work = replace(work, text=self._requests(base, self._trial_passage, workload))
-        if self.variants.objective.name in WORKLOAD_OBJECTIVES:
-            work = replace(work, decoding_share=decoding_share(self._first))
+        if self.variants.objective.name in WORKLOAD_OBJECTIVES and self._first.request_split:
+            work = replace(work, decoding_share=1 - self._first.request_split.prompts)
         return EngineShortTrials(self._live_space(base), work, self._checks, missing)
 
     def verifying_runs(self, params: Params) -> float:

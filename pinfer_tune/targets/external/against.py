@@ -1,5 +1,6 @@
 """Races our engine against another runtime, in turns, on the same requests."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from pinfer_tune.targets.external.target import RuntimeTarget
 from pinfer_tune.targets.external.watching import Bounds
 
 _LEAST_PAIRS, _MOST_PAIRS = 3, 20
+_SPARE_TOKENS = 16  # that a server is left, for what it adds to a prompt
 _USUAL_PROMPT_TOKENS = _USUAL_ANSWER_TOKENS = 128
 
 
@@ -36,6 +38,10 @@ class Rival:
     name: str  # a runtime, its description, or a folder that was tuned for it
     folder: Path | None  # --runtime-path
     time_s: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.time_s < math.inf:
+            raise InputError(f"--against-time must be more than 0 s, not {self.time_s:g} s")
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,10 @@ def requests_of(prompt_tokens: int | None, answer_tokens: int | None, context: i
     """Of a comparison without a workload."""
     prompt = prompt_tokens or min(_USUAL_PROMPT_TOKENS, context // 4)
     answer = answer_tokens or min(_USUAL_ANSWER_TOKENS, (context - prompt) // 2)
+    if (needed := prompt + answer + _SPARE_TOKENS) > context:
+        raise InputError(
+            f"a prompt of {prompt} tokens and an answer of {answer} need --context {needed}"
+        )
     return Workload("lengths", prompt, 0, max(answer, 2), prompt + answer)
 
 
@@ -140,6 +150,7 @@ def race_against(
     )  # fmt: skip
     program, job, params = _open(rival, job, needs_workload=workload.name != "lengths")
     program.fetch_model()
+    reporter.note(f"Measuring {prepared.model} on {workload}.")
     run_theirs = partial(program.run, params.root, Bounds(program.first_run_s), confirming=True)
 
     def theirs() -> RuntimeMeasured:
