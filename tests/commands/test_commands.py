@@ -79,7 +79,9 @@ def test_run_writes_a_config_that_follows_the_published_schema(run):
 
 
 def test_run_prints_a_table_and_keeps_progress_on_standard_error(run):
-    assert re.match(r"\s+default\s+tuned\n", run.result.stdout)
+    is_kept = run.config["params"] == run.config["default"]["params"]
+    headers = run.result.stdout.splitlines()[0].split()
+    assert headers == (["default"] if is_kept else ["default", "tuned"])
     assert re.search(
         rf"tokens/s .* {run.config['measured']['tokens_per_s']:.2f}\n", run.result.stdout
     )
