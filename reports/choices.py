@@ -32,12 +32,23 @@ from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import parse_size
 
 PLANNED_ANSWER_TOKENS, PRECISION_TOKENS = 64, 96
+RACED_PROMPT_TOKENS, RACED_ANSWER_TOKENS = 512, 128
 Options = argparse.Namespace
 
 
 def ask(*words: object, env: dict[str, str] | None = None) -> Run:
     command = [*COMMAND, *map(str, words), "--json"]
     return json.loads(subprocess.check_output(command, env=env))
+
+
+def searched(tuned: Run) -> Run:
+    return {key: tuned[key] for key in ("params", "default", "speedup", "search")}
+
+
+def requests_file(folder: str, prompt_tokens: int, answer_tokens: int) -> Path:
+    line = {"prompt_tokens": prompt_tokens, "output_tokens": answer_tokens}
+    (path := Path(folder, "requests.jsonl")).write_text(json.dumps(line))
+    return path
 
 
 def in_turns(sides: dict[str, partial[Run]], count: int) -> dict[str, list[Run]]:
@@ -66,9 +77,8 @@ def workload(options: Options) -> Run:
         targets = {"default": model} | {name: Path(root, name) for name in changed}
         sides = {name: partial(whole_requests, one, setup, rag) for name, one in targets.items()}
         runs = in_turns(sides, options.rounds)
-    kept = ("params", "default", "speedup", "search")
-    searched = {name: {key: one[key] for key in kept} for name, one in tuned.items()}
-    return {"max_kl": options.max_kl, "tuned": searched, "runs": runs}
+    found = {name: searched(one) for name, one in tuned.items()}
+    return {"max_kl": options.max_kl, "tuned": found, "runs": runs}
 
 
 def plan(options: Options) -> Run:
@@ -79,8 +89,7 @@ def plan(options: Options) -> Run:
     setup, found = Setup(memory_bytes=options.memory, context=context, text=options.text), []
     for _ in range(options.rounds):
         with TemporaryDirectory(dir=model.parent) as root:
-            line = {"prompt_tokens": lengths.prompt_tokens, "output_tokens": answer}
-            (requests := Path(root, "requests.jsonl")).write_text(json.dumps(line))
+            requests = requests_file(root, lengths.prompt_tokens, answer)
             words = ["--memory", options.memory, "--context", context, "--workload", requests]
             started = time.perf_counter()
             made = ask("plan", model, *words, env=os.environ | {"XDG_CACHE_HOME": root})
@@ -136,12 +145,19 @@ def precision(options: Options) -> Run:
 
 
 def against(options: Options) -> Run:
-    words = ["--against", "llama.cpp", "--runtime-path", options.llama_bin, "--text", options.text]
-    words += ["--memory", options.memory, "--context", options.context, "--prompt-tokens", 512]
-    found = ask("bench", *options.models, *words, "--tokens", 128, "--against-time", *options.times)
+    """llama.cpp is tuned for the requests first, and our engine is not."""
+    (model,), (tuning, turns) = options.models, options.times
+    with TemporaryDirectory() as root:
+        requests = requests_file(root, RACED_PROMPT_TOKENS, RACED_ANSWER_TOKENS)
+        common = [model, "--workload", requests, "--context", options.context]
+        common += ["--runtime-path", options.llama_bin, "--text", options.text]
+        out = Path(root, "tuned")
+        tuned = ask("run", *common, "--runtime", "llama.cpp", "--time", tuning, "--out", out)
+        words = ["--against", out, "--against-time", turns, "--memory", options.memory]
+        found = ask("bench", *common, *words)
     del found["against"]["command"]
     kept = ("against", "tokens_per_s", "time_to_first_token_s", "peak_rss_bytes")
-    return {key: found[key] for key in kept}
+    return {key: found[key] for key in kept} | {"tuned": searched(tuned)}
 
 
 CASES = {"workload": workload, "plan": plan, "precision": precision, "against": against}
@@ -155,7 +171,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="real text")
     parser.add_argument("--memory", type=parse_size, required=True)
     parser.add_argument("--context", type=int, default=1024)
-    parser.add_argument("--times", nargs="+", default=[], help="of each search, or of the turns")
+    parser.add_argument("--times", nargs="+", default=[], help="of each search, then of any turns")
     parser.add_argument("--max-kl", type=float, default=0)
     parser.add_argument("--max-source-kl", type=float, nargs="+", default=[])
     parser.add_argument("--llama-bin", type=Path, help="the folder of llama.cpp's programs")

@@ -16,6 +16,12 @@ def _case(one: Run) -> str:
     return f"{one['name']} in {format_size(one['memory_bytes'])}{budget}"
 
 
+def _changes(tuned: Run) -> str:
+    usual = tuned["default"]["params"]
+    changed = [f"`{knob}={own}`" for knob, own in tuned["params"].items() if own != usual[knob]]
+    return ", ".join(changed) or "kept the default"
+
+
 def _workload(results: list[Run]) -> Iterator[str]:
     def rows(one: Run) -> Iterator[tuple[str, ...]]:
         runs = {name: one["runs"].get(name, one["runs"]["default"]) for name in one["tuned"]}
@@ -40,6 +46,11 @@ def _workload(results: list[Run]) -> Iterator[str]:
     figures = ("First token, s", "Tokens/s", "Whole request, s", "The workload's config over it")
     every = (row for one in results for row in rows(one))
     yield table(every, "Case", "Config", "Search", *figures, "Rounds")
+    yield "\n".join(
+        f"- {_case(one)}, for {name}: {_changes(tuned)}."
+        for one in results
+        for name, tuned in one["tuned"].items()
+    )
 
 
 def _plan(results: list[Run]) -> Iterator[str]:
@@ -109,11 +120,16 @@ def _against(results: list[Run]) -> Iterator[str]:
             str(other["pairs"]),
         )
 
-    yield "## `bench --against llama.cpp`, in memory, with a prompt of 512 tokens"
+    yield "## Against llama.cpp, in memory, with a prompt of 512 tokens and an answer of 128"
     ratios = ("Decoding, ours over it", "First token", "Whole request")
     peaks = ("Our peak", "Its peak")
     yield table(
         map(row, results), "Model", "Our tokens/s", "llama-server's", *ratios, *peaks, "Pairs"
+    )
+    yield "\n".join(
+        f"- llama-server on {one['name']}, after a search of {one['tuned']['search']['configs']} "
+        f"configs: {_changes(one['tuned'])}."
+        for one in results
     )
 
 

@@ -1,4 +1,4 @@
-"""Races pinfer-tune against llama.cpp, and writes results.json and results.md beside this file.
+"""Measures our speed and llama.cpp's in a range of budgets, and writes results.json and results.md.
 
 docs/benchmarks.md has the command and the method. Leave the machine idle while it runs.
 """
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cache, partial
-from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -67,7 +66,6 @@ class Peer:
         job = {
             "tokens": passage.tokens,
             "warm_up": passage.warm_up,
-            "prompt": [] if variant["rule"] else list(islice(cycle(passage.tokens), PROMPT_TOKENS)),
             "context": CONTEXT,
             "batch": PROMPT_TOKENS,
             "ffn_ranges": ffn_ranges(self.gguf),

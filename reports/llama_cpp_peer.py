@@ -222,16 +222,12 @@ def time_within_budget(job: dict[str, Any]) -> dict[str, Any]:
         )
 
     timed = times[job["warm_up"] :]
-    result = {
+    return {
         "tokens_per_s": len(timed) / sum(timed),
         "memory_bytes": max(held[job["warm_up"] :]),
         "read_bytes_per_token": (kernel_count("io", "read_bytes") - read_before) / len(timed),
         "build": build(),
     }
-    if job["prompt"]:
-        peer.clear()
-        result["prefill_tokens_per_s"] = len(job["prompt"]) / peer.step(job["prompt"])
-    return result
 
 
 def convert_to_f16(source: str, target: Path, threads: int) -> str:

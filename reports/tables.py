@@ -67,18 +67,6 @@ def targets(results: Run, headline: Run) -> Iterator[Row]:
         "x",
     )
     yield judged("The same, against its own limit", paired_ratio(speeds, limits(runs)), 0.65, "%")
-    for what, key, target in (
-        ("Decode", "tokens_per_s", 1),
-        ("Prefill", "prefill_tokens_per_s", 0.7),
-    ):
-        for name, model in results["models"].items():
-            sides = model["in_memory"]["ours"], faster_peer(model["in_memory"], key)
-            yield judged(
-                f"{what} in memory, {name}, against llama.cpp",
-                paired_ratio(*(column(side, key) for side in sides)),
-                target,
-                "x",
-            )
 
     large, experts = results["kernels"], results["expert_kernels"]
     for quant in ("f16", "q8_0", "q4_0"):

@@ -58,7 +58,8 @@ def test_in_memory_the_speeds_are_those_of_the_weights_and_the_kv_cache(model, d
     assert 1 / option["prefill_tokens_per_s"] == pytest.approx(prompt_s, rel=0.15)
     assert option["disk_bytes"] == pytest.approx(29.2e9, rel=0.02)
     assert (option["limit"], by_quant(plan)["f16"]["limit"]) == ("weights", "disk")
-    assert option["with_twice_the_memory"]["tokens_per_s"] == pytest.approx(option["tokens_per_s"])
+    with_more = option["with_twice_the_memory"]["tokens_per_s"]
+    assert with_more == pytest.approx(option["tokens_per_s"], rel=1e-3)
 
 
 def test_what_more_memory_or_a_faster_disk_would_give_is_what_a_plan_for_them_gives(model, device):

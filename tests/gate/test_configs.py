@@ -16,6 +16,7 @@ from pinfer_tune.gate.engine_pair import EnginePair
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import RuntimeMeasured
 from pinfer_tune.measure.workload import Workload
+from pinfer_tune.targets.external.knobs import Knob
 from pinfer_tune.targets.external.program import Quality
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
@@ -142,6 +143,17 @@ def test_configs_that_do_other_work_are_refused(tuned, other, words):
         compare(tuned, STORED / other)
 
 
+def program_with(params, kl=None, **figures):
+    return SimpleNamespace(
+        knobs=[Knob(name, value, (value,)) for name, value in params.items()],
+        client_knobs=(),
+        timed_workload=None,
+        first_run_s=1,
+        check=lambda *_: Quality(kl=kl),
+        run=lambda *_, confirming: RuntimeMeasured(tokens_per_s=1, peak_rss_bytes=1, **figures),
+    )
+
+
 def test_a_runtimes_lossy_config_is_held_to_the_baselines_budget(tmp_path, monkeypatch):
     stored = json.loads((STORED / "runtime" / "tuned.json").read_text())
     stored["runtime"]["weights"] = None
@@ -150,12 +162,7 @@ def test_a_runtimes_lossy_config_is_held_to_the_baselines_budget(tmp_path, monke
         (tmp_path / f"{name}.json").write_text(json.dumps(stored | {"budget": budget}))
 
     def spending_half_its_budget(job):
-        return SimpleNamespace(
-            knobs=[SimpleNamespace(name=name) for name in stored["params"]],
-            first_run_s=1,
-            check=lambda *_: Quality(kl=job.max_kl / 2 if job.max_kl else None),
-            run=lambda *_, confirming: RuntimeMeasured(tokens_per_s=1, peak_rss_bytes=1),
-        )
+        return program_with(stored["params"], kl=job.max_kl / 2 if job.max_kl else None)
 
     runtime = SimpleNamespace(open=spending_half_its_budget)
     monkeypatch.setattr(registry, "runtime", lambda _: runtime)
@@ -180,13 +187,7 @@ def test_a_runtime_is_timed_on_the_workload_by_its_objective(
     def slower_each_time(job):
         workloads.append(job.workload)
         figures = {"request_latency_s": len(workloads), "total_tokens_per_s": len(workloads) ** -2}
-        speed = RuntimeMeasured(tokens_per_s=1, peak_rss_bytes=1, **figures)
-        return SimpleNamespace(
-            knobs=[SimpleNamespace(name=name) for name in stored["params"]],
-            first_run_s=1,
-            check=lambda *_: Quality(),
-            run=lambda *_, confirming: speed,
-        )
+        return program_with(stored["params"], **figures)
 
     monkeypatch.setattr(registry, "runtime", lambda _: SimpleNamespace(open=slower_each_time))
     timing = compare(path, path).checks[0]
