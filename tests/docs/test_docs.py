@@ -103,6 +103,14 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+def add_a_merge(writer):
+    """llama.cpp needs one. Its result takes the place of a padding token."""
+    keys = writer.kv_data[0]
+    keys["tokenizer.ggml.tokens"].value[-2] = "<e"
+    keys["tokenizer.ggml.token_type"].value[-2] = 1
+    writer.add_token_merges(["< e"])
+
+
 @pytest.fixture(scope="session")
 def stand_ins(tmp_path_factory):
     """What the pages take for granted, under the names that they use."""
@@ -118,8 +126,7 @@ def stand_ins(tmp_path_factory):
     make_checkpoint(folder / granite, "granitemoe", **sizes | heads)
     checkpoint = make_checkpoint(tmp_path_factory.mktemp("gguf"), **sizes | heads)
     shutil.copy(convert(checkpoint), folder / "granite-3.1-1b-a400m-instruct-Q4_K_M.gguf")
-    for_llama_cpp = convert(checkpoint, edit=lambda writer: writer.add_token_merges(["< e"]))
-    shutil.copy(for_llama_cpp, folder / "model.gguf")
+    shutil.copy(convert(checkpoint, edit=add_a_merge), folder / "model.gguf")
 
     shutil.copytree(ROOT / "tests/formats/1/replay", folder / "t5-replay")
     (folder / "mine.txt").write_text(builtin_texts().evaluation)
