@@ -475,7 +475,7 @@ def test_a_config_that_was_tuned_for_serving_is_served_as_it_is(streaming, tmp_p
         said = cli("run", model, *options, *flags, "--out", tmp_path / name).stdout
         with serving(tmp_path / name) as server:
             assert ("so the cache is now" in server.log) != bool(flags)
-        assert ("pinfer-tune serve" in said) == bool(flags)
+        assert f"Serve it with: pinfer-tune serve {tmp_path / name}" in said
 
 
 def test_the_least_budget_holds_the_costliest_requests_and_less_is_refused(tuned):

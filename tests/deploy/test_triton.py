@@ -93,8 +93,9 @@ def launched(repository, command, numpy_folder=OLD_NUMPY):
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
     }
     with (log := repository.with_name("triton.log")).open("w") as file:
-        streams = {"stdout": file, "stderr": file}
-        process = subprocess.Popen([*command, *options], env=env, process_group=0, **streams)
+        # The stub imports from its working folder, where the sources must not be.
+        place = {"cwd": repository.parent, "stdout": file, "stderr": file}
+        process = subprocess.Popen([*command, *options], env=env, process_group=0, **place)
     try:
         yield Triton(process, *ports, log)
     finally:
