@@ -20,6 +20,9 @@ _SELECTOR_TENSORS = ("router", "gate_first")
 _SHARED_CALLS, _STREAM_CALLS, _NGRAM_CALLS = 3, 10, 4  # for one layer
 # Gathering a token for an expert, and adding up its output, cost as much as so many more neurons.
 _EXPERT_OVERHEAD_NEURONS = 80
+# A layer's norms, rotations and conversions cost as much as so many of attention's multiply-adds,
+# for each element of a token's hidden state.
+_LAYER_OVERHEAD_OPERATIONS = 1000
 
 
 @dataclass
@@ -82,7 +85,7 @@ class CostModel:
         return cpu.kernels.get(kind, self._rates.compute) if cpu else self._rates.compute
 
     def _states_s(self, tokens: float, position: int) -> Any:
-        """For each layer's mixer to go through its state, such as the KV cache."""
+        """For each layer's mixer to go through its state, such as the KV cache, and to norm."""
         mixers, compute = self.packing.model.mixers, self._rates.compute
         size = np.array([mixer.state_bytes_read(position) for mixer in mixers] or 0)
         if not self._rates.cpu:
@@ -90,7 +93,8 @@ class CostModel:
         rates = self._rates.cpu.attention
         count = np.array([mixer.operations(position) for mixer in mixers] or 0)
         one_token_s = size * rates.byte_s + count * rates.operation_s
-        return one_token_s + (tokens - 1) * count * rates.prompt_operation_s
+        overhead = _LAYER_OVERHEAD_OPERATIONS * self.packing.layout.hidden * bool(mixers)
+        return one_token_s + ((tokens - 1) * count + tokens * overhead) * rates.prompt_operation_s
 
     def seconds(
         self,

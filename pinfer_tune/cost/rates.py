@@ -43,7 +43,8 @@ _DEVICE_WEIGHTS_BYTES = 256 * MIB  # at most, as an accelerator holds them
 _CALL_BYTES, _CHUNK, _KEPT_ONE_IN = 4 * MIB, 16, 8
 _DEVICE_CALL_BYTES = 64 * MIB  # at most; in a small call, a GPU's launches hide its speed
 _PASS_S, _COMPUTE_ROUNDS, _STORAGE_ROUNDS = 0.02, 5, 2
-_USUAL_HIDDEN, _PROMPT_CHUNK, _TYPE_ROUNDS = 2048, 64, 3  # for the kernel of each weight type
+_USUAL_HIDDEN, _PROMPT_CHUNK = 2048, 64  # for the kernel of each weight type
+_TYPES_S, _LEAST_TYPE_ROUNDS = 1.0, 3  # for all of those together
 _CALL_S = 10e-6  # with its share of Python's loop over the layers
 _INTERLEAVED_BYTES = 16 * MIB
 # How long a rate is remembered. A search must resume with the same, and a plan that was made on a
@@ -135,10 +136,30 @@ class Rates:
     cpu: CpuRates | None = None
 
 
-def _made_up_record(layout: Layout) -> Bytes:
-    """Small positive weights, none so small that a product is subnormal, which is slow."""
-    fills = [0x78 if WEIGHT_TYPES[quant].exponent_bytes else 0x20 for quant in layout.quants]
-    return np.array(fills, np.uint8).repeat(layout.part_bytes)
+def _filler(quant: Quant) -> int:
+    """A byte for small positive weights, none so small that a product is subnormal, and slow."""
+    return 0x78 if WEIGHT_TYPES[quant].exponent_bytes else 0x20
+
+
+def _made_up_layers(layout: Layout, most_bytes: int) -> Bytes:
+    size, fillers = layout.layer_bytes, np.array([*map(_filler, layout.quants)], np.uint8)
+    weights = native.allocate(np.uint8, max(most_bytes // size, 1), size)
+    weights.reshape(-1, layout.record_bytes)[:] = fillers.repeat(layout.part_bytes)
+    return weights
+
+
+class _SharedLayers:
+    """Made-up layers, each of one type. The types share their memory, so all can take turns."""
+
+    def __init__(self) -> None:
+        self._by_filler = dict[int, Bytes]()
+
+    def __call__(self, layout: Layout, most_bytes: int) -> Bytes:
+        if (filler := _filler(layout.quant)) not in self._by_filler:
+            self._by_filler[filler] = native.allocate(np.uint8, most_bytes)
+            self._by_filler[filler][:] = filler
+        size = layout.layer_bytes
+        return self._by_filler[filler][: most_bytes // size * size].reshape(-1, size)
 
 
 class _Kernel:
@@ -152,13 +173,13 @@ class _Kernel:
         most_bytes: int = _WEIGHTS_BYTES,
         call_bytes: int = _CALL_BYTES,
         chunk: int = _CHUNK,
+        layers: Callable[[Layout, int], Bytes] = _made_up_layers,
     ) -> None:
         self.chunk = chunk
         records = max(min(call_bytes, most_bytes) // layout.record_bytes, 2)
         self.layout = replace(layout, experts=1, expert_neurons=records * layout.record_neurons)
-        self._compute, size = backend.open(self.layout, chunk, threads), self.layout.layer_bytes
-        weights = native.allocate(np.uint8, max(most_bytes // size, 1), size)
-        weights.reshape(-1, layout.record_bytes)[:] = _made_up_record(layout)
+        self._compute = backend.open(self.layout, chunk, threads)
+        weights = layers(self.layout, most_bytes)
         self._handles = cycle([self._compute.pin(layer) for layer in weights])
         inputs, scales = np.ones((chunk, layout.hidden), np.float32), np.ones((chunk, 1), "f4")
         self._task = Task(inputs, scales, np.zeros(inputs.shape), weights[0, :0])
@@ -264,14 +285,28 @@ def _storage(root: Path, threads: int) -> Storage:
     return Storage(np.reshape(speeds, (len(READ_SIZES), -1)).tolist(), drag)
 
 
-def _tile_kernel(quant: Quant, threads: int) -> Compute:
-    layout = Layout(quant, "tile", "silu", True, _USUAL_HIDDEN, 1, K_BLOCK, tile_neurons=K_BLOCK)
-    kernel = _Kernel(registry.backend("native"), layout, threads, chunk=_PROMPT_CHUNK)
-    token_s, chunk_s = _medians([kernel.whole, partial(kernel.whole, _PROMPT_CHUNK)], _TYPE_ROUNDS)
-    operations_s = float(np.clip((chunk_s - token_s) / (_PROMPT_CHUNK - 1), token_s / 100, token_s))
-    byte_s = (token_s - operations_s) / kernel.layout.layer_bytes
-    operation_s = operations_s / operations(kernel.layout, kernel.layout.neurons)
-    return Compute(_CALL_S, operation_s, byte_s, byte_s)
+def _tile_rates(layout: Layout, token_s: float, chunk_s: float) -> Compute:
+    work_s = max(token_s - _CALL_S, token_s / 2)
+    operations_s = float(np.clip((chunk_s - token_s) / (_PROMPT_CHUNK - 1), work_s / 100, work_s))
+    byte_s = (work_s - operations_s) / layout.layer_bytes
+    return Compute(_CALL_S, operations_s / operations(layout, layout.neurons), byte_s, byte_s)
+
+
+def _tile_kernels(types: Collection[Quant], threads: int) -> dict[Quant, Compute]:
+    """The types take turns, so that a drift in the machine's speed does not rank them."""
+    backend, shared = registry.backend("native"), _SharedLayers()
+    layouts = (
+        Layout(quant, "tile", "silu", True, _USUAL_HIDDEN, 1, K_BLOCK, tile_neurons=K_BLOCK)
+        for quant in types
+    )
+    kernels = [_Kernel(backend, x, threads, chunk=_PROMPT_CHUNK, layers=shared) for x in layouts]
+    probes = [partial(one.whole, tokens) for one in kernels for tokens in (1, _PROMPT_CHUNK)]
+    count = max(round(_TYPES_S / (len(probes) * _PASS_S)), _LEAST_TYPE_ROUNDS)
+    pairs_s = np.reshape(_medians(probes, count), (-1, 2)).tolist()
+    return {
+        one.layout.quant: _tile_rates(one.layout, *pair_s)
+        for one, pair_s in zip(kernels, pairs_s, strict=True)
+    }
 
 
 def interleave_byte_s(quant: Quant = "q4_0", hidden: int = _USUAL_HIDDEN) -> float:
@@ -287,8 +322,7 @@ def interleave_byte_s(quant: Quant = "q4_0", hidden: int = _USUAL_HIDDEN) -> flo
 
 
 def measure_cpu(types: Collection[Quant], threads: int) -> CpuRates:
-    kernels = {quant: _tile_kernel(quant, threads) for quant in types}
-    return CpuRates(kernels, measure_attention(threads), interleave_byte_s())
+    return CpuRates(_tile_kernels(types, threads), measure_attention(threads), interleave_byte_s())
 
 
 def _remembered_for(period: str, kind: type[T], probe: Callable[[], T], *key: object) -> T:

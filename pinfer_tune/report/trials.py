@@ -86,7 +86,7 @@ def _summary(found: Findings, metric: Metric) -> Iterator[str]:
     if len(found.default_rates) > 1:
         figures = [metric.of_rate(rate) for rate in found.default_rates]
         yield (
-            f"In {len(figures)} control runs, the default's {metric.name} went from "
+            f"In {len(figures)} control runs, the default's figure ({metric.name}) went from "
             f"{min(figures):.1f} at the lowest to {max(figures):.1f} at the highest."
         )
     if found.screening:
