@@ -19,7 +19,9 @@ def _case(one: Run) -> str:
 def _changes(tuned: Run) -> str:
     usual = tuned["default"]["params"]
     changed = [f"`{knob}={own}`" for knob, own in tuned["params"].items() if own != usual[knob]]
-    return ", ".join(changed) or "kept the default"
+    rival = tuned["search"]["unproven"]
+    best = f", over which its best rival made {shown(Ratio(**rival))}" if rival else ""
+    return ", ".join(changed) or f"kept the default{best}"
 
 
 def _workload(results: list[Run]) -> Iterator[str]:
