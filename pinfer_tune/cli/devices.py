@@ -10,6 +10,7 @@ import numpy as np
 
 from pinfer_tune.cli import output
 from pinfer_tune.cli.options import json_option, store_dir_option
+from pinfer_tune.cost.device_file import SCHEMA_VERSION
 from pinfer_tune.cost.rates import measure_cpu, measure_drag
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import BackendStatus, backend_statuses
@@ -92,6 +93,7 @@ def devices(store_dir: Path | None, quick: bool, as_json: bool) -> None:
     if as_json:
         output.print_json(
             {
+                "schema_version": SCHEMA_VERSION,
                 "device": asdict(device),
                 "available_memory_bytes": available,
                 "backends": [asdict(found) for found in backends],

@@ -10,7 +10,9 @@ from pinfer_tune.cost.rates import CpuRates, Drag, Storage
 from pinfer_tune.measure.bandwidth import DEPTHS, READ_SIZES
 from pinfer_tune.model.weight_types import Quant
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.files import read_settings, validate
+from pinfer_tune.system.files import check_version, read_settings, validate
+
+SCHEMA_VERSION = 1
 
 
 class _Device(BaseModel):
@@ -57,6 +59,7 @@ class DeviceFile(BaseModel):
 
 def read_device_file(path: Path) -> DeviceFile:
     content = read_settings(path, "JSON")
+    check_version(content.get("schema_version", SCHEMA_VERSION), SCHEMA_VERSION, path)
     if "rates" not in content:
         raise InputError(
             f"{path} has no rates of kernels; on that device, save the output of "

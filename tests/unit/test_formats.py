@@ -135,6 +135,33 @@ def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
     assert (best["model"], best["trials"]) == ("example/moe", 4)
 
 
+def test_stored_results_keep_their_workload_precisions_and_long_prompt(tmp_path):
+    folder = TESTS / "formats" / "2" / "choices"
+    for path in (folder / "long-prompt.json", folder / "tuned.json"):
+        stored = json.loads(path.read_text())
+        assert as_stored(find_any_tuned(str(path))[0]) == stored
+    with closing(sqlite3.connect(tmp_path / "study.db")) as database:
+        database.executescript((folder / "study.sql").read_text())
+    with Database.of(None, tmp_path).open() as storage:
+        (study,) = Study.every(storage, lambda about: Params)
+        (trial,), tuned = study.trials(), study.result()
+    assert as_stored(tuned) == stored
+    assert trial.measured.request_latency_s == pytest.approx(0.0995, rel=1e-3)
+
+
+def test_a_stored_device_and_workload_give_a_plan(tmp_path):
+    folder, model = TESTS / "formats" / "1" / "device", TESTS / "formats/4/bundle/model/model.gguf"
+    device = folder / "device.json"
+    plan = cli_json("plan", model, "--device", device, "--workload", folder / "requests.jsonl")
+    assert plan["memory_bytes"] == pytest.approx(0.8 * 24.609e9, rel=1e-3)
+    assert plan["disk_bytes_per_s"] == pytest.approx(7.62e9, rel=1e-3)
+    lengths = [plan["workload"][key] for key in ("prompt_tokens", "answer_tokens", "concurrency")]
+    assert lengths == [50, 20, 2]
+    newer = json.loads(device.read_text()) | {"schema_version": 99}
+    (tmp_path / "newer.json").write_text(json.dumps(newer))
+    assert "upgrade pinfer-tune" in refusal("plan", model, "--device", tmp_path / "newer.json")
+
+
 def test_a_runtimes_stored_description_config_and_study_open(tmp_path):
     folder = TESTS / "formats" / "1" / "runtime"
     stored = json.loads((folder / "tuned.json").read_text())
