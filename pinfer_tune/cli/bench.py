@@ -54,7 +54,7 @@ def _detail_rows(measured: Measured, details: Details, context: int) -> dict[str
     return {
         "timed from position": f"{details.first_position}, in a context of {context}",
         "prefetch precision": share(details.prefetch_precision),
-        "token latency, p50 (s)": f"{details.latency_p50_s:.3g}",
+        "token latency, p50 (s)": format_figure(details.latency_p50_s),
         "time computing": share(split.compute),
         "time waiting for storage": share(split.storage_wait),
         "time in overhead": share(split.overhead),

@@ -39,7 +39,7 @@ from pinfer_tune.results.out_folder import Subject
 from pinfer_tune.results.tuned import FILE_NAME, Tuned
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.system.units import MIB, format_duration, format_size
+from pinfer_tune.system.units import MIB, format_duration, format_figure, format_size
 
 if TYPE_CHECKING:
     from pinfer_tune.search.target import Target
@@ -134,10 +134,11 @@ def _print_plan(found: "DryRun", options: SearchOptions) -> None:
             ("packing (modelled)", format_duration(found.packing_s)),
             ("profiling (modelled)", format_duration(found.profiling_s)),
             ("search", format_duration(options.time_s)),
-            (f"tokens/s ({modelled})", f"{found.tokens_per_s:.3g}"),
+            (f"tokens/s ({modelled})", format_figure(found.tokens_per_s)),
             (
                 f"first token ({modelled})",
-                f"{found.time_to_first_token_s:.3g} s, after {found.prompt_tokens} tokens",
+                f"{format_figure(found.time_to_first_token_s)} s, "
+                f"after {found.prompt_tokens} tokens",
             ),
         ]
     )

@@ -13,7 +13,7 @@ from pinfer_tune.report.sections import Metric, Section, Table
 from pinfer_tune.report.wording import best_at_hand, is_default, memory_parts
 from pinfer_tune.results.tuned import Tuned
 from pinfer_tune.search.driver import Findings
-from pinfer_tune.system.units import MIB, format_size
+from pinfer_tune.system.units import MIB, format_figure, format_size
 
 _CURVE_POINTS = 120
 _SHARES = (1, 5, 10, 20, 50)
@@ -95,7 +95,7 @@ def speed_by_memory(found: Findings) -> Section | None:
     sizes = [size for one in series for size, _ in one.points]
     if max(sizes) <= _LEAST_MEMORY_RANGE * min(sizes):
         return None
-    rows = [[f"{x:.0f}", f"{y:.1f}", one.name] for one in series[1:] for x, y in one.points]
+    rows = [[f"{x:.0f}", format_figure(y), one.name] for one in series[1:] for x, y in one.points]
     text = "The points are measured."
     table = Table(["MiB", metric.name, "source"], sorted(rows, key=lambda row: int(row[0])))
     return Section("Speed against memory", text, table, [plot(series, "memory, MiB", metric.name)])
@@ -107,7 +107,7 @@ def precision_rows(tuned: Tuned) -> Table:
         [
             one.quant,
             f"{one.source_kl or 0:.2g}",
-            f"{metric.of_run(one.measured):.1f}" if one.measured else "-",
+            format_figure(metric.of_run(one.measured)) if one.measured else "-",
             str(one.runs),
             _OUTCOMES[one.outcome],
         ]

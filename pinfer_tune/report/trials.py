@@ -11,7 +11,7 @@ from pinfer_tune.report.sections import Metric, Section, Table
 from pinfer_tune.report.wording import knob_rows
 from pinfer_tune.search.driver import Findings
 from pinfer_tune.search.outcomes import Trial
-from pinfer_tune.system.units import KIB, MIB
+from pinfer_tune.system.units import KIB, MIB, format_figure
 
 _MOST_LEVELS, _BINS = 6, 3
 _MOST_ROWS = 300
@@ -87,7 +87,8 @@ def _summary(found: Findings, metric: Metric) -> Iterator[str]:
         figures = [metric.of_rate(rate) for rate in found.default_rates]
         yield (
             f"In {len(figures)} control runs, the default's figure ({metric.name}) went from "
-            f"{min(figures):.1f} at the lowest to {max(figures):.1f} at the highest."
+            f"{format_figure(min(figures))} at the lowest to "
+            f"{format_figure(max(figures))} at the highest."
         )
     if found.screening:
         yield found.screening.sentence
@@ -105,7 +106,7 @@ def trial_list(found: Findings) -> Section:
                 str(trial.number),
                 f"{outcome}: {trial.detail}" if trial.detail else outcome,
                 f"{trial.value:.2f}" if trial.value else "-",
-                f"{metric.of_run(run):.1f}" if run and metric.is_in(run) else "-",
+                format_figure(metric.of_run(run)) if run and metric.is_in(run) else "-",
                 *(cells.get(name, "-") for name in knobs),
             ]
         )

@@ -1,6 +1,7 @@
 """A result in words and table cells, the same in the terminal and in the report."""
 
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from pinfer_tune.engine.knobs import KNOBS, Params
@@ -9,7 +10,7 @@ from pinfer_tune.measure.paired import Ratio
 from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99, Speed
 from pinfer_tune.results.tuned import AnyTuned, RuntimeTuned, Setting, Tuned
 from pinfer_tune.store.store import Conversion
-from pinfer_tune.system.units import format_size
+from pinfer_tune.system.units import format_figure, format_size
 
 _SPEED_UPS = {
     "p99": "Speed-up of the p99 latency",
@@ -17,18 +18,18 @@ _SPEED_UPS = {
     "latency": "Speed-up of a whole request",
     "throughput": "Speed-up of all clients together",
 }
-_FIGURES = (
-    ("hit rate", "hit_rate", ".1%"),
-    ("read per token", "read_bytes_per_token", ""),
-    ("accelerator's share", "accelerator_share", ".1%"),
-    ("token latency, p99 (s)", "latency_p99_s", ".3g"),
-    ("time to first token (s)", "time_to_first_token_s", ".3g"),
-    ("whole request (s)", "request_latency_s", ".3g"),
-    ("tokens/s of all clients, with prompts", "total_tokens_per_s", ".3g"),
-    ("KL divergence from skipping", "kl", ".2g"),
-    ("top-1 agreement after skipping", "top1_agreement", ".1%"),
-    ("perplexity change from skipping", "perplexity_change", "+.2%"),
-    ("relative error from skipping", "error", ".2g"),
+_FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+    ("hit rate", "hit_rate", "{:.1%}".format),
+    ("read per token", "read_bytes_per_token", format_size),
+    ("accelerator's share", "accelerator_share", "{:.1%}".format),
+    ("token latency, p99 (s)", "latency_p99_s", format_figure),
+    ("time to first token (s)", "time_to_first_token_s", format_figure),
+    ("whole request (s)", "request_latency_s", format_figure),
+    ("tokens/s of all clients, with prompts", "total_tokens_per_s", format_figure),
+    ("KL divergence from skipping", "kl", "{:.2g}".format),
+    ("top-1 agreement after skipping", "top1_agreement", "{:.1%}".format),
+    ("perplexity change from skipping", "perplexity_change", "{:+.2%}".format),
+    ("relative error from skipping", "error", "{:.2g}".format),
 )
 _SOURCE_FIGURES = (
     ("KL divergence from the model's file", "source_kl", ".2g"),
@@ -69,9 +70,9 @@ def measured_rows(measured: Speed, label: str | None) -> dict[str, str]:
         f"tokens/s ({label})" if label else "tokens/s": f"{measured.tokens_per_s:.2f}",
         "peak memory": format_size(measured.peak_rss_bytes),
     }
-    for name, key, form in _FIGURES:
+    for name, key, show in _FIGURES:
         if (value := found.get(key)) is not None:
-            rows[name] = format(value, form) if form else format_size(value)
+            rows[name] = show(value)
     return rows | {name: f"{value:.5g}" for name, value in found.get("figures", {}).items()}
 
 
@@ -80,10 +81,10 @@ def is_default(tuned: AnyTuned) -> bool:
 
 
 def comparison_table(tuned: AnyTuned) -> tuple[list[list[str]], list[str]]:
-    """Its rows and headers. A default that was kept has one column."""
+    """Its rows and headers. A default that was kept has one column. No row is all dashes."""
     columns = 2 if is_default(tuned) else 3
     rows = [row[:columns] for row in comparison_rows(tuned)]
-    return rows, ["", "default", "tuned"][:columns]
+    return [row for row in rows if set(row[1:]) != {"-"}], ["", "default", "tuned"][:columns]
 
 
 def comparison_rows(tuned: AnyTuned) -> list[list[str]]:

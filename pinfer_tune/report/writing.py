@@ -50,8 +50,7 @@ class _Page:
 def _config(tuned: AnyTuned, runs: str, on: str = "") -> Section:
     source = f"fresh {runs}{on}" if tuned.search.confirmed else runs
     rows, headers = comparison_table(tuned)
-    table = Table(headers, [row for row in rows if set(row[1:]) != {"-"}])
-    return Section("The config", f"The figures are from {source}.", table)
+    return Section("The config", f"The figures are from {source}.", Table(headers, rows))
 
 
 def _page(found: Findings, out: Path) -> _Page:

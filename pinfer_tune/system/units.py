@@ -69,7 +69,8 @@ def format_size(size_bytes: float) -> str:
 
 def format_figure(value: float) -> str:
     """To about three digits, and never with an exponent."""
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    decimals = 0 if value >= 100 else 1 if value >= 10 else 4 if 0 < value < 0.1 else 2
+    return f"{value:.{decimals}f}"
 
 
 def format_duration(seconds: float) -> str:

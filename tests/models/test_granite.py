@@ -1,4 +1,4 @@
-"""The README's two commands, with a shorter search."""
+"""`run` on granite in 512 MiB, with a short search, and the commands that use its result."""
 
 import json
 import subprocess

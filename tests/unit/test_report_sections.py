@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from pinfer_tune.measure.speed import RequestSplit
+from pinfer_tune.measure.speed import RequestSplit, Speed
 from pinfer_tune.measure.timeline import TimeSplit
 from pinfer_tune.report.advice import Diagnosis
 from pinfer_tune.report.resources import token_time
+from pinfer_tune.report.wording import measured_rows
 
 NATIVE, OTHER = TimeSplit(0.5, 0.4, 0.1, 0.05), TimeSplit(None, 0.2, None, None)
 
@@ -75,3 +76,9 @@ def test_the_advice_follows_where_a_requests_time_goes(requests, bits, bottlenec
     diagnosis = Diagnosis(tuned, prepared, requests, 0, 0, 0)
     assert bottleneck in diagnosis.bottleneck
     assert change in diagnosis.change
+
+
+@pytest.mark.parametrize(("seconds", "shown"), [(1234.5, "1234"), (0.5, "0.50"), (0.013, "0.0130")])
+def test_a_long_or_short_request_is_shown_in_plain_digits(seconds, shown):
+    measured = Speed.model_construct(tokens_per_s=1, peak_rss_bytes=1, request_latency_s=seconds)
+    assert measured_rows(measured, None)["whole request (s)"] == shown
