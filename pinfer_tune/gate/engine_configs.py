@@ -7,6 +7,7 @@ from functools import partial
 
 from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.deploy.options import Setup
+from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.gate import live
 from pinfer_tune.gate.bench_case import BenchCase
@@ -23,12 +24,14 @@ from pinfer_tune.gate.turn_taking import (
 )
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.quality import Quality
+from pinfer_tune.measure.requests import time_requests
 from pinfer_tune.measure.speed import LEAST_TOKENS, DecodeLimit, Passage, time_here
 from pinfer_tune.measure.workload import Workload
 from pinfer_tune.store.repair import call_worker, with_repairs
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.units import format_size
 
+_REQUESTS, _THROUGHPUT = "requests", "total_tokens_per_s"
 _PLAN_MARGIN = 1.25  # a budget may be far more than a small model has any use for
 
 
@@ -36,6 +39,7 @@ _PLAN_MARGIN = 1.25  # a budget may be far more than a small model has any use f
 class _Side:
     case: BenchCase
     quality: Quality
+    requests: Workload | None = None  # where its clients are timed together
 
     def facts(self, counters: Counters | None, peak_rss_bytes: int) -> Facts:
         facts, timed = Facts(), self.case.passage.timed
@@ -43,7 +47,7 @@ class _Side:
             facts = self.case.counter_facts(counters.read_bytes / timed, counters.hit_rate)
         return facts.model_copy(update={"budgets": self.case.budgets(peak_rss_bytes, self.quality)})
 
-    def run(self, _: live.Wanted, timeout_s: float) -> Run:
+    def run(self, wanted: live.Wanted, timeout_s: float) -> Run:
         """The whole passage, in a fresh process."""
         job = partial(time_here, self.case.deployed.spec, self.case.passage, DecodeLimit())
         measured = call_worker(job, timeout_s).measured
@@ -51,6 +55,12 @@ class _Side:
         run = {DECODE: Measurement(timing, self.case.facts(measured, self.quality))}
         if first_token_s := measured.time_to_first_token_s:
             run[PROMPT] = Measurement(Timing(METRICS[PROMPT], first_token_s))
+        if self.requests and (wanted is None or _REQUESTS in wanted):
+            deployed = self.case.deployed
+            timed = time_requests(deployed.spec, deployed.whole_requests(self.requests), timeout_s)
+            assert timed.measured.total_tokens_per_s
+            timing = Timing(_THROUGHPUT, timed.measured.total_tokens_per_s, higher_is_better=True)
+            run[_REQUESTS] = Measurement(timing)
         return run
 
 
@@ -100,7 +110,16 @@ def _needed_bytes(deployed: Deployment) -> int:
     return min(deployed.prepared.memory_bytes, int(_PLAN_MARGIN * planned))
 
 
-def _why_not_together(deployments: Sequence[Deployment]) -> str | None:
+def _differ_in_clients(sides: Sequence[_Side], workload: Workload) -> bool:
+    """One client would show nothing of that."""
+    limits = (side.case.deployed.spec.params.parallel or USUAL_PARALLEL for side in sides)
+    return len({min(limit, workload.concurrency) for limit in limits}) > 1
+
+
+def _why_not_together(sides: Sequence[_Side]) -> str | None:
+    deployments = [side.case.deployed for side in sides]
+    if sides[0].requests:
+        return "the two differ in how many clients they run together"
     if any(one.spec.params.accelerator for one in deployments):
         return "an accelerator's memory may not hold both engines"
     needed, available = sum(map(_needed_bytes, deployments)), available_memory()
@@ -123,9 +142,15 @@ def compare_engine_configs(
 ) -> Findings:
     """`workload` is the baseline's."""
     sides, found = _prepare(paths, workload, settings), None
-    notes = [f"Both sides ran on the baseline's workload: {workload}."] if workload else []
+    notes = []
+    if workload:
+        times_requests = settings.thresholds.for_timing(_REQUESTS, _THROUGHPUT) is not None
+        if times_requests and _differ_in_clients(sides, workload):
+            sides = [replace(side, requests=workload) for side in sides]
+        alone = f"one client of the baseline's workload: {replace(workload, concurrency=1)}"
+        notes.append(f"Both sides decoded for {alone}.")
     if settings.thresholds.for_timing(DECODE, METRICS[DECODE]) is not None:
-        if not (obstacle := _why_not_together([side.case.deployed for side in sides])):
+        if not (obstacle := _why_not_together(sides)):
             try:
                 found = _in_turns(sides, workload, settings)
             except NeverIdleError:

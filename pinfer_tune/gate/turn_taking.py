@@ -26,7 +26,10 @@ METRICS = {DECODE: "tokens_per_s", PROMPT: "time_s"}
 
 _TURN_S = 0.05  # or one token, if that takes longer
 _TURNS_IN_ROUND = 2  # for each side
-_PROMPT_ROUNDS = 8  # prompts are timed if so many, and the passage, each fit in half of the time
+_LEAST_PROMPT_ROUNDS = (
+    2  # prompts take turns if half of the time holds so many, at the baseline's speed
+)
+_AMPLE_PROMPT_ROUNDS = 8
 _MAX_PAUSED_ROUNDS = 4  # in a row; a tool that throttles a process stops it in every round
 _LONGEST_OPENING = 4  # in multiples of the time that it took to open and warm the engines
 
@@ -53,7 +56,7 @@ class _Comparison:
         self._rounds: dict[str, Rounds] = {}
         self._turn_tokens: dict[str, int] = {}
         self._facts: tuple[list[Facts], list[Facts]] = [], []
-        self._notes: list[str] = []
+        self._advice: dict[str, str] = {}  # for each benchmark that has no time for turns
         self._position = self._paused_rounds = 0
         self._round_s = {DECODE: 0.0, PROMPT: 0.0}  # of the last round, with its overheads
 
@@ -67,7 +70,8 @@ class _Comparison:
         return [
             name
             for name, rounds in self._rounds.items()
-            if not rounds.is_settled and (self._round_s[name] < self._left_s or not rounds.count)
+            if not (rounds.is_settled or name in self._advice)
+            and (self._round_s[name] < self._left_s or not rounds.count)
         ]
 
     def _plan(self, warm_ups: Sequence[WarmUp]) -> None:
@@ -77,19 +81,27 @@ class _Comparison:
         longest = passage.timed // (_TURNS_IN_ROUND * LEAST_ROUNDS)
         wanted = round(_TURN_S / max(one.token_s for one in warm_ups))
         self._turn_tokens[DECODE] = max(min(wanted, longest), 1)
-        prompts_s = sum(one.prompt_s for one in warm_ups)
-        self._started += prompts_s  # a deep context may take longer to fill than --time
+        # A deep context may take longer to fill than --time.
+        self._started += sum(one.prompt_s for one in warm_ups)
         if new_tokens and limit_of(PROMPT, METRICS[PROMPT]) is not None:
-            round_s = _TURNS_IN_ROUND * prompts_s * new_tokens / len(passage.prompt)
-            passage_s = passage.timed * sum(one.token_s for one in warm_ups)
-            if (needed_s := 2 * max(_PROMPT_ROUNDS * round_s, passage_s)) <= self._settings.time_s:
-                self._turn_tokens[PROMPT] = new_tokens
-            else:
-                self._notes.append(f"Prompts are not timed: that needs --time {needed_s + 1:.0f}s.")
+            self._turn_tokens[PROMPT] = new_tokens
         for name in self._turn_tokens:
             threshold = limit_of(name, METRICS[name])
             assert threshold is not None
             self._rounds[name] = Rounds(threshold, len(self._turn_tokens))
+        if PROMPT in self._rounds:
+            self._plan_prompts(
+                *(one.prompt_s * new_tokens / len(passage.prompt) for one in warm_ups)
+            )
+
+    def _plan_prompts(self, baseline_s: float, candidate_s: float) -> None:
+        """Without time for turns, the warm-up is their one round, which is inconclusive."""
+        round_s = 2 * _TURNS_IN_ROUND * baseline_s
+        if 2 * _LEAST_PROMPT_ROUNDS * round_s > self._settings.time_s:
+            rounds, needed_s = self._rounds[PROMPT], 2 * _AMPLE_PROMPT_ROUNDS * round_s
+            rounds.openings.append([])
+            rounds.add((baseline_s, candidate_s), self._turn_tokens[PROMPT])
+            self._advice[PROMPT] = f"each side read one prompt; give --time {needed_s + 1:.0f}s"
 
     def _round(self, pair: EnginePair, name: str, tokens: int) -> None:
         turn = TurnTaker.decode if name == DECODE else TurnTaker.read_prompt
@@ -172,10 +184,11 @@ class _Comparison:
             interval = rounds.estimate(last=not rounds.is_settled).interval
             pairs = _TURNS_IN_ROUND * rounds.count
             advice = f"time was up after {pairs} pairs of turns; raise --time"
+            if name in self._advice:
+                pairs, advice = 1, self._advice[name]
             timings[name] = timing_check(benchmark, interval, rounds.threshold, advice, pairs)
             benchmarks.append(benchmark)
         found = check_all(benchmarks, timings, self._settings.thresholds)
-        found.notes += self._notes
         found.elapsed_s = self._settings.time_s - self._left_s
         return found
 

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -76,6 +76,15 @@ def test_both_sides_run_at_the_depth_of_the_baselines_workload(tuned, tmp_path):
     assert (found.verdict, timings) == ("pass", ["decode", "prompt"])
     assert counters(found) == counters(compare(deep, tuned, counters_only=True))
     assert counters(found) != counters(compare(tuned, deep, counters_only=True))
+
+
+def test_configs_that_run_other_numbers_of_clients_are_timed_with_all_of_them(tuned, tmp_path):
+    several = replace(WORKLOAD, concurrency=2)
+    two, one = (edited(tuned, tmp_path / str(n), workload=several, parallel=n) for n in (2, 1))
+    for candidate, is_timed in ((one, True), (two, False)):
+        found = compare(two, candidate, time_s=0.1)
+        assert ("total_tokens_per_s" in verdicts(found)) == is_timed
+        assert not any("2 clients" in note for note in found.notes)
 
 
 def test_a_candidate_without_room_for_the_workload_is_refused(tuned, tmp_path):

@@ -88,7 +88,7 @@ class Engine:
         return job(self)
 
     def warm_up(self):
-        prompt_s = self.machine.spend(len(self.passage.prompt) / 10)
+        prompt_s = self.machine.spend(len(self.passage.prompt) / 10 * self.config.prompt_slowdown)
         return WarmUp(prompt_s, self.decode(self.passage.warm_up) / self.passage.warm_up, True)
 
     def decode(self, count):
@@ -200,9 +200,24 @@ def test_prompts_are_a_second_benchmark_where_the_time_allows(machine):
     checks = compare(machine, slow, prompt_tokens=1024, new_tokens=128).checks
     timings = {check.benchmark: check.verdict for check in checks if check.kind == "timing"}
     assert timings == {"decode": "pass", "prompt": "regression"}
-    found = compare(machine, slow, prompt_tokens=2000, new_tokens=2000)
-    assert {check.benchmark for check in found.checks} == {"decode"}
-    assert "Prompts are not timed: that needs --time" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "slowdown", "verdict"),
+    [
+        (500, 5, "regression"),
+        (500, 1, "pass"),
+        (2000, 5, "inconclusive"),
+        (2000, 1, "inconclusive"),
+    ],
+)
+def test_long_prompts_never_pass_without_being_timed(machine, tokens, slowdown, verdict):
+    machine.noise, machine.process_spread = 0.005, 0
+    found = compare(machine, Config(prompt_slowdown=slowdown), 60, tokens, tokens)
+    decode, prompt = (check for check in found.checks if check.kind == "timing")
+    assert (decode.verdict, prompt.verdict) == ("pass", verdict)
+    assert prompt.change == pytest.approx(slowdown - 1, rel=0.3, abs=0.3)
+    assert ("give --time" in (prompt.reason or "")) == (verdict == "inconclusive")
 
 
 @pytest.mark.parametrize(("spin_s", "goes_idle"), [(0.1, True), (60, False)])
