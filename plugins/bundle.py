@@ -121,7 +121,8 @@ class BundleExporter:
         _check_room(job.out, size := sum(size for size, _ in files.values()))
 
         key = tuned.store.model_copy(update={"folder": "stores"})
-        config = tuned.model_copy(update={"model": model, "store": key})
+        tried = [one.model_copy(update={"model": Path(one.model).name}) for one in tuned.precisions]
+        config = tuned.model_copy(update={"model": model, "store": key, "precisions": tried})
         index = bundle.Bundle(schema_version=bundle.SCHEMA_VERSION, model=model)
         # Files take their places from the last to the first, so these two come after the weights.
         written = {FILE_NAME: config, bundle.FILE_NAME: index}

@@ -17,7 +17,7 @@ from pinfer_tune.cli.options import (
     setup_options,
     workload_option,
 )
-from pinfer_tune.deploy.load import deployment
+from pinfer_tune.deploy.load import deployment, reopened_store
 from pinfer_tune.deploy.options import Setup
 from pinfer_tune.deploy.prepare import BUILTIN
 from pinfer_tune.gate.bench_case import BenchCase
@@ -103,8 +103,11 @@ def _workload(
         return setup, own.scaled_to(setup.context) if own and setup.context else own
     from pinfer_tune.deploy.workloads import choose_workload  # a deployed process reads none
 
-    context = setup.context or (tuned.budget.context if tuned else None)
-    workload, context = choose_workload(name, tuned.model if tuned else target, context, reporter)
+    model, context = target, setup.context
+    if tuned:
+        store, context = reopened_store(tuned, setup, reporter), context or tuned.budget.context
+        model = tuned.model if store.manifest.in_place else str(store.folder)
+    workload, context = choose_workload(name, model, context, reporter)
     return replace(setup, context=context), workload
 
 
@@ -164,14 +167,14 @@ def bench(target: str, setup: Setup, trace_path: Path | None, as_json: bool, **g
     if trace_path:
         trace(deployed.spec, case.passage, trace_path)
         reporter.note(f"Wrote {trace_path}. Open it at ui.perfetto.dev.")
-    if given["against"]:
+    if given["against"] is not None:
         from pinfer_tune.targets.external.against import Rival, race_against, requests_of
 
         if not prepared.store.architecture.transformer:
             raise InputError("a replay has FFN layers only, so no other runtime can run it")
         rival = Rival(given["against"], given["runtime_path"], given["against_time"])
         workload = workload or requests_of(prompt_tokens, tokens, prepared.context)
-        timed, against = race_against(rival, deployed, setup, workload, reporter)
+        timed, workload, against = race_against(rival, deployed, setup, workload, reporter)
         measured, details = timed.measured, timed.details
     elif workload:
         reporter.note(f"Measuring {prepared.model} on {workload}.")

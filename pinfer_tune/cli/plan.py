@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -22,9 +23,9 @@ from pinfer_tune.cli.options import (
 from pinfer_tune.cost.device_file import read_device_file
 from pinfer_tune.cost.rates import without_waiting
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.deploy.precisions import Offer, offers
+from pinfer_tune.deploy.precisions import Offer, of_the_main_model, offers
 from pinfer_tune.deploy.prepare import choose_context
-from pinfer_tune.deploy.workloads import workload_for
+from pinfer_tune.deploy.workloads import open_workload, workload_for
 from pinfer_tune.measure.workload import Workload
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import user_path
@@ -40,6 +41,7 @@ _LIMITS = {
     "attention": "attention over the context",
     "weights": "the processor and its memory, which go through the weights",
 }
+_STREAMING = "the processor's work in streaming what does not fit in memory"
 _NOTICEABLE = 1.05
 
 
@@ -47,13 +49,16 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else format_figure(value)
 
 
+def _name(plan: Plan, option: Option) -> str:
+    is_ambiguous = sum(other.quant == option.quant for other in plan.options) > 1
+    return f"{Path(option.model).name} at {option.quant}" if is_ambiguous else option.quant
+
+
 def _rows(plan: Plan) -> Iterator[list[str]]:
-    names = [option.quant for option in plan.options]
     for index, option in enumerate(plan.options):
-        is_ambiguous = names.count(option.quant) > 1
         yield [
             "*" * (index == plan.recommended),
-            f"{Path(option.model).name} at {option.quant}" if is_ambiguous else option.quant,
+            _name(plan, option),
             format_size(option.disk_bytes),
             format_size(option.least_memory_bytes),
             format_size(option.whole_memory_bytes),
@@ -83,12 +88,15 @@ def _what_if(change: str, option: Option, speeds: Forecast | None) -> str:
 def _advice(plan: Plan, option: Option, flags: Sequence[str]) -> Iterator[str]:
     assert option.tokens_per_s
     assert option.limit
-    goal = f"{plan.min_tokens_per_s:g} tokens/s"
+    assert option.with_twice_the_disk_speed
+    name, goal = _name(plan, option), f"{plan.min_tokens_per_s:g} tokens/s"
     if option.tokens_per_s >= plan.min_tokens_per_s:
-        yield f"Take {option.quant}: it is the most precise worth having that reaches {goal}."
+        yield f"Take {name}: it is the most precise worth having that reaches {goal}."
     else:
-        yield f"None reaches {goal}. Take {option.quant}, the fastest that is still precise."
-    yield f"Its speed is limited by {_LIMITS[option.limit]}."
+        yield f"None reaches {goal}. Take {name}, the fastest that is still precise."
+    disk_gain = option.with_twice_the_disk_speed.tokens_per_s / option.tokens_per_s
+    is_overhead = option.limit == "disk" and disk_gain < _NOTICEABLE
+    yield f"Its speed is limited by {_STREAMING if is_overhead else _LIMITS[option.limit]}."
     yield _what_if("Twice the memory", option, option.with_twice_the_memory)
     yield _what_if("Twice the disk speed", option, option.with_twice_the_disk_speed)
     words = ["pinfer-tune", "run", option.model, *["--quant", option.quant] * option.is_converted]
@@ -98,8 +106,9 @@ def _advice(plan: Plan, option: Option, flags: Sequence[str]) -> Iterator[str]:
 
 def _print(plan: Plan, flags: Sequence[str], notes: Sequence[str]) -> None:
     labels = ", ".join(dict.fromkeys(filter(None, ["Modelled", *(o.label for o in plan.options)])))
+    alone = replace(plan.workload, concurrency=1)
     output.print_line(
-        f"{labels}: one client with {plan.workload}, in {format_size(plan.memory_bytes)}, with a "
+        f"{labels}: one client with {alone}, in {format_size(plan.memory_bytes)}, with a "
         f"context of {plan.context} and a disk that reads {plan.disk_bytes_per_s / 1e9:.2g} GB/s."
     )
     click.echo()
@@ -121,7 +130,7 @@ def _workload(
     if not all(offer.description.architecture.transformer for offer in found):
         raise InputError("a replay has FFN layers only; `run --dry-run` plans for one")
     if name is not None:
-        return workload_for(name, description, context, reporter)
+        return workload_for(open_workload(name), description, context, reporter)
     context = choose_context(description.architecture, context, reporter)
     return filling(context), context
 
@@ -170,7 +179,7 @@ def plan(
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{flag} must be more than 0, not {value:g}")
     machine = Machine(read_device_file(user_path(device)) if device else None, disk_speed)
-    found = offers(models, reporter)
+    found = of_the_main_model(offers(models, reporter), reporter)
     requests, context = _workload(found, workload, context, reporter)
     setup = Setup(memory_bytes=memory_bytes, context=context, store_dir=store_dir)
     with without_waiting() as caveat:

@@ -85,7 +85,7 @@ def _search(
         output.print_line(f"Serve it with: {serving}")
 
 
-def _for_serving(model: str, setup: Setup, workload: Workload | None) -> Setup:
+def _for_serving(model: str, setup: Setup, workload: Workload | None, *, may_grow: bool) -> Setup:
     from pinfer_tune.cli.serve import check_installed
     from pinfer_tune.deploy.conversing import for_conversations
     from pinfer_tune.serve.limits import DEFAULT_QUEUE, reserved_bytes
@@ -95,7 +95,7 @@ def _for_serving(model: str, setup: Setup, workload: Workload | None) -> Setup:
     _, asked = knobs.bounds.get("parallel", (0, knobs.fixed.get("parallel", 0)))
     parallel = int(asked) or min(max(clients, USUAL_PARALLEL), MAX_PARALLEL)
     reserved = partial(reserved_bytes, DEFAULT_QUEUE, parallel)
-    return for_conversations(model, setup, reserved, _REPORTER)
+    return for_conversations(model, setup, reserved, _REPORTER, may_grow=may_grow)
 
 
 def _dry_run(model: str, setup: Setup, options: SearchOptions, as_json: bool) -> None:
@@ -276,9 +276,10 @@ def run(models: tuple[str, ...], setup: Setup, dry_run: bool, as_json: bool, **g
 
     choices = precisions_to_try(models, setup, options, _REPORTER)
     model = choices[-1].model if choices else models[0]
+    is_context_open = not setup.context
     setup, options = with_workload(given["workload"], model, setup, options, _REPORTER)
     if given["for_serving"]:
-        setup = _for_serving(model, setup, options.workload)
+        setup = _for_serving(model, setup, options.workload, may_grow=is_context_open)
     if dry_run and choices[1:]:
         raise InputError("a dry run is for one precision; `pinfer-tune plan` compares them")
     if dry_run:

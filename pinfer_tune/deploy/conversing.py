@@ -20,7 +20,7 @@ _CONTEXT_PART = 4  # a longer context may take one such part of what the least s
 _NO_TEXT = "a replay has FFN layers only, so it has no text to answer with"
 
 
-def _from_headers(name: str, setup: Setup, reserved: Reserved) -> Setup:
+def _from_headers(name: str, setup: Setup, reserved: Reserved, *, may_grow: bool) -> Setup:
     quiet = Reporter()
     name = registry.resolve(name, quiet)
     description = registry.reader(name).describe(name)
@@ -33,18 +33,25 @@ def _from_headers(name: str, setup: Setup, reserved: Reserved) -> Setup:
     def size(context: int) -> int:
         return model.state_bytes(context) + reserved(context, shape.vocab)
 
-    if not setup.context:
+    if may_grow or not setup.context:
         room = (fitter.budget_bytes - least_bytes) // _CONTEXT_PART
         most = min(shape.trained_context, shape.context_limit or shape.trained_context)
-        longer = (n for n in _LONGER_CONTEXTS if n <= most and size(n) - size(context) <= room)
-        context = next(longer, context)
+        longer = (n for n in _LONGER_CONTEXTS if context < n <= most)
+        context = next((n for n in longer if size(n) - size(context) <= room), context)
     return replace(setup, context=context, reserved_bytes=reserved(context, shape.vocab))
 
 
-def for_conversations(target: str, setup: Setup, reserved: Reserved, reporter: Reporter) -> Setup:
-    """A model that is not tuned gets the longest context that its budget holds with ease."""
+def for_conversations(
+    target: str, setup: Setup, reserved: Reserved, reporter: Reporter, *, may_grow: bool = False
+) -> Setup:
+    """A model that is not tuned gets the longest context that its budget holds with ease.
+
+    A context that `setup` has is kept, unless it `may_grow`.
+    """
     if not (found := find_tuned(target)):
-        chosen: Setup = call_worker(partial(_from_headers, target, setup, reserved))
+        chosen: Setup = call_worker(
+            partial(_from_headers, target, setup, reserved, may_grow=may_grow)
+        )
         return chosen
     tuned = found[0]
     if not tuned.memory.kv_cache_bytes:

@@ -1,6 +1,7 @@
 """The precisions that a model is on offer in: its files, or our own conversions. Headers only."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from pinfer_tune.deploy.store_choice import choose_packing
 from pinfer_tune.hooks import registry
 from pinfer_tune.model.checkpoint import Description
 from pinfer_tune.model.missing_tokenizer import MissingTokenizerError
+from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import Precision
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.store.store import is_packed_store
@@ -108,3 +110,30 @@ def offers(
         converts = convert and (len(found) == 1 or not description.own_quants)
         every += _with_conversions(description)[: None if converts else 1]
     return sorted(every, key=lambda offer: -offer.packing.weight_bytes)
+
+
+def shapes_of(model: ModelSpec) -> Hashable:
+    """What every precision of a model has in common."""
+    sizes = tuple((ffn.experts, ffn.neurons) for ffn in model.ffns)
+    return model.hidden, model.transformer.vocab if model.transformer else 0, sizes
+
+
+def check_one_model(found: Sequence[Offer]) -> None:
+    first, *others = (offer.description for offer in found)
+    for other in others:
+        if shapes_of(other.architecture) != shapes_of(first.architecture):
+            raise InputError(
+                f"{first.name} and {other.name} are not one model, since their shapes "
+                "differ; give each by itself"
+            )
+
+
+def of_the_main_model(found: Sequence[Offer], reporter: Reporter) -> list[Offer]:
+    """Most files must be of one model. Beside them, a repository may hold a draft model."""
+    shapes = {offer.model: shapes_of(offer.description.architecture) for offer in found}
+    ((main, count),) = Counter(shapes.values()).most_common(1)
+    if 2 * count <= len(shapes):
+        check_one_model(found)
+    for name in (name for name, own in shapes.items() if own != main):
+        reporter.note(f"Left out: {name} is another model, since its shapes differ.")
+    return [offer for offer in found if shapes[offer.model] == main]

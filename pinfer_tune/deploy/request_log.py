@@ -31,14 +31,20 @@ _ANSWER_KEYS = (
     "output_tokens", "completion_tokens", "output_length", "max_completion_tokens",
     "max_output_tokens", "max_new_tokens", "max_tokens",
 )  # fmt: skip
-_MEDIA = ("image_url", "image", "input_image", "input_audio", "file", "input_file", "document")
+_MEDIA = (
+    "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url",
+    "file", "input_file", "document",
+)  # fmt: skip
+_ONLY_TEXT = "it has an image, a sound, a video or a file, and only text is supported"
+_MESSAGE_KEYS = {"content", "tool_calls", "type"}  # a message has at least one
 _KEYS = (*_TEXT_KEYS, *_PROMPT_KEYS, *_ANSWER_KEYS, "shared_tokens", "concurrency")
 
 
 @dataclass(frozen=True)
-class _Request:
-    text: bytes  # empty where the file gives a length instead
-    given_tokens: int  # that length, or what the chat template adds to the text
+class Request:
+    text: bytes  # empty where the file has only a length, or has cut the text short
+    stated_tokens: int | None  # the prompt's length, where the file gives it
+    extra_tokens: int  # that the prompt has beside its text, such as a chat template's
     shared_tokens: int | None
     answer_tokens: int
     concurrency: int
@@ -64,12 +70,13 @@ def _part_text(part: Mapping[str, Any]) -> object:
 
 
 def _message_text(message: object) -> str:
-    if not isinstance(message, dict):
+    if not (isinstance(message, dict) and message.keys() & _MESSAGE_KEYS):
         raise InputError("each message must be an object with a role and a content")
     content = message.get("content") or message.get("output") or message.get("arguments") or ""
     parts = content if isinstance(content, list) else [content]
-    if any(isinstance(part, dict) and part.get("type") in _MEDIA for part in parts):
-        raise InputError("it has an image, a sound or a file, and only text is supported")
+    kinds = [part.get("type") for part in parts if isinstance(part, dict)]
+    if message.get("images") or any(kind in _MEDIA for kind in kinds):
+        raise InputError(_ONLY_TEXT)
     texts = (_part_text(part) if isinstance(part, dict) else part for part in parts)
     return "".join(map(_as_text, [*texts, message.get("tool_calls") or ""]))
 
@@ -94,29 +101,47 @@ def _prompt(line: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
             yield from ((_message_text(message), _TOKENS_PER_MESSAGE) for message in value)
 
 
-def _request(line: Mapping[str, Any]) -> _Request:
+def _stated_lengths(line: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """Of the prompt, and of its start that an earlier request had."""
+    read, written = (
+        _number(line, [f"cache_{use}_input_tokens"], 0, MAX_CONTEXT) or 0
+        for use in ("read", "creation")
+    )
+    # Anthropic's input_tokens leaves out what its cache read or wrote. OpenAI's counts it.
+    apart = read + written if line.get("prompt_tokens") is None else 0
+    length = _number(line, _PROMPT_KEYS, 0 if apart else 1, MAX_CONTEXT - apart)
+    length = None if length is None else length + apart
+    for key in ("prompt_tokens_details", "input_tokens_details"):
+        if isinstance(details := line.get(key), dict):
+            read = read or _number(details, ["cached_tokens"], 0, length or MAX_CONTEXT) or 0
+    shared = _number(line, ["shared_tokens"], 0, length or MAX_CONTEXT)
+    return length, (read or None) if shared is None else shared
+
+
+def _request(line: Mapping[str, Any]) -> Request:
     for nested in ("body", "usage"):  # as in OpenAI's batch files, and in its answers
         if isinstance(line.get(nested), dict):
             line = {**line, **line[nested]}
     for key in line.keys() - _KEYS:
         if meant := misspelling_of(key.lower(), [one for one in _KEYS if one not in line]):
             raise unknown("key", key, [meant])
-    parts, length = list(_prompt(line)), _number(line, _PROMPT_KEYS, 1, MAX_CONTEXT)
+    if line.get("images"):
+        raise InputError(_ONLY_TEXT)
+    parts, (length, shared) = list(_prompt(line)), _stated_lengths(line)
     if not (parts or length):
         raise InputError("a request needs a prompt, messages or prompt_tokens")
-    shared = _number(line, ["shared_tokens"], 0, length or MAX_CONTEXT)
-    if length and (shared is not None or not parts):
-        parts = [("", length)]
-    return _Request(
-        text="".join(text for text, _ in parts).encode(errors="replace"),
-        given_tokens=sum(tokens for _, tokens in parts),
+    text = "".join(text for text, _ in parts).encode(errors="replace")
+    return Request(
+        text=text if len(text) >= (length or 0) else b"",  # a token has at least one byte
+        stated_tokens=length,
+        extra_tokens=sum(tokens for _, tokens in parts),
         shared_tokens=shared,
         answer_tokens=_number(line, _ANSWER_KEYS, 1, MAX_CONTEXT) or _USUAL_ANSWER_TOKENS,
         concurrency=_number(line, ["concurrency"], 1, MAX_CONCURRENCY) or 1,
     )
 
 
-def _requests(path: Path) -> Iterator[_Request]:
+def _requests(path: Path) -> Iterator[Request]:
     for count, (number, line) in enumerate(read_json_lines(path), 1):
         if count > MAX_REQUESTS:
             raise InputError(f"{path} has more than {MAX_REQUESTS} requests; give a sample")
@@ -145,12 +170,16 @@ def _shared_share(texts: Sequence[bytes]) -> float:
     return fmean(common_length(*pair) for pair in pairwise(arrays)) / fmean(map(len, texts))
 
 
-def read_workload(path: Path, count_tokens: CountTokens) -> Workload:
+def read_requests(path: Path) -> list[Request]:
     if not (requests := list(_requests(path))):
         raise InputError(f"{path} has no requests")
+    return requests
+
+
+def workload_of(requests: Sequence[Request], count_tokens: CountTokens) -> Workload:
     texts = [request.text for request in requests]
     counts = zip(requests, _text_tokens(texts, count_tokens), strict=True)
-    prompts = [(request, tokens + request.given_tokens) for request, tokens in counts]
+    prompts = [(one, one.stated_tokens or tokens + one.extra_tokens) for one, tokens in counts]
     share = _shared_share([*filter(None, texts)])
     shared = fmean(
         share * tokens * bool(one.text) if one.shared_tokens is None else one.shared_tokens

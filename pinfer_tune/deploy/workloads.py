@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from pinfer_tune.deploy.options import SearchOptions, Setup
+from pinfer_tune.deploy.options import DEFAULT_CONTEXT, SearchOptions, Setup
 from pinfer_tune.deploy.precisions import describe_shapes
-from pinfer_tune.deploy.request_log import CountTokens, read_workload
+from pinfer_tune.deploy.request_log import CountTokens, Request, read_requests, workload_of
 from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.speed import LEAST_TOKENS_FOR_P99
@@ -23,6 +23,8 @@ from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.files import user_path
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import round_up
+
+Source = Workload | list[Request]  # a preset, or what a file holds
 
 _USUAL_PRESET = "chat"
 _BYTES_PER_TOKEN = 4  # without a tokenizer
@@ -59,25 +61,32 @@ def _in_context(workload: Workload, context: int, reporter: Reporter) -> Workloa
     return workload
 
 
+def open_workload(name: str) -> Source:
+    """Call it in the user's own process, since the file may be a pipe."""
+    if preset := PRESETS.get(name.strip().lower()):
+        return preset
+    if not (name and os.path.exists(user_path(name))):  # noqa: PTH110 (for long names)
+        raise InputError(f"the workload {name!r} is no file, and none of {', '.join(PRESETS)}")
+    return read_requests(user_path(name))
+
+
 def workload_for(
-    name: str, description: Description | None, context: int | None, reporter: Reporter
+    source: Source, description: Description | None, context: int | None, reporter: Reporter
 ) -> tuple[Workload, int]:
-    """Also gives the context: the user's, or else one for the longest request."""
+    """Also gives the context: the user's, or else the usual one, unless a request needs more."""
     most = MAX_CONTEXT
     if description:
         if not (shape := description.architecture.transformer):
             raise InputError("a replay has FFN layers only, so it has no requests to tune for")
         most = min(shape.trained_context, shape.context_limit or shape.trained_context)
-    if not (workload := PRESETS.get(name.strip().lower())):
-        if not (name and os.path.exists(user_path(name))):  # noqa: PTH110 (for long names)
-            raise InputError(f"the workload {name!r} is no file, and none of {', '.join(PRESETS)}")
-        workload = read_workload(user_path(name), _token_counter(description, reporter))
-    context = context or min(round_up(workload.longest_tokens, KV_SPAN), most)
-    return _in_context(workload, context, reporter), context
+    if not isinstance(source, Workload):
+        source = workload_of(source, _token_counter(description, reporter))
+    context = context or min(max(round_up(source.longest_tokens, KV_SPAN), DEFAULT_CONTEXT), most)
+    return _in_context(source, context, reporter), context
 
 
 def _choose(
-    name: str, model: str, context: int | None, reporter: Reporter, *, is_ours: bool
+    source: Source, model: str, context: int | None, reporter: Reporter, *, is_ours: bool
 ) -> tuple[Workload, int]:
     description = None
     if is_ours:
@@ -85,14 +94,15 @@ def _choose(
     elif os.path.exists(user_path(model)):  # noqa: PTH110
         with suppress(InputError):
             description = describe_shapes(model)
-    return workload_for(name, description, context, reporter)
+    return workload_for(source, description, context, reporter)
 
 
 def choose_workload(
     name: str, model: str, context: int | None, reporter: Reporter, *, is_ours: bool = True
 ) -> tuple[Workload, int]:
     """As `workload_for`, in a worker. Unless it `is_ours` to run, the model may be any name."""
-    return worker.call(partial(_choose, name, model, context, reporter, is_ours=is_ours))
+    source = open_workload(name)
+    return worker.call(partial(_choose, source, model, context, reporter, is_ours=is_ours))
 
 
 def with_workload(

@@ -65,12 +65,13 @@ class _RuntimeConfig:
 def _open_runtime(
     tuned: RuntimeTuned, objective: ObjectiveName, workload: Workload | None
 ) -> Program:
+    advice = "compare its launch commands with cmd:"
     try:
         runtime = registry.runtime(tuned.backend)
     except InputError as error:
-        raise InputError(
-            f"its runtime {tuned.backend} is no plugin; compare its launch commands with cmd:"
-        ) from error
+        raise InputError(f"its runtime {tuned.backend} is no plugin; {advice}") from error
+    if tuned.runtime.own_description:
+        raise InputError(f"it was tuned with your own description of {tuned.backend}; {advice}")
     if tuned.runtime.weights not in (None, weights_digest(tuned.model)):
         raise InputError(f"{tuned.model} is missing, or does not hold the tuned weights")
     budget = tuned.budget

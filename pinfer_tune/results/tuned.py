@@ -160,6 +160,7 @@ class RuntimeKey(_Section):
     weights: str | None = Field(description="A digest of the model, where that is a file")
     memory: Literal["enforced", "observed"] = Field(description="How the budget was kept")
     launch: Launch
+    own_description: bool = Field(default=False, description="It is from a file, and no plugin")
 
 
 class RuntimeBudget(_Section):

@@ -12,6 +12,7 @@ import tomllib
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
@@ -100,10 +101,11 @@ def _parse(text: str, form: str, loads: Callable[[str], Any], path: Path) -> Any
         raise InputError(f"{path} is not valid {form}: {cause}") from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]], *, is_private: bool = False) -> dict[str, Any]:
     if len(content := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"one object has the key {key!r} more than once")
+        named = "a key" if is_private else f"the key {key!r}"
+        raise ValueError(f"one object has {named} more than once")
     return content
 
 
@@ -132,7 +134,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             continue
         place = f"{path}, line {number},"
         try:
-            content = json.loads(line, object_pairs_hook=_without_repeats)
+            content = json.loads(line, object_pairs_hook=partial(_without_repeats, is_private=True))
         except RecursionError as error:
             raise InputError(f"{place} is nested too deeply") from error
         except ValueError as error:

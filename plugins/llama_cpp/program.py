@@ -87,6 +87,7 @@ class LlamaServer(Program):
         job = found.job
         self.path, self.version, self.knobs = dialect.program, version, knobs.knobs(dialect, found)
         self.notes = [*_notes(), f"{NAME} found {'; '.join(found.gpus) or 'no GPU to offload to'}."]
+        self.notes += planner.notes
         self.first_run_s = _START_S + found.weight_bytes / _SLOWEST_BYTES_PER_S
         self._job, self._dialect, self._model = job, dialect, model
         self.model_file = job.model if Path(job.model or "").is_absolute() else model

@@ -120,6 +120,19 @@ def test_a_repository_is_planned_from_its_headers(tmp_path):
     assert sent_bytes < 0.05 * options["Q4_0"]["disk_bytes"]
 
 
+def test_other_models_are_not_taken_for_precisions(tmp_path, device):
+    def file(name, kind, neurons):
+        sizes = {"hidden_size": 256, "intermediate_size": neurons, "head_dim": 32}
+        made = convert(make_checkpoint(tmp_path / name, **sizes), lambda _: kind)
+        return made.rename(tmp_path / f"{name}-{kind.name}.gguf")
+
+    ours, other = [file("a", Type.Q8_0, 128), file("b", Type.Q4_0, 128)], file("c", Type.F16, 512)
+    assert "are not one model" in refusal("plan", ours[0], other, "--device", device)
+    result = cli("plan", *ours, other, "--device", device, "--json")
+    assert list(by_quant(json.loads(result.stdout))) == ["Q8_0", "Q4_0"]
+    assert "c-F16.gguf is another model" in result.stderr
+
+
 def test_bad_input_is_named(model, tmp_path):
     (quick := tmp_path / "quick.json").write_text(cli("devices", "--quick", "--json").stdout)
     assert "without --quick" in refusal("plan", model, "--device", quick)

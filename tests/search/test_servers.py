@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -233,6 +234,38 @@ files."a.yaml" = ["api_key: {secrets[2]}"]
     assert not [one for one in secrets if one[-6:].encode() in shown]
     assert b"zebra" not in stored
     assert_all_ended(tmp_path)
+
+
+@pytest.mark.parametrize(("asked", "sent"), [((100, 1), (100, 8)), ((192, 64), (180, 60))])
+def test_a_race_gives_both_sides_the_lengths_that_the_server_can_take(llama, tmp_path, asked, sent):
+    line = dict(zip(("prompt_tokens", "output_tokens"), asked, strict=True))
+    (requests := tmp_path / "requests.jsonl").write_text(json.dumps(line))
+    options = ["--against", describe(tmp_path), "--against-time", "1s", "--workload", requests]
+    found = cli_json("bench", llama, *options, "--context", 256)
+    assert (found["first_position"], found["tokens"] + 1) == sent
+    assert recorded(tmp_path, "requests")[-1]["max_tokens"] == sent[1]
+    assert found["workload"]["answer_tokens"] == sent[1]
+    assert found["against"]["notes"][0].startswith(f"Both had prompts of {sent[0]} tokens")
+
+
+def test_a_copy_of_a_shipped_description_is_not_taken_for_the_shipped_one(llama, tmp_path):
+    file, out = describe(tmp_path).rename(tmp_path / "vllm.toml"), tmp_path / "out"
+    cli("run", llama, "--runtime", file, "--trials", 1, "--time", "1s", "--out", out)
+    assert "your own description of vllm" in cli("gate", out, out, check=False).stderr
+    assert "a description of your own" in cli("bench", llama, "--against", out, check=False).stderr
+
+
+def test_a_rival_that_was_tuned_for_another_model_is_refused(llama, tmp_path):
+    (server := tmp_path / "vllm").write_text(
+        f"#!/bin/sh\nexec {shlex.join(MOCK)} $6 {tmp_path} good"
+    )
+    server.chmod(0o755)
+    options = ["--runtime", "vllm", "--runtime-path", tmp_path, "--set", "kv_cache_type=fp8"]
+    cli("run", llama, *options, "--trials", 1, "--time", "1s", "--out", tmp_path / "out")
+    race = ["--against", tmp_path / "out", "--against-time", "1s"]
+    assert "kv_cache_type=fp8, which loses quality" in cli("bench", llama, *race).stdout
+    other = make_checkpoint(tmp_path / "other", intermediate_size=512)
+    assert "which is another model" in cli("bench", other, *race, check=False).stderr
 
 
 def test_each_workload_has_a_study_of_its_own(tmp_path):

@@ -3,13 +3,15 @@
 import csv
 import json
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf_files import convert
-from support import cli, cli_json, install_plugin, make_checkpoint, refusal
+from support import COMMAND, cli, cli_json, install_plugin, make_checkpoint, refusal
 
 from pinfer_tune.measure.quality import kl_divergence
 
@@ -63,6 +65,23 @@ def test_a_search_for_the_users_requests_times_them_and_keeps_their_text_private
     assert benched["request_latency_s"] > 0
 
 
+def test_a_workload_from_a_pipe_leaves_the_context_that_there_would_be_without_it(tmp_path):
+    model = make_checkpoint(tmp_path / "long", max_position_embeddings=8192)
+
+    def context(*options):
+        words = [*COMMAND, "run", model, "--workload", "/dev/stdin", "--dry-run", "--json"]
+        printed = subprocess.check_output(
+            [*words, *options], input=b'{"prompt": "Hi"}', timeout=120
+        )
+        return json.loads(printed)["context"]
+
+    assert (context(), context("--serve"), context("--serve", "--context", "256")) == (
+        2048,
+        8192,
+        256,
+    )
+
+
 def test_throughput_has_several_clients_and_may_take_a_smaller_kv_cache(streaming, tmp_path):
     model, *_, memory = streaming
     options = ["--quant", "f16", "--context", 128, "--memory", memory, "--max-kl", 0.05]
@@ -105,6 +124,18 @@ def test_the_fastest_precision_inside_the_budget_is_tuned(precisions, tmp_path):
     report = (tmp_path / "tuned/report.md").read_text()
     assert "Speed against precision" in report
     assert "At Q8_0, the KL divergence from F16 is" in report
+
+
+def test_a_conversion_has_one_loss_and_its_result_needs_no_source(precisions, tmp_path):
+    source, out = Path(shutil.copy(precisions / "tiny-F16.gguf", tmp_path)), tmp_path / "tuned"
+    options = ["--quant", "auto", "--max-source-kl", 9, "--time", "1s", "--out", out]
+    tuned = cli_json("run", source, *options, env=install_plugin(tmp_path, "slowing", SLOWING))
+    chosen = tuned["precisions"][-1]
+    assert (chosen["outcome"], chosen["source_kl"]) == ("chosen", tuned["measured"]["source_kl"])
+    cli("export", out, "--to", "bundle", "--out", tmp_path / "bundle")
+    assert str(tmp_path) not in (tmp_path / "bundle" / "tuned.json").read_text()
+    source.unlink()
+    assert cli_json("bench", out, "--workload", "chat")["request_latency_s"] > 0
 
 
 def test_the_loss_of_a_precision_is_that_of_its_logits(precisions):

@@ -4,14 +4,15 @@ import json
 
 import pytest
 
-from pinfer_tune.deploy.request_log import MAX_REQUESTS, read_workload
-from pinfer_tune.deploy.workloads import workload_for
+from pinfer_tune.deploy.request_log import MAX_REQUESTS, read_requests, workload_of
+from pinfer_tune.deploy.workloads import open_workload, workload_for
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.workload import PRESETS, Workload
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
 
 SECRET = "Zebra patients 模型 "
+CACHED = {"cache_read_input_tokens": 5000, "cache_creation_input_tokens": 300}
 LINES = [
     {"prompt": SECRET * 5 + "a" * 100, "max_tokens": 10},
     {"prompt": SECRET * 5 + "b" * 300, "max_tokens": 30, "concurrency": 3, "temperature": 0},
@@ -25,7 +26,7 @@ def read(tmp_path, content):
     (path := tmp_path / "requests.jsonl").write_bytes(
         content if isinstance(content, bytes) else content.encode()
     )
-    return read_workload(path, lambda text: len(text.encode()))
+    return workload_of(read_requests(path), lambda text: len(text.encode()))
 
 
 def test_a_file_gives_its_mean_lengths_and_what_its_prompts_share(tmp_path):
@@ -49,15 +50,26 @@ def test_each_conversation_shares_its_own_turns_in_any_order(tmp_path):
         ({"prompt": "ab", "max_tokens": -1, "usage": {"completion_tokens": 0}}, 2, 0, 128),
         ({"prompt_tokens": 900, "shared_tokens": 800, "output_tokens": 50.0}, 900, 800, 50),
         ({"timestamp": 0, "input_length": 70, "output_length": 3, "hash_ids": [1]}, 70, 0, 3),
+        ({"prompt": "x" * 90, "usage": {"prompt_tokens": 30}}, 30, 0, 128),
+        ({"usage": CACHED | {"input_tokens": 12, "output_tokens": 100}}, 5312, 5000, 100),
+        ({"usage": CACHED | {"input_tokens": 0}}, 5300, 5000, 128),
+        ({"usage": CACHED | {"prompt_tokens": 5312}}, 5312, 5000, 128),
+        ({"prompt_tokens": 90, "prompt_tokens_details": {"cached_tokens": 64}}, 90, 64, 128),
+        ({"input_tokens": 90, "input_tokens_details": {"cached_tokens": 64}}, 90, 64, 128),
     ],
 )
 def test_the_usual_forms_of_a_request(tmp_path, line, prompt, shared, answer):
     assert read(tmp_path, [line]) == Workload("file", prompt, shared, answer, prompt + answer)
 
 
+def test_a_text_that_was_withheld_is_neither_counted_nor_taken_to_be_shared(tmp_path):
+    lines = [{"prompt": "[redacted]", "usage": {"prompt_tokens": n}} for n in (2000, 4000)]
+    assert read(tmp_path, lines) == Workload("file", 3000, 0, 128, 4128)
+
+
 def test_an_image_does_not_count_as_its_text(tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 9000}}
-    for part in (image, {"type": "tool_result", "content": [image]}):
+    for part in (image, {"type": "tool_result", "content": [image]}, {"type": "video_url"}):
         with pytest.raises(InputError, match=r"line 1: .*only text"):
             read(tmp_path, [{"messages": [{"role": "user", "content": [part]}]}])
 
@@ -83,9 +95,13 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
         ([{"prompt_tokens": 5, "shared_tokens": 6}], "shared_tokens must be .* to 5"),
         ([{"prompt": "a", "concurrency": 0}], "concurrency must be"),
         ([{"messages": SECRET}], "messages must be an array"),
+        ([{"messages": [{"from": "human", "value": SECRET}]}], "a role and a content"),
+        ([{"messages": [{"content": SECRET, "images": ["AAAA"]}]}], "only text"),
+        ([{"prompt": SECRET, "images": ["AAAA"]}], "only text"),
+        ('{"prompt": "a", "about": {"Zebra": 1, "Zebra": 2}}', "a key more than once"),
         ([{"prompt_tokens": 1}] * (MAX_REQUESTS + 1), "more than 100000 requests"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_bad_input_is_named_and_never_quoted(tmp_path, content, message):
     with pytest.raises(InputError, match=message) as raised:
@@ -97,22 +113,24 @@ def test_only_a_sample_of_a_large_file_is_tokenised(tmp_path):
     lines = [json.dumps({"prompt": f"{number} " + "x" * 20_000}) for number in range(1000)]
     (tmp_path / "large").write_text("\n".join(lines))
     counted = []
-    found = read_workload(tmp_path / "large", lambda t: counted.append(len(t)) or len(t) // 4)
+    found = workload_of(
+        read_requests(tmp_path / "large"), lambda t: counted.append(len(t)) or len(t) // 4
+    )
     assert sum(counted) < 1.1 * 2**20
     assert found.prompt_tokens == pytest.approx(5000, rel=0.01)
 
 
 def test_the_context_follows_the_workload_and_only_a_preset_gives_way(llama, tmp_path):
     description, quiet = registry.reader(str(llama)).describe(str(llama)), Reporter()
-    assert workload_for("Agent", None, None, quiet) == (PRESETS["agent"], 8192)
-    shortened, _ = workload_for("chat", description, 128, quiet)
+    assert workload_for(open_workload("Agent"), None, None, quiet) == (PRESETS["agent"], 8192)
+    shortened, _ = workload_for(open_workload("chat"), description, 128, quiet)
     assert shortened == Workload("chat", 102, 89, 25, 128)
     (path := tmp_path / "own").write_text(json.dumps({"prompt": "é" * 100, "max_tokens": 20}))
-    assert workload_for(str(path), description, None, quiet) == (
+    assert workload_for(open_workload(str(path)), description, None, quiet) == (
         Workload("file", 200, 0, 20, 220),
-        256,
+        2048,
     )
     with pytest.raises(InputError, match="needs --context 220"):
-        workload_for(str(path), description, 128, quiet)
+        workload_for(open_workload(str(path)), description, 128, quiet)
     with pytest.raises(InputError, match="no file, and none of chat, rag, agent"):
-        workload_for("caht", description, 128, quiet)
+        workload_for(open_workload("caht"), description, 128, quiet)

@@ -44,9 +44,9 @@ class ChosenPrecision:
 
     @property
     def loss(self) -> SourceLoss | None:
-        """Against another of the user's files, if that is what it was compared with."""
+        """The one that was held to the budget. None for the most precise, which has its own."""
         chosen = next(one for one in self.candidates if one.outcome == "chosen")
-        if chosen.model == self.candidates[0].model:
+        if chosen is self.candidates[0]:
             return None
         return SourceLoss(chosen.source_kl, chosen.source_top1_agreement)
 
@@ -60,22 +60,6 @@ class _Entry:
 
     def is_within(self, max_source_kl: float) -> bool:
         return self.loss.source_kl is not None and self.loss.source_kl <= max_source_kl
-
-
-def check_one_model(offers: Sequence[Offer]) -> None:
-    def shapes(offer: Offer) -> object:
-        model = offer.description.architecture
-        if not model.transformer:
-            raise InputError("a replay has no logits, so its precision cannot be chosen by its KL")
-        sizes = [(ffn.experts, ffn.neurons) for ffn in model.ffns]
-        return model.hidden, model.transformer.vocab, sizes
-
-    for offer in offers:
-        if shapes(offer) != shapes(offers[0]):
-            raise InputError(
-                f"{offers[0].model} and {offer.model} are not one model, since their shapes "
-                "differ; tune each by itself"
-            )
 
 
 def _memory_refusal(offer: Offer, setup: Setup) -> InputError | None:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from pinfer_tune.deploy.options import SearchOptions, Setup
-from pinfer_tune.deploy.precisions import Offer, offers
+from pinfer_tune.deploy.precisions import Offer, check_one_model, offers
 from pinfer_tune.results.out_folder import Subject
 from pinfer_tune.system import worker
 from pinfer_tune.system.errors import InputError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.targets.engine.build import build_target
-from pinfer_tune.targets.engine.precision_choice import check_one_model, choose_precision
+from pinfer_tune.targets.engine.precision_choice import choose_precision
 from pinfer_tune.targets.engine.target import EngineTarget
 
 
@@ -20,6 +20,8 @@ def _offers(models: Sequence[str], setup: Setup, auto: bool, reporter: Reporter)
         found = [Offer(found[0].description, setup.quant or ("q8_0" if found[0].quant else None))]
     elif setup.quant:
         raise InputError("--quant would convert every one of the files; give one, or leave it out")
+    if not all(one.description.architecture.transformer for one in found):
+        raise InputError("a replay has no logits, so its precision cannot be chosen by its KL")
     check_one_model(found)
     return [Offer(one.description, one.quant) for one in found]
 

@@ -9,15 +9,17 @@ from pathlib import Path
 
 from pinfer_tune.deploy.load import Deployment
 from pinfer_tune.deploy.options import Setup
+from pinfer_tune.deploy.precisions import describe_shapes, shapes_of
 from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.measure.paired import Ratio, paired_ratio, rounds
 from pinfer_tune.measure.requests import time_requests
 from pinfer_tune.measure.speed import RuntimeMeasured, Speed, Timed
 from pinfer_tune.measure.workload import Workload
+from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.results.objective import Objective
 from pinfer_tune.results.tuned import RuntimeTuned, Setting, find_any_tuned
 from pinfer_tune.search.confirming import summary
-from pinfer_tune.system import pauses
+from pinfer_tune.system import pauses, worker
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
@@ -40,6 +42,8 @@ class Rival:
     time_s: float
 
     def __post_init__(self) -> None:
+        if not self.name:
+            raise InputError("--against needs a runtime, such as llama.cpp")
         if not 0 < self.time_s < math.inf:
             raise InputError(f"--against-time must be more than 0 s, not {self.time_s:g} s")
 
@@ -90,7 +94,22 @@ def _tuned_rival(name: str) -> RuntimeTuned | None:
         return None
     if not isinstance(found[0], RuntimeTuned):
         raise InputError(f"{name} is a config of our own engine; `gate` compares two of those")
+    if found[0].runtime.own_description:
+        raise InputError(
+            f"{name} was tuned with a description of your own, which it does not hold; "
+            "give that file to --against, with the tuned values as its defaults"
+        )
     return found[0]
+
+
+def _check_shapes(ours: ModelSpec, model: str) -> None:
+    """Only a model on this machine that we can read is checked."""
+    try:
+        theirs = describe_shapes(model).architecture if Path(model).is_absolute() else ours
+    except InputError:
+        return
+    if shapes_of(theirs) != shapes_of(ours):
+        raise InputError(f"--against was tuned for {model}, which is another model")
 
 
 def _open(rival: Rival, job: Job, *, needs_workload: bool) -> tuple[Program, Job, Setting]:
@@ -120,8 +139,12 @@ def _ratio(
     return paired_ratio(*sides) if min(map(min, sides)) else None
 
 
-def _notes(deployed: Deployment, job: Job, name: str, theirs: Speed) -> list[str]:
-    prepared, notes = deployed.prepared, []
+def _notes(
+    deployed: Deployment, job: Job, program: Program, params: Setting, theirs: Speed
+) -> list[str]:
+    prepared, name, notes = deployed.prepared, program.name, []
+    if job.workload and (sent := program.timed_workload) and str(sent) != str(job.workload):
+        notes.append(f"Both had {sent}, which is the nearest that {name} can be timed on.")
     if theirs.peak_rss_bytes > prepared.memory_bytes:
         notes.append(
             f"{name} took {format_size(theirs.peak_rss_bytes)}, and our engine kept to "
@@ -136,20 +159,32 @@ def _notes(deployed: Deployment, job: Job, name: str, theirs: Speed) -> list[str
         notes.append(f"Our engine ran the model at {quant}, and {name} as it lies.")
     if deployed.spec.params.lossy:
         notes.append("Our config skips work, inside its quality budget.")
+    values = params.root
+    changed = (
+        knob.name for knob in program.knobs if knob.lossy and values[knob.name] != knob.default
+    )
+    if lossy := ", ".join(f"{knob}={values[knob]}" for knob in changed):
+        notes.append(f"{name} ran with {lossy}, which loses quality.")
     return notes
 
 
 def race_against(
     rival: Rival, deployed: Deployment, setup: Setup, workload: Workload, reporter: Reporter
-) -> tuple[Timed, Against]:
-    """Each side runs once untimed, so that the page cache is as warm as it will get."""
+) -> tuple[Timed, Workload, Against]:
+    """Each side runs once untimed, so that the page cache is as warm as it will get.
+
+    Both get the workload that it returns, since a server needs spare context and a few tokens.
+    """
     prepared, texts = deployed.prepared, read_texts(setup.text)
     job = Job(
         prepared.model, rival.folder, texts, "speed", prepared.context, prepared.memory_bytes,
         max_kl=0, time_s=rival.time_s, reporter=reporter, workload=workload,
     )  # fmt: skip
     program, job, params = _open(rival, job, needs_workload=workload.name != "lengths")
+    if job.model and job.model != prepared.model:
+        worker.call(partial(_check_shapes, prepared.store.architecture, job.model))
     program.fetch_model()
+    workload = program.timed_workload or workload
     reporter.note(f"Measuring {prepared.model} on {workload}.")
     run_theirs = partial(program.run, params.root, Bounds(program.first_run_s), confirming=True)
 
@@ -191,7 +226,8 @@ def race_against(
         peak_rss_bytes=other.peak_rss_bytes,
         is_within_budget=other.peak_rss_bytes <= prepared.memory_bytes,
         command=str(target.launch(params)[0]),
-        notes=_notes(deployed, job, program.name, other),
+        notes=_notes(deployed, job, program, params, other),
     )
     middle = sorted(our_runs, key=lambda run: run.measured.tokens_per_s)[len(ours) // 2]
-    return replace(middle, measured=middle.measured.model_copy(update=dict(summary(ours)))), against
+    measured = middle.measured.model_copy(update=dict(summary(ours)))
+    return replace(middle, measured=measured), workload, against

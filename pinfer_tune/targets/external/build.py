@@ -69,7 +69,9 @@ def build_target(
     if not program.allows(space.default.root):
         values = ", ".join(f"{knob}={value}" for knob, value in space.default.root.items())
         raise InputError(f"the default config breaks a constraint of {program.name}: {values}")
-    target = RuntimeTarget(job, program, space, options.objective, reporter)
+    target = RuntimeTarget(
+        job, program, space, options.objective, reporter, own_description=_is_file(name)
+    )
     for word in (target.model, *target.launch(space.default)[0].arguments):
         if word.encode(errors="replace").decode() != word:
             raise InputError(f"{word!a} or the locale is not UTF-8, so tuned.json cannot hold it")

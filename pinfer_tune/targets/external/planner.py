@@ -33,13 +33,18 @@ class Planner:
         self._job, self.room = job, context - _SPARE_TOKENS
         if self.room < 2 * _FEWEST_TOKENS:
             raise InputError(f"a context of {context} is too short to time {_FEWEST_TOKENS} tokens")
+        self.notes: list[str] = []
         if job.workload:
             answer = max(job.workload.answer_tokens, _FEWEST_ANSWER_TOKENS)
             self.workload = replace(job.workload, answer_tokens=answer).scaled_to(self.room)
+            if str(self.workload) != str(job.workload):
+                self.notes.append(
+                    f"It was timed on {self.workload}, since an answer needs "
+                    f"{_FEWEST_ANSWER_TOKENS} tokens, and the context {_SPARE_TOKENS} to spare."
+                )
         else:
             prompt = min(_PROMPTS[job.objective], self.room // 2)
             self.workload = Workload(job.objective, prompt, 0, _FEWEST_TOKENS, context)
-        self.notes: list[str] = []
         self._prompts: dict[str, Prompts] = {}  # by the text that they were cut from
 
     def plan(self, bounds: Bounds, *, confirming: bool) -> tuple[Plan, Bounds]:
@@ -56,8 +61,8 @@ class Planner:
             tokens = min(max(affordable, _FEWEST_TOKENS), most)
             self.workload = replace(self.workload, answer_tokens=tokens)
         self._prompts[plan.text] = timing.prompts
-        if timing.ended_early:
-            self.notes = [_ENDED_EARLY]
+        if timing.ended_early and _ENDED_EARLY not in self.notes:
+            self.notes.append(_ENDED_EARLY)
         return RuntimeMeasured(
             tokens_per_s=timing.tokens_per_s,
             peak_rss_bytes=peak_rss_bytes,

@@ -45,8 +45,16 @@ class RuntimeTarget(Target[Setting]):
     _clock: Clock  # from the first run on
 
     def __init__(
-        self, job: Job, program: Program, space: Space, objective: Objective, reporter: Reporter
+        self,
+        job: Job,
+        program: Program,
+        space: Space,
+        objective: Objective,
+        reporter: Reporter,
+        *,
+        own_description: bool = False,
     ) -> None:
+        self._own_description = own_description
         self.name = program.name
         self.model = program.model_file or masked_model(job.model or program.name)
         self.space, self.default = space, space.default
@@ -179,6 +187,7 @@ class RuntimeTarget(Target[Setting]):
                 weights=weights_digest(self.model),
                 memory="enforced" if enforced else "observed",
                 launch=launch,
+                own_description=self._own_description,
             ),
             budget=self._budget,
             params=verdict.params,
