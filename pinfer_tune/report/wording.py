@@ -82,9 +82,10 @@ def is_default(tuned: AnyTuned) -> bool:
 
 def comparison_table(tuned: AnyTuned) -> tuple[list[list[str]], list[str]]:
     """Its rows and headers. A default that was kept has one column. No row is all dashes."""
-    columns = 2 if is_default(tuned) else 3
-    rows = [row[:columns] for row in comparison_rows(tuned)]
-    return [row for row in rows if set(row[1:]) != {"-"}], ["", "default", "tuned"][:columns]
+    rows, headers = comparison_rows(tuned), ["", "default", "tuned"]
+    if is_default(tuned):  # only the tuned side's figures include its quality
+        rows, headers = [[name, value] for name, _, value in rows], headers[:2]
+    return [row for row in rows if set(row[1:]) != {"-"}], headers
 
 
 def comparison_rows(tuned: AnyTuned) -> list[list[str]]:

@@ -425,7 +425,7 @@ def gated(models, tmp_path, monkeypatch):
         tuned = RuntimeTuned.model_construct(
             model=model,
             backend=name,
-            runtime=SimpleNamespace(weights=None, program=program.path),
+            runtime=SimpleNamespace(weights=None, program=program.path, own_description=False),
             budget=RuntimeBudget(memory_bytes=None, max_kl=0, context=context),
             params=Setting({knob.name: knob.default for knob in program.knobs} | values),
             search=SimpleNamespace(objective=objective, workload=workload),
