@@ -19,7 +19,7 @@ from pinfer_tune.results.version1 import kl_budget
 from pinfer_tune.system.errors import InputError, WrongAnswerError
 from pinfer_tune.system.memo import weights_digest
 from pinfer_tune.system.progress import Reporter
-from pinfer_tune.targets.external.knobs import Values
+from pinfer_tune.targets.external.knobs import Values, lossy_changes
 from pinfer_tune.targets.external.program import Job, Program
 from pinfer_tune.targets.external.watching import Bounds
 
@@ -118,9 +118,9 @@ def _checked(config: _RuntimeConfig, baseline: Values) -> _RuntimeConfig:
     if quality.kl is not None or quality.figures:
         return replace(config, kl=quality.kl)
     changes = (
-        f"{knob.name}={values[knob.name]}"
-        for knob in program.knobs
-        if knob.lossy and values[knob.name] not in (knob.default, baseline.get(knob.name))
+        f"{name}={values[name]}"
+        for name in lossy_changes(program.knobs, values)
+        if values[name] != baseline.get(name)
     )
     return replace(config, unmeasured=tuple(changes))
 

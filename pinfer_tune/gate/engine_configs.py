@@ -7,7 +7,6 @@ from functools import partial
 
 from pinfer_tune.deploy.load import Deployment, deployment
 from pinfer_tune.deploy.options import Setup
-from pinfer_tune.engine.knobs import USUAL_PARALLEL
 from pinfer_tune.engine.residency import Counters
 from pinfer_tune.gate import live
 from pinfer_tune.gate.bench_case import BenchCase
@@ -24,7 +23,7 @@ from pinfer_tune.gate.turn_taking import (
 )
 from pinfer_tune.measure.device import available_memory
 from pinfer_tune.measure.quality import Quality
-from pinfer_tune.measure.requests import time_requests
+from pinfer_tune.measure.requests import most_clients, time_requests
 from pinfer_tune.measure.speed import LEAST_TOKENS, DecodeLimit, Passage, time_here
 from pinfer_tune.measure.workload import Workload
 from pinfer_tune.store.repair import call_worker, with_repairs
@@ -112,8 +111,7 @@ def _needed_bytes(deployed: Deployment) -> int:
 
 def _differ_in_clients(sides: Sequence[_Side], workload: Workload) -> bool:
     """One client would show nothing of that."""
-    limits = (side.case.deployed.spec.params.parallel or USUAL_PARALLEL for side in sides)
-    return len({min(limit, workload.concurrency) for limit in limits}) > 1
+    return len({most_clients(side.case.deployed.spec.params, workload) for side in sides}) > 1
 
 
 def _why_not_together(sides: Sequence[_Side]) -> str | None:

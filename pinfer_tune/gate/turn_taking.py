@@ -26,10 +26,9 @@ METRICS = {DECODE: "tokens_per_s", PROMPT: "time_s"}
 
 _TURN_S = 0.05  # or one token, if that takes longer
 _TURNS_IN_ROUND = 2  # for each side
-_LEAST_PROMPT_ROUNDS = (
-    2  # prompts take turns if half of the time holds so many, at the baseline's speed
-)
-_AMPLE_PROMPT_ROUNDS = 8
+# Prompts take turns if half of the time holds the least rounds, at the baseline's speed.
+# If not, the user is told the time for ample ones.
+_LEAST_PROMPT_ROUNDS, _AMPLE_PROMPT_ROUNDS = 2, 8
 _MAX_PAUSED_ROUNDS = 4  # in a row; a tool that throttles a process stops it in every round
 _LONGEST_OPENING = 4  # in multiples of the time that it took to open and warm the engines
 

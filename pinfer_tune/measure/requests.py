@@ -16,7 +16,7 @@ import numpy as np
 
 from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.knobs import USUAL_PARALLEL
+from pinfer_tune.engine.knobs import USUAL_PARALLEL, Params
 from pinfer_tune.engine.sequence import History, Sequence
 from pinfer_tune.engine.workspace import HEAD_TOKENS
 from pinfer_tune.measure.probe import load_as_deployed
@@ -55,13 +55,18 @@ class Requests:
         return max(min(self.workload.answer_tokens - 1, self.most_steps), 1)
 
 
+def most_clients(params: Params, workload: Workload) -> int:
+    """That a config runs together, if its memory holds them."""
+    return min(params.parallel or USUAL_PARALLEL, workload.concurrency)
+
+
 def clients_at_once(engine: Engine, requests: Requests) -> int:
     """As many as `serve` would run: the others wait for their turn."""
     lending, workload = engine.lending, requests.workload
     fitting = lending.most_state_bytes(requests.spare_bytes) // lending.state_bytes(
         workload.total_tokens
     )
-    wanted = min(engine.ffn.params.parallel or USUAL_PARALLEL, workload.concurrency)
+    wanted = most_clients(engine.ffn.params, workload)
     return max(min(wanted, fitting, engine.chunk_size), 1)
 
 

@@ -37,6 +37,11 @@ def as_stored(tuned):
     return found
 
 
+def restore_study(sample, out):
+    with closing(sqlite3.connect(out / "study.db")) as database:
+        database.executescript((sample / "study.sql").read_text())
+
+
 def test_there_is_a_sample_of_each_kind():
     kinds = {"tile", "neuron", "gguf", "predictor", "threshold", "lossy", "unlike", "windows"}
     kinds |= {"recurrent", "latent", "sinks", "norms"}
@@ -118,8 +123,8 @@ def test_a_stored_replay_gives_its_layers_outputs(tmp_path):
 
 
 def test_a_stored_study_gives_its_trials_and_its_result(tmp_path):
+    restore_study(TESTS / "formats" / "1" / "study", tmp_path)
     with closing(sqlite3.connect(tmp_path / "study.db")) as database:
-        database.executescript((TESTS / "formats" / "1" / "study" / "study.sql").read_text())
         query = "select value_json from {}_attributes where key like '%result'"
         (result,), results = (
             [json.loads(row) for (row,) in database.execute(query.format(table))]
@@ -140,8 +145,7 @@ def test_stored_results_keep_their_workload_precisions_and_long_prompt(tmp_path)
     for path in (folder / "long-prompt.json", folder / "tuned.json"):
         stored = json.loads(path.read_text())
         assert as_stored(find_any_tuned(str(path))[0]) == stored
-    with closing(sqlite3.connect(tmp_path / "study.db")) as database:
-        database.executescript((folder / "study.sql").read_text())
+    restore_study(folder, tmp_path)
     with Database.of(None, tmp_path).open() as storage:
         (study,) = Study.every(storage, lambda about: Params)
         (trial,), tuned = study.trials(), study.result()
@@ -166,8 +170,7 @@ def test_a_runtimes_stored_description_config_and_study_open(tmp_path):
     folder = TESTS / "formats" / "1" / "runtime"
     stored = json.loads((folder / "tuned.json").read_text())
     assert find_any_tuned(str(folder))[0].model_dump(mode="json", exclude_unset=True) == stored
-    with closing(sqlite3.connect(tmp_path / "study.db")) as database:
-        database.executescript((folder / "study.sql").read_text())
+    restore_study(folder, tmp_path)
     (best,) = cli_json("report", tmp_path)["best"]
     assert (best["params"], best["trials"]) == (stored["params"], 5)
     planned = cli("run", "--runtime", folder / "example.toml", "--dry-run").stdout

@@ -24,14 +24,14 @@ from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import format_size
 from pinfer_tune.targets.external.build import open_program
-from pinfer_tune.targets.external.knobs import Space
+from pinfer_tune.targets.external.knobs import Space, lossy_changes
+from pinfer_tune.targets.external.planner import SPARE_TOKENS
 from pinfer_tune.targets.external.private_text import PrivateText
 from pinfer_tune.targets.external.program import Job, Program, TakesNoWorkloadError
 from pinfer_tune.targets.external.target import RuntimeTarget
 from pinfer_tune.targets.external.watching import Bounds
 
 _LEAST_PAIRS, _MOST_PAIRS = 3, 20
-_SPARE_TOKENS = 16  # that a server is left, for what it adds to a prompt
 _USUAL_PROMPT_TOKENS = _USUAL_ANSWER_TOKENS = 128
 
 
@@ -82,7 +82,7 @@ def requests_of(prompt_tokens: int | None, answer_tokens: int | None, context: i
     """Of a comparison without a workload."""
     prompt = prompt_tokens or min(_USUAL_PROMPT_TOKENS, context // 4)
     answer = answer_tokens or min(_USUAL_ANSWER_TOKENS, (context - prompt) // 2)
-    if (needed := prompt + answer + _SPARE_TOKENS) > context:
+    if (needed := prompt + answer + SPARE_TOKENS) > context:
         raise InputError(
             f"a prompt of {prompt} tokens and an answer of {answer} need --context {needed}"
         )
@@ -103,9 +103,9 @@ def _tuned_rival(name: str) -> RuntimeTuned | None:
 
 
 def _check_shapes(ours: ModelSpec, model: str) -> None:
-    """Only a model on this machine that we can read is checked."""
+    """A model that we cannot read passes."""
     try:
-        theirs = describe_shapes(model).architecture if Path(model).is_absolute() else ours
+        theirs = describe_shapes(model).architecture
     except InputError:
         return
     if shapes_of(theirs) != shapes_of(ours):
@@ -159,11 +159,8 @@ def _notes(
         notes.append(f"Our engine ran the model at {quant}, and {name} as it lies.")
     if deployed.spec.params.lossy:
         notes.append("Our config skips work, inside its quality budget.")
-    values = params.root
-    changed = (
-        knob.name for knob in program.knobs if knob.lossy and values[knob.name] != knob.default
-    )
-    if lossy := ", ".join(f"{knob}={values[knob]}" for knob in changed):
+    if changed := lossy_changes(program.knobs, params.root):
+        lossy = ", ".join(f"{knob}={params.root[knob]}" for knob in changed)
         notes.append(f"{name} ran with {lossy}, which loses quality.")
     return notes
 
@@ -181,7 +178,7 @@ def race_against(
         max_kl=0, time_s=rival.time_s, reporter=reporter, workload=workload,
     )  # fmt: skip
     program, job, params = _open(rival, job, needs_workload=workload.name != "lengths")
-    if job.model and job.model != prepared.model:
+    if job.model and job.model != prepared.model and Path(job.model).is_absolute():
         worker.call(partial(_check_shapes, prepared.store.architecture, job.model))
     program.fetch_model()
     workload = program.timed_workload or workload

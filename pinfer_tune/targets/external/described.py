@@ -23,7 +23,7 @@ from pinfer_tune.system.memo import digest, file_digest
 from pinfer_tune.system.passwords import is_key_like, masked_model, masked_output
 from pinfer_tune.targets.external.constraints import Constraint
 from pinfer_tune.targets.external.description import Command, Description, read_description
-from pinfer_tune.targets.external.knobs import UNSET, Knob, Values
+from pinfer_tune.targets.external.knobs import UNSET, Knob, Values, lossy_changes
 from pinfer_tune.targets.external.program import Job, Program, Quality, TakesNoWorkloadError
 from pinfer_tune.targets.external.watching import (
     Bounds,
@@ -267,6 +267,6 @@ class DescribedProgram(Program):
 
     def launch_notes(self, values: Values) -> Iterator[str]:
         """What else the user must know or do, to deploy these values."""
-        lossy = [k.name for k in self.knobs if k.lossy and values[k.name] != k.default]
+        lossy = lossy_changes(self.knobs, values)
         if lossy and not self._file.limits:
             yield f"Warning: the loss of quality from {', '.join(lossy)} was not measured."

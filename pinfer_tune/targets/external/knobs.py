@@ -99,6 +99,11 @@ class Knob:
         ]
 
 
+def lossy_changes(knobs: Sequence[Knob], values: Values) -> list[str]:
+    """The names of the lossy knobs that are not at their defaults."""
+    return [knob.name for knob in knobs if knob.lossy and values[knob.name] != knob.default]
+
+
 def narrowed(knobs: Sequence[Knob], asked: Mapping[str, str]) -> list[Knob]:
     names = [knob.name for knob in knobs]
     if strange := [name for name in asked if name not in names]:

@@ -14,7 +14,9 @@ from pinfer_tune.targets.external.watching import Bounds
 _PROMPTS = {"speed": 128, "ttft": 1024}  # tokens; batch sizes differ only on a long one
 _FEWEST_TOKENS, _MOST_TOKENS = 32, 256
 _FEWEST_ANSWER_TOKENS = 8  # of a workload, since decoding is timed between tokens
-_SPARE_TOKENS = 16  # of the context, since a prompt's parts are counted apart
+SPARE_TOKENS = (
+    16  # of the context, since a prompt's parts are counted apart and a server adds to it
+)
 _RUNS_IN_THE_TIME = 150  # a run's timed part takes about this share of --time
 _CUTTING_RUNS = 4  # a run that cuts its prompts may take as long as this many
 _ENDED_EARLY = (
@@ -30,7 +32,7 @@ class Planner:
             raise InputError(f"with {name}, the objective is speed, ttft, latency or throughput")
         if job.objective in WORKLOAD_OBJECTIVES and not job.workload:
             raise InputError(f"the objective {job.objective} needs a workload")
-        self._job, self.room = job, context - _SPARE_TOKENS
+        self._job, self.room = job, context - SPARE_TOKENS
         if self.room < 2 * _FEWEST_TOKENS:
             raise InputError(f"a context of {context} is too short to time {_FEWEST_TOKENS} tokens")
         self.notes: list[str] = []
@@ -40,7 +42,7 @@ class Planner:
             if str(self.workload) != str(job.workload):
                 self.notes.append(
                     f"It was timed on {self.workload}, since an answer needs "
-                    f"{_FEWEST_ANSWER_TOKENS} tokens, and the context {_SPARE_TOKENS} to spare."
+                    f"{_FEWEST_ANSWER_TOKENS} tokens, and the context {SPARE_TOKENS} to spare."
                 )
         else:
             prompt = min(_PROMPTS[job.objective], self.room // 2)
