@@ -192,7 +192,7 @@ def snapshot_of(sequence):
 
 def restore(sequence, snapshot):
     sequence.restore(snapshot[0])
-    for view, saved in zip(sequence.contents(), snapshot[1], strict=True):
+    for view, saved in zip(sequence.contents(to_fill=True), snapshot[1], strict=True):
         view[:] = saved
 
 

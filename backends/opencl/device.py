@@ -11,6 +11,7 @@ import pyopencl as cl
 from pinfer_tune.plugin import InputError, Processor
 
 _VARIABLE = "PINFER_TUNE_OPENCL_DEVICE"
+_LEAST_GROUP = 64
 # These run on the CPU, and can call themselves a GPU or an accelerator.
 _SOFTWARE = re.compile("llvmpipe|lavapipe|swiftshader|basic render|oclgrind|emulat", re.IGNORECASE)
 _NO_DRIVER = (
@@ -36,7 +37,8 @@ def _devices() -> list[Any]:
         for platform in cl.get_platforms():
             with suppress(cl.Error):
                 found += platform.get_devices()
-    return [d for d in found if d.available and d.compiler_available and d.endian_little]
+    usable = (d for d in found if d.available and d.compiler_available and d.endian_little)
+    return [device for device in usable if device.max_work_group_size >= _LEAST_GROUP]
 
 
 def _preference(device: Any) -> tuple[bool, bool, bool, int]:
@@ -56,6 +58,11 @@ def chosen_device() -> Any:
     raise InputError(f"no device has {_VARIABLE}={wanted!r} in its name; there are: {names}")
 
 
-@cache
-def context() -> Any:
-    return cl.Context([chosen_device()])
+def free_bytes(device: Any) -> int | None:
+    """Only AMD's driver says. The others refuse an allocation once they are full."""
+    if (
+        "cl_amd_device_attribute_query" not in device.extensions
+        or processor_of(device).kind != "gpu"
+    ):
+        return None
+    return 1024 * int(device.global_free_memory_amd[0])

@@ -71,7 +71,7 @@ def _seconds(attention: Attention, threads: int) -> tuple[float, float]:
     states = [decoder.new_states() for _ in range(_STATES_BYTES // attention.kv_bytes(_CONTEXT))]
     for one in states:
         one.commit(_CONTEXT)
-        for view in one.contents(_CONTEXT, checkpoint=False):
+        for view in one.contents(_CONTEXT, checkpoint=False, to_fill=True):
             view[:] = 0x20
     turns = cycle(states)
 

@@ -76,7 +76,7 @@ class Engine:
 
     def new_sequence(self) -> Sequence:
         self._is_shared = True
-        self._share_memory({}, more_bytes=self.lending.state_bytes(0))
+        self._share_memory({}, more_sequences=1)
         return self._add_sequence()
 
     def _add_sequence(self) -> Sequence:
@@ -106,7 +106,7 @@ class Engine:
         return sum(map(self.lending.state_bytes, others)) + self._set_aside_bytes
 
     def _share_memory(
-        self, lengths: Mapping[Sequence, int], chunk: int = 0, more_bytes: int = 0
+        self, lengths: Mapping[Sequence, int], chunk: int = 0, more_sequences: int = 0
     ) -> None:
         """For sequences of these lengths, and a step of `chunk` tokens.
 
@@ -116,7 +116,7 @@ class Engine:
         wanted = {sequence: lending.positions(tokens) for sequence, tokens in lengths.items()}
         chunk = chunk if chunk > self._own.max_tokens else 0
         is_settled = all(self._positions.get(one) == count for one, count in wanted.items())
-        if is_settled and chunk == self._borrowed and not more_bytes:
+        if is_settled and chunk == self._borrowed and not more_sequences:
             return
         self._borrowed = None  # until it is done, since it may be interrupted
         if self._workspace is not self._own:
@@ -124,13 +124,15 @@ class Engine:
             self._workspace, self._last_step_tokens = self._own, 0
             native.lib.pt_os_trim()  # its temporaries
         total = self._bytes_beside(wanted) + sum(map(lending.state_bytes, wanted.values()))
-        slots = lending.slots(0, chunk, total + more_bytes - lending.state_bytes(0))
+        slots = lending.slots(0, chunk, total + (more_sequences - 1) * lending.state_bytes(0))
         residency.resize(min(slots, residency.slot_count))
-        for sequence, positions in wanted.items():
-            if lending.cold_clusters or self._is_shared:  # or nothing has a use for it
-                sequence.states.release(positions)
-        for sequence, positions in wanted.items():
-            sequence.states.commit(positions)
+        held = [*(dict(self._positions) | wanted).values(), *[0] * more_sequences]
+        with self._own.lending_device_memory(sum(map(lending.device_state_bytes, held))):
+            if lending.cold_clusters or lending.device or self._is_shared:  # or it is of no use
+                for sequence, positions in wanted.items():
+                    sequence.states.release(positions)
+            for sequence, positions in wanted.items():
+                self._own.commit(sequence.states, positions)
         self._positions.update(wanted)
         residency.resize(slots)
         if chunk:
@@ -243,7 +245,7 @@ class Engine:
         return native.fewer_threads(self.ffn.params.most_threads, threads)
 
     def counters(self) -> Counters:
-        counters = self.ffn.residency.counters()
+        counters = self.ffn.counters()
         row_bytes = sum(one.table_bytes for one in {self._own, self._workspace})
         row_bytes += self._returned_table_bytes
         row_bytes += self._embedding.file.read_bytes if self._embedding else 0

@@ -30,10 +30,11 @@ class Embedding:
         assert store.architecture.transformer
         self._scale = store.architecture.transformer.embedding_scale
         self._positions = weights.array("positions") if "positions" in weights else None
-        self._head = weights.matrix("head")
+        self._head = weights.matrix("head") if "head" in weights else None
+        self._vocab, self._hidden = store.architecture.transformer.vocab, store.architecture.hidden
         self._stored = store.manifest.stored_tensors.get("embedding")
-        self._quant = cast(Quant, self._stored.kind) if self._stored else self._head.quant
-        self._panel_bytes = panel_bytes(self._quant, self._head.cols)
+        self._quant = cast(Quant, (self._stored or store.manifest.tensors["head"]).kind)
+        self._panel_bytes = panel_bytes(self._quant, self._hidden)
         self._pages = native.allocate(np.uint8, self._panel_bytes + 2 * native.PAGE)
         self.file: DirectReader = store.file(TENSORS)
         self._in_place: RowReader | None = None
@@ -44,11 +45,11 @@ class Embedding:
 
     def fill(self, residual: Floats, tokens: Sequence[int], position: int) -> None:
         """[tokens, hidden]"""
-        if outside := [token for token in tokens if not 0 <= token < self._head.rows]:
-            raise InputError(f"token {outside[0]} is outside the vocabulary of {self._head.rows}")
+        if outside := [token for token in tokens if not 0 <= token < self._vocab]:
+            raise InputError(f"token {outside[0]} is outside the vocabulary of {self._vocab}")
         for first in range(0, len(tokens), _BATCH_TOKENS):
             rows = self._rows(tokens[first : first + _BATCH_TOKENS])
-            residual[first : first + len(rows)] = rows[:, : self._head.cols] * self._scale
+            residual[first : first + len(rows)] = rows[:, : self._hidden] * self._scale
         if self._positions is not None:
             residual += self._positions[position : position + len(tokens)]
 
@@ -59,11 +60,12 @@ class Embedding:
         for panel, token in zip(panels, tokens, strict=True):
             panel[:] = self._panel(token // PANEL * self._panel_bytes)
         rows = [index * PANEL + token % PANEL for index, token in enumerate(tokens)]
-        return unpack_panels(panels, self._quant, self._head.cols, rows)
+        return unpack_panels(panels, self._quant, self._hidden, rows)
 
     def _panel(self, offset: int) -> Bytes:
         if self._stored:
             return self.file.read(self._stored.offset + offset, self._panel_bytes, self._pages)
+        assert self._head
         return self._head.data[offset : offset + self._panel_bytes]
 
 

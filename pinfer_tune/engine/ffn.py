@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from pinfer_tune.engine.accelerator.activity import Activity
 from pinfer_tune.engine.accelerator.scheduler import Drain, Scheduler
 from pinfer_tune.engine.knobs import Params
-from pinfer_tune.engine.residency import SLOTS_FULL, Residency
+from pinfer_tune.engine.residency import SLOTS_FULL, Counters, Residency
 from pinfer_tune.engine.selectors import Selector
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.hooks.backend import ClusterCompute, Task
@@ -19,7 +20,7 @@ from pinfer_tune.system.errors import DamagedStoreError
 # From this many tokens on, nearly every guess is needed by some token. The next layer's guesses are
 # then all read, whatever the prefetch knobs say.
 _LONG_CHUNK = 128
-_UNSCORED_CHUNK = 16  # so few tokens say little about which experts decoding will need
+UNSCORED_CHUNK = 16  # so few tokens say little about which experts decoding will need
 
 
 def look_ahead(layers: int, depth: int) -> list[Sequence[int]]:
@@ -70,6 +71,7 @@ class StreamedFfn:
         self.residency = residency
         self.layers = layers
         self.scheduler = scheduler
+        self.activity: Activity | None = scheduler
         # The native backend has this same loop in C, which spares Python a call for each read.
         self._drains: list[Drain] = [
             getattr(layer.compute, "drain_natively", partial(_drain, layer.compute))
@@ -88,6 +90,9 @@ class StreamedFfn:
     def retune(self, params: Params) -> None:
         self._ahead = look_ahead(len(self.layers), params.prefetch_depth * self._streams)
         self.residency.retune(params)
+
+    def counters(self) -> Counters:
+        return self.residency.counters()
 
     def run(self, index: int, step: Step) -> None:
         """Adds one layer's output to its task's, which starts at 0."""
@@ -113,8 +118,8 @@ class StreamedFfn:
         residency, layer = self.residency, self.layers[index]
         layer.task.tokens = len(step.tokens)
         self.needed = layer.selector.select(step)
-        if layer.task.tokens > _UNSCORED_CHUNK and self._streams:
-            residency.score(index, self.needed, layer.task.tokens)
+        if layer.task.tokens > UNSCORED_CHUNK and self._streams:
+            residency.score(index, self.needed.scores, layer.task.tokens, self.needed.width)
         residency.request(index, self.needed.units)
         if step.phase == "decode":
             for later in self._ahead[index]:

@@ -23,6 +23,7 @@ USUAL_CHUNK_SIZE, _MAX_CHUNK_SIZE = 64, 1 << 17
 USUAL_PARALLEL, MAX_PARALLEL = 4, 64
 BYTES_LIMIT = 1 << 60
 
+OffloadedPart = Literal["ffn", "token"]
 CachePolicy = Literal["lru", "decay", "window"]
 Unit = Literal["count", "bytes", "share", "name", "switch", "level by layer", "layers"]
 # Streaming knobs matter only if some clusters are not pinned, and an accelerator's only with one.
@@ -148,20 +149,28 @@ class Params(BaseModel):
     accelerator: str = _field(
         Knob("name", "accelerator"), "The backend that works beside the CPU's", default=""
     )
+    offload: OffloadedPart = _field(
+        Knob("name", "accelerator"),
+        "What it runs: the whole token, or only its share of each FFN", default="ffn",
+    )
     vram_size: int = _field(
-        Knob("bytes", "accelerator"), "Bytes of its memory for the busiest hot clusters", default=0
+        Knob("bytes", "accelerator"), "Bytes of its memory for clusters", default=0
+    )
+    vram_cache_size: int = _field(
+        Knob("bytes", "accelerator", lambda p: p.whole_token),
+        "Bytes of those that are a cache; the rest hold the busiest clusters for good", default=0,
     )
     shared_size: int = _field(
-        Knob("bytes", "accelerator"),
-        "Bytes of those clusters that the host keeps too, so that either can take them", default=0,
+        Knob("bytes", "accelerator", lambda p: not p.whole_token),
+        "Bytes of its clusters that the host keeps too, so that either can take them", default=0,
     )
     cpu_layers: tuple[int, ...] = _field(
         Knob("layers", "accelerator"),
-        "Layers that the accelerator has no part in; -1 is the last", default=(),
+        "Layers whose mixer and clusters stay on the CPU; -1 is the last", default=(),
     )
     split: float = _field(
         Knob("share", "accelerator", phase="decode"),
-        "The accelerator's share of a layer, while decoding", default=0.5,
+        "The accelerator's share of what either side could compute, while decoding", default=0.5,
     )
     prefill_split: float = _field(
         Knob("share", "accelerator", phase="prefill"),
@@ -179,6 +188,16 @@ class Params(BaseModel):
     @property
     def lossy(self) -> bool:
         return self.kv_type != "f16" or any(any(getattr(self, name)) for name in LOSS_LEVELS)
+
+    @property
+    def whole_token(self) -> bool:
+        return bool(self.accelerator) and self.offload == "token"
+
+    @property
+    def state_layout(self) -> tuple[object, ...]:
+        """All the knobs that change how a sequence's saved states are laid out."""
+        on_device = (self.accelerator, *self.cpu_layers) if self.whole_token else ()
+        return self.kv_type, *on_device
 
     @property
     def most_threads(self) -> int:

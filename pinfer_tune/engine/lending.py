@@ -8,7 +8,11 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Self
 
-from pinfer_tune.engine.knobs import Params
+import numpy as np
+
+from pinfer_tune.engine.clusters import Ints
+from pinfer_tune.engine.device_plan import DevicePlan
+from pinfer_tune.engine.knobs import MAX_PARALLEL, Params
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.model.attention import KV_SPAN
 from pinfer_tune.system.units import round_up
@@ -47,21 +51,43 @@ class Lending:
         return round_up(max(tokens, 1), KV_SPAN)
 
     def _unfilled_bytes(self, tokens: int) -> int:
-        model = self.memory.model_for(self.params)
-        return model.unfilled_state_bytes(self.memory.context, self.positions(tokens))
+        model = self.memory.host_model(self.params)
+        return (
+            model.unfilled_state_bytes(self.memory.context, self.positions(tokens)) if model else 0
+        )
 
     def state_bytes(self, tokens: int) -> int:
-        """What a sequence of this length holds."""
-        full = self.memory.model_for(self.params).state_bytes(self.memory.context)
-        return full - self._unfilled_bytes(tokens)
+        """What a sequence of this length holds on the host."""
+        return self.memory.host_state_bytes(self.params) - self._unfilled_bytes(tokens)
+
+    @property
+    def device(self) -> DevicePlan | None:
+        return self.memory.device_plan(self.params)
+
+    def device_state_bytes(self, tokens: int) -> int:
+        return self.device.needs.state_bytes(self.positions(tokens)) if self.device else 0
+
+    def state_sizes(self, tokens: int) -> Ints:
+        """On the host, and on the device."""
+        return np.array([self.state_bytes(tokens), self.device_state_bytes(tokens)])
 
     @property
     def planned_bytes(self) -> int:
         return self.planned_slots * self.memory.slot_cost(self.params.cluster_size)
 
-    def most_state_bytes(self, spare_bytes: int) -> int:
+    @property
+    def cache_sizes(self) -> Ints:
+        """As `state_sizes`, beside a full context."""
+        return np.array([self.planned_bytes, self.params.vram_cache_size if self.device else 0])
+
+    def most_state_sizes(self, spare_bytes: int) -> Ints:
         """For all running sequences: a full context, what the budget spares, and half the cache."""
-        return self.state_bytes(self.memory.context) + spare_bytes + self.planned_bytes // 2
+        return self.state_sizes(self.memory.context) + (spare_bytes, 0) + self.cache_sizes // 2
+
+    def most_sequences(self, tokens: int, spare_bytes: int) -> int:
+        """Of this length, that can run together."""
+        pairs = zip(self.most_state_sizes(spare_bytes), self.state_sizes(tokens), strict=True)
+        return min((int(most // size) for most, size in pairs if size), default=MAX_PARALLEL)
 
     def _cache_bytes(self, tokens: int, other_bytes: int) -> int:
         most = self._unfilled_bytes(0) * self.lends_kv_cache

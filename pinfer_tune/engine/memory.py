@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.accelerator.scheduler import BYTES_PER_CLUSTER
 from pinfer_tune.engine.clusters import Clustering
+from pinfer_tune.engine.device_plan import DevicePlan
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.selectors import Selections
 from pinfer_tune.engine.support import lossy_selector
@@ -26,6 +28,7 @@ _HEAP_BYTES = 3 * MIB  # Python objects, and library code that is paged in as it
 _GGUF_PACKAGE_BYTES = 6 * MIB  # it is imported for a codebook
 _STACK_BYTES = 64 * KIB  # that each thread touches
 _OBJECT_BYTES_PER_LAYER = 16 * KIB  # in a workspace
+_TIER_BOOKKEEPING = 8  # times that of an offloaded FFN
 _BYTES_PER_LOGIT = 32  # the logits, and sampling's temporaries
 _BYTES_PER_POSITION = 1 * KIB  # tokenising a prompt
 
@@ -55,6 +58,10 @@ class MemoryModel:
     process_bytes: int
     offloads: Mapping[str, Offload] = field(default_factory=dict)
 
+    @cached_property
+    def _device_plans(self) -> dict[object, DevicePlan]:
+        return {}
+
     @property
     def model(self) -> ModelSpec:
         return self.packing.model
@@ -65,6 +72,23 @@ class MemoryModel:
 
     def model_for(self, params: Params) -> ModelSpec:
         return self.model.with_kv_type(params.kv_type)
+
+    def device_plan(self, params: Params) -> DevicePlan | None:
+        """Where the accelerator runs a whole token."""
+        if not params.whole_token:
+            return None
+        if (key := DevicePlan.key(params)) not in self._device_plans:
+            self._device_plans[key] = DevicePlan.of(self.packing, params, self.context)
+        return self._device_plans[key]
+
+    def host_model(self, params: Params) -> ModelSpec | None:
+        """With the mixers that the CPU runs, if there are any."""
+        plan = self.device_plan(params)
+        return plan.cpu_model if plan else self.model_for(params)
+
+    def host_state_bytes(self, params: Params) -> int:
+        model = self.host_model(params)
+        return model.state_bytes(self.context) if model else 0
 
     def clustering(self, cluster_size: int) -> Clustering:
         return Clustering(self.packing.layouts, cluster_size)
@@ -90,6 +114,8 @@ class MemoryModel:
 
     def device_scratch_bytes(self, params: Params) -> int:
         """What the accelerator takes of --vram beside its clusters."""
+        if plan := self.device_plan(params):
+            return plan.fixed_bytes
         scratch, chunk = registry.accelerator(params.accelerator).scratch_bytes, self._chunk(params)
         return sum(scratch(one, chunk, params.work_group_size) for one in set(self.packing.layouts))
 
@@ -101,14 +127,20 @@ class MemoryModel:
     def _accelerator_bytes(self, params: Params, allocated_later: int) -> int:
         if not params.accelerator:
             return 0
+        offload = self.offloads[params.accelerator]
+        bookkeeping = BYTES_PER_CLUSTER * self.clustering(params.cluster_size).count
+        if plan := self.device_plan(params):
+            shared = (plan.fixed_bytes + params.vram_size) * offload.processor.shares_memory
+            own = plan.needs.host_bytes + plan.passing_bytes + _TIER_BOOKKEEPING * bookkeeping
+            return offload.driver_bytes + own + shared
         # A layer's clusters pass through the host on their way, before the rest is allocated.
         largest = max(layout.layer_bytes for layout in set(self.packing.layouts))
         passing = min(largest, int(params.vram_size / self.expansion(params.accelerator)))
         return (
-            self.offloads[params.accelerator].driver_bytes
+            offload.driver_bytes
             + self.device_scratch_bytes(params)
             + 8 * self._chunk(params) * self.model.hidden
-            + BYTES_PER_CLUSTER * self.clustering(params.cluster_size).count
+            + bookkeeping
             + max(passing - allocated_later, 0)
         )
 
@@ -130,7 +162,9 @@ class MemoryModel:
             scratch += _STACK_BYTES * lib.PT_TABLE_READERS
         if not model.transformer:
             return scratch + 4 * chunk * len(model.layers) * model.hidden
-        return scratch + host.decoder_bytes(model, self.context, chunk, params.most_threads)
+        if not (on_cpu := self.host_model(params)):
+            return scratch
+        return scratch + host.decoder_bytes(on_cpu, self.context, chunk, params.most_threads)
 
     def workspace_bytes(self, params: Params, chunk: int) -> int:
         """A second workspace. It has its own logits, and its own copies of a layer's vectors."""
@@ -148,7 +182,7 @@ class MemoryModel:
     def plan(self, params: Params, hot_bytes: int = 0, slots: int = 0) -> MemoryPlan:
         model, clustering = self.model_for(params), self.clustering(params.cluster_size)
         weights = self._selector_bytes(params, registry.host_of(self.backend), 1)[0]
-        kv_bytes = model.state_bytes(self.context)
+        kv_bytes, device = self.host_state_bytes(params), self.device_plan(params)
         scratch = (
             self._chunk_bytes(params, self._chunk(params))
             + _HEAP_BYTES
@@ -163,7 +197,9 @@ class MemoryModel:
             scratch += (
                 _BYTES_PER_LOGIT * model.transformer.vocab + _BYTES_PER_POSITION * self.context
             )
-        weights += self.packing.resident_bytes(params.selector)
+        weights += (
+            device.host_weights_bytes if device else self.packing.resident_bytes(params.selector)
+        )
         cache_bytes = slots * clustering.slot_bytes
         beside = self._accelerator_bytes(params, weights + kv_bytes)
         return MemoryPlan(

@@ -11,8 +11,7 @@ import numpy as np
 from pinfer_tune.engine.clusters import Clustering, Ints
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks.backend import SLOTS, Clusters
-from pinfer_tune.hooks.host import Selection
-from pinfer_tune.model.weight_types import Bytes
+from pinfer_tune.model.weight_types import Bytes, Floats
 from pinfer_tune.store.cluster_source import ClusterSource, stored_layers
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import DamagedStoreError, RunError
@@ -123,6 +122,8 @@ class Residency:
         self.handle = native.own(
             created, lib.pt_residency_destroy, layers, pinned, self.slots, self.batch, memory
         )
+        # Is told the new number of slots, before the others' memory is given back.
+        self.on_resize: Callable[[int], None] = lambda _: None
         self.resize(planned)
 
         # These run for every layer, so they go straight to C; pinfer.h describes them.
@@ -144,14 +145,13 @@ class Residency:
         )  # all that is sure, if it is interrupted
         native.commit(self.slots[had * size : slots * size])
         lib.pt_residency_resize(self.handle, slots)
+        self.on_resize(slots)
         native.release(self.slots[slots * size :])
         self.slot_count = slots
 
-    def score(self, layer: int, needed: Selection, tokens: int) -> None:
+    def score(self, layer: int, uses: Floats, tokens: int, width: int) -> None:
         """Before a chunk's request: as if its tokens had been decoded, one after another."""
-        lib.pt_residency_score(
-            self.handle, layer, native.pointer(needed.scores), tokens, needed.width
-        )
+        lib.pt_residency_score(self.handle, layer, native.pointer(uses), tokens, width)
 
     def retune(self, params: Params) -> None:
         lib.pt_residency_change(self.handle, ffi.new("pt_residency_settings *", _settings(params)))

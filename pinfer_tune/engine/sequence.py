@@ -86,12 +86,16 @@ class Sequence:
         marks = self._reached, self._checkpoint, self._checkpoint_reached, self._prompt_length
         return History(self._tokens, *marks)
 
-    def contents(self) -> list[Bytes]:
-        """Views of its states. With the history, they are a snapshot."""
-        return self.states.contents(self.position, checkpoint=self._checkpoint > 0)
+    def contents(self, *, to_fill: bool = False) -> abc.Iterable[Bytes]:
+        """Its states, part by part. With the history, they are a snapshot."""
+        return self.states.contents(self.position, checkpoint=self._checkpoint > 0, to_fill=to_fill)
+
+    @property
+    def content_bytes(self) -> int:
+        return self.states.content_bytes(self.position, checkpoint=self._checkpoint > 0)
 
     def restore(self, history: History) -> None:
-        """The caller makes room first, and afterwards fills `contents()`."""
+        """The caller makes room first, and afterwards fills its contents."""
         self._tokens, self._reached = array("i", history.tokens), history.reached
         self._checkpoint, self._checkpoint_reached = history.checkpoint, history.checkpoint_reached
         self._prompt_length, self._next_checkpoint = history.prompt_length, 0
@@ -102,8 +106,8 @@ class Sequence:
         shared = common_length(history.tokens, prompt)
         checkpoint = history.checkpoint if history.checkpoint <= shared else 0
         self.restore(replace(history, tokens=history.tokens[: shared + 1], checkpoint=checkpoint))
-        sources = other.states.contents(self.position, checkpoint=checkpoint > 0)
-        for view, source in zip(self.contents(), sources, strict=True):
+        sources = other.states.contents(self.position, checkpoint=checkpoint > 0, to_fill=False)
+        for view, source in zip(self.contents(to_fill=True), sources, strict=True):
             view[:] = source
         self.keep_prefix_of(prompt)
 

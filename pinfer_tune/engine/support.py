@@ -78,6 +78,22 @@ def _check_backend(backend: Backend, packing: Packing, params: Params, *, stream
             raise InputError(f"the backend {backend.name} does not support {what}")
 
 
+def token_obstacle(backend: Backend, packing: Packing, params: Params) -> str | None:
+    """What keeps the accelerator from running a whole token. `backend` is the CPU's."""
+    model, able = packing.model, registry.accelerator(params.accelerator).capabilities
+    obstacles = (
+        (not registry.device_host(params.accelerator), "it computes only clusters"),
+        (not model.transformer, "a replay has only FFN layers"),
+        (model.streams, "this model's residual has several streams"),
+        (packing.record != "tile", "this store has neuron records"),
+        (params.selector not in ("dense", "router"), f"the selector is {params.selector}"),
+        (any(params.routing_slack), "routing_slack is set"),
+        (backend.name not in ("native", "reference"), f"the CPU's backend is {backend.name}"),
+        *((one not in able.quants, f"it lacks {one}") for one in sorted(packing.computed_types)),
+    )
+    return next((what for is_there, what in obstacles if is_there), None)
+
+
 def check_support(backend: Backend, packing: Packing, params: Params) -> None:
     """`backend` is the CPU's."""
     _check_knobs(packing.model, params)
@@ -86,6 +102,13 @@ def check_support(backend: Backend, packing: Packing, params: Params) -> None:
         accelerator = registry.accelerator(params.accelerator)
         _check_backend(accelerator, packing, params, streams=False)
         params.layers_in("cpu_layers", len(packing.layouts))
+        if params.whole_token and (obstacle := token_obstacle(backend, packing, params)):
+            raise InputError(
+                f"{accelerator.name} cannot run a whole token, since {obstacle}; "
+                "add --set offload=ffn"
+            )
+        if params.whole_token and params.vram_cache_size > params.vram_size:
+            raise InputError("vram_cache_size is a part of vram_size, and cannot be larger")
         sizes = (0, *accelerator.capabilities.work_group_sizes)
         if params.work_group_size not in sizes:
             raise InputError(

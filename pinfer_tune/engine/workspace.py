@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +51,13 @@ class Workspace(ABC):
     @abstractmethod
     def new_states(self) -> MixerStates: ...
 
+    def lending_device_memory(self, state_bytes: int) -> AbstractContextManager[None]:
+        """While the states on a device are resized, to so many bytes in all."""
+        return nullcontext()
+
+    def commit(self, states: MixerStates, positions: int) -> None:
+        states.commit(positions)
+
     @abstractmethod
     def forward(self, step: Step, before_layer: Callable[[], None]) -> None: ...
 
@@ -66,21 +75,21 @@ class Workspace(ABC):
 
 
 @dataclass
-class _Batch:
+class Batch:
     """What a mixer takes together, and the states that then save a checkpoint."""
 
     segments: list[Segment] = field(default_factory=list)
-    saving: list[MixerStates] = field(default_factory=list)
+    saving: list[Any] = field(default_factory=list)
 
 
-def _batches(step: Step) -> list[_Batch]:
-    batches, row, first_row = [_Batch()], 0, 0
+def batches_of(step: Step) -> list[Batch]:
+    batches, row, first_row = [Batch()], 0, 0
     for sequence, tokens in step.parts.items():
         checkpoint = sequence.tokens_before_checkpoint(len(tokens))
         ends = sorted({*range(0, len(tokens), _BATCH_TOKENS), checkpoint, len(tokens)})
         for start, stop in pairwise(ends):
             if start or row + stop - first_row > _BATCH_TOKENS:
-                batches.append(_Batch())
+                batches.append(Batch())
                 first_row = row + start
             rows = range(row + start, row + stop)
             batches[-1].segments.append(Segment(sequence.states, sequence.position + start, rows))
@@ -90,14 +99,44 @@ def _batches(step: Step) -> list[_Batch]:
     return batches
 
 
-class Decoder(Workspace):
+class ModelWorkspace(Workspace):
+    """Starts from tokens, and ends in logits."""
+
+    def __init__(self, parts: Parts, embedding: Embedding) -> None:
+        super().__init__(parts)
+        assert self._model.transformer
+        self._embedding, self._vocab = embedding, self._model.transformer.vocab
+        self._logits = native.allocate(np.float32, 1, round_up(self._vocab, PANEL))
+
+    def _embed(self, step: Step) -> int:
+        """Returns the number of rows."""
+        count = 0
+        for sequence, tokens in step.parts.items():
+            rows = self._buffers.residual[count : count + len(tokens)]
+            self._embedding.fill(rows, tokens, sequence.position)
+            count += len(tokens)
+        self._buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
+        return count
+
+    def output(self, index: int) -> Floats:
+        self.logits(range(index, index + 1), self._logits)
+        return self._logits[0, : self._vocab]
+
+    def logits(self, rows: range, out: Floats) -> None:
+        if len(rows) > HEAD_TOKENS or out.shape != (len(rows), self._logits.shape[1]):
+            raise ValueError("the logits do not fit their array")
+        self._fill_logits(rows, out)
+
+    @abstractmethod
+    def _fill_logits(self, rows: range, out: Floats) -> None: ...
+
+
+class Decoder(ModelWorkspace):
     def __init__(
         self, parts: Parts, host: HostDecoder, embedding: Embedding, tables: Mapping[int, TableFile]
     ) -> None:
-        super().__init__(parts)
-        assert self._model.transformer
-        self._host, self._embedding, self._vocab = host, embedding, self._model.transformer.vocab
-        self._logits = native.allocate(np.float32, 1, round_up(self._vocab, PANEL))
+        super().__init__(parts, embedding)
+        self._host = host
         self._ngrams = {
             layer: NgramEmbeddings(spec, tables[layer], self.max_tokens)
             for layer, spec in self._model.ngrams.items()
@@ -107,17 +146,12 @@ class Decoder(Workspace):
         return self._host.new_states()
 
     def forward(self, step: Step, before_layer: Callable[[], None]) -> None:
-        host, ffn, count = self._host, self.ffn, 0
-        for sequence, tokens in step.parts.items():
-            rows = self._buffers.residual[count : count + len(tokens)]
-            self._embedding.fill(rows, tokens, sequence.position)
-            count += len(tokens)
-        self._buffers.ffn_outputs[:count] = 0  # an interrupted layer leaves its part there
+        host, ffn, count = self._host, self.ffn, self._embed(step)
         for table in self._ngrams.values():
             table.request(step)
         host.begin(count)
         # Only what has a state takes the step in parts, so that no expert is read twice.
-        batches = _batches(step)
+        batches = batches_of(step)
         for layer in self._layers:
             before_layer()
             ngrams = self._ngrams[layer].collect() if layer in self._ngrams else None
@@ -132,13 +166,7 @@ class Decoder(Workspace):
             ffn.run(layer, step)
             host.add_ffn(layer, count)
 
-    def output(self, index: int) -> Floats:
-        self.logits(range(index, index + 1), self._logits)
-        return self._logits[0, : self._vocab]
-
-    def logits(self, rows: range, out: Floats) -> None:
-        if len(rows) > HEAD_TOKENS or out.shape != (len(rows), self._logits.shape[1]):
-            raise ValueError("the logits do not fit their array")
+    def _fill_logits(self, rows: range, out: Floats) -> None:
         self._host.logits(rows, out)
 
     @property

@@ -3,7 +3,7 @@
 That is the mixers, the norms, the router and predictors, any shared experts, and the head.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pinfer_tune.model.blocks import Matrix
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.spec import Activation, ModelSpec
-from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.model.weight_types import Bytes, Floats
 from pinfer_tune.system import native
 
 
@@ -150,8 +150,10 @@ class MixerStates(Protocol):
     def close(self) -> None:
         """Gives back all its memory. It is not used again."""
 
-    def contents(self, position: int, *, checkpoint: bool) -> list[NDArray[np.uint8]]:
-        """Views of all that it holds after so many tokens, to copy from or into."""
+    def contents(self, position: int, *, checkpoint: bool, to_fill: bool) -> Iterable[Bytes]:
+        """All that it holds after so many tokens. Each part is read or filled before the next."""
+
+    def content_bytes(self, position: int, *, checkpoint: bool) -> int: ...
 
     def save_checkpoint(self, layer: int) -> None:
         """Copies one layer's state, if it is among ModelSpec.checkpointed_layers."""

@@ -1,6 +1,7 @@
 """Finds what plugins offer, through their entry points."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from pinfer_tune.hooks.backend import Accelerator, Backend
+from pinfer_tune.hooks.device_host import DeviceHost
 from pinfer_tune.hooks.family import Family
 from pinfer_tune.hooks.host import Host
 from pinfer_tune.hooks.selector import LOSSLESS_SELECTORS, LossySelector
@@ -134,6 +136,13 @@ def host_of(backend: Backend) -> Host:
     return _named("host", backend.capabilities.host, hosts)
 
 
+@cache
+def device_host(name: str) -> DeviceHost | None:
+    """That of an accelerator, if it can run a whole token."""
+    host = _offered("hosts").get(accelerator(name).capabilities.host)
+    return host if isinstance(host, DeviceHost) else None
+
+
 def exporter(name: str) -> Any:
     """Its protocol is in results/exporting.py, beside the tuned config that it takes."""
     return _named("exporter", name, _offered("exporters"))
@@ -146,9 +155,13 @@ def runtime(name: str) -> Any:
 
 def code_digest(name: str) -> str:
     """Of a backend's own files, since a checkout changes while its version stays."""
-    path = Path(inspect.getfile(type(installed(name))))
-    alone = path.parent.name == "backends" or not (path.parent / "__init__.py").exists()
-    files = [path] if alone else sorted(path.parent.glob("*.*"))
+    files = list[Path]()
+    for kind in type(installed(name)).__mro__:
+        if kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            path = Path(inspect.getfile(kind))
+            alone = path.parent.name == "backends" or not (path.parent / "__init__.py").exists()
+            folders = path.parent, path.parent / "kernels"
+            files += [path] if alone else sorted(f for one in folders for f in one.glob("*.*"))
     package = next(p.package for p in plugins() if name in p.offers.get("backends", {}))
     return digest(package, [file_digest(file) for file in files if file.is_file()])
 

@@ -29,6 +29,7 @@ from pinfer_tune.store.repair import call_worker
 from pinfer_tune.store.store import Store
 from pinfer_tune.system import native, pauses
 from pinfer_tune.system.atomic import atomic_file
+from pinfer_tune.system.memo import digest
 from pinfer_tune.system.units import round_up
 
 _WARMING_TOKENS = 32  # a server's cache is filled by the requests before
@@ -63,9 +64,7 @@ def most_clients(params: Params, workload: Workload) -> int:
 def clients_at_once(engine: Engine, requests: Requests) -> int:
     """As many as `serve` would run: the others wait for their turn."""
     lending, workload = engine.lending, requests.workload
-    fitting = lending.most_state_bytes(requests.spare_bytes) // lending.state_bytes(
-        workload.total_tokens
-    )
+    fitting = lending.most_sequences(workload.total_tokens, requests.spare_bytes)
     wanted = most_clients(engine.ffn.params, workload)
     return max(min(wanted, fitting, engine.chunk_size), 1)
 
@@ -100,12 +99,12 @@ class Clients:
 
     def _read_shared(self, shared: list[int]) -> None:
         engine, sequence, folder = self._engine, self._engine.sequence, self._requests.kept_in
-        path = folder / engine.ffn.params.kv_type if folder and shared else None
+        path = folder / digest(engine.ffn.params.state_layout) if folder and shared else None
         if path and path.exists():
             engine.make_room(len(shared))
             sequence.restore(History(shared, len(shared), 0, 0, len(shared)))
             with path.open("rb", buffering=0) as file:
-                for view in sequence.contents():
+                for view in sequence.contents(to_fill=True):
                     file.readinto(view.data)
             return
         engine.prefill(shared)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pinfer_tune.engine.accelerator.scheduler import Overlap, Totals
+from pinfer_tune.engine.accelerator.activity import Overlap, Totals
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.system.atomic import atomic_file
 from pinfer_tune.system.native import ffi, lib
@@ -49,14 +49,14 @@ class Timeline:
         self._spans = np.zeros((_MAX_SPANS if keep_spans else 0, 5), np.uint64)
         self._tokens: list[tuple[int, int]] = []
         self._seconds: dict[str, float] = {}
-        self._scheduler, self._totals = engine.ffn.scheduler, Totals()
+        self._activity, self._totals = engine.ffn.activity, Totals()
         self._device_spans: list[Overlap] | None = [] if keep_spans else None
 
     def __enter__(self) -> Self:
         self._engine.counters()  # waits for the reads in flight
         lib.pt_timeline_start(ffi.cast("pt_span *", self._spans.ctypes.data), len(self._spans))
-        if self._scheduler:
-            self._scheduler.totals, self._scheduler.spans = self._totals, self._device_spans
+        if self._activity:
+            self._activity.totals, self._activity.spans = self._totals, self._device_spans
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,13 +64,13 @@ class Timeline:
         totals = ffi.new("uint64_t[]", lib.PT_SPAN_KINDS)
         self._spans = self._spans[: lib.pt_timeline_stop(totals)]
         self._seconds = {kind: ns / 1e9 for kind, ns in zip(_KINDS, totals, strict=True)}
-        if self._scheduler:
-            self._scheduler.totals, self._scheduler.spans = Totals(), None
+        if self._activity:
+            self._activity.totals, self._activity.spans = Totals(), None
 
     @property
     def accelerator_share(self) -> float | None:
         totals = self._totals
-        return totals.device_neurons / max(totals.neurons, 1) if self._scheduler else None
+        return totals.device_neurons / max(totals.neurons, 1) if self._activity else None
 
     @contextmanager
     def token(self) -> Iterator[None]:
@@ -95,7 +95,7 @@ class Timeline:
             return event | {"args": args} if args else event
 
         names = {thread: f"reader {thread}" for thread in self._spans[:, 1].tolist()}
-        names |= {_DEVICE_THREAD: self._scheduler.backend} if self._scheduler else {}
+        names |= {_DEVICE_THREAD: self._activity.backend} if self._activity else {}
         for thread, name in (names | {0: "engine"}).items():
             named = {"tid": thread + 1, "args": {"name": name}}
             yield {"name": "thread_name", "ph": "M", "pid": 1, **named}

@@ -7,6 +7,9 @@ also borrow half of the cache of clusters. Idle ones that do not fit are parked 
 from collections import abc
 from functools import cache
 
+import numpy as np
+
+from pinfer_tune.engine.clusters import Ints
 from pinfer_tune.engine.decoder import Engine
 from pinfer_tune.engine.sequence import History, Sequence, common_length
 from pinfer_tune.serve.limits import MAX_IDLE_CONVERSATIONS
@@ -19,48 +22,53 @@ _LEAST_PARKED_TOKENS = 32  # fewer are read again about as quickly
 _WORTHWHILE_PART = 32  # a file is read only if it spares one such part of its tokens
 
 
+def _on_host(size_bytes: int) -> Ints:
+    return np.array([size_bytes, 0])
+
+
 class Conversations:
-    """Only the engine's thread may use it."""
+    """Only the engine's thread may use it. A size has the bytes on the host and on a device."""
 
     def __init__(self, engine: Engine, parking: Parking, spare_bytes: int) -> None:
         self._engine, self._parking, self._spare_bytes = engine, parking, spare_bytes
         lending = engine.lending
         self._model = lending.memory.model_for(engine.ffn.params)
-        self._state_bytes = cache(lending.state_bytes)
-        self._own_bytes = self._idle_bytes = self._size(engine.context) + spare_bytes
-        self._most_bytes = lending.most_state_bytes(spare_bytes)
-        if lending.cold_clusters:
-            lent = self._size(engine.context) + lending.planned_bytes
-            self._idle_bytes = spare_bytes + lent // _IDLE_PART
+        self._state_sizes, spare = cache(lending.state_sizes), _on_host(spare_bytes)
+        self._own_bytes = self._size(engine.context) + spare
+        self._most_bytes = lending.most_state_sizes(spare_bytes)
+        lent = self._size(engine.context) + lending.cache_sizes
+        has_cache = lending.cache_sizes > 0
+        self._idle_bytes = np.where(has_cache, spare + lent // _IDLE_PART, self._own_bytes)
+        self._own_bytes[1] = max(self._own_bytes[1], self._idle_bytes[1])
         self._owners: dict[Sequence, bytes] = {}  # the least recently used first
         self._running: dict[Sequence, int] = {}  # with the length that each has room for
         self._aside_bytes = 0
         engine.drop(engine.sequence)
         engine.set_aside(-spare_bytes)
 
-    def _size(self, tokens: int) -> int:
-        return self._state_bytes(self._engine.lending.positions(tokens))
+    def _size(self, tokens: int) -> Ints:
+        return self._state_sizes(self._engine.lending.positions(tokens))
 
     @property
     def room_bytes(self) -> int:
         """The most that can be set aside, so that one sequence can still fill the context."""
-        return self._most_bytes - self._size(self._engine.context)
+        return int((self._most_bytes - self._size(self._engine.context))[0])
 
     @property
     def most_running(self) -> int:
         """Of short texts."""
-        return self._most_bytes // self._size(1)
+        return self._engine.lending.most_sequences(1, self._spare_bytes)
 
     @property
-    def _busy_bytes(self) -> int:
-        return sum(map(self._size, self._running.values())) + self._aside_bytes
+    def _busy_bytes(self) -> Ints:
+        return sum(map(self._size, self._running.values()), _on_host(self._aside_bytes))
 
-    def _fits(self, more_bytes: int) -> bool:
-        return self._busy_bytes + more_bytes <= self._most_bytes
+    def _fits(self, more_bytes: Ints | int) -> bool:
+        return bool(np.all(self._busy_bytes + more_bytes <= self._most_bytes))
 
     def set_aside(self, size_bytes: int) -> bool:
         """For other use, in all. It fails if the running sequences need that memory."""
-        if not self._fits(size_bytes - self._aside_bytes):
+        if not self._fits(_on_host(size_bytes - self._aside_bytes)):
             return False
         before, self._aside_bytes = self._aside_bytes, size_bytes
         if size_bytes > before:
@@ -74,7 +82,7 @@ class Conversations:
         if not self._fits(more):
             return False
         self._running.update(lengths)
-        if more:
+        if np.any(more):
             self._evict()
         return True
 
@@ -166,14 +174,14 @@ class Conversations:
         is_short = sequence.position < _LEAST_PARKED_TOKENS
         return is_short or self._parking.park(self._owners[sequence], sequence)
 
-    def _evict(self, more_bytes: int = 0, keep: Sequence | None = None) -> None:
+    def _evict(self, more_bytes: Ints | int = 0, keep: Sequence | None = None) -> None:
         """One that the disk cannot take stays, for as long as its memory is not needed."""
         idle = [one for one in self._owners if one not in self._running]
         count, size = len(idle), sum(self._size(one.position) for one in idle)
         room = self._own_bytes - self._busy_bytes - more_bytes
         for sequence in (one for one in idle if one is not keep):
-            must_go = size > room or count > MAX_IDLE_CONVERSATIONS
-            if (must_go or size > self._idle_bytes) and (self._park(sequence) or must_go):
+            must_go = np.any(size > room) or count > MAX_IDLE_CONVERSATIONS
+            if (must_go or np.any(size > self._idle_bytes)) and (self._park(sequence) or must_go):
                 count, size = count - 1, size - self._size(sequence.position)
                 del self._owners[sequence]
                 self._engine.drop(sequence)

@@ -32,9 +32,12 @@ _HEADER = struct.Struct("<16s32s5I")  # the engine, the owner, the length, and H
 _CHECKSUM = struct.Struct("<I")
 
 
-def _checksum(parts: Iterable[Bytes]) -> bytes:
+def _transfer(parts: Iterable[Bytes], move: Callable[[memoryview], int]) -> bytes | None:
+    """Reads or writes each part. Returns their checksum, or None if the file ends too soon."""
     total = 0
     for part in parts:
+        if move(part.data) != len(part):
+            return None
         rest = part[len(part) - len(part) % PAGE :]
         total = zlib.crc32(rest.data, zlib.crc32(page_checksums(part), total))
     return _CHECKSUM.pack(total)
@@ -127,9 +130,8 @@ class Parking:
         with suppress(OSError), parked.opened() as file:
             if start := self._read_start(file):
                 sequence.restore(start[1])
-                parts = sequence.contents()
-                read = sum(file.readinto(part.data) for part in parts)  # type: ignore[attr-defined]
-                if read == sum(map(len, parts)) and file.read(_CHECKSUM.size) == _checksum(parts):
+                parts = sequence.contents(to_fill=True)
+                if _transfer(parts, file.readinto) == file.read(_CHECKSUM.size):  # type: ignore[attr-defined]
                     return True
         _LOG.warning("A parked conversation is damaged, so its prompt is read again.")
         self.remove(parked)
@@ -145,19 +147,17 @@ class Parking:
 
     def park(self, owner: bytes, sequence: Sequence) -> bool:
         """Returns whether the disk had room for it."""
-        history, parts = sequence.history, sequence.contents()
+        history = sequence.history
         positions = history.reached, history.checkpoint, history.checkpoint_reached
         start = _HEADER.pack(
             self._engine.encode(), owner, sequence.position, *positions, history.prompt_length
         )
         start += array("i", history.tokens).tobytes()
-        size = len(start) + sum(map(len, parts)) + 2 * _CHECKSUM.size
+        size = len(start) + sequence.content_bytes + 2 * _CHECKSUM.size
 
         def write(file: IO[bytes]) -> None:
             file.write(start + _CHECKSUM.pack(zlib.crc32(start)))
-            for part in parts:
-                file.write(part.data)
-            file.write(_checksum(parts))
+            file.write(_transfer(sequence.contents(), file.write) or b"")
             file.flush()
 
         try:

@@ -89,6 +89,8 @@ def _parking(deployed: Deployment, options: ServeOptions, setup: Setup) -> Parki
     """Its files are tied to all that decides what a state holds."""
     spec, kept = deployed.spec, options.keep_conversations
     knobs = spec.params.model_dump(include={*LOSSY_KNOBS, "selector", "kv_type", "accelerator"})
+    if spec.params.whole_token:
+        knobs["device"] = [*spec.params.state_layout, registry.code_digest(spec.params.accelerator)]
     engine = digest(
         _PARKING_VERSION,
         file_digest(spec.store / MANIFEST),

@@ -1,9 +1,13 @@
 from support import with_sample_types
 
-from pinfer_tune.testing import BackendSuite
+from pinfer_tune.testing import BackendSuite, HostSuite
 
 
 class TestOpencl(BackendSuite):
+    backend = "opencl"
+
+
+class TestOpenclHost(HostSuite):
     backend = "opencl"
 
 

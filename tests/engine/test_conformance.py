@@ -5,7 +5,11 @@ import sys
 import pytest
 from support import with_sample_types
 
-from pinfer_tune.testing import BackendSuite
+from pinfer_tune.testing import BackendSuite, HostSuite
+
+
+class TestNativeHost(HostSuite):
+    backend = "native"
 
 
 class TestNative(BackendSuite):

@@ -15,10 +15,12 @@ Job = tuple[Callable[[], Any], "SimpleQueue[Any]"]  # what to call, and where it
 
 
 @contextmanager
-def blaming(backend: str) -> Iterator[None]:
-    """Names the backend in whatever it raises."""
+def blaming(backend: str, *ours: type[Exception]) -> Iterator[None]:
+    """Names the backend in whatever is raised, apart from these."""
     try:
         yield
+    except ours:
+        raise
     except MemoryError as error:
         message = f"the backend {backend} ran out of device memory; lower --vram"
         raise OutOfMemoryError(message) from error

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinfer_tune.engine.clusters import Clustering, Ints, Ranking
+from pinfer_tune.engine.device_plan import device_slot_bytes
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Processor
@@ -26,7 +27,10 @@ class Offload:
 
 
 class Placement:
-    """Each array is in the order of the ranking. Of these clusters, only the hot ones count."""
+    """The device's hot set. Each array is in the order of the ranking.
+
+    Where only the FFN is offloaded, the device takes no cluster that the threshold leaves cold.
+    """
 
     def __init__(self, clustering: Clustering, ranking: Ranking, params: Params) -> None:
         accelerator, self._clustering = registry.accelerator(params.accelerator), clustering
@@ -40,11 +44,17 @@ class Placement:
         device_sizes = np.ceil(np.concatenate(by_layer)).astype(np.int64)
 
         allowed = ~np.isin(self._layers, [*params.layers_in("cpu_layers", clustering.layers)])
+        room, shared_size = params.vram_size, params.shared_size
+        if params.whole_token:
+            device_sizes[:] = device_slot_bytes(clustering)
+            room, shared_size = room - params.vram_cache_size, 0
         wanted = device_sizes[ranking.order] * allowed
-        self.held: NDArray[np.bool_] = allowed & (wanted.cumsum() <= params.vram_size)
-        self.device_sizes: Ints = wanted * self.held
+        self.allowed: NDArray[np.bool_] = allowed
+        self.held: NDArray[np.bool_] = allowed & (wanted.cumsum() <= room)
+        # For a whole token, the memory plan counts all of vram_size instead.
+        self.device_sizes: Ints = wanted * self.held * (not params.whole_token)
         # The busiest are needed most often, so their copies let the split move furthest.
-        self.shared = self.held & ((self._sizes * self.held).cumsum() <= params.shared_size)
+        self.shared = self.held & ((self._sizes * self.held).cumsum() <= shared_size)
         self.on_host = self.shared | ~self.held
 
     def host_bytes(self, processor: Processor) -> Ints:

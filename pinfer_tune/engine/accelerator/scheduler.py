@@ -1,13 +1,13 @@
 """Runs a layer on two backends at once: hot clusters on an accelerator, and the rest on the CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from time import CLOCK_MONOTONIC, clock_gettime_ns
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfer_tune.engine.accelerator.activity import Activity, Overlap, now_ns
 from pinfer_tune.engine.accelerator.balance import Balance
 from pinfer_tune.engine.accelerator.lane import Lane
 from pinfer_tune.engine.clusters import Clustering, Ints
@@ -26,29 +26,10 @@ Drain = Callable[[Task, Residency], None]
 
 _DEVICE_ONLY, _EITHER, _CPU_ONLY = range(3)
 
-now_ns = partial(clock_gettime_ns, CLOCK_MONOTONIC)  # the timeline's clock
 
-
-@dataclass
-class Totals:
-    device_neurons: int = 0
-    neurons: int = 0
-    waited_ns: int = 0  # by the CPU, for the accelerator
-
-
-@dataclass(frozen=True)
-class Overlap:
-    """When each side started and ended its share of a layer."""
-
-    device_ns: tuple[int, int]
-    cpu_ns: tuple[int, int]
-    device_clusters: int
-
-
-class Scheduler:
+class Scheduler(Activity):
     def __init__(self, params: Params, clustering: Clustering, max_tokens: int) -> None:
-        self.backend, self.totals = params.accelerator, Totals()
-        self.spans: list[Overlap] | None = None
+        super().__init__(params.accelerator)
         self._clustering, self._lane = clustering, Lane(self.backend)
         accelerator = registry.accelerator(self.backend)
         opened = {

@@ -58,9 +58,12 @@ class ArrayStates:
     def close(self) -> None:
         native.release(self._whole)
 
-    def contents(self, position: int, *, checkpoint: bool) -> list[Bytes]:
+    def contents(self, position: int, *, checkpoint: bool, to_fill: bool = False) -> list[Bytes]:
         views = [view.reshape(-1).view(np.uint8) for view in self._filled(position)]
         return [*views, *self._checkpoint.values()] if checkpoint else views
+
+    def content_bytes(self, position: int, *, checkpoint: bool) -> int:
+        return sum(map(len, self.contents(position, checkpoint=checkpoint)))
 
     def save_checkpoint(self, layer: int) -> None:
         if layer in self._checkpoint:

@@ -1,8 +1,4 @@
-"""The conformance suite, which any backend can run under pytest.
-
-class TestMine(BackendSuite):
-    backend = "mine"
-"""
+"""Checks a backend's cluster compute on random layers."""
 
 import os
 from collections.abc import Iterator
@@ -18,8 +14,6 @@ from pinfer_tune.hooks.backend import Accelerator, Backend, Capabilities, Task
 from pinfer_tune.measure.checking import Case
 from pinfer_tune.model.records import Layout
 from pinfer_tune.model.weight_types import BLOCK, K_BLOCK, WEIGHT_TYPES
-
-__all__ = ["BackendSuite"]
 
 _LONG_LAYER = 8192 + K_BLOCK  # neurons
 
@@ -52,6 +46,11 @@ def _judge(case: Case, task: Task) -> None:
         pytest.fail(f"{fault}, for {case}")
 
 
+def skip_unless_available(backend: Backend) -> None:
+    if reason := backend.unavailable():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 class BackendSuite:
     """Checks all that a backend declares, against the formula in `Task`.
 
@@ -71,10 +70,7 @@ class BackendSuite:
 
     @pytest.fixture
     def subject(self) -> Backend:
-        if reason := self._backend().unavailable():
-            if os.environ.get("CI"):
-                pytest.fail(reason)
-            pytest.skip(reason)
+        skip_unless_available(self._backend())
         return self._backend()
 
     def _threads(self) -> int:

@@ -1,0 +1,81 @@
+"""The loop over layers, where the activations stay on the device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+
+from pinfer_tune.engine.accelerator.activity import now_ns
+from pinfer_tune.engine.accelerator.lane import blaming
+from pinfer_tune.engine.embeddings import Embedding
+from pinfer_tune.engine.sequence import Step
+from pinfer_tune.engine.tiers.cpu_mixers import CpuMixers, SplitStates
+from pinfer_tune.engine.tiers.ffn import TieredFfn
+from pinfer_tune.engine.workspace import ModelWorkspace, Parts, batches_of
+from pinfer_tune.hooks.device_host import DeviceDecoder, Part
+from pinfer_tune.hooks.host import MixerStates
+from pinfer_tune.model.weight_types import Floats
+from pinfer_tune.system.errors import InputError, RunError
+
+
+class DeviceWorkspace(ModelWorkspace):
+    ffn: TieredFfn
+
+    def __init__(
+        self,
+        parts: Parts,
+        decoder: DeviceDecoder,
+        embedding: Embedding,
+        cpu_mixers: tuple[frozenset[int], CpuMixers | None],
+    ) -> None:
+        super().__init__(parts, embedding)
+        self._decoder, (self._cpu_layers, self._cpu) = decoder, cpu_mixers
+
+    def _blaming(self) -> AbstractContextManager[None]:
+        return blaming(self.ffn.params.accelerator, InputError, RunError)
+
+    def new_states(self) -> SplitStates:
+        with self._blaming():
+            on_device = self.ffn.memory.backing_off(self._decoder.new_states)
+        return SplitStates(on_device, self._cpu.new_states() if self._cpu else None)
+
+    @contextmanager
+    def lending_device_memory(self, state_bytes: int) -> Iterator[None]:
+        with self._blaming():
+            self.ffn.memory.shrink_for(state_bytes)
+            yield
+            self.ffn.memory.grow_beside(state_bytes)
+
+    def commit(self, states: MixerStates, positions: int) -> None:
+        self.ffn.memory.backing_off(partial(states.commit, positions))
+
+    def forward(self, step: Step, before_layer: Callable[[], None]) -> None:
+        decoder, batches, parts = self._decoder, batches_of(step), list[Part]()
+        for batch in batches:
+            for states, position, rows in batch.segments:
+                parts.append(Part(states.on_device, position, rows, states in batch.saving))
+        with self._blaming():
+            decoder.finish()  # an abandoned step may still be writing to the buffers
+            count = self._embed(step)
+            self.ffn.begin(step)
+            decoder.begin(parts)
+        for layer in self._layers:
+            before_layer()
+            with self._blaming():
+                if self._cpu and layer in self._cpu_layers:
+                    decoder.read_residual()
+                    self._cpu.mix(layer, batches, count)
+                    decoder.write_residual(layer)
+                else:
+                    decoder.mix(layer)
+                self.ffn.run(layer, step)
+        self._waiting(decoder.finish)
+
+    def _waiting(self, call: Callable[[], None]) -> None:
+        assert self.ffn.activity
+        started = now_ns()
+        with self._blaming():
+            call()
+        self.ffn.activity.totals.waited_ns += now_ns() - started
+
+    def _fill_logits(self, rows: range, out: Floats) -> None:
+        self._waiting(partial(self._decoder.logits, rows, out))
