@@ -5,11 +5,14 @@ real text repeats them. Sizes and costs are true. Hit rates and quality mean not
 """
 
 import argparse
+import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -19,6 +22,7 @@ from gguf import GGMLQuantizationType as Type
 from model_shapes import Config, text_config
 from numpy.typing import NDArray
 from pinfer_tune.plugins.gguf.header import read_parts
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from pinfer_tune import InputError
 from pinfer_tune.system.atomic import atomic_file
@@ -301,16 +305,41 @@ def _model_keys(model: str, layers: int) -> Keys:
     return {f"{recipe.architecture}.{key}": value for key, value in keys.items()}
 
 
-def _vocabulary_keys(model: str, llama_cpp: Path) -> Keys:
-    file = read_parts(llama_cpp / "models" / f"ggml-vocab-{RECIPES[model].vocabulary}.gguf")
-    keys = {key: value for key, value in file.values.items() if key.startswith("tokenizer.")}
+def english() -> str:
+    """A long text that needs no download: Python's own help."""
+    return " ".join(re.findall(r"[A-Za-z][a-z]*[.,]?", " ".join(dict.fromkeys(topics.values()))))
+
+
+def _trained_vocabulary() -> Keys:
+    """Most words of that text become single tokens, as with a real vocabulary."""
+    tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([english()], trainer)
+    trained = json.loads(tokenizer.to_str())["model"]
+    keys = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": sorted(trained["vocab"], key=trained["vocab"].get),
+        "token_type": [int(gguf.TokenType.NORMAL)] * len(trained["vocab"]),
+        "merges": [" ".join(pair) for pair in trained["merges"]],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _vocabulary_keys(model: str, llama_cpp: Path | None) -> Keys:
+    if llama_cpp:
+        file = read_parts(llama_cpp / "models" / f"ggml-vocab-{RECIPES[model].vocabulary}.gguf")
+        keys = {key: value for key, value in file.values.items() if key.startswith("tokenizer.")}
+    else:
+        keys = _trained_vocabulary()
     missing = range(len(keys["tokenizer.ggml.tokens"]), text_config(model)["vocab_size"])
     keys["tokenizer.ggml.tokens"] += [f"[PAD{index}]" for index in missing]
     keys["tokenizer.ggml.token_type"] += [int(gguf.TokenType.UNUSED)] * len(missing)
     return keys
 
 
-def _header(model: str, layers: int, llama_cpp: Path) -> bytes:
+def _header(model: str, layers: int, llama_cpp: Path | None) -> bytes:
     keys = {
         "general.name": f"synthetic {model}, {layers} of {full_layers(model)} layers",
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
@@ -366,7 +395,7 @@ def _pieces(tensor: Tensor, generator: np.random.Generator) -> Iterator[NDArray[
         yield _random_blocks(tensor.type, min(count - first, _BLOCKS_AT_ONCE), scale, generator)
 
 
-def write(path: Path, model: str, layers: int, llama_cpp: Path) -> None:
+def write(path: Path, model: str, layers: int, llama_cpp: Path | None = None) -> None:
     header, generator = _header(model, layers, llama_cpp), np.random.default_rng(0)
     with atomic_file(path) as file:
         file.write(header + bytes(-len(header) % _ALIGNMENT))
@@ -380,7 +409,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=RECIPES)
     parser.add_argument("out", type=Path, help="the file to write")
-    parser.add_argument("--llama-cpp", required=True, type=Path, help="its source, for models/")
+    parser.add_argument("--llama-cpp", type=Path, help="its source, for a real vocabulary")
     parser.add_argument("--layers", type=int, help="keep only the first so many")
     options = parser.parse_args()
     layers = full_layers(options.model) if options.layers is None else options.layers

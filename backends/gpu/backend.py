@@ -1,11 +1,13 @@
 """A GPU as an accelerator and as a host. A subclass adds a driver, and loads it when needed."""
 
+import timeit
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import numpy as np
 from pinfer_tune.backends.gpu.clusters import compute_for
 from pinfer_tune.backends.gpu.decoder import GpuDecoder
-from pinfer_tune.backends.gpu.device import Device
+from pinfer_tune.backends.gpu.device import Device, allocate
 from pinfer_tune.backends.gpu.mixers import has_kernels
 from pinfer_tune.backends.gpu.products import GROUP, QUANTS
 from pinfer_tune.backends.gpu.sizes import needs_of
@@ -14,6 +16,10 @@ from pinfer_tune.hooks.backend import EVERYTHING
 from pinfer_tune.hooks.device_host import DeviceJob, DeviceNeeds, WeightReader
 from pinfer_tune.model.spec import Mixer
 from pinfer_tune.plugin import Capabilities, ClusterCompute, InputError, Layout, Processor
+from pinfer_tune.system import native
+from pinfer_tune.system.units import MIB
+
+_TIMED_COPY_BYTES = 16 * MIB
 
 
 def capabilities_of(name: str, work_group_sizes: tuple[int, ...]) -> Capabilities:
@@ -64,6 +70,18 @@ class GpuBackend(ABC):
 
     def needs(self, job: DeviceJob) -> DeviceNeeds:
         return needs_of(job)
+
+    def copy_byte_s(self) -> float:
+        device, memory = self.device(), native.allocate(np.uint8, _TIMED_COPY_BYTES)
+        stream, buffer, lock = device.stream(), allocate(device, memory.nbytes), device.lock(memory)
+
+        def copy() -> None:
+            stream.upload(buffer, memory)
+            stream.finish()
+
+        seconds = min(timeit.repeat(copy, number=1))
+        del lock
+        return seconds / memory.nbytes
 
     def device_decoder(self, job: DeviceJob, weights: WeightReader, group: int) -> GpuDecoder:
         if self.device().largest_group < GROUP:

@@ -1,13 +1,13 @@
 """Turns the work of a replay into seconds, at this device's rates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pinfer_tune.cost.rates import Compute, Doubles, Rates, operations
 from pinfer_tune.cost.replay import Work
-from pinfer_tune.cost.split import Sharing, unit_seconds
+from pinfer_tune.cost.split import Sharing, Tiers, unit_seconds
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.sequence import Phase
 from pinfer_tune.engine.support import lossy_selector
@@ -18,6 +18,7 @@ from pinfer_tune.system.native import PAGE, lib
 
 _SELECTOR_TENSORS = ("router", "gate_first")
 _SHARED_CALLS, _STREAM_CALLS, _NGRAM_CALLS = 3, 10, 4  # for one layer
+_LAUNCH_S = 1e-5  # on a GPU, for one of those calls, which is about two kernels
 # Gathering a token for an expert, and adding up its output, cost as much as so many more neurons.
 _EXPERT_OVERHEAD_NEURONS = 80
 # A layer's norms, rotations and conversions cost as much as so many of attention's multiply-adds,
@@ -47,7 +48,7 @@ class _Weights:
 
 class CostModel:
     def __init__(self, packing: Packing, selector: str, rates: Rates) -> None:
-        self.packing, self._rates = packing, rates
+        self.packing, self._selector_name, self._rates = packing, selector, rates
         layouts, lossy = packing.layouts, lossy_selector(selector)
         self._weights_per_byte = (
             operations(packing.layout, packing.layout.neurons) / packing.layout.layer_bytes
@@ -96,6 +97,14 @@ class CostModel:
         overhead = _LAYER_OVERHEAD_OPERATIONS * self.packing.layout.hidden * bool(mixers)
         return one_token_s + ((tokens - 1) * count + tokens * overhead) * rates.prompt_operation_s
 
+    def _resident_s(self, tokens: float, position: int) -> tuple[Doubles, Doubles, Doubles]:
+        """By layer: all that comes before its clusters, and its shared expert. Then the head."""
+        call_s = self._rates.compute.call_s
+        before_s = self._selector.seconds(tokens, call_s) + self._states_s(tokens, position)
+        before_s += self._mixer.seconds(tokens, self._mixer_calls * call_s)
+        shared_s = self._shared.seconds(tokens, _SHARED_CALLS * call_s)
+        return before_s, shared_s, self._head.seconds(1, call_s)
+
     def seconds(
         self,
         params: Params,
@@ -104,13 +113,19 @@ class CostModel:
         phase: Phase,
         tokens: float,
         position: int,
-        sharing: Sharing | None = None,
+        sharing: Sharing | Tiers | None = None,
     ) -> Doubles:
         """For each step of the trace. A step is `tokens` long, and at about this position."""
         compute, layouts = self._rates.compute, self.packing.layouts
         select_s = self._selector.seconds(tokens, compute.call_s)
-        before_s = select_s + self._mixer.seconds(tokens, self._mixer_calls * compute.call_s)
-        before_s += self._states_s(tokens, position)
+        before_s, shared_s, head_s = self._resident_s(tokens, position)
+        if isinstance(sharing, Tiers):
+            rates = replace(
+                self._rates, compute=replace(sharing.device, call_s=_LAUNCH_S), cpu=None
+            )
+            device = CostModel(self.packing, self._selector_name, rates)
+            on_device_s, shared_s, head_s = device._resident_s(tokens, position)
+            before_s = np.where(sharing.cpu_mixers, before_s, on_device_s)
         guesses = params.prefetch_depth > 0 and params.hot_neuron_threshold < 1
 
         unit_s = self._neuron.seconds(trace.sharing) * [trace.unit_neurons(x) for x in layouts]
@@ -122,21 +137,20 @@ class CostModel:
         units = trace.spans[:, :, 0, 1].astype(np.float64)
         clusters_s = units * unit_s
         if sharing:
-            device_s = unit_seconds(sharing.device, layouts, trace)
-            split = params.split if phase == "decode" else params.prefill_split
-            clusters_s = sharing.seconds(
-                clusters_s,
-                units * device_s,
-                None if params.adaptive_split else split,
-            )
+            device_s = units * unit_seconds(sharing.device, layouts, trace)
+            fixed_split = params.split if phase == "decode" else params.prefill_split
+            split = None if params.adaptive_split else fixed_split
+            if isinstance(sharing, Tiers):
+                size = units * [x.bytes_of(trace.unit_neurons(x)) for x in layouts]
+                clusters_s = sharing.seconds(clusters_s, device_s, size, split)
+            else:
+                clusters_s = sharing.seconds(clusters_s, device_s, split)
         clusters_s = clusters_s + work.batches * compute.call_s
 
         # A layer guesses with a later one's selector, and computes its shared expert, as it reads.
-        shared_s = self._shared.seconds(tokens, _SHARED_CALLS * compute.call_s)
         meanwhile_s = guesses * select_s.mean() + shared_s
         layers_s = self._with_reads(before_s, meanwhile_s, clusters_s, work, params)
         self._add_table_reads(layers_s, tokens)
-        head_s = self._head.seconds(1, compute.call_s)
         seconds: Doubles = layers_s.sum(axis=1) + head_s + work.bookkeeping_s
         return seconds
 

@@ -8,7 +8,7 @@ import numpy as np
 from pinfer_tune.cost.model import CostModel
 from pinfer_tune.cost.rates import Doubles
 from pinfer_tune.cost.replay import Work, replay
-from pinfer_tune.cost.split import Sharing
+from pinfer_tune.cost.split import Sharing, Tiers
 from pinfer_tune.engine.clusters import Clustering, Ranking
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.profile import REPLAYED_TOKENS
@@ -34,7 +34,7 @@ class Predictor:
         self,
         params: Params,
         ranking: Ranking,
-        sharing: Sharing | None = None,
+        sharing: Sharing | Tiers | None = None,
         position: int = REPLAYED_TOKENS // 2,
     ) -> Doubles:
         """For each token after the cache has warmed, at about this position in the context."""
@@ -48,7 +48,7 @@ class Predictor:
         self,
         params: Params,
         ranking: Ranking,
-        sharing: Sharing | None = None,
+        sharing: Sharing | Tiers | None = None,
         tokens: int = PROMPT_TOKENS,
         after: int = 0,
     ) -> float:

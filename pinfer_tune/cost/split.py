@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pinfer_tune.cost.rates import Compute, Doubles
 from pinfer_tune.engine.accelerator.placement import Placement
@@ -47,6 +48,28 @@ class Sharing:
 
 
 @dataclass(frozen=True)
+class Tiers:
+    """A whole token on an accelerator. Each array is by layer."""
+
+    device: Compute
+    copy_byte_s: float
+    resident: Doubles  # the share of the work whose clusters it holds
+    cpu_mixers: NDArray[np.bool_]
+    cpu_layers: NDArray[np.bool_]
+
+    def seconds(
+        self, cpu_s: Doubles, device_s: Doubles, size_bytes: Doubles, split: float | None = None
+    ) -> Doubles:
+        """From what all of a layer's clusters take each side. Without a split, it is the best."""
+        missed, sent_s = 1 - self.resident, np.maximum(size_bytes * self.copy_byte_s, device_s)
+        share = cpu_s / np.maximum(cpu_s + sent_s, 1e-12) if split is None else split
+        share = np.where(self.cpu_layers, 0, share)
+        on_device_s = self.resident * device_s + missed * share * sent_s
+        seconds: Doubles = np.maximum(on_device_s, missed * (1 - share) * cpu_s)
+        return seconds + _HANDOVER_S * (missed > 0)
+
+
+@dataclass(frozen=True)
 class Planner:
     clustering: Clustering
     ranking: Ranking
@@ -65,6 +88,16 @@ class Planner:
         cpu_s, device_s = (seconds.mean() for seconds in self._layer_seconds(trace))
         sharing = Sharing(self.device, np.zeros(1), np.ones(1))
         return round(float(sharing.even(cpu_s, device_s)), 2) if cpu_s else _EVEN_WITHOUT_WORK
+
+    def miss_split(self, copy_byte_s: float, chunk_size: int = 1) -> float:
+        """The share of the misses that is worth copying, in a whole token on the device."""
+        layout = max(self.clustering.layouts, key=lambda one: one.experts)
+        uses = self.trace.chunked(chunk_size).sharing if chunk_size > 1 else 1
+        cpu_s, copy_s = (
+            self.cpu.neuron_s(layout, uses),
+            copy_byte_s * layout.layer_bytes / layout.neurons,
+        )
+        return round(cpu_s / (cpu_s + copy_s), 2)
 
     def cpu_layers(self, params: Params, read_byte_s: float = 0) -> tuple[int, ...] | None:
         """Gives up the layer that loses most, until every other gains. None if none gains.

@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from pinfer_tune.deploy.device_budget import DeviceBudget
 from pinfer_tune.engine.accelerator.placement import Offload, Placement
 from pinfer_tune.engine.clusters import Ints, Ranking
 from pinfer_tune.engine.knobs import USUAL_CHUNK_SIZE, Params
@@ -66,7 +67,8 @@ class Fitter:
         return self._rankings[cluster_size]
 
     def placement(self, params: Params) -> Placement:
-        key = (params.accelerator, params.cluster_size, params.vram_size, params.shared_size)
+        sizes = params.cluster_size, params.vram_size, params.vram_cache_size, params.shared_size
+        key = params.accelerator, params.offload, sizes
         if not self._placed or self._placed[0] != (key, params.cpu_layers, params.selector):
             size = params.cluster_size
             placement = Placement(self.memory.clustering(size), self.ranking(size), params)
@@ -88,18 +90,25 @@ class Fitter:
         in_vram = not params.accelerator or params.vram_size <= self.vram_room(params)
         return in_vram and self.plan(params).total_bytes <= self.budget_bytes
 
+    @property
+    def _device(self) -> DeviceBudget:
+        return DeviceBudget(self.memory, self.budget_bytes)
+
     def vram_room(self, params: Params) -> int:
         """What --vram leaves for clusters."""
-        vram_bytes = self.memory.offloads[params.accelerator].vram_bytes
-        return vram_bytes - self.memory.device_scratch_bytes(params)
+        return self._device.room(params)
 
     def least_vram(self, params: Params) -> int:
         """Room for a cluster, or the config would name an accelerator that holds nothing."""
+        if plan := self.memory.device_plan(params):
+            return plan.slot_bytes
         cluster_bytes = int(self.memory.clustering(params.cluster_size).sizes.max())
         return math.ceil(cluster_bytes * self.memory.expansion(params.accelerator))
 
     def most_vram(self, params: Params) -> int:
         """The largest vram_size that is of use."""
+        if params.whole_token:
+            return self._device.most_vram(params)
         memory = self.memory
         whole = memory.packing.record_bytes * memory.expansion(params.accelerator)
         rounding = memory.clustering(params.cluster_size).count
@@ -212,7 +221,7 @@ class Fitter:
             whole = {"cluster_size": size, "prefetch_depth": 0, "selector": model.selectors[0]}
             for chunk in self._chunk_sizes(fixed):
                 sized = Params(**{**common, **whole, "chunk_size": chunk, **fixed})
-                yield self.offloaded(sized, fixed)
+                yield self._on_accelerator(sized, fixed)
         guessed = math.ceil(_GUESSED_SHARE * model.main_ffn.top_k)
         # A cluster of a whole layer is always needed, so nothing would be gained by predicting it.
         for selector in reversed(model.selectors[: 1 if self.memory.packing.in_place else None]):
@@ -225,7 +234,7 @@ class Fitter:
                     "prefetch_quota": layout.bytes_of(guessed * layout.expert_neurons),
                     "selector": selector,
                 }
-                params = self.offloaded(Params(**{**common, **streamed, **fixed}), fixed)
+                params = self._on_accelerator(Params(**{**common, **streamed, **fixed}), fixed)
                 yield self._divide(params, fixed, threshold)
 
     def _chunk_sizes(self, fixed: Mapping[str, Any]) -> Iterator[int]:
@@ -240,10 +249,15 @@ class Fitter:
                 size //= 2
         yield USUAL_CHUNK_SIZE
 
+    def _on_accelerator(self, params: Params, fixed: Mapping[str, Any]) -> Params:
+        return self.offloaded(self._device.with_offload(params, fixed), fixed)
+
     def offloaded(self, params: Params, fixed: Mapping[str, Any]) -> Params:
         """Fills the accelerator. The host keeps copies in what a whole model leaves it."""
         if not params.accelerator:
             return params
+        if params.whole_token:
+            return self._device.sized(params, fixed)
         records, memory = self.memory.packing.record_bytes, self.memory
         expansion, size = memory.expansion(params.accelerator), self.most_vram(params)
         whole = params.model_copy(update={"vram_size": size, "hot_neuron_threshold": 1})
@@ -261,13 +275,14 @@ class Fitter:
     def _usual_division(self, params: Params, fixed: Mapping[str, Any]) -> tuple[float, int]:
         """The highest threshold to take, and the bytes to keep from it for the cache."""
         half = max(self.free_bytes(params) // 2, 0)
-        if params.selector == "dense" and not params.accelerator:
+        if params.selector == "dense" and (params.whole_token or not params.accelerator):
             # Each token needs every cluster, so a cache would evict each just before its turn.
             layer_bytes = max(layout.layer_bytes for layout in self.memory.packing.layouts)
             slot_bytes = self.memory.clustering(params.cluster_size).slot_bytes
             passing = _DENSE_CACHE_LAYERS * round_up(layer_bytes, slot_bytes)
             return _HIGHEST_STREAMING_THRESHOLD, min(passing, 2 * half)
-        is_profiled = params.accelerator or lossy_selector(params.selector) or "cache_size" in fixed
+        splits_ffn = params.accelerator and not params.whole_token
+        is_profiled = splits_ffn or lossy_selector(params.selector) or "cache_size" in fixed
         return _PROFILED_THRESHOLD if is_profiled else 0, half
 
     def _divide(self, params: Params, fixed: Mapping[str, Any], threshold: float | None) -> Params:

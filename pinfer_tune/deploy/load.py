@@ -22,7 +22,7 @@ from pinfer_tune.deploy.texts import read_texts
 from pinfer_tune.engine.assembly import EngineSpec
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, KNOBS, LOSSY_KNOBS, Params
 from pinfer_tune.engine.profile import Profile
-from pinfer_tune.engine.support import lacking, lossy_selector
+from pinfer_tune.engine.support import lacking, lossy_selector, token_obstacle
 from pinfer_tune.hooks import registry
 from pinfer_tune.measure.backends import verify_backend
 from pinfer_tune.measure.device import Device, same_memory, this_device
@@ -246,14 +246,18 @@ def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Par
     balanced = params.hot_neuron_threshold < 1 and not (swapped or sizes & set(fixed))
     if balanced and not (params.accelerator or fitter.fits(params)):
         return _shrunk(params, fitter)
-    refitted = ACCELERATOR_KNOBS if swapped else ("vram_size", "shared_size")
+    refitted = ACCELERATOR_KNOBS if swapped else {"vram_size", "vram_cache_size", "shared_size"}
+    if params.offload != tuned.params.offload:
+        refitted = refitted | {"cpu_layers", "chunk_size"}
+    if (params.whole_token or tuned.params.whole_token) and (swapped or not fitter.fits(params)):
+        refitted = refitted | {"cpu_layers", "chunk_size", "offload"}
     kept = params.model_dump(exclude={*sizes, *refitted})
     if (threshold := tuned.params.hot_neuron_threshold) < 1:
         return fitter.nearest(kept | fixed, threshold)
     # Nothing streamed when it was tuned, so those knobs are better left to their defaults.
     kept = {name: value for name, value in kept.items() if KNOBS[name].group != "streaming"}
     if not fitter.fits(params):
-        del kept["chunk_size"]  # a shorter one may spare it from streaming
+        kept.pop("chunk_size", None)  # a shorter one may spare it from streaming
     return fitter.nearest(kept | fixed)
 
 
@@ -291,6 +295,14 @@ def _tuned_params(
     if swapped := params.accelerator != tuned.params.accelerator:
         others = params.model_dump(exclude=ACCELERATOR_KNOBS)
         params = Params(**others | fixed)
+    elif params.whole_token and "offload" not in fixed:
+        obstacle = token_obstacle(fitter.memory.backend, prepared.store.packing, params)
+        if swapped := bool(obstacle or "shared_size" in fixed):
+            params, fixed = params.model_copy(update={"offload": "ffn"}), fixed | {"offload": "ffn"}
+    if params.whole_token and params.vram_cache_size > params.vram_size:
+        other = "vram_size" if "vram_size" not in fixed else "vram_cache_size"
+        size = fixed.get(other, fixed.get("vram_size", params.vram_cache_size))
+        params = params.model_copy(update={other: size})
     prepared.spec(params)
     offload = prepared.offloads.get(params.accelerator)
     same_budget = (prepared.memory_bytes, prepared.context, offload and offload.vram_bytes) == (

@@ -5,19 +5,28 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pinfer_tune.cost.rates import accelerator_rates, device_rates
-from pinfer_tune.cost.split import Planner, Sharing
+from pinfer_tune.cost.split import Planner, Sharing, Tiers
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.options import BUILTIN_WORKLOADS, Setup
 from pinfer_tune.deploy.prepare import check_accelerator_supports
 from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.accelerator.placement import Offload
+from pinfer_tune.engine.device_plan import DRIVER_RESERVE_BYTES
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, Params
 from pinfer_tune.engine.support import check_support
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Processor
-from pinfer_tune.measure.backends import backend_statuses, driver_bytes, verify_backend
+from pinfer_tune.measure.backends import (
+    backend_statuses,
+    copy_byte_s,
+    driver_bytes,
+    free_device_bytes,
+    verify_backend,
+)
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.errors import InputError, RunError
 from pinfer_tune.system.progress import Reporter
@@ -26,6 +35,7 @@ from pinfer_tune.system.units import MIB, format_size
 _DEFAULT_VRAM_SHARE, _NO_LIMIT = 0.8, 1 << 50
 _BUILTIN_ROOM = 64 * MIB  # beside the driver
 _PLANNED_TOKENS = 64
+_USUAL_GROUP = 256
 
 
 def processor_of(name: str) -> Processor:
@@ -34,6 +44,20 @@ def processor_of(name: str) -> Processor:
     if not found.processor:
         raise InputError(f"the backend {name} is unavailable: {found.unavailable}")
     return found.processor
+
+
+def _beside_others(name: str, processor: Processor, vram_bytes: int, reporter: Reporter) -> int:
+    if processor.shares_memory or not registry.device_host(name):
+        return vram_bytes
+    if (free := free_device_bytes(name)) is None:
+        return vram_bytes
+    # In coarse steps, so that a search can be resumed beside a desktop that grows and shrinks.
+    left = max(free // DRIVER_RESERVE_BYTES - 1, 0) * DRIVER_RESERVE_BYTES
+    if left < vram_bytes:
+        reporter.note(
+            f"Only {format_size(free)} is free on {name}, so --vram is {format_size(left)}."
+        )
+    return min(vram_bytes, left)
 
 
 def checked_offload(
@@ -46,6 +70,7 @@ def checked_offload(
     elif vram_bytes > most:
         reporter.note(f"Warning: --vram is more than the {format_size(most)} that {name} has.")
     with reporter.task(f"Checking {name}"):
+        vram_bytes = _beside_others(name, processor, vram_bytes, reporter)
         verify_backend(name, packing.layouts, processor)
         return Offload(processor, vram_bytes, driver_bytes(name, packing.layouts, processor))
 
@@ -66,6 +91,16 @@ def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offloa
         rates.compute,
         by_group[group],
     )
+    if params.whole_token:
+        byte_s = copy_byte_s(name, offload.processor)
+        # Its kernels take less time than the probe's calls do, so only a search can compare them.
+        usual = _USUAL_GROUP if _USUAL_GROUP in by_group else group
+        for_misses = {
+            "split": planner.miss_split(byte_s),
+            "prefill_split": planner.miss_split(byte_s, min(params.chunk_size, _PLANNED_TOKENS)),
+            "work_group_size": params.work_group_size or usual,
+        }
+        return replace(offload, rates=by_group, start=for_misses, copy_byte_s=byte_s)
     alone = fitter.nearest({"selector": params.selector})
     cold = max(1 - fitter.free_bytes(alone) / memory.packing.record_bytes, 0)
     spared = 0 if offload.processor.shares_memory else cold  # of the reads, by its own memory
@@ -79,14 +114,20 @@ def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offloa
     return replace(offload, rates=by_group, start=start, gains=layers is not None)
 
 
-def sharing_of(fitter: Fitter, params: Params) -> Sharing | None:
+def sharing_of(fitter: Fitter, params: Params) -> Sharing | Tiers | None:
     """What the cost model needs to know of a config's accelerator."""
     if not params.accelerator:
         return None
-    rates = fitter.memory.offloads[params.accelerator].rates
+    offload, placement = fitter.memory.offloads[params.accelerator], fitter.placement(params)
+    rates = offload.rates
     hot = fitter.ranking(params.cluster_size).hot(params.hot_neuron_threshold)
     device = rates.get(params.work_group_size) or next(iter(rates.values()))
-    return Sharing(device, *fitter.placement(params).shares(hot))
+    if not (plan := fitter.memory.device_plan(params)):
+        return Sharing(device, *placement.shares(hot))
+    layers = np.arange(plan.clustering.layers)
+    on_cpu = (np.isin(layers, list(one)) for one in (plan.job.cpu_mixers, plan.cpu_layers))
+    resident = placement.resident_shares(params.vram_size // plan.slot_bytes)
+    return Tiers(device, offload.copy_byte_s, resident, *on_cpu)
 
 
 def warn_of_idle_knobs(setup: Setup, reporter: Reporter) -> None:

@@ -12,7 +12,7 @@ from pinfer_tune.engine.accelerator.lane import blaming
 from pinfer_tune.engine.accelerator.placement import Placement
 from pinfer_tune.engine.clusters import Ranking
 from pinfer_tune.engine.decoder import Engine
-from pinfer_tune.engine.device_plan import DevicePlan
+from pinfer_tune.engine.device_plan import DRIVER_RESERVE_BYTES, DevicePlan
 from pinfer_tune.engine.embeddings import Embedding
 from pinfer_tune.engine.ffn_builder import FfnBuilder, Resident
 from pinfer_tune.engine.knobs import Params
@@ -33,9 +33,6 @@ from pinfer_tune.model.weight_types import Bytes, Floats
 from pinfer_tune.store.store import Loaded, Store
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import InputError, RunError
-from pinfer_tune.system.units import MIB
-
-DRIVER_RESERVE_BYTES = 256 * MIB  # of the free memory, for kernels and graphs that come later
 
 
 class _Reader:

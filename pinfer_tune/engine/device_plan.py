@@ -18,6 +18,7 @@ from pinfer_tune.system.units import MIB, round_up
 
 _SLOT_ALIGNMENT = 256
 _WAVE_BYTES = 32 * MIB  # of clusters that are computed while as many more are copied
+DRIVER_RESERVE_BYTES = 256 * MIB  # of the free memory, for kernels and graphs that come later
 LOADING_BYTES = 32 * MIB  # of clusters that pass through the host at a time
 
 

@@ -151,5 +151,8 @@ class DeviceHost(Protocol):
     def free_bytes(self) -> int | None:
         """The device memory that nobody holds now, if the driver says."""
 
+    def copy_byte_s(self) -> float:
+        """Measures the seconds that a byte takes to reach the device."""
+
     def device_decoder(self, job: DeviceJob, weights: WeightReader, group: int) -> DeviceDecoder:
         """`group` is a work-group size, or 0. It raises MemoryError when the device is full."""

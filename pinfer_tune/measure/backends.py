@@ -3,6 +3,7 @@
 Drivers and other packages' backends run in workers, so that no fault of theirs ends the caller.
 """
 
+import json
 import os
 import sys
 import time
@@ -146,6 +147,23 @@ def driver_bytes(name: str, layouts: Sequence[Layout], processor: Processor) -> 
             return _in_worker(name, partial(_driver_bytes, name, layouts, empty))
 
     return int(remembered(("driver", _memo_key(name, layouts, processor)), measure))
+
+
+def _ask_host(name: str, method: str) -> str:
+    with blaming(name):
+        return json.dumps(getattr(registry.device_host(name), method)())
+
+
+def free_device_bytes(name: str) -> int | None:
+    """As DeviceHost.free_bytes."""
+    free: int | None = json.loads(_in_worker(name, partial(_ask_host, name, "free_bytes")))
+    return free
+
+
+def copy_byte_s(name: str, processor: Processor) -> float:
+    """As DeviceHost.copy_byte_s."""
+    measure = partial(_in_worker, name, partial(_ask_host, name, "copy_byte_s"))
+    return float(remembered(("copy", _memo_key(name, (), processor)), measure))
 
 
 def fastest_backend(packing: Packing, reporter: Reporter) -> str:

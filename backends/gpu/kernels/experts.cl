@@ -111,14 +111,17 @@ KERNEL activate_many(POOL_PARAMETERS Experts e, GLOBAL const Address *table, GLO
         for (int sum = 0; sum < SUMS; sum++) gates[sum] = ups[sum], ups[sum] = 0;
         add_panels(is_up ? UP_TYPE : GATE_TYPE, &stage, is_up ? up : gate, rows, first < 0 && second < 0 ? 0 : parts, job.count, ups);
     }
+    /* NVRTC takes minutes if the next loop is unrolled. It gets copies, so that the sums stay in registers. */
+    float products[SUMS][2];
 #pragma unroll
+    for (int sum = 0; sum < SUMS; sum++) products[sum][0] = rule.gated ? gates[sum] : ups[sum], products[sum][1] = ups[sum];
+#pragma unroll 1
     for (int sum = 0; sum < SUMS; sum++) {
         if (token_of_sum(sum) < job.count && (row_of_sum(sum) < PART ? first : second) >= 0) {
             const int pair = order[job.first + token_of_sum(sum)];
             const int own = first_part * PART + row_of_sum(sum), neuron = job.expert * e.expert_neurons + own;
-            const float scaled =
-                scaled_activation(RULE, pair / e.top_k, neuron, choices[pair].weight, rule.gated ? gates[sum] : ups[sum]);
-            FLOATS_OF(activated + row_start(pair, out_parts), out_parts)[own] = down_factor(RULE, neuron, scaled, ups[sum]);
+            const float scaled = scaled_activation(RULE, pair / e.top_k, neuron, choices[pair].weight, products[sum][0]);
+            FLOATS_OF(activated + row_start(pair, out_parts), out_parts)[own] = down_factor(RULE, neuron, scaled, products[sum][1]);
         }
     }
     BARRIER();

@@ -23,6 +23,7 @@ class Offload:
     driver_bytes: int  # that a process takes to load it
     rates: Mapping[int, Any] = field(default_factory=dict)  # its Compute, by work-group size
     start: Mapping[str, Any] = field(default_factory=dict)  # the cost model's knobs for it
+    copy_byte_s: float = 0  # to the device, if it can run a whole token
     gains: bool = True  # by the cost model, in any layer
 
 
@@ -67,15 +68,21 @@ class Placement:
         """The fewest hot clusters that give the accelerator all of its own."""
         return int(np.flatnonzero(self.held).max(initial=-1)) + 1
 
+    def resident_shares(self, slots: int) -> NDArray[np.float64]:
+        """[layers]: the share of the work that the busiest so many of its clusters cover."""
+        return self._share_by_layer(self.allowed & (self.allowed.cumsum() <= slots))
+
     def shares(self, hot: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """[layers]: the share of the work that the accelerator must take, and can."""
+        is_hot = np.arange(len(self.held)) < hot
+        return self._share_by_layer(is_hot & ~self.on_host), self._share_by_layer(
+            is_hot & self.held
+        )
+
+    def _share_by_layer(self, kept: NDArray[np.bool_]) -> NDArray[np.float64]:
         # Without a selector, a cluster is computed whether it fires or not.
         work = self._sizes if self._dense else np.diff(self._ranking.coverage)
-
-        def by_layer(kept: NDArray[np.bool_]) -> NDArray[np.float64]:
-            sums = np.bincount(self._layers, work * kept, self._clustering.layers)
-            return sums.astype(np.float64)
-
-        is_hot = np.arange(len(work)) < hot
-        whole = np.maximum(by_layer(np.ones_like(is_hot)), 1e-30)
-        return by_layer(is_hot & ~self.on_host) / whole, by_layer(is_hot & self.held) / whole
+        part, whole = (
+            np.bincount(self._layers, x, self._clustering.layers) for x in (work * kept, work)
+        )
+        return part / np.maximum(whole, 1e-30)

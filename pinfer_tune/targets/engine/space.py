@@ -21,7 +21,7 @@ _MAX_CLUSTERS = 1 << 20  # past this, the bookkeeping is a cache's worth of memo
 # These are searched in coordinates of their own. For any other, the table of knobs says how.
 _OWN_COORDINATES = {
     "cluster_size", "cache_size", "hot_neuron_threshold", "vram_size", "shared_size", "split",
-    "prefill_split", "work_group_size",
+    "prefill_split", "work_group_size", "vram_cache_size",
 }  # fmt: skip
 _SMALL_READ = 16 * KIB  # few of a ReLU's cold neurons fire, so a larger read is mostly waste
 # The cache takes what the hot set leaves, less this share. Nearly all is nearly always best.
@@ -79,6 +79,7 @@ class SplitSpace:
             "work_group_index": sum(size < default.work_group_size for size in groups),
             "vram_share": default.vram_size / self.fitter.most_vram(default),
             "shared_share": default.shared_size / max(self._most_shared(default), 1),
+            "vram_cache_share": default.vram_cache_size / max(default.vram_size, 1),
         }
 
     def _most_shared(self, params: Params) -> int:
@@ -104,6 +105,16 @@ class SplitSpace:
         share = trial.suggest_float(name.replace("size", "share"), 0, 1)
         return int(low + share * (max(min(high, most), low) - low))
 
+    def _with_cache(self, trial: Chooser, params: Params) -> Params:
+        """Where the host has room for every cluster, a hot set on the device would gain nothing."""
+        is_open = self.streams and self.default.vram_cache_size > 0
+        if "vram_cache_size" in self.knobs.fixed or not (
+            is_open or "vram_cache_size" in self.knobs.bounds
+        ):
+            return params
+        size = min(self._size(trial, "vram_cache_size", 0, params.vram_size), params.vram_size)
+        return params.model_copy(update={"vram_cache_size": size})
+
     def suggest(self, trial: Chooser, params: Params) -> Params:
         """The accelerator's own memory is filled. How much of the host's it uses is searched."""
         fitter, bounds, sizes = self.fitter, self.knobs.bounds, dict(self.knobs.fixed)
@@ -111,13 +122,18 @@ class SplitSpace:
         index = trial.suggest_int("work_group_index", 0, len(groups) - 1) if groups[1:] else 0
         params = params.model_copy(update=self._splits(trial) | {"work_group_size": groups[index]})
 
-        whole = self.default.shared_size >= fitter.memory.packing.record_bytes
+        records = fitter.memory.packing.record_bytes
+        whole = (
+            self.default.vram_size if params.whole_token else self.default.shared_size
+        ) >= records
         competes = fitter.memory.offloads[params.accelerator].processor.shares_memory and not whole
         if "vram_size" not in sizes and (competes or "vram_size" in bounds):
             most = fitter.most_vram(params)
             least = max(int(_LEAST_VRAM_SHARE * most), fitter.least_vram(params))
             sizes["vram_size"] = self._size(trial, "vram_size", least, most)
         params = fitter.offloaded(params, sizes)
+        if params.whole_token:
+            return self._with_cache(trial, params)
         if "shared_size" not in sizes and (self.streams or "shared_size" in bounds):
             shared = self._size(trial, "shared_size", 0, self._most_shared(params))
             params = params.model_copy(update={"shared_size": shared})
@@ -189,6 +205,8 @@ class Space:
         fixed, bounds = dict(self._knobs.fixed), dict(self._knobs.bounds)
         if self._work.clients > USUAL_PARALLEL and "parallel" not in bounds:
             fixed.setdefault("parallel", self._work.clients)
+        if "shared_size" in bounds:
+            fixed.setdefault("offload", "ffn")
         if "cluster_size" in bounds:
             bounds["cluster_size"] = self._sizes[0], self._sizes[-1]
         while True:
@@ -235,7 +253,7 @@ class Space:
     def starts(self) -> list[Coordinates]:
         """Sound places to start: the default, and the memory as cache, as hot set, and as both."""
         common = self.coordinates(self.default)
-        common |= {} if self._work.workload else {"chunk_size": KNOBS["chunk_size"].searched[1]}
+        common |= {} if self._work.workload else {"chunk_size": self._chunk_sizes()[1]}
         starts = ((0.0, "decay", 0), (0.5, "decay", 1), (0.95, "lru", 1)) if self.streams else ()
         seeds = [common] + [
             common | {"hot_share": share, "cache_policy": policy, "prefetch_depth": depth}
@@ -263,6 +281,8 @@ class Space:
         if workload := self._work.workload:
             longest = min(workload.new_tokens, _LONGEST_SEARCHED_CHUNK)
             most = max(longest, self.default.chunk_size, least)
+        elif self.default.whole_token:
+            most = max(self.default.chunk_size, least)
         return least, most
 
     def suggest(self, trial: Chooser) -> Params | None:
