@@ -33,7 +33,11 @@ class _Side:
     def __init__(self, model: Path, backend: str, vram_bytes: int | None = None) -> None:
         knobs = {"threads": THREADS}
         setup = Setup(
-            None, vram_bytes, CONTEXT, backend=backend, knobs=knobs, store_dir=model.parent
+            vram_bytes=vram_bytes,
+            context=CONTEXT,
+            backend=backend,
+            knobs=knobs,
+            store_dir=model.parent,
         )
         self.spec = deployment(str(model), setup, Reporter()).spec
         self.answers: list[list[Floats]] = []

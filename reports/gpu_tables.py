@@ -50,17 +50,18 @@ def _model_row(point: Run) -> Row:
 def _sections(results: Run) -> Iterator[str]:
     yield "# On a GPU"
     yield (
-        f"`python reports/gpu.py` wrote this in {results['elapsed_s']:.0f} s, with `{results['backend']}` "
-        f"on: {results['processor']}, beside {results['device']['cpu']}. All weights are synthetic. "
-        "Intervals are 95%."
+        f"`python reports/gpu.py` wrote this in {results['elapsed_s']:.0f} s, with "
+        f"`{results['backend']}` on: {results['processor']}, beside {results['device']['cpu']}. "
+        "All weights are synthetic. Intervals are 95%."
     )
     if targets := list(_targets(results)):
         yield _table(targets, "case", "target", "measured", "")
     if checks := results["checks"]:
         yield "## Checks"
         yield (
-            "The suite is `BackendSuite` and `HostSuite`. The others are compute-sanitizer's tools, "
-            "on a part of it that launches every kernel. Any failure or finding stops the script."
+            "The suite is `BackendSuite` and `HostSuite`. The others are compute-sanitizer's "
+            "tools, on a part of it that launches every kernel. Any failure or finding stops the "
+            "script."
         )
         yield _table(
             [(name, str(one["passed"])) for name, one in checks.items()], "check", "tests passed"
@@ -69,24 +70,24 @@ def _sections(results: Run) -> Iterator[str]:
         yield "## Expert products, for one token"
         yield (
             "A graph runs gate, up and down for layer after layer, through 2 GiB of different "
-            "weights, so the gaps between kernels count. In turns with it, the device copies within "
-            "its memory. The bytes that this reads and writes are its bandwidth."
+            "weights, so the gaps between kernels count. In turns with it, the device copies "
+            "within its memory. The bytes that this reads and writes are its bandwidth."
         )
         headers = "shape", "type", "a layer reads", "in (us)", "GB/s", "copy, GB/s", "share"
         yield _table(list(map(_product_row, products)), *headers)
     if points := results.get("model"):
         yield f"## The shape of {MODEL}, at Q4_0"
         yield (
-            f"It has {results['layers']} layers. Both sides have 8 threads and otherwise the default "
-            "knobs, and the host holds every expert that the device may miss. In a round, each reads "
-            "a new prompt of 2,048 tokens of English, and then decodes the next 96. A typical "
-            f"token's logits differ by {max(column(points, 'logits_error')):.1%} or less."
+            f"It has {results['layers']} layers. Both sides have 8 threads and otherwise the "
+            "default knobs, and the host holds every expert that the device may miss. In a round, "
+            "each reads a new prompt of 2,048 tokens of English, and then decodes the next 96. A "
+            f"typical token's logits differ by {max(column(points, 'logits_error')):.1%} or less."
         )
         headers = "--vram", "used", "rounds", "device hits", "tokens/s", "CPU", "gain"
         yield _table(list(map(_model_row, points)), *headers, "prompt tokens/s", "CPU", "gain")
         yield (
-            "**A data-centre card that is held to a budget is no consumer card.** It keeps its own "
-            "memory bandwidth, arithmetic and PCIe link, each of which is several times a "
+            "**A data-centre card that is held to a budget is no consumer card.** It keeps its "
+            "own memory bandwidth, arithmetic and PCIe link, each of which is several times a "
             "consumer card's. The hits are those of random routers, and say nothing of a real "
             "model's. The memory used leaves out the driver's own context."
         )

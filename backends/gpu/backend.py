@@ -2,6 +2,7 @@
 
 import timeit
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -23,8 +24,7 @@ _TIMED_COPY_BYTES = 16 * MIB
 
 
 def capabilities_of(name: str, work_group_sizes: tuple[int, ...]) -> Capabilities:
-    able = vars(EVERYTHING) | {"quants": QUANTS, "work_group_sizes": work_group_sizes}
-    return Capabilities(**able | {"host": name})
+    return replace(EVERYTHING, quants=QUANTS, host=name, work_group_sizes=work_group_sizes)
 
 
 class GpuBackend(ABC):

@@ -63,10 +63,11 @@ class GpuDecoder:
         self._stream, self._graphs = stages.stream, Graphs(stages.stream)
         self._exchange = exchange = _Exchange(device, job, stages)
         # The CPU's outputs take the place of its inputs.
-        shared = (exchange.arrays[name] for name in ("residual", "normed", "cpu_outputs"))
-        self.buffers = Buffers(
-            *shared, native.allocate(np.float64, job.max_tokens, job.model.hidden)
+        arrays, sums = (
+            exchange.arrays,
+            native.allocate(np.float64, job.max_tokens, job.model.hidden),
         )
+        self.buffers = Buffers(arrays["residual"], arrays["normed"], arrays["cpu_outputs"], sums)
         self._dense_choices = np.array([[(0, 1)]] * job.max_tokens, CHOICE)
         self._slots: GpuSlots
         self._jobs: Jobs | None = None
@@ -154,7 +155,7 @@ class GpuDecoder:
         table, experts = self._slots.addresses[slots], self._ffns[layer].experts
         self._stream.upload(self._stages.buffers["table"], table)
         self._stream.follow(copied)
-        self._stages.run_experts(layer, self._jobs and self._jobs.within(table, experts))
+        self._stages.run_experts(layer, self._jobs.within(table, experts) if self._jobs else None)
         return self._stream.mark()
 
     def add_ffn(self, layer: int, *, with_cpu: bool) -> None:

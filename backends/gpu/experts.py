@@ -96,7 +96,7 @@ class Jobs:
 
     def within(self, table: NDArray[np.int64], experts: int) -> NDArray[np.int32]:
         """The rows of the experts that have a cluster in this table."""
-        is_there = (table.reshape(experts, -1) >= 0).any(axis=1)
+        is_there = table.reshape(experts, -1).max(axis=1) >= 0
         rows: NDArray[np.int32] = self.rows[is_there[self.rows[:, 0]]]
         return rows
 

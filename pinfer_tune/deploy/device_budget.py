@@ -98,7 +98,7 @@ class DeviceBudget:
         if size >= whole or self._shares_memory(params) or not packing.model.main_ffn.top_k:
             return min(size, whole)
         short = max(packing.record_bytes - self._host_room(params), 0)
-        slots = math.ceil(short / self.memory.clustering(params.cluster_size).sizes.min())
+        slots = math.ceil(short / int(plan.clustering.sizes.min()))
         if slots * plan.slot_bytes <= _MOST_HOT_SHARE * size:
             return slots * plan.slot_bytes
         return int(_STREAMING_HOT_SHARE * size)

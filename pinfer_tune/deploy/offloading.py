@@ -16,7 +16,7 @@ from pinfer_tune.deploy.prepared import Prepared
 from pinfer_tune.engine.accelerator.placement import Offload
 from pinfer_tune.engine.device_plan import DRIVER_RESERVE_BYTES
 from pinfer_tune.engine.knobs import ACCELERATOR_KNOBS, Params
-from pinfer_tune.engine.support import check_support
+from pinfer_tune.engine.support import check_support, token_obstacle
 from pinfer_tune.engine.trace import Trace
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Processor
@@ -72,7 +72,7 @@ def checked_offload(
     with reporter.task(f"Checking {name}"):
         vram_bytes = _beside_others(name, processor, vram_bytes, reporter)
         verify_backend(name, packing.layouts, processor)
-        return Offload(processor, vram_bytes, driver_bytes(name, packing.layouts, processor))
+        return Offload(processor, vram_bytes, driver_bytes(name, packing, processor))
 
 
 def _planned(fitter: Fitter, params: Params, trace: Trace, root: Path) -> Offload:
@@ -171,6 +171,12 @@ class AcceleratorPlanner:
             self.notes.append(sentence)
             self.reporter.note(sentence)
 
+    def _explain_ffn_only(self, fitter: Fitter, params: Params) -> None:
+        if registry.device_host(name := params.accelerator):
+            cause = token_obstacle(fitter.memory.backend, fitter.memory.packing, params)
+            cause = cause or "the budgets have no room for the rest"
+            self._note(f"{name} takes only a share of each FFN, since {cause}.")
+
     def add_to_fitter(
         self,
         fitter: Fitter,
@@ -201,6 +207,8 @@ class AcceleratorPlanner:
                 self._note(f"Going on without {name}: {error}.")
                 continue
             budget = max(budget, wider)
+            if not (params.whole_token or {"offload", "shared_size"} & fixed.keys()):
+                self._explain_ffn_only(tried, params)
             if not ready[name].gains:
                 self._note(f"By the cost model, {name} makes no layer faster than the CPU alone.")
         return fitter.offloading(ready).within(budget)

@@ -22,10 +22,14 @@ from pinfer_tune.store.store import Store
 
 def speed_label(model: ModelSpec, params: Params, offloads: Mapping[str, Offload]) -> str | None:
     """What a reader must know about a speed, such as that it is synthetic or emulated."""
-    offload = offloads.get(params.accelerator)
+    offload, labels = offloads.get(params.accelerator), [model.label]
     if offload and offload.processor.kind == "cpu":
-        return ", ".join(filter(None, [model.label, f"{params.accelerator} emulated on the CPU"]))
-    return model.label or None
+        labels.append(f"{params.accelerator} emulated on the CPU")
+    if params.whole_token and (host := registry.device_host(params.accelerator)):
+        mixers = model.with_kv_type(params.kv_type).distinct_mixers
+        kinds = {mixer.kind.replace("_", " ") for mixer in mixers if not host.has_mixer(mixer)}
+        labels += (f"{kind} on the CPU" for kind in sorted(kinds))
+    return ", ".join(filter(None, labels)) or None
 
 
 @dataclass(frozen=True)

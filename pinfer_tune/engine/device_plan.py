@@ -30,7 +30,7 @@ def device_slot_bytes(clustering: Clustering) -> int:
 def _quants(packing: Packing) -> dict[str, Quant]:
     kinds = {name: tensor.kind for name, tensor in packing.tensors.items()}
     kinds |= {part: kinds[whole] for part, (whole, _, _) in packing.fused_parts.items()}
-    return {name: kind for name, kind in kinds.items() if kind in WEIGHT_TYPES}  # type: ignore[misc]
+    return {name: kind for name, kind in kinds.items() if kind in WEIGHT_TYPES}
 
 
 @dataclass(frozen=True)

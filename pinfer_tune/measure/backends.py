@@ -15,12 +15,18 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from pinfer_tune.engine.accelerator.lane import Lane, blaming
-from pinfer_tune.engine.support import lacking
+from pinfer_tune.engine.support import lacking, token_obstacle
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Accelerator, Processor, Task
 from pinfer_tune.measure.checking import spot_check
 from pinfer_tune.measure.device import this_device
 from pinfer_tune.measure.probe import load_as_deployed
+from pinfer_tune.measure.rehearsal import (
+    REHEARSED_TOKENS,
+    distinct_layers,
+    rehearsal_params,
+    rehearse,
+)
 from pinfer_tune.model.records import Layout
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system import native, worker
@@ -123,30 +129,38 @@ def _seconds_per_call(name: str, layout: Layout, neurons: int, tokens: int, thre
     task = Task(inputs, np.ones((tokens, 1), np.float32), np.zeros(inputs.shape), records[:0])
     times = []
     for call in range(_RACE_CALLS):
-        task.tokens, started = 1 + call % tokens, time.perf_counter()
+        task.tokens, started = tokens if call % 2 else 1, time.perf_counter()
         compute.submit(task, clusters)
         compute.wait()
         times.append(time.perf_counter() - started)
     return min(times)
 
 
-def _driver_bytes(name: str, layouts: Sequence[Layout], empty: str) -> str:
+def _driver_bytes(name: str, layouts: Sequence[Layout], layers: Packing | None, empty: str) -> str:
     os.environ.update(XDG_CACHE_HOME=empty, CUDA_CACHE_DISABLE="1")  # compiling takes the most
     load_as_deployed(None)
     before, lane = rss_bytes(), Lane(name)
     for layout in set(layouts):
-        lane.call(partial(_seconds_per_call, name, layout, layout.record_neurons, 2, 0))
+        lane.call(
+            partial(_seconds_per_call, name, layout, layout.record_neurons, REHEARSED_TOKENS, 0)
+        )
+    if layers:
+        weights_bytes = lane.call(partial(rehearse, name, layers))
+        before += weights_bytes * registry.accelerator(name).processor().shares_memory
     return str(round_up(int(_DRIVER_MARGIN * (peak_rss_bytes() - before)), MIB))
 
 
-def driver_bytes(name: str, layouts: Sequence[Layout], processor: Processor) -> int:
+def driver_bytes(name: str, packing: Packing, processor: Processor) -> int:
     """What an accelerator's libraries add to a process."""
+    on_cpu, params = registry.installed("native"), rehearsal_params(name, packing)
+    layers = None if token_obstacle(on_cpu, packing, params) else distinct_layers(packing)
 
     def measure() -> str:
         with TemporaryDirectory() as empty:
-            return _in_worker(name, partial(_driver_bytes, name, layouts, empty))
+            return _in_worker(name, partial(_driver_bytes, name, packing.layouts, layers, empty))
 
-    return int(remembered(("driver", _memo_key(name, layouts, processor)), measure))
+    key = _memo_key(name, packing.layouts, processor), layers and repr(layers)
+    return int(remembered(("driver", *key), measure))
 
 
 def _ask_host(name: str, method: str) -> str:

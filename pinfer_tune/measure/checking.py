@@ -24,7 +24,7 @@ from pinfer_tune.model.weight_types import (
 from pinfer_tune.system.units import round_up
 
 _EXACT, _QUANTISED = 1e-3, 2e-2  # a layer's relative error at f16, and where inputs may be rounded
-_CHECKED_NEURONS = 128
+_CHECKED_NEURONS, _PROMPT_TOKENS = 128, 19
 _MINIMA = {"q4_1": -7.5, "q5_1": -15.5, "q2_k": 1.5, "q4_k": 7.5, "q5_k": 15.5}  # over the scale
 
 
@@ -160,11 +160,16 @@ class Case:
 
 
 def spot_check(backend: Backend, layout: Layout, threads: int) -> str | None:
-    """Tries one token, a batch and thresholds on a small layer, and describes the first fault."""
+    """Tries one token, batches and thresholds on a small layer, and describes the first fault."""
     able, neurons = backend.capabilities, round_up(_CHECKED_NEURONS, layout.record_neurons)
     small = replace(layout, experts=min(layout.experts, 2), expert_neurons=neurons)
     batch = Case(small, 5, 0.5 if able.masks else None, biases=able.biases)
     size = max(BLOCK, layout.record_neurons)
-    cases = (Case(small), batch, Case(small, threshold=0.3, floors=able.floors))
+    cases = (
+        Case(small),
+        batch,
+        Case(small, _PROMPT_TOKENS),
+        Case(small, threshold=0.3, floors=able.floors),
+    )
     faults = (case.fault(case.run(backend, size, threads)) for case in cases)
     return next(filter(None, faults), None)

@@ -36,7 +36,7 @@ Stores = Callable[..., Store]
 def _open(store: Store, backend: str, **knobs: Any) -> Engine:
     usual = {"cluster_size": 256, "cache_size": 0, "hot_neuron_threshold": 1, "prefetch_depth": 0}
     usual |= {"threads": 2, "chunk_size": 64}
-    params = Params(**usual | knobs, selector=store.architecture.selectors[0])
+    params = Params.model_validate(usual | knobs | {"selector": store.architecture.selectors[0]})
     return open_engine(EngineSpec(store.folder, None, backend, CONTEXT, params))
 
 

@@ -124,7 +124,7 @@ class _RandomWeights:
             values = dequantise(_random_matrix(name, quant, *shape), quant)
         else:
             rng = np.random.default_rng(zlib.crc32(name.encode()))
-            values = rng.standard_normal((rows.stop, cols.stop), np.float32) / 4
+            values = rng.standard_normal((rows.stop, cols.stop), np.float32) / np.float32(4)
             if part.endswith(("norm", "scale", "scales")):
                 values += 1
             elif part == "linear_rates":

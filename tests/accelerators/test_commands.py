@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf_files import convert
@@ -106,33 +107,26 @@ class TestOpencl:
 
     def test_a_full_device_is_a_memory_error(self, accelerator, monkeypatch):
         """The driver itself refuses, since the backend is told of a larger limit than it has."""
-        import numpy as np
-        import pyopencl
-        from pinfer_tune.backends.opencl.device import chosen_device
-
-        largest = chosen_device().max_mem_alloc_size
-        monkeypatch.setattr(pyopencl.Device, "max_mem_alloc_size", 2 * largest)
-        compute = registry.backend(accelerator).open(
-            Layout("f16", "tile", "silu", True, 32, 1, 32), 1, 0
-        )
+        backend = registry.backend(accelerator)
+        largest = backend.device().largest_buffer
+        monkeypatch.setattr(backend.device(), "largest_buffer", 2 * largest)
+        compute = backend.open(Layout("f16", "tile", "silu", True, 32, 1, 32), 1, 0)
         with pytest.raises(MemoryError):
             compute.pin(np.empty(largest + MIB, np.uint8))
 
     @pytest.mark.parametrize("record", ["tile", "neuron"])
     def test_a_layer_may_be_larger_than_the_largest_buffer(self, accelerator, monkeypatch, record):
-        import pyopencl
-
-        layout = Layout("q8_0", record, "silu", True, 300, 3, 160)
-        largest, buffer = layout.layer_bytes // 4 + 1, pyopencl.Buffer
-
-        def limited(context, flags, size):
-            assert flags != pyopencl.mem_flags.READ_ONLY or size <= largest
-            return buffer(context, flags, size)
-
-        monkeypatch.setattr(pyopencl.Device, "max_mem_alloc_size", largest)
-        monkeypatch.setattr(pyopencl, "Buffer", limited)
+        backend, layout = (
+            registry.backend(accelerator),
+            Layout("q8_0", record, "silu", True, 300, 3, 160),
+        )
+        largest = layout.layer_bytes // 4 + 1
+        monkeypatch.setattr(backend.device(), "largest_buffer", largest)
         for case in (Case(layout), Case(layout, 5, 0.5)):
-            assert not case.fault(case.run(registry.backend(accelerator), 64, 0))
+            assert not case.fault(case.run(backend, 64, 0))
+        compute = backend.open(layout, 1, 0)
+        compute.pin(case.records)
+        assert max(buffer.size for buffer in compute._pinned[0].buffers) <= largest
 
 
 @pytest.mark.parametrize("accelerator", ["onnx"], indirect=True)

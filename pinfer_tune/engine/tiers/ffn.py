@@ -172,7 +172,7 @@ class TieredFfn(StreamedFfn):
         if step.phase == "decode":
             for later in self._ahead[layer]:
                 self._decoder.read_normed()
-                experts = self.layers[later].selector.guess(step).ids
+                experts = self.layers[later].selector.guess(step).ids.astype(np.int64)
                 self.residency.prefetch(later, self._guess(later, experts).units)
         elif layer + 1 < len(self.layers):
             ffn = self._ffns[layer + 1]
