@@ -53,7 +53,7 @@ class GpuSlots:
             with suppress(MemoryError):
                 self._pool.buffers.append(allocate(self._device, slots * self._slot_bytes))
                 break
-            slots //= 2
+            slots = slots * 7 // 8
         return slots
 
     def _list_slots(self) -> None:

@@ -137,7 +137,8 @@ def _seconds_per_call(name: str, layout: Layout, neurons: int, tokens: int, thre
 
 
 def _driver_bytes(name: str, layouts: Sequence[Layout], layers: Packing | None, empty: str) -> str:
-    os.environ.update(XDG_CACHE_HOME=empty, CUDA_CACHE_DISABLE="1")  # compiling takes the most
+    # Compiling takes the most.
+    os.environ.update(XDG_CACHE_HOME=empty, POCL_CACHE_DIR=empty, CUDA_CACHE_DISABLE="1")
     load_as_deployed(None)
     before, lane = rss_bytes(), Lane(name)
     for layout in set(layouts):

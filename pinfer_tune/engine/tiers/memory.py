@@ -1,6 +1,7 @@
 """The device's slots and what is in them, and the host memory that they are filled from."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
@@ -36,11 +37,12 @@ class DeviceMemory:
         hot = min(hot, max(self._room_bytes - plan.state_bytes, 0) // plan.slot_bytes)
         self._fixed = waves + hot
         self.slots = decoder.open_slots(plan.slot_bytes, self._fixed, self._count_beside(0))
-        self.slots.resize(self._fixed)
-        if self.slots.count < self._fixed:  # so it is full, and the states still need their part
-            self.slots.resize(
-                max(self.slots.count - plan.state_bytes // plan.slot_bytes - 1, waves)
-            )
+        # The hot set never gives way, so it must leave room for a full context.
+        with closing(decoder.new_states()) as states:
+            states.commit(plan.job.context)
+            self.slots.resize(self._fixed)
+        if (count := self.slots.count) < self._fixed:
+            self.slots.resize(count - max(count - waves, 0) // _BACK_OFF)
             self._fixed, self._has_cache = self.slots.count, False
         if self._fixed < waves:
             raise MemoryError("the device has no room for a cluster")
