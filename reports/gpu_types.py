@@ -190,6 +190,7 @@ def main() -> None:
         "all on the device",
         "a cache of one slot",
     )
+    table = tabulate(rows, headers, "github", disable_numparse=True)
     page = (
         f"# Real models on `{backend}`, in every type\n\n"
         f"`python reports/gpu_types.py` wrote this on: {registry.backend(backend).describe()}.\n"
@@ -198,7 +199,7 @@ def main() -> None:
         "The reference rounds no inputs.\nWith one slot, misses come from the disk, and each side "
         "computes half of them.\nSmolLM2's rows of 576 are no whole K blocks, so only its down "
         "matrices have those types.\nThe guesses are the reference's, and show that the weights "
-        f"still make a working model.\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}\n"
+        f"still make a working model.\n\n{table}\n"
     )
     with atomic_file(Path(__file__).with_suffix(".md")) as file:
         file.write(page.encode())

@@ -25,9 +25,10 @@ def architectures() -> list[int]:
 
 
 def compile_source(source: str, architecture: int) -> bytes:
-    """Machine code. For a GPU that is newer than NVRTC, it is PTX, which the driver finishes."""
-    is_known = architecture in architectures()
-    target = f"sm_{architecture}" if is_known else f"compute_{max(architectures())}"
+    """Machine code. For a GPU that NVRTC does not know, it is PTX, which the driver finishes."""
+    nearest = max(one for one in architectures() if one <= architecture)
+    is_known = nearest == architecture
+    target = f"sm_{architecture}" if is_known else f"compute_{nearest}"
     options = [f"--gpu-architecture={target}".encode(), b"--prec-div=false", b"--prec-sqrt=false"]
     program = _value(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
     try:

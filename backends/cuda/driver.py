@@ -132,17 +132,17 @@ class _Stream:
         checked(driver.cuStreamSynchronize(self._stream))
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        collects = gc.isenabled()
-        checked(driver.cuStreamBeginCapture(self._stream, _RELAXED))
+        collects, stream = gc.isenabled(), self._stream
         try:
             gc.disable()  # freeing an earlier engine waits for the device, which a capture bans
             self._is_recording = True
+            checked(driver.cuStreamBeginCapture(stream, _RELAXED))
             work()
         finally:
+            ended = driver.cuStreamEndCapture(stream)
             if collects:
                 gc.enable()
             self._is_recording = False
-            ended = driver.cuStreamEndCapture(self._stream)
         graph = _Owned(self._device.context, checked(ended), driver.cuGraphDestroy)
         created = checked(driver.cuGraphInstantiate(graph.handle, 0))
         ready = _Owned(self._device.context, created, driver.cuGraphExecDestroy)

@@ -1,6 +1,7 @@
 """Collects a step's stages until the host needs a result, and replays runs that come again."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,9 @@ class Graphs:
         elif graph := graphs.get(run):
             graph()
         elif run in graphs:
-            graphs[run] = graph = self._stream.record(partial(_launch, run))
+            graphs[run] = graph = partial(_launch, run)
+            with suppress(MemoryError):  # a graph takes device memory too
+                graphs[run] = graph = self._stream.record(graph)
             graph()
         else:
             _launch(run)

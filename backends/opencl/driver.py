@@ -17,6 +17,7 @@ from pinfer_tune.backends.opencl.device import chosen_device
 
 _DEVICE_FULL = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 _FULL_OR_FAULT = "OUT_OF_RESOURCES"  # where no kernel runs, it can only mean full
+_EAGER_BYTES = 1 << 18  # a driver may hold work back, and a copy so long should start at once
 _OFFSET_BITS = 48  # of an address, as in kernels/portable.h
 
 
@@ -73,6 +74,8 @@ class _Stream:
     def upload(self, to: Buffer, array: NDArray[Any], offset: int = 0) -> None:
         if array.size:
             self._copy(to, array, dst_offset=offset)
+            if array.nbytes >= _EAGER_BYTES:
+                self._queue.flush()
 
     def download(self, array: NDArray[Any], source: Buffer) -> None:
         if array.size:

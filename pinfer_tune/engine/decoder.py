@@ -127,12 +127,14 @@ class Engine:
         slots = lending.slots(0, chunk, total + (more_sequences - 1) * lending.state_bytes(0))
         residency.resize(min(slots, residency.slot_count))
         held = [*(dict(self._positions) | wanted).values(), *[0] * more_sequences]
+        for sequence in wanted.keys() & self._positions.keys():  # all that is sure, meanwhile
+            self._positions[sequence] = min(self._positions[sequence], wanted[sequence])
         with self._own.lending_device_memory(sum(map(lending.device_state_bytes, held))):
             if lending.cold_clusters or lending.device or self._is_shared:  # or it is of no use
                 for sequence, positions in wanted.items():
-                    sequence.states.release(positions)
+                    self._own.resize_states(partial(sequence.states.release, positions))
             for sequence, positions in wanted.items():
-                self._own.commit(sequence.states, positions)
+                self._own.resize_states(partial(sequence.states.commit, positions))
         self._positions.update(wanted)
         residency.resize(slots)
         if chunk:

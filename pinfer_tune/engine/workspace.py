@@ -55,8 +55,8 @@ class Workspace(ABC):
         """While the states on a device are resized, to so many bytes in all."""
         return nullcontext()
 
-    def commit(self, states: MixerStates, positions: int) -> None:
-        states.commit(positions)
+    def resize_states(self, resize: Callable[[], None]) -> None:
+        resize()
 
     @abstractmethod
     def forward(self, step: Step, before_layer: Callable[[], None]) -> None: ...

@@ -64,9 +64,10 @@ def test_every_kernel_compiles_to_machine_code(compiler, file, architecture):
         assert f".text.{kernel}\0".encode() in codes[0]
 
 
-def test_a_newer_gpu_gets_ptx(compiler):
-    code = compiler.compile_source(source_of("elementwise.cl", {"GROUP": 256}), 9990)
+def test_an_unknown_gpu_gets_the_ptx_of_an_earlier_one(compiler):
+    code = compiler.compile_source(source_of("elementwise.cl", {"GROUP": 256}), 99)
     assert b".entry weigh" in code
+    assert b".target sm_90" in code
 
 
 def test_a_fault_is_reported_with_its_line(compiler):

@@ -1,6 +1,7 @@
 """A whole token on `opencl`: real families, a device that others share, and the commands."""
 
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -138,6 +139,23 @@ def test_memory_that_another_program_takes_later_comes_out_of_the_cache(store, c
     engine.new_sequence()
     assert engine.ffn.memory.slots.count < before - 2
     assert_right(engine)
+    engine.make_room(3000)
+    card.size = card.used  # a KV cache is copied even to shrink
+    assert_right(engine)
+
+
+def test_an_interrupted_resize_is_made_up_for(store, monkeypatch):
+    engine = cached(store, 4)
+    other, states = engine.new_sequence(), engine.sequence.states
+    engine.make_room(3000)
+    full = states.on_device.layers[1].size
+    with monkeypatch.context() as patch:
+        patch.setattr(states, "commit", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            engine.make_room(10)
+    engine.make_room(10, other)
+    engine.make_room(3000)
+    assert states.on_device.layers[1].size == full
 
 
 def test_free_memory_that_the_driver_reports_is_respected(store, backend, monkeypatch):

@@ -136,3 +136,20 @@ def test_a_split_model_agrees_with_the_reference(
         split, alone = longer_text_kl(engine), longer_text_kl(engine_for(store))
         print(f"mean KL on a longer text: {split:.2g}, and {alone:.2g} without the split")
         assert split < 1.25 * alone
+
+
+def test_a_whole_token_with_a_cache_of_one_slot_agrees_with_the_reference(store, reference_logits):
+    reason = registry.installed("opencl").unavailable()
+    need(not reason, reason)
+    tokens, neurons = store.load_tokenizer().encode(TEXT), store.layout.expert_neurons
+    slot = store.layout.bytes_of(neurons)
+    knobs = {"accelerator": "opencl", "offload": "token", "adaptive_split": False}
+    engine = engine_for(store, cluster_size=neurons, vram_size=slot, vram_cache_size=slot, **knobs)
+    engine.prefill(tokens[:-2])
+    found = [engine.output(index).copy() for index in range(len(tokens) - 2)]
+    for token in tokens[-2:]:
+        engine.decode(token)
+        found.append(engine.output().copy())
+    assert np.mean([*map(kl_divergence, reference_logits, found)]) < MOST_KL[store.layout.quant]
+    totals = engine.ffn.activity.totals
+    assert 0 < totals.device_neurons < totals.neurons

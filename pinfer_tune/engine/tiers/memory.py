@@ -33,7 +33,7 @@ class DeviceMemory:
         """`most_bytes` is what others leave for the slots and the states."""
         self._plan, waves = plan, 2 * plan.wave_slots
         self._room_bytes = int(min(params.vram_size + plan.state_bytes, most_bytes))
-        self._has_cache = params.vram_cache_size > 0
+        self._has_cache, self._state_bytes = params.vram_cache_size > 0, 0
         hot = min(hot, max(self._room_bytes - plan.state_bytes, 0) // plan.slot_bytes)
         self._fixed = waves + hot
         self.slots = decoder.open_slots(plan.slot_bytes, self._fixed, self._count_beside(0))
@@ -66,6 +66,7 @@ class DeviceMemory:
             self.cache.resize(max(kept, self._fixed), self.slots.count)
 
     def shrink_for(self, state_bytes: int) -> None:
+        self._state_bytes = state_bytes
         if (count := self._count_beside(state_bytes)) < self._asked:
             self._resize(count)
 
@@ -74,6 +75,14 @@ class DeviceMemory:
         is_all = count == 2 * self._plan.wave_slots + self._plan.clusters
         if count > self._asked * (1 if is_all or self._asked == self._fixed else _WORTH_GROWING):
             self._resize(count)
+            if self._fixed < self.slots.count < count:  # it is full, and the driver needs some room
+                self._back_off()
+
+    def _back_off(self) -> None:
+        count = self.slots.count - max((self.slots.count - self._fixed) // _BACK_OFF, 1)
+        clusters = count - 2 * self._plan.wave_slots
+        self._room_bytes = self._state_bytes + clusters * self._plan.slot_bytes
+        self._resize(count)
 
     def backing_off(self, allocate: Callable[[], T]) -> T:
         """Where others have taken the memory that it needs, the cache gives up its own for good."""
@@ -81,11 +90,9 @@ class DeviceMemory:
             try:
                 return allocate()
             except MemoryError:
-                if (cached := self.slots.count - self._fixed) <= 0:
+                if self.slots.count <= self._fixed:
                     raise
-            count = self.slots.count - max(cached // _BACK_OFF, 1)
-            self._room_bytes -= (self._asked - count) * self._plan.slot_bytes
-            self._resize(count)
+            self._back_off()
 
     def _by_layer(self, clusters: Ints) -> Iterator[tuple[int, Ints]]:
         is_in = np.zeros(self._plan.clustering.count, bool)

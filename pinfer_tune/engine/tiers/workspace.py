@@ -12,7 +12,6 @@ from pinfer_tune.engine.tiers.cpu_mixers import CpuMixers, SplitStates
 from pinfer_tune.engine.tiers.ffn import TieredFfn
 from pinfer_tune.engine.workspace import ModelWorkspace, Parts, batches_of
 from pinfer_tune.hooks.device_host import DeviceDecoder, Part
-from pinfer_tune.hooks.host import MixerStates
 from pinfer_tune.model.weight_types import Floats
 from pinfer_tune.system.errors import InputError, RunError
 
@@ -45,8 +44,8 @@ class DeviceWorkspace(ModelWorkspace):
             yield
             self.ffn.memory.grow_beside(state_bytes)
 
-    def commit(self, states: MixerStates, positions: int) -> None:
-        self.ffn.memory.backing_off(partial(states.commit, positions))
+    def resize_states(self, resize: Callable[[], None]) -> None:
+        self.ffn.memory.backing_off(resize)
 
     def forward(self, step: Step, before_layer: Callable[[], None]) -> None:
         decoder, batches, parts = self._decoder, batches_of(step), list[Part]()
