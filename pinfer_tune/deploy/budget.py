@@ -221,7 +221,9 @@ class Fitter:
             whole = {"cluster_size": size, "prefetch_depth": 0, "selector": model.selectors[0]}
             for chunk in self._chunk_sizes(fixed):
                 sized = Params(**{**common, **whole, "chunk_size": chunk, **fixed})
-                yield self._on_accelerator(sized, fixed)
+                yield (sized := self._on_accelerator(sized, fixed))
+                for shorter in self._device.shorter_chunks(sized, fixed):
+                    yield self.offloaded(sized.model_copy(update={"chunk_size": shorter}), fixed)
         guessed = math.ceil(_GUESSED_SHARE * model.main_ffn.top_k)
         # A cluster of a whole layer is always needed, so nothing would be gained by predicting it.
         for selector in reversed(model.selectors[: 1 if self.memory.packing.in_place else None]):

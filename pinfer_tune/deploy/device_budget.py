@@ -13,6 +13,7 @@ from pinfer_tune.engine.support import token_obstacle
 
 # Each chunk of a prompt copies nearly every miss once, so a long one is faster.
 _LONG_CHUNKS = (2048, 1024, 512, 256, 128)
+_LEAST_FAST_CHUNK = 512
 _CHUNK_PART = 8  # a long chunk may take one such part of either budget
 _MOST_HOT_SHARE, _STREAMING_HOT_SHARE = 7 / 8, 1 / 2
 _SHARED_MEMORY_SHARE = 3 / 4  # of what is free, where the host's cache needs the rest
@@ -81,22 +82,35 @@ class DeviceBudget:
                 return long
         return short
 
+    def shorter_chunks(self, params: Params, fixed: Mapping[str, Any]) -> list[int]:
+        """Those that are worth taking, if they spare a model from being read from disk."""
+        is_free = params.whole_token and "chunk_size" not in fixed
+        return [n for n in _LONG_CHUNKS if is_free and _LEAST_FAST_CHUNK <= n < params.chunk_size]
+
+    def _room_for_others(self, params: Params, positions: int) -> int:
+        """A cache of this size can lend the server's other sequences so many positions each."""
+        others = (params.parallel or USUAL_PARALLEL) - 1
+        return 2 * others * self._plan(params).needs.state_bytes(positions)
+
     def most_vram(self, params: Params) -> int:
-        """The largest vram_size that is of use. Half of a cache can hold other sequences."""
+        """The largest vram_size that is of use."""
         plan = self._plan(params)
         whole = plan.clusters * plan.slot_bytes
         if not self._shares_memory(params):
-            useful = whole + 2 * (USUAL_PARALLEL - 1) * plan.state_bytes
-        elif (useful := whole) > (free := self._host_room(params)):
+            useful = whole + self._room_for_others(params, self.memory.context)
+        elif whole <= (free := self._host_room(params)):
+            useful = whole + min(self._room_for_others(params, 0), (free - whole) // 2)
+        else:
             useful = int(_SHARED_MEMORY_SHARE * free)
         return max(min(useful, self.room(params)), plan.slot_bytes)
 
     def _hot_bytes(self, params: Params, size: int) -> int:
-        """A hot set spares the host its copy, while a cache follows the text."""
+        """A hot set spares the host its copy, while a cache follows the text and can be lent."""
         plan, packing = self._plan(params), self.memory.packing
-        whole = plan.clusters * plan.slot_bytes
-        if size >= whole or self._shares_memory(params) or not packing.model.main_ffn.top_k:
-            return min(size, whole)
+        if size >= (whole := plan.clusters * plan.slot_bytes):
+            return whole
+        if self._shares_memory(params) or not packing.model.main_ffn.top_k:
+            return size - min(self._room_for_others(params, 0), size // 2)
         short = max(packing.record_bytes - self._host_room(params), 0)
         slots = math.ceil(short / int(plan.clustering.sizes.min()))
         if slots * plan.slot_bytes <= _MOST_HOT_SHARE * size:

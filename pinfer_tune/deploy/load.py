@@ -239,6 +239,18 @@ def _shrunk(params: Params, fitter: Fitter) -> Params:
     return params.model_copy(update={"cache_size": fitter.largest_cache(params)})
 
 
+def _with_tuned_cache_share(
+    tuned: Params, fixed: Fixed, fitter: Fitter, threshold: float
+) -> Params:
+    """For a config that streamed, whose search also divided the device's memory."""
+    params = fitter.nearest(fixed, threshold)
+    if not (params.whole_token and tuned.whole_token and params.hot_neuron_threshold < 1):
+        return params
+    kept = params.model_dump(include={"vram_size", "chunk_size", "cpu_layers"})
+    kept["vram_cache_size"] = params.vram_size * tuned.vram_cache_size // max(tuned.vram_size, 1)
+    return fitter.nearest(kept | fixed, threshold)
+
+
 def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Params:
     """The tuned knobs, resized for this setup. If none fit, those that come nearest."""
     sizes = {"cache_size", "hot_neuron_threshold"}
@@ -247,13 +259,14 @@ def _refitted(tuned: Tuned, params: Params, fixed: Fixed, fitter: Fitter) -> Par
     if balanced and not (params.accelerator or fitter.fits(params)):
         return _shrunk(params, fitter)
     refitted = ACCELERATOR_KNOBS if swapped else {"vram_size", "vram_cache_size", "shared_size"}
-    if params.offload != tuned.params.offload:
-        refitted = refitted | {"cpu_layers", "chunk_size"}
-    if (params.whole_token or tuned.params.whole_token) and (swapped or not fitter.fits(params)):
+    offload, budget = fitter.memory.offloads.get(params.accelerator), tuned.budget
+    room = offload and offload.vram_bytes, fitter.memory.context
+    is_same = room == (budget.vram_bytes, budget.context) and params.offload == tuned.params.offload
+    if (params.whole_token or tuned.params.whole_token) and not (is_same and fitter.fits(params)):
         refitted = refitted | {"cpu_layers", "chunk_size", "offload"}
     kept = params.model_dump(exclude={*sizes, *refitted})
     if (threshold := tuned.params.hot_neuron_threshold) < 1:
-        return fitter.nearest(kept | fixed, threshold)
+        return _with_tuned_cache_share(tuned.params, kept | fixed, fitter, threshold)
     # Nothing streamed when it was tuned, so those knobs are better left to their defaults.
     kept = {name: value for name, value in kept.items() if KNOBS[name].group != "streaming"}
     if not fitter.fits(params):
@@ -299,10 +312,9 @@ def _tuned_params(
         obstacle = token_obstacle(fitter.memory.backend, prepared.store.packing, params)
         if swapped := bool(obstacle or "shared_size" in fixed):
             params, fixed = params.model_copy(update={"offload": "ffn"}), fixed | {"offload": "ffn"}
-    if params.whole_token and params.vram_cache_size > params.vram_size:
-        other = "vram_size" if "vram_size" not in fixed else "vram_cache_size"
-        size = fixed.get(other, fixed.get("vram_size", params.vram_cache_size))
-        params = params.model_copy(update={other: size})
+    if params.whole_token and params.vram_cache_size > params.vram_size:  # the user set one of them
+        size = fixed.get("vram_size", params.vram_cache_size)
+        params = params.model_copy(update={"vram_size": size, "vram_cache_size": size} | fixed)
     prepared.spec(params)
     offload = prepared.offloads.get(params.accelerator)
     same_budget = (prepared.memory_bytes, prepared.context, offload and offload.vram_bytes) == (

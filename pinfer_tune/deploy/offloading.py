@@ -46,6 +46,10 @@ def processor_of(name: str) -> Processor:
     return found.processor
 
 
+def usual_vram(processor: Processor) -> int:
+    return int(_DEFAULT_VRAM_SHARE * (processor.memory_bytes or _NO_LIMIT)) // MIB * MIB
+
+
 def _beside_others(name: str, processor: Processor, vram_bytes: int, reporter: Reporter) -> int:
     if processor.shares_memory or not registry.device_host(name):
         return vram_bytes
@@ -66,7 +70,7 @@ def checked_offload(
     check_accelerator_supports(name, packing)
     most = processor.memory_bytes or _NO_LIMIT
     if vram_bytes is None:
-        vram_bytes = int(_DEFAULT_VRAM_SHARE * most) // MIB * MIB
+        vram_bytes = usual_vram(processor)
     elif vram_bytes > most:
         reporter.note(f"Warning: --vram is more than the {format_size(most)} that {name} has.")
     with reporter.task(f"Checking {name}"):
@@ -209,6 +213,11 @@ class AcceleratorPlanner:
             budget = max(budget, wider)
             if not (params.whole_token or {"offload", "shared_size"} & fixed.keys()):
                 self._explain_ffn_only(tried, params)
+            if params.whole_token and params.cpu_layers and "cpu_layers" not in fixed:
+                self._note(
+                    f"--vram has no room on {name} for {len(params.cpu_layers)} of the layers, "
+                    "so they stay on the CPU."
+                )
             if not ready[name].gains:
                 self._note(f"By the cost model, {name} makes no layer faster than the CPU alone.")
         return fitter.offloading(ready).within(budget)

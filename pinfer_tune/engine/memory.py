@@ -10,7 +10,7 @@ from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.device_plan import DevicePlan
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.selectors import Selections
-from pinfer_tune.engine.support import check_support, lossy_selector
+from pinfer_tune.engine.support import check_offload, lossy_selector
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Backend
 from pinfer_tune.hooks.host import Buffers, Host
@@ -78,7 +78,7 @@ class MemoryModel:
         if not params.whole_token:
             return None
         if (key := DevicePlan.key(params)) not in self._device_plans:
-            check_support(self.backend, self.packing, params)
+            check_offload(self.backend, self.packing, params)
             self._device_plans[key] = DevicePlan.of(self.packing, params, self.context)
         return self._device_plans[key]
 

@@ -94,6 +94,14 @@ def token_obstacle(backend: Backend, packing: Packing, params: Params) -> str | 
     return next((what for is_there, what in obstacles if is_there), None)
 
 
+def check_offload(backend: Backend, packing: Packing, params: Params) -> None:
+    if params.whole_token and (obstacle := token_obstacle(backend, packing, params)):
+        raise InputError(
+            f"{params.accelerator} cannot run a whole token, since {obstacle}; "
+            "add --set offload=ffn"
+        )
+
+
 def check_support(backend: Backend, packing: Packing, params: Params) -> None:
     """`backend` is the CPU's."""
     _check_knobs(packing.model, params)
@@ -102,11 +110,7 @@ def check_support(backend: Backend, packing: Packing, params: Params) -> None:
         accelerator = registry.accelerator(params.accelerator)
         _check_backend(accelerator, packing, params, streams=False)
         params.layers_in("cpu_layers", len(packing.layouts))
-        if params.whole_token and (obstacle := token_obstacle(backend, packing, params)):
-            raise InputError(
-                f"{accelerator.name} cannot run a whole token, since {obstacle}; "
-                "add --set offload=ffn"
-            )
+        check_offload(backend, packing, params)
         if params.whole_token and params.vram_cache_size > params.vram_size:
             raise InputError("vram_cache_size is a part of vram_size, and cannot be larger")
         sizes = (0, *accelerator.capabilities.work_group_sizes)

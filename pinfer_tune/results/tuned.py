@@ -138,6 +138,11 @@ class Tuned(_Section):
     notes: list[str] = Field(default=[], description="What was left out of the search, and why")
 
     @property
+    def is_replay(self) -> bool:
+        """Any other model has a KV cache or a recurrent state, on the host or on the device."""
+        return not (self.memory.kv_cache_bytes or self.params.whole_token)
+
+    @property
     def store_name(self) -> str:
         key = self.store
         if key.layout == "in_place":

@@ -120,9 +120,8 @@ def _load(target: str, setup: Setup, options: ServeOptions, reporter: Reporter) 
     tokenizer.disable_word_cache()
     conversations = Conversations(engine, parking, spare_bytes)
     if (most := conversations.most_running) < (options.parallel or 0):
-        raise InputError(
-            f"this --memory holds the state of {most} answers; lower --parallel to that"
-        )
+        room = "--vram and --memory hold" if engine.lending.device else "--memory holds"
+        raise InputError(f"this {room} the state of {most} answers; lower --parallel to that")
     metrics = Metrics(prepared.memory_bytes)
     scheduler = Scheduler(engine, conversations, tokenizer, limits, metrics)
     reporter.note(

@@ -84,7 +84,7 @@ def _command(out: Path) -> list[str]:
 
 def export(job: ExportJob) -> Export:
     tuned, name = job.tuned, model_name(job.tuned.model)
-    if not tuned.memory.kv_cache_bytes:
+    if tuned.is_replay:
         raise InputError("a replay has FFN layers only, so Triton would have no text to serve")
     # Files take their places from the last to the first, and a Triton may be watching the folder.
     files = {"config.pbtxt": _CONFIG_PBTXT, "1/model.py": _MODEL_PY}

@@ -18,11 +18,14 @@ from support import (
     watched,
 )
 
+from pinfer_tune import Setup
+from pinfer_tune.deploy.conversing import for_conversations
 from pinfer_tune.engine.device_plan import DRIVER_RESERVE_BYTES
 from pinfer_tune.hooks import registry
 from pinfer_tune.serve.conversations import Conversations
 from pinfer_tune.serve.parking import Parking
 from pinfer_tune.system.errors import OutOfMemoryError
+from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, MIB
 from pinfer_tune.testing.models import MODELS, random_store
 
@@ -218,6 +221,7 @@ def test_run_tunes_a_whole_token_and_the_config_follows_other_options(mixture, t
     usage = watched("generate", tmp_path, *prompt)
     assert usage.output["tokens"] == expected
     assert usage.peak_rss_bytes <= budget
+    assert for_conversations(str(tmp_path), Setup(), lambda *_: 7, Reporter()).reserved_bytes == 7
     for others in (("--vram", "20MiB"), ("--set", "shared_size=0"), ("--backend", "native")):
         assert cli_json("generate", tmp_path, *prompt, *others)["tokens"] == expected
 

@@ -130,7 +130,8 @@ class SplitSpace:
         if "vram_size" not in sizes and (competes or "vram_size" in bounds):
             most = fitter.most_vram(params)
             least = max(int(_LEAST_VRAM_SHARE * most), fitter.least_vram(params))
-            sizes["vram_size"] = self._size(trial, "vram_size", least, most)
+            least_cache = bounds.get("vram_cache_size", [sizes.get("vram_cache_size", 0)])[0]
+            sizes["vram_size"] = max(self._size(trial, "vram_size", least, most), int(least_cache))
         params = fitter.offloaded(params, sizes)
         if params.whole_token:
             return self._with_cache(trial, params)
