@@ -54,7 +54,9 @@ class _Stream:
         self._queue = cl.CommandQueue(context)
         self._copies = deque[Any]()  # each keeps its array alive, and dropping one waits for it
 
-    def launch(self, kernel: Any, groups: Sequence[int], *arguments: Argument) -> None:
+    def launch(
+        self, kernel: Any, groups: Sequence[int], *arguments: Argument, early: bool = False
+    ) -> None:
         function, group = kernel
         for index, value in enumerate(_values(arguments)):
             function.set_arg(index, value)
