@@ -28,11 +28,25 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import ClusterCompute
 from pinfer_tune.hooks.device_host import DeviceDecoder
 from pinfer_tune.hooks.host import Norm
-from pinfer_tune.model.blocks import Matrix
+from pinfer_tune.model.blocks import Matrix, matrix_bytes, pack_panels
 from pinfer_tune.model.weight_types import Bytes, Floats
+from pinfer_tune.store.layout import widened_type
 from pinfer_tune.store.store import Loaded, Store
 from pinfer_tune.system import native
 from pinfer_tune.system.errors import InputError, RunError
+
+_SLAB_VALUES = 1 << 18
+
+
+def _widened(matrix: Matrix) -> Matrix:
+    if (quant := widened_type(matrix.quant)) == matrix.quant:
+        return matrix
+    data, end = native.allocate(np.uint8, matrix_bytes(quant, matrix.rows, matrix.cols)), 0
+    for slab in matrix.slabs(_SLAB_VALUES):
+        panels = pack_panels(slab, quant).ravel()
+        data[end : end + len(panels)] = panels
+        end += len(panels)
+    return Matrix(data, quant, matrix.rows, matrix.cols)
 
 
 class _Reader:
@@ -48,7 +62,7 @@ class _Reader:
             self._last = self._resident.weights
         if whole not in self._last:
             self._last = self._resident.store.load({whole: self._packing.tensors[whole]})
-        return self._last.matrix(name)
+        return _widened(self._last.matrix(name))
 
     def optional(self, name: str) -> Floats | None:
         layer, _, part = name.rpartition(".")

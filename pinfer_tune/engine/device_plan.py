@@ -10,14 +10,16 @@ from pinfer_tune.engine.clusters import Clustering
 from pinfer_tune.engine.knobs import Params
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.device_host import DeviceJob, DeviceNeeds
+from pinfer_tune.model.blocks import matrix_bytes
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.spec import ModelSpec
 from pinfer_tune.model.weight_types import WEIGHT_TYPES, Quant
-from pinfer_tune.store.layout import Packing, Tensor
+from pinfer_tune.store.layout import Packing, Tensor, widened_type
 from pinfer_tune.system.units import MIB, round_up
 
 _SLOT_ALIGNMENT = 256
 _WAVE_BYTES = 32 * MIB  # of clusters that are computed while as many more are copied
+_WIDENING_BYTES = 8 * MIB  # of temporaries
 DRIVER_RESERVE_BYTES = 256 * MIB  # of the free memory, for kernels and graphs that come later
 LOADING_BYTES = 32 * MIB  # of clusters that pass through the host at a time
 
@@ -28,9 +30,10 @@ def device_slot_bytes(clustering: Clustering) -> int:
 
 
 def _quants(packing: Packing) -> dict[str, Quant]:
+    """A rare type is widened on its way to the device."""
     kinds = {name: tensor.kind for name, tensor in packing.tensors.items()}
     kinds |= {part: kinds[whole] for part, (whole, _, _) in packing.fused_parts.items()}
-    return {name: kind for name, kind in kinds.items() if kind in WEIGHT_TYPES}
+    return {name: widened_type(kind) for name, kind in kinds.items() if kind in WEIGHT_TYPES}
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,9 @@ class DevicePlan:
         """The most that the host holds only on its way to the device."""
         by_layer = Counter[str]()
         for name, tensor in self.packing.resident("dense").items():
-            if name not in self.host_tensors:
-                by_layer[name.rpartition(".")[0]] += tensor.paged_bytes
+            size = tensor.paged_bytes * (name not in self.host_tensors)
+            if (quant := self.job.quants.get(name)) and quant != tensor.kind:
+                size += matrix_bytes(quant, tensor.rows, tensor.cols) + _WIDENING_BYTES
+            by_layer[name.rpartition(".")[0]] += size
         largest_layer = max(layout.layer_bytes for layout in self.packing.layouts)
         return max([min(LOADING_BYTES + self.slot_bytes, largest_layer), *by_layer.values()])

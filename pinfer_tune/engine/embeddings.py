@@ -21,6 +21,7 @@ from pinfer_tune.system import native
 from pinfer_tune.system.errors import InputError
 
 _BATCH_TOKENS = 8  # whose rows are decoded together
+_REPEATING_TOKENS = 128  # so long a chunk repeats many tokens, whose rows are then read once
 
 
 class Embedding:
@@ -47,9 +48,17 @@ class Embedding:
         """[tokens, hidden]"""
         if outside := [token for token in tokens if not 0 <= token < self._vocab]:
             raise InputError(f"token {outside[0]} is outside the vocabulary of {self._vocab}")
-        for first in range(0, len(tokens), _BATCH_TOKENS):
-            rows = self._rows(tokens[first : first + _BATCH_TOKENS])
-            residual[first : first + len(rows)] = rows[:, : self._hidden] * self._scale
+        first_rows, sources = dict[int, int](), list(range(len(tokens)))
+        if len(tokens) >= _REPEATING_TOKENS:
+            sources = [first_rows.setdefault(token, row) for row, token in enumerate(tokens)]
+        read = [row for row, source in enumerate(sources) if source == row]
+        for rows in (read[at : at + _BATCH_TOKENS] for at in range(0, len(read), _BATCH_TOKENS)):
+            residual[rows] = (
+                self._rows([tokens[row] for row in rows])[:, : self._hidden] * self._scale
+            )
+        for row, source in enumerate(sources):
+            if source != row:
+                residual[row] = residual[source]
         if self._positions is not None:
             residual += self._positions[position : position + len(tokens)]
 

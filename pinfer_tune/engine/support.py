@@ -7,7 +7,7 @@ from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Backend
 from pinfer_tune.hooks.selector import LOSSLESS_SELECTORS, LossySelector, Threshold
 from pinfer_tune.model.spec import ModelSpec
-from pinfer_tune.store.layout import Packing
+from pinfer_tune.store.layout import Packing, widened_type
 from pinfer_tune.system.errors import InputError, unknown
 
 
@@ -81,6 +81,7 @@ def _check_backend(backend: Backend, packing: Packing, params: Params, *, stream
 def token_obstacle(backend: Backend, packing: Packing, params: Params) -> str | None:
     """What keeps the accelerator from running a whole token. `backend` is the CPU's."""
     model, able = packing.model, registry.accelerator(params.accelerator).capabilities
+    quants = set(map(widened_type, packing.computed_types))
     obstacles = (
         (not registry.device_host(params.accelerator), "it computes only clusters"),
         (not model.transformer, "a replay has only FFN layers"),
@@ -89,7 +90,7 @@ def token_obstacle(backend: Backend, packing: Packing, params: Params) -> str | 
         (params.selector not in ("dense", "router"), f"the selector is {params.selector}"),
         (any(params.routing_slack), "routing_slack is set"),
         (backend.name not in ("native", "reference"), f"the CPU's backend is {backend.name}"),
-        *((one not in able.quants, f"it lacks {one}") for one in sorted(packing.computed_types)),
+        *((one not in able.quants, f"it lacks {one}") for one in sorted(quants)),
     )
     return next((what for is_there, what in obstacles if is_there), None)
 

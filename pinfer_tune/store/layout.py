@@ -33,7 +33,7 @@ PLAIN_TYPES: dict[str, str] = {"floats": "<f4", "halves": "<f2", "ints": "<i4"}
 _COMMON_TYPES = ("f16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "mxfp4")
 
 
-def _widened(quant: Quant) -> Quant:
+def widened_type(quant: Quant) -> Quant:
     return quant if quant in _COMMON_TYPES else "f16" if quant in FLOAT_TYPES else "q8_0"
 
 
@@ -76,7 +76,7 @@ class Packing:
     @property
     def widened(self) -> "Packing":
         """The same in the common types alone, as older stores are, and as some backends need."""
-        quants = {name: _widened(quant) for name, quant in self.own_quants.items()}
+        quants = {name: widened_type(quant) for name, quant in self.own_quants.items()}
         for layer in range(len(self.model.layers)):
             if quants.pop(f"{layer}.gate", None) not in (None, quants.get(f"{layer}.up")):
                 quants[f"{layer}.up"] = "q8_0"

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 from converted_models import CONTEXT, TOKENS, gguf_of, logits_of
 from damage import flip
+from gguf import GGMLQuantizationType as Type
+from gguf_files import convert
 from support import (
     all_outputs,
     cli_json,
     engine_for,
+    in_place,
     make_checkpoint,
     need,
     pack,
@@ -93,6 +96,20 @@ def test_logits_are_llama_cpps_with_a_cache_of_one_slot(name, tmp_path):
     size = store.layout.bytes_of(32) + 255
     engine = engine_for(store, context=CONTEXT, vram_size=size, vram_cache_size=size, **ON_DEVICE)
     assert relative_error(all_outputs(engine, TOKENS, 7), logits_of(name)) < 2e-3
+
+
+def test_a_rare_type_in_the_dense_part_is_widened_as_it_is_loaded(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+    types = {"attn_q": Type.Q5_1, "attn_k": Type.Q5_1, "attn_v": Type.Q5_1, "output": Type.BF16}
+    model = make_checkpoint(tmp_path / "model", **sizes)
+    store = in_place(
+        convert(model, lambda name: types.get(name.split(".")[-2], Type.F16)), tmp_path
+    )
+    assert store.packing.computed_types == {"q5_1", "bf16", "f16"}
+    found, expected = (
+        all_outputs(engine_for(store, **knobs), TOKENS, 30) for knobs in (ON_DEVICE, {})
+    )
+    assert relative_error(found, expected) < 2e-2
 
 
 def test_the_cache_follows_the_text_and_then_nothing_misses(store):

@@ -109,14 +109,10 @@ def test_bf16_stays_itself_in_rows_that_fill_no_block_and_is_f16_in_neuron_recor
     ("types", "backend", "quants"),
     [
         (MIXES["codebooks"], "opencl", ("q8_0",) * 3),
-        (("Q4_0", "Q8_0", "Q8_0", "F16", "F16"), "opencl", ("q8_0",) * 3),
+        (("Q4_0", "Q8_0", "Q8_0", "F16", "F16"), "opencl", ("q4_0", "q8_0", "q8_0")),
         (MIXES["floats"][:1] * 5, "opencl", ("f16",) * 3),
         (MIXES["codebooks"], "onnx", ("iq2_xs", "iq3_s", "iq3_xxs")),
-        (
-            ("Q3_K", "Q3_K", "Q4_K", "F16", "F16"),
-            "opencl",
-            ("q3_k", "q3_k", "q4_k"),
-        ),  # it is refused
+        (("Q3_K", "Q3_K", "Q4_K", "F16", "F16"), "opencl", ("q8_0", "q8_0", "q4_k")),
     ],
 )
 def test_types_are_widened_only_for_a_named_backend_that_then_runs(
@@ -126,7 +122,7 @@ def test_types_are_widened_only_for_a_named_backend_that_then_runs(
     packing = choose_packing(registry.reader(file).describe(file), Setup(backend=backend))
     assert packing.layout.quants == quants
     assert packing.in_place == (quants == tuple(kind.lower() for kind in types[:3]))
-    assert lacking(registry.installed(backend), packing) == ("q3_k" if "Q3_K" in types else None)
+    assert lacking(registry.installed(backend), packing) is None
 
 
 def test_a_store_of_the_files_own_types_is_not_replaced_by_a_widened_one(tmp_path):

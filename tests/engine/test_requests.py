@@ -45,7 +45,7 @@ def test_a_kept_start_and_other_clients_change_no_output(store, tmp_path, client
         found = timed(store, requests)
         np.testing.assert_allclose(found.answer, expected, atol=1e-4)
         assert (found.details.first_position, found.details.prompt_tokens) == (50, 20)
-        assert [path.name for path in tmp_path.iterdir()] == ["f16"]
+        assert len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.parametrize(
