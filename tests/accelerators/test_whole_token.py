@@ -1,6 +1,8 @@
 """A whole token on `opencl`: real families, a device that others share, and the commands."""
 
+import json
 import weakref
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -21,8 +23,9 @@ from support import (
     watched,
 )
 
-from pinfer_tune import Setup
+from pinfer_tune import Setup, Tuned
 from pinfer_tune.deploy.conversing import for_conversations
+from pinfer_tune.engine.assembly import EngineSpec, open_engine
 from pinfer_tune.engine.device_plan import DRIVER_RESERVE_BYTES
 from pinfer_tune.hooks import registry
 from pinfer_tune.serve.conversations import Conversations
@@ -32,6 +35,7 @@ from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, MIB
 from pinfer_tune.testing.models import MODELS, random_store
 
+FORMATS = Path(__file__).parents[1] / "formats"
 ON_DEVICE = {"accelerator": "opencl", "offload": "token"}
 TEXT = np.random.default_rng(0).integers(0, 200, 3000).tolist()
 
@@ -241,6 +245,22 @@ def test_run_tunes_a_whole_token_and_the_config_follows_other_options(mixture, t
     assert for_conversations(str(tmp_path), Setup(), lambda *_: 7, Reporter()).reserved_bytes == 7
     for others in (("--vram", "20MiB"), ("--set", "shared_size=0"), ("--backend", "native")):
         assert cli_json("generate", tmp_path, *prompt, *others)["tokens"] == expected
+
+
+def test_a_stored_config_gives_its_recorded_logits(tmp_path):
+    sample = FORMATS / "4" / "whole-token"
+    model = FORMATS / "4" / "bundle" / "model" / "model.gguf"
+    tuned = Tuned.model_validate_json((sample / "tuned.json").read_text())
+    assert tuned.model_dump(mode="json", exclude_unset=True) == json.loads(
+        (sample / "tuned.json").read_text()
+    )
+    spec = EngineSpec(
+        pack(model, tmp_path).folder, None, "native", tuned.budget.context, tuned.params
+    )
+    engine = open_engine(spec)
+    assert engine.ffn.memory.slots.count > 2 * engine.lending.device.wave_slots
+    expected = np.load(FORMATS / "4" / "bundle-logits.npy")
+    assert relative_error(all_outputs(engine, [1, 2, 3, 4]), expected) < 2e-2
 
 
 def test_a_result_says_which_mixer_ran_on_the_cpu():
