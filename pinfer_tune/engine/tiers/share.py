@@ -23,17 +23,20 @@ class MissShare:
         self._split, self._hidden, self._adaptive = split, hidden, adaptive
         self._device_s, self._cpu_s = list[float](), list[float]()  # for a cluster
         self._chosen: dict[int, int] = {}  # for one token, by the number of misses
-        self._layers = 0
+        self._layers = self._probes = 0
 
     def next_is_probe(self) -> bool:
         """They come often at first."""
         self._layers += 1
-        return self._adaptive and self._layers % min(self._layers // 16 + 2, _PROBE_EVERY) == 0
+        is_probe = self._adaptive and self._layers >= min(2 + self._probes**2, _PROBE_EVERY)
+        if is_probe:
+            self._layers, self._probes = 0, self._probes + 1
+        return is_probe
 
     def for_probe(self, usual: int, misses: int) -> int:
         """Both sides get work, or else they take turns."""
         if misses == 1:
-            return int(self._layers // _PROBE_EVERY % 2 == 0)
+            return self._probes % 2
         return min(max(usual, 1), misses - 1)
 
     def choose(self, uses: Ints, tokens: int) -> int:
