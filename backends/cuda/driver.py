@@ -69,16 +69,6 @@ def _bytes_of(argument: Any) -> bytes:
     return struct.pack("Q", argument.address if argument else 0)
 
 
-def _early_config(grid: Sequence[int], group: int, stream: Any) -> Any:
-    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = group, 1, 1
-    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
-    return config
-
-
 class _Stream:
     def __init__(self, device: "CudaDevice") -> None:
         self._device, self._is_recording = device, False
@@ -91,21 +81,14 @@ class _Stream:
         driver.cuCtxSetCurrent(self._device.context)
         return self._owned.handle
 
-    def launch(
-        self, kernel: Any, groups: Sequence[int], *arguments: Argument, early: bool = False
-    ) -> None:
+    def launch(self, kernel: Any, groups: Sequence[int], *arguments: Argument) -> None:
         function, group = kernel
         values = [_bytes_of(one) for one in arguments if not isinstance(one, Pool)]
         memory = ctypes.create_string_buffer(b"".join(values))
         starts = accumulate(map(len, values[:-1]), initial=ctypes.addressof(memory))
         pointers = (ctypes.c_void_p * len(values))(*starts)
         grid, addresses = (*groups, 1, 1)[:3], ctypes.addressof(pointers)
-        if early and self._is_recording and self._device.starts_early:
-            config = _early_config(grid, group, self._stream)
-            checked(driver.cuLaunchKernelEx(config, function, addresses, 0))
-        else:
-            sizes = *grid, group, 1, 1, 0
-            checked(driver.cuLaunchKernel(function, *sizes, self._stream, addresses, 0))
+        checked(driver.cuLaunchKernel(function, *grid, group, 1, 1, 0, self._stream, addresses, 0))
 
     def _mapped(self, array: NDArray[Any]) -> _Buffer | None:
         if not self._is_recording or array.nbytes > _SMALL_COPY_BYTES:
@@ -173,9 +156,6 @@ class CudaDevice:
         self._architecture, self._module = card.architecture, cache(self._load)
         self.context = checked(driver.cuDevicePrimaryCtxRetain(card.handle))
         self.largest_buffer = card.processor.memory_bytes or 0
-        self.starts_early = (
-            card.architecture >= 90 and checked(driver.cuDriverGetVersion()) >= 12030
-        )
         self.spare_events: list[Any] = []
         self._stream = self.stream()
         self.copy_words = self.kernel("elementwise.cl", "copy_words", {"GROUP": _COPY_GROUP})

@@ -42,10 +42,7 @@ class Event(Protocol):
 class Stream(Protocol):
     """Runs its work in order. The caller leaves an array alone until its copy has run."""
 
-    def launch(
-        self, kernel: Any, groups: Sequence[int], *arguments: Argument, early: bool = False
-    ) -> None:
-        """`early` is for a kernel that waits by itself: see kernels/portable.h."""
+    def launch(self, kernel: Any, groups: Sequence[int], *arguments: Argument) -> None: ...
 
     def upload(self, to: Buffer, array: NDArray[Any], offset: int = 0) -> None: ...
 

@@ -135,13 +135,11 @@ class ExpertKernels:
             self._kernel("activate_few", self._group),
             [layout.expert_neurons // PART, pairs],
             *(*common, buffers.inputs, buffers.activated, *rule.arguments(layout)),
-            early=True,
         )
         self._stream.launch(
             self._kernel("project_few", self._group),
             [groups_for(layout.hidden, 4 * self._group // shape.lanes), pairs],
             *(*common, buffers.activated, buffers.pair_outputs),
-            early=True,
         )
 
     def run_many(

@@ -54,9 +54,7 @@ class _Stream:
         self._queue = cl.CommandQueue(context)
         self._copies = deque[Any]()  # each keeps its array alive, and dropping one waits for it
 
-    def launch(
-        self, kernel: Any, groups: Sequence[int], *arguments: Argument, early: bool = False
-    ) -> None:
+    def launch(self, kernel: Any, groups: Sequence[int], *arguments: Argument) -> None:
         function, group = kernel
         for index, value in enumerate(_values(arguments)):
             function.set_arg(index, value)

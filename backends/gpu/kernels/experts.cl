@@ -9,8 +9,6 @@
 #include "many_tokens.h"
 #include "one_token.h"
 
-#define PREFETCHED 4 /* parts of down for each item, while it waits for its inputs */
-
 typedef struct {
     int hidden, expert_neurons, top_k;
     int record_parts, cluster_records, expert_clusters;
@@ -36,8 +34,6 @@ FUNCTION int part_in_record(Experts e, int part) { return part & (e.record_parts
 KERNEL activate_few(POOL_PARAMETERS Experts e, GLOBAL const Address *table, GLOBAL const Choice *choices,
                     GLOBAL const uchar *inputs, GLOBAL uchar *activated, RULE_PARAMETERS) {
     GROUP_ARRAY float scratch[4 * GROUP];
-    WAIT_FOR_LAST_KERNEL();
-    LET_NEXT_KERNEL_START();
     const Choice choice = choices[GROUP_Y];
     const Address address = record_address(e, table, choice.expert, GROUP_X);
     const bool is_there = choice.weight != 0 && address >= 0;
@@ -74,15 +70,7 @@ KERNEL project_few(POOL_PARAMETERS Experts e, GLOBAL const Address *table, GLOBA
     GLOBAL float *output = outputs + (size_t)GROUP_Y * e.hidden + first_row + ITEM;
     const float earlier = has_output ? *output : 0; /* read first, so that its wait is hidden */
     float sums[4] = {0, 0, 0, 0};
-    const bool is_there = choice.weight != 0 && panel * PANEL < e.hidden;
-    for (int part = lane_of(e.lanes); STARTS_EARLY && is_there && part < min(parts, PREFETCHED * e.lanes); part += e.lanes) {
-        const Address address = record_address(e, table, choice.expert, part);
-        const int start = part_in_record(e, part) * (block_bytes(DOWN_TYPE) / block_parts(DOWN_TYPE));
-        if (address >= 0) PREFETCH(LOCATE(address) + offset + start + 128 * QUAD);
-    }
-    WAIT_FOR_LAST_KERNEL();
-    LET_NEXT_KERNEL_START();
-    if (is_there) {
+    if (choice.weight != 0 && panel * PANEL < e.hidden) {
         for (int part = lane_of(e.lanes); part < parts; part += e.lanes) {
             const Address address = record_address(e, table, choice.expert, part);
             if (address >= 0)

@@ -106,20 +106,6 @@ FUNCTION float group_sum(float value, LOCAL float *scratch) {
 
 #endif
 
-/* From Hopper on, a kernel that is launched `early` may start while the one before it ends. Until it has
- * waited, it must not read what that one writes. */
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define STARTS_EARLY 1
-#define WAIT_FOR_LAST_KERNEL() asm volatile("griddepcontrol.wait;" ::: "memory")
-#define LET_NEXT_KERNEL_START() asm volatile("griddepcontrol.launch_dependents;" ::: "memory")
-#define PREFETCH(pointer) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer))
-#else
-#define STARTS_EARLY 0
-#define WAIT_FOR_LAST_KERNEL()
-#define LET_NEXT_KERNEL_START()
-#define PREFETCH(pointer)
-#endif
-
 /* 32 neighbouring items multiply 16 rows of `a` by 8 rows of `b`, over 16 bytes. Rows start `stride`
  * words apart. With i = ITEM % 32, an item adds to the sums of a's rows i / 4 and i / 4 + 8, each
  * with b's rows 2 * (i % 4) and the next. From Ampere on, that is one tensor-core instruction. */
