@@ -123,7 +123,9 @@ class ExpertKernels:
             record_bytes=layout.record_bytes,
             up_offset=sum(sizes[:-2]),
             down_offset=sum(sizes[:-1]),
-            lanes=lanes_for(2 * top_k * layout.hidden, layout.expert_neurons // 2, self._group),
+            lanes=lanes_for(
+                layout.down_quant, top_k * layout.hidden, layout.expert_neurons, self._group
+            ),
         )
 
     def run_few(

@@ -10,6 +10,7 @@ from pinfer_tune.backends.gpu.device import Stream
 _KEPT_SHAPES = 8  # of steps
 
 _Run = tuple[tuple[Any, ...], ...]  # each stage's function, and then its arguments
+_Recorded = dict[_Run, Callable[[], None] | None]
 
 
 def _launch(run: _Run) -> None:
@@ -17,39 +18,48 @@ def _launch(run: _Run) -> None:
         function(*arguments)
 
 
+def _recent(by_key: dict[Hashable, _Recorded], key: Hashable) -> _Recorded:
+    by_key[key] = found = by_key.pop(key, {})
+    if len(by_key) > _KEPT_SHAPES:
+        del by_key[next(iter(by_key))]
+    return found
+
+
 class Graphs:
     def __init__(self, stream: Stream) -> None:
         self._stream, self._queued = stream, list[tuple[Any, ...]]()
-        self._by_shape: dict[Hashable, dict[_Run, Callable[[], None] | None]] = {}
-        self._graphs: dict[_Run, Callable[[], None] | None] | None = None
+        self._by_shape, self._by_states = dict[Hashable, _Recorded](), dict[Hashable, _Recorded]()
+        self._graphs: tuple[_Recorded, _Recorded] | None = None
+        self._uses_states = False
 
-    def begin(self, shape: Hashable | None) -> None:
+    def begin(self, shape: Hashable | None, states: Hashable) -> None:
         """Steps of one shape make the same launches for a stage. None is for one that is rare."""
         self._queued.clear()
-        self._graphs = None
+        self._graphs, self._uses_states = None, False
         if shape is not None:
-            self._graphs = self._by_shape[shape] = self._by_shape.pop(shape, {})
-            if len(self._by_shape) > _KEPT_SHAPES:
-                del self._by_shape[next(iter(self._by_shape))]
+            self._graphs = _recent(self._by_shape, shape), _recent(self._by_states, (shape, states))
 
-    def add(self, function: Callable[..., None], *arguments: Hashable) -> None:
-        self._queued.append((function, *arguments))
+    def add(self, *stage: Any, uses_states: bool = False) -> None:
+        """A function and its arguments."""
+        self._queued.append(stage)
+        self._uses_states |= uses_states
 
     def flush(self) -> None:
-        """A run is recorded the second time, by when its kernels are loaded."""
-        run, graphs = tuple(self._queued), self._graphs
+        """A run is recorded once its shape has made it before, by when its kernels are loaded."""
+        run, uses_states = tuple(self._queued), self._uses_states
         self._queued.clear()
-        if not run:
-            return
-        if graphs is None:
+        self._uses_states = False
+        if not (run and self._graphs):
             _launch(run)
-        elif graph := graphs.get(run):
+            return
+        of_shape, graphs = self._graphs[0], self._graphs[uses_states]
+        if graph := graphs.get(run):
             graph()
-        elif run in graphs:
+        elif run in of_shape:
             graphs[run] = graph = partial(_launch, run)
             with suppress(MemoryError):  # a graph takes device memory too
                 graphs[run] = graph = self._stream.record(graph)
             graph()
         else:
             _launch(run)
-            graphs[run] = None
+            of_shape[run] = None

@@ -21,7 +21,7 @@ PART_TOKENS = 256  # the most rows of a Part
 _KV_BLOCK = 32  # slots
 _GROWTH = 1024  # positions, by which a KV cache grows
 _LARGEST_HEAD = 512
-_BUSY_GROUPS, _LEAST_SPLITS, _MOST_SPLITS, _SPLIT_SLOTS = 512, 32, 128, 256
+_BUSY_GROUPS, _LEAST_SPLITS, _MOST_SPLITS, _SPLIT_SLOTS = 512, 48, 128, 128
 _FEW_QUERIES = 8
 _STRIP = 32  # as in kernels/delta_net.cl
 

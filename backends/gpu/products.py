@@ -27,10 +27,11 @@ def input_bytes(rows: int, columns: int) -> int:
     return rows * round_up(168 * groups_for(columns, PART), 16)
 
 
-def lanes_for(rows: int, columns: int, group: int) -> int:
+def lanes_for(quant: Quant, rows: int, columns: int, group: int) -> int:
     """The items that share four rows. A short matrix needs more of them to fill the device."""
     lanes, most = _LEAST_LANES, min(group // 2, _MOST_LANES)
-    while lanes < most and lanes * PART < columns:
+    span = 2 * PART if quant in ("q4_k", "q5_k") else PART  # as in kernels/weights.h
+    while lanes < most and lanes * span < columns:
         if lanes >= _COALESCED_LANES and rows * lanes // 4 >= _BUSY_ITEMS:
             break
         lanes *= 2
@@ -102,7 +103,10 @@ class Products:
         """`stride` is the floats between two tokens' outputs, where they are padded."""
         stride, offset = stride or sum(matrix.rows for matrix in projection), 0
         for matrix in projection:
-            rows, lanes = matrix.rows, lanes_for(matrix.rows, matrix.columns, self._group)
+            rows, lanes = (
+                matrix.rows,
+                lanes_for(matrix.quant, matrix.rows, matrix.columns, self._group),
+            )
             if tokens <= FEW_TOKENS:
                 kernel = self._kernel("multiply_few", matrix.quant, self._group)
                 groups = [groups_for(rows, 4 * self._group // lanes) * tokens]

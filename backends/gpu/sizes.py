@@ -43,6 +43,7 @@ def _wanted(job: DeviceJob) -> Iterator[dict[str, int]]:
         yield mixer.sizes(tokens)
     for ffn, layout in set(zip(job.model.ffns, job.layouts, strict=True)):
         yield ExpertBuffers.sizes(layout, tokens, ffn.top_k or 1)
+        yield {"guesses": CHOICE.itemsize * ffn.top_k}
         products = 4 * tokens * max(ffn.experts, 2 * ffn.shared_neurons)
         yield {"products": products, "inner_inputs": input_bytes(tokens, ffn.shared_neurons)}
 
@@ -96,5 +97,5 @@ def needs_of(job: DeviceJob) -> DeviceNeeds:
     scratch += POOL_BUFFERS * min(_DRIVER_PAGE, records // _POOL_ROUNDING_PART)
     (rows, vocab), pairs = logit_rows(job), job.max_tokens * max(model.main_ffn.top_k, 1)
     tables = sum(8 * layout.neurons // layout.record_neurons for layout in job.layouts)
-    host = 4 * rows * vocab + _HOST_BYTES_PER_PAIR * pairs + tables + 2 * largest_state + 8 * PAGE
+    host = 4 * rows * vocab + _HOST_BYTES_PER_PAIR * pairs + tables + 2 * largest_state + 12 * PAGE
     return DeviceNeeds(_allocated(weights_bytes(job)), scratch, state_bytes, host)

@@ -119,12 +119,16 @@ class Stages:
         self._add("add_mixer", layer, "ffn_norm", outputs, norm, OUTPUT_NORMS=norm is not None)
 
     def route(self, layer: int) -> None:
-        ffn, weights, logits = (
-            self._model.ffns[layer],
-            self._weights[layer],
-            self.buffers["products"],
-        )
-        inputs = self._ffn_inputs(layer, "router_norm")
+        self._route(layer, self._ffn_inputs(layer, "router_norm"), self.buffers["choices"])
+
+    def guess(self, layer: int) -> None:
+        """From an earlier layer's input."""
+        norm = "router_norm" if self._model.ffns[layer].separate_norms else "ffn_norm"
+        self._route(layer, self._weighed(layer, norm, range(1)), self.buffers["guesses"])
+
+    def _route(self, layer: int, inputs: Buffer, choices: Buffer) -> None:
+        ffn, weights = self._model.ffns[layer], self._weights[layer]
+        logits = self.buffers["products"]
         self._multiply(weights.projections["router"], inputs, logits, self.tokens)
         sizes = {"EXPERTS": ffn.experts, "TOP_K": ffn.top_k, "GROUPED": ffn.groups > 1}
         self.stream.launch(
@@ -132,7 +136,7 @@ class Stages:
             [self.tokens],
             _Router(ffn.groups, ffn.chosen_groups, ffn.renormalise, ffn.routed_scale),
             *(logits, weights.vectors["selection_bias"], weights.vectors["expert_scales"]),
-            self.buffers["choices"],
+            choices,
         )
 
     def run_experts(self, layer: int, jobs: NDArray[np.int32] | None = None) -> None:

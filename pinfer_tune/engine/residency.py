@@ -100,7 +100,7 @@ class Residency:
         self.slots = native.reserve(slots * self._slot_bytes)
         self.batch: Clusters = np.zeros((max(clustering.per_layer), 4), np.int64)
         self.batch_pointer = ffi.cast("pt_cluster *", native.pointer(self.batch))
-        self._source = source
+        self._source, self.pinned = source, pinned
         reading, memory = {"fd": -1}, None
         if source:
             reading, memory = source.reader_config(params.io_depth if slots else 0)

@@ -116,17 +116,26 @@ class DeviceDecoder(Protocol):
     def write_residual(self, layer: int) -> None:
         """Takes it back, in place of `mix`."""
 
-    def start_experts(self, layer: int, *, report: bool) -> Choices | None:
+    def start_experts(self, layer: int, *, report: bool, guess: bool = False) -> None:
         """Routes, and starts on the placed clusters and any shared expert.
 
-        With `report`, it returns the router's choices as soon as it has them.
+        With `guess`, in a step of one token, it also routes the next layer on this one's input.
         """
+
+    def guesses(self) -> list[int]:
+        """For the layer that was last started, the likeliest first."""
+
+    def choices(self) -> Choices:
+        """The report: it waits for the router."""
 
     def read_normed(self) -> None:
         """After a report: fills `buffers.normed` for the FFN, without its norm's weights."""
 
-    def add_experts(self, layer: int, slots: Slots, copied: Copied) -> Copied:
+    def add_experts(self, layer: int, slots: Mapping[int, int], copied: Copied) -> Copied:
         """After a report: starts on more clusters, once copied. Returns the end of that."""
+
+    def add_last_experts(self, layer: int, slots: Mapping[int, int], copied: Copied) -> None:
+        """The same, for the layer's last. They are done by the next report."""
 
     def add_ffn(self, layer: int, *, with_cpu: bool) -> None:
         """Adds all that to the residual. `with_cpu` adds `buffers.ffn_outputs`, and zeroes them."""

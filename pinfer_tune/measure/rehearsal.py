@@ -71,6 +71,7 @@ def rehearse(accelerator: str, packing: Packing) -> int:
             if layer not in plan.job.cpu_mixers:
                 decoder.mix(layer)
             decoder.start_experts(layer, report=True)
+            decoder.choices()
             decoder.add_ffn(layer, with_cpu=False)
         decoder.logits(range(1), np.zeros((1, PANEL), np.float32))
     return plan.needs.weights_bytes

@@ -171,6 +171,16 @@ class HostSuite:
         for name, size in (("windowed", 32), ("grouped", 64), ("dense", 64)):
             self._check(self._engine(stores(name), hot, cached, cluster_size=size, **knobs))
 
+    @pytest.mark.parametrize("split", [0, 0.5, 1])
+    @pytest.mark.parametrize(("hot", "cached"), [(0, 1), (3, 5)])
+    def test_two_tiers(self, stores: Stores, hot: int, cached: int, split: float) -> None:
+        """The host has pinned every miss, so one token's are guessed, and copied early."""
+        if not self._is_on_device:
+            pytest.skip("it has no memory of its own")
+        knobs = {"split": split, "prefill_split": split, "adaptive_split": split == 0.5}
+        for name in ("hybrid", "windowed", "normed", "grouped"):
+            self._check(self._engine(stores(name), hot, cached, **knobs), steps=(1,))
+
     def test_a_cache_of_one_slot_in_every_type(self, stores: Stores, quant: Quant) -> None:
         if not self._is_on_device:
             pytest.skip("it has no memory of its own")

@@ -36,8 +36,8 @@ def test_only_a_clearly_busier_cluster_takes_a_slot():
     cache = cache_of(1)
     for _ in range(10):
         assert step(cache, {3: 1}) == {(0, 3)}
-    turns = [step(cache, {}, {5: 1}) for _ in range(14)]
-    assert (turns[8], turns[-1]) == ({(0, 3)}, {(1, 5)})
+    turns = [step(cache, {}, {}, {5: 1}) for _ in range(14)]
+    assert (turns[8], turns[-1]) == ({(0, 3)}, {(2, 5)})
 
 
 def test_a_prompt_leaves_the_busiest_of_all_layers():

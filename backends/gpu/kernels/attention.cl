@@ -28,13 +28,13 @@ typedef struct {
     float rotary_scale, scale, query_growth, norm_eps;
 } Heads;
 
-FUNCTION size_t block_start(Attention a, int slot, int kv_head) { return (size_t)(slot / 32 * a.kv_heads + kv_head) * 64 * DIM; }
+FUNCTION size_t block_start(Attention a, uint slot, int kv_head) { return (size_t)(slot / 32 * a.kv_heads + kv_head) * 64 * DIM; }
 
-FUNCTION size_t key_index(Attention a, int slot, int kv_head, int dim) {
+FUNCTION size_t key_index(Attention a, uint slot, int kv_head, int dim) {
     return block_start(a, slot, kv_head) + dim / 8 * 256 + slot % 32 * 8 + dim % 8;
 }
 
-FUNCTION size_t value_index(Attention a, int slot, int kv_head, int dim) {
+FUNCTION size_t value_index(Attention a, uint slot, int kv_head, int dim) {
     return block_start(a, slot, kv_head) + (32 + slot % 32) * DIM + dim;
 }
 
@@ -86,20 +86,25 @@ KERNEL prepare(Attention a, Heads h, GLOBAL const int *positions, GLOBAL const f
  * key for SCORED queries, and then gathers two dimensions for GATHERED queries. */
 #define SCORED (QUERIES * KEYS / GROUP)
 #define SCORES_STRIDE (QUERIES + 4)
+/* So many loads start before the first is used. One at a time, each would wait for memory in turn. */
+#define KEY_LOADS (DIM % 64 == 0 && SCORED == 1 ? 8 : DIM % 32 == 0 ? 4 : 1)
+#define VALUE_LOADS (GATHERED > 2 ? 8 : 16)
+#define RUN_LOADS 8
 
 FUNCTION void score_key(LOCAL const float *queries, GLOBAL const ushort *key, float *scores) {
-#pragma unroll 4
-    for (int dim = 0; dim < DIM; dim += 8) {
-        const uint4 bits = *(GLOBAL const uint4 *)(key + 32 * dim);
-        const uint words[4] = {bits.x, bits.y, bits.z, bits.w};
+    for (int first = 0; first < DIM; first += 8 * KEY_LOADS) {
+        uint4 loaded[KEY_LOADS];
 #pragma unroll
-        for (int four = 0; four < 2; four++) {
-            const uint first = words[2 * four], last = words[2 * four + 1];
-            const float x = from_half((ushort)first), y = from_half((ushort)(first >> 16));
-            const float z = from_half((ushort)last), w = from_half((ushort)(last >> 16));
+        for (int load = 0; load < KEY_LOADS; load++) loaded[load] = *(GLOBAL const uint4 *)(key + 32 * (first + 8 * load));
+#pragma unroll
+        for (int four = 0; four < 2 * KEY_LOADS; four++) {
+            const uint4 bits = loaded[four / 2];
+            const uint low = four % 2 ? bits.z : bits.x, high = four % 2 ? bits.w : bits.y;
+            const float x = from_half((ushort)low), y = from_half((ushort)(low >> 16));
+            const float z = from_half((ushort)high), w = from_half((ushort)(high >> 16));
 #pragma unroll
             for (int i = 0; i < SCORED; i++) {
-                const float4 query = *(LOCAL const float4 *)(queries + i * DIM + dim + 4 * four);
+                const float4 query = *(LOCAL const float4 *)(queries + i * DIM + first + 4 * four);
                 scores[i] = fma(query.x, x, fma(query.y, y, fma(query.z, z, fma(query.w, w, scores[i]))));
             }
         }
@@ -159,15 +164,21 @@ KERNEL attend(Attention a, GLOBAL const int *positions, GLOBAL const float *all_
 #pragma unroll
             for (int i = 0; i < 2 * GATHERED; i++) gathered[i] *= kept[first_gathered + i / 2];
             const int first_slot = first % a.slots, count = min(KEYS, end - first);
-#pragma unroll 8
-            for (int other = 0; other < count; other++) {
-                const int slot = first_slot + other - (first_slot + other < a.slots ? 0 : a.slots);
-                const uint bits = *(GLOBAL const uint *)(cache + value_index(a, slot, GROUP_Y, 2 * pair));
-                const float x = from_half((ushort)bits), y = from_half((ushort)(bits >> 16));
+            for (int some = 0; some < count; some += VALUE_LOADS) {
+                uint loaded[VALUE_LOADS];
 #pragma unroll
-                for (int i = 0; i < GATHERED; i++) {
-                    const float weight = scores[other * SCORES_STRIDE + first_gathered + i];
-                    gathered[2 * i] += weight * x, gathered[2 * i + 1] += weight * y;
+                for (int load = 0; load < VALUE_LOADS; load++) { /* past the end, the last again, with a weight of 0 */
+                    const int slot = first_slot + min(some + load, count - 1);
+                    loaded[load] = *(GLOBAL const uint *)(cache + value_index(a, slot < a.slots ? slot : slot - a.slots, GROUP_Y, 2 * pair));
+                }
+#pragma unroll
+                for (int load = 0; load < VALUE_LOADS; load++) {
+                    const float x = from_half((ushort)loaded[load]), y = from_half((ushort)(loaded[load] >> 16));
+#pragma unroll
+                    for (int i = 0; i < GATHERED; i++) {
+                        const float weight = scores[(some + load) * SCORES_STRIDE + first_gathered + i];
+                        gathered[2 * i] += weight * x, gathered[2 * i + 1] += weight * y;
+                    }
                 }
             }
         }
@@ -194,11 +205,20 @@ KERNEL merge(Attention a, GLOBAL const int *positions, GLOBAL const float *parti
         const int runs = (position + a.tokens - first_seen(a, position) + length - 1) / length;
         float top = sinks ? sinks[head] : UNSEEN, total = sinks ? 1 : 0;
         partials += (size_t)(GROUP_Y * a.heads + head) * a.splits * PARTIAL;
-#pragma unroll 8
-        for (int run = 0; run < runs; run++) {
-            GLOBAL const float *partial = partials + run * PARTIAL;
-            const float higher = fmax(top, partial[DIM]), kept = exp(top - higher), added = exp(partial[DIM] - higher);
-            value = value * kept + partial[column % DIM] * added, total = total * kept + partial[DIM + 1] * added, top = higher;
+        for (int some = 0; some < runs; some += RUN_LOADS) {
+            float values[RUN_LOADS], tops[RUN_LOADS], totals[RUN_LOADS], higher = top;
+#pragma unroll
+            for (int i = 0; i < RUN_LOADS; i++) {
+                GLOBAL const float *partial = partials + min(some + i, runs - 1) * PARTIAL;
+                values[i] = partial[column % DIM], tops[i] = partial[DIM], totals[i] = partial[DIM + 1];
+                higher = fmax(higher, tops[i]);
+            }
+            value *= exp(top - higher), total *= exp(top - higher), top = higher;
+#pragma unroll
+            for (int i = 0; i < RUN_LOADS; i++) {
+                const float added = some + i < runs ? exp(tops[i] - top) : 0;
+                value += values[i] * added, total += totals[i] * added;
+            }
         }
         value /= total;
         if (a.gate_offset >= 0) value *= sigmoid(products[(size_t)row * a.stride + a.gate_offset + column]);

@@ -71,11 +71,12 @@ KERNEL project_few(POOL_PARAMETERS Experts e, GLOBAL const Address *table, GLOBA
     const float earlier = has_output ? *output : 0; /* read first, so that its wait is hidden */
     float sums[4] = {0, 0, 0, 0};
     if (choice.weight != 0 && panel * PANEL < e.hidden) {
-        for (int part = lane_of(e.lanes); part < parts; part += e.lanes) {
-            const Address address = record_address(e, table, choice.expert, part);
+        const int width = span_parts(DOWN_TYPE);
+        for (int span = lane_of(e.lanes); span < parts / width; span += e.lanes) {
+            const Address address = record_address(e, table, choice.expert, span * width);
             if (address >= 0)
-                add_part(DOWN_TYPE, LOCATE(address) + offset, part_in_record(e, part), activated + row_start(GROUP_Y, parts),
-                         parts, part, sums);
+                add_span(DOWN_TYPE, LOCATE(address) + offset, part_in_record(e, span * width) / width,
+                         activated + row_start(GROUP_Y, parts), parts, span, sums);
         }
     }
     share_sums(sums, scratch);

@@ -41,7 +41,7 @@ FUNCTION void stage_weights(int type, LOCAL Stage *stage, GLOBAL const uchar *pa
         return;
     }
     Unpacked weights = {{{0}}, {0}, {0}, {0}};
-    if (panel) unpack(type, panel, part, ITEM / 4 % 2, &weights);
+    if (panel) unpack(type, panel, part / span_parts(type), part % span_parts(type), ITEM / 4 % 2, &weights);
 #pragma unroll
     for (int row = 0; row < 4; row++) {
 #pragma unroll

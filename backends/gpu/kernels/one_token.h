@@ -1,5 +1,5 @@
 /* A product for one token, which memory bounds. Twice `lanes` neighbouring items share a panel: each
- * takes one of its quads, and every lanes-th part. `lanes` is a power of two, from 4 to GROUP / 2. */
+ * takes one of its quads, and every lanes-th span of parts. `lanes` is a power of two, from 4 to GROUP / 2. */
 
 #include "weights.h"
 
@@ -9,14 +9,14 @@ FUNCTION int lane_of(int lanes) { return ITEM / 2 & (lanes - 1); }
 
 FUNCTION int panel_of(int lanes) { return ITEM / (2 * lanes); }
 
-/* Adds to this item's four sums. `part` counts in the panel, and `input_part` in the row of inputs. */
-FUNCTION void add_part(int type, GLOBAL const uchar *panel, int part, GLOBAL const uchar *inputs, int parts,
+/* Adds to this item's four sums. `span` counts in the panel, and `input_part` in the row of inputs. */
+FUNCTION void add_part(int type, GLOBAL const uchar *panel, uint span, int which, GLOBAL const uchar *inputs, int parts,
                        int input_part, float *sums) {
     if (type == F16) {
 #pragma unroll
         for (int column = 0; column < PART; column++) {
             float weights[4];
-            read_halves(panel + part * block_bytes(F16), column, QUAD, weights);
+            read_halves(panel + span * block_bytes(F16), column, QUAD, weights);
             const float input = FLOATS_OF(inputs, parts)[input_part * PART + column];
 #pragma unroll
             for (int row = 0; row < 4; row++) sums[row] += weights[row] * input;
@@ -24,7 +24,7 @@ FUNCTION void add_part(int type, GLOBAL const uchar *panel, int part, GLOBAL con
         return;
     }
     Unpacked weights;
-    unpack(type, panel, part, QUAD, &weights);
+    unpack(type, panel, span, which, QUAD, &weights);
     GLOBAL const int4 *levels = (GLOBAL const int4 *)LEVELS_OF(inputs) + 2 * input_part;
     const int4 first = levels[0], last = levels[1];
     const float2 scales = SCALES_OF(inputs, parts)[input_part];
@@ -40,9 +40,16 @@ FUNCTION void add_part(int type, GLOBAL const uchar *panel, int part, GLOBAL con
     }
 }
 
+FUNCTION void add_span(int type, GLOBAL const uchar *panel, uint span, GLOBAL const uchar *inputs, int parts,
+                       int input_span, float *sums) {
+#pragma unroll
+    for (int i = 0; i < span_parts(type); i++)
+        add_part(type, panel, span, i, inputs, parts, input_span * span_parts(type) + i, sums);
+}
+
 FUNCTION void add_panel(int type, GLOBAL const uchar *panel, GLOBAL const uchar *inputs, int parts, int lanes, float *sums) {
 #pragma unroll 2
-    for (int part = lane_of(lanes); part < parts; part += lanes) add_part(type, panel, part, inputs, parts, part, sums);
+    for (int span = lane_of(lanes); span < parts / span_parts(type); span += lanes) add_span(type, panel, span, inputs, parts, span, sums);
 }
 
 /* scratch: [4 * GROUP] */

@@ -22,13 +22,18 @@ typedef long long Address;
 #define GROUP_Y ((int)blockIdx.y)
 #define GROUP_Z ((int)blockIdx.z)
 #define BARRIER() __syncthreads()
-#define READ_WEIGHTS(pointer) __ldg(pointer)
 #define as_float __int_as_float
 #define as_int __float_as_int
 
 /* Clusters lie in a pool of several buffers. Here an address is a pointer into any of them. */
 #define POOL_PARAMETERS
 #define LOCATE(address) ((const uchar *)(address))
+
+/* The compiler merges two plain loads of one address, which it does not do for __ldg. */
+template <class T> FUNCTION T READ_WEIGHTS(const T *pointer) {
+    __builtin_assume(__isGlobal(pointer));
+    return *pointer;
+}
 
 FUNCTION float from_half(ushort bits) {
     float value;

@@ -14,6 +14,9 @@ enum { F16, Q8_0, Q4_0, MXFP4, Q4_K, Q5_K, Q6_K };
 
 FUNCTION int block_parts(int type) { return type >= Q4_K ? 8 : 1; }
 
+/* A *span* is the parts that lie in the same bytes. Where one item takes them all, it loads those once. */
+FUNCTION int span_parts(int type) { return type == Q4_K || type == Q5_K ? 2 : 1; }
+
 FUNCTION int block_bytes(int type) {
     return PANEL * (type == F16 ? 64 : type == Q8_0 ? 34 : type == Q4_0 ? 18 : type == MXFP4 ? 17 :
                     type == Q4_K ? 144 : type == Q5_K ? 176 : 210);
@@ -85,17 +88,18 @@ FUNCTION void unpack_short(int type, GLOBAL const uchar *block, int quad, Unpack
 }
 
 /* The words are 3 of six-bit scales and minima, then in Q5_K 8 of fifth bits, and then the nibbles. */
-FUNCTION void unpack_with_minima(int type, GLOBAL const uchar *block, int part, int quad, Unpacked *out) {
+FUNCTION void unpack_with_minima(int type, GLOBAL const uchar *block, int span, int which, int quad, Unpacked *out) {
     GLOBAL const uchar *words = block + 32;
+    const int part = 2 * span + which;
 #pragma unroll
     for (int word = 0; word < 8; word++) {
         uint low[4], high[4];
-        read_words(type, words, (type == Q5_K ? 11 : 3) + part / 2 * 8 + word, quad, low);
+        read_words(type, words, (type == Q5_K ? 11 : 3) + span * 8 + word, quad, low);
         if (type == Q5_K) read_words(type, words, 3 + word, quad, high);
 #pragma unroll
         for (int row = 0; row < 4; row++)
             out->levels[row][word] =
-                (low[row] >> part % 2 * 4 & LOW_NIBBLES) | (type == Q5_K ? (high[row] >> part & LOW_BITS) << 4 : 0);
+                (low[row] >> which * 4 & LOW_NIBBLES) | (type == Q5_K ? (high[row] >> part & LOW_BITS) << 4 : 0);
     }
     uint scales[4], minima[4], shared[4];
     read_words(type, words, 0, quad, scales);
@@ -136,10 +140,10 @@ FUNCTION void unpack_q6_k(GLOBAL const uchar *block, int part, int quad, Unpacke
     }
 }
 
-/* Any type but f16. */
-FUNCTION void unpack(int type, GLOBAL const uchar *panel, uint part, int quad, Unpacked *out) {
-    GLOBAL const uchar *block = panel + part / block_parts(type) * block_bytes(type);
-    if (type == Q6_K) unpack_q6_k(block, part % 8, quad, out);
-    else if (type >= Q4_K) unpack_with_minima(type, block, part % 8, quad, out);
+/* One part of a span, in any type but f16. */
+FUNCTION void unpack(int type, GLOBAL const uchar *panel, uint span, int which, int quad, Unpacked *out) {
+    GLOBAL const uchar *block = panel + span / (block_parts(type) / span_parts(type)) * block_bytes(type);
+    if (type == Q6_K) unpack_q6_k(block, span % 8, quad, out);
+    else if (type >= Q4_K) unpack_with_minima(type, block, span % 4, which, quad, out);
     else unpack_short(type, block, quad, out);
 }

@@ -95,14 +95,16 @@ class DeviceCache:
     def admit(
         self, layer: int, missing: list[int], most: int, *, is_prompt: bool
     ) -> dict[int, int]:
-        """Empties slots for up to `most` of them. The device has finished the earlier layers.
+        """Empties slots for up to `most` of them. The device has finished all but the last layer.
 
         A prompt has yet to score the later layers, and will need them, so it leaves those alone.
         """
         if is_prompt or self._victims is None:
             self._victims = self._rank_victims(layer if is_prompt else len(self.slots))
         victims, scores, admitted = self._victims, self._scores[layer], dict[int, int]()
-        own = range(self._starts[layer], self._starts[layer + 1])
+        own = range(
+            self._starts[layer if is_prompt else max(layer - 1, 0)], self._starts[layer + 1]
+        )
         for cluster in sorted(missing, key=scores.item, reverse=True)[:most]:
             while victims and self._owners.item(victims[-1]) in own:  # the device may be reading it
                 victims.pop()

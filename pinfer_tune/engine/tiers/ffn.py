@@ -1,5 +1,6 @@
 """The FFN layers of a token on a device: it starts on its hits, while the misses are served."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
@@ -13,6 +14,7 @@ from pinfer_tune.engine.knobs import Params
 from pinfer_tune.engine.residency import SLOTS_FULL, Counters, Residency
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.tiers.memory import DeviceMemory
+from pinfer_tune.engine.tiers.one_token import OneToken, PinnedLayer
 from pinfer_tune.engine.tiers.share import MissShare
 from pinfer_tune.engine.tiers.waves import Waves
 from pinfer_tune.hooks.backend import SLOTS, Clusters
@@ -62,15 +64,48 @@ class TieredFfn(StreamedFfn):
             phase: MissShare(split, plan.job.model.hidden, adaptive=params.adaptive_split)
             for phase, split in (("decode", params.split), ("prefill", params.prefill_split))
         }
-        self._hits = 0
+        pinned = dict(self._pinned_layers(plan))
+        self._one_token = OneToken(
+            self._decoder, self.memory, self._waves, self._shares["decode"], pinned
+        )
+        self._hits = self._pinned_hits = 0  # of which the residency does not hear
+        self._is_guessed = False  # the layer that runs next
+
+    def _pinned_layers(self, plan: DevicePlan) -> Iterator[tuple[int, PinnedLayer]]:
+        offsets, handles = self.residency.pinned
+        for index, own in enumerate(
+            plan.clustering.by_layer(offsets) if offsets.min() >= 0 else ()
+        ):
+            width, layout = self._layouts[index].expert_neurons, self._layouts[index]
+            if (
+                self._ffns[index].top_k
+                and self._per_expert[index] == 1
+                and index not in self._cpu_layers
+            ):
+                columns = np.broadcast_arrays(
+                    handles[index], own, np.arange(len(own)) * width, width
+                )
+                clusters = np.column_stack(columns)
+                yield (
+                    index,
+                    PinnedLayer(
+                        self.layers[index], self._norms[index], clusters, layout.bytes_of(width)
+                    ),
+                )
 
     def counters(self) -> Counters:
         counters = super().counters()
-        return replace(counters, cache_hits=counters.cache_hits + self._hits)
+        cache_hits, pinned_hits = (
+            counters.cache_hits + self._hits,
+            counters.pinned_hits + self._pinned_hits,
+        )
+        return replace(counters, cache_hits=cache_hits, pinned_hits=pinned_hits)
 
     def begin(self, step: Step) -> None:
         self.memory.slots.mark().wait()
+        self._one_token.score()
         self._cache.begin(len(step.tokens))
+        self._is_guessed = False
 
     def run(self, index: int, step: Step) -> None:
         """Also adds the layer's output to the residual."""
@@ -78,23 +113,28 @@ class TieredFfn(StreamedFfn):
         if index in cache.changed:
             decoder.place(index, cache.slots[index])
             cache.changed.discard(index)
-        started = now_ns()
-        choices = decoder.start_experts(index, report=not cache.whole[index])
-        routed, with_cpu = now_ns(), False
+        started, report, was_guessed = now_ns(), not cache.whole[index], self._is_guessed
+        is_next_pinned = tokens == 1 and index + 1 in self._one_token.layers
+        self._is_guessed = report and is_next_pinned and not cache.whole[index + 1]
+        decoder.start_experts(index, report=report, guess=self._is_guessed)
         pairs = tokens * (self._ffns[index].top_k or 1) * self._per_expert[index]
-        if choices is None:
-            hits, cpu_uses = min(pairs, len(cache.slots[index])), 0
+        if not report:
+            routed, hits, cpu_uses = now_ns(), min(pairs, len(cache.slots[index])), 0
             if self._streams:
                 self._request(index, [])
+        elif was_guessed and not self._shares["decode"].is_probe_due:
+            count, cpu_uses = self._one_token.serve(index)
+            routed, hits = self._one_token.routed_ns, pairs - count
+            self._pinned_hits += count
         else:
+            choices, routed = decoder.choices(), now_ns()
             clusters, uses = self._needed(index, choices)
             cache.use(index, clusters, uses)
             misses = (cache.slots[index][clusters] < 0).nonzero()[0]
             hits, cpu_uses = len(clusters) - len(misses), 0
             if len(misses) or self._streams:
                 cpu_uses = self._serve(index, step, choices, clusters[misses], uses[misses])
-                with_cpu = cpu_uses > 0
-        decoder.add_ffn(index, with_cpu=with_cpu)
+        decoder.add_ffn(index, with_cpu=cpu_uses > 0)
 
         self._hits += hits
         activity = self.activity
@@ -126,7 +166,8 @@ class TieredFfn(StreamedFfn):
         tokens, share, task = len(choices), self._shares[step.phase], self.layers[layer].task
         left, count, is_probe, kept = missing.tolist(), 0, False, dict[int, int]()
         if left and layer not in self._cpu_layers:
-            count, is_probe = share.choose(uses, tokens), share.next_is_probe()
+            count = share.choose(uses, tokens) if tokens > 1 else share.for_one_token(len(left))
+            is_probe = share.next_is_probe()
             count = share.for_probe(count, len(left)) if is_probe else count
             is_prompt = tokens > UNSCORED_CHUNK
             most = len(left) if is_prompt else max(count, self._per_expert[layer])
@@ -183,7 +224,7 @@ class TieredFfn(StreamedFfn):
 
     def _drain_or_repair(self, misses: _Misses) -> None:
         task = self.layers[misses.layer].task
-        self._waves.begin(misses.layer, len(self._cache.slots[misses.layer]))
+        self._waves.begin(misses.layer)
         try:
             self._drain(misses)
         except DamagedStoreError as damage:
@@ -210,7 +251,7 @@ class TieredFfn(StreamedFfn):
         except BaseException:
             self.memory.slots.mark().wait()
             raise
-        self._waves.launch()
+        self._waves.finish()
         if copies_from_slots:
             self.memory.slots.mark().wait()
         residency.release()
@@ -236,11 +277,12 @@ class TieredFfn(StreamedFfn):
                     self._cache.fill(index, cluster, slot)
             else:
                 behind.append((cluster, records, slot))
-        if misses.is_probe or not self.residency.left():
-            self._waves.launch()
         if misses.is_probe:
+            self._waves.launch()
             self._waves.wait()
             misses.seconds[0] += perf_counter() - started
+        elif not self.residency.left():
+            self._waves.finish()
         for cluster, records, slot in behind:
             assert slot is not None
             self.memory.slots.upload(slot, records)

@@ -1,5 +1,7 @@
 """How many of a layer's misses are copied to the device, so that it and the CPU end together."""
 
+from statistics import median
+
 import numpy as np
 
 from pinfer_tune.engine.clusters import Ints
@@ -7,6 +9,7 @@ from pinfer_tune.engine.clusters import Ints
 _PROBE_EVERY = 64  # layers with misses
 _KEPT_TIMINGS = 5
 _DEVICE_CALL_S = 4e-5  # for one more launch of a layer's experts
+_CPU_CALL_S, _MIXER_S = 3e-5, 6e-5  # to start the CPU; and the least that a mixer takes the device
 _HANDOVER_S = 3e-9  # for each value that goes to the CPU and comes back
 _USES_PER_READ = 4  # so many tokens take the CPU as long as reading a cluster does
 
@@ -22,15 +25,19 @@ class MissShare:
     def __init__(self, split: float, hidden: int, *, adaptive: bool) -> None:
         self._split, self._hidden, self._adaptive = split, hidden, adaptive
         self._device_s, self._cpu_s = list[float](), list[float]()  # for a cluster
-        self._chosen: dict[int, int] = {}  # for one token, by the number of misses
+        self._chosen: dict[tuple[int, bool], int] = {}  # for one token
         self._layers = self._probes = 0
 
-    def next_is_probe(self) -> bool:
+    @property
+    def is_probe_due(self) -> bool:
         """They come often at first."""
-        self._layers += 1
-        is_probe = self._adaptive and self._layers >= min(2 + self._probes**2, _PROBE_EVERY)
-        if is_probe:
-            self._layers, self._probes = 0, self._probes + 1
+        return self._adaptive and self._layers + 1 >= min(2 + self._probes**2, _PROBE_EVERY)
+
+    def next_is_probe(self) -> bool:
+        is_probe = self.is_probe_due
+        self._layers, self._probes = (
+            (0, self._probes + 1) if is_probe else (self._layers + 1, self._probes)
+        )
         return is_probe
 
     def for_probe(self, usual: int, misses: int) -> int:
@@ -39,21 +46,22 @@ class MissShare:
             return self._probes % 2
         return min(max(usual, 1), misses - 1)
 
-    def choose(self, uses: Ints, tokens: int) -> int:
+    def choose(self, uses: Ints, tokens: int, head_start_s: float = 0) -> int:
         """The device takes the first so many. The busiest come first."""
         if not (self._device_s and self._cpu_s):
             return round(self._split * len(uses))
-        if tokens > 1:
-            return self._best(uses, tokens)
-        if len(uses) not in self._chosen:
-            self._chosen[len(uses)] = self._best(uses, 1)
-        return self._chosen[len(uses)]
-
-    def _best(self, uses: Ints, tokens: int) -> int:
         counts, left = np.arange(len(uses) + 1), np.append(cpu_work(uses)[::-1].cumsum()[::-1], 0)
-        device = np.median(self._device_s) * counts + _DEVICE_CALL_S * (counts > 0)
-        cpu = np.median(self._cpu_s) * left + _HANDOVER_S * tokens * self._hidden * (left > 0)
-        return int(np.maximum(device, cpu + _DEVICE_CALL_S * (counts > 0)).argmin())
+        device = median(self._device_s) * counts - head_start_s
+        handover_s = _CPU_CALL_S + _HANDOVER_S * tokens * self._hidden
+        return int(
+            np.maximum(device, median(self._cpu_s) * left + handover_s * (left > 0)).argmin()
+        )
+
+    def for_one_token(self, misses: int, *, is_early: bool = False) -> int:
+        """An early copy starts while the device is running the layer's mixer."""
+        if (key := (misses, is_early)) not in self._chosen:
+            self._chosen[key] = self.choose(np.ones(misses, np.int64), 1, _MIXER_S * is_early)
+        return self._chosen[key]
 
     def record(self, uses: Ints, count: int, device_s: float, cpu_s: float) -> None:
         """A probe, in which the device took the first `count`."""

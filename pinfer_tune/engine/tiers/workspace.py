@@ -6,6 +6,7 @@ from functools import partial
 
 from pinfer_tune.engine.accelerator.activity import now_ns
 from pinfer_tune.engine.accelerator.lane import blaming
+from pinfer_tune.engine.decoder import AbandonedError
 from pinfer_tune.engine.embeddings import Embedding
 from pinfer_tune.engine.sequence import Step
 from pinfer_tune.engine.tiers.cpu_mixers import CpuMixers, SplitStates
@@ -30,7 +31,7 @@ class DeviceWorkspace(ModelWorkspace):
         self._decoder, (self._cpu_layers, self._cpu) = decoder, cpu_mixers
 
     def _blaming(self) -> AbstractContextManager[None]:
-        return blaming(self.ffn.params.accelerator, InputError, RunError)
+        return blaming(self.ffn.params.accelerator, InputError, RunError, AbandonedError)
 
     def new_states(self) -> SplitStates:
         with self._blaming():
@@ -57,9 +58,8 @@ class DeviceWorkspace(ModelWorkspace):
             count = self._embed(step)
             self.ffn.begin(step)
             decoder.begin(parts)
-        for layer in self._layers:
-            before_layer()
-            with self._blaming():
+            for layer in self._layers:
+                before_layer()
                 if self._cpu and layer in self._cpu_layers:
                     decoder.read_residual()
                     self._cpu.mix(layer, batches, count)
