@@ -47,7 +47,11 @@ FUNCTION void store_half(ushort *place, float value) {
     *place = bits;
 }
 
-FUNCTION int add_byte_products(int a, int b, int sum) { return __dp4a(a, b, sum); }
+/* __dp4a is volatile, so no load would move across it. */
+FUNCTION int add_byte_products(int a, int b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
 
 /* Every item gets the sum. scratch: [GROUP] */
 FUNCTION float group_sum(float value, float *scratch) {
