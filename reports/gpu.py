@@ -41,16 +41,18 @@ class TestHost(HostSuite):
     backend = "{0}"
 """
 # Between them, these launch every kernel in every type.
+_OF_EACH_KERNEL = "kind_of_layer or test_every_type and q6_k or skipping_combine and neuron"
 _SANITIZED = {
-    "memcheck": "TestHost and not (long_text or three_tiers) or three_tiers and 3-5 or ragged",
-    "racecheck": "kind_of_layer or test_every_type and q6_k or skipping_combine and neuron",
-    "synccheck": "kind_of_layer or test_every_type and q6_k or skipping_combine and neuron",
+    "memcheck": f"{_OF_EACH_KERNEL} or test_every_type or ragged or tiers and 3-5 or checkpoint",
+    "racecheck": _OF_EACH_KERNEL,
+    "synccheck": _OF_EACH_KERNEL,
 }
 
 
 def _pytest(folder: Path, name: str, *options: str, under: tuple[str, ...] = ()) -> Run:
     """With CI set, a backend that is unavailable fails."""
     command = [*under, sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += [f"-n{max(usable_cores() // 4, 1)}", "--maxschedchunk=1"]
     command += [f"--basetemp={folder / name}", *options, "test_suites.py"]
     env = os.environ | {"CI": "1", "OPENBLAS_NUM_THREADS": "1"}
     env |= {"PINFER_TUNE_CUDA_SEPARATE_BUFFERS": "1"} if under else {}
@@ -62,7 +64,14 @@ def _pytest(folder: Path, name: str, *options: str, under: tuple[str, ...] = ())
 
 def _sanitize(folder: Path, tool: str) -> Run:
     # The driver reports a full device as an error, which the engine expects and handles.
-    under = "compute-sanitizer", "--tool", tool, "--error-exitcode=9", "--report-api-errors=no"
+    under: tuple[str, ...] = (
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode=9",
+        "--report-api-errors=no",
+    )
+    under += ("--target-processes=all",)
     return _pytest(folder, tool, "-k", _SANITIZED[tool], under=under)
 
 
@@ -72,9 +81,7 @@ def _check(folder: Path, model: Path, args: argparse.Namespace) -> Run:
     with ThreadPoolExecutor(len(_SANITIZED) + 2) as pool:
         jobs = {}
         if "suite" in args.only:
-            jobs["suite"] = pool.submit(
-                _pytest, folder, "suite", f"-n{max(usable_cores() // 2, 1)}"
-            )
+            jobs["suite"] = pool.submit(_pytest, folder, "suite")
         if "sanitizer" in args.only and args.backend == "cuda":
             jobs |= {tool: pool.submit(_sanitize, folder, tool) for tool in _SANITIZED}
         if "model" in args.only:

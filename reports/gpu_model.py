@@ -103,5 +103,5 @@ def measure(model: Path, backend: str, points: Sequence[tuple[int, int]]) -> lis
     for vram_bytes, count in points:
         results.append(_point(cpu, model, backend, vram_bytes, count))
         gc.collect()
-        print(results[-1], flush=True)
+        print({key: results[-1][key] for key in ("vram_bytes", "gpu", "cpu")}, flush=True)
     return results

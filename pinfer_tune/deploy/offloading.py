@@ -36,7 +36,6 @@ _DEFAULT_VRAM_SHARE, _NO_LIMIT = 0.8, 1 << 50
 _BUILTIN_ROOM = 64 * MIB  # beside the driver
 _PLANNED_TOKENS = 64
 _USUAL_GROUP = 256
-_UNPROVEN = ("cuda",)  # their drivers' layers have never run, so they are used only when named
 
 
 def processor_of(name: str) -> Processor:
@@ -161,11 +160,7 @@ class AcceleratorPlanner:
         named, looks = setup.accelerator, search and setup.leaves_backend_open
         self = cls(setup, {named: processor_of(named)} if named else {}, reporter)
         for found in backend_statuses(list(registry.accelerators()) if looks else ()):
-            if found.processor and found.name in _UNPROVEN:
-                self._note(
-                    f"{found.name} has never run on a GPU; to try it, add --backend {found.name}."
-                )
-            elif found.processor and not found.emulated:
+            if found.processor and not found.emulated:
                 self.processors[found.name] = found.processor
             elif found.faulty:
                 self._note(f"Going on without {found.name}: {found.unavailable}.")

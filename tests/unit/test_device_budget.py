@@ -4,8 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from pinfer_tune import Setup
-from pinfer_tune.deploy import offloading
 from pinfer_tune.deploy.budget import Fitter
 from pinfer_tune.deploy.load import _refitted
 from pinfer_tune.engine.accelerator.placement import Offload
@@ -13,13 +11,11 @@ from pinfer_tune.engine.lending import Lending
 from pinfer_tune.engine.memory import MemoryModel
 from pinfer_tune.hooks import registry
 from pinfer_tune.hooks.backend import Processor
-from pinfer_tune.measure.backends import BackendStatus
 from pinfer_tune.model.attention import Attention
 from pinfer_tune.model.ffn import Ffn
 from pinfer_tune.model.spec import LayerSpec, ModelSpec, Transformer
 from pinfer_tune.store.layout import Packing
 from pinfer_tune.system.errors import InputError
-from pinfer_tune.system.progress import Reporter
 from pinfer_tune.system.units import GIB, MIB
 
 ATTENTION = Attention(32, 4, 128, (1.0,) * 64, 0.1)
@@ -105,18 +101,3 @@ def test_a_tuned_config_is_divided_anew_on_a_larger_card_and_keeps_its_share_of_
     again = _refitted(tuned, params, {}, fitter(10, 8, context=32768))
     assert (bool(params.cpu_layers), again.cpu_layers, again.chunk_size) == (True, (), 2048)
     assert again.vram_cache_size == pytest.approx(again.vram_size / 4)
-
-
-def test_cuda_joins_a_search_only_when_it_is_named(monkeypatch):
-    card = Processor("gpu", "card", GIB, False)
-    monkeypatch.setattr(
-        offloading,
-        "backend_statuses",
-        lambda names: [BackendStatus(one, processor=card) for one in names],
-    )
-    found = offloading.AcceleratorPlanner.find(Setup(), Reporter(), search=True)
-    assert "opencl" in found.processors
-    assert "cuda" not in found.processors
-    assert "add --backend cuda" in found.notes[0]
-    named = offloading.AcceleratorPlanner.find(Setup(backend="cuda"), Reporter(), search=True)
-    assert named.processors == {"cuda": card}

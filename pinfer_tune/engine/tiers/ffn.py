@@ -239,6 +239,8 @@ class TieredFfn(StreamedFfn):
             self._drains[misses.layer](layer.task, residency)
             return
         copies_from_slots = False
+        if misses.is_probe:
+            self.memory.slots.mark().wait()  # earlier copies are no part of it
         try:
             while count := residency.next():
                 if count > 0:
@@ -255,6 +257,14 @@ class TieredFfn(StreamedFfn):
         if copies_from_slots:
             self.memory.slots.mark().wait()
         residency.release()
+
+    def _time_wave(self, tokens: int, started: float) -> float:
+        """For one token, only the copy counts: launching takes the same for any number."""
+        self.memory.slots.mark().wait()
+        copied = perf_counter()
+        self._waves.launch()
+        self._waves.wait()
+        return (copied if tokens == 1 else perf_counter()) - started
 
     def _take(self, misses: _Misses, batch: Clusters) -> bool:
         """Returns whether a copy is reading the host's cache."""
@@ -278,9 +288,7 @@ class TieredFfn(StreamedFfn):
             else:
                 behind.append((cluster, records, slot))
         if misses.is_probe:
-            self._waves.launch()
-            self._waves.wait()
-            misses.seconds[0] += perf_counter() - started
+            misses.seconds[0] += self._time_wave(self.layers[index].task.tokens, started)
         elif not self.residency.left():
             self._waves.finish()
         for cluster, records, slot in behind:

@@ -8,7 +8,7 @@ from pinfer_tune.engine.clusters import Ints
 
 _PROBE_EVERY = 64  # layers with misses
 _KEPT_TIMINGS = 5
-_DEVICE_CALL_S = 4e-5  # for one more launch of a layer's experts
+_DEVICE_CALL_S = 3e-5  # of a probe's time, to start copies and to wait for them
 _CPU_CALL_S, _MIXER_S = 3e-5, 6e-5  # to start the CPU; and the least that a mixer takes the device
 _HANDOVER_S = 3e-9  # for each value that goes to the CPU and comes back
 _USES_PER_READ = 4  # so many tokens take the CPU as long as reading a cluster does
@@ -68,6 +68,7 @@ class MissShare:
         if count:
             self._device_s.append(max(device_s - _DEVICE_CALL_S, device_s / 4) / count)
         if count < len(uses):
-            self._cpu_s.append(cpu_s / float(cpu_work(uses[count:]).sum()))
+            work = float(cpu_work(uses[count:]).sum())
+            self._cpu_s.append(max(cpu_s - _CPU_CALL_S, cpu_s / 4) / work)
         del self._device_s[:-_KEPT_TIMINGS], self._cpu_s[:-_KEPT_TIMINGS]
         self._chosen.clear()
