@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -57,21 +58,16 @@ def _pytest(folder: Path, name: str, *options: str, under: tuple[str, ...] = ())
     env = os.environ | {"CI": "1", "OPENBLAS_NUM_THREADS": "1"}
     env |= {"PINFER_TUNE_CUDA_SEPARATE_BUFFERS": "1"} if under else {}
     done = subprocess.run(command, cwd=folder, env=env, text=True, capture_output=True)
-    if done.returncode:
+    findings = set(re.findall(r"SUMMARY: (\d+)", done.stdout))
+    if done.returncode or (under and findings != {"0"}):
         raise SystemExit(f"{name} failed:\n{done.stdout[-6000:]}{done.stderr[-2000:]}")
     return {"passed": int(re.findall(r"(\d+) passed", done.stdout)[-1])}
 
 
 def _sanitize(folder: Path, tool: str) -> Run:
     # The driver reports a full device as an error, which the engine expects and handles.
-    under: tuple[str, ...] = (
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode=9",
-        "--report-api-errors=no",
-    )
-    under += ("--target-processes=all",)
+    options = "--error-exitcode=9", "--report-api-errors=no", "--target-processes=all"
+    under = "compute-sanitizer", "--tool", tool, *options
     return _pytest(folder, tool, "-k", _SANITIZED[tool], under=under)
 
 
@@ -89,19 +85,29 @@ def _check(folder: Path, model: Path, args: argparse.Namespace) -> Run:
         return {name: job.result() for name, job in jobs.items()}
 
 
-def _measure(folder: Path, args: argparse.Namespace) -> Run:
+def _measure(folder: Path, args: argparse.Namespace) -> Iterator[Run]:
+    """Yields all the results so far, after each part."""
     backend: Any = registry.backend(args.backend)
-    processor, model, started = backend.processor(), folder / "model.gguf", time.monotonic()
+    processor, model = backend.processor(), folder / "model.gguf"
     results: Run = {"backend": args.backend, "processor": str(processor), "layers": args.layers}
     results |= {"device": asdict(this_device()), "checks": _check(folder, model, args)}
-    print(results, f"after {time.monotonic() - started:.0f} s", flush=True)
+    yield results
     if "products" in args.only:
         size = min(_PRODUCTS_BYTES, backend.device().largest_buffer // 2)
         results["products"] = gpu_products.measure(backend.device(), size)
+        yield results
     if "model" in args.only:
         points = [point for point in ROUNDS.items() if point[0] <= processor.memory_bytes]
-        results["model"] = gpu_model.measure(model, args.backend, points)
-    return results | {"elapsed_s": time.monotonic() - started}
+        for point in gpu_model.measure(model, args.backend, points):
+            results.setdefault("model", []).append(point)
+            yield results
+
+
+def _save(results: Run, folder: Path) -> None:
+    for name, text in (("gpu.json", f"{json.dumps(results)}\n"), ("gpu.md", render(results))):
+        with atomic_file(folder / name) as file:
+            file.write(text.encode())
+    print(f"Saved the results of {results['elapsed_s']:.0f} s.", flush=True)
 
 
 def main() -> None:
@@ -120,12 +126,10 @@ def main() -> None:
         and not shutil.which("compute-sanitizer")
     ):
         parser.error("compute-sanitizer is not on PATH; leave it out with --only")
+    started = time.monotonic()
     with TemporaryDirectory(dir=args.scratch) as folder:
-        results = _measure(Path(folder), args)
-    with atomic_file(args.out / "gpu.json") as file:
-        file.write(f"{json.dumps(results)}\n".encode())
-    with atomic_file(args.out / "gpu.md") as file:
-        file.write(render(results).encode())
+        for results in _measure(Path(folder), args):
+            _save(results | {"elapsed_s": time.monotonic() - started}, args.out)
 
 
 if __name__ == "__main__":

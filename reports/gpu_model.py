@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -96,12 +96,10 @@ def _point(cpu: _Side, model: Path, backend: str, vram_bytes: int, count: int) -
     }
 
 
-def measure(model: Path, backend: str, points: Sequence[tuple[int, int]]) -> list[Run]:
+def measure(model: Path, backend: str, points: Sequence[tuple[int, int]]) -> Iterator[Run]:
     """Each point is a --vram, with its number of rounds."""
-    cpu, results = _Side(model, "native"), []
+    cpu = _Side(model, "native")
     cpu.open()
     for vram_bytes, count in points:
-        results.append(_point(cpu, model, backend, vram_bytes, count))
+        yield _point(cpu, model, backend, vram_bytes, count)
         gc.collect()
-        print({key: results[-1][key] for key in ("vram_bytes", "gpu", "cpu")}, flush=True)
-    return results
