@@ -32,7 +32,7 @@ from pinfer_tune.system.cores import usable_cores
 from pinfer_tune.system.units import GIB
 
 PARTS = ("suite", "sanitizer", "products", "model")
-ROUNDS = {4 * GIB: 1, TARGET_VRAM: 3, 12 * GIB: 1, 16 * GIB: 1, 24 * GIB: 1}
+ROUNDS = {TARGET_VRAM: 3, 4 * GIB: 1, 24 * GIB: 1, 12 * GIB: 1, 16 * GIB: 1}
 _PRODUCTS_BYTES = 2 * GIB  # far more than any GPU's caches
 _SUITES = """
 from pinfer_tune.testing import BackendSuite, HostSuite

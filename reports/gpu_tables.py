@@ -75,7 +75,7 @@ def _sections(results: Run) -> Iterator[str]:
         )
         headers = "shape", "type", "a layer reads", "in (us)", "GB/s", "copy, GB/s", "share"
         yield _table(list(map(_product_row, products)), *headers)
-    if points := results.get("model"):
+    if points := sorted(results.get("model", ()), key=lambda point: point["vram_bytes"]):
         yield f"## The shape of {MODEL}, at Q4_0"
         yield (
             f"It has {results['layers']} layers. Both sides have 8 threads and otherwise the "
