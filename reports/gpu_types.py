@@ -1,6 +1,6 @@
 """Runs real models on a GPU backend in each of its types, against the reference.
 
-It writes gpu_types.md, and takes about 20 minutes on PoCL with two cores.
+It writes gpu_types.md, and takes about 10 minutes on PoCL with two cores.
 """
 
 import argparse

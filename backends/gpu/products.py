@@ -35,7 +35,13 @@ def lanes_for(quant: Quant, rows: int, columns: int, group: int) -> int:
         if lanes >= _COALESCED_LANES and rows * lanes // 4 >= _BUSY_ITEMS:
             break
         lanes *= 2
-    return lanes
+    # Where some would sit out the last turn, half as many may do.
+    is_uneven = columns // span % lanes == lanes // 2
+    return (
+        lanes // 2
+        if is_uneven and lanes > _LEAST_LANES and rows * lanes // 8 >= _BUSY_ITEMS
+        else lanes
+    )
 
 
 class _Product(NamedTuple):
