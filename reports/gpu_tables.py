@@ -87,9 +87,10 @@ def _sections(results: Run) -> Iterator[str]:
         yield _table(list(map(_model_row, points)), *headers, "prompt tokens/s", "CPU", "gain")
         yield (
             "**A data-centre card that is held to a budget is no consumer card.** It keeps its "
-            "own memory bandwidth, arithmetic and PCIe link, each of which is several times a "
-            "consumer card's. The hits are those of random routers, and say nothing of a real "
-            "model's. The memory used leaves out the driver's own context."
+            "own memory bandwidth, arithmetic and PCIe link, which are far above those of most "
+            "consumer cards. The hits are those of random routers, and say nothing of a real "
+            "model's. The memory used leaves out the driver's own context, but not its kernels "
+            "and graphs."
         )
 
 
