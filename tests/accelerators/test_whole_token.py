@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from itertools import count
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -180,6 +181,25 @@ def test_an_interrupted_resize_is_made_up_for(store, monkeypatch):
     engine.make_room(10, other)
     engine.make_room(3000)
     assert states.on_device.layers[1].size == full
+
+
+@pytest.mark.parametrize("offload", ["token", "ffn"])
+@pytest.mark.parametrize("call", [1, 2])
+def test_ctrl_c_while_the_cpu_computes_leaves_nothing_behind(store, monkeypatch, offload, call):
+    """The signal is raised as the call into C returns."""
+    engine = cached(store, 1, hot=3, offload=offload, split=0, adaptive_split=False)
+    compute, calls = engine.ffn.layers[0].compute, count(1)
+    submit = compute.submit
+
+    def interrupted(task, clusters):
+        submit(task, clusters)
+        if next(calls) == call:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(compute, "submit", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        all_outputs(engine, TEXT[-9:])
+    assert_right(engine, 4, 1)
 
 
 def test_free_memory_that_the_driver_reports_is_respected(store, backend, monkeypatch):

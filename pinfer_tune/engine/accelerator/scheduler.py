@@ -114,8 +114,10 @@ class Scheduler(Activity):
             finish = self._lane.start(partial(self._on_device, layer, own, theirs))
         try:
             if len(ours):
-                cpu.submit(task, ours)
-                cpu.wait()
+                try:
+                    cpu.submit(task, ours)
+                finally:
+                    cpu.wait()
             computed = now_ns()
             alone(task, residency)
             drained = now_ns()

@@ -29,6 +29,7 @@ class DeviceWorkspace(ModelWorkspace):
     ) -> None:
         super().__init__(parts, embedding)
         self._decoder, (self._cpu_layers, self._cpu) = decoder, cpu_mixers
+        self._computes = {layer.compute for layer in self.ffn.layers}
 
     def _blaming(self) -> AbstractContextManager[None]:
         return blaming(self.ffn.params.accelerator, InputError, RunError, AbandonedError)
@@ -54,7 +55,10 @@ class DeviceWorkspace(ModelWorkspace):
             for states, position, rows in batch.segments:
                 parts.append(Part(states.on_device, position, rows, states in batch.saving))
         with self._blaming():
-            decoder.finish()  # an abandoned step may still be writing to the buffers
+            # An abandoned step may have left work on either side, which writes to the buffers.
+            decoder.finish()
+            for compute in self._computes:
+                compute.wait()
             count = self._embed(step)
             self.ffn.begin(step)
             decoder.begin(parts)
