@@ -68,20 +68,14 @@ class GpuDecoder:
         self._stages = stages = Stages(device, job, reader, group)
         self._stream, self._graphs = stages.stream, Graphs(stages.stream)
         self._exchange = exchange = _Exchange(device, job, stages)
+        arrays = exchange.arrays
+        sums = native.allocate(np.float64, job.max_tokens, job.model.hidden)
         # The CPU's outputs take the place of its inputs.
-        arrays, sums = (
-            exchange.arrays,
-            native.allocate(np.float64, job.max_tokens, job.model.hidden),
-        )
         self.buffers = Buffers(arrays["residual"], arrays["normed"], arrays["cpu_outputs"], sums)
-        self._dense_choices = np.array([[(0, 1)]] * job.max_tokens, CHOICE)
         self._slots: GpuSlots
         self._jobs: Jobs | None = None
         self._routed: Event
-        self._guessed: tuple[Event | None, Event | None] = (
-            None,
-            None,
-        )  # for this layer, and the next
+        self._guessed: tuple[Event | None, Event | None] = None, None  # this layer, and the next
         self._tokens, self._layer, self._is_finished = 0, 0, True
         self._owes_last_wave = self._has_last_wave = False
 
@@ -168,7 +162,7 @@ class GpuDecoder:
 
     def choices(self) -> Choices:
         tokens, top_k = self._tokens, self._ffns[self._layer].top_k
-        found = self._dense_choices[:tokens]
+        found = self._stages.dense_choices[:tokens]
         if top_k:
             found = self._exchange.arrays["choices"][: tokens * top_k].reshape(tokens, top_k)
         self._routed.wait()

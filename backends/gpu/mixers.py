@@ -10,7 +10,7 @@ import numpy as np
 from pinfer_tune.backends.gpu.device import Buffer, Device, Stream, groups_for
 from pinfer_tune.backends.gpu.products import GROUP, input_bytes
 
-from pinfer_tune.model.attention import Attention
+from pinfer_tune.model.attention import CACHED_VALUE_BYTES, KV_BLOCK, Attention
 from pinfer_tune.model.delta_net import DeltaNet
 from pinfer_tune.model.spec import Mixer
 from pinfer_tune.model.weight_types import Floats
@@ -18,7 +18,6 @@ from pinfer_tune.system.units import round_up
 
 PART_TOKENS = 256  # the most rows of a Part
 
-_KV_BLOCK = 32  # slots
 _GROWTH = 1024  # positions, by which a KV cache grows
 _LARGEST_HEAD = 512
 _BUSY_GROUPS, _LEAST_SPLITS, _MOST_SPLITS, _SPLIT_SLOTS = 512, 48, 128, 128
@@ -117,9 +116,10 @@ class GpuAttention(GpuMixer):
     def __init__(self, spec: Attention, context: int, norm_eps: float) -> None:
         self._spec, self._context, self.columns = spec, context, spec.heads * spec.head_dim
         self.inward = spec.qkv_rows | ({"output_gate": self.columns} if spec.output_gate else {})
-        self._window, self._slot_bytes = min(spec.window or context, context), self._bytes(spec)
+        self._window = min(spec.window or context, context)
+        self._slot_bytes = 2 * CACHED_VALUE_BYTES * spec.kv_heads * spec.head_dim
         # All of a part's keys are written before any of its queries attends.
-        self._most_slots = round_up(min(context, self._window + PART_TOKENS), _KV_BLOCK)
+        self._most_slots = round_up(min(context, self._window + PART_TOKENS), KV_BLOCK)
         self.grows = spec.slots(context) >= context
         self._heads = _Heads(
             len(spec.frequencies),
@@ -129,10 +129,6 @@ class GpuAttention(GpuMixer):
             *(spec.rotary_scale, spec.attention_scale, spec.query_growth, norm_eps),
         )
 
-    @staticmethod
-    def _bytes(spec: Attention) -> int:
-        return 4 * spec.kv_heads * spec.head_dim
-
     def constants(self) -> dict[str, Floats]:
         return {"frequencies": np.array(self._spec.frequencies_for(self._context), np.float32)}
 
@@ -141,7 +137,7 @@ class GpuAttention(GpuMixer):
         return self._slot_bytes * min(slots, self._most_slots)
 
     def filled_bytes(self, position: int) -> int:
-        return self._slot_bytes * min(round_up(position, _KV_BLOCK), self._most_slots)
+        return self._slot_bytes * min(round_up(position, KV_BLOCK), self._most_slots)
 
     def _tiling(self, tokens: int, slots: int) -> tuple[int, int, int]:
         """The queries of a group, the groups for each KV head, and the splits."""
@@ -150,7 +146,7 @@ class GpuAttention(GpuMixer):
         if count > 2 * _FEW_QUERIES:
             queries = 32 if spec.head_dim <= 128 else 16 if spec.head_dim <= 256 else _FEW_QUERIES
         groups = groups_for(count, queries)
-        useful = min(max(slots // _SPLIT_SLOTS, _LEAST_SPLITS), _MOST_SPLITS, slots // _KV_BLOCK)
+        useful = min(max(slots // _SPLIT_SLOTS, _LEAST_SPLITS), _MOST_SPLITS, slots // KV_BLOCK)
         return queries, groups, min(groups_for(_BUSY_GROUPS, groups * spec.kv_heads), useful)
 
     def sizes(self, max_tokens: int) -> dict[str, int]:

@@ -45,7 +45,8 @@ class Stages:
         sizes = scratch_sizes(job)
         arena = Arena(device, sum(map(aligned, sizes.values())))
         self.buffers = buffers = {name: arena.take(size) for name, size in sizes.items()}
-        arena.fill(buffers["dense_choices"], np.array([(0, 1)] * job.max_tokens, CHOICE))
+        self.dense_choices = np.array([[(0, 1)]] * job.max_tokens, CHOICE)
+        arena.fill(buffers["dense_choices"], self.dense_choices)
         routed = ExpertBuffers(*(buffers[one.name] for one in fields(ExpertBuffers)))
         dense = replace(routed, choices=buffers["dense_choices"])
         self._expert_buffers = [routed if ffn.top_k else dense for ffn in job.model.ffns]

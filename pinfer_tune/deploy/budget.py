@@ -68,11 +68,11 @@ class Fitter:
 
     def placement(self, params: Params) -> Placement:
         sizes = params.cluster_size, params.vram_size, params.vram_cache_size, params.shared_size
-        key = params.accelerator, params.offload, sizes
-        if not self._placed or self._placed[0] != (key, params.cpu_layers, params.selector):
+        key = params.accelerator, params.offload, params.cpu_layers, params.selector, sizes
+        if not self._placed or self._placed[0] != key:
             size = params.cluster_size
             placement = Placement(self.memory.clustering(size), self.ranking(size), params)
-            self._placed = (key, params.cpu_layers, params.selector), placement
+            self._placed = key, placement
         return self._placed[1]
 
     def _hot_bytes(self, params: Params) -> Ints:

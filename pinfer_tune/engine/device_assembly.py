@@ -78,7 +78,7 @@ def _open_device(
     assert host
     gc.collect()  # an earlier engine may still hold the device's memory
     decoder = host.device_decoder(plan.job, _Reader(resident), params.work_group_size)
-    free, waves = host.free_bytes(), 2 * plan.wave_slots * plan.slot_bytes
+    free, waves = host.free_bytes(), plan.passing_slots * plan.slot_bytes
     most_bytes = math.inf if free is None else free - waves - DRIVER_RESERVE_BYTES
     return decoder, DeviceMemory(decoder, plan, params, hot, most_bytes)
 
@@ -131,7 +131,7 @@ def assemble_on_device(
         CpuMixers(host, plan, weights, buffers, params.most_threads) if plan.cpu_model else None
     )
     parts, embedding = Parts(store, weights, ffn, buffers), Embedding(store, weights)
-    workspace = DeviceWorkspace(parts, decoder, embedding, (plan.job.cpu_mixers, on_cpu))
+    workspace = DeviceWorkspace(parts, decoder, embedding, on_cpu)
     engine = Engine(store, lending, embedding, workspace, _no_longer_workspace)
     with blaming(params.accelerator):
         memory.warm(ranking.order[is_on_host & placement.allowed], offsets)

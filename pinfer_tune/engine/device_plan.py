@@ -53,10 +53,8 @@ class DevicePlan:
 
     @classmethod
     def of(cls, packing: Packing, params: Params, context: int) -> Self:
-        model, host = (
-            packing.model.with_kv_type(params.kv_type),
-            registry.device_host(params.accelerator),
-        )
+        model = packing.model.with_kv_type(params.kv_type)
+        host = registry.device_host(params.accelerator)
         assert host
         clustering = Clustering(packing.layouts, params.cluster_size)
         cpu_layers = frozenset(params.layers_in("cpu_layers", len(model.layers)))
@@ -76,6 +74,11 @@ class DevicePlan:
             max(_WAVE_BYTES // self.slot_bytes, 1), math.ceil(max(self.clustering.per_layer) / 2)
         )
 
+    @property
+    def passing_slots(self) -> int:
+        """Of both waves. They are the device's first."""
+        return 2 * self.wave_slots
+
     @cached_property
     def clusters(self) -> int:
         """Those that the device may hold."""
@@ -88,7 +91,7 @@ class DevicePlan:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.needs.scratch_bytes + 2 * self.wave_slots * self.slot_bytes
+        return self.needs.scratch_bytes + self.passing_slots * self.slot_bytes
 
     @property
     def fixed_bytes(self) -> int:

@@ -25,20 +25,17 @@ class DeviceCache:
     ) -> None:
         self._starts: list[int] = np.cumsum([0, *clustering.per_layer]).tolist()
         self._layer_of = np.arange(clustering.layers).repeat(clustering.per_layer)
-        self._all_slots, self._all_scores = (
-            np.full(clustering.count, -1),
-            np.zeros(clustering.count),
-        )
+        self._all_slots = np.full(clustering.count, -1)
+        self._all_scores = np.zeros(clustering.count)
         self.slots = clustering.by_layer(self._all_slots)  # -1 for a miss
         self._scores = clustering.by_layer(self._all_scores)
-        self._cpu_layers, self._first_slot = cpu_layers, first_slot
+        self._cpu_clusters = sum(clustering.per_layer[layer] for layer in cpu_layers)
+        self._first_slot = first_slot
         self._owners = np.zeros(0, np.int64)  # of each of its slots
         self._arriving: dict[int, int] = {}  # slots, by the clusters that are being copied there
         self._victims: list[int] | None = None  # its slots, the next to go last
         self._clock = self._weight = 1.0  # a use counts for ever more, in place of a decay
-        self.changed = set(
-            range(clustering.layers)
-        )  # layers whose slots the device has yet to hear
+        self.changed = set(range(clustering.layers))  # the device has yet to hear of their slots
         self.whole = [False] * clustering.layers  # whether a layer can never miss
 
     def pin(self, layer: int, clusters: Ints, slots: Ints) -> None:
@@ -54,10 +51,11 @@ class DeviceCache:
         self.changed.update(range(len(self.slots)))
         self._find_whole_layers()
 
+    def _has_all(self) -> bool:
+        return int(np.count_nonzero(self._all_slots < 0)) <= self._cpu_clusters
+
     def _find_whole_layers(self) -> None:
-        own = [slots for layer, slots in enumerate(self.slots) if layer not in self._cpu_layers]
-        has_all = all(slots.min() >= 0 for slots in own)
-        limit = math.inf if has_all else self._first_slot
+        limit = math.inf if self._has_all() else self._first_slot
         self.whole = [bool(slots.min() >= 0 and slots.max() < limit) for slots in self.slots]
 
     def _publish(self) -> None:
@@ -70,7 +68,7 @@ class DeviceCache:
         """Starts a step, once all copies are done. Only from now on do their clusters hit."""
         arrived = len(self._arriving)
         self._publish()
-        if arrived and np.count_nonzero(self._all_slots < 0) <= self._cpu_clusters():
+        if arrived and self._has_all():
             self._find_whole_layers()
         self._victims, earlier = None, self._clock
         self._clock *= 2 ** min(tokens / _HALF_LIFE, 4)
@@ -78,9 +76,6 @@ class DeviceCache:
         if self._clock > _LARGEST_WEIGHT:
             self._all_scores /= self._clock
             self._weight, self._clock = self._weight / self._clock, 1.0
-
-    def _cpu_clusters(self) -> int:
-        return sum(len(self.slots[layer]) for layer in self._cpu_layers)
 
     def use(self, layer: int, clusters: Ints, uses: Ints | int) -> None:
         self._scores[layer][clusters] += self._weight * uses

@@ -81,14 +81,14 @@ class CpuMixers:
         self, host: Host, plan: DevicePlan, weights: ResidentWeights, buffers: Buffers, threads: int
     ) -> None:
         assert plan.cpu_model
-        self._layers = sorted(plan.job.cpu_mixers)
-        own = _Renumbered(weights, self._layers, plan.cpu_model.hidden)
+        self.layers = sorted(plan.job.cpu_mixers)
+        own = _Renumbered(weights, self.layers, plan.cpu_model.hidden)
         self._decoder = host.decoder(plan.cpu_model, own, buffers, plan.job.context, threads)
         self.new_states = self._decoder.new_states
 
     def mix(self, layer: int, batches: Sequence[Batch], tokens: int) -> None:
         """Adds the mixer's output to the residual in the buffers. The states are SplitStates."""
-        own = self._layers.index(layer)
+        own = self.layers.index(layer)
         self._decoder.begin(tokens)
         for batch in batches:
             self._decoder.mix(

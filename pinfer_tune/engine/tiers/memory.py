@@ -31,7 +31,7 @@ class DeviceMemory:
         self, decoder: DeviceDecoder, plan: DevicePlan, params: Params, hot: int, most_bytes: float
     ) -> None:
         """`most_bytes` is what others leave for the slots and the states."""
-        self._plan, waves = plan, 2 * plan.wave_slots
+        self._plan, waves = plan, plan.passing_slots
         self._room_bytes = int(min(params.vram_size + plan.state_bytes, most_bytes))
         self._has_cache, self._state_bytes = params.vram_cache_size > 0, 0
         hot = min(hot, max(self._room_bytes - plan.state_bytes, 0) // plan.slot_bytes)
@@ -55,7 +55,7 @@ class DeviceMemory:
     def _count_beside(self, state_bytes: int) -> int:
         plan = self._plan
         clusters = min((self._room_bytes - state_bytes) // plan.slot_bytes, plan.clusters)
-        return max(2 * plan.wave_slots + clusters * self._has_cache, self._fixed)
+        return max(plan.passing_slots + clusters * self._has_cache, self._fixed)
 
     def _resize(self, count: int) -> None:
         self._asked = count
@@ -70,9 +70,10 @@ class DeviceMemory:
         if (count := self._count_beside(state_bytes)) < self._asked:
             self._resize(count)
 
-    def grow_beside(self, state_bytes: int) -> None:
-        count = self._count_beside(state_bytes)
-        is_all = count == 2 * self._plan.wave_slots + self._plan.clusters
+    def grow(self) -> None:
+        """Into what those states leave."""
+        count = self._count_beside(self._state_bytes)
+        is_all = count == self._plan.passing_slots + self._plan.clusters
         if count > self._asked * (1 if is_all or self._asked == self._fixed else _WORTH_GROWING):
             self._resize(count)
             if self._fixed < self.slots.count < count:  # it is full, and the driver needs some room
@@ -80,7 +81,7 @@ class DeviceMemory:
 
     def _back_off(self) -> None:
         count = self.slots.count - max((self.slots.count - self._fixed) // _BACK_OFF, 1)
-        clusters = count - 2 * self._plan.wave_slots
+        clusters = count - self._plan.passing_slots
         self._room_bytes = self._state_bytes + clusters * self._plan.slot_bytes
         self._resize(count)
 
@@ -101,7 +102,7 @@ class DeviceMemory:
 
     def load_hot_set(self, source: ClusterSource, clusters: Ints) -> None:
         """They count through the store."""
-        plan, slot = self._plan, 2 * self._plan.wave_slots
+        plan, slot = self._plan, self._plan.passing_slots
         step = max(LOADING_BYTES // plan.slot_bytes, 1)
         for layer, own in self._by_layer(clusters):
             widths, layout = plan.clustering.widths(layer), plan.clustering.layouts[layer]

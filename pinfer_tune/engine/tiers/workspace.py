@@ -25,10 +25,10 @@ class DeviceWorkspace(ModelWorkspace):
         parts: Parts,
         decoder: DeviceDecoder,
         embedding: Embedding,
-        cpu_mixers: tuple[frozenset[int], CpuMixers | None],
+        cpu_mixers: CpuMixers | None,
     ) -> None:
         super().__init__(parts, embedding)
-        self._decoder, (self._cpu_layers, self._cpu) = decoder, cpu_mixers
+        self._decoder, self._cpu = decoder, cpu_mixers
         self._computes = {layer.compute for layer in self.ffn.layers}
 
     def _blaming(self) -> AbstractContextManager[None]:
@@ -44,7 +44,7 @@ class DeviceWorkspace(ModelWorkspace):
         with self._blaming():
             self.ffn.memory.shrink_for(state_bytes)
             yield
-            self.ffn.memory.grow_beside(state_bytes)
+            self.ffn.memory.grow()
 
     def resize_states(self, resize: Callable[[], None]) -> None:
         self.ffn.memory.backing_off(resize)
@@ -64,7 +64,7 @@ class DeviceWorkspace(ModelWorkspace):
             decoder.begin(parts)
             for layer in self._layers:
                 before_layer()
-                if self._cpu and layer in self._cpu_layers:
+                if self._cpu and layer in self._cpu.layers:
                     decoder.read_residual()
                     self._cpu.mix(layer, batches, count)
                     decoder.write_residual(layer)
